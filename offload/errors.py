@@ -1,0 +1,17 @@
+"""Every error that offload raises on purpose. A message gives the cause, then the remedy."""
+
+
+class OffloadError(Exception):
+    """Base class. Raised as itself for a failure while running, such as a read error."""
+
+
+class UsageError(OffloadError, ValueError):
+    """An argument or a prompt cannot be used."""
+
+
+class ModelError(OffloadError):
+    """A model is missing, damaged or unsupported."""
+
+
+class BudgetError(OffloadError):
+    """The model cannot run within the memory allowed."""

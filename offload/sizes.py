@@ -1,0 +1,35 @@
+"""Byte counts as people write and read them."""
+
+import re
+from decimal import Decimal
+
+from offload.errors import UsageError
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+_SIZE = re.compile(r"\s*(\d{1,20}\.?\d{0,20}|\.\d{1,20})\s*([kmgt])(i?b|i)?\s*", re.IGNORECASE | re.ASCII)
+
+
+def parse_size(text: str) -> int:
+    """`8G` and `8GiB` are binary, `8GB` is decimal. A bare number is refused: its unit would be a guess."""
+    match = _SIZE.fullmatch(text) if isinstance(text, str) else None
+    if match is None:
+        raise UsageError(f"{text!r} is not a size. Give a number with a unit, such as 8G, 512MiB or 7.5GB.")
+    number, prefix, suffix = match.groups()
+    base = 1000 if (suffix or "").lower() == "b" else 1024
+    return int(Decimal(number) * base ** ("kmgt".index(prefix.lower()) + 1))
+
+
+def format_size(nbytes: float) -> str:
+    for unit, name in ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
+        if nbytes >= unit:
+            return f"{nbytes / unit:.1f} {name}"
+    return f"{nbytes:.0f} bytes"
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple

@@ -1,0 +1,54 @@
+"""Where a tensor lies in a file, and how its values are encoded."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Format:
+    """An encoding of weights: each row is a run of blocks. Names are GGUF's."""
+
+    name: str
+    block_size: int  # weights in a block
+    block_nbytes: int
+
+    def nbytes(self, num_weights: int) -> int:
+        return num_weights // self.block_size * self.block_nbytes
+
+
+F32 = Format("F32", 1, 4)
+F16 = Format("F16", 1, 2)
+BF16 = Format("BF16", 1, 2)
+Q8_0 = Format("Q8_0", 32, 34)
+Q4_0 = Format("Q4_0", 32, 18)
+Q5_0 = Format("Q5_0", 32, 22)
+Q4_K = Format("Q4_K", 256, 144)
+Q5_K = Format("Q5_K", 256, 176)
+Q6_K = Format("Q6_K", 256, 210)
+
+# The formats that kernels run. A checkpoint may list others; using such a tensor is refused.
+FORMATS = {format.name: format for format in (F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K)}
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A row-major, contiguous tensor that lies wholly inside its file."""
+
+    name: str
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    format: Format
+
+    @property
+    def nbytes(self) -> int:
+        return self.format.nbytes(math.prod(self.shape))
+
+    @property
+    def row_nbytes(self) -> int:
+        return self.format.nbytes(self.shape[-1])
+
+    def rows(self, start: int, stop: int) -> "TensorInfo":
+        """Rows `start` to `stop` of a matrix, as a tensor of their own."""
+        return replace(self, offset=self.offset + start * self.row_nbytes, shape=(stop - start, self.shape[1]))
