@@ -1,0 +1,86 @@
+"""Reading untrusted headers: every length is checked against the file before anything is allocated."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from offload.errors import ModelError
+from offload.spec.tensors import Format, TensorInfo
+
+MAX_DIMS = 8
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """A seekable stream of known size. `path` labels tensors and errors; it is never opened here."""
+
+    stream: BinaryIO
+    file_nbytes: int
+    path: Path
+
+    def damaged(self, cause: str) -> ModelError:
+        return ModelError(f"{self.path} is damaged: {cause}. Download it again.")
+
+    def require(self, end: int, what: str) -> None:
+        """Refuse the file unless it reaches the offset `end`."""
+        if end > self.file_nbytes:
+            raise ModelError(
+                f"{self.path} is truncated or damaged: {what} ends at byte {end:,}, "
+                f"but the file has {self.file_nbytes:,}. Download it again."
+            )
+
+    def read(self, nbytes: int) -> bytes:
+        self.require(self.stream.tell() + nbytes, "its header")
+        data = self.stream.read(nbytes)
+        if len(data) < nbytes:
+            raise self.damaged("it shrank while it was being read")
+        return data
+
+    def uint(self, nbytes: int) -> int:
+        return int.from_bytes(self.read(nbytes), "little")
+
+    def tensor(self, name: str, offset: int, shape: object, format: Format) -> TensorInfo:
+        """The one way in which parsers describe a tensor, so that none can lie outside its file."""
+        if not (isinstance(shape, list | tuple) and len(shape) <= MAX_DIMS and all(map(is_count, shape))):
+            raise self.damaged(f"tensor {name!r:.200} has no valid shape")
+        if (shape[-1] if shape else 1) % format.block_size:
+            raise self.damaged(f"the rows of tensor {name!r:.200} are not whole {format.name} blocks")
+        tensor = TensorInfo(name, self.path, offset, tuple(shape), format)
+        self.require(offset + tensor.nbytes, f"tensor {name!r:.200}")
+        return tensor
+
+
+def is_count(value: object) -> bool:
+    """Whether a parsed value can be a size or an offset. `True` is an int, but not a count."""
+    return type(value) is int and 0 <= value < 1 << 63
+
+
+@contextmanager
+def open_model_file(path: Path) -> Iterator[Cursor]:
+    """Open a file of a model, naming the usual ways in which a download goes wrong."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
+            raise ModelError(f"{path} is not a regular file. Put the model's file in its place.")
+        with path.open("rb") as stream:
+            start = stream.read(len(_LFS_POINTER))
+            if not start:
+                raise ModelError(f"{path} is empty. Download it again.")
+            if start == _LFS_POINTER:
+                raise ModelError(
+                    f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
+                )
+            file_nbytes = stream.seek(0, os.SEEK_END)
+            stream.seek(0)
+            yield Cursor(stream, file_nbytes, path)
+    except FileNotFoundError:
+        raise ModelError(f"{path} is missing. Download it into that folder.") from None
+    except OSError as error:
+        raise ModelError(
+            f"{path} cannot be read: {error.strerror or error}. Check its permissions and its disk."
+        ) from error
