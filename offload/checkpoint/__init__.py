@@ -1,1 +1,7 @@
 """Finding a model and reading its headers. Files are used in place and never altered."""
+
+from offload.checkpoint.json_file import read_json
+from offload.checkpoint.local import Checkpoint
+from offload.checkpoint.locate import open_checkpoint
+
+__all__ = ["Checkpoint", "open_checkpoint", "read_json"]

@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeGuard
 
 from offload.errors import ModelError
+from offload.sizes import MIB, format_size
 from offload.spec.tensors import Format, TensorInfo
 
+# Bounds a header and a JSON file alike. The largest real ones hold a vocabulary, in about 33 MiB.
+MAX_HEADER_NBYTES = 100 * MIB
 MAX_DIMS = 8
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -27,6 +30,12 @@ class Cursor:
     def damaged(self, cause: str) -> ModelError:
         return ModelError(f"{self.path} is damaged: {cause}. Download it again.")
 
+    def oversized(self) -> ModelError:
+        return ModelError(
+            f"{self.path} has more metadata than the limit of {format_size(MAX_HEADER_NBYTES)}. "
+            "Check that it is the right file, or download it again."
+        )
+
     def require(self, end: int, what: str) -> None:
         """Refuse the file unless it reaches the offset `end`."""
         if end > self.file_nbytes:
@@ -37,6 +46,8 @@ class Cursor:
 
     def read(self, nbytes: int) -> bytes:
         self.require(self.stream.tell() + nbytes, "its header")
+        if nbytes > MAX_HEADER_NBYTES:
+            raise self.oversized()
         data = self.stream.read(nbytes)
         if len(data) < nbytes:
             raise self.damaged("it shrank while it was being read")
@@ -56,7 +67,7 @@ class Cursor:
         return tensor
 
 
-def is_count(value: object) -> bool:
+def is_count(value: object) -> TypeGuard[int]:
     """Whether a parsed value can be a size or an offset. `True` is an int, but not a count."""
     return type(value) is int and 0 <= value < 1 << 63
 

@@ -6,20 +6,11 @@ from typing import Any
 
 from offload.checkpoint.cursor import open_model_file
 from offload.errors import ModelError
-from offload.sizes import MIB, format_size
-
-# The largest real ones, tokenizer.json files with 262,000 tokens, are about 33 MiB.
-MAX_JSON_NBYTES = 100 * MIB
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file: UTF-8 with or without a BOM, or UTF-16 as PowerShell writes it."""
     with open_model_file(path) as cursor:
-        if cursor.file_nbytes > MAX_JSON_NBYTES:
-            raise ModelError(
-                f"{path} is {format_size(cursor.file_nbytes)}, over the limit of "
-                f"{format_size(MAX_JSON_NBYTES)} for a JSON file. Check that it is the right file."
-            )
         data = cursor.read(cursor.file_nbytes)
     try:
         value = json.loads(data)  # given bytes, json detects the encoding itself

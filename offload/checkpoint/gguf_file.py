@@ -1,0 +1,160 @@
+"""The header of a GGUF file: typed metadata, then a table of tensors, then padding up to the data."""
+
+from typing import Any
+
+import numpy as np
+
+from offload.checkpoint.cursor import MAX_DIMS, MAX_HEADER_NBYTES, Cursor, is_count
+from offload.errors import ModelError
+from offload.sizes import round_up
+from offload.spec.tensors import BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format, TensorInfo
+
+MAGIC = b"GGUF"
+MAX_ENTRIES = 1 << 16  # metadata keys in one file, and tensors likewise
+MAX_ARRAY_ITEMS = 1 << 22
+
+GGML_TYPES = {
+    0: F32,
+    1: F16,
+    2: Q4_0,
+    3: Format("Q4_1", 32, 20),
+    6: Q5_0,
+    7: Format("Q5_1", 32, 24),
+    8: Q8_0,
+    9: Format("Q8_1", 32, 36),
+    10: Format("Q2_K", 256, 84),
+    11: Format("Q3_K", 256, 110),
+    12: Q4_K,
+    13: Q5_K,
+    14: Q6_K,
+    15: Format("Q8_K", 256, 292),
+    16: Format("IQ2_XXS", 256, 66),
+    17: Format("IQ2_XS", 256, 74),
+    18: Format("IQ3_XXS", 256, 98),
+    19: Format("IQ1_S", 256, 50),
+    20: Format("IQ4_NL", 32, 18),
+    21: Format("IQ3_S", 256, 110),
+    22: Format("IQ2_S", 256, 82),
+    23: Format("IQ4_XS", 256, 136),
+    24: Format("I8", 1, 1),
+    25: Format("I16", 1, 2),
+    26: Format("I32", 1, 4),
+    27: Format("I64", 1, 8),
+    28: Format("F64", 1, 8),
+    29: Format("IQ1_M", 256, 56),
+    30: BF16,
+    34: Format("TQ1_0", 256, 54),
+    35: Format("TQ2_0", 256, 66),
+    39: Format("MXFP4", 32, 17),
+    40: Format("NVFP4", 64, 36),
+    41: Format("Q1_0", 128, 18),
+    42: Format("Q2_0", 64, 18),
+    43: Format("F8_E4M3", 1, 1),
+}
+
+_STRING, _ARRAY = 8, 9
+_NUMBERS = {
+    0: "u1",
+    1: "i1",
+    2: "u2",
+    3: "i2",
+    4: "u4",
+    5: "i4",
+    6: "f4",
+    7: "?",
+    10: "u8",
+    11: "i8",
+    12: "f8",
+}
+_DEFAULT_ALIGNMENT = 32
+
+
+def parse_gguf(cursor: Cursor) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
+    """The metadata and the tensors of one file, which may be one part of a split model."""
+    _check_version(cursor)
+    num_tensors = _count(cursor, MAX_ENTRIES, "tensors")
+    metadata: dict[str, Any] = {}
+    for _ in range(_count(cursor, MAX_ENTRIES, "metadata keys")):
+        [key] = _strings(cursor, 1)
+        if key in metadata:
+            raise cursor.damaged(f"its header lists {key!r:.200} twice")
+        metadata[key] = _value(cursor, key)
+    table = [_table_row(cursor) for _ in range(num_tensors)]
+
+    alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
+    if not is_count(alignment) or alignment.bit_count() != 1:
+        raise cursor.damaged("general.alignment is not a power of two")
+    data_offset = round_up(cursor.stream.tell(), alignment)
+    tensors = {}
+    for name, shape, format, offset in table:
+        if name in tensors:
+            raise cursor.damaged(f"its header lists {name!r:.200} twice")
+        if offset % alignment:
+            raise cursor.damaged(f"tensor {name!r:.200} is not aligned to {alignment} bytes")
+        tensors[name] = cursor.tensor(name, data_offset + offset, shape, format)
+    return metadata, tensors
+
+
+def _check_version(cursor: Cursor) -> None:
+    if cursor.read(4) != MAGIC:
+        raise ModelError(f"{cursor.path} is not a GGUF file. Check the path, or download it again.")
+    version = cursor.uint(4)
+    if version and not version & 0xFFFF:  # a small number with its bytes swapped
+        raise ModelError(f"{cursor.path} is a big-endian GGUF file. Use a little-endian one.")
+    if version not in (2, 3):
+        raise ModelError(f"{cursor.path} is GGUF version {version}. Use a file of version 2 or 3.")
+
+
+def _count(cursor: Cursor, limit: int, what: str) -> int:
+    count = cursor.uint(8)
+    if count > limit:
+        raise cursor.damaged(f"it declares {count:,} {what}, over the limit of {limit:,}")
+    return count
+
+
+def _value(cursor: Cursor, key: str) -> Any:
+    kind, count = cursor.uint(4), 1
+    if is_array := kind == _ARRAY:
+        kind, count = cursor.uint(4), _count(cursor, MAX_ARRAY_ITEMS, f"items in {key!r:.200}")
+    if kind == _STRING:
+        strings = _strings(cursor, count)
+        return strings if is_array else strings[0]
+    if kind not in _NUMBERS:  # this includes arrays of arrays, which llama.cpp refuses too
+        raise cursor.damaged(f"{key!r:.200} holds values of the invalid type {kind}")
+    dtype = np.dtype("<" + _NUMBERS[kind])
+    numbers = np.frombuffer(cursor.read(count * dtype.itemsize), dtype)
+    return numbers if is_array else numbers.item()
+
+
+def _strings(cursor: Cursor, count: int) -> list[str]:
+    """Nearly all of a header is its vocabulary, so this loop keeps its own bounds and calls little.
+
+    Every key and tensor name passes here, which bounds the header as a whole.
+    """
+    read, from_bytes = cursor.stream.read, int.from_bytes
+    end, limit = cursor.stream.tell(), min(cursor.file_nbytes, MAX_HEADER_NBYTES)
+    strings = []
+    for _ in range(count):
+        nbytes = from_bytes(read(8), "little")
+        end += 8 + nbytes
+        if end > limit:
+            cursor.require(end, "its header")
+            raise cursor.oversized()
+        # Some converters write a few tokens that are not UTF-8, which is no reason to refuse a model.
+        strings.append(read(nbytes).decode("utf-8", "replace"))
+    return strings
+
+
+def _table_row(cursor: Cursor) -> tuple[str, list[int], Format, int]:
+    [name] = _strings(cursor, 1)
+    num_dims = cursor.uint(4)
+    if num_dims > MAX_DIMS:
+        raise cursor.damaged(f"tensor {name!r:.200} has no valid shape")
+    shape = [cursor.uint(8) for _ in range(num_dims)][::-1]  # ggml lists the innermost dimension first
+    ggml_type, offset = cursor.uint(4), cursor.uint(8)
+    if ggml_type not in GGML_TYPES:
+        raise ModelError(
+            f"Tensor {name!r:.200} in {cursor.path} has the unknown ggml type {ggml_type}. "
+            "Use another quantization, such as Q4_K_M or Q8_0."
+        )
+    return name, shape, GGML_TYPES[ggml_type], offset

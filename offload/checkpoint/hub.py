@@ -1,0 +1,196 @@
+"""Bringing a model from the Hugging Face hub into its cache, and only the files that are needed."""
+
+import logging
+import shutil
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from offload.checkpoint import layout
+from offload.checkpoint.json_file import read_json
+from offload.errors import ModelError
+from offload.sizes import MIB, format_size
+from offload.spec import families
+
+logger = logging.getLogger(__name__)
+
+LISTING_TIMEOUT_S = 30
+SPARE_DISK_NBYTES = 64 * MIB  # a download never takes the last of a disk
+
+_SETTINGS = (
+    layout.GENERATION_CONFIG,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))  # best first
+_LOG_IN = "set HF_TOKEN to a token that may read it, or run `hf auth login`"
+
+
+def fetch(repo: str, quant: str | None) -> Path:
+    """The model's folder in the cache, or with `quant` its GGUF file.
+
+    A model that is all there is used as it is, without asking the hub for a newer revision.
+    """
+    if cached := _find_cached(repo, quant):
+        return cached
+    remote = _Remote(repo)
+    return _fetch_folder(remote) if quant is None else _fetch_gguf(remote, quant)
+
+
+def _cache_folder() -> Path:
+    return Path(constants.HF_HUB_CACHE).expanduser().absolute()
+
+
+def _find_cached(repo: str, quant: str | None) -> Path | None:
+    """Files appear in a snapshot whole, and optional ones are fetched first, so names tell enough."""
+    root = _cache_folder() / f"models--{repo.replace('/', '--')}"
+    try:
+        snapshot = root / "snapshots" / (root / "refs" / "main").read_text("ascii").strip()
+        names = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
+    except (OSError, ValueError):
+        return None
+    if quant is not None:
+        models = _matching(names, quant)
+        is_whole = len(models) == 1 and names.issuperset(layout.gguf_parts(models[0]))
+        return snapshot / models[0] if is_whole else None
+    weights = layout.best_weights(names)
+    if weights and layout.CONFIG in names and _tokenizer_files(names):
+        return snapshot if names.issuperset(_weight_files(snapshot, weights)) else None
+    return None
+
+
+def _tokenizer_files(names: Collection[str]) -> Sequence[str]:
+    return next((files for files in _TOKENIZERS if all(name in names for name in files)), ())
+
+
+def _weight_files(snapshot: Path, weights: str) -> list[str]:
+    return list(layout.read_index(snapshot / weights)) if weights.endswith(layout.INDEX_SUFFIX) else [weights]
+
+
+def _matching(names: Collection[str], quant: str) -> list[str]:
+    """Only exact matches, so that the part of a repository that is cached cannot answer for another."""
+    return [m for m in layout.gguf_models(names) if quant.upper() in (layout.quant_of(m).upper(), m.upper())]
+
+
+def _choices(remote: "_Remote") -> str:
+    return ", ".join(sorted({layout.quant_of(model) for model in layout.gguf_models(remote.names)}))
+
+
+def _fetch_folder(remote: "_Remote") -> Path:
+    repo, weights = remote.repo, layout.best_weights(remote.names)
+    if weights is None or layout.CONFIG not in remote.names:
+        if choices := _choices(remote):
+            raise ModelError(f"{repo} holds GGUF files. Choose one as {repo}:QUANT, from: {choices}.")
+        lacks = layout.CONFIG if weights else "safetensors, PyTorch or GGUF weights"
+        raise ModelError(f"{repo} has no {lacks}. Give the id of a whole model, not of an adapter or export.")
+    snapshot = remote.download(layout.CONFIG)
+    families.check_supported(read_json(snapshot / layout.CONFIG))
+    if weights.endswith(layout.INDEX_SUFFIX):
+        remote.download(weights)
+    settings = [name for name in _SETTINGS if name in remote.names]
+    return remote.download_all(
+        [*settings, *_tokenizer_files(remote.names), *_weight_files(snapshot, weights)]
+    )
+
+
+def _fetch_gguf(remote: "_Remote", quant: str) -> Path:
+    repo, models = remote.repo, _matching(remote.names, quant)
+    if len(models) == 1:
+        return remote.download_all(layout.gguf_parts(models[0])) / models[0]
+    if models:
+        raise ModelError(
+            f"{repo} has several {quant} models. Choose one as {repo}:FILE, from: {', '.join(models)}."
+        )
+    if choices := _choices(remote):
+        raise ModelError(f"{repo} has no {quant} model. Choose one as {repo}:QUANT, from: {choices}.")
+    raise ModelError(f"{repo} has no GGUF files. Leave out ':{quant}', or give the id of a GGUF repository.")
+
+
+class _Remote:
+    """A repository on the hub. Its first download fixes the revision for the rest."""
+
+    def __init__(self, repo: str) -> None:
+        from huggingface_hub import HfApi  # slow to import, and a cached model does without it
+
+        self.repo = repo
+        self._api = HfApi(library_name="offload")
+        self._revision = "main"  # fetching by this name is what makes the cache remember the commit
+        # Until the hub has answered, the id may as well be a mistyped relative path.
+        with _explained(repo, preface=f"No such path exists: {repo}. "):
+            files = self._api.model_info(repo, timeout=LISTING_TIMEOUT_S).siblings
+        self.names = {file.rfilename for file in files or ()}
+
+    def download(self, name: str) -> Path:
+        """Fetch one file unless it is cached, and return the snapshot's folder."""
+        with _explained(self.repo):
+            path = Path(self._api.hf_hub_download(self.repo, name, revision=self._revision))
+        snapshot = path.parents[name.count("/")]
+        self._revision = snapshot.name
+        return snapshot
+
+    def download_all(self, names: Sequence[str]) -> Path:
+        """Fetch files in order, once it is known that all exist and fit."""
+        for name in names:
+            if name not in self.names:
+                raise ModelError(f"{self.repo} lacks its file {name}. Use another copy of the model.")
+        with _explained(self.repo), ThreadPoolExecutor(8) as pool:
+            nbytes = sum(pool.map(self._missing_nbytes, names))
+            cache = _cache_folder()
+            free_nbytes = shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists())).free
+        if nbytes:
+            if nbytes + SPARE_DISK_NBYTES > free_nbytes:
+                raise ModelError(
+                    f"{self.repo} needs {format_size(nbytes + SPARE_DISK_NBYTES)} of disk, but {cache} has "
+                    f"{format_size(free_nbytes)} free. Make room, or set HF_HUB_CACHE to a larger disk."
+                )
+            logger.warning("Downloading %s of %s to %s.", format_size(nbytes), self.repo, cache)
+        return [self.download(name) for name in names][-1]
+
+    def _missing_nbytes(self, name: str) -> int:
+        file = self._api.hf_hub_download(self.repo, name, revision=self._revision, dry_run=True)
+        return (file.file_size or 0) if file.will_download else 0
+
+
+@contextmanager
+def _explained(repo: str, preface: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client's transport, and so its errors, differ between its versions
+        raise ModelError(preface + _explain(repo, error)) from error
+
+
+def _explain(repo: str, error: BaseException) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError):  # the client's wrapper for any failed request
+        error = error.__cause__ or error
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repo} is a gated model. Accept its terms at {constants.ENDPOINT}/{repo}, then {_LOG_IN}."
+    if isinstance(error, errors.HfHubHTTPError):
+        status = error.response.status_code
+        if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
+            return f"The hub has no public model {repo}. Check the spelling. If it is private, {_LOG_IN}."
+        if status == 401:
+            return f"The hub did not accept your token for {repo} (401). To go on, {_LOG_IN}."
+        if status == 403:
+            return f"Access to {repo} is forbidden (403). Check any proxy or mirror, and {_LOG_IN}."
+        return f"The hub answered {status} when asked for {repo}. Try again later."
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"{repo} is not completely in the cache, and HF_HUB_OFFLINE is set. Unset it to download."
+    if isinstance(error, errors.HFValidationError):
+        return f"{repo} is not a valid hub id either. Check the spelling."
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
+        return (
+            f"{repo} cannot be saved in {_cache_folder()}: {error.strerror}. "
+            "Put that right, or set HF_HUB_CACHE to another folder."
+        )
+    return (
+        f"{repo} is not completely in the cache, and cannot be fetched from {constants.ENDPOINT} "
+        f"({str(error) or type(error).__name__}). Check the network and try again: finished files are kept."
+    )

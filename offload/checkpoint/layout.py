@@ -1,0 +1,78 @@
+"""Which files make up a model, judged by their names, in a folder and in a hub repository alike."""
+
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from offload.checkpoint.json_file import read_json
+from offload.errors import ModelError
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+INDEX_SUFFIX = ".index.json"
+WEIGHTS = (  # best first
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+_GGUF_PART = re.compile(r"(.*)-\d{5}-of-(?!00000)(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII)
+_QUANT = re.compile(
+    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|BF16|FP?16|FP?32|MXFP4|NVFP4)(?:_[A-Z0-9]{1,3})*(?![A-Z0-9])"
+)
+
+
+def best_weights(names: Collection[str]) -> str | None:
+    """The file that holds or indexes the weights of a model in the transformers layout."""
+    return next((name for name in WEIGHTS if name in names), None)
+
+
+def read_index(path: Path) -> dict[str, list[str]]:
+    """Each shard's name, with the tensors that the index promises in it."""
+    weight_map = read_json(path).get("weight_map")
+    if not (isinstance(weight_map, dict) and weight_map):
+        raise ModelError(f"{path} has no weight_map that names the shards. Download it again.")
+    shards: dict[str, list[str]] = {}
+    for tensor, shard in weight_map.items():
+        if not (isinstance(shard, str) and _stays_inside(shard)):
+            raise ModelError(
+                f"{path} puts tensor {tensor!r:.200} in {shard!r:.200}, which is not a file inside the "
+                "model's folder. Get the model from a source that you trust."
+            )
+        shards.setdefault(shard, []).append(tensor)
+    return shards
+
+
+def _stays_inside(name: str) -> bool:
+    """Judged by the name, on any system's rules: a hub snapshot is made of links that do lead outside."""
+    is_portable = name.isprintable() and "\\" not in name and ":" not in name
+    return is_portable and all(part.strip(". ") for part in name.split("/"))
+
+
+def gguf_parts(name: str) -> list[str]:
+    """The names of all the parts of a model, given any one."""
+    if (match := _GGUF_PART.fullmatch(name)) is None:
+        return [name]
+    stem, total, suffix = match.groups()
+    return [f"{stem}-{number:05}-of-{total}{suffix}" for number in range(1, int(total) + 1)]
+
+
+def gguf_models(names: Iterable[str]) -> list[str]:
+    """One file for each GGUF model. A model that is there both whole and in parts counts once."""
+    models: dict[str, str] = {}
+    for name in sorted(names):
+        base = name.rpartition("/")[2].lower()
+        # Neither a vision projector nor one of macOS's "._" companion files is a model.
+        if base.endswith(".gguf") and "mmproj" not in base and not base.startswith("."):
+            if part := _GGUF_PART.fullmatch(name):
+                models.setdefault(part[1] + part[3], name)
+            else:
+                models[name] = name
+    return list(models.values())
+
+
+def quant_of(name: str) -> str:
+    """The QUANT that selects a GGUF file: the last one in its path, or else the path itself."""
+    quants: list[str] = _QUANT.findall(name.upper())
+    return quants[-1] if quants else name

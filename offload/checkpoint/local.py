@@ -1,0 +1,124 @@
+"""Opening a model that is on disk: its headers, gathered across shards or parts."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from offload.checkpoint import layout
+from offload.checkpoint.cursor import is_count, open_model_file
+from offload.checkpoint.gguf_file import MAGIC, parse_gguf
+from offload.checkpoint.json_file import read_json
+from offload.checkpoint.safetensors_file import parse_safetensors
+from offload.checkpoint.torch_file import parse_torch
+from offload.errors import ModelError
+from offload.spec.tensors import TensorInfo
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model's settings, and where each of its tensors lies. No file is held open."""
+
+    path: Path  # the folder, or the first .gguf file
+    is_gguf: bool
+    # config.json, or the GGUF metadata, whose arrays are lists of str or read-only numpy arrays.
+    config: Mapping[str, Any] = field(repr=False)
+    generation_config: Mapping[str, Any] = field(repr=False)  # empty if there is none
+    tensors: Mapping[str, TensorInfo] = field(repr=False)
+
+
+def open_path(path: Path) -> Checkpoint:
+    """Open a model's folder, a GGUF file, or the folder around one of a model's other files."""
+    if path.is_dir():
+        return _open_folder(path)
+    if path.suffix.lower() in (".safetensors", ".bin", ".json") and (path.parent / layout.CONFIG).exists():
+        checkpoint = _open_folder(path.parent)
+        if path.suffix.lower() != ".json" and all(t.path != path for t in checkpoint.tensors.values()):
+            logger.warning("Using the model in %s, whose weights do not include %s.", path.parent, path.name)
+        return checkpoint
+    with open_model_file(path) as cursor:
+        has_magic = cursor.stream.read(len(MAGIC)) == MAGIC  # Ollama's files, for one, have no suffix
+    if has_magic or path.suffix.lower() == ".gguf":
+        return _open_gguf(path)
+    raise ModelError(
+        f"{path} is not a model by itself. Give a .gguf file, or a folder with {layout.CONFIG} and weights."
+    )
+
+
+def _open_folder(folder: Path) -> Checkpoint:
+    try:
+        names = {path.name for path in folder.iterdir()}
+    except OSError as error:
+        raise ModelError(f"{folder} cannot be read: {error.strerror}. Check its permissions.") from error
+    weights, ggufs = layout.best_weights(names), layout.gguf_models(names)
+    if weights and (layout.CONFIG in names or not ggufs):
+        config = read_json(folder / layout.CONFIG)
+        generation = read_json(folder / layout.GENERATION_CONFIG) if layout.GENERATION_CONFIG in names else {}
+        return Checkpoint(folder, False, config, generation, _read_weights(folder / weights))
+    if len(ggufs) == 1:
+        return _open_gguf(folder / ggufs[0])
+    if ggufs:
+        raise ModelError(f"{folder} holds several GGUF models: {', '.join(ggufs)}. Give the path of one.")
+    raise ModelError(
+        f"{folder} holds no weights: it has no .gguf file, and none of {', '.join(layout.WEIGHTS)}. "
+        "Give the folder that does, or download them into this one."
+    )
+
+
+def _read_weights(path: Path) -> dict[str, TensorInfo]:
+    parse = parse_safetensors if ".safetensors" in path.suffixes else parse_torch
+    shards = layout.read_index(path) if path.name.endswith(layout.INDEX_SUFFIX) else {path.name: []}
+    tensors: dict[str, TensorInfo] = {}
+    for shard, promised in shards.items():
+        with open_model_file(path.parent / shard) as cursor:
+            found = parse(cursor)
+        for name in promised:
+            if name not in found:
+                raise ModelError(
+                    f"{cursor.path} lacks tensor {name!r:.200}, which {path.name} puts there. "
+                    "Download the model again, all from one revision."
+                )
+        _add_tensors(tensors, found)
+    return tensors
+
+
+def _open_gguf(path: Path) -> Checkpoint:
+    parts = [path.with_name(name) for name in layout.gguf_parts(path.name)]
+    config: dict[str, Any] = {}
+    tensors: dict[str, TensorInfo] = {}
+    for number, part in enumerate(parts):
+        with open_model_file(part) as cursor:
+            metadata, found = parse_gguf(cursor)
+        # Merging parts leaves a count of 0 behind.
+        own_number, total = _split_key(metadata, "no"), _split_key(metadata, "count") or 1
+        if (own_number, total) != (number, len(parts)):
+            raise ModelError(
+                f"{part} is part {own_number + 1} of {total}, but its name does not say so. Give every "
+                "part its original name, such as model-00001-of-00003.gguf, and keep them in one folder."
+            )
+        config = config or metadata
+        _add_tensors(tensors, found)
+    if len(parts) > 1 and (expected := _split_key(config, "tensors.count")) != len(tensors):
+        raise ModelError(
+            f"{parts[0]} promises {expected} tensors, but its parts hold {len(tensors)}. "
+            "Download the model again, all from one revision."
+        )
+    return Checkpoint(parts[0], True, config, {}, tensors)
+
+
+def _split_key(metadata: Mapping[str, Any], key: str) -> int:
+    value = metadata.get(f"split.{key}")
+    return value if is_count(value) else 0
+
+
+def _add_tensors(tensors: dict[str, TensorInfo], found: Mapping[str, TensorInfo]) -> None:
+    for name, tensor in found.items():
+        if name in tensors:
+            raise ModelError(
+                f"Tensor {name!r:.200} is in both {tensors[name].path} and {tensor.path}. "
+                "Download the model again, all from one revision."
+            )
+        tensors[name] = tensor

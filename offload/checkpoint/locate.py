@@ -1,0 +1,38 @@
+"""What a MODEL argument means: a path if it exists, and otherwise a hub id if it can be one."""
+
+import os
+import re
+from pathlib import Path
+
+from offload.checkpoint.local import Checkpoint, open_path
+from offload.errors import ModelError
+
+# A name has two characters or more, so a Windows drive is never taken for one.
+_HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]+)(?::(?P<quant>\w[^\\:]*))?", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
+_FORMS = "Give a model's folder, a .gguf file, or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
+
+
+def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
+    """Open a folder, a .gguf file, a hub id or `id:QUANT`, downloading if need be. Reads only headers."""
+    text = os.fspath(model)
+    if not text:
+        raise ModelError(f"No model was given. {_FORMS}")
+    # Not resolved: in a hub snapshot, only the link has the file's name and neighbours.
+    path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (pathlib's raises on an unknown user)
+    hub_id = _HUB_ID.fullmatch(text) if isinstance(model, str) else None
+    try:
+        path.stat()
+    except PermissionError as error:
+        if hub_id is None:
+            raise ModelError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
+    except (OSError, ValueError):
+        pass
+    else:
+        return open_path(path)
+    if hub_id is None or (hub_id["quant"] is None and text.lower().endswith(_FILE_SUFFIXES)):
+        raise ModelError(f"No such path exists: {text}. {_FORMS}")
+
+    from offload.checkpoint.hub import fetch  # a local model does without huggingface_hub
+
+    return open_path(fetch(hub_id["repo"], hub_id["quant"]))
