@@ -1,0 +1,104 @@
+"""Small model files from the reference writers, and checks that the checkpoint tests share."""
+
+import contextlib
+import io
+import json
+import tracemalloc
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from offload.checkpoint import open_checkpoint
+from offload.checkpoint.cursor import Cursor
+from offload.errors import ModelError
+from offload.sizes import MIB
+
+CONFIG = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 32,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 32,
+}
+
+
+def write_json(path, value):
+    path.write_text(json.dumps(value), encoding="utf-8")
+
+
+def write_gguf(path, tensors, describe=lambda writer: None, **options):
+    writer = gguf.GGUFWriter(path, "llama", **options)
+    describe(writer)
+    for name, values in tensors.items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def matrices(count):
+    return {f"w{i}": np.arange(6, dtype=np.float32).reshape(2, 3) + i for i in range(count)}
+
+
+def stored_bytes(tensor):
+    with tensor.path.open("rb") as file:
+        file.seek(tensor.offset)
+        return file.read(tensor.nbytes)
+
+
+def assert_holds(checkpoint, expected):
+    """The checkpoint lists exactly these tensors, and their values lie where it says."""
+    assert checkpoint.tensors.keys() == expected.keys()
+    for name, values in expected.items():
+        values = torch.as_tensor(values).detach()
+        tensor = checkpoint.tensors[name]
+        assert (tensor.name, tensor.shape) == (name, values.shape)
+        assert stored_bytes(tensor) == bytes(values.flatten().view(torch.uint8).tolist())
+
+
+def refusal(model):
+    with pytest.raises(ModelError) as caught:
+        open_checkpoint(model)
+    return str(caught.value)
+
+
+def cursor_over(data):
+    return Cursor(io.BytesIO(data), len(data), Path("sample"))
+
+
+def assert_survives_damage(parse, data):
+    """Whatever is overwritten or cut: tensors inside the file, or a ModelError, and no large allocation."""
+    positions = st.integers(0, len(data) - 1)
+    patches = st.binary(min_size=1, max_size=8) | st.sampled_from(
+        [b"\xff" * 8, b"\0" * 8, b"\xff\xff\xff\x7f"]
+    )
+
+    @settings(max_examples=150, deadline=None, database=None, derandomize=True)
+    @given(st.lists(st.tuples(positions, patches), min_size=1, max_size=3), st.none() | positions)
+    def check(edits, cut):
+        damaged = bytearray(data)
+        for position, patch in edits:
+            damaged[position : position + len(patch)] = patch
+        # Buffered like a file: unlike BytesIO, it allocates whatever a read asks for.
+        cursor = Cursor(io.BufferedReader(io.BytesIO(damaged[:cut])), len(damaged[:cut]), Path("sample"))
+        tracemalloc.start()
+        try:
+            with contextlib.suppress(ModelError):
+                for tensor in parse(cursor).values():
+                    assert 0 <= tensor.offset <= tensor.offset + tensor.nbytes <= cursor.file_nbytes
+            assert tracemalloc.get_traced_memory()[1] < 4 * MIB
+        finally:
+            tracemalloc.stop()
+
+    assert parse(cursor_over(data))
+    check()

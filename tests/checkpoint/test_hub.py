@@ -1,0 +1,268 @@
+import hashlib
+import json
+import shutil
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import close_session, constants
+from safetensors.numpy import save
+
+from offload.checkpoint import open_checkpoint
+from offload.checkpoint.layout import quant_of
+from offload.errors import ModelError
+from offload.spec.tensors import BF16
+from tests.checkpoint.samples import CONFIG, assert_holds, matrices, refusal, write_gguf
+
+REPO = "owner/model"
+WEIGHTS = matrices(2)
+NEEDED = {
+    "config.json": json.dumps(CONFIG).encode(),
+    "generation_config.json": b'{"eos_token_id": 2}',
+    "tokenizer.json": b"tokenizer",
+    "tokenizer_config.json": b"tokenizer config",
+    "chat_template.jinja": b"template",
+    "model.safetensors.index.json": b'{"weight_map": {"w0": "w0.safetensors", "w1": "w1.safetensors"}}',
+    **{f"{name}.safetensors": save({name: values}) for name, values in WEIGHTS.items()},
+}
+UNNEEDED = (
+    *("README.md", "modeling.py", "tokenizer.model", "vocab.json", "merges.txt", "pytorch_model.bin"),
+    *("consolidated.safetensors", "original/model.safetensors", "onnx/model.onnx", "model-Q8_0.gguf"),
+)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.requests.append(self.path)
+        is_listing = self.path == f"/api/models/{REPO}"
+        revision, _, name = self.path.removeprefix(f"/{REPO}/resolve/").partition("/")
+        commit = hub.commit if revision == "main" else revision
+        if failure := hub.failures.get("listing" if is_listing else name):
+            status, code = failure
+            self.reply(status, b"", {"X-Error-Code": code})
+        elif is_listing:
+            listing = {"id": REPO, "sha": hub.commit, "siblings": [{"rfilename": n} for n in hub.files]}
+            self.reply(200, json.dumps(listing).encode(), {})
+        elif name in hub.files:
+            if self.command == "GET":
+                hub.downloads.append(name)
+                hub.commit = hub.next_commit
+            etag = hashlib.sha256(name.encode() + hub.files[name]).hexdigest()
+            self.reply(200, hub.files[name], {"X-Repo-Commit": commit, "ETag": etag})
+        else:
+            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for key, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+class MockHub(ThreadingHTTPServer):
+    request_queue_size = 32
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.files = NEEDED | dict.fromkeys(UNNEEDED, b"unneeded")
+        self.failures = {}  # a file's name, or "listing", to a status and an error code
+        self.commit = self.next_commit = "a" * 40
+        self.requests, self.downloads = [], []
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    def connect_to_mock_only(address, *args, connect=socket.create_connection, **kwargs):
+        if address != server.server_address:
+            pytest.fail(f"the client tried to reach {address}")
+        return connect(address, *args, **kwargs)
+
+    close_session()  # a pooled connection would get past the check
+    monkeypatch.setattr(socket, "create_connection", connect_to_mock_only)
+    with MockHub() as server:
+        threading.Thread(target=server.serve_forever, args=(0.002,)).start()
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "not" / "yet" / "made"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path):
+    whole = write_gguf(tmp_path / "whole.gguf", WEIGHTS).read_bytes()
+    write_gguf(tmp_path / "m-Q8_0.gguf", WEIGHTS, split_max_tensors=1)
+    names = ("m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "m-UD-Q4_K_M.gguf", "m.bf16.gguf", "mmproj-m-F16.gguf")
+    hub.files = {"config.json": b"{}", **dict.fromkeys(names, whole)}
+    hub.files |= {f"Q8_0/{part.name}": part.read_bytes() for part in tmp_path.glob("m-Q8_0-*")}
+    return hub
+
+
+def test_only_needed_files_are_fetched(hub, caplog):
+    checkpoint = open_checkpoint(REPO)
+    assert_holds(checkpoint, WEIGHTS)
+    assert checkpoint.generation_config == {"eos_token_id": 2}
+    assert sorted(hub.downloads) == sorted(NEEDED)
+    assert "Downloading" in caplog.text
+
+
+def test_older_tokenizer_files_are_the_fallback(hub):
+    del hub.files["tokenizer.json"], hub.files["tokenizer.model"]
+    open_checkpoint(REPO)
+    assert set(hub.downloads) - set(NEEDED) == {"vocab.json", "merges.txt"}
+
+
+def test_cached_model_is_silent_and_makes_no_request(hub, caplog, capfd):
+    first = open_checkpoint(REPO)
+    hub.requests.clear(), caplog.clear(), capfd.readouterr()
+    assert open_checkpoint(REPO) == first
+    assert (hub.requests, caplog.text, *capfd.readouterr()) == ([], "", "", "")
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json", "w1.safetensors"])
+def test_partial_download_resumes(hub, name):
+    snapshot = open_checkpoint(REPO).path
+    rest = hub.downloads[hub.downloads.index(name) :]
+    for lost in rest:  # as if the download had been interrupted at this file
+        (snapshot / lost).resolve().unlink()
+        (snapshot / lost).unlink()
+    hub.downloads.clear()
+    assert_holds(open_checkpoint(REPO), WEIGHTS)
+    assert hub.downloads == rest
+
+
+def test_push_during_download_does_not_mix_revisions(hub):
+    hub.next_commit = "b" * 40
+    checkpoint = open_checkpoint(REPO)
+    assert checkpoint.path.name == "a" * 40
+    assert_holds(checkpoint, WEIGHTS)
+
+
+def test_unsupported_model_costs_only_its_config(hub):
+    hub.files["config.json"] = json.dumps(CONFIG | {"model_type": "unheard_of"}).encode()
+    with pytest.raises(ModelError, match="unheard_of"):
+        open_checkpoint(REPO)
+    assert hub.downloads == ["config.json"]
+
+
+def test_full_disk_is_noticed_before_the_weights(hub, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1 << 20))
+    assert "1.0 MiB free" in refusal(REPO)
+    assert hub.downloads == ["config.json", "model.safetensors.index.json"]
+
+
+def test_unwritable_cache(hub, tmp_path):
+    (tmp_path / "not").write_text("a file where a folder should be")
+    assert "set HF_HUB_CACHE to another folder" in refusal(REPO)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("w1.safetensors", "lacks its file w1.safetensors"), ("config.json", "no config.json")],
+)
+def test_incomplete_repository(hub, name, cause):
+    del hub.files[name], hub.files["model-Q8_0.gguf"]
+    assert cause in refusal(REPO)
+    assert "w0.safetensors" not in hub.downloads
+
+
+@pytest.mark.parametrize(
+    ("where", "failure", "words"),
+    [
+        ("listing", (401, "RepoNotFound"), ["No such path exists", "no public model", "private", "HF_TOKEN"]),
+        ("listing", (403, ""), ["forbidden (403)", "HF_TOKEN"]),
+        ("listing", (500, ""), ["500", "later"]),
+        ("config.json", (401, "GatedRepo"), ["gated", "terms", "HF_TOKEN"]),
+        ("w1.safetensors", (403, "GatedRepo"), ["gated", "terms", "HF_TOKEN"]),
+        ("w1.safetensors", (403, ""), ["forbidden (403)", "HF_TOKEN"]),
+    ],
+)
+def test_refusals_are_explained(hub, where, failure, words):
+    hub.failures[where] = failure
+    message = refusal(REPO)
+    assert [word for word in words if word not in message] == []
+
+
+def test_no_network(hub, monkeypatch):
+    monkeypatch.setattr(Handler, "do_GET", lambda _: None)  # hangs up without an answer
+    assert "Check the network" in refusal(REPO)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "HF_HUB_OFFLINE is set" in refusal(REPO)
+
+
+@pytest.mark.parametrize(
+    ("quant", "files"),
+    [
+        ("q4_k_m", ["m-Q4_K_M.gguf"]),
+        ("BF16", ["m.bf16.gguf"]),
+        ("m-Q4_K_S.gguf", ["m-Q4_K_S.gguf"]),
+        ("Q8_0", ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]),
+    ],
+)
+def test_quant_selects_its_files(gguf_hub, quant, files):
+    open_checkpoint(f"{REPO}:UD-Q4_K_M")  # a cached neighbour must not answer for it
+    assert_holds(open_checkpoint(f"{REPO}:{quant}"), WEIGHTS)
+    assert gguf_hub.downloads[1:] == files
+    gguf_hub.requests.clear()
+    assert open_checkpoint(f"{REPO}:{quant}").path.as_posix().endswith(files[0])
+    assert gguf_hub.requests == []
+
+
+@pytest.mark.parametrize("suffix", ["", ":Q4_K", ":F16"])
+def test_missing_quant_lists_the_choices(gguf_hub, suffix):
+    assert refusal(REPO + suffix).endswith("from: BF16, Q4_K_M, Q4_K_S, Q8_0, UD-Q4_K_M.")
+    assert gguf_hub.downloads == []
+
+
+def test_ambiguous_quant_lists_the_files(gguf_hub):
+    gguf_hub.files["other-BF16.gguf"] = b"other"
+    assert refusal(f"{REPO}:BF16").endswith("from: m.bf16.gguf, other-BF16.gguf.")
+
+
+def test_whole_file_wins_over_its_parts(gguf_hub):
+    gguf_hub.files["Q8_0/m-Q8_0.gguf"] = gguf_hub.files["m.bf16.gguf"]
+    assert open_checkpoint(f"{REPO}:Q8_0").path.name == "m-Q8_0.gguf"
+
+
+def test_quant_of_a_repository_without_gguf(hub):
+    del hub.files["model-Q8_0.gguf"]
+    assert "Leave out ':Q8_0'" in refusal(f"{REPO}:Q8_0")
+
+
+@pytest.mark.parametrize(
+    ("name", "quant"),
+    [
+        ("Qwen3-8B.i1-IQ4_XS.gguf", "IQ4_XS"),
+        ("model_q4_0_4_8.gguf", "Q4_0_4_8"),
+        ("model-f16-q5_k_m_imatrix.gguf", "Q5_K_M"),
+        ("Q6_K/model-00001-of-00002.gguf", "Q6_K"),
+        ("model.gguf", "model.gguf"),
+    ],
+)
+def test_quant_in_a_name(name, quant):
+    assert quant_of(name) == quant
+
+
+def test_real_model():
+    checkpoint = open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct")
+    embedding = checkpoint.tensors["model.embed_tokens.weight"]
+    assert (embedding.shape, embedding.format) == ((49152, 576), BF16)
+    assert checkpoint.config["model_type"] == "llama"
+    assert (checkpoint.path / "tokenizer.json").is_file()
