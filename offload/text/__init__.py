@@ -1,0 +1,27 @@
+"""Text to token ids and back: tokenizers, chat templates and the streaming detokenizer."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from offload.errors import ModelError, OffloadError
+from offload.text.detokenizer import Detokenizer
+from offload.text.folder import load_folder
+from offload.text.gguf import load_gguf
+from offload.text.length import check_length
+from offload.text.tokenizer import Tokenizer
+
+__all__ = ["Detokenizer", "Tokenizer", "check_length", "load_tokenizer"]
+
+
+def load_tokenizer(checkpoint_path: Path, gguf_metadata: Mapping[str, Any] | None) -> Tokenizer:
+    """The tokenizer in a GGUF file's metadata or, without metadata, in the checkpoint's folder."""
+    try:
+        return load_folder(checkpoint_path) if gguf_metadata is None else load_gguf(gguf_metadata)
+    except (OffloadError, MemoryError, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # tokenizers raises bare Exceptions, and its panics are not even those
+        raise ModelError(
+            f"The tokenizer of {checkpoint_path} is damaged ({type(error).__name__}: {error}). "
+            "Download or convert the model again."
+        ) from error

@@ -1,0 +1,143 @@
+"""The tokenizer in a Hugging Face folder."""
+
+import codecs
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, models, pre_tokenizers
+
+from offload.checkpoint.cursor import open_model_file
+from offload.checkpoint.json_file import read_json
+from offload.errors import ModelError
+from offload.text import bpe
+from offload.text.sentencepiece import parse_pieces
+from offload.text.tokenizer import Tokenizer
+
+# The first of these in the vocabulary stands in for a name that the config leaves out.
+_USUAL_TOKENS = {"bos_token": ("<|endoftext|>", "<s>"), "eos_token": ("<|endoftext|>", "</s>")}
+
+
+def load_folder(folder: Path) -> Tokenizer:
+    config = _read_config(folder)
+    bos_id = None
+    if (folder / "tokenizer.json").is_file():
+        backend = tokenizers.Tokenizer.from_buffer(_read(folder / "tokenizer.json"))
+        backend.no_truncation()
+        backend.no_padding()
+        # As in transformers, this file overrules the config's add_bos_token.
+        bos_id, adds_bos = _leading_id(backend), False
+    elif (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file():
+        backend, adds_bos = _from_merges(folder, config), config.get("add_bos_token", False)
+    elif (folder / "tokenizer.model").is_file():
+        backend, adds_bos = _from_pieces(folder, config), config.get("add_bos_token", True)
+    else:
+        raise ModelError(
+            f"{folder} has no tokenizer. Copy the model's tokenizer.json into it "
+            "(or vocab.json and merges.txt, or tokenizer.model)."
+        )
+    _add_numbered_tokens(backend, config)
+    named = _add_named_tokens(backend, config)
+    if adds_bos and "bos_token" in named:
+        bos_id = backend.token_to_id(named["bos_token"])
+    eos_id = backend.token_to_id(named["eos_token"]) if "eos_token" in named else None
+    return Tokenizer(
+        backend,
+        bos_id=bos_id,
+        end_ids=frozenset([] if eos_id is None else [eos_id]),
+        chat_template=_chat_template(folder, config),
+        named_tokens=named,
+    )
+
+
+def _read(path: Path) -> bytes:
+    with open_model_file(path) as cursor:
+        data = cursor.read(cursor.file_nbytes)
+    return data.removeprefix(codecs.BOM_UTF8)
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    paths = folder / "tokenizer_config.json", folder / "special_tokens_map.json"
+    config, names = (read_json(path) if path.is_file() else {} for path in paths)
+    # The map is the older home of these names: it wins only over a config of its own age.
+    return names | config if "added_tokens_decoder" in config else config | names
+
+
+def _leading_id(backend: tokenizers.Tokenizer) -> int | None:
+    """The token that the post-processor puts before every text."""
+    encoding = backend.encode("a")
+    return int(encoding.ids[0]) if encoding.sequence_ids[:1] == [None] else None
+
+
+def _from_merges(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    lines = _read(folder / "merges.txt").decode().splitlines()
+    pairs = (line.split(" ") for line in lines if line and not line.startswith("#version"))
+    model = models.BPE(read_json(folder / "vocab.json"), [(left, right) for left, right in pairs])
+    if str(config.get("tokenizer_class")).startswith("Qwen2"):
+        return bpe.byte_level(model, bpe.QWEN2)
+    backend = bpe.byte_level(model, bpe.GPT2)
+    if config.get("add_prefix_space"):
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    return backend
+
+
+def _from_pieces(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    pieces = parse_pieces(_read(folder / "tokenizer.model"))
+    for key, token in config.get("added_tokens_decoder", {}).items():
+        if int(key) < len(pieces.tokens):  # fine-tunes rename spare control tokens
+            pieces.tokens[int(key)] = token["content"]
+    if not pieces.prefix_space or config.get("add_prefix_space") is False:
+        return bpe.sentencepiece(pieces.tokens, pieces.scores, pieces.types, "never")
+    legacy = config.get("legacy")
+    return bpe.sentencepiece(pieces.tokens, pieces.scores, pieces.types, "always" if legacy else "first")
+
+
+def _added_token(token: str | Mapping[str, Any], *, special: bool) -> AddedToken:
+    fields = {"content": token} if isinstance(token, str) else token
+    flags = {
+        flag: fields[flag] for flag in ("lstrip", "rstrip", "single_word", "normalized") if flag in fields
+    }
+    return AddedToken(fields["content"], special=special, **flags)
+
+
+def _add_numbered_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
+    tokens = {
+        int(key): _added_token(token, special=token.get("special", False))
+        for key, token in config.get("added_tokens_decoder", {}).items()
+    }
+    new_ids = [i for i, token in tokens.items() if backend.token_to_id(token.content) is None]
+    backend.add_tokens([tokens[i] for i in sorted(tokens)])
+    for i in new_ids:
+        if backend.token_to_id(tokens[i].content) != i:
+            raise ModelError(
+                f"tokenizer_config.json gives {tokens[i].content!r} the id {i}, which does not follow on "
+                "from the vocabulary. Take all the tokenizer's files from the same model."
+            )
+
+
+def _add_named_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> dict[str, str]:
+    """Makes control tokens of those that the config names, and returns their text by name."""
+    named: dict[str, Any] = {
+        name: next((text for text in texts if backend.token_to_id(text) is not None), None)
+        for name, texts in _USUAL_TOKENS.items()
+    }
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+    named |= {key: value for key, value in config.items() if key.endswith("_token")}
+    if isinstance(extra, dict):
+        named, extra = named | extra, []
+    tokens = {k: _added_token(v, special=True) for k, v in named.items() if v and isinstance(v, str | dict)}
+    # A token that is there already keeps its own rules for the spaces around it.
+    known = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    wanted = [*tokens.values(), *(_added_token(token, special=True) for token in extra)]
+    backend.add_special_tokens([known.get(token.content, token) for token in wanted])
+    return {name: token.content for name, token in tokens.items()}
+
+
+def _chat_template(folder: Path, config: Mapping[str, Any]) -> str | None:
+    if (folder / "chat_template.jinja").is_file():
+        return _read(folder / "chat_template.jinja").decode()
+    template = config.get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}
+    return template.get("default") if isinstance(template, dict) else template

@@ -1,0 +1,91 @@
+"""The time and memory that one rendering of a chat template may use.
+
+Sizes are in characters. A list or dict counts its items in full, shared or not, since that is what
+printing or comparing it costs.
+"""
+
+import sys
+import time
+from collections.abc import ItemsView, KeysView, ValuesView
+from typing import Any, TypeVar
+
+from offload.errors import ModelError
+
+MAX_RENDER_SECONDS = 5.0  # of this thread's processor time, so a busy machine does not count
+# One value, the prompt included, may have BASE_VALUE_CHARS + INPUT_GROWTH x the input's size.
+BASE_VALUE_CHARS = 1 << 18
+INPUT_GROWTH = 4
+MAX_LIVE_VALUES = 8  # all values alive at once, and all text written, in units of that limit
+MAX_INT_BITS = 1024
+ITEM_CHARS = 32  # an item's cost beside its text
+_TRACKED_CHARS = 128  # smaller values cannot add up to much outside a container
+_CONTAINERS = (dict, list, tuple, set, ItemsView, KeysView, ValuesView)
+
+T = TypeVar("T")
+
+
+class Overrun(ModelError):
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"The chat template {what}, so it was stopped. Correct or replace it, or give a raw prompt."
+        )
+
+
+class Meter:
+    def __init__(self, inputs: object) -> None:
+        # By id: the value, its size, and the part of that which no other entry accounts for.
+        self._tracked: dict[int, tuple[Any, int, int]] = {}
+        self._live_chars = self._written_chars = 0
+        self._max_chars = BASE_VALUE_CHARS + INPUT_GROWTH * self.size(inputs)
+        self._deadline = time.thread_time() + MAX_RENDER_SECONDS
+
+    def tick(self) -> None:
+        if time.thread_time() > self._deadline:
+            raise Overrun(f"ran for over {MAX_RENDER_SECONDS:g} s")
+
+    def allow(self, num_chars: float) -> None:
+        """Call before making a value that may be much larger than its operands."""
+        if num_chars > self._max_chars:
+            raise Overrun(f"builds a value of over {self._max_chars} characters")
+
+    def keep(self, value: T) -> T:
+        """Call on every value made."""
+        self.tick()
+        self.allow(self.size(value))
+        if self._live_chars > MAX_LIVE_VALUES * self._max_chars:
+            self._forget_dead()
+            self.allow(self._live_chars / MAX_LIVE_VALUES)
+        return value
+
+    def write(self, value: T) -> T:
+        """Call on all output: macros and blocks collect theirs out of sight."""
+        self._written_chars += self.size(self.keep(value))
+        self.allow(self._written_chars / MAX_LIVE_VALUES)
+        return value
+
+    def size(self, value: object) -> int:
+        if entry := self._tracked.get(id(value)):
+            return entry[1]
+        if isinstance(value, str):
+            total = own = len(value)
+        elif isinstance(value, int):
+            if value.bit_length() > MAX_INT_BITS:
+                raise Overrun(f"uses a number of over {MAX_INT_BITS} bits")
+            return value.bit_length() // 3
+        elif isinstance(value, _CONTAINERS):
+            sizes = list(map(self.size, (*value, *value.values()) if isinstance(value, dict) else value))
+            total = ITEM_CHARS * len(sizes) + sum(sizes)
+            own = total - sum(size for size in sizes if size >= _TRACKED_CHARS)
+        else:
+            return 0
+        if total >= _TRACKED_CHARS:
+            self._tracked[id(value)] = value, total, own
+            self._live_chars += own
+        return total
+
+    def _forget_dead(self) -> None:
+        """Templates build prompts by repeated appending, so only what they still hold may count."""
+        unshared = (object(),)
+        for key in reversed(list(self._tracked)):  # a container before its items
+            if sys.getrefcount(self._tracked[key][0]) <= sys.getrefcount(unshared[0]):
+                self._live_chars -= self._tracked.pop(key)[2]

@@ -1,0 +1,146 @@
+"""Prompts to token ids."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tokenizers
+from tokenizers import normalizers
+
+from offload.errors import ModelError, UsageError
+from offload.text import bpe
+from offload.text.chat import render_chat
+from offload.text.detokenizer import Detokenizer
+from offload.text.escape import BREAK, Escaper
+from offload.text.length import check_length, check_text, max_chars
+from offload.text.messages import check_unicode, map_strings, normalize, strings
+
+
+class Tokenizer:
+    """One model's tokenizer and chat template. Safe to share between threads."""
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        *,
+        bos_id: int | None,
+        end_ids: frozenset[int],
+        chat_template: str | None,
+        named_tokens: Mapping[str, str],
+    ) -> None:
+        """Takes over `backend`. `bos_id` starts raw prompts; templates read `named_tokens`."""
+        added = backend.get_added_tokens_decoder()
+        self._control_ids: dict[str, int] = {token.content: i for i, token in added.items() if token.special}
+        self._byte_level, self._prefix_space = _spelling(backend)
+        self._added_bytes = {
+            i: b"" if token.special else token.content.encode()
+            for i, token in added.items()
+            if token.special or self._byte_level  # whose added tokens are plain text
+        }
+        _match_controls_before_breaks_vanish(backend)
+        self._backend = backend
+        self._bos_id = bos_id
+        self._chat_template = chat_template
+        self._named_tokens = named_tokens
+        self._escape = Escaper(self._control_ids)
+        self.vocab_size: int = max(_highest_id(backend), max(added, default=0)) + 1
+        self.end_ids = end_ids
+        self.has_chat_template = bool(chat_template)
+
+    def encode(self, text: str, *, max_tokens: int) -> list[int]:
+        """A raw prompt. Control tokens are parsed, and BOS is added unless the text starts with it."""
+        if not isinstance(text, str):
+            raise UsageError(f"The prompt is of type {type(text).__name__}. Pass a string.")
+        check_text([text], self._encode, max_tokens)
+        ids = self._encode(text)
+        if self._bos_id is not None and ids[:1] != [self._bos_id]:
+            ids.insert(0, self._bos_id)
+        check_length(len(ids), max_tokens)
+        return ids
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], *, max_tokens: int, **template_kwargs: Any
+    ) -> list[int]:
+        """A chat, ready for the reply. Control tokens, BOS too, come from the template alone."""
+        if not self._chat_template:
+            raise UsageError(
+                "This model has no chat template, so it cannot take messages. "
+                "Give it a raw prompt, or use its instruct version."
+            )
+        chat = normalize(messages)
+        texts = list(strings([chat, template_kwargs]))
+        # Templates drop old reasoning, so only a chat too large to render is judged unrendered.
+        if sum(map(len, texts)) > max_chars(max_tokens):
+            check_text(sorted(texts, key=len, reverse=True), self._encode, max_tokens)
+        chat, template_kwargs = map_strings([chat, template_kwargs], self._escape)
+        text = render_chat(self._chat_template, chat, {**self._named_tokens, **template_kwargs})
+        check_text([text], self._encode, max_tokens)
+        ids = self._encode(text)
+        check_length(len(ids), max_tokens)
+        return ids
+
+    def control_id(self, text: str) -> int | None:
+        """The id of the control token that `text` spells, if it is exactly one."""
+        return self._control_ids.get(text)
+
+    def detokenizer(self, prompt_ids: Sequence[int]) -> Detokenizer:
+        return Detokenizer(self._token_bytes, prompt_ids, prefix_space=self._prefix_space)
+
+    def _encode(self, text: str) -> list[int]:
+        check_unicode(text)
+        # The batch calls would start a pool of threads.
+        ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+        return ids
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        if token_id in self._added_bytes:
+            return self._added_bytes[token_id]
+        token = self._backend.id_to_token(token_id) if 0 <= token_id < self.vocab_size else None
+        return (bpe.byte_level_bytes if self._byte_level else bpe.sentencepiece_bytes)(token or "")
+
+
+def _spelling(backend: tokenizers.Tokenizer) -> tuple[bool, bool]:
+    """Whether tokens are byte-level, and whether the text's first space is the tokenizer's own."""
+    component = backend.decoder or backend.pre_tokenizer
+    root: dict[str, Any] = json.loads(component.__getstate__()) if component else {"type": "None"}
+    steps = {step["type"]: step for step in root.get("decoders") or root.get("pretokenizers") or [root]}
+    if "ByteLevel" in steps:
+        return True, False
+    if "Metaspace" in steps:
+        return False, steps["Metaspace"]["prepend_scheme"] != "never"
+    if "ByteFallback" in steps or "Replace" in steps:
+        return False, "Strip" in steps
+    raise ModelError(
+        f"The tokenizer's decoder ({', '.join(steps)}) is not supported. "
+        "Use a model with byte-level BPE or SentencePiece."
+    )
+
+
+def _match_controls_before_breaks_vanish(backend: tokenizers.Tokenizer) -> None:
+    """Has control tokens matched on the text as given, and then every `BREAK` removed."""
+    late = [
+        token for token in backend.get_added_tokens_decoder().values() if token.special and token.normalized
+    ]
+    backend.add_special_tokens(
+        [
+            tokenizers.AddedToken(
+                token.content,
+                single_word=token.single_word,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=False,
+            )
+            for token in late
+        ]
+    )
+    own = [] if backend.normalizer is None else [backend.normalizer]
+    backend.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *own])
+
+
+def _highest_id(backend: tokenizers.Tokenizer) -> int:
+    count: int = backend.get_vocab_size(with_added_tokens=False)
+    if None not in map(backend.model.id_to_token, range(count)):
+        return count - 1
+    return int(
+        max(backend.get_vocab(with_added_tokens=False).values())
+    )  # a full copy, so only if ids have gaps
