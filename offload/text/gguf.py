@@ -29,7 +29,8 @@ _END_TOKENS = {
     *("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<end_of_turn>", "<EOT>"),
 }
-_ID_KEYS = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "unk": "unknown", "pad": "padding"}
+_ID_KEYS = {name: f"{name}_token_id" for name in ("bos", "eos", "eot", "eom")}
+_ID_KEYS |= {"unk": "unknown_token_id", "pad": "padding_token_id"}
 
 
 def load_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
@@ -44,9 +45,7 @@ def load_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     types = fields["token_type"].tolist() if "token_type" in fields else [TokenType.NORMAL] * len(tokens)
 
     ids = {"unk": 0, "bos": 1, "eos": 2} if kind == "llama" else {}
-    ids |= {
-        name: int(fields[f"{key}_token_id"]) for name, key in _ID_KEYS.items() if f"{key}_token_id" in fields
-    }
+    ids |= {name: int(fields[key]) for name, key in _ID_KEYS.items() if key in fields}
     ids = {name: i for name, i in ids.items() if 0 <= i < len(tokens)}  # -1 stands for none
     end_ids = {ids[name] for name in ("eos", "eot", "eom") if name in ids}
     # To Qwen, "</s>" is ordinary text.
@@ -59,10 +58,8 @@ def load_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         backend, usually_adds_bos = _sentencepiece(fields, tokens, types), True
     else:
         rules = _word_rules(fields.get("pre") or "default")
-        backend, usually_adds_bos = (
-            _byte_level(fields, tokens, types, rules),
-            rules in (bpe.LLAMA3, bpe.TEKKEN),
-        )
+        backend = _byte_level(fields, tokens, types, rules)
+        usually_adds_bos = rules in (bpe.LLAMA3, bpe.TEKKEN)
     return Tokenizer(
         backend,
         bos_id=ids.get("bos") if fields.get("add_bos_token", usually_adds_bos) else None,

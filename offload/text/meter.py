@@ -18,6 +18,7 @@ INPUT_GROWTH = 4
 MAX_LIVE_VALUES = 8  # all values alive at once, and all text written, in units of that limit
 MAX_INT_BITS = 1024
 ITEM_CHARS = 32  # an item's cost beside its text
+OBJECT_CHARS = 1024  # what a namespace or a lazy filter costs; these can form endless chains
 _TRACKED_CHARS = 128  # smaller values cannot add up to much outside a container
 _CONTAINERS = (dict, list, tuple, set, ItemsView, KeysView, ValuesView)
 
@@ -52,15 +53,16 @@ class Meter:
         """Call on every value made."""
         self.tick()
         self.allow(self.size(value))
-        if self._live_chars > MAX_LIVE_VALUES * self._max_chars:
-            self._forget_dead()
-            self.allow(self._live_chars / MAX_LIVE_VALUES)
+        while self._live_chars > MAX_LIVE_VALUES * self._max_chars:
+            if not self._forget_dead():
+                raise Overrun(f"holds over {MAX_LIVE_VALUES * self._max_chars} characters at once")
         return value
 
     def write(self, value: T) -> T:
         """Call on all output: macros and blocks collect theirs out of sight."""
         self._written_chars += self.size(self.keep(value))
-        self.allow(self._written_chars / MAX_LIVE_VALUES)
+        if self._written_chars > MAX_LIVE_VALUES * self._max_chars:
+            raise Overrun(f"writes over {MAX_LIVE_VALUES * self._max_chars} characters")
         return value
 
     def size(self, value: object) -> int:
@@ -76,16 +78,19 @@ class Meter:
             sizes = list(map(self.size, (*value, *value.values()) if isinstance(value, dict) else value))
             total = ITEM_CHARS * len(sizes) + sum(sizes)
             own = total - sum(size for size in sizes if size >= _TRACKED_CHARS)
-        else:
+        elif value is None or isinstance(value, float):
             return 0
+        else:
+            total, own = _TRACKED_CHARS, OBJECT_CHARS
         if total >= _TRACKED_CHARS:
             self._tracked[id(value)] = value, total, own
             self._live_chars += own
         return total
 
-    def _forget_dead(self) -> None:
+    def _forget_dead(self) -> bool:
         """Templates build prompts by repeated appending, so only what they still hold may count."""
-        unshared = (object(),)
+        unshared, before = (object(),), len(self._tracked)
         for key in reversed(list(self._tracked)):  # a container before its items
             if sys.getrefcount(self._tracked[key][0]) <= sys.getrefcount(unshared[0]):
                 self._live_chars -= self._tracked.pop(key)[2]
+        return len(self._tracked) < before

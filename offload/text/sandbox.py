@@ -62,13 +62,14 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         meter = METER.get()
-        meter.keep((args, {key: value for key, value in kwargs.items() if key not in _JINJA_KEYWORDS}))
+        keywords = {key: value for key, value in kwargs.items() if key not in _JINJA_KEYWORDS}
+        meter.keep((args, keywords))
         if isinstance(subject := getattr(function, "__self__", None), str):
             if function.__name__ == "join" and args:
                 args = (list(args[0]), *args[1:])
                 growth.check_filter(meter, "join", args[0], [subject], {})
             else:
-                growth.check_filter(meter, function.__name__, subject, args, kwargs)
+                growth.check_filter(meter, function.__name__, subject, args, keywords)
         return meter.keep(super().call(context, function, *args, **kwargs))
 
     def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
@@ -102,7 +103,7 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
             "environment": [context.environment],
         }
         result = function(*first.get(wanted or "", []), subject, *args, **kwargs)
-        return _metered_items(meter, result) if isinstance(result, Generator) else meter.keep(result)
+        return meter.keep(_metered_items(meter, result) if isinstance(result, Generator) else result)
 
     return metered
 

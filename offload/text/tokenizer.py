@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tokenizers
-from tokenizers import normalizers
+from tokenizers import AddedToken, normalizers
 
 from offload.errors import ModelError, UsageError
 from offload.text import bpe
@@ -29,6 +29,8 @@ class Tokenizer:
         named_tokens: Mapping[str, str],
     ) -> None:
         """Takes over `backend`. `bos_id` starts raw prompts; templates read `named_tokens`."""
+        if not isinstance(chat_template, str | None):
+            raise TypeError("the chat template is not text")
         added = backend.get_added_tokens_decoder()
         self._control_ids: dict[str, int] = {token.content: i for i, token in added.items() if token.special}
         self._byte_level, self._prefix_space = _spelling(backend)
@@ -118,21 +120,12 @@ def _spelling(backend: tokenizers.Tokenizer) -> tuple[bool, bool]:
 
 def _match_controls_before_breaks_vanish(backend: tokenizers.Tokenizer) -> None:
     """Has control tokens matched on the text as given, and then every `BREAK` removed."""
-    late = [
-        token for token in backend.get_added_tokens_decoder().values() if token.special and token.normalized
+    controls = [
+        AddedToken(t.content, single_word=t.single_word, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+        for t in backend.get_added_tokens_decoder().values()
+        if t.special and t.normalized
     ]
-    backend.add_special_tokens(
-        [
-            tokenizers.AddedToken(
-                token.content,
-                single_word=token.single_word,
-                lstrip=token.lstrip,
-                rstrip=token.rstrip,
-                normalized=False,
-            )
-            for token in late
-        ]
-    )
+    backend.add_special_tokens(controls)
     own = [] if backend.normalizer is None else [backend.normalizer]
     backend.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *own])
 
@@ -141,6 +134,5 @@ def _highest_id(backend: tokenizers.Tokenizer) -> int:
     count: int = backend.get_vocab_size(with_added_tokens=False)
     if None not in map(backend.model.id_to_token, range(count)):
         return count - 1
-    return int(
-        max(backend.get_vocab(with_added_tokens=False).values())
-    )  # a full copy, so only if ids have gaps
+    # This copies the vocabulary, so it is left for ids with gaps.
+    return int(max(backend.get_vocab(with_added_tokens=False).values()))
