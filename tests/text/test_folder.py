@@ -1,0 +1,177 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import tokenizers
+from transformers import AutoTokenizer
+
+from offload.errors import ModelError
+from offload.text import load_tokenizer
+
+
+def write(folder, name, value):
+    (folder / name).write_text(json.dumps(value))
+
+
+def copy(source, folder, *names):
+    for name in names:
+        shutil.copy(source / name, folder / name)
+
+
+def assert_equals_transformers(folder, texts):
+    ours, reference = load_tokenizer(folder, None), AutoTokenizer.from_pretrained(folder)
+    for text in [*texts, f"a{reference.eos_token}b {reference.eos_token} c"]:
+        assert ours.encode(text, max_tokens=999) == reference.encode(text), text
+    assert ours.vocab_size == len(reference)
+    assert ours.end_ids == {reference.eos_token_id}
+    return ours
+
+
+@pytest.mark.parametrize("name", ["smollm", "mistral"])
+def test_ids_equal_transformers(name, request, texts):
+    assert assert_equals_transformers(request.getfixturevalue(f"{name}_folder"), texts).has_chat_template
+
+
+def test_gpt2_needs_no_config(gpt2_folder, tmp_path, texts):
+    reference = tokenizers.Tokenizer.from_file(str(gpt2_folder / "tokenizer.json"))
+    for names in ["vocab.json", "merges.txt"], ["tokenizer.json"]:
+        copy(gpt2_folder, tmp_path, *names)
+        ours = load_tokenizer(tmp_path, None)
+        assert (ours.vocab_size, ours.end_ids, ours.has_chat_template) == (50257, {50256}, False)
+        for text in [*texts, "a<|endoftext|>b"]:
+            assert ours.encode(text, max_tokens=999) == reference.encode(text).ids
+
+
+def test_tokenizer_json_decides_how_words_are_cut(smollm, smollm_folder):
+    # transformers 5 rebuilds this tokenizer without its rule for digits; the model was trained with it.
+    reference = tokenizers.Tokenizer.from_file(str(smollm_folder / "tokenizer.json"))
+    assert smollm.encode("x =   12", max_tokens=99) == reference.encode("x =   12").ids
+
+
+def test_runs_of_spaces_follow_sentencepiece(mistral, mistral_pieces):
+    # transformers 5 ranks these merges by id, not by score, and so splits indentation differently.
+    text = "if a:\n    if  b:\n" + " " * 37 + "return"
+    assert mistral.encode(text, max_tokens=99) == [1, *mistral_pieces.encode(text)]
+
+
+def test_opt_layout(gpt2_folder, tmp_path, texts):
+    copy(gpt2_folder, tmp_path, "merges.txt")
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", *json.loads((gpt2_folder / "vocab.json").read_bytes())]
+    write(tmp_path, "vocab.json", {token: i for i, token in enumerate(tokens)})
+    end = {"content": "</s>", "lstrip": False, "normalized": True, "__type": "AddedToken"}
+    config = {"tokenizer_class": "GPT2Tokenizer", "add_bos_token": True, "bos_token": end, "eos_token": end}
+    write(tmp_path, "tokenizer_config.json", config | {"unk_token": end})
+    write(tmp_path, "special_tokens_map.json", {"pad_token": "<pad>"})
+    ours = assert_equals_transformers(tmp_path, [*texts, "<s><pad>"])
+    assert ours.encode("</s>Hello", max_tokens=9) == ours.encode("Hello", max_tokens=9)
+
+
+def test_qwen_layout_with_numbered_tokens(gpt2_folder, tmp_path, texts, decode):
+    copy(gpt2_folder, tmp_path, "vocab.json", "merges.txt")
+    added = {
+        "50257": {"content": "<|im_end|>", "special": True},
+        "50258": {"content": "<é>", "special": False},
+    }
+    config = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|im_end|>", "added_tokens_decoder": added}
+    write(tmp_path, "tokenizer_config.json", config)
+    ours = assert_equals_transformers(tmp_path, [*texts, "a<é>b"])
+    assert [ours.control_id(text) for text in ("<|im_end|>", "<é>", "<|im_end|> ")] == [50257, None, None]
+    assert decode(ours, [50257, 50258]) == "<é>"
+
+    write(tmp_path, "tokenizer_config.json", {"added_tokens_decoder": {"60000": added["50257"]}})
+    with pytest.raises(ModelError, match="60000"):
+        load_tokenizer(tmp_path, None)
+
+
+def test_sentencepiece_in_legacy_mode_and_saved_as_json(mistral_folder, tmp_path, texts, decode):
+    copy(mistral_folder, tmp_path, "tokenizer.model")
+    write(
+        tmp_path,
+        "tokenizer_config.json",
+        {"tokenizer_class": "LlamaTokenizer", "legacy": True, "add_bos_token": True},
+    )
+    assert_equals_transformers(tmp_path, texts)
+    AutoTokenizer.from_pretrained(mistral_folder).save_pretrained(tmp_path / "saved")
+    ours = assert_equals_transformers(tmp_path / "saved", texts)
+    assert ours.encode("<s>a🦊", max_tokens=9).count(1) == 1
+    assert decode(ours, ours.encode("a🦊 b", max_tokens=9)) == "a🦊 b"
+
+
+@pytest.fixture
+def tiny_backend():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "c": 7}, []))
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return backend
+
+
+def test_truncation_and_padding_in_the_file_are_ignored(tiny_backend, tmp_path):
+    tiny_backend.enable_truncation(2)
+    tiny_backend.enable_padding(length=16)
+    (tmp_path / "tokenizer.json").write_text(tiny_backend.to_str(), encoding="utf-8-sig")
+    ours = load_tokenizer(tmp_path, None)
+    assert ours.encode("abcab", max_tokens=99) == [0, 1, 7, 0, 1]
+    assert ours.vocab_size == 8
+
+
+def test_which_template_is_used(tiny_backend, tmp_path):
+    def rendered():
+        return load_tokenizer(tmp_path, None).encode_chat([{"role": "user", "content": ""}], max_tokens=9)
+
+    tiny_backend.save(str(tmp_path / "tokenizer.json"))
+    named = [{"name": "tool_use", "template": "a"}, {"name": "default", "template": "b"}]
+    write(tmp_path, "tokenizer_config.json", {"chat_template": named})
+    assert rendered() == [1]
+    (tmp_path / "chat_template.jinja").write_text("c")
+    assert rendered() == [7]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({}, "has no tokenizer"),
+        ({"tokenizer.json": '{"model": '}, "damaged"),
+        ({"tokenizer.json": "version https://git-lfs.github.com/spec/v1\n"}, "LFS"),
+        ({"vocab.json": '{"a": 0}', "merges.txt": "a b"}, "damaged"),
+        ({"tokenizer.model": "IQ== 0\nIg== 1\n"}, "not a whole SentencePiece model"),
+        (
+            {
+                "vocab.json": '{"a": 0}',
+                "merges.txt": "#version",
+                "tokenizer_config.json": '{"chat_template": 5}',
+            },
+            "damaged",
+        ),
+    ],
+)
+def test_damaged_folders(tmp_path, files, message):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(ModelError, match=message):
+        load_tokenizer(tmp_path, None)
+
+
+def test_truncated_sentencepiece_model(mistral_folder, tmp_path):
+    (tmp_path / "tokenizer.model").write_bytes((mistral_folder / "tokenizer.model").read_bytes()[:5000])
+    with pytest.raises(ModelError, match="not a whole"):
+        load_tokenizer(tmp_path, None)
+
+
+def test_unsupported_decoder_is_named(tiny_backend, tmp_path):
+    tiny_backend.decoder = tokenizers.decoders.WordPiece()
+    tiny_backend.save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(ModelError, match="WordPiece"):
+        load_tokenizer(tmp_path, None)
+
+
+def test_raw_prompts_start_no_threads_and_import_nothing_heavy(smollm_folder):
+    script = """
+import pathlib, sys, psutil
+from offload.text import load_tokenizer
+before = psutil.Process().num_threads()
+load_tokenizer(pathlib.Path(sys.argv[1]), None).encode("many words " * 5000, max_tokens=20000)
+assert psutil.Process().num_threads() == before
+assert not {"jinja2", "torch", "transformers", "gguf", "sentencepiece"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script, smollm_folder], check=True)

@@ -1,0 +1,137 @@
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+
+import pytest
+
+from offload.errors import ModelError, UsageError
+from offload.text import meter
+from offload.text.meter import Overrun
+from offload.text.template import render
+
+BIG = "{% set big = 'a' * 100000 %}"
+LOOP = "{% set ns = namespace(x=[]) %}{% for _ in range(99999) %}"
+
+
+def repeat(start, step):
+    loop = f"{{% for _ in range(99) %}}{{% set ns.x = {step} %}}{{% endfor %}}"
+    return f"{{% set ns = namespace(x={start}) %}}{loop}{{{{ ns.x }}}}"
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("  {% if true %}\na\n  {% endif %}\n", "a\n"),
+        (
+            "{% for i in range(9) %}{% if i is even %}{% continue %}{% endif %}{{ i }}"
+            "{% break %}{% endfor %}",
+            "1",
+        ),
+        ("{% generation %}a{% endgeneration %}", "a"),
+        ("{{ {'b': '<é>', 'a': none} | tojson }}", '{"b": "<é>", "a": null}'),
+        ("{{ [1] | tojson(indent=1) }}", "[\n 1\n]"),
+        ("{{ '{}{:>3}'.format('a', 1) ~ '%s%%' % 2 ~ '-'.join(['x', 'y'] | map('upper')) }}", "a  12%X-Y"),
+        ("{% for a, b in {'k': 2 ** 3}.items() %}{{ a * 2 }}{{ b }}{{ loop.last }}{% endfor %}", "kk8True"),
+        (BIG + repeat("big", "ns.x + 'b'"), "a" * 100000 + "b" * 99),
+    ],
+    ids=range(8),
+)
+def test_dialect(source, expected):
+    assert render(source, {}) == expected
+
+
+def test_strftime_now():
+    assert int(render("{{ strftime_now('%Y') }}", {})) - datetime.now().year in (0, -1)
+
+
+def test_raise_exception_is_the_callers_error():
+    with pytest.raises(UsageError, match="Roles must alternate"):
+        render("{{ raise_exception('Roles must alternate.') }}", {})
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% if %}",
+        "{{ 1 / 0 }}",
+        "{{ missing.field }}",
+        "{{ ''.__class__.__mro__ }}",
+        "{{ raise_exception.__globals__.keys() }}",
+        "{{ '{0.__class__.__name__}'.format(1) }}",
+        "{% include 'other.jinja' %}",
+        "{{ messages.append(1) }}",
+        "{{ 'a'.ljust(10**9) }}",
+        "{{ 'a' | center(10**9) }}",
+        "{{ ['a'] | map('center', 10**9) | list }}",
+        "{{ '%999999999d' is odd }}",
+        "{{ lipsum(10**9) }}",
+    ],
+)
+def test_broken_or_forbidden(source):
+    with pytest.raises(ModelError, match="chat template failed"):
+        render(source, {"messages": []})
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        BIG + "{% for a in big %}{% for b in big if false %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{{ range(99999) | select('in', [-1] * 8000) | list }}",
+    ],
+)
+def test_time_is_bounded_in_any_thread(source, monkeypatch):
+    monkeypatch.setattr(meter, "MAX_RENDER_SECONDS", 0.05)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(Overrun, match="ran for over"):
+        pool.submit(render, source, {}).result()
+
+
+OVERSIZED = {
+    "repetition": "{{ 'a' * 10**10 }}",
+    "list repetition": "{{ 10**9 * [''] }}",
+    "power": "{{ 9**(9**9) }}",
+    "constant": "{% autoescape 9**(9**9) %}{% endautoescape %}",
+    "squaring": repeat(3, "ns.x * ns.x"),
+    "adding": repeat("'a'", "ns.x + ns.x"),
+    "concatenating": repeat("'a'", "ns.x ~ ns.x"),
+    "long concatenation": BIG + "{{ " + " ~ ".join(["big"] * 500) + " }}",
+    "shared lists": repeat("[]", "[ns.x, ns.x]"),
+    "shared dicts": repeat("[]", "dict(a=ns.x, b=ns.x)"),
+    "shared arguments": "{% macro f() %}{{ f(varargs, varargs) }}{% endmacro %}{{ f() }}",
+    "escaping": repeat("'\"'", "ns.x | tojson"),
+    "recursion": "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
+    "many live values": BIG + "{% macro f(x) %}{{ f(x[1:]) }}{% endmacro %}{{ f(big + big) }}",
+    "chained namespaces": LOOP + "{% set ns.x = namespace(previous=ns.x) %}{% endfor %}",
+    "chained filters": LOOP + "{% set ns.x = ns.x | select %}{% endfor %}",
+    "output": BIG + "{% for _ in big %}{{ big }}{% endfor %}",
+    "hidden output": BIG + "{% set x %}{% for _ in big %}{{ big }}{% endfor %}{% endset %}",
+    "replace method": BIG + "{{ big.replace('a', big) }}",
+    "replace filter": BIG + "{{ big | replace('', new=big) }}",
+    "join method": BIG + "{{ big.join(big) }}",
+    "join filter": BIG + "{{ range(9999) | map('string') | join(big) }}",
+    "map": "{{ range(99999) | map('string') | map('indent', 200, true) | list }}",
+    "indent": "{{ 'a\nb' | indent(10**9) }}",
+    "json indent": "{{ [1] | tojson(indent=10**9) }}",
+    "percent width": "{{ '%999999999d' % 1 }}",
+    "percent star": "{{ '%*d' | format(10**9, 1) }}",
+    "format width": "{{ '{:>{}}'.format(1, 10**9) }}",
+    "format fields": BIG + "{{ ('{0}' * 9999).format(big) }}",
+    "strip": BIG + "{{ big.strip(big) }}",
+    "source": "a" * 200000,
+}
+
+
+@pytest.mark.parametrize("name", OVERSIZED)
+def test_size_is_bounded(name):
+    tracemalloc.start()
+    try:
+        with pytest.raises(Overrun):
+            render(OVERSIZED[name], {})
+        assert tracemalloc.get_traced_memory()[1] < 16 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_limits_grow_with_the_input():
+    assert render("{{ text + text }}", {"text": "a" * 10**6}) == "a" * 2 * 10**6
