@@ -13,6 +13,9 @@ class Format:
     block_size: int  # weights in a block
     block_nbytes: int
 
+    def __str__(self) -> str:
+        return self.name
+
     def nbytes(self, num_weights: int) -> int:
         return num_weights // self.block_size * self.block_nbytes
 
@@ -51,4 +54,6 @@ class TensorInfo:
 
     def rows(self, start: int, stop: int) -> "TensorInfo":
         """Rows `start` to `stop` of a matrix, as a tensor of their own."""
-        return replace(self, offset=self.offset + start * self.row_nbytes, shape=(stop - start, self.shape[1]))
+        return replace(
+            self, offset=self.offset + start * self.row_nbytes, shape=(stop - start, self.shape[1])
+        )

@@ -1,0 +1,60 @@
+"""Typed access to a model's settings, so that a bad one is refused by name."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from offload.errors import ModelError
+
+T = TypeVar("T")
+
+MAX_INTEGER = 1 << 30
+
+
+@dataclass(frozen=True)
+class Config:
+    """A null counts as absent. A setting asked for with no default must be there."""
+
+    values: Mapping[str, Any]
+
+    def __bool__(self) -> bool:
+        return bool(self.values)
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def integer(
+        self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_INTEGER
+    ) -> int:
+        wanted = f"a whole number from {least} to {most}"
+        return self._get(key, default, wanted, lambda v: type(v) is int and least <= v <= most)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return float(
+            self._get(key, default, "a positive number", lambda v: type(v) in (int, float) and 0 < v < 1e30)
+        )
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self._get(key, default, "true or false", lambda v: type(v) is bool)
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return self._get(key, default, "a string", lambda v: isinstance(v, str))
+
+    def section(self, key: str) -> "Config":
+        return Config(self._get(key, {}, "an object", lambda v: isinstance(v, dict)))
+
+    def require(self, key: str, supported: object) -> None:
+        """Refuse a setting that would change the result in a way that the decoder does not follow."""
+        if key in self and self.values[key] != supported:
+            raise ModelError(
+                f"The model sets {key} to {self.values[key]!r:.80}. Only {supported!r} is supported."
+            )
+
+    def _get(self, key: str, default: T | None, wanted: str, valid: Callable[[Any], bool]) -> T:
+        if key not in self:
+            if default is None:
+                raise ModelError(f"The model's configuration lacks {key}. Get the model's files again.")
+            return default
+        if not valid(value := self.values[key]):
+            raise ModelError(f"The model's configuration sets {key} to {value!r:.80}, which is not {wanted}.")
+        return cast(T, value)

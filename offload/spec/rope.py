@@ -1,0 +1,82 @@
+"""Rotary position embedding: each scaling scheme reduced to frequencies and one amplitude."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offload.errors import ModelError
+from offload.spec.config import Config
+from offload.spec.tensors import TensorInfo
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    frequencies: NDArray[np.float32]  # radians a position, for each pair of channels
+    amplitude: float = 1.0
+    interleaved: bool = False  # pairs are neighbours, not half a head apart
+    divisors: TensorInfo | None = None  # of the frequencies: how GGUF stores llama3 scaling
+
+
+def rope_from_config(config: Config, head_dim: int, max_context: int) -> Rope:
+    """Accepts `rope_theta` with `rope_scaling` (`type` or `rope_type`), and `rope_parameters`."""
+    settings = config.section("rope_scaling") or config.section("rope_parameters")
+    for source in (config, settings):
+        source.require("partial_rotary_factor", 1.0)
+    if any(isinstance(value, dict) for value in settings.values.values()):
+        raise ModelError("RoPE settings that differ by kind of layer are not supported for this family.")
+    if head_dim % 2:
+        raise ModelError(f"RoPE needs an even head size, and this model's is {head_dim}.")
+    theta = settings.number("rope_theta", config.number("rope_theta", 10_000.0))
+    # float32 like the reference: far into the context, the last bit of a frequency shows.
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    frequencies: NDArray[np.float32] = np.reciprocal(
+        (theta ** exponents.astype(np.float64)).astype(np.float32)
+    )
+    trained_context = settings.integer("original_max_position_embeddings", max_context)
+
+    amplitude = 1.0
+    match kind := settings.text("rope_type", settings.text("type", "default")):
+        case "default":
+            return Rope(frequencies)
+        case "linear":
+            factor, kept = settings.number("factor"), np.zeros_like(frequencies)
+        case "llama3":
+            factor = settings.number("factor")
+            low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+            kept = _ramp(trained_context * frequencies / (2 * math.pi), low, high)
+        case "yarn":
+            factor = settings.number("factor", max_context / trained_context)
+            kept = 1 - _yarn_ramp(settings, head_dim, theta, trained_context)
+            amplitude = _yarn_amplitude(settings, factor)
+        case _:
+            raise ModelError(f"RoPE scaling {kind!r} is not supported. Supported: linear, llama3, yarn.")
+    return Rope((frequencies / factor * (1 - kept) + frequencies * kept).astype(np.float32), amplitude)
+
+
+def _ramp(values: NDArray[np.floating], low: float, high: float) -> NDArray[np.float32]:
+    return np.clip((values - low) / (high - low or 1e-3), 0, 1).astype(np.float32)
+
+
+def _yarn_ramp(settings: Config, head_dim: int, theta: float, trained_context: int) -> NDArray[np.float32]:
+    def pair_turning(turns: float) -> float:
+        """The pair of channels that turns this often over the trained context."""
+        return head_dim / 2 * math.log(trained_context / (turns * 2 * math.pi)) / (math.log(theta) or 1)
+
+    low = pair_turning(settings.number("beta_fast", 32.0))
+    high = pair_turning(settings.number("beta_slow", 1.0))
+    if settings.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    return _ramp(np.arange(head_dim // 2, dtype=np.float32), max(low, 0), min(high, head_dim - 1))
+
+
+def _yarn_amplitude(settings: Config, factor: float) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
+        default = gain(settings.number("mscale")) / gain(settings.number("mscale_all_dim"))
+    else:
+        default = gain(1)
+    return settings.number("attention_factor", default)
