@@ -1,0 +1,75 @@
+"""Reading tensor data into the caller's memory."""
+
+import contextlib
+import io
+import logging
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+from offload import system
+from offload.errors import ModelError, OffloadError
+
+logger = logging.getLogger(__name__)
+
+
+class Reader:
+    """Holds a checkpoint's files open. Threads may share it."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._plain: dict[Path, io.FileIO] = {}
+        self._direct: dict[Path, io.FileIO] = {}
+        self._refused: set[Path] = set()
+        self._lock = threading.Lock()
+        with contextlib.ExitStack() as files:
+            for path in set(paths):
+                try:
+                    self._plain[path] = files.enter_context(system.open_scattered(path))
+                except OSError as error:
+                    raise ModelError(f"Cannot open {path}: {error.strerror}.") from error
+                try:
+                    self._direct[path] = files.enter_context(system.open_direct(path))
+                except OSError as error:
+                    self._refuse(path, error)
+            self._files = files.pop_all()
+
+    def close(self) -> None:
+        self._files.close()
+
+    def read(self, path: Path, offset: int, target: memoryview) -> None:
+        """Fill `target` through the page cache: for small reads, at any offset."""
+        done = 0
+        while done < len(target):
+            try:
+                count = system.read_at(self._plain[path], offset + done, target[done:])
+            except OSError as error:
+                raise OffloadError(f"Reading {path} failed: {error.strerror}. Check the drive.") from error
+            if count == 0:
+                raise OffloadError(f"{path} was cut short while in use. Restore the file and start again.")
+            done += count
+
+    def read_direct(self, path: Path, offset: int, target: memoryview, nbytes: int) -> None:
+        """Read at least `nbytes`, past the page cache where the system allows that.
+
+        `offset` and the address and length of `target` are multiples of `IO_ALIGNMENT`. The file may end
+        anywhere after `nbytes`.
+        """
+        done, refusal = 0, None
+        if path not in self._refused:
+            try:
+                done = system.read_at(self._direct[path], offset, target)
+            except OSError as error:
+                refusal = error
+        if done < nbytes:
+            self.read(path, offset + done, target[done:nbytes])
+            system.drop_cached(self._plain[path], offset, len(target))
+        if refusal:  # only now is it known that the drive itself works
+            self._refuse(path, refusal)
+
+    def _refuse(self, path: Path, error: OSError) -> None:
+        with self._lock:
+            if not self._refused:
+                logger.warning(
+                    "Direct I/O is refused for %s (%s); using plain reads.", path, error.strerror or error
+                )
+            self._refused.add(path)

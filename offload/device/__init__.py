@@ -1,0 +1,5 @@
+"""Where tensors live and in what order work on them happens. No policy."""
+
+from offload.device.interface import Array, Device, Event
+
+__all__ = ["Array", "Device", "Event"]

@@ -1,0 +1,122 @@
+"""Every call that differs between Linux, macOS and Windows."""
+
+import contextlib
+import ctypes
+import io
+import mmap
+import os
+import sys
+import threading
+import weakref
+from pathlib import Path
+
+import platformdirs
+import psutil
+
+# Direct reads need their file offset, length and address to be multiples of the drive's block size.
+IO_ALIGNMENT = 4096
+
+_PLATFORM: str = sys.platform
+_SEEK_LOCKS: weakref.WeakKeyDictionary[io.FileIO, threading.Lock] = weakref.WeakKeyDictionary()
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("OFFLOAD_CACHE") or platformdirs.user_cache_dir("offload")).expanduser()
+
+
+def open_direct(path: Path) -> io.FileIO:
+    """Open a file so that reads bypass the page cache. Raises OSError where that is refused."""
+    if _PLATFORM == "win32":
+        return _open_direct_windows(path)
+    if _PLATFORM == "darwin":
+        return _open_direct_macos(path)
+    if not hasattr(os, "O_DIRECT"):
+        raise OSError("this system has no direct I/O")
+    return io.FileIO(os.open(path, os.O_RDONLY | os.O_DIRECT))
+
+
+def _open_direct_macos(path: Path) -> io.FileIO:
+    import fcntl
+
+    f_nocache = 48
+    with contextlib.ExitStack() as on_error:
+        file = on_error.enter_context(io.FileIO(path))
+        fcntl.fcntl(file, f_nocache, 1)
+        on_error.pop_all()
+    return file
+
+
+def _open_direct_windows(path: Path) -> io.FileIO:
+    import _winapi
+    import msvcrt
+
+    generic_read, share_read, open_existing, no_buffering = 0x80000000, 1, 3, 0x20000000
+    handle = _winapi.CreateFile(str(path), generic_read, share_read, 0, open_existing, no_buffering, 0)  # type: ignore[attr-defined]
+    return io.FileIO(msvcrt.open_osfhandle(handle, os.O_RDONLY))  # type: ignore[attr-defined]
+
+
+def open_scattered(path: Path) -> io.FileIO:
+    """Open a file for small reads at random places, which read-ahead would only slow."""
+    file = io.FileIO(path)
+    _advise(file, 0, 0, "POSIX_FADV_RANDOM")
+    return file
+
+
+def read_at(file: io.FileIO, offset: int, target: memoryview) -> int:
+    """One read, which may be short. Threads may share the file."""
+    if _PLATFORM != "win32" and hasattr(os, "preadv"):
+        return os.preadv(file.fileno(), [target], offset)
+    with _SEEK_LOCKS.setdefault(file, threading.Lock()):
+        file.seek(offset)
+        return file.readinto(target) or 0
+
+
+def drop_cached(file: io.FileIO, offset: int, nbytes: int) -> None:
+    """Keep a cyclic scan from filling the page cache with pages that would be evicted before their reuse."""
+    _advise(file, offset, nbytes, "POSIX_FADV_DONTNEED")
+
+
+def _advise(file: io.FileIO, offset: int, nbytes: int, advice: str) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # only a hint, and not every system takes it
+        os.posix_fadvise(file.fileno(), offset, nbytes, getattr(os, advice))
+
+
+def map_memory(nbytes: int) -> mmap.mmap:
+    """Private memory, in huge pages if possible: direct reads into small pages run at half the speed."""
+    if _PLATFORM == "win32":
+        return mmap.mmap(-1, nbytes)
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def trim_heap() -> None:
+    """Give freed memory back to the system, which glibc does not do by itself."""
+    if _PLATFORM == "linux":
+        with contextlib.suppress(AttributeError, OSError):
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def resident_nbytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def peak_resident_nbytes() -> int:
+    if _PLATFORM == "win32":
+        return int(psutil.Process().memory_info().peak_wset)  # type: ignore[attr-defined]
+    # Linux's getrusage would include the peak of the process that started this one.
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/status").read_bytes().splitlines():
+            if line.startswith(b"VmHWM:"):
+                return int(line.split()[1]) * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if _PLATFORM == "darwin" else 1024)
+
+
+def usable_cores() -> int:
+    """Physical cores that this process may run on. A core's second thread adds nothing to these kernels."""
+    logical = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
+    return min(allowed, psutil.cpu_count(logical=False) or logical)

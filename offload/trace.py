@@ -1,0 +1,64 @@
+"""A timeline of reads and compute, in the Trace Event format that ui.perfetto.dev opens."""
+
+import contextlib
+import json
+import logging
+import threading
+import time
+from pathlib import Path
+from typing import TextIO
+
+from offload.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+_PROCESS = {"name": "process_name", "ph": "M", "pid": 1, "args": {"name": "offload"}}
+
+
+class Trace:
+    """Events go to the file as they end, so memory stays flat. With no path, nothing is recorded."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._file: TextIO | None = None
+        self._lock = threading.Lock()
+        self._tracks: dict[str, int] = {}
+        self._origin = time.perf_counter()
+        if path is not None:
+            try:
+                self._file = path.open("w", encoding="utf-8")
+            except OSError as error:
+                raise UsageError(f"Cannot write the trace to {path}: {error.strerror}.") from error
+            self._write('{"traceEvents": [\n' + json.dumps(_PROCESS))
+
+    def add(self, category: str, name: str, start: float, **details: int) -> None:
+        """Record that this thread has been doing something from `start` (a `perf_counter`) until now."""
+        if self._file is None:
+            return
+        timing = {"ts": (start - self._origin) * 1e6, "dur": (time.perf_counter() - start) * 1e6}
+        thread = threading.current_thread().name
+        with self._lock:
+            events: list[dict[str, object]] = []
+            if thread not in self._tracks:
+                self._tracks[thread] = len(self._tracks) + 1
+                events.append({"name": "thread_name", "ph": "M", "args": {"name": thread}})
+            events.append({"name": name, "cat": category, "ph": "X", **timing, "args": details})
+            for event in events:
+                self._write(",\n" + json.dumps({**event, "pid": 1, "tid": self._tracks[thread]}))
+
+    def close(self) -> None:
+        with self._lock:
+            self._write("\n]}\n", last=True)
+
+    def _write(self, text: str, *, last: bool = False) -> None:
+        if (file := self._file) is None:
+            return
+        try:
+            file.write(text)
+            if last:
+                self._file = None
+                file.close()
+        except OSError as error:  # not worth losing the reply for
+            self._file = None
+            logger.warning("The trace in %s is incomplete: %s.", file.name, error.strerror)
+            with contextlib.suppress(OSError):
+                file.close()
