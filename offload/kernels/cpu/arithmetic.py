@@ -1,0 +1,219 @@
+"""The ways to multiply a span of weights by a span of activations: in float32, bfloat16 or int8.
+
+Each has two forms. For a few tokens, lanes run along one row. For many, a band of rows is first decoded
+and transposed into a tile, one row a lane, and every token then runs over the tile.
+"""
+
+import functools
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+from offload.kernels.blocks import LAYOUTS
+from offload.kernels.cpu.spans import QUANTIZED_SPAN, QuantizedSpan, span_floats, span_size
+from offload.kernels.cpu.target import target
+from offload.kernels.cpu.vectors import F32, I8, I32, ROUNDER, Emitter, Value, Variable, join
+from offload.spec.tensors import BF16, Q8_0, Format
+
+Cell = tuple[int, int]  # a token, and a vector of the band
+WordAt = Callable[[Value | int, int], Value]  # a tile's word, for a vector of the band
+
+
+@dataclass(frozen=True)
+class Arithmetic(ABC):
+    format: Format
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}_{self.format.name}"
+
+    @property
+    def span_size(self) -> int:
+        return span_size(self.format)
+
+    @property
+    def packing(self) -> "Arithmetic":
+        """The one that stands for all that pack activations alike, so that they share the work."""
+        return type(self)(Q8_0 if self.format in LAYOUTS else BF16)
+
+    @property
+    def tile_shape(self) -> tuple[int, int]:
+        """The tokens and the vectors of rows whose sums are held in registers."""
+        return (8, 2) if target().num_registers == 32 else (6, 2)
+
+    @property
+    @abstractmethod
+    def packed_nbytes(self) -> int:
+        """Of one token's span of activations."""
+
+    @property
+    @abstractmethod
+    def num_words(self) -> int:
+        """Of a row in a tile."""
+
+    @abstractmethod
+    def pack(self, e: Emitter, floats: Value, packed: Value) -> None:
+        """Convert a span of activations."""
+
+    @abstractmethod
+    def words(self, span: Value) -> list[Value]:
+        """Decode a span of weights into the 32-bit words of its row in a tile."""
+
+    @abstractmethod
+    def multiply_tile(self, e: Emitter, word_at: WordAt, packed: Value, sums: dict[Cell, Variable]) -> None:
+        """Add the products of a tile and consecutive tokens' spans."""
+
+    def multiply_row(self, e: Emitter, span: Value, packed: Value, sums: list[Variable]) -> None:
+        """Add the products of two spans to any lanes of `sums`."""
+        raise NotImplementedError
+
+
+class Float32(Arithmetic):
+    """Exact, on any format."""
+
+    @property
+    def packed_nbytes(self) -> int:
+        return 4 * self.span_size
+
+    @property
+    def num_words(self) -> int:
+        return self.span_size
+
+    def pack(self, e: Emitter, floats: Value, packed: Value) -> None:
+        packed.store(floats.load(F32, self.span_size))
+
+    def words(self, span: Value) -> list[Value]:
+        return span_floats(span, self.format)
+
+    def multiply_row(self, e: Emitter, span: Value, packed: Value, sums: list[Variable]) -> None:
+        for index, (weights, total) in enumerate(zip(self.words(span), itertools.cycle(sums))):
+            total.value = weights.fma(
+                (packed + 4 * len(weights) * index).load(F32, len(weights)), total.value
+            )
+
+    def multiply_tile(self, e: Emitter, word_at: WordAt, packed: Value, sums: dict[Cell, Variable]) -> None:
+        unroll = 2
+        with e.loop(self.num_words // unroll) as step:
+            for word in (step * unroll + n for n in range(unroll)):
+                for (token, vector), total in sums.items():
+                    x = (packed + word * 4 + token * self.packed_nbytes).load(F32).splat(target().lanes)
+                    total.value = self._step(word_at(word, vector).view(F32), x, total.value)
+
+    def _step(self, weights: Value, x: Value, total: Value) -> Value:
+        return weights.fma(x, total)
+
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    """llvmlite has no name for LLVM's type."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+class BFloat16(Float32):
+    """Twice float32's rate on AVX-512 BF16, for weights already in bfloat16. A word is a pair of them."""
+
+    @property
+    def packed_nbytes(self) -> int:
+        return 2 * self.span_size
+
+    @property
+    def num_words(self) -> int:
+        return self.span_size // 2
+
+    def pack(self, e: Emitter, floats: Value, packed: Value) -> None:
+        packed.store(target().narrow(floats.load(F32, self.span_size), BF16))
+
+    def words(self, span: Value) -> list[Value]:
+        return span.load(I32, self.num_words).split(target().lanes)
+
+    def _step(self, weights: Value, x: Value, total: Value) -> Value:
+        pairs = (v.wrap(v.builder.bitcast(v.raw, _BFLOAT_VECTOR)) for v in (weights, x))
+        return total.call("llvm.x86.avx512bf16.dpbf16ps.512", *pairs)
+
+
+_BFLOAT_VECTOR: Any = ir.VectorType(_BFloat(), 32)
+
+
+class Int8(Arithmetic):
+    """Quantized weights times activations rounded to int8, with a scale for every 32."""
+
+    # A packed span is 256 values, then for each 32 the scale, then the negated scale times the sum (which a
+    # minimum multiplies), then the negated integer sums of each 32 and each 16 (which a zero multiplies).
+    _SCALES, _OFFSETS, _SUMS = 256, 288, {32: 320, 16: 352}
+
+    @property
+    def tile_shape(self) -> tuple[int, int]:
+        return (4, 4) if target().num_registers == 32 else (4, 2)
+
+    @property
+    def packed_nbytes(self) -> int:
+        return 448
+
+    @property
+    def num_words(self) -> int:
+        return QUANTIZED_SPAN // 4 + 16  # the quants, then 16 scales, or 8 scales and 8 minimums
+
+    def pack(self, e: Emitter, floats: Value, packed: Value) -> None:
+        with e.loop(QUANTIZED_SPAN // 32) as group:
+            x = (floats + group * 128).load(F32, 32)
+            # Compared as integers a NaN is the largest, so it reaches the scale and then the logits.
+            largest = (x.view(I32) & 0x7FFFFFFF).reduce(Value.at_least).view(F32).at_least(1e-30)
+            scale, rounder = largest * (1 / 127), x.like(ROUNDER)
+            quants = x.fma((scale.like(1.0) / scale).splat(32), rounder).view(I32) - rounder.view(I32)
+            halves = [half.reduce() * -1 for half in quants.split(16)]
+            (packed + group * 32).store(quants.to(I8))
+            (packed + group * 4 + self._SCALES).store(scale)
+            (packed + group * 4 + self._OFFSETS).store((halves[0] + halves[1]).to(F32) * scale)
+            (packed + group * 4 + self._SUMS[32]).store(halves[0] + halves[1])
+            (packed + group * 8 + self._SUMS[16]).store(join([half.splat(1) for half in halves]))
+
+    def words(self, span: Value) -> list[Value]:
+        decoded = QuantizedSpan(span, self.format)
+        coefficients = decoded.coefficients()
+        tail = coefficients.pick(word % len(coefficients) for word in range(16))
+        return [*decoded.quants(), *tail.split(target().lanes)]
+
+    def multiply_row(self, e: Emitter, span: Value, packed: Value, sums: list[Variable]) -> None:
+        layout, lanes, decoded = LAYOUTS[self.format], target().lanes, QuantizedSpan(span, self.format)
+        if layout.minimum:  # one product serves scales and minimums, since the offsets follow the scales
+            scales = decoded.coefficients() * (packed + self._SCALES).load(F32, 16)
+            offsets = scales.pick(range(8, 16))
+        else:
+            own = (first // 32 for first in range(0, QUANTIZED_SPAN, layout.group_size))
+            scales = decoded.coefficients() * (packed + self._SCALES).load(F32, 8).pick(own)
+            offsets = scales * (
+                (packed + self._SUMS[layout.group_size]).load(I32, len(scales)) * layout.zero
+            ).to(F32)
+        for index, (quants, total) in enumerate(zip(decoded.quants(), itertools.cycle(sums))):
+            dot = target().dot(e.zeros(I32, lanes), layout.quant_width)
+            dot.add(quants, (packed + 4 * lanes * index).load(I32, lanes))
+            groups = (4 * (lanes * index + lane) // layout.group_size for lane in range(lanes))
+            total.value = dot.total().to(F32).fma(scales.pick(groups), total.value)
+        if len(offsets) < lanes:
+            offsets = join([offsets, offsets.like(0.0)])
+        sums[-1].value += functools.reduce(Value.__add__, offsets.split(lanes))
+
+    def multiply_tile(self, e: Emitter, word_at: WordAt, packed: Value, sums: dict[Cell, Variable]) -> None:
+        layout, lanes = LAYOUTS[self.format], target().lanes
+        steps = layout.group_size // 4
+
+        def splat(token: int, offset: Value) -> Value:
+            return (packed + offset + token * self.packed_nbytes).load(I32).splat(lanes)
+
+        with e.loop(QUANTIZED_SPAN // layout.group_size) as group:
+            starts = {token: splat(token, group * 4 + self._SUMS[layout.group_size]) for token, _ in sums}
+            dots = {cell: target().dot(starts[cell[0]] * layout.zero, layout.quant_width) for cell in sums}
+            for word in (group * steps + step for step in range(steps)):
+                for (token, vector), dot in dots.items():
+                    dot.add(word_at(word, vector), splat(token, word * 4))
+            own = group * layout.group_size // 32 * 4  # where the activations' group has its floats
+            for (token, vector), total in sums.items():
+                products = dots[token, vector].total().to(F32) * word_at(group + 64, vector).view(F32)
+                total.value = products.fma(splat(token, own + self._SCALES).view(F32), total.value)
+                if layout.minimum:
+                    minimums = word_at(group + 72, vector).view(F32)
+                    total.value = minimums.fma(splat(token, own + self._OFFSETS).view(F32), total.value)

@@ -1,0 +1,66 @@
+"""Compiling kernels on first use, and caching them on disk."""
+
+import functools
+import hashlib
+import logging
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core.registry import cpu_target
+
+from offload import system
+
+logger = logging.getLogger(__name__)
+
+# Sums may be reordered and fused, but NaN and infinity must survive to be reported.
+_OPTIONS = {
+    "nogil": True,
+    "error_model": "numpy",
+    "fastmath": {"reassoc", "contract"},
+    "no_cfunc_wrapper": True,
+}
+
+
+def native(function: Callable[..., Any]) -> Any:
+    """Compile a function that only other compiled code calls."""
+    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def cached(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls. Its qualified name must tell it from every other."""
+    folder = _cache_folder()
+    if folder is None:
+        return numba.njit(**_OPTIONS)(function)
+    # numba reads the setting as it decorates; other users of numba keep their own.
+    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    try:
+        return numba.njit(cache=True, **_OPTIONS)(function)
+    finally:
+        numba.config.CACHE_DIR = previous
+
+
+@functools.cache
+def _cache_folder() -> Path | None:
+    """Keyed by every source that shapes a kernel: numba notices an edit only in the function's own file."""
+    digest = hashlib.sha256(
+        repr((numba.__version__, cpu_target.target_context.codegen().magic_tuple())).encode()
+    )
+    package = Path(__file__).parents[2]
+    for path in sorted([*package.glob("kernels/**/*.py"), *package.glob("spec/*.py")]):
+        digest.update(path.read_bytes())
+    folder = system.cache_folder() / "kernels" / digest.hexdigest()[:16]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        logger.warning(
+            "Cannot write to %s (%s), so kernels are compiled at every start. "
+            "Set OFFLOAD_CACHE to another folder.",
+            folder,
+            error.strerror,
+        )
+        return None
+    return folder

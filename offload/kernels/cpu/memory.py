@@ -1,0 +1,44 @@
+"""Raw memory, for kernels."""
+
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+
+from offload.kernels.cpu.jit import native
+from offload.kernels.cpu.vectors import F32, I8, Emitter, Value, emitted
+
+LINE_NBYTES = 64
+
+
+@native
+def address_of(array: Any) -> int:
+    return types.int64(array.ctypes.data)  # type: ignore[no-any-return]
+
+
+@emitted(types.CPointer(types.float32))
+def float_pointer(e: Emitter, address: Value) -> Value:
+    return address.wrap(address.pointer(F32))
+
+
+@emitted()
+def copy(e: Emitter, target: Value, source: Value, nbytes: Value) -> None:
+    cgutils.raw_memcpy(e.builder, target.pointer(I8), source.pointer(I8), nbytes.raw, 1)
+
+
+@emitted()
+def clear(e: Emitter, target: Value, nbytes: Value) -> None:
+    cgutils.memset(e.builder, target.pointer(I8), nbytes.raw, 0)
+
+
+@emitted(types.int64)
+def padded(e: Emitter, source: Value, nbytes: Value, full_nbytes: Value, spare: Value) -> Value:
+    """`source` if it has `full_nbytes`, otherwise `spare`, filled with its `nbytes` and then zeros.
+
+    Zero bytes decode to zero weights in every format, so no kernel needs code for a partial span.
+    """
+    short = nbytes.compare("<", full_nbytes)
+    with e.when(short):
+        cgutils.raw_memcpy(e.builder, spare.pointer(I8), source.pointer(I8), nbytes.raw, 1)
+        cgutils.memset(e.builder, (spare + nbytes).pointer(I8), (full_nbytes - nbytes).raw, 0)
+    return spare.where(short, source)

@@ -1,0 +1,95 @@
+"""Kernels that go along rows: packing activations, decoding weights, and the product for a few tokens."""
+
+from numba import types
+
+from offload.device import Array
+from offload.kernels.cpu.arithmetic import Arithmetic
+from offload.kernels.cpu.memory import LINE_NBYTES, address_of, copy, padded
+from offload.kernels.cpu.pool import Body, kernel
+from offload.kernels.cpu.spans import span_floats, span_size
+from offload.kernels.cpu.target import target
+from offload.kernels.cpu.vectors import F32, Emitter, Value, Variable, emitted
+from offload.sizes import KIB
+from offload.spec.tensors import Format
+
+_LOOKAHEAD_NBYTES = 4 * KIB
+
+
+@kernel
+def pack_activations(arithmetic: Arithmetic) -> Body:
+    """x: [tokens, inputs] to packed: [spans, at least as many tokens, bytes]. A task is a span."""
+    span_nbytes, pack = 4 * arithmetic.span_size, emitted()(arithmetic.pack)
+
+    def body(start: int, stop: int, workspace: int, x: Array, packed: Array) -> None:
+        row_nbytes = 4 * x.shape[1]
+        for token in range(len(x)):
+            for span in range(start, stop):
+                offset = span * span_nbytes
+                floats = address_of(x) + token * row_nbytes + offset
+                slot = address_of(packed) + span * packed.strides[0] + token * packed.shape[2]
+                pack(padded(floats, row_nbytes - offset, span_nbytes, workspace), slot)
+
+    return body
+
+
+@kernel
+def decode_rows(format: Format) -> Body:
+    """data: [rows, bytes] to out: [rows, weights]. A task is a row."""
+    size, span_nbytes = span_size(format), format.nbytes(span_size(format))
+
+    @emitted()
+    def decode(e: Emitter, span: Value, out: Value) -> None:
+        for index, vector in enumerate(span_floats(span, format)):
+            (out + 4 * len(vector) * index).store(vector)
+
+    def body(start: int, stop: int, workspace: int, data: Array, out: Array) -> None:
+        row_nbytes, width = data.shape[1], out.shape[1]
+        spare, floats = workspace, workspace + KIB
+        for row in range(start, stop):
+            for first in range(0, width, size):
+                offset = first // size * span_nbytes
+                span = address_of(data) + row * row_nbytes + offset
+                decode(padded(span, row_nbytes - offset, span_nbytes, spare), floats)
+                copy(
+                    address_of(out) + 4 * (row * width + first),
+                    floats,
+                    4 * min(size, width - first),
+                )
+
+    return body
+
+
+@kernel
+def multiply_rows(arithmetic: Arithmetic) -> Body:
+    """For a few tokens, where memory is the limit: read each row once, in order. A task is a row."""
+    span_nbytes = arithmetic.format.nbytes(arithmetic.span_size)
+
+    @emitted(types.float32)
+    def dot(e: Emitter, row: Value, last: Value, num_spans: Value, packed: Value, stride: Value) -> Value:
+        sums = [Variable(e.zeros(F32, target().lanes)) for _ in range(2)]
+        with e.loop(num_spans) as index:
+            span = row + index * span_nbytes
+            for offset in range(0, span_nbytes, LINE_NBYTES):
+                (span + offset + _LOOKAHEAD_NBYTES).prefetch(level=1)
+            span = span.where(index.compare("<", num_spans - 1), last)
+            arithmetic.multiply_row(e, span, packed + index * stride, sums)
+        return (sums[0].value + sums[1].value).reduce()
+
+    def body(
+        start: int, stop: int, workspace: int,
+        data: Array, packed: Array, bias: Array, out: Array, column: int, add: bool,
+    ) -> None:  # fmt: skip
+        num_spans, row_nbytes = len(packed), data.shape[1]
+        last_offset = (num_spans - 1) * span_nbytes
+        for index in range(start, stop):
+            row = address_of(data) + index * row_nbytes
+            last = padded(row + last_offset, row_nbytes - last_offset, span_nbytes, workspace)
+            for token in range(len(out)):
+                total = dot(
+                    row, last, num_spans, address_of(packed) + token * packed.shape[2], packed.strides[0]
+                )
+                if len(bias):
+                    total += bias[index]
+                out[token, column + index] = out[token, column + index] + total if add else total
+
+    return body

@@ -1,0 +1,139 @@
+"""The instruction set that kernels are compiled for, and the operations that differ by it."""
+
+import functools
+from dataclasses import dataclass
+from typing import Protocol
+
+from llvmlite import ir
+from numba.core.registry import cpu_target
+
+from offload.kernels.cpu.vectors import F16, F32, I8, I16, I32, Value
+from offload.spec import tensors
+from offload.spec.tensors import Format
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    lanes: int  # of 32 bits, in a vector register
+    num_registers: int
+    features: frozenset[str]
+    peak_ops_per_s: float  # of one core on int8: a generous figure, for sizing prefill chunks
+
+    def dot(self, start: Value, quant_width: int) -> "ByteDot":
+        """A running sum, from `start`, for unsigned weights of `quant_width` bits."""
+        if self.name.endswith("vnni"):
+            return _VnniDot(start)
+        return _PairDot(start, quant_width) if self.name != "portable" else _PortableDot(start)
+
+    def load_floats(self, address: Value, format: Format, lanes: int) -> Value:
+        if format == tensors.F32:
+            return address.load(F32, lanes)
+        bits = address.load(I16, lanes)
+        return self.from_half(bits) if format == tensors.F16 else (bits.to(I32, signed=False) << 16).view(F32)
+
+    def narrow(self, value: Value, format: Format) -> Value:
+        """float32 to `format`'s bits, rounding to nearest even. float16 saturates."""
+        if format == tensors.F32:
+            return value
+        if format == tensors.F16:
+            return self._to_half(value.at_least(-65504.0).at_most(65504.0))
+        bits = value.view(I32)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).where(value.compare("==", value), 0x7FC0).to(I16)
+
+    @property
+    def _converts_half(self) -> bool:
+        """Without an instruction LLVM would call a library function, which numba does not link."""
+        return not self.features.isdisjoint({"f16c", "neon"})
+
+    def from_half(self, bits: Value) -> Value:
+        if self._converts_half:
+            return bits.view(F16).to(F32)
+        wide = bits.to(I32, signed=False)
+        shifted = (wide & 0x7FFF) << 13
+        magnitude = (shifted.view(F32) * 2.0**112).view(I32)  # moves the exponent's bias, subnormals too
+        magnitude = magnitude.where(shifted.compare("<", 0x7C00 << 13), shifted | 0x7F800000)
+        return (magnitude | (wide & 0x8000) << 16).view(F32)
+
+    def _to_half(self, value: Value) -> Value:
+        if self._converts_half:
+            return value.to(F16).view(I16)
+        bits = ((value.view(I32) & 0x7FFFFFFF).view(F32) * 2.0**-112).view(I32)
+        magnitude = ((bits + 0xFFF + (bits >> 13 & 1)) >> 13).where(value.compare("==", value), 0x7E00)
+        return (magnitude | value.view(I32) >> 16 & 0x8000).to(I16)
+
+
+@functools.cache
+def target() -> Target:
+    """Follows numba's features, not the host's, so that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES select it."""
+    _, _, flags = cpu_target.target_context.codegen().magic_tuple()
+    features = frozenset(flag[1:] for flag in flags.split(",") if flag.startswith("+"))
+    if {"avx512vnni", "avx512bw", "avx512vl"} <= features:
+        return Target("avx512-vnni", 16, 32, features, 600e9)
+    if {"avx2", "fma", "avxvnni"} <= features:
+        return Target("avx2-vnni", 8, 16, features, 400e9)
+    if {"avx2", "fma"} <= features:
+        return Target("avx2", 8, 16, features, 300e9)
+    return Target("portable", 4, 16, features, 100e9)
+
+
+class ByteDot(Protocol):
+    """Sums, in each 32-bit lane, the products of four unsigned weights and four signed activations."""
+
+    def add(self, weights: Value, activations: Value) -> None: ...
+
+    def total(self) -> Value: ...
+
+
+class _PortableDot:
+    def __init__(self, start: Value) -> None:
+        self._total = start
+
+    def add(self, weights: Value, activations: Value) -> None:
+        products = weights.view(I8).to(I16, signed=False).to(I32) * activations.view(I8).to(I32)
+        self._total += _add_pairs(_add_pairs(products))
+
+    def total(self) -> Value:
+        return self._total
+
+
+def _add_pairs(vector: Value) -> Value:
+    return vector.pick(range(0, len(vector), 2)) + vector.pick(range(1, len(vector), 2))
+
+
+class _VnniDot(_PortableDot):
+    def add(self, weights: Value, activations: Value) -> None:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * len(self._total)}"
+        self._total = self._total.call(name, weights.view(I8), activations.view(I8))
+
+
+class _PairDot:
+    """AVX2 sums pairs in 16 bits. Narrow weights leave room to stay there for several steps."""
+
+    def __init__(self, start: Value, quant_width: int) -> None:
+        self._total = start
+        # Two products of 8-bit weights would saturate, so those are multiplied a nibble at a time.
+        self._shifts = (0, 4) if quant_width == 8 else (0,)
+        largest = 15 if quant_width == 8 else 2**quant_width - 1
+        self._room = 32767 // (2 * 127 * largest)
+        self._pending: list[Value] = []
+        self._num_pending = 0
+
+    def add(self, weights: Value, activations: Value) -> None:
+        parts = [weights]
+        if len(self._shifts) > 1:
+            parts = [weights.view(I32) >> shift & 0x0F0F0F0F for shift in self._shifts]
+        name, pairs = "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16)
+        sums = [part.view(I8).call(name, activations.view(I8), result=pairs) for part in parts]
+        self._pending = [a + b for a, b in zip(self._pending, sums, strict=False)] or sums
+        self._num_pending += 1
+        if self._num_pending == self._room:
+            self.total()
+
+    def total(self) -> Value:
+        for shift, sums in zip(self._shifts, self._pending, strict=False):
+            self._total += sums.call(
+                "llvm.x86.avx2.pmadd.wd", sums.like(1 << shift), result=self._total.raw.type
+            )
+        self._pending, self._num_pending = [], 0
+        return self._total
