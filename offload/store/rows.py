@@ -1,0 +1,31 @@
+"""Tensors that are read a row at a time and decoded: embeddings, on demand, and the small vectors."""
+
+from collections.abc import Iterable, Sequence
+
+from offload.checkpoint import Reader
+from offload.device import Array
+from offload.kernels.interface import Kernels
+from offload.spec.tensors import TensorInfo
+
+
+class RowStore:
+    def __init__(self, reader: Reader, kernels: Kernels, staging: Array) -> None:
+        self.nbytes_read = 0
+        self._reader, self._kernels, self._staging = reader, kernels, staging
+
+    def fetch(self, tensor: TensorInfo, rows: Sequence[int], out: Array) -> None:
+        """Decode those rows into `out`, which holds at most a micro-batch."""
+        row_nbytes = tensor.row_nbytes
+        data = self._staging[: len(rows) * row_nbytes].reshape(len(rows), row_nbytes)
+        for row, target in zip(rows, data, strict=True):
+            self._reader.read(tensor.path, tensor.offset + row * row_nbytes, memoryview(target))
+        self.nbytes_read += data.nbytes
+        self._kernels.decode(data, tensor.format, out)
+
+    def load_vectors(self, tensors: Iterable[TensorInfo], floats: Array) -> dict[TensorInfo, Array]:
+        """Decode each into the next part of `floats`."""
+        vectors = {}
+        for tensor in tensors:
+            vectors[tensor], floats = floats[: tensor.shape[0]], floats[tensor.shape[0] :]
+            self.fetch(tensor, [0], vectors[tensor].reshape(1, -1))
+        return vectors
