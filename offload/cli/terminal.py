@@ -1,0 +1,98 @@
+"""The answer on stdout; notices, progress and figures on stderr."""
+
+import logging
+import os
+import sys
+import time
+from typing import Self
+
+from rich import progress
+from rich.console import Console
+
+from offload.errors import OffloadError
+from offload.events import Progress, Reply
+from offload.sizes import format_size
+
+_LOG_INTERVAL_S = 5  # between lines of progress, where there is no terminal to draw a bar on
+
+
+class Terminal(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._console = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}"),
+            progress.BarColumn(),
+            progress.TextColumn("{task.fields[count]}"),
+            progress.TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+        )
+        self._tasks: dict[str, progress.TaskID] = {}
+        self._logged_at = time.monotonic()
+        self._line_open = False
+
+    def __enter__(self) -> Self:
+        logging.getLogger("offload").addHandler(self)
+        logging.getLogger("offload").setLevel(logging.INFO)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        logging.getLogger("offload").removeHandler(self)
+        self._end_line()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._console.print(record.getMessage())
+
+    def progress(self, event: Progress) -> None:
+        if event.stage == "decode":
+            return
+        count = f"{event.done} of {event.total} tokens"
+        if event.stage == "load":
+            count = f"{format_size(event.done)} of {format_size(event.total)}"
+        if self._console.is_interactive:
+            if event.stage not in self._tasks:
+                self._hide_bar()
+                self._tasks[event.stage] = self._bar.add_task(event.message.capitalize(), count=count)
+                self._bar.start()
+            self._bar.update(self._tasks[event.stage], completed=event.done, total=event.total, count=count)
+        elif time.monotonic() - self._logged_at > _LOG_INTERVAL_S:
+            self._logged_at = time.monotonic()
+            self._console.print(f"{event.message.capitalize()}: {count}")
+
+    def write(self, text: str) -> None:
+        self._hide_bar()
+        try:
+            sys.stdout.write(text)
+            sys.stdout.flush()
+        except OSError as error:
+            # Python flushes once more as it exits, and would complain again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            self._line_open = False
+            if isinstance(error, BrokenPipeError):  # the reader has had enough
+                raise SystemExit(1) from None
+            raise OffloadError(f"Cannot write the reply: {error.strerror}.") from error
+        self._line_open = not text.endswith("\n")
+
+    def finish(self, reply: Reply) -> None:
+        self._end_line()
+        usage, stats = reply.usage, reply.stats
+        speed = f" at {(usage.completion_tokens - 1) / stats.decode_s:.3g}/s" if stats.decode_s else ""
+        self._console.print(
+            f"prompt {usage.prompt_tokens} tokens in {stats.prefill_s:.1f} s, "
+            f"reply {usage.completion_tokens} tokens{speed} ({reply.finish_reason}), "
+            f"read {format_size(stats.disk_bytes)}, peak RAM {format_size(stats.peak_ram_bytes)}",
+            style="dim",
+        )
+
+    def _end_line(self) -> None:
+        self._hide_bar()
+        if self._line_open:
+            self.write("\n")
+
+    def _hide_bar(self) -> None:
+        if self._tasks:
+            self._bar.stop()
+            self._bar.remove_task(self._tasks.popitem()[1])

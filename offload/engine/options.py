@@ -1,0 +1,75 @@
+"""The keywords of a request, and what each may be."""
+
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypedDict, cast
+
+from offload.errors import UsageError
+
+
+class Options(TypedDict, total=False):
+    """One that is left out, or None, takes the model's default."""
+
+    max_tokens: int | None
+    stop: str | Iterable[str] | None
+    stop_token_ids: Iterable[int] | None
+    stop_when: Callable[[Any], object] | None
+    ignore_eos: bool
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+
+
+class Rule(NamedTuple):
+    wanted: str
+    allows: Callable[[Any], bool]
+
+    def check(self, name: str, value: object) -> None:
+        if not self.allows(value):
+            raise UsageError(f"{name} must be {self.wanted}, not {value!r:.80}.")
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _is_number(value: Any, most: float) -> bool:
+    return isinstance(value, numbers.Real) and 0 <= cast(float, value) <= most
+
+
+COUNT = Rule("a whole number of 1 or more", lambda value: is_integer(value) and value >= 1)
+_SHARE = Rule("a number from 0 to 1", lambda value: _is_number(value, 1))
+RULES = {
+    "max_tokens": COUNT,
+    "stop": Rule(
+        "strings that are not empty", lambda value: all(isinstance(each, str) and each for each in value)
+    ),
+    "stop_token_ids": Rule("whole numbers", lambda value: all(map(is_integer, value))),
+    "stop_when": Rule("a function of the reply so far", callable),
+    "ignore_eos": Rule("True or False", lambda value: value in (True, False)),
+    "temperature": Rule("a number of 0 or more", lambda value: _is_number(value, 1e30)),
+    "top_k": Rule("a whole number of 0 or more", lambda value: is_integer(value) and value >= 0),
+    "top_p": _SHARE,
+    "min_p": _SHARE,
+    "seed": Rule("a whole number", is_integer),
+}
+
+
+def checked(options: Options) -> Options:
+    """The options that are set, with their collections as lists. Refuses any that is wrong."""
+    if unknown := sorted(options.keys() - RULES.keys()):
+        raise UsageError(f"There is no option {unknown[0]}. There are: {', '.join(RULES)}.")
+    given = {name: value for name, value in options.items() if value is not None}
+    for name, value in given.items():
+        if name in ("stop", "stop_token_ids"):
+            given[name] = [value] if isinstance(value, str) else as_list(name, value)
+        RULES[name].check(name, given[name])
+    return cast(Options, given)
+
+
+def as_list(name: str, value: object) -> list[Any]:
+    if not isinstance(value, Iterable):
+        raise UsageError(f"{name} must be a list, not {type(value).__name__}.")
+    return list(value)

@@ -1,0 +1,5 @@
+"""The mathematics of a sweep. It owns no weights and no cache, and names no family."""
+
+from offload.models.decoder import Decoder
+
+__all__ = ["Decoder"]
