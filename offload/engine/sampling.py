@@ -53,11 +53,12 @@ class Sampling:
 
 def model_defaults(generation_config: Mapping[str, Any], gguf_metadata: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the model's makers chose. One that states none is greedy, as in transformers."""
+    defaults: dict[str, Any] = {}
     stated = {name: gguf_metadata.get(f"general.sampling.{key}") for name, key in _GGUF_KEYS.items()}
     if generation_config.get("do_sample") is True:
+        defaults["temperature"] = 1.0
         stated = {name: generation_config.get(name) for name in _GGUF_KEYS}
-        stated["temperature"] = generation_config.get("temperature", 1.0)
-    return {name: value for name, value in stated.items() if RULES[name].allows(value)}
+    return defaults | {name: value for name, value in stated.items() if RULES[name].allows(value)}
 
 
 def choose_sampling(defaults: Mapping[str, Any], options: Mapping[str, Any]) -> Sampling:

@@ -18,6 +18,11 @@ class Bits(NamedTuple):
     width: int
     to: int = 0
 
+    @property
+    def mask(self) -> int:
+        """Of the bits once they are in place."""
+        return ((1 << self.width) - 1) << self.to
+
 
 Field = Callable[[int], tuple[Bits, ...]]  # from the index of a weight, or of a group, in its block
 

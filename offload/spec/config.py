@@ -43,9 +43,9 @@ class Config:
     def section(self, key: str) -> "Config":
         return Config(self._get(key, {}, "an object", lambda v: isinstance(v, dict)))
 
-    def require(self, key: str, supported: object) -> None:
+    def require(self, key: str, supported: float) -> None:
         """Refuse a setting that would change the result in a way that the decoder does not follow."""
-        if key in self and self.values[key] != supported:
+        if key in self and not (isinstance(self.values[key], int | float) and self.values[key] == supported):
             raise ModelError(
                 f"The model sets {key} to {self.values[key]!r:.80}. Only {supported!r} is supported."
             )

@@ -15,8 +15,8 @@ from offload.spec.placement import extent
 from offload.spec.tensors import TensorInfo
 from offload.trace import Trace
 
-_NUM_THREADS = 3
-_READ_NBYTES = 8 * MIB
+# Enough in flight that the drive's queue stays full while every core computes.
+_NUM_THREADS, _READ_NBYTES = 4, 32 * MIB
 _ASSUMED_BYTES_PER_S = 1e9  # until a read has been timed
 
 

@@ -47,12 +47,12 @@ class Pool:
         workspaces = [aligned.ctypes.data + 4 * KIB + n * WORKSPACE_NBYTES for n in range(num_threads)]
         self._board: Board = aligned[: 4 * KIB].view(np.int64)
         self._board[_NUM_THREADS], self._board[_WORKSPACE] = num_threads, workspaces[0]
-        self._sleepers: list[threading.Lock] = []
+        self._alarms = [threading.Semaphore(0) for _ in workspaces[1:]]
+        self._sleepers = list(self._alarms)
         self._closed = False
-        _serving()(self._board, 0, 0)  # compiled here, not by every helper at once
         self._helpers = [
-            threading.Thread(target=self._help, args=(workspace,), name="offload-compute", daemon=True)
-            for workspace in workspaces[1:]
+            threading.Thread(target=self._help, args=pair, name="offload-compute", daemon=True)
+            for pair in zip(self._alarms, workspaces[1:], strict=True)
         ]
         for helper in self._helpers:
             helper.start()
@@ -60,27 +60,23 @@ class Pool:
     def run(self, kernel: Kernel, num_tasks: int, grain: int, *arguments: Any) -> None:
         """Run every task, in ranges of at least `grain`. A single range stays on this thread."""
         if self._sleepers and num_tasks > grain:
-            self._wake()
+            _serving()  # compiled here, not by every helper at once
+            while self._sleepers:
+                self._sleepers.pop().release()
         kernel(self._board, num_tasks, grain, arguments)
 
     def close(self) -> None:
         self._closed = True
+        for alarm in self._alarms:
+            alarm.release()
         for helper in self._helpers:
-            while helper.is_alive() and helper is not threading.current_thread():
-                self._wake()
-                helper.join(0.01)
+            if helper is not threading.current_thread():  # the garbage collector may close it from any
+                helper.join()
 
-    def _wake(self) -> None:
-        while self._sleepers:
-            self._sleepers.pop().release()
-
-    def _help(self, workspace: int) -> None:
-        alarm = threading.Lock()
-        alarm.acquire()
-        while not self._closed:
-            self._sleepers.append(alarm)
-            alarm.acquire()
+    def _help(self, alarm: threading.Semaphore, workspace: int) -> None:
+        while alarm.acquire() and not self._closed:
             _serving()(self._board, workspace, _SPINS)
+            self._sleepers.append(alarm)
 
 
 def kernel(factory: Callable[P, Body]) -> Callable[P, Kernel]:
@@ -152,7 +148,9 @@ def _share(board: Board, function: int, arguments: int, num_tasks: int, grain: i
 
 @functools.cache
 def _serving() -> Any:
-    return cached(_serve)
+    serve = cached(_serve)
+    serve(np.zeros(1, np.int64), 0, 0)
+    return serve
 
 
 def _serve(board: Board, workspace: int, spins: int) -> None:

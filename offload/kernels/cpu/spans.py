@@ -1,7 +1,7 @@
 """Decoding a span, the run of a row that kernels take at once, into vector registers."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from offload.kernels.blocks import LAYOUTS, Bits, Field
@@ -44,7 +44,7 @@ class QuantizedSpan:
         vectors = []
         for first in range(0, QUANTIZED_SPAN, step):
             located = [self._locate(layout.quant, first + n, self.format.block_size) for n in range(step)]
-            words = functools.reduce(Value.__or__, map(self._bytes, _by_part(located)))
+            words = _union(map(self._bytes, _by_part(located)))
             vectors.append(words ^ 0x80808080 if layout.signed_quants else words)
         return vectors
 
@@ -67,9 +67,9 @@ class QuantizedSpan:
         parts = []
         for bits in _by_part(located):
             lanes = self._gather(bits).to(I32, signed=layout.signed_scales)
-            masks = [(2**b.width - 1) << b.to for b in bits]
+            masks = [b.mask for b in bits]
             parts.append(lanes if layout.signed_scales else _shift(lanes, bits) & masks)
-        return functools.reduce(Value.__or__, parts).to(F32) * factors
+        return _union(parts).to(F32) * factors
 
     def _locate(self, field: Field, index: int, per_block: int) -> list[Bits]:
         """Where the value with that index lies in the span."""
@@ -79,7 +79,7 @@ class QuantizedSpan:
     def _bytes(self, bits: Sequence[Bits]) -> Value:
         gathered, first = self._gather(bits), bits[0]
         if all(b.shift == bits[index // 4 * 4].shift for index, b in enumerate(bits)):
-            return _shift(gathered.view(I32), bits[::4]) & 0x01010101 * ((2**first.width - 1) << first.to)
+            return _shift(gathered.view(I32), bits[::4]) & 0x01010101 * first.mask
         # No instruction shifts each byte by its own count, but a single bit can be tested.
         assert first.width == 1
         is_set = (gathered & [1 << b.shift for b in bits]).compare("!=", 0)
@@ -106,6 +106,10 @@ def _by_part(located: Sequence[Sequence[Bits]]) -> list[list[Bits]]:
     return [
         [bits[n] if n < len(bits) else bits[0]._replace(width=0) for bits in located] for n in range(depth)
     ]
+
+
+def _union(parts: Iterable[Value]) -> Value:
+    return functools.reduce(lambda a, b: a | b, parts)
 
 
 def _shift(lanes: Value, bits: Sequence[Bits]) -> Value:

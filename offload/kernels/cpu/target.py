@@ -66,6 +66,7 @@ class Target:
 @functools.cache
 def target() -> Target:
     """Follows numba's features, not the host's, so that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES select it."""
+    cpu_target.target_context.refresh()  # numba's own imports, now rather than after memory is measured
     _, _, flags = cpu_target.target_context.codegen().magic_tuple()
     features = frozenset(flag[1:] for flag in flags.split(",") if flag.startswith("+"))
     if {"avx512vnni", "avx512bw", "avx512vl"} <= features:

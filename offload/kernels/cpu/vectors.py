@@ -49,10 +49,12 @@ class Value:
     __truediv__ = _operator("", "fdiv")
     __floordiv__ = _operator("sdiv")
     __and__ = _operator("and_")
-    __or__ = _operator("or_")
     __xor__ = _operator("xor")
     __lshift__ = _operator("shl")
     __rshift__ = _operator("lshr")
+
+    def __or__(self, other: Operand) -> "Value":
+        return self.wrap(self.builder.or_(self.raw, self.like(other).raw))
 
     def __len__(self) -> int:
         return self.lanes or 1

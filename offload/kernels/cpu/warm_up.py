@@ -17,7 +17,7 @@ _MANY_TOKENS = 16
 
 def worst_nbytes(spec: ModelSpec) -> int:
     """The most that `warm_up` adds to the process, which is when it has to compile everything."""
-    return 100 * MIB + 12 * MIB * len({linear.weight.format for linear in spec.linears})
+    return 64 * MIB + 12 * MIB * len({linear.weight.format for linear in spec.linears})
 
 
 def warm_up(kernels: CpuKernels, spec: ModelSpec, layout: PageLayout) -> None:

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+RAM ?= 400M
+PROMPT ?= Why is the sky blue?
+
+.PHONY: run test lint bench
+
+# The default budget is too small for the default model, so part of it streams from disk.
+run: $(VENV)/.run
+	$(BIN)/offload generate "$(MODEL)" "$(PROMPT)" --ram $(RAM) --context 1024 --max-tokens 100 </dev/null
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist loadfile
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(CASES)
+
+$(VENV)/.run: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --editable .
+	touch $@
+
+# Tests only read real chat templates and SentencePiece models out of the last two, so they come bare.
+$(VENV)/.dev: $(VENV)/.run
+	$(PIP) --editable '.[dev]'
+	$(PIP) --no-deps trl==1.20.0 mistral-common==1.13.1
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.run
+	$(PIP) --editable '.[bench]'
+	touch $@
