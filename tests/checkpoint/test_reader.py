@@ -1,0 +1,87 @@
+import contextlib
+import errno
+import os
+
+import numpy as np
+import pytest
+
+from offload import ModelError, OffloadError, system
+from offload.checkpoint import Reader
+from offload.device.cpu import CpuDevice
+
+CONTENT = np.random.default_rng(0).bytes(3 * 4096 + 123)  # ends off the block size
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "weights").write_bytes(CONTENT)
+    return tmp_path / "weights"
+
+
+def read_tail(path, offset=4096, nbytes=2 * 4096 + 123, times=1):
+    with contextlib.closing(Reader([path])) as reader:
+        for _ in range(times):
+            target = CpuDevice().arena(3 * 4096)
+            reader.read_direct(path, offset, memoryview(target), nbytes)
+    return target[:nbytes].tobytes()
+
+
+def refuse(*_):
+    raise OSError(errno.EINVAL, "Invalid argument")
+
+
+def test_reads_to_an_unaligned_end(path):
+    assert read_tail(path) == CONTENT[4096:]
+
+
+def test_offsets_past_4_gib(path):
+    with path.open("r+b") as file:
+        file.seek(5 << 30)
+        file.write(CONTENT)
+    assert read_tail(path, (5 << 30) + 4096) == CONTENT[4096:]
+
+
+@pytest.mark.parametrize("when", ["open", "read"])
+def test_refused_direct_io_falls_back_with_one_notice(path, monkeypatch, caplog, when):
+    read_at, direct = system.read_at, []
+
+    def open_direct(path):
+        direct.append(system.open_scattered(path))
+        return direct[-1]
+
+    monkeypatch.setattr(system, "open_direct", refuse if when == "open" else open_direct)
+    monkeypatch.setattr(
+        system, "read_at", lambda file, *rest: (refuse if file in direct else read_at)(file, *rest)
+    )
+    assert read_tail(path, times=3) == CONTENT[4096:]
+    assert len(caplog.messages) == 1 and "plain reads" in caplog.text
+
+
+def test_short_reads_are_continued(path, monkeypatch):
+    read_at = system.read_at
+    monkeypatch.setattr(
+        system, "read_at", lambda file, offset, target: min(read_at(file, offset, target), 1000)
+    )
+    assert read_tail(path) == CONTENT[4096:]
+
+
+def test_a_failing_drive_is_an_error_not_a_refusal(path, monkeypatch, caplog):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    with (
+        contextlib.closing(Reader([path])) as reader,
+        pytest.raises(OffloadError, match="weights failed: Input/output"),
+    ):
+        caplog.clear()
+        monkeypatch.setattr(system, "read_at", fail)
+        reader.read_direct(path, 0, memoryview(CpuDevice().arena(4096)), 4096)
+    assert not caplog.messages
+
+
+def test_a_file_that_shrank_or_vanished_is_named(path):
+    os.truncate(path, 5000)
+    with pytest.raises(OffloadError, match="weights was cut short"):
+        read_tail(path)
+    with pytest.raises(ModelError, match=r"Cannot open .*gone"):
+        Reader([path, path.with_name("gone")])

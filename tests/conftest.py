@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Compiled kernels are kept between runs, but out of the developer's own cache.
+os.environ.setdefault("OFFLOAD_CACHE", str(Path(__file__).parents[1] / ".pytest_cache" / "offload"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """From the name of a case in `tests.tiny` to its saved folder and its transformers model."""
+    from tests import tiny
+
+    made = {}
+
+    def get(name):
+        if name not in made:
+            model = tiny.build(name)
+            made[name] = tiny.save(model, tmp_path_factory.mktemp(name)), model
+        return made[name]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tiny_model):
+    return tiny_model("llama")[0]

@@ -1,0 +1,131 @@
+"""Every format and kernel against the `gguf` package's dequantizers. `test_targets` reruns this file."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+from offload.kernels.cpu import CpuKernels
+from offload.kernels.interface import Matrix
+from offload.kernels.reference import ReferenceKernels
+from offload.spec.model import Linear
+from offload.spec.tensors import BF16, F16, F32, FORMATS, Q4_K, Q8_0, TensorInfo
+
+FACTOR_BYTES = {"Q8_0": [0], "Q4_0": [0], "Q5_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+
+
+@pytest.fixture(scope="module")
+def kernel_sets():
+    with (
+        contextlib.closing(CpuKernels(3, exact=True)) as exact,
+        contextlib.closing(CpuKernels(2, exact=False)) as fast,
+    ):
+        assert fast.target.name == os.environ.get("EXPECTED_TARGET", fast.target.name)
+        for kernels in (exact, fast):
+            kernels.use_scratch(np.full(8 << 20, 0xFF, np.uint8))  # stale bytes read as NaN
+        yield {"exact": exact, "fast": fast}
+
+
+def random_weights(format, num_rows, width):
+    """The bytes, at an odd address and between NaNs, and their values."""
+    rng, kind = np.random.default_rng(width), gguf.GGMLQuantizationType[format.name]
+    if format.name in FACTOR_BYTES:
+        blocks = rng.integers(0, 256, (num_rows * width // format.block_size, format.block_nbytes), np.uint8)
+        for offset in FACTOR_BYTES[format.name]:
+            factors = rng.uniform(-1e-3, 1e-3, (len(blocks), 1))  # some are subnormal
+            blocks[:, offset : offset + 2] = factors.astype(np.float16).view(np.uint8)
+    else:
+        blocks = gguf.quantize(rng.standard_normal((num_rows, width), np.float32), kind).view(np.uint8)
+    guarded = np.full(blocks.size + 2002, 0xFF, np.uint8)
+    data = guarded[1001:-1001].reshape(num_rows, -1)
+    data[:] = blocks.reshape(num_rows, -1)
+    return data, gguf.dequantize(data.copy(), kind)
+
+
+def matrix_of(data, weights, format, bias=None, transposed=False):
+    return Matrix(Linear(TensorInfo("w", Path(), 0, weights.shape, format), None, transposed), data, bias)
+
+
+def widths(format):
+    """One block; a partial span; and more than a strip."""
+    return sorted({format.block_size, 600 // format.block_size * format.block_size, 2304})
+
+
+def worst_error(result, expected, x, weights):
+    """Of any token, relative to the typical size of its results: their actual size may have cancelled."""
+    typical = np.sqrt(np.square(x).mean(axis=1)) * np.linalg.norm(weights)
+    return (np.linalg.norm(result - expected, axis=1) / typical).max()
+
+
+@every_format
+def test_decoding_is_exact(kernel_sets, format):
+    for kernels in (kernel_sets["exact"], ReferenceKernels()):
+        for width in widths(format):
+            data, weights = random_weights(format, 5, width)
+            out = np.empty_like(weights)
+            kernels.decode(data, format, out)
+            np.testing.assert_allclose(out, weights, rtol=2e-7, atol=1e-7 * np.abs(weights).max())
+
+
+@every_format
+@pytest.mark.parametrize(("mode", "tolerance"), [("exact", 1e-5), ("fast", 0.025)])
+def test_products_at_every_kind_of_edge(kernel_sets, format, mode, tolerance):
+    rng = np.random.default_rng(0)
+    for width in widths(format):
+        data, weights = random_weights(format, 299, width)
+        bias = rng.standard_normal(299, np.float32) * weights.std()
+        for num_tokens in (1, 3, 4, 13, 128):
+            x = rng.standard_normal((num_tokens, width), np.float32)
+            matrices = [matrix_of(data[:7], weights[:7], format), matrix_of(data, weights, format, bias)]
+            out = np.full((num_tokens, 310), 5, np.float32)
+            kernel_sets[mode].linear(x, matrices, out, column=2)
+            expected = np.hstack([x @ weights[:7].T, x @ weights.T + bias])
+            assert worst_error(out[:, 2:-2], expected, x, weights) < tolerance
+            kernel_sets[mode].linear(x, matrices, out, column=2, accumulate=True)
+            assert worst_error(out[:, 2:-2] / 2, expected, x, weights) < tolerance
+            assert (out[:, [0, 1, -2, -1]] == 5).all()
+
+
+@pytest.mark.parametrize("name", FACTOR_BYTES)
+@pytest.mark.parametrize("num_tokens", [1, 8])
+def test_integer_sums_are_exact_and_never_saturate(kernel_sets, name, num_tokens):
+    """Activations that int8 holds exactly, and the largest of them against the largest weights."""
+    format = FORMATS[name]
+    data, _ = random_weights(format, 40, 512)
+    blocks = data[:20].reshape(-1, format.block_nbytes)
+    factors = blocks[:, FACTOR_BYTES[name][0] :][:, : 2 * len(FACTOR_BYTES[name])]
+    kept = factors.copy()
+    blocks[:] = 0x7F if format == Q8_0 else 0xFF
+    factors[:] = kept
+    weights = gguf.dequantize(data.copy(), gguf.GGMLQuantizationType[name])
+    mixed = np.random.default_rng(0).integers(-127, 128, (num_tokens, 512)).astype(np.float32)
+    mixed[:, ::32] = 127
+    for x in (mixed, np.full_like(mixed, 127), np.full_like(mixed, -127)):
+        out = np.empty((num_tokens, 40), np.float32)
+        kernel_sets["fast"].linear(x, [matrix_of(data, weights, format)], out)
+        assert worst_error(out, x @ weights.T.astype(np.float64), x, weights) < 1e-5
+
+
+@pytest.mark.parametrize("format", [F32, F16, BF16], ids=str)
+def test_transposed_weights(kernel_sets, format):
+    data, weights = random_weights(format, 150, 299)
+    for num_tokens in (1, 21):
+        x = np.random.default_rng(0).standard_normal((num_tokens, 150), np.float32)
+        out = np.empty((num_tokens, 299), np.float32)
+        kernel_sets["fast"].linear(x, [matrix_of(data, weights, format, transposed=True)], out)
+        assert worst_error(out, x @ weights, x, weights) < 1e-5
+
+
+@pytest.mark.parametrize("format", [Q4_K, BF16], ids=str)
+@pytest.mark.parametrize("num_tokens", [3, 9])
+def test_a_bad_value_spoils_its_own_token_and_no_other(kernel_sets, format, num_tokens):
+    data, weights = random_weights(format, 20, 256)
+    for bad in (np.nan, np.inf):
+        x, out = np.ones((num_tokens, 256), np.float32), np.empty((num_tokens, 20), np.float32)
+        x[0], x[1, 77] = 0, bad
+        kernel_sets["fast"].linear(x, [matrix_of(data, weights, format)], out)
+        assert (out[0] == 0).all() and not np.isfinite(out[1]).any() and np.isfinite(out[2:]).all()

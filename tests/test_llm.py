@@ -1,0 +1,249 @@
+"""The public API."""
+
+import dataclasses
+import gc
+import json
+import os
+import shutil
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+import offload
+from offload import LLM, Finished, OffloadError, Progress, Text, UsageError
+from offload import llm as wiring
+from offload.engine.runner import Runner
+from offload.kernels.cpu import CpuKernels
+from offload.kernels.cpu.pool import Pool
+from tests import tiny
+from tests.fixtures.make_gguf import HERE
+
+PROMPTS = [tiny.random_ids(count, seed=count) for count in (5, 300, 41)]
+SAMPLED = {"temperature": 1.0, "seed": 7, "ignore_eos": True}
+
+
+@pytest.fixture
+def llm(llama_folder):
+    with LLM(llama_folder, dtype="float32") as llm:
+        yield llm
+
+
+@pytest.fixture
+def tight(monkeypatch):
+    """Leaves one full context and one buffer, so that the cache displaces every weight as it grows."""
+    make_plan = wiring.make_plan
+
+    def plan_tightly(spec, request):
+        plan = make_plan(spec, request)
+        start = plan.ledger["shared"].start
+        stop = start + plan.layout.nbytes(plan.context) + plan.residency.buffer_nbytes
+        return dataclasses.replace(plan, ledger={**plan.ledger, "shared": slice(start, stop + -stop % 4096)})
+
+    monkeypatch.setattr(wiring, "make_plan", plan_tightly)
+
+
+def test_the_public_names():
+    errors = {"OffloadError", "UsageError", "ModelError", "BudgetError"}
+    assert set(offload.__all__) == {"LLM", "Reply", "Text", "Progress", "Finished", *errors}
+    assert all(getattr(offload, name) for name in offload.__all__)
+
+
+def test_greedy_tokens_match_transformers_and_never_pad(llm, tiny_model):
+    options = {"suppress_tokens": list(range(len(tiny.TOKENS), tiny.VOCAB_SIZE)), "do_sample": False}
+    expected = tiny_model("llama")[1].generate(torch.tensor([PROMPTS[2]]), max_new_tokens=30, **options)
+    assert llm.generate(PROMPTS[2], max_tokens=30).token_ids == expected[0, 41:].tolist()
+    assert max(llm.generate([1], max_tokens=1000, **{**SAMPLED, "temperature": 50}).token_ids) < len(
+        tiny.TOKENS
+    )
+
+
+def test_the_three_kinds_of_prompt(llm):
+    text = "<|turn|>user: Hi<|turn|>"
+    prompts = [
+        text,
+        llm._conventions.tokenizer.encode(text, max_tokens=99),
+        [{"role": "user", "content": "Hi"}],
+    ]
+    replies = [llm.generate(prompt, max_tokens=8) for prompt in prompts]
+    assert len({(reply.text, reply.usage) for reply in replies}) == 1 and replies[0].usage.prompt_tokens == 10
+
+
+def test_prefill_reports_each_committed_chunk(llm):
+    events = list(llm.stream(PROMPTS[1], max_tokens=1))
+    prefill = [
+        (event.done, event.total)
+        for event in events
+        if isinstance(event, Progress) and event.stage == "prefill"
+    ]
+    assert prefill == [(0, 300), (100, 300), (200, 300)] and isinstance(events[-1], Finished)
+
+
+def test_overlapping_requests_share_sweeps_and_end_alone(llm, monkeypatch):
+    limits, sizes, run = (20, 3, 11), [], Runner.run
+    alone = [llm.generate(prompt, max_tokens=n, **SAMPLED) for prompt, n in zip(PROMPTS, limits, strict=True)]
+    monkeypatch.setattr(
+        Runner, "run", lambda self, batch, *rest: sizes.append(len(batch)) or run(self, batch, *rest)
+    )
+    streams = [llm.stream(prompt, max_tokens=n, **SAMPLED) for prompt, n in zip(PROMPTS, limits, strict=True)]
+    for stream in streams:
+        next(stream)
+    together = [list(stream)[-1].reply for stream in streams]
+    assert [(r.token_ids, r.text, r.usage) for r in together] == [
+        (r.token_ids, r.text, r.usage) for r in alone
+    ]
+    assert len(sizes) == 20 and sum(sizes) == sum(map(len, PROMPTS)) + sum(limits) - 3
+
+
+def test_threads_share_a_model_and_wait_for_room(llama_folder, tight):
+    def reply(number):
+        return llm.generate(PROMPTS[number % 3], max_tokens=25, **SAMPLED).token_ids
+
+    with LLM(llama_folder, dtype="float32", context=352) as llm, ThreadPoolExecutor(12) as threads:
+        assert list(threads.map(reply, range(24))) == [reply(number) for number in range(3)] * 8
+
+
+def test_weights_give_way_to_a_growing_cache_and_return(llm, llama_folder, request):
+    expected = llm.generate(PROMPTS[0], max_tokens=507, **SAMPLED)
+    request.getfixturevalue("tight")
+    with LLM(llama_folder, dtype="float32", context=512) as tight_llm:
+        short_before = tight_llm.generate(PROMPTS[0], max_tokens=9)
+        reply = tight_llm.generate(PROMPTS[0], **SAMPLED)
+        short_after = tight_llm.generate(PROMPTS[0], max_tokens=9)
+    assert reply.token_ids == expected.token_ids and reply.stats.disk_bytes > 50 * expected.stats.disk_bytes
+    assert short_after.token_ids == short_before.token_ids
+    assert short_after.stats.disk_bytes == short_before.stats.disk_bytes < 5000  # embedding rows alone
+
+
+@pytest.mark.parametrize("leave_at", [Progress, Text])
+def test_leaving_the_loop_cancels(llm, leave_at):
+    expected = llm.generate(PROMPTS[0], max_tokens=9).token_ids
+    for event in llm.stream(PROMPTS[1], **SAMPLED):
+        if isinstance(event, leave_at):
+            (left,) = llm._engine._scheduler.running
+            break
+    num_tokens = left.num_tokens
+    assert llm.generate(PROMPTS[0], max_tokens=9).token_ids == expected
+    assert left.num_tokens == num_tokens and llm._engine._runner.state.nbytes == 0
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+def test_an_error_inside_a_sweep_reaches_the_caller_and_passes(llama_folder, tight, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    with LLM(llama_folder, dtype="float32", context=320) as llm:
+        expected = llm.generate(PROMPTS[1], max_tokens=5).token_ids
+        with monkeypatch.context() as patch, pytest.raises(error):
+            patch.setattr(CpuKernels, "activate", fail)
+            llm.generate(PROMPTS[1])
+        assert llm.generate(PROMPTS[1], max_tokens=5).token_ids == expected
+
+
+def test_one_requests_error_spares_its_neighbour(llm):
+    neighbour = llm.stream(PROMPTS[0], max_tokens=9, **SAMPLED)
+    next(neighbour)
+    with pytest.raises(ZeroDivisionError):
+        llm.generate(PROMPTS[2], stop_when=lambda _: 1 / 0)
+    assert list(neighbour)[-1].reply.token_ids == llm.generate(PROMPTS[0], max_tokens=9, **SAMPLED).token_ids
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+@pytest.mark.parametrize("part", ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.up_proj"])
+def test_logits_that_are_not_finite_are_an_error(tmp_path, dtype, part):
+    model = tiny.build("llama")
+    model.get_parameter(f"model.layers.1.{part}.weight").data[3, 3] = torch.nan
+    with LLM(tiny.save(model, tmp_path), dtype=dtype) as llm, pytest.raises(OffloadError, match="not finite"):
+        llm.generate("Hello")
+
+
+def test_a_model_file_cut_short_while_running(llama_folder, tmp_path, tight):
+    folder = shutil.copytree(llama_folder, tmp_path / "model")
+    with LLM(folder, context=64) as llm:
+        llm.generate("Hi", max_tokens=2)
+        os.truncate(folder / "model.safetensors", 120_000)
+        with pytest.raises(OffloadError, match=r"model\.safetensors was cut short"):
+            llm.generate("Hi", ignore_eos=True)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "named"),
+    [
+        ([1] * 1025, {}, "1025 tokens, but the context holds 1024"),
+        ("a" * 1025, {}, "1025 tokens, but the context holds 1024"),
+        ([1] * 1024, {}, "no room"),
+        ("", {}, "empty"),
+        ([], {}, "empty"),
+        (None, {}, "must be a list"),
+        ({"role": "user", "content": "Hi"}, {}, "list of messages"),
+        ([1, tiny.VOCAB_SIZE], {}, "from 0 to 271"),
+        ([-1], {}, "from 0 to 271"),
+        (["one", "two"], {}, "'one'"),
+        ("Hi", {"max_tokens": 0}, "max_tokens"),
+        ("Hi", {"max_new_tokens": 5}, "no option max_new_tokens"),
+        ("Hi", {"temperature": float("nan")}, "temperature"),
+        ("Hi", {"top_p": 1.5}, "top_p"),
+        ("Hi", {"top_k": 2.5}, "top_k"),
+        ("Hi", {"stop": [""]}, "stop"),
+        ("Hi", {"stop_token_ids": [9999]}, "stop_token_ids"),
+        ("Hi", {"stop_when": "x"}, "stop_when"),
+        ("Hi", {"seed": "x"}, "seed"),
+    ],
+)
+def test_a_bad_request_is_refused_before_the_first_event(llm, prompt, options, named):
+    with pytest.raises(UsageError, match=named):
+        llm.stream(prompt, **options)
+
+
+@pytest.mark.parametrize("closed_by", ["close", "the collector"])
+def test_threads_files_and_memory_are_given_back(llama_folder, closed_by):
+    def holdings():
+        return {thread.name for thread in threading.enumerate()}, len(psutil.Process().open_files())
+
+    gc.collect()
+    before, llm = holdings(), LLM(llama_folder, threads=3)
+    arena = weakref.ref(llm._engine._runner._weights._arena)
+    stream = llm.stream("Hi", ignore_eos=True)
+    next(stream)
+    assert holdings() != before
+    if closed_by == "close":
+        llm.close()
+        llm.close()
+        with pytest.raises(UsageError, match="closed"):
+            list(stream)
+    else:
+        del llm, stream
+    assert holdings() == before and arena() is None
+
+
+def test_the_trace_shows_reads_and_compute(llama_folder, tmp_path, tight):
+    with LLM(llama_folder, context=32, trace=tmp_path / "trace.json") as llm:
+        llm.generate("Hi", max_tokens=3, ignore_eos=True)
+    events = [
+        event
+        for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+        if event["ph"] == "X"
+    ]
+    tracks = {
+        kind: [event["tid"] for event in events if event["cat"] == kind]
+        for kind in ("read", "compute", "sweep")
+    }
+    assert (len(tracks["sweep"]), len(tracks["compute"])) == (3, 21)
+    assert tracks["read"] and set(tracks["read"]).isdisjoint(tracks["compute"])
+
+
+@pytest.mark.parametrize(
+    "model", ["quantized-00001-of-00002.gguf", "llama-llama3.gguf", "qwen3.gguf", "gpt2.gguf"]
+)
+def test_nothing_is_compiled_after_the_memory_is_planned(model, monkeypatch):
+    used, run = [], Pool.run
+    monkeypatch.setattr(
+        Pool, "run", lambda self, kernel, *rest: used.append(kernel) or run(self, kernel, *rest)
+    )
+    with LLM(HERE / model) as llm:
+        warmed = set(used)
+        llm.generate(PROMPTS[1], max_tokens=3)
+    assert set(used) == warmed and all(len(kernel.signatures) == 1 for kernel in warmed)
