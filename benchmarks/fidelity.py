@@ -1,0 +1,84 @@
+"""How far the fast path, and llama.cpp, stray from float32 arithmetic on the same file."""
+
+import contextlib
+import struct
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.bench import MEDIUM, SMALL, TEXT, Bench, Row
+from benchmarks.measure import run
+from offload import LLM
+from offload.engine.runner import Runner
+from offload.spec.batch import Batch, Segment
+
+_CONTEXT = 512
+_FIRST = _CONTEXT // 2  # llama-perplexity scores the second half of each chunk
+_RANGE = 16  # and stores no log-probability further than this below the best
+_FILES = [
+    (SMALL, "Q4_K_M", 8),
+    (SMALL, "Q8_0", 8),
+    (SMALL, "BF16", 8),
+    (MEDIUM, "Q4_K_M", 4),
+]  # with their chunks
+
+
+def fidelity(bench: Bench) -> Iterator[Row]:
+    """Mean KL divergence from the float32 path, on real text."""
+    for model, quant, num_chunks in _FILES:
+        path = bench.gguf(model, quant)
+        chunks, peer = _peer_log_probabilities(bench, path, num_chunks)
+        exact, fast = (_log_probabilities(path, dtype, chunks) for dtype in ("float32", "auto"))
+        ours, theirs = (float((np.exp(exact) * (exact - other)).sum(-1).mean()) for other in (fast, peer))
+        name = f"{path.stem}, KL from float32 over {len(exact):,} tokens"
+        yield Row(name, "nats", ours, "llama.cpp", theirs, (None, 1.2))
+
+
+def _peer_log_probabilities(bench: Bench, model: Path, num_chunks: int) -> tuple[np.ndarray, np.ndarray]:
+    with tempfile.TemporaryDirectory() as folder:
+        text, saved = Path(folder, "text"), Path(folder, "logits")
+        text.write_text(TEXT, "utf-8")
+        options = [
+            "-c",
+            _CONTEXT,
+            "--chunks",
+            num_chunks,
+            "-t",
+            bench.peer.num_threads,
+            "--kl-divergence-base",
+            saved,
+        ]
+        run([bench.peer.tool("llama-perplexity"), "-m", model, "-f", text, *options])
+        data = saved.read_bytes()
+    _, _, vocab_size, _ = struct.unpack_from("<8s3i", data)
+    chunks = np.frombuffer(data, np.int32, num_chunks * _CONTEXT, 20).reshape(num_chunks, _CONTEXT)
+    row = np.dtype([("step", "<f4"), ("least", "<f4"), ("codes", "<u2", vocab_size + vocab_size % 2)])
+    rows = np.frombuffer(data, row, offset=20 + chunks.nbytes)
+    return chunks, _normalized(rows["codes"][:, :vocab_size] * rows["step"][:, None])
+
+
+def _log_probabilities(model: Path, dtype: str, chunks: np.ndarray) -> np.ndarray:
+    with contextlib.closing(LLM(model, dtype=dtype, context=_CONTEXT)) as llm:
+        assert llm._engine is not None
+        return np.concatenate(
+            [_normalized(rows) for chunk in chunks for rows in _logits(llm._engine._runner, chunk)]
+        )
+
+
+def _logits(runner: Runner, token_ids: np.ndarray) -> Iterator[np.ndarray]:
+    assert runner.state.admit("text", _CONTEXT)
+    runner.state.grow("text", _CONTEXT)
+    for first in range(0, _CONTEXT - 1, runner.plan.max_outputs):
+        part = token_ids[first : min(first + runner.plan.max_outputs, _CONTEXT - 1)].tolist()
+        outputs = [index for index in range(len(part)) if first + index >= _FIRST]
+        yield runner.run(Batch.pack([Segment("text", first, part, outputs)]))
+        runner.state.commit("text", range(len(part)))
+    runner.state.release("text")
+
+
+def _normalized(logits: np.ndarray) -> np.ndarray:
+    """Every side is clipped as llama.cpp's file is."""
+    clipped = np.maximum(logits.astype(np.float64) - logits.max(-1, keepdims=True), -_RANGE)
+    return np.asarray(clipped - np.log(np.exp(clipped).sum(-1, keepdims=True)))

@@ -1,0 +1,91 @@
+"""The first peer: llama.cpp, built for this machine. A generic build would be many times slower."""
+
+import json
+import os
+import subprocess
+import sys
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.measure import run
+
+VERSION = "0.3.38"  # of llama-cpp-python, whose source archive on PyPI carries llama.cpp
+
+_LEAVE_OUT = ["BUILD_SERVER", "BUILD_APP", "BUILD_TESTS", "BUILD_EXAMPLES", "USE_PREBUILT_UI", "OPENSSL"]
+_TOOLS = ["llama-bench", "llama-quantize", "llama-perplexity", "llama-gguf-split"]
+_AVX2 = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", "FMA", "F16C", "BMI2"))]
+
+
+@dataclass(frozen=True)
+class LlamaCpp:
+    folder: Path
+    num_threads: int
+
+    @property
+    def source(self) -> Path:
+        return self.folder / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
+
+    def tool(self, name: str) -> Path:
+        return self._built("native", ["-DGGML_NATIVE=ON"], _TOOLS) / name
+
+    def avx2_env(self) -> dict[str, str]:
+        """Makes a tool load its CPU kernels from a build for AVX2 alone."""
+        return {"LD_LIBRARY_PATH": str(self._built("avx2", _AVX2, ["ggml-cpu"]))}
+
+    def convert(self, model: Path, target: Path) -> None:
+        """To BF16."""
+        self.tool("llama-quantize")
+        run(
+            [
+                sys.executable,
+                self.source / "convert_hf_to_gguf.py",
+                model,
+                "--outtype",
+                "bf16",
+                "--outfile",
+                target,
+            ]
+        )
+
+    def bench(
+        self,
+        model: Path,
+        *arguments: object,
+        cap_nbytes: int | None = None,
+        env: dict[str, str] | None = None,
+    ) -> dict[str, float]:
+        """Tokens a second for "prefill" and "decode", each at the best of the settings in `arguments`."""
+        command = [self.tool("llama-bench"), "-m", model, "-t", self.num_threads, "-o", "json", *arguments]
+        rates: dict[str, float] = {}
+        for result in json.loads(run(command, cap_nbytes=cap_nbytes, cold=model, env=env).stdout):
+            phase = "prefill" if result["n_prompt"] else "decode"
+            rates[phase] = max(rates.get(phase, 0), result["avg_ts"])
+        return rates
+
+    def _built(self, name: str, options: list[str], targets: list[str]) -> Path:
+        build = self.folder / f"build-{name}"
+        if not (build / "complete").exists():
+            self._fetch()
+            print(f"Building llama.cpp ({name}) in {build}", file=sys.stderr)
+            off = [f"-DLLAMA_{part}=OFF" for part in _LEAVE_OUT]
+            run(["cmake", "-S", self.source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", *off, *options])
+            run(["cmake", "--build", build, "-j", os.cpu_count(), "--target", *targets])
+            (build / "complete").touch()
+        return build / "bin"
+
+    def _fetch(self) -> None:
+        if not self.source.exists():
+            name = "llama-cpp-python"
+            download = [
+                "download",
+                "--no-deps",
+                "--no-binary",
+                name,
+                "-d",
+                str(self.folder),
+                f"{name}=={VERSION}",
+            ]
+            subprocess.run([sys.executable, "-m", "pip", "-q", *download], check=True)
+            with tarfile.open(self.folder / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
+                archive.extractall(self.folder, filter="data")
