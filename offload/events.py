@@ -43,7 +43,7 @@ class Text:
 class Progress:
     """Why there is no new text yet. `done` and `total` count bytes while loading, otherwise tokens."""
 
-    stage: Literal["load", "prefill", "decode"]
+    stage: Literal["queue", "load", "prefill", "decode"]
     done: int
     total: int
     message: str

@@ -43,7 +43,7 @@ _MAX_THREADS = 256
 class LLM:
     """A model, ready to generate within a memory budget.
 
-    Threads may share one, and requests that overlap share its sweeps over the weights.
+    Threads may share one. Requests that overlap share its sweeps, as far as the KV cache has room.
 
     Args:
         model: A Hugging Face id, `id:QUANT` for a GGUF repository, a folder or a `.gguf` file.
@@ -76,7 +76,7 @@ class LLM:
             )
             self._release = weakref.finalize(self, resources.pop_all().close)
         self._context = runner.plan.context
-        self._lock = threading.RLock()
+        self._lock, self._process_id = threading.RLock(), os.getpid()
         vocab_size = self._conventions.tokenizer.vocab_size
         self._engine: Engine | None = Engine(runner, vocab_size, load_s=time.perf_counter() - start)
 
@@ -141,6 +141,8 @@ class LLM:
     def _open_engine(self) -> Engine:
         if (engine := self._engine) is None:
             raise UsageError("This LLM is closed. Create another.")
+        if os.getpid() != self._process_id:
+            raise UsageError("An LLM's threads do not survive a fork. Create it in the process that uses it.")
         return engine
 
 
@@ -175,7 +177,7 @@ def _start(
     trace_path: Path | None,
     resources: contextlib.ExitStack,
 ) -> Runner:
-    from offload.kernels.cpu import CpuKernels, warm_up
+    from offload.kernels.cpu import CpuKernels, jit, warm_up
 
     limits = host_limits()
     budget = ram_budget(ram_nbytes, limits, system.resident_nbytes())
@@ -191,9 +193,10 @@ def _start(
     request = Request(budget, worst_nbytes, layout, scratch_nbytes, context)
     fitting_context = make_plan(spec, request).context
     trace = resources.enter_context(contextlib.closing(Trace(trace_path)))
-    warm_up.warm_up(kernels, spec, layout)
+    with jit.cache_errors_explained():
+        warm_up.warm_up(kernels, spec, layout)
     process_nbytes = _process_nbytes() + kernels.workspace_nbytes
-    plan = make_plan(spec, replace(request, process_nbytes=process_nbytes, context=fitting_context))
+    plan = make_plan(spec, replace(request, process_nbytes=process_nbytes, context_cap=fitting_context))
     _announce(spec, plan, context)
 
     reader = resources.enter_context(contextlib.closing(Reader(spec.paths)))

@@ -47,11 +47,14 @@ def _open_direct_macos(path: Path) -> io.FileIO:
 
 
 def _open_direct_windows(path: Path) -> io.FileIO:
-    import _winapi
     import msvcrt
 
-    generic_read, share_read, open_existing, no_buffering = 0x80000000, 1, 3, 0x20000000
-    handle = _winapi.CreateFile(str(path), generic_read, share_read, 0, open_existing, no_buffering, 0)  # type: ignore[attr-defined]
+    create_file = ctypes.WinDLL("kernel32").CreateFileW  # type: ignore[attr-defined]
+    create_file.restype = ctypes.c_ssize_t
+    generic_read, share_read, open_existing, no_buffering = ctypes.c_uint32(0x80000000), 1, 3, 0x20000000
+    handle = create_file(str(path), generic_read, share_read, None, open_existing, no_buffering, None)
+    if handle == -1:
+        raise OSError("unbuffered reads are not allowed")
     return io.FileIO(msvcrt.open_osfhandle(handle, os.O_RDONLY))  # type: ignore[attr-defined]
 
 

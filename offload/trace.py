@@ -20,7 +20,7 @@ class Trace:
 
     def __init__(self, path: Path | None = None) -> None:
         self._file: TextIO | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the garbage collector may close it in the middle of `add`
         self._tracks: dict[str, int] = {}
         self._origin = time.perf_counter()
         if path is not None:

@@ -5,6 +5,8 @@ import gc
 import json
 import os
 import shutil
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -217,6 +219,40 @@ def test_threads_files_and_memory_are_given_back(llama_folder, closed_by):
     else:
         del llm, stream
     assert holdings() == before and arena() is None
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
+def test_a_forked_child_is_refused_rather_than_left_hanging(llm):
+    if (child := os.fork()) == 0:
+        try:
+            llm.stream("Hi")
+        except UsageError:
+            llm.close()
+            os._exit(7)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+def test_a_thread_may_stream_weights_after_the_main_thread_has_ended():
+    script = """if True:
+        import threading, offload
+        llm = offload.LLM("HuggingFaceTB/SmolLM2-135M-Instruct", ram="350M")
+        def reply():
+            threading.main_thread().join()
+            print(llm.generate("Hi", max_tokens=3, ignore_eos=True).stats.disk_bytes)
+        threading.Thread(target=reply).start()
+    """
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
+    assert int(result.stdout) > 100e6, result.stderr
+
+
+def test_a_request_without_room_says_that_it_waits(llama_folder, tight):
+    with LLM(llama_folder, context=64) as llm:
+        first = llm.stream("Hi", ignore_eos=True)
+        next(first)
+        *events, last = llm.stream("Hi", ignore_eos=True)
+        assert events[0].stage == "queue" and last.reply.text == list(first)[-1].reply.text
 
 
 def test_the_trace_shows_reads_and_compute(llama_folder, tmp_path, tight):

@@ -24,7 +24,7 @@ def windows(monkeypatch):
         return os.open(name, os.O_RDONLY)
 
     monkeypatch.setattr(system, "_PLATFORM", "win32")
-    monkeypatch.setitem(sys.modules, "_winapi", SimpleNamespace(CreateFile=create_file))
+    monkeypatch.setattr("ctypes.WinDLL", lambda _: SimpleNamespace(CreateFileW=create_file), raising=False)
     monkeypatch.setitem(sys.modules, "msvcrt", SimpleNamespace(open_osfhandle=lambda handle, _: handle))
     for name in ("preadv", "posix_fadvise", "O_DIRECT", "sched_getaffinity"):
         monkeypatch.delattr(os, name)

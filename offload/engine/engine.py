@@ -25,7 +25,7 @@ class Engine:
         self._scheduler = Scheduler(runner.state, runner.plan.max_outputs)
 
     def submit(self, sequence: Sequence) -> None:
-        assert sequence.max_tokens <= self._runner.plan.context
+        assert sequence.max_total_tokens <= self._runner.plan.context
         self._scheduler.waiting.append(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
@@ -39,6 +39,11 @@ class Engine:
     def step(self) -> None:
         """Do one sweep, or the wait before it, and leave what came of it in the sequences' outboxes."""
         self._scheduler.admit()
+        for sequence in self._scheduler.waiting:
+            if not sequence.outbox:
+                sequence.outbox.append(
+                    Progress("queue", 0, len(sequence.prompt_ids), "waiting for other requests")
+                )
         if not self._scheduler.running:
             return
         try:

@@ -73,7 +73,7 @@ class Runner:
         return logits
 
     def close(self) -> None:
-        self._loader.drain()
+        self._loader.close()
 
     def _leases(self, abandoned: Callable[[], bool]) -> Iterator[Lease]:
         for lease in self._weights.sweep():

@@ -21,7 +21,7 @@ class Scheduler:
         for sequence in [each for each in (*self.waiting, *self.running) if each.cancelled]:
             self.remove(sequence)
         while self.waiting and len(self.running) < self._max_running:
-            if not self._state.admit(self.waiting[0], self.waiting[0].max_tokens):
+            if not self._state.admit(self.waiting[0], self.waiting[0].max_total_tokens):
                 break
             self.running.append(self.waiting.popleft())
         for sequence in self.running:

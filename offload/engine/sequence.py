@@ -27,5 +27,5 @@ class Sequence:
         return len(self.prompt_ids) + len(self.gate.token_ids)
 
     @property
-    def max_tokens(self) -> int:
+    def max_total_tokens(self) -> int:
         return len(self.prompt_ids) + self.gate.stopping.max_tokens

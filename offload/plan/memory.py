@@ -33,7 +33,8 @@ class Request:
     process_nbytes: int  # held outside the arena before the first sweep: libraries, kernels, the tokenizer
     layout: PageLayout
     kernel_scratch: Callable[[int], int]  # bytes, by the tokens in a micro-batch
-    context: int | None = None
+    context: int | None = None  # None is the most that fits, up to the model's limit and `context_cap`
+    context_cap: int | None = None
     max_outputs: int = 8  # rows of logits in one sweep
 
 
@@ -97,9 +98,10 @@ def make_plan(spec: ModelSpec, request: Request) -> Plan:
     extra = int(spare * _SWEEP_SHARE) // (8 * spec.hidden_size)
     sweep = min(micro_batch + extra // micro_batch * micro_batch, _MAX_SWEEP_TOKENS)
 
-    contexts = range(PAGE_TOKENS, spec.max_context + PAGE_TOKENS, PAGE_TOKENS)
+    limit = request.context_cap or spec.max_context
+    contexts = range(PAGE_TOKENS, limit + PAGE_TOKENS, PAGE_TOKENS)
     fitting = bisect.bisect(contexts, usable, key=lambda context: need(context, micro_batch, sweep))
-    context = request.context or min(max(fitting * PAGE_TOKENS, least_context), spec.max_context)
+    context = request.context or min(max(fitting * PAGE_TOKENS, least_context), limit)
 
     parts = _fixed_parts(spec, request, micro_batch, sweep)
     useful = round_up(residency.total_nbytes + request.max_outputs * layout.nbytes(context), IO_ALIGNMENT)

@@ -8,7 +8,7 @@ _MIN_BUFFERS, _MAX_BUFFERS, _RING_SHARE = 2, 6, 0.06
 
 
 class Residency:
-    """Ranks the units once, so that giving up memory moves none of those that stay."""
+    """Ranks the units once, so that giving up memory moves only the few that fill the last gap."""
 
     def __init__(self, spec: ModelSpec) -> None:
         # In bit-reversed order every prefix, and what it leaves, is spread evenly through the sweep:

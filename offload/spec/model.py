@@ -123,7 +123,6 @@ class HeadBlock(Projection):
 
 @dataclass(frozen=True, eq=False)
 class ModelSpec:
-    family: str
     hidden_size: int
     vocab_size: int
     max_context: int

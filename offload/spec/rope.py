@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offload.errors import ModelError
-from offload.spec.config import Config
+from offload.spec.config import MAX_INTEGER, Config
 from offload.spec.tensors import TensorInfo
 
 
@@ -16,6 +16,7 @@ class Rope:
     frequencies: NDArray[np.float32]  # radians a position, for each pair of channels
     amplitude: float = 1.0
     interleaved: bool = False  # pairs are neighbours, not half a head apart
+    context: int = 0  # where the scaling says that it reaches further than the config does
     divisors: TensorInfo | None = None  # of the frequencies: how GGUF stores llama3 scaling
 
 
@@ -36,7 +37,7 @@ def rope_from_config(config: Config, head_dim: int, max_context: int) -> Rope:
     )
     trained_context = settings.integer("original_max_position_embeddings", max_context)
 
-    amplitude = 1.0
+    amplitude, context = 1.0, 0
     match kind := settings.text("rope_type", settings.text("type", "default")):
         case "default":
             return Rope(frequencies)
@@ -50,9 +51,12 @@ def rope_from_config(config: Config, head_dim: int, max_context: int) -> Rope:
             factor = settings.number("factor", max_context / trained_context)
             kept = 1 - _yarn_ramp(settings, head_dim, theta, trained_context)
             amplitude = _yarn_amplitude(settings, factor)
+            if "original_max_position_embeddings" in settings:
+                context = min(int(trained_context * factor), MAX_INTEGER)
         case _:
             raise ModelError(f"RoPE scaling {kind!r} is not supported. Supported: linear, llama3, yarn.")
-    return Rope((frequencies / factor * (1 - kept) + frequencies * kept).astype(np.float32), amplitude)
+    scaled = frequencies / factor * (1 - kept) + frequencies * kept
+    return Rope(scaled.astype(np.float32), amplitude, context=context)
 
 
 def _ramp(values: NDArray[np.floating], low: float, high: float) -> NDArray[np.float32]:

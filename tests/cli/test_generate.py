@@ -154,6 +154,10 @@ def test_the_smallest_budget_holds_with_a_full_context_and_no_kernel_cache(tmp_p
     assert reply["stats"]["disk_bytes"] > 200 * MIB * reply["stats"]["decode_sweeps"]
     assert [path.name for path in tmp_path.iterdir()] == ["kernels"]
 
+    next(tmp_path.rglob("*.nbi")).write_bytes(b"")
+    damaged = generate(*arguments, OFFLOAD_CACHE=str(tmp_path))
+    assert damaged.returncode == 1 and f"error: The kernel cache in {tmp_path}" in damaged.stderr.decode()
+
 
 def test_a_budget_changes_no_token_and_lowers_the_context_aloud():
     arguments = SMOL, "Name three colours.", "--max-tokens", 12

@@ -53,6 +53,19 @@ def test_a_tied_head_may_be_stored_and_buffers_are_ignored(tiny_model, copy_of):
     assert_close(run_logits(folder, IDS), tiny.reference_logits(tiny_model("qwen3")[1], IDS))
 
 
+def test_a_tied_pair_may_be_stored_under_the_heads_name(tiny_model, copy_of):
+    folder = copy_of("qwen3")
+    edit_tensors(folder, lambda t: t.update({"lm_head.weight": t.pop("model.embed_tokens.weight")}))
+    assert_close(run_logits(folder, IDS), tiny.reference_logits(tiny_model("qwen3")[1], IDS))
+
+
+def test_yarn_lengthens_the_context(copy_of):
+    folder = copy_of("qwen2")
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+    tiny.edit_json(folder / "config.json", rope_scaling=scaling)
+    assert load_spec(folder).max_context == 4096
+
+
 @pytest.mark.parametrize(
     "rope",
     [

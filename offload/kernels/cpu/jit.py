@@ -1,10 +1,12 @@
 """Compiling kernels on first use, and caching them on disk."""
 
+import contextlib
 import functools
 import hashlib
 import logging
+import pickle
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import numba
 from numba.core.registry import cpu_target
 
 from offload import system
+from offload.errors import OffloadError
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +43,17 @@ def cached(function: Callable[..., Any]) -> Any:
         return numba.njit(cache=True, **_OPTIONS)(function)
     finally:
         numba.config.CACHE_DIR = previous
+
+
+@contextlib.contextmanager
+def cache_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, pickle.UnpicklingError) as error:
+        raise OffloadError(
+            f"The kernel cache in {_cache_folder()} cannot be used ({error}). Make room on that disk, "
+            "delete the folder, or set OFFLOAD_CACHE to another."
+        ) from error
 
 
 @functools.cache

@@ -30,7 +30,8 @@ Body = Callable[..., None]
 Kernel = Any  # compiled by `kernel`, run by `Pool.run`
 
 WORKSPACE_NBYTES = 512 * KIB  # of each thread
-_SPINS = 30_000  # about half a millisecond
+_CAN_PAUSE = platform.machine().lower() in ("x86_64", "amd64")
+_SPINS = 30_000 if _CAN_PAUSE else 600_000  # about half a millisecond
 
 # The fields of the board that the threads share. `_DONE` has a cache line of its own.
 _LEFT, _TOTAL, _GRAIN, _FUNCTION, _ARGUMENTS, _NUM_THREADS, _WORKSPACE, _DONE = *range(7), 16
@@ -197,6 +198,6 @@ def _replace(e: Emitter, address: Value, old: Value, new: Value) -> Value:
 
 @emitted()
 def _pause(e: Emitter) -> None:
-    if platform.machine().lower() in ("x86_64", "amd64"):
+    if _CAN_PAUSE:
         pause = ir.FunctionType(ir.VoidType(), [])
         e.builder.call(cgutils.get_or_insert_function(e.builder.module, pause, "llvm.x86.sse2.pause"), [])

@@ -92,11 +92,10 @@ class Assembly:
             raise ModelError(
                 f"{arch.num_heads} attention heads cannot share {arch.num_kv_heads} KV heads evenly."
             )
-        embedding = self._claim(self._name("token_embedding"), arch.vocab_size, arch.embedding_size)
+        embedding, head = self._tables()
         layers = tuple((self._attention(n), self._feed_forward(n)) for n in range(len(arch.windows)))
         layer_nbytes = sum(linear.weight.nbytes for unit in layers[0] for linear in unit.linears)
         spec = ModelSpec(
-            family=arch.family,
             hidden_size=arch.hidden_size,
             vocab_size=arch.vocab_size,
             max_context=arch.max_context,
@@ -106,7 +105,7 @@ class Assembly:
             layers=layers,
             final_norm=self._norm("final_norm", arch.hidden_size) if "final_norm" in arch.names else None,
             project_out=self._projection("project_out", arch.embedding_size, arch.hidden_size),
-            head=self._head(embedding, max(layer_nbytes, _MIN_HEAD_BLOCK_NBYTES)),
+            head=_head_blocks(head, max(layer_nbytes, _MIN_HEAD_BLOCK_NBYTES)),
         )
         if unused := sorted(name for name in self._unclaimed if not re.search(arch.ignored, name)):
             raise ModelError(
@@ -162,20 +161,13 @@ class Assembly:
             activation=arch.activation,
         )
 
-    def _head(self, embedding: TensorInfo, block_nbytes: int) -> tuple[HeadBlock, ...]:
-        """Blocks no larger than a layer, so that the head never decides the size of a buffer."""
-        name = self._arch.names["head"] + ".weight"
-        tied = self._arch.tied_head and name not in self._tensors
-        head = embedding if tied else self._claim(name, *embedding.shape)
-        num_rows = head.shape[0]
-        most = max(block_nbytes // head.row_nbytes // 32 * 32, 32)
-        step = round_up(ceil_div(num_rows, ceil_div(num_rows, most)), 32)
-        return tuple(
-            HeadBlock(
-                f"head block {first // step}", Linear(head.rows(first, min(first + step, num_rows))), first
-            )
-            for first in range(0, num_rows, step)
-        )
+    def _tables(self) -> tuple[TensorInfo, TensorInfo]:
+        """The embedding and the head. Of a tied pair, either may be the one that is stored."""
+        names = [self._name("token_embedding"), self._arch.names["head"] + ".weight"]
+        if self._arch.tied_head:
+            names = [name for name in names if name in self._tensors] or names
+        tables = [self._claim(name, self._arch.vocab_size, self._arch.embedding_size) for name in names]
+        return tables[0], tables[-1]
 
     def _position_embedding(self) -> TensorInfo | None:
         arch = self._arch
@@ -224,3 +216,14 @@ class Assembly:
             )
         self._unclaimed.discard(name)
         return tensor
+
+
+def _head_blocks(head: TensorInfo, block_nbytes: int) -> tuple[HeadBlock, ...]:
+    """Blocks no larger than a layer, so that the head never decides the size of a buffer."""
+    num_rows = head.shape[0]
+    most = max(block_nbytes // head.row_nbytes // 32 * 32, 32)
+    step = round_up(ceil_div(num_rows, ceil_div(num_rows, most)), 32)
+    return tuple(
+        HeadBlock(f"head block {first // step}", Linear(head.rows(first, min(first + step, num_rows))), first)
+        for first in range(0, num_rows, step)
+    )

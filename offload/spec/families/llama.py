@@ -35,6 +35,7 @@ def llama(config: Config) -> Architecture:
     head_dim = head_dim_from_config(config, hidden_size, num_heads)
     num_layers = config.integer("num_hidden_layers", most=MAX_LAYERS)
     max_context = config.integer("max_position_embeddings", 2048)
+    rope = rope_from_config(config, head_dim, max_context)
     biased: frozenset[str] = frozenset()
     if config.flag("attention_bias", False):
         biased |= _QKV | {"attention_output"}
@@ -47,7 +48,7 @@ def llama(config: Config) -> Architecture:
         prefix="model.",
         ignored=r"\.rotary_emb\.inv_freq$",
         vocab_size=config.integer("vocab_size"),
-        max_context=max_context,
+        max_context=max(max_context, rope.context),
         hidden_size=hidden_size,
         embedding_size=hidden_size,
         ffn_size=config.integer("intermediate_size"),
@@ -59,7 +60,7 @@ def llama(config: Config) -> Architecture:
         activation=activation_from_config(config, "hidden_act", "silu"),
         norm_eps=config.number("rms_norm_eps", 1e-6),
         tied_head=config.flag("tie_word_embeddings", False),
-        rope=rope_from_config(config, head_dim, max_context),
+        rope=rope,
     )
 
 
