@@ -41,6 +41,7 @@ class Row(NamedTuple):
 
 class Outcome(NamedTuple):
     reply: dict[str, Any]
+    notices: str
     seconds: float
     peak_nbytes: int
 
@@ -108,7 +109,7 @@ class Bench:
         ]
         command += ["--threads", self.peer.num_threads, *(["--ram", f"{ram_gib}G"] if ram_gib else [])]
         done = run(command, cap_nbytes=ram_gib and ram_gib << 30, cold=model if cold else None, env=env)
-        return Outcome(json.loads(done.stdout), done.seconds, done.peak_nbytes)
+        return Outcome(json.loads(done.stdout), done.stderr, done.seconds, done.peak_nbytes)
 
 
 def _made(path: Path, make: Callable[[Path], object]) -> Path:

@@ -1,5 +1,6 @@
 """The cases. Each runs offload and its peer in turn, on the same file."""
 
+import re
 import statistics
 import sys
 import tempfile
@@ -8,7 +9,7 @@ from collections.abc import Iterator
 from benchmarks.bench import MEDIUM, QUESTION, SMALL, Bench, Outcome, Row
 from benchmarks.measure import disk_bytes_per_s, run
 from offload.checkpoint import open_checkpoint
-from offload.sizes import GIB, MIB
+from offload.sizes import GIB, MIB, parse_size
 
 _CONTEXT = "--context", 1024
 _AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi2"}
@@ -28,7 +29,8 @@ def streamed(bench: Bench) -> Iterator[Row]:
     capped = "--repack", 0, "-fa", 1, "-r", 1
     peer = bench.peer.bench(model, *capped, "-p", 0, "-n", 3, cap_nbytes=8 * GIB)
     yield Row("32B, 8 GiB cap, decode", "tok/s", ours.decode_rate, "llama.cpp", peer["decode"], (3, None))
-    sweep_nbytes = ours.reply["stats"]["disk_bytes"] / (ours.reply["stats"]["decode_sweeps"] + 1)
+    # What the plan says that it streams, so that a wasted read counts against us.
+    sweep_nbytes = parse_size(re.findall(r"; (.*) stream from disk", ours.notices)[0])
     floor_s = max(sweep_nbytes / disk_rate, compute_s)
     floor = (
         f"floor ({sweep_nbytes / 1e9:.1f} GB at {disk_rate / 1e9:.1f} GB/s, or {compute_s:.2f} s of compute)"
@@ -46,6 +48,7 @@ def streamed(bench: Bench) -> Iterator[Row]:
         peer["prefill"],
         (2, None),
     )
+    yield Row("The same, with loading", "s", prefill.seconds, "llama.cpp", peer["seconds"])
     yield _peak("32B, 8 GiB cap, 512-token prompt", prefill, 8)
 
     tight = bench.generate(model, QUESTION, *flags, ram_gib=2)
@@ -76,9 +79,7 @@ def _resident(
         ours.append(
             {"prefill": prefill, "decode": bench.generate(model, "The", *flags, 65, env=env).decode_rate}
         )
-        peer.append(
-            bench.peer.bench(model, "-fa", "0,1", "-r", 1, "--no-warmup", "-p", 512, "-n", 64, env=peer_env)
-        )
+        peer.append(bench.peer.bench(model, "-fa", "0,1", "-r", 1, "-p", 512, "-n", 64, env=peer_env))
     for phase, least in (("decode", 0.85), ("prefill", 2)):
         mine, theirs = (statistics.median(rates[phase] for rates in side) for side in (ours, peer))
         yield Row(f"{name}, {phase}", "tok/s", mine, "llama.cpp", theirs, (least if targets else None, None))
@@ -88,7 +89,7 @@ def deep(bench: Bench) -> Iterator[Row]:
     """The 1.7B decoding after 4,000 tokens."""
     model = bench.gguf(MEDIUM)
     ours = bench.generate(model, bench.prompt(4000), "--raw", "--context", 4096, "--max-tokens", 65)
-    peer = bench.peer.bench(model, "-fa", 1, "-r", 1, "-d", 4000, "-p", 0, "-n", 64)
+    peer = bench.peer.bench(model, "-fa", "0,1", "-r", 1, "-d", 4000, "-p", 0, "-n", 64)
     yield Row(
         "1.7B in memory, decode after 4,000 tokens",
         "tok/s",

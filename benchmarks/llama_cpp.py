@@ -55,10 +55,14 @@ class LlamaCpp:
         cap_nbytes: int | None = None,
         env: dict[str, str] | None = None,
     ) -> dict[str, float]:
-        """Tokens a second for "prefill" and "decode", each at the best of the settings in `arguments`."""
+        """Tokens a second for "prefill" and "decode", each at the best of the settings in `arguments`.
+
+        "seconds" is how long the whole command took.
+        """
         command = [self.tool("llama-bench"), "-m", model, "-t", self.num_threads, "-o", "json", *arguments]
-        rates: dict[str, float] = {}
-        for result in json.loads(run(command, cap_nbytes=cap_nbytes, cold=model, env=env).stdout):
+        done = run(command, cap_nbytes=cap_nbytes, cold=model, env=env)
+        rates = {"seconds": done.seconds}
+        for result in json.loads(done.stdout):
             phase = "prefill" if result["n_prompt"] else "decode"
             rates[phase] = max(rates.get(phase, 0), result["avg_ts"])
         return rates

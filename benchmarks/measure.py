@@ -17,6 +17,7 @@ _READ_NBYTES = 8 << 20
 @dataclass(frozen=True)
 class Run:
     stdout: str
+    stderr: str
     seconds: float
     peak_nbytes: int  # resident, as the kernel reports it to the parent
 
@@ -54,10 +55,10 @@ def run(
         seconds, process.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
         stdout.seek(0)
         stderr.seek(0)
+        said = stderr.read().decode(errors="replace")
         if process.returncode:
-            said = stderr.read()[-2000:].decode(errors="replace")
-            raise RuntimeError(f"{command[0]} ended with status {process.returncode}:\n{said}")
-        return Run(stdout.read().decode(), seconds, usage.ru_maxrss * 1024)
+            raise RuntimeError(f"{command[0]} ended with status {process.returncode}:\n{said[-2000:]}")
+        return Run(stdout.read().decode(), said, seconds, usage.ru_maxrss * 1024)
 
 
 def evict(path: Path) -> None:
