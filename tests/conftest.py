@@ -1,10 +1,15 @@
 import os
 from pathlib import Path
 
+import hypothesis
 import pytest
 
 # Compiled kernels are kept between runs, but out of the developer's own cache.
 os.environ.setdefault("OFFLOAD_CACHE", str(Path(__file__).parents[1] / ".pytest_cache" / "offload"))
+
+# The same examples on every run; `--hypothesis-profile default` tries new ones.
+hypothesis.settings.register_profile("repeatable", derandomize=True)
+hypothesis.settings.load_profile("repeatable")
 
 
 @pytest.fixture(scope="session")

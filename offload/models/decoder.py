@@ -6,8 +6,9 @@ import numpy as np
 
 from offload.device import Array, Device
 from offload.kernels.interface import AttentionWeights, Kernels, Lease, Matrix, NormWeights, PagedBatch
+from offload.sizes import ceil_div
 from offload.spec.batch import Batch
-from offload.spec.model import Attention, FeedForward, HeadBlock, ModelSpec, Norm, Projection, Residual
+from offload.spec.model import Attention, FeedForward, HeadBlock, ModelSpec, Norm, Residual
 from offload.spec.tensors import TensorInfo
 
 FetchRows = Callable[[TensorInfo, Sequence[int], Array], None]
@@ -48,23 +49,24 @@ class Decoder:
         """Logits, as [outputs of the batch, vocabulary], valid until the next sweep."""
         spec, batch = self._spec, paged.batch
         hidden, embedded = self._embed(batch)
+        last = spec.layers[-1][1]
         logits = self._buffer("logits", len(batch.outputs), spec.vocab_size)
-        features = None
         for unit, matrices in leases:
+            if unit is last:  # from here on, only the tokens whose logits are wanted matter
+                hidden = self._gather(hidden, batch)
             if isinstance(unit, Residual):
                 for first, x in self._micro_batches(hidden):
                     self._residual(unit, matrices, x, paged, first)
+                if unit is last and self._final_norm:
+                    self._kernels.normalize(hidden, self._final_norm, hidden)
+            elif isinstance(unit, HeadBlock):
+                self._project(hidden, matrices, logits, column=unit.first_token_id)
             elif unit is spec.project_in:
                 self._project(embedded, matrices, hidden, accumulate=True)
-            elif len(logits):
-                features = self._gather(hidden, batch) if features is None else features
-                if isinstance(unit, HeadBlock):
-                    self._project(features, matrices, logits, column=unit.first_token_id)
-                else:
-                    assert isinstance(unit, Projection)
-                    projected = self._buffer("projected", len(features), unit.linear.num_outputs)
-                    self._project(features, matrices, projected)
-                    features = projected
+            else:
+                projected = self._buffer("projected", len(hidden), embedded.shape[1])
+                self._project(hidden, matrices, projected)
+                hidden = projected
         self._device.wait(self._device.record())
         return logits  # type: ignore[no-any-return]
 
@@ -106,12 +108,9 @@ class Decoder:
             kernels.normalize(x, self._norms[unit], x)
 
     def _gather(self, hidden: Array, batch: Batch) -> Array:
-        """The normalized hidden states of the tokens whose logits are wanted."""
         final = self._buffer("final", len(batch.outputs), self._spec.hidden_size)
         for row, token in enumerate(batch.outputs.tolist()):
             self._device.copy(final[row], hidden[token])
-        if self._final_norm:
-            self._kernels.normalize(final, self._final_norm, final)
         return final
 
     def _project(
@@ -124,7 +123,7 @@ class Decoder:
 
     def _micro_batches(self, x: Array) -> Iterator[tuple[int, Array]]:
         """Of even sizes: a remainder of a few tokens would cost a whole pass over the unit."""
-        count = -(-len(x) // self._micro_batch_tokens)
+        count = ceil_div(len(x), self._micro_batch_tokens)
         for index in range(count):
             first = len(x) * index // count
             yield first, x[first : len(x) * (index + 1) // count]

@@ -31,7 +31,9 @@ class Config:
 
     def number(self, key: str, default: float | None = None) -> float:
         return float(
-            self._get(key, default, "a positive number", lambda v: type(v) in (int, float) and 0 < v < 1e30)
+            self._get(
+                key, default, "from 1e-15 to 1e15", lambda v: type(v) in (int, float) and 1e-15 < v < 1e15
+            )
         )
 
     def flag(self, key: str, default: bool) -> bool:

@@ -18,7 +18,7 @@ from offload.spec.tensors import TensorInfo
 from offload.trace import Trace
 
 # Enough in flight that the drive's queue stays full while every core computes.
-_NUM_THREADS, _READ_NBYTES = 4, 32 * MIB
+_NUM_THREADS, _READ_NBYTES = 8, 32 * MIB
 _ASSUMED_BYTES_PER_S = 1e9  # until a read has been timed
 
 

@@ -1,7 +1,7 @@
 """Prompts to token ids."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tokenizers
@@ -33,11 +33,11 @@ class Tokenizer:
             raise TypeError("the chat template is not text")
         added = backend.get_added_tokens_decoder()
         self._control_ids: dict[str, int] = {token.content: i for i, token in added.items() if token.special}
-        self._byte_level, self._prefix_space = _spelling(backend)
+        self._spell, self._prefix_space = _spelling(backend)
         self._added_bytes = {
             i: b"" if token.special else token.content.encode()
             for i, token in added.items()
-            if token.special or self._byte_level  # whose added tokens are plain text
+            if token.special or self._spell is bpe.byte_level_bytes  # whose added tokens are plain text
         }
         _match_controls_before_breaks_vanish(backend)
         self._backend = backend
@@ -98,20 +98,22 @@ class Tokenizer:
         if token_id in self._added_bytes:
             return self._added_bytes[token_id]
         token = self._backend.id_to_token(token_id) if 0 <= token_id < self.vocab_size else None
-        return (bpe.byte_level_bytes if self._byte_level else bpe.sentencepiece_bytes)(token or "")
+        return self._spell(token) if token else b""
 
 
-def _spelling(backend: tokenizers.Tokenizer) -> tuple[bool, bool]:
-    """Whether tokens are byte-level, and whether the text's first space is the tokenizer's own."""
+def _spelling(backend: tokenizers.Tokenizer) -> tuple[Callable[[str], bytes], bool]:
+    """How to get a token's bytes, and whether the text's first space is the tokenizer's own."""
     component = backend.decoder or backend.pre_tokenizer
     root: dict[str, Any] = json.loads(component.__getstate__()) if component else {"type": "None"}
     steps = {step["type"]: step for step in root.get("decoders") or root.get("pretokenizers") or [root]}
     if "ByteLevel" in steps:
-        return True, False
+        return bpe.byte_level_bytes, False
     if "Metaspace" in steps:
-        return False, steps["Metaspace"]["prepend_scheme"] != "never"
+        return bpe.sentencepiece_bytes, steps["Metaspace"]["prepend_scheme"] != "never"
     if "ByteFallback" in steps or "Replace" in steps:
-        return False, "Strip" in steps
+        return bpe.sentencepiece_bytes, "Strip" in steps
+    if backend.decoder is None:  # the library then joins tokens with spaces
+        return lambda token: f" {token}".encode(), True
     raise ModelError(
         f"The tokenizer's decoder ({', '.join(steps)}) is not supported. "
         "Use a model with byte-level BPE or SentencePiece."

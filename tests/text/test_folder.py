@@ -158,6 +158,17 @@ def test_truncated_sentencepiece_model(mistral_folder, tmp_path):
         load_tokenizer(tmp_path, None)
 
 
+def test_words_with_no_decoder_are_joined_as_the_library_does(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"red": 0, "green": 1, "?": 2}, "?"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    backend.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = load_tokenizer(tmp_path, None)
+    token_ids = tokenizer.encode("green red blue", max_tokens=9)
+    assert (
+        "".join(map(tokenizer.detokenizer([]).push, token_ids)) == backend.decode(token_ids) == "green red ?"
+    )
+
+
 def test_unsupported_decoder_is_named(tiny_backend, tmp_path):
     tiny_backend.decoder = tokenizers.decoders.WordPiece()
     tiny_backend.save(str(tmp_path / "tokenizer.json"))

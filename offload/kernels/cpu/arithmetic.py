@@ -14,10 +14,12 @@ from typing import Any
 from llvmlite import ir
 
 from offload.kernels.blocks import LAYOUTS
+from offload.kernels.cpu.memory import LINE_NBYTES
 from offload.kernels.cpu.spans import QUANTIZED_SPAN, QuantizedSpan, span_floats, span_size
 from offload.kernels.cpu.target import target
 from offload.kernels.cpu.vectors import F32, I8, I32, ROUNDER, Emitter, Value, Variable, join
-from offload.spec.tensors import BF16, Q8_0, Format
+from offload.sizes import round_up
+from offload.spec.tensors import BF16, Format
 
 Cell = tuple[int, int]  # a token, and a vector of the band
 WordAt = Callable[[Value | int, int], Value]  # a tile's word, for a vector of the band
@@ -33,11 +35,6 @@ class Arithmetic(ABC):
     @property
     def span_size(self) -> int:
         return span_size(self.format)
-
-    @property
-    def packing(self) -> "Arithmetic":
-        """The one that stands for all that pack activations alike, so that they share the work."""
-        return type(self)(Q8_0 if self.format in LAYOUTS else BF16)
 
     @property
     def tile_shape(self) -> tuple[int, int]:
@@ -141,35 +138,37 @@ _BFLOAT_VECTOR: Any = ir.VectorType(_BFloat(), 32)
 class Int8(Arithmetic):
     """Quantized weights times activations rounded to int8, with a scale for every 32."""
 
-    # A packed span is 256 values, then for each 32 the scale, then the negated scale times the sum (which a
-    # minimum multiplies), then the negated integer sums of each 32 and each 16 (which a zero multiplies).
-    _SCALES, _OFFSETS, _SUMS = 256, 288, {32: 320, 16: 352}
+    # A packed span is 256 values, their 8 scales, and an offset for each of the weights' groups, made from
+    # the group's sum: a float for a minimum to multiply, or else the integer that cancels the quants' zero.
+    _SCALES, _OFFSETS = 256, 288
 
     @property
     def tile_shape(self) -> tuple[int, int]:
-        return (4, 4) if target().num_registers == 32 else (4, 2)
+        # Without VNNI the products need registers too, and a larger shape spills.
+        return {"avx512-vnni": (4, 4), "avx2-vnni": (4, 2)}.get(target().name, (2, 2))
 
     @property
     def packed_nbytes(self) -> int:
-        return 448
+        return round_up(self._OFFSETS + 4 * QUANTIZED_SPAN // LAYOUTS[self.format].group_size, LINE_NBYTES)
 
     @property
     def num_words(self) -> int:
         return QUANTIZED_SPAN // 4 + 16  # the quants, then 16 scales, or 8 scales and 8 minimums
 
     def pack(self, e: Emitter, floats: Value, packed: Value) -> None:
+        layout = LAYOUTS[self.format]
         with e.loop(QUANTIZED_SPAN // 32) as group:
             x = (floats + group * 128).load(F32, 32)
             # Compared as integers a NaN is the largest, so it reaches the scale and then the logits.
             largest = (x.view(I32) & 0x7FFFFFFF).reduce(Value.at_least).view(F32).at_least(1e-30)
             scale, rounder = largest * (1 / 127), x.like(ROUNDER)
             quants = x.fma((scale.like(1.0) / scale).splat(32), rounder).view(I32) - rounder.view(I32)
-            halves = [half.reduce() * -1 for half in quants.split(16)]
             (packed + group * 32).store(quants.to(I8))
             (packed + group * 4 + self._SCALES).store(scale)
-            (packed + group * 4 + self._OFFSETS).store((halves[0] + halves[1]).to(F32) * scale)
-            (packed + group * 4 + self._SUMS[32]).store(halves[0] + halves[1])
-            (packed + group * 8 + self._SUMS[16]).store(join([half.splat(1) for half in halves]))
+            parts = quants.split(layout.group_size)
+            for index, total in enumerate(part.reduce() for part in parts):
+                offset = (total * -1).to(F32) * scale if layout.minimum else total * -layout.zero
+                (packed + (group * len(parts) + index) * 4 + self._OFFSETS).store(offset)
 
     def words(self, span: Value) -> list[Value]:
         decoded = QuantizedSpan(span, self.format)
@@ -185,9 +184,7 @@ class Int8(Arithmetic):
         else:
             own = (first // 32 for first in range(0, QUANTIZED_SPAN, layout.group_size))
             scales = decoded.coefficients() * (packed + self._SCALES).load(F32, 8).pick(own)
-            offsets = scales * (
-                (packed + self._SUMS[layout.group_size]).load(I32, len(scales)) * layout.zero
-            ).to(F32)
+            offsets = scales * (packed + self._OFFSETS).load(I32, len(scales)).to(F32)
         for index, (quants, total) in enumerate(zip(decoded.quants(), itertools.cycle(sums))):
             dot = target().dot(e.zeros(I32, lanes), layout.quant_width)
             dot.add(quants, (packed + 4 * lanes * index).load(I32, lanes))
@@ -205,8 +202,13 @@ class Int8(Arithmetic):
             return (packed + offset + token * self.packed_nbytes).load(I32).splat(lanes)
 
         with e.loop(QUANTIZED_SPAN // layout.group_size) as group:
-            starts = {token: splat(token, group * 4 + self._SUMS[layout.group_size]) for token, _ in sums}
-            dots = {cell: target().dot(starts[cell[0]] * layout.zero, layout.quant_width) for cell in sums}
+            offsets = {token: splat(token, group * 4 + self._OFFSETS) for token, _ in sums}
+            dots = {
+                cell: target().dot(
+                    e.zeros(I32, lanes) if layout.minimum else offsets[cell[0]], layout.quant_width
+                )
+                for cell in sums
+            }
             for word in (group * steps + step for step in range(steps)):
                 for (token, vector), dot in dots.items():
                     dot.add(word_at(word, vector), splat(token, word * 4))

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import types
 
 from offload.device import Array
 from offload.kernels.cpu.jit import native
@@ -20,7 +19,7 @@ from offload.spec.tensors import Format
 TILE_QUERIES = 48  # queries that share one pass over a KV head
 
 _BLOCK_PAGES = 8  # pages between two steps of the running softmax
-_BLOCK_TOKENS = _BLOCK_PAGES * PAGE_TOKENS
+_BLOCK_NBYTES = 4 * _BLOCK_PAGES * PAGE_TOKENS  # of a query's scores
 _NO_SCORE = -1e30  # finite, so that a block that is wholly hidden gives zeros, not NaN
 
 
@@ -79,7 +78,7 @@ def store_tokens(format: Format) -> Body:
 def attend(format: Format) -> Body:
     """A task is `TILE_QUERIES` queries of one KV head, counted token by token over the heads it serves."""
     row_nbytes = format.nbytes(PAGE_TOKENS)
-    score, mix = _panel_product(format, accumulate=False), _panel_product(format, accumulate=True)
+    score, mix = _panel_product(format, mixing=False), _panel_product(format, mixing=True)
 
     def body(
         start: int, stop: int, workspace: int, qkv: Array, head_dim: int, scale: float, window: int,
@@ -89,75 +88,68 @@ def attend(format: Format) -> Body:
         group = out.shape[1] // (head_dim * pages.shape[2])
         num_queries, width = len(qkv) * group, pages.shape[3] - head_dim
         num_tiles = (num_queries + TILE_QUERIES - 1) // TILE_QUERIES
-        scores = workspace
-        queries = scores + 4 * TILE_QUERIES * _BLOCK_TOKENS
-        sums = queries + 4 * TILE_QUERIES * width
-        peaks = float_pointer(sums + 4 * TILE_QUERIES * width)
-        weights = float_pointer(sums + 4 * TILE_QUERIES * (width + 1))
+        # For each query: a block of scores, the query, its sum of values, and its softmax's running state.
+        scores, stride = workspace, 4 * width
+        queries = scores + TILE_QUERIES * _BLOCK_NBYTES
+        sums = queries + TILE_QUERIES * stride
+        states = sums + TILE_QUERIES * stride
         for task in range(start, stop):
             head, begin = task // num_tiles, task % num_tiles * TILE_QUERIES
-            tile_end = min(begin + TILE_QUERIES, num_queries)
-            while begin < tile_end:
+            end = min(begin + TILE_QUERIES, num_queries)
+            while begin < end:
                 # The tile's next queries that belong to one sequence, and the slots that any of them sees.
                 owner, count = owners[first + begin // group], 0
                 low_slot, stop_slot = 1 << 31, 0
-                while begin + count < tile_end and owners[first + (begin + count) // group] == owner:
-                    token, member = divmod(begin + count, group)
-                    query = address_of(qkv) + token * qkv.strides[0] + 4 * head_dim * (head * group + member)
-                    copy(queries + 4 * width * count, query, 4 * head_dim)
-                    peaks[count], weights[count] = _NO_SCORE, 0
-                    low_slot = min(low_slot, max(positions[first + token] - window + 1, 0))
-                    stop_slot = slots[first + token] + 1
-                    count += 1
-                clear(sums, 4 * width * count)
-                low, stop_page = low_slot // PAGE_TOKENS, (stop_slot + PAGE_TOKENS - 1) // PAGE_TOKENS
-                while low < stop_page:
-                    high = min((low // _BLOCK_PAGES + 1) * _BLOCK_PAGES, stop_page)
+                for index in range(begin, end):
+                    token = first + index // group
+                    if owners[token] != owner:
+                        break
+                    copy(queries + count * stride, _query(qkv, head, group, index, head_dim), 4 * head_dim)
+                    float_pointer(states)[2 * count] = _NO_SCORE
+                    float_pointer(states)[2 * count + 1] = 0
+                    low_slot = min(low_slot, max(positions[token] - window + 1, 0))
+                    stop_slot, count = slots[token] + 1, count + 1
+                clear(sums, count * stride)
+
+                low, last = low_slot // PAGE_TOKENS, (stop_slot - 1) // PAGE_TOKENS
+                while low <= last:
+                    high = min((low // _BLOCK_PAGES + 1) * _BLOCK_PAGES, last + 1)
                     for page in range(low, high):
                         keys = _home(pages, tables[owner, page], layer, head)
                         block = scores + 4 * PAGE_TOKENS * (page - low)
-                        values = keys + head_dim * row_nbytes
-                        score(block, 4 * _BLOCK_TOKENS, queries, 4 * width, count, keys, head_dim, values)
+                        score(queries, stride, block, count, keys, head_dim, keys + head_dim * row_nbytes)
                     for n in range(count):
-                        row, size = scores + 4 * _BLOCK_TOKENS * n, (high - low) * PAGE_TOKENS
+                        row, size = scores + n * _BLOCK_NBYTES, (high - low) * PAGE_TOKENS
                         token = first + (begin + n) // group
                         _mask(row, low * PAGE_TOKENS, size, token, window, parents, positions, slots)
-                        peaks[n], weights[n] = _softmax_step(
-                            row, size, scale, peaks[n], weights[n], sums + 4 * width * n, width
-                        )
+                        _softmax_step(row, size, scale, states + 8 * n, sums + n * stride, width)
                     for page in range(low, high):
                         values = _home(pages, tables[owner, page], layer, head) + head_dim * row_nbytes
-                        ahead = _home(
-                            pages, tables[owner, min(page + _BLOCK_PAGES, stop_page - 1)], layer, head
-                        )
+                        ahead = _home(pages, tables[owner, min(page + _BLOCK_PAGES, last)], layer, head)
                         block = scores + 4 * PAGE_TOKENS * (page - low)
                         # Only written slots: even a zero weight would not cancel a stale NaN.
                         depth = min(PAGE_TOKENS, stop_slot - page * PAGE_TOKENS)
-                        for panel in range(0, width, PAGE_TOKENS):
-                            offset = panel * row_nbytes
-                            mix(
-                                sums + 4 * panel,
-                                4 * width,
-                                block,
-                                4 * _BLOCK_TOKENS,
-                                count,
-                                values + offset,
-                                depth,
-                                ahead + offset,
-                            )
+                        for channel in range(0, width, PAGE_TOKENS):
+                            at = channel * row_nbytes
+                            mix(sums + 4 * channel, stride, block, count, values + at, depth, ahead + at)
                     low = high
+
                 for n in range(count):
-                    token, member = divmod(begin + n, group)
-                    total = float_pointer(sums + 4 * width * n)
-                    result = float_pointer(
-                        address_of(out) + token * out.strides[0] + 4 * head_dim * (head * group + member)
-                    )
-                    share = np.float32(1) / weights[n]
+                    total = float_pointer(sums + n * stride)
+                    result = float_pointer(_query(out, head, group, begin + n, head_dim))
+                    share = np.float32(1) / float_pointer(states)[2 * n + 1]
                     for channel in range(head_dim):
                         result[channel] = total[channel] * share
                 begin += count
 
     return body
+
+
+@native
+def _query(rows: Array, kv_head: int, group: int, index: int, head_dim: int) -> int:
+    """The address of a KV head's query with that index, or of its result."""
+    token, member = divmod(index, group)
+    return address_of(rows) + token * rows.strides[0] + 4 * head_dim * (kv_head * group + member)  # type: ignore[no-any-return]
 
 
 @native
@@ -195,11 +187,12 @@ def _hide(e: Emitter, row: Value, size: Value, start: Value, stop: Value) -> Non
         (row + (start + index) * 4).store(e.zeros(F32).like(-math.inf))
 
 
-@emitted(types.UniTuple(types.float32, 2))
+@emitted()
 def _softmax_step(
-    e: Emitter, row: Value, size: Value, scale: Value, peak: Value, weight: Value, sums: Value, width: Value
-) -> Value:
-    """Turn scores into weights, and rescale what came before. Returns the new peak and total weight."""
+    e: Emitter, row: Value, size: Value, scale: Value, state: Value, sums: Value, width: Value
+) -> None:
+    """Turn scores into weights, and rescale what came before. `state` is the peak and the total weight."""
+    peak, weight = state.load(F32), (state + 4).load(F32)
     lanes = target().lanes
     peaks, total = Variable(peak.splat(lanes)), Variable(e.zeros(F32, lanes))
     with e.loop(size // lanes) as index:
@@ -214,11 +207,15 @@ def _softmax_step(
     with e.loop(width // lanes) as index:
         address = sums + index * (4 * lanes)
         address.store(address.load(F32, lanes) * decay.splat(lanes))
-    return e.pair(new_peak, weight.fma(decay, total.value.reduce()))
+    state.store(new_peak)
+    (state + 4).store(weight.fma(decay, total.value.reduce()))
 
 
-def _panel_product(format: Format, *, accumulate: bool) -> Any:
-    """out[rows, PAGE_TOKENS] = left[rows, depth] @ panel[depth, PAGE_TOKENS], while fetching `ahead`."""
+def _panel_product(format: Format, *, mixing: bool) -> Any:
+    """scores = vectors @ panel or, if mixing, vectors += scores @ panel, while fetching `ahead`.
+
+    A panel is `depth` rows of a page: its keys, or some channels of its values.
+    """
     lanes, row_nbytes = target().lanes, format.nbytes(PAGE_TOKENS)
     num_sums = 16 if target().num_registers == 32 else 12
 
@@ -230,7 +227,7 @@ def _panel_product(format: Format, *, accumulate: bool) -> Any:
             columns = [(strip * num_vectors + vector) * lanes for vector in range(num_vectors)]
             homes = [[out + column * 4 for column in columns] for out in outs]
             sums = [
-                [Variable(h.load(F32, lanes) if accumulate else e.zeros(F32, lanes)) for h in row]
+                [Variable(h.load(F32, lanes) if mixing else e.zeros(F32, lanes)) for h in row]
                 for row in homes
             ]
             with e.loop(depth) as k:
@@ -250,22 +247,14 @@ def _panel_product(format: Format, *, accumulate: bool) -> Any:
                     home.store(total.value)
 
     @emitted()
-    def product(
-        e: Emitter,
-        out: Value,
-        out_stride: Value,
-        left: Value,
-        left_stride: Value,
-        num_rows: Value,
-        *rest: Value,
-    ) -> None:
-        done = Variable(num_rows.like(0))
+    def product(e: Emitter, vectors: Value, stride: Value, scores: Value, count: Value, *rest: Value) -> None:
+        done = Variable(count.like(0))
         for height in (num_sums // 2, 4, 2, 1):
-            with e.loop((num_rows - done.value) // height):
+            with e.loop((count - done.value) // height):
                 rows = [done.value + n for n in range(height)]
-                emit_rows(
-                    e, [out + r * out_stride for r in rows], [left + r * left_stride for r in rows], *rest
-                )
+                sides = [scores + r * _BLOCK_NBYTES for r in rows], [vectors + r * stride for r in rows]
+                outs, lefts = reversed(sides) if mixing else sides
+                emit_rows(e, outs, lefts, *rest)
                 done.value += height
 
     return product

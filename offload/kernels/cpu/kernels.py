@@ -85,18 +85,8 @@ class CpuKernels:
             if product.pack is not packed_by:
                 packed, packed_by = np.ndarray(product.packed_shape, np.uint8, self._scratch), product.pack
                 run(product.pack, len(packed), len(packed) * _GRAIN_NBYTES // x.nbytes + 1, x, packed)
-            bias = _or_absent(matrix.bias)
-            run(
-                product.multiply,
-                product.num_tasks,
-                product.grain,
-                matrix.data,
-                packed,
-                bias,
-                out,
-                column,
-                accumulate,
-            )
+            operands = matrix.data, packed, _or_absent(matrix.bias), out, column, accumulate
+            run(product.multiply, product.num_tasks, product.grain, *operands)
             column += product.num_outputs
 
     def activate(self, x: Array, activation: Activation, out: Array) -> None:
@@ -144,12 +134,12 @@ class CpuKernels:
         arithmetic, weight = self._arithmetic(linear, num_tokens), linear.weight
         if _uses_tiles(linear, num_tokens):
             multiply = tiles.multiply_tiles(arithmetic, linear.transposed)
-            num_tasks, grain = ceil_div(linear.num_outputs, tiles.PANEL_OUTPUTS), 1
+            num_tasks, grain = ceil_div(linear.num_outputs, tiles.band_size(arithmetic)), 1
         else:
             multiply = rows.multiply_rows(arithmetic)
             num_tasks, grain = linear.num_outputs, ceil_div(_GRAIN_NBYTES, weight.row_nbytes)
         return _Product(
-            rows.pack_activations(arithmetic.packing),
+            rows.pack_activations(arithmetic),
             self._packed_shape(linear, num_tokens),
             multiply,
             num_tasks,

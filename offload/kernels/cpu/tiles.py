@@ -2,7 +2,7 @@
 
 A band is the outputs whose sums fill the registers. A patch is the stored weights of one band by one span,
 and becomes a tile in L1. A strip is a band's patches for a run of spans whose activations fit in L2.
-A task is a panel of bands, which take each run of spans in turn.
+A panel is the bands that take each run of spans in turn, and so share the fetching of its activations.
 """
 
 from typing import Any
@@ -16,84 +16,85 @@ from offload.kernels.cpu.target import target
 from offload.kernels.cpu.vectors import F32, I32, Emitter, Value, Variable, emitted, transpose
 from offload.sizes import KIB
 
-PANEL_OUTPUTS = 128
-MAX_TOKENS = 256
+MAX_TOKENS = 128
 
-_STRIP_NBYTES = 2048  # of one token's packed activations
+_PANEL_OUTPUTS = 512
+_STRIP_NBYTES = 1600  # of one token's packed activations
 _SPARE, _STAGING, _TILE, _SUMS = 0, 32 * KIB, 48 * KIB, 112 * KIB  # offsets in a thread's workspace
+
+
+def band_size(arithmetic: Arithmetic) -> int:
+    return arithmetic.tile_shape[1] * target().lanes
 
 
 @kernel
 def multiply_tiles(arithmetic: Arithmetic, transposed: bool) -> Body:
-    size, (step, num_vectors) = arithmetic.span_size, arithmetic.tile_shape
-    band, format = num_vectors * target().lanes, arithmetic.format
-    patch_rows, patch_nbytes = (size, format.nbytes(band)) if transposed else (band, format.nbytes(size))
+    """A task is a band."""
+    size, band, (step, num_vectors) = arithmetic.span_size, band_size(arithmetic), arithmetic.tile_shape
+    patch_rows, patch_width = (size, band) if transposed else (band, size)
+    patch_nbytes, panel_bands = arithmetic.format.nbytes(patch_width), _PANEL_OUTPUTS // band
     strip_spans = 1 if transposed else _STRIP_NBYTES // arithmetic.packed_nbytes
     unpack = (_column_unpacker if transposed else _row_unpacker)(arithmetic)
-    multiply, fetch = _multiplier(arithmetic), _fetcher(patch_nbytes)
+    multiply, fetch_weights = _multiplier(arithmetic), _fetcher(patch_nbytes)
 
     def body(
         start: int, stop: int, workspace: int,
         data: Array, packed: Array, bias: Array, out: Array, column: int, add: bool,
     ) -> None:  # fmt: skip
         (num_spans, num_slots, slot_nbytes), row_nbytes = packed.shape, data.shape[1]
-        num_outputs = row_nbytes * band // patch_nbytes if transposed else len(data)
-        strides = patch_rows * row_nbytes, patch_nbytes
-        band_stride, span_stride = (strides[1], strides[0]) if transposed else strides
+        down, across = patch_rows * row_nbytes, patch_nbytes
+        band_stride, span_stride = (across, down) if transposed else (down, across)
         num_phases, sums_nbytes = num_vectors + num_slots // step, 4 * num_slots * band
-        for panel in range(start, stop):
-            first_band = panel * (PANEL_OUTPUTS // band)
-            stop_band = min(first_band + PANEL_OUTPUTS // band, (num_outputs + band - 1) // band)
-            clear(workspace + _SUMS, (stop_band - first_band) * sums_nbytes)
+        for first_band in range(start, stop, panel_bands):
+            num_bands = min(panel_bands, stop - first_band)
+            clear(workspace + _SUMS, num_bands * sums_nbytes)
             for first_span in range(0, num_spans, strip_spans):
                 stop_span = min(first_span + strip_spans, num_spans)
-                for b in range(first_band, stop_band):
+                next_run = stop_span % num_spans
+                # What comes next is fetched a little in each phase, so that arithmetic never waits for it.
+                next_x = address_of(packed) + next_run * packed.strides[0]
+                x_lines = packed.strides[0] // (LINE_NBYTES * num_bands * num_phases) + 1
+                for b in range(first_band, first_band + num_bands):
                     next_band, next_span = b + 1, first_span
-                    if next_band == stop_band:
-                        next_band, next_span = (
-                            (first_band, stop_span) if stop_span < num_spans else (stop_band, 0)
-                        )
-                    # The next strip is fetched a little in each phase of this one, so that neither waits.
-                    upcoming = address_of(data) + next_band * band_stride + next_span * span_stride
-                    width, fetched = min(strip_spans, num_spans - next_span), 0
-                    quota = patch_rows * width // ((stop_span - first_span) * num_phases) + 1
+                    if next_band == first_band + num_bands:
+                        next_band, next_span = first_band if next_run else next_band, next_run
+                    strip = address_of(data) + next_band * band_stride + next_span * span_stride
+                    width = min(strip_spans, num_spans - next_span)
+                    fetched, total = 0, patch_rows * width
+                    quota = total // ((stop_span - first_span) * num_phases) + 1
                     sums = workspace + _SUMS + (b - first_band) * sums_nbytes
                     for span in range(first_span, stop_span):
-                        row, across = (span * size, b) if transposed else (b * band, span)
-                        patch, stride = _patch(
-                            data, row, across * patch_nbytes, patch_rows, patch_nbytes, workspace
-                        )
+                        corner = b * band_stride + span * span_stride
+                        patch, stride = _patch(data, corner, patch_rows, patch_nbytes, workspace + _SPARE)
                         for phase in range(num_phases):
-                            fetch(
-                                upcoming, row_nbytes, width, fetched, min(quota, patch_rows * width - fetched)
-                            )
-                            fetched += quota
+                            fetch_weights(strip, row_nbytes, width, fetched, min(quota, total - fetched))
+                            _fetch_lines(next_x, x_lines)
+                            fetched, next_x = fetched + quota, next_x + x_lines * LINE_NBYTES
                             if phase < num_vectors:
                                 unpack(patch, stride, phase, workspace + _STAGING, workspace + _TILE)
                             else:
                                 token = (phase - num_vectors) * step
                                 x = address_of(packed) + (span * num_slots + token) * slot_nbytes
                                 multiply(workspace + _TILE, x, sums + 4 * band * token)
-            for b in range(first_band, stop_band):
-                sums, count = (
-                    workspace + _SUMS + (b - first_band) * sums_nbytes,
-                    min(band, num_outputs - b * band),
-                )
-                _write(sums, band, count, bias[b * band :], out, column + b * band, add)
+            num_outputs = row_nbytes * band // patch_nbytes if transposed else len(data)
+            for b in range(first_band, first_band + num_bands):
+                sums, first = workspace + _SUMS + (b - first_band) * sums_nbytes, b * band
+                _write(sums, band, min(band, num_outputs - first), bias[first:], out, column + first, add)
 
     return body
 
 
 @native
-def _patch(data: Array, row: int, offset: int, num_rows: int, nbytes: int, workspace: int) -> tuple[int, int]:
+def _patch(data: Array, corner: int, num_rows: int, nbytes: int, spare: int) -> tuple[int, int]:
     """Its address and stride. One that overhangs the matrix is copied and padded with zeros."""
-    address, stride = address_of(data) + row * data.shape[1] + offset, data.shape[1]
+    address, stride = address_of(data) + corner, data.shape[1]
+    row, offset = divmod(corner, stride)
     if row + num_rows <= len(data) and offset + nbytes <= stride:
         return address, stride
-    clear(workspace + _SPARE, num_rows * nbytes)
+    clear(spare, num_rows * nbytes)
     for r in range(min(num_rows, len(data) - row)):
-        copy(workspace + _SPARE + r * nbytes, address + r * stride, min(nbytes, stride - offset))
-    return workspace + _SPARE, nbytes
+        copy(spare + r * nbytes, address + r * stride, min(nbytes, stride - offset))
+    return spare, nbytes
 
 
 @native
@@ -104,6 +105,12 @@ def _write(sums: int, band: int, count: int, bias: Array, out: Array, column: in
         for r in range(count):
             total = totals[r] + bias[r] if len(bias) else totals[r]
             results[r] = results[r] + total if add else total
+
+
+@emitted()
+def _fetch_lines(e: Emitter, address: Value, count: Value) -> None:
+    with e.loop(count) as line:
+        (address + line * LINE_NBYTES).prefetch(level=2)
 
 
 def _fetcher(patch_nbytes: int) -> Any:

@@ -190,10 +190,6 @@ class Emitter:
     def zeros(self, element: Element, lanes: int | None = None) -> Value:
         return Value(self.builder, ir.Constant(ir.VectorType(element, lanes) if lanes else element, None))
 
-    def pair(self, first: Value, second: Value) -> Value:
-        """Two scalars, to return as a tuple."""
-        return first.wrap(cgutils.pack_array(self.builder, [first.raw, second.raw]))
-
     @contextmanager
     def loop(self, count: Value | int) -> Iterator[Value]:
         """Never unrolled further: Python loops have already made the body as long as it should be."""
