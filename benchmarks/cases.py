@@ -14,11 +14,12 @@ from offload.sizes import GIB, MIB, parse_size
 _CONTEXT = "--context", 1024
 _AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi2"}
 _ROUNDS = 3
+_NUM_TOKENS = 13  # of each reply from the 32B
 
 
 def streamed(bench: Bench) -> Iterator[Row]:
     """The grown 32B under caps of 8 and 2 GiB."""
-    small, model, flags = bench.gguf(MEDIUM), bench.grown(), (*_CONTEXT, "--max-tokens", 9)
+    small, model, flags = bench.gguf(MEDIUM), bench.grown(), (*_CONTEXT, "--max-tokens", _NUM_TOKENS)
     in_memory = bench.generate(small, QUESTION, *_CONTEXT, "--max-tokens", 64)
     compute_s = model.stat().st_size / small.stat().st_size / in_memory.decode_rate
 
@@ -56,7 +57,7 @@ def streamed(bench: Bench) -> Iterator[Row]:
     yield _peak("32B, 2 GiB cap, decode", tight, 2)
     replies = zip(*(each.reply["token_ids"] for each in (tight, ours, in_memory)), strict=False)
     agreeing = sum(len(set(token_ids)) == 1 for token_ids in replies)
-    yield Row("32B at 2 and 8 GiB and the 1.7B agree", "tokens", agreeing, "all", 9, (1, None))
+    yield Row("32B at 2 and 8 GiB and the 1.7B agree", "tokens", agreeing, "all", _NUM_TOKENS, (1, None))
 
 
 def resident(bench: Bench) -> Iterator[Row]:

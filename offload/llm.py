@@ -193,7 +193,7 @@ def _start(
     request = Request(budget, worst_nbytes, layout, scratch_nbytes, context)
     fitting_context = make_plan(spec, request).context
     trace = resources.enter_context(contextlib.closing(Trace(trace_path)))
-    with jit.cache_errors_explained():
+    with jit.explained():
         warm_up.warm_up(kernels, spec, layout)
     process_nbytes = _process_nbytes() + kernels.workspace_nbytes
     plan = make_plan(spec, replace(request, process_nbytes=process_nbytes, context_cap=fitting_context))

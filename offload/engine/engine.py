@@ -16,7 +16,7 @@ _LOAD_REPORT_S = 0.2
 
 
 class Engine:
-    """One thread at a time calls `submit` and `step`. Any thread may `cancel`."""
+    """One thread at a time calls `step`. Any thread may `submit` and `cancel`."""
 
     def __init__(self, runner: Runner, vocab_size: int, load_s: float) -> None:
         self._runner = runner
@@ -39,7 +39,7 @@ class Engine:
     def step(self) -> None:
         """Do one sweep, or the wait before it, and leave what came of it in the sequences' outboxes."""
         self._scheduler.admit()
-        for sequence in self._scheduler.waiting:
+        for sequence in list(self._scheduler.waiting):  # a copy, as another thread may be submitting
             if not sequence.outbox:
                 sequence.outbox.append(
                     Progress("queue", 0, len(sequence.prompt_ids), "waiting for other requests")

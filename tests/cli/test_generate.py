@@ -36,7 +36,7 @@ def test_the_answer_alone_goes_to_stdout_whatever_the_locale(llama_folder):
         *arguments, LC_ALL="C", PYTHONIOENCODING="ascii", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0"
     )
     assert result.stdout.decode() == reply["text"] + "\n" and not reply["text"].isascii()
-    assert b"reply 30 tokens" in result.stderr.splitlines()[-1]
+    assert b"reply 30 tokens" in result.stderr.splitlines()[-1] and b"Compiling" not in result.stderr
     assert list(reply) == ["text", "token_ids", "finish_reason", "usage", "stats"]
     assert reply["usage"] == {"prompt_tokens": 10, "completion_tokens": 30, "cached_tokens": 0}
     assert list(reply["stats"]) == [
@@ -171,4 +171,7 @@ def test_a_budget_changes_no_token_and_lowers_the_context_aloud():
 def test_an_unwritable_cache_folder_only_costs_time(llama_folder, tmp_path):
     (tmp_path / "file").touch()
     result = generate(llama_folder, "Hi", "--max-tokens", 2, OFFLOAD_CACHE=str(tmp_path / "file"))
-    assert result.returncode == 0 and result.stderr.count(b"Set OFFLOAD_CACHE") == 1
+    assert (
+        result.returncode == 0
+        and result.stderr.count(b"Set OFFLOAD_CACHE") == result.stderr.count(b"Compiling") == 1
+    )

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core import event
 from numba.core.registry import cpu_target
 
 from offload import system
@@ -45,10 +46,24 @@ def cached(function: Callable[..., Any]) -> Any:
         numba.config.CACHE_DIR = previous
 
 
+class _Notice(event.Listener):  # type: ignore[misc]
+    given = False
+
+    def on_start(self, _: object) -> None:
+        if not self.given:
+            self.given = True
+            logger.info("Compiling kernels for this processor. Later runs reuse them.")
+
+    def on_end(self, _: object) -> None:
+        pass
+
+
 @contextlib.contextmanager
-def cache_errors_explained() -> Iterator[None]:
+def explained() -> Iterator[None]:
+    """Says why a start is slow, if anything has to be compiled, and what is wrong if the cache fails."""
     try:
-        yield
+        with event.install_listener("numba:compile", _Notice()):
+            yield
     except (OSError, EOFError, pickle.UnpicklingError) as error:
         raise OffloadError(
             f"The kernel cache in {_cache_folder()} cannot be used ({error}). Make room on that disk, "
