@@ -60,22 +60,22 @@ def _peer_log_probabilities(bench: Bench, model: Path, num_chunks: int) -> tuple
 
 
 def _log_probabilities(model: Path, dtype: str, chunks: np.ndarray) -> np.ndarray:
-    with contextlib.closing(LLM(model, dtype=dtype, context=_CONTEXT)) as llm:
+    with contextlib.closing(LLM(model, device="cpu", dtype=dtype, context=_CONTEXT)) as llm:
         assert llm._engine is not None
         return np.concatenate(
-            [_normalized(rows) for chunk in chunks for rows in _logits(llm._engine._runner, chunk)]
+            [_normalized(np.array(list(_logits(llm._engine._runner, chunk)))) for chunk in chunks]
         )
 
 
 def _logits(runner: Runner, token_ids: np.ndarray) -> Iterator[np.ndarray]:
-    assert runner.state.admit("text", _CONTEXT)
-    runner.state.grow("text", _CONTEXT)
+    assert runner.state.tables.admit("text", _CONTEXT)
+    runner.state.tables.grow("text", _CONTEXT)
     for first in range(0, _CONTEXT - 1, runner.plan.max_outputs):
         part = token_ids[first : min(first + runner.plan.max_outputs, _CONTEXT - 1)].tolist()
         outputs = [index for index in range(len(part)) if first + index >= _FIRST]
-        yield runner.run(Batch.pack([Segment("text", first, part, outputs)]))
-        runner.state.commit("text", range(len(part)))
-    runner.state.release("text")
+        yield from runner.run(Batch.pack([Segment("text", first, part, outputs)]))
+        runner.commit("text", range(len(part)))
+    runner.state.tables.release("text")
 
 
 def _normalized(logits: np.ndarray) -> np.ndarray:

@@ -1,6 +1,8 @@
-"""Byte counts as people write and read them."""
+"""Byte counts as people write and read them, and arithmetic on counts."""
 
+import itertools
 import re
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 
 from offload.errors import UsageError
@@ -8,6 +10,10 @@ from offload.errors import UsageError
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 _SIZE = re.compile(r"\s*(\d{1,20}\.?\d{0,20}|\.\d{1,20})\s*([kmgt])(i?b|i)?\s*", re.IGNORECASE | re.ASCII)
+
+
+def is_size(value: object) -> bool:
+    return isinstance(value, str) and _SIZE.fullmatch(value) is not None
 
 
 def parse_size(text: str) -> int:
@@ -33,3 +39,10 @@ def ceil_div(value: int, divisor: int) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
+
+
+def runs(values: Iterable[int]) -> Iterator[range]:
+    """The same values in the same order, with consecutive ones joined."""
+    for _, group in itertools.groupby(enumerate(values), lambda pair: pair[1] - pair[0]):
+        run = [value for _, value in group]
+        yield range(run[0], run[-1] + 1)

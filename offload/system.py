@@ -5,6 +5,7 @@ import ctypes
 import io
 import mmap
 import os
+import platform
 import sys
 import threading
 import weakref
@@ -35,13 +36,24 @@ def open_direct(path: Path) -> io.FileIO:
     return io.FileIO(os.open(path, os.O_RDONLY | os.O_DIRECT))
 
 
-def _open_direct_macos(path: Path) -> io.FileIO:
+def set_direct(file: io.FileIO, direct: bool) -> None:
+    """Make an open file bypass the page cache, or use it again. Raises OSError where that is refused."""
+    if _PLATFORM == "win32" or not (_PLATFORM == "darwin" or hasattr(os, "O_DIRECT")):
+        raise OSError("this system cannot change how an open file is cached")
     import fcntl
 
-    f_nocache = 48
+    if _PLATFORM == "darwin":
+        f_nocache = 48
+        fcntl.fcntl(file, f_nocache, int(direct))
+    else:
+        flags = fcntl.fcntl(file, fcntl.F_GETFL) & ~os.O_DIRECT
+        fcntl.fcntl(file, fcntl.F_SETFL, flags | os.O_DIRECT if direct else flags)
+
+
+def _open_direct_macos(path: Path) -> io.FileIO:
     with contextlib.ExitStack() as on_error:
         file = on_error.enter_context(io.FileIO(path))
-        fcntl.fcntl(file, f_nocache, 1)
+        set_direct(file, True)
         on_error.pop_all()
     return file
 
@@ -72,6 +84,23 @@ def read_at(file: io.FileIO, offset: int, target: memoryview) -> int:
     with _SEEK_LOCKS.setdefault(file, threading.Lock()):
         file.seek(offset)
         return file.readinto(target) or 0
+
+
+def write_at(file: io.FileIO, offset: int, source: memoryview) -> int:
+    """One write, which may be short. Threads may share the file."""
+    if _PLATFORM != "win32":
+        return os.pwrite(file.fileno(), source, offset)
+    with _SEEK_LOCKS.setdefault(file, threading.Lock()):
+        file.seek(offset)
+        return file.write(source)
+
+
+def mount_of(path: Path) -> tuple[str, str]:
+    """The device that holds it, and the type of its file system. Empty if the system does not say."""
+    path = path.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return (innermost.device, innermost.fstype) if innermost else ("", "")
 
 
 def drop_cached(file: io.FileIO, offset: int, nbytes: int) -> None:
@@ -116,6 +145,14 @@ def peak_resident_nbytes() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if _PLATFORM == "darwin" else 1024)
+
+
+def processor_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text("ascii", "replace").splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
 
 
 def usable_cores() -> int:

@@ -1,10 +1,11 @@
-"""A timeline of reads and compute, in the Trace Event format that ui.perfetto.dev opens."""
+"""A timeline of reads, copies and compute, in the Trace Event format that ui.perfetto.dev opens."""
 
 import contextlib
 import json
 import logging
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
@@ -12,6 +13,7 @@ from offload.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
+_NOTHING = contextlib.nullcontext()
 _PROCESS = {"name": "process_name", "ph": "M", "pid": 1, "args": {"name": "offload"}}
 
 
@@ -30,24 +32,37 @@ class Trace:
                 raise UsageError(f"Cannot write the trace to {path}: {error.strerror}.") from error
             self._write('{"traceEvents": [\n' + json.dumps(_PROCESS))
 
-    def add(self, category: str, name: str, start: float, **details: int) -> None:
-        """Record that this thread has been doing something from `start` (a `perf_counter`) until now."""
-        if self._file is None:
-            return
-        timing = {"ts": (start - self._origin) * 1e6, "dur": (time.perf_counter() - start) * 1e6}
-        thread = threading.current_thread().name
+    @property
+    def enabled(self) -> bool:
+        return self._file is not None
+
+    def span(self, category: str, name: str, **details: int) -> contextlib.AbstractContextManager[object]:
+        """Record what this thread does meanwhile."""
+        return _NOTHING if self._file is None else self._span(category, name, details)
+
+    def add(self, track: str, category: str, name: str, start: float, stop: float, **details: int) -> None:
+        """The times are those of `perf_counter`."""
+        timing = {"ts": (start - self._origin) * 1e6, "dur": (stop - start) * 1e6}
         with self._lock:
             events: list[dict[str, object]] = []
-            if thread not in self._tracks:
-                self._tracks[thread] = len(self._tracks) + 1
-                events.append({"name": "thread_name", "ph": "M", "args": {"name": thread}})
+            if track not in self._tracks:
+                self._tracks[track] = len(self._tracks) + 1
+                events.append({"name": "thread_name", "ph": "M", "args": {"name": track}})
             events.append({"name": name, "cat": category, "ph": "X", **timing, "args": details})
             for event in events:
-                self._write(",\n" + json.dumps({**event, "pid": 1, "tid": self._tracks[thread]}))
+                self._write(",\n" + json.dumps({**event, "pid": 1, "tid": self._tracks[track]}))
 
     def close(self) -> None:
         with self._lock:
             self._write("\n]}\n", last=True)
+
+    @contextlib.contextmanager
+    def _span(self, category: str, name: str, details: dict[str, int]) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.add(threading.current_thread().name, category, name, start, time.perf_counter(), **details)
 
     def _write(self, text: str, *, last: bool = False) -> None:
         if (file := self._file) is None:

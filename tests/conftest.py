@@ -12,6 +12,16 @@ hypothesis.settings.register_profile("repeatable", derandomize=True)
 hypothesis.settings.load_profile("repeatable")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cuda", action="store_true", help="run tests/gpu on a real card, not in simulation")
+
+
+def pytest_configure(config):
+    if not config.getoption("--cuda"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the same results on a machine that has a card
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """From the name of a case in `tests.tiny` to its saved folder and its transformers model."""

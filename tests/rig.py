@@ -2,21 +2,29 @@
 
 import contextlib
 import dataclasses
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
 from offload.checkpoint import Reader, open_checkpoint
 from offload.device.cpu import CpuDevice
-from offload.engine.runner import Runner
+from offload.device.spill import SpillFile
+from offload.engine.runner import Machine, Runner
 from offload.kernels.cpu import CpuKernels
-from offload.plan import Request, make_plan
+from offload.plan import Budget, Policy, Request, make_plan
+from offload.plan.hardware import load_description
+from offload.plan.placer import Placer
 from offload.sizes import GIB
 from offload.spec.batch import Batch, Segment
 from offload.spec.families import build_spec
-from offload.spec.pages import PageLayout
-from offload.spec.placement import Placement, footprint
+from offload.spec.pages import PageLayout, pages_for
+from offload.spec.placement import Home, Tier, WeightPlacement, footprint
 from offload.spec.tensors import F16, F32
+from offload.startup import launch
 from offload.trace import Trace
+
+HARDWARE = load_description("rtx-3060-12g").hardware
 
 
 def load_spec(model):
@@ -24,68 +32,83 @@ def load_spec(model):
     return build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
 
 
-@dataclasses.dataclass
-class Forced:
-    """In place of a plan's residency: streams the units with these indices through that many buffers."""
+def with_rooms(plan, **nbytes):
+    """The same plan for just one context, with that much for weights and KV cache in those tiers."""
+    rooms = dict(plan.placer.rooms)
+    for name, count in nbytes.items():
+        start = rooms[Tier(name)].start
+        rooms[Tier(name)] = range(start, start + count + -count % 4096)
+    ledgers = {tier: {**ledger, "shared": rooms[tier]} for tier, ledger in plan.ledgers.items()}
+    placer = dataclasses.replace(plan.placer, rooms=rooms, max_pages=pages_for(plan.context))
+    return dataclasses.replace(plan, ledgers=ledgers, placer=placer)
 
-    spec: object
-    streamed: object
-    num_buffers: int
 
-    def __post_init__(self):
-        self.buffer_nbytes = max(footprint(*stage) for stage in self.spec.stages)
+def streaming(streamed, num_buffers):
+    """Changes a plan so that the units with these indices pass through a ring of that many of the largest."""
 
-    def place(self, start, stop):
-        homes = {}
-        for index, unit in enumerate(self.spec.units):
-            if index not in self.streamed:
-                homes[unit] = stop = stop - footprint(unit)
-        buffers = tuple(stop - (n + 1) * self.buffer_nbytes for n in range(self.num_buffers))
-        assert buffers[-1] >= start
-        return Placement(homes, buffers)
+    class Forced(Placer):
+        def place(self, num_pages):
+            units, stop, homes = self.request.spec.units, self.rooms[Tier.CPU].stop, {}
+            for index, unit in enumerate(units):
+                if index not in streamed:
+                    stop -= footprint(unit)
+                    homes[unit] = Home(Tier.CPU, stop)
+            ring = range(stop - num_buffers * max(map(footprint, units)), stop)
+            return super().place(num_pages)._replace(weights=WeightPlacement(homes, {Tier.CPU: ring}))
+
+    def change(plan):
+        plan = with_rooms(plan, cpu=len(plan.placer.rooms[Tier.CPU]) + num_buffers * plan.placer.stage_nbytes)
+        return dataclasses.replace(plan, placer=Forced(*vars(plan.placer).values()))
+
+    return change
 
 
 @contextlib.contextmanager
 def open_runner(
-    model, *, exact=True, streamed=None, num_buffers=2, kernels=None, device=None, micro_batch=None
+    model, *, exact=True, kernels=None, gpu=None, change=lambda plan: plan, outputs=512, **policy
 ):
+    """`gpu` is a device and its kernels. The other keywords are those of a `Policy`."""
     spec = load_spec(model)
     with contextlib.ExitStack() as stack:
-        cpu = stack.enter_context(contextlib.closing(CpuKernels(2, exact=exact)))
-        layout = PageLayout.of(spec, F32 if exact else F16)
-        request = Request(
-            4 * GIB, 0, layout, lambda n: cpu.scratch_nbytes(spec.linears, n), 512, max_outputs=512
+
+        def closing(resource):
+            return stack.enter_context(contextlib.closing(resource))
+
+        sites = {Tier.CPU: kernels or closing(CpuKernels(2, exact=exact))} | (
+            {Tier.GPU: gpu[1]} if gpu else {}
         )
-        plan = make_plan(spec, request)
-        if streamed is not None:
-            plan = dataclasses.replace(plan, residency=Forced(spec, streamed, num_buffers))
-        if micro_batch:
-            plan = dataclasses.replace(plan, micro_batch_tokens=micro_batch)
-        reader = stack.enter_context(contextlib.closing(Reader(spec.paths)))
-        runner = Runner(spec, plan, device or CpuDevice(), kernels or cpu, reader, Trace())
-        yield stack.enter_context(contextlib.closing(runner))
+        wishes = Policy(**{"micro_batch_tokens": 128, "sweep_tokens": 512, **policy})
+        layout, budgets = PageLayout.of(spec, F32 if exact else F16), dict.fromkeys(sites, Budget(4 * GIB, 0))
+        plan = change(
+            make_plan(Request(spec, layout, exact, budgets, GIB, wishes, 512, None, outputs), HARDWARE)
+        )
+        files = closing(Reader(spec.paths)), closing(SpillFile(Path(tempfile.gettempdir())))
+        drives = (closing(launch.DriveQueue(name, Trace())) for name in ("read", "spill"))
+        yield Runner(
+            plan, HARDWARE, Machine(CpuDevice(Trace()), gpu and gpu[0], sites, *files, *drives, Trace())
+        )
 
 
 def sweep(runner, *segments):
     """Every token's logits, by segment. Each is (sequence, token ids) or (sequence, token ids, parents)."""
     packed = []
     for sequence, token_ids, *parents in segments:
-        num_past = runner.state.num_tokens(sequence)
-        runner.state.grow(sequence, num_past + len(token_ids))
+        num_past = runner.state.tables[sequence].num_tokens
+        runner.state.tables.grow(sequence, num_past + len(token_ids))
         packed.append(Segment(sequence, num_past, token_ids, range(len(token_ids)), *parents))
-    logits = runner.run(Batch.pack(packed)).copy()
+    logits = np.array(list(runner.run(Batch.pack(packed))))
     return np.split(logits, np.cumsum([len(segment.token_ids) for segment in packed])[:-1])
 
 
 def logits_of(runner, token_ids, num_decoded=4):
     """Two chunks of prefill, then the last tokens one at a time."""
     sequence, end = object(), len(token_ids) - num_decoded
-    assert runner.state.admit(sequence, len(token_ids))
+    assert runner.state.tables.admit(sequence, len(token_ids))
     rows = []
     for chunk in (token_ids[: end // 3], token_ids[end // 3 : end], *([each] for each in token_ids[end:])):
         rows += sweep(runner, (sequence, chunk))
-        runner.state.commit(sequence, range(len(chunk)))
-    runner.state.release(sequence)
+        runner.commit(sequence, range(len(chunk)))
+    runner.state.tables.release(sequence)
     return np.concatenate(rows)
 
 

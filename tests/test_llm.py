@@ -17,35 +17,37 @@ import torch
 
 import offload
 from offload import LLM, Finished, OffloadError, Progress, Text, UsageError
-from offload import llm as wiring
 from offload.engine.runner import Runner
 from offload.kernels.cpu import CpuKernels
 from offload.kernels.cpu.pool import Pool
+from offload.spec.placement import Tier
+from offload.startup import launch
 from tests import tiny
 from tests.fixtures.make_gguf import HERE
+from tests.rig import with_rooms
 
 PROMPTS = [tiny.random_ids(count, seed=count) for count in (5, 300, 41)]
 SAMPLED = {"temperature": 1.0, "seed": 7, "ignore_eos": True}
 
 
 @pytest.fixture
-def llm(llama_folder):
-    with LLM(llama_folder, dtype="float32") as llm:
+def llm(llama_folder, tmp_path):
+    policy = tmp_path / "policy.toml"
+    policy.write_text("sweep.micro_batch_tokens = 128")
+    with LLM(llama_folder, dtype="float32", policy=policy) as llm:
         yield llm
 
 
 @pytest.fixture
 def tight(monkeypatch):
     """Leaves one full context and one buffer, so that the cache displaces every weight as it grows."""
-    make_plan = wiring.make_plan
+    make_plan = launch.make_plan
 
-    def plan_tightly(spec, request):
-        plan = make_plan(spec, request)
-        start = plan.ledger["shared"].start
-        stop = start + plan.layout.nbytes(plan.context) + plan.residency.buffer_nbytes
-        return dataclasses.replace(plan, ledger={**plan.ledger, "shared": slice(start, stop + -stop % 4096)})
+    def plan_tightly(request, hardware):
+        plan = make_plan(dataclasses.replace(request, spill_nbytes=0), hardware)
+        return with_rooms(plan, cpu=plan.layout.nbytes(plan.context) + plan.placer.stage_nbytes)
 
-    monkeypatch.setattr(wiring, "make_plan", plan_tightly)
+    monkeypatch.setattr(launch, "make_plan", plan_tightly)
 
 
 def test_the_public_names():
@@ -129,7 +131,7 @@ def test_leaving_the_loop_cancels(llm, leave_at):
             break
     num_tokens = left.num_tokens
     assert llm.generate(PROMPTS[0], max_tokens=9).token_ids == expected
-    assert left.num_tokens == num_tokens and llm._engine._runner.state.nbytes == 0
+    assert left.num_tokens == num_tokens and llm._engine._runner.state.tables.top == 0
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
@@ -207,7 +209,7 @@ def test_threads_files_and_memory_are_given_back(llama_folder, closed_by):
 
     gc.collect()
     before, llm = holdings(), LLM(llama_folder, threads=3)
-    arena = weakref.ref(llm._engine._runner._weights._arena)
+    arena = weakref.ref(llm._engine._runner._tiers.arenas[Tier.CPU])
     stream = llm.stream("Hi", ignore_eos=True)
     next(stream)
     assert holdings() != before
@@ -245,6 +247,12 @@ def test_a_thread_may_stream_weights_after_the_main_thread_has_ended():
     """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
     assert int(result.stdout) > 100e6, result.stderr
+
+
+def test_a_context_that_had_to_be_lowered_is_announced(llama_folder, monkeypatch, caplog):
+    monkeypatch.setattr(launch, "fitting_context", lambda _: 512)
+    with LLM(llama_folder) as llm:
+        assert llm.context == 512 and "512 tokens, lowered from 1024" in caplog.text
 
 
 def test_a_request_without_room_says_that_it_waits(llama_folder, tight):

@@ -10,7 +10,7 @@ import pytest
 
 from offload import system
 from tests import tiny
-from tests.rig import run_logits
+from tests.rig import run_logits, streaming
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other tests run the real forms there")
 
@@ -34,7 +34,9 @@ def windows(monkeypatch):
 def test_windows_streams_the_same_logits(llama_folder, request):
     expected = run_logits(llama_folder, tiny.random_ids(20))
     flags = request.getfixturevalue("windows")
-    np.testing.assert_array_equal(run_logits(llama_folder, tiny.random_ids(20), streamed=range(7)), expected)
+    np.testing.assert_array_equal(
+        run_logits(llama_folder, tiny.random_ids(20), change=streaming(range(7), 2)), expected
+    )
     assert flags == [0x20000000]  # FILE_FLAG_NO_BUFFERING
     assert system.usable_cores() >= 1
 

@@ -2,7 +2,7 @@
 
 from offload.checkpoint.json_file import read_json
 from offload.checkpoint.local import Checkpoint
-from offload.checkpoint.locate import open_checkpoint
+from offload.checkpoint.locate import describe_checkpoint, open_checkpoint
 from offload.checkpoint.reader import Reader
 
-__all__ = ["Checkpoint", "Reader", "open_checkpoint", "read_json"]
+__all__ = ["Checkpoint", "Reader", "describe_checkpoint", "open_checkpoint", "read_json"]

@@ -1,16 +1,20 @@
 """Bringing a model from the Hugging Face hub into its cache, and only the files that are needed."""
 
+import io
 import logging
 import shutil
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from huggingface_hub import constants
 
 from offload.checkpoint import layout
+from offload.checkpoint.cursor import Cursor
 from offload.checkpoint.json_file import read_json
+from offload.checkpoint.local import Checkpoint, Opener, open_gguf, open_path, read_weights
+from offload.checkpoint.remote_file import RemoteFile
 from offload.errors import ModelError
 from offload.sizes import MIB, format_size
 from offload.spec import families
@@ -40,7 +44,23 @@ def fetch(repo: str, quant: str | None) -> Path:
     if cached := _find_cached(repo, quant):
         return cached
     remote = _Remote(repo)
-    return _fetch_folder(remote) if quant is None else _fetch_gguf(remote, quant)
+    if quant is None:
+        return _fetch_folder(remote)
+    name = _gguf_name(remote, quant)
+    return remote.download_all(layout.gguf_parts(name)) / name
+
+
+def describe(repo: str, quant: str | None) -> Checkpoint:
+    """Without downloading weights: their headers are read by range requests. Their paths need not exist."""
+    if cached := _find_cached(repo, quant):
+        return open_path(cached)
+    remote = _Remote(repo)
+    if quant is not None:
+        root, name = _cache_folder() / repo, _gguf_name(remote, quant)
+        return open_gguf(root / name, remote.opener(root, layout.gguf_parts(name)))
+    snapshot, weights = _fetch_config(remote)
+    tensors = read_weights(snapshot / weights, remote.opener(snapshot, _weight_files(snapshot, weights)))
+    return Checkpoint(snapshot, False, read_json(snapshot / layout.CONFIG), {}, tensors)
 
 
 def _cache_folder() -> Path:
@@ -83,6 +103,15 @@ def _choices(remote: "_Remote") -> str:
 
 
 def _fetch_folder(remote: "_Remote") -> Path:
+    snapshot, weights = _fetch_config(remote)
+    settings = [name for name in _SETTINGS if name in remote.names]
+    return remote.download_all(
+        [*settings, *_tokenizer_files(remote.names), *_weight_files(snapshot, weights)]
+    )
+
+
+def _fetch_config(remote: "_Remote") -> tuple[Path, str]:
+    """With the index of the shards, if there is one. Returns the snapshot, and the name of its weights."""
     repo, weights = remote.repo, layout.best_weights(remote.names)
     if weights is None or layout.CONFIG not in remote.names:
         if choices := _choices(remote):
@@ -93,16 +122,13 @@ def _fetch_folder(remote: "_Remote") -> Path:
     families.check_supported(read_json(snapshot / layout.CONFIG))
     if weights.endswith(layout.INDEX_SUFFIX):
         remote.download(weights)
-    settings = [name for name in _SETTINGS if name in remote.names]
-    return remote.download_all(
-        [*settings, *_tokenizer_files(remote.names), *_weight_files(snapshot, weights)]
-    )
+    return snapshot, weights
 
 
-def _fetch_gguf(remote: "_Remote", quant: str) -> Path:
+def _gguf_name(remote: "_Remote", quant: str) -> str:
     repo, models = remote.repo, _matching(remote.names, quant)
     if len(models) == 1:
-        return remote.download_all(layout.gguf_parts(models[0])) / models[0]
+        return models[0]
     if models:
         raise ModelError(
             f"{repo} has several {quant} models. Choose one as {repo}:FILE, from: {', '.join(models)}."
@@ -136,9 +162,7 @@ class _Remote:
 
     def download_all(self, names: Sequence[str]) -> Path:
         """Fetch files in order, once it is known that all exist and fit."""
-        for name in names:
-            if name not in self.names:
-                raise ModelError(f"{self.repo} lacks its file {name}. Use another copy of the model.")
+        self._require(names)
         with _explained(self.repo), ThreadPoolExecutor(8) as pool:
             nbytes = sum(pool.map(self._missing_nbytes, names))
             cache = _cache_folder()
@@ -151,6 +175,24 @@ class _Remote:
                 )
             logger.warning("Downloading %s of %s to %s.", format_size(nbytes), self.repo, cache)
         return [self.download(name) for name in names][-1]
+
+    def opener(self, root: Path, names: Sequence[str]) -> Opener:
+        """Opens those files, as if they lay in `root`. The start of each is fetched now, all at once."""
+        self._require(names)
+        with ThreadPoolExecutor(16) as pool:
+            files = dict(zip((root / name for name in names), pool.map(self._open, names), strict=True))
+        return lambda path: nullcontext(Cursor(io.BufferedReader(files[path]), files[path].nbytes, path))
+
+    def _open(self, name: str) -> RemoteFile:
+        from huggingface_hub import hf_hub_url
+
+        url = hf_hub_url(self.repo, name, revision=self._revision)
+        return RemoteFile(url, lambda: _explained(self.repo))
+
+    def _require(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name not in self.names:
+                raise ModelError(f"{self.repo} lacks its file {name}. Use another copy of the model.")
 
     def _missing_nbytes(self, name: str) -> int:
         file = self._api.hf_hub_download(self.repo, name, revision=self._revision, dry_run=True)

@@ -1,13 +1,14 @@
 """Opening a model that is on disk: its headers, gathered across shards or parts."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from offload.checkpoint import layout
-from offload.checkpoint.cursor import is_count, open_model_file
+from offload.checkpoint.cursor import Cursor, is_count, open_model_file
 from offload.checkpoint.gguf_file import MAGIC, parse_gguf
 from offload.checkpoint.json_file import read_json
 from offload.checkpoint.safetensors_file import parse_safetensors
@@ -16,6 +17,8 @@ from offload.errors import ModelError
 from offload.spec.tensors import TensorInfo
 
 logger = logging.getLogger(__name__)
+
+Opener = Callable[[Path], AbstractContextManager[Cursor]]
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ def open_path(path: Path) -> Checkpoint:
     with open_model_file(path) as cursor:
         has_magic = cursor.stream.read(len(MAGIC)) == MAGIC  # Ollama's files, for one, have no suffix
     if has_magic or path.suffix.lower() == ".gguf":
-        return _open_gguf(path)
+        return open_gguf(path)
     raise ModelError(
         f"{path} is not a model by itself. Give a .gguf file, or a folder with {layout.CONFIG} and weights."
     )
@@ -57,9 +60,9 @@ def _open_folder(folder: Path) -> Checkpoint:
     if weights and (layout.CONFIG in names or not ggufs):
         config = read_json(folder / layout.CONFIG)
         generation = read_json(folder / layout.GENERATION_CONFIG) if layout.GENERATION_CONFIG in names else {}
-        return Checkpoint(folder, False, config, generation, _read_weights(folder / weights))
+        return Checkpoint(folder, False, config, generation, read_weights(folder / weights))
     if len(ggufs) == 1:
-        return _open_gguf(folder / ggufs[0])
+        return open_gguf(folder / ggufs[0])
     if ggufs:
         raise ModelError(f"{folder} holds several GGUF models: {', '.join(ggufs)}. Give the path of one.")
     raise ModelError(
@@ -68,12 +71,12 @@ def _open_folder(folder: Path) -> Checkpoint:
     )
 
 
-def _read_weights(path: Path) -> dict[str, TensorInfo]:
+def read_weights(path: Path, open_file: Opener = open_model_file) -> dict[str, TensorInfo]:
     parse = parse_safetensors if ".safetensors" in path.suffixes else parse_torch
     shards = layout.read_index(path) if path.name.endswith(layout.INDEX_SUFFIX) else {path.name: []}
     tensors: dict[str, TensorInfo] = {}
     for shard, promised in shards.items():
-        with open_model_file(path.parent / shard) as cursor:
+        with open_file(path.parent / shard) as cursor:
             found = parse(cursor)
         for name in promised:
             if name not in found:
@@ -85,12 +88,12 @@ def _read_weights(path: Path) -> dict[str, TensorInfo]:
     return tensors
 
 
-def _open_gguf(path: Path) -> Checkpoint:
+def open_gguf(path: Path, open_file: Opener = open_model_file) -> Checkpoint:
     parts = [path.with_name(name) for name in layout.gguf_parts(path.name)]
     config: dict[str, Any] = {}
     tensors: dict[str, TensorInfo] = {}
     for number, part in enumerate(parts):
-        with open_model_file(part) as cursor:
+        with open_file(part) as cursor:
             metadata, found = parse_gguf(cursor)
         # Merging parts leaves a count of 0 behind.
         own_number, total = _split_key(metadata, "no"), _split_key(metadata, "count") or 1

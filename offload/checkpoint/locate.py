@@ -15,6 +15,24 @@ _FORMS = "Give a model's folder, a .gguf file, or a hub id such as HuggingFaceTB
 
 def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
     """Open a folder, a .gguf file, a hub id or `id:QUANT`, downloading if need be. Reads only headers."""
+    if isinstance(place := _locate(model), Path):
+        return open_path(place)
+    from offload.checkpoint.hub import fetch  # a local model does without huggingface_hub
+
+    return open_path(fetch(*place))
+
+
+def describe_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
+    """The same, but weights that are on the hub stay there."""
+    if isinstance(place := _locate(model), Path):
+        return open_path(place)
+    from offload.checkpoint.hub import describe
+
+    return describe(*place)
+
+
+def _locate(model: str | os.PathLike[str]) -> Path | tuple[str, str | None]:
+    """A path, or a repository and its QUANT."""
     text = os.fspath(model)
     if not text:
         raise ModelError(f"No model was given. {_FORMS}")
@@ -29,10 +47,7 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
     except (OSError, ValueError):
         pass
     else:
-        return open_path(path)
+        return path
     if hub_id is None or (hub_id["quant"] is None and text.lower().endswith(_FILE_SUFFIXES)):
         raise ModelError(f"No such path exists: {text}. {_FORMS}")
-
-    from offload.checkpoint.hub import fetch  # a local model does without huggingface_hub
-
-    return open_path(fetch(hub_id["repo"], hub_id["quant"]))
+    return hub_id["repo"], hub_id["quant"]

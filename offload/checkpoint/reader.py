@@ -5,6 +5,7 @@ import io
 import logging
 import threading
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from offload import system
@@ -32,6 +33,9 @@ class Reader:
                 except OSError as error:
                     self._refuse(path, error)
             self._files = files.pop_all()
+
+    def file(self, path: Path) -> "ModelFile":
+        return ModelFile(self, path)
 
     def close(self) -> None:
         self._files.close()
@@ -73,3 +77,17 @@ class Reader:
                     "Direct I/O is refused for %s (%s); using plain reads.", path, error.strerror or error
                 )
             self._refused.add(path)
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """One of a reader's files, as a drive's queue takes it."""
+
+    reader: Reader
+    path: Path
+
+    def read(self, offset: int, target: memoryview, nbytes: int) -> None:
+        self.reader.read_direct(self.path, offset, target, nbytes)
+
+    def write(self, offset: int, source: memoryview) -> None:
+        raise TypeError("A model's files are never altered.")

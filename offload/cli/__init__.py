@@ -6,7 +6,9 @@ from typing import Any, NoReturn
 
 import typer
 
+from offload.cli.doctor import doctor
 from offload.cli.generate import generate
+from offload.cli.plan import plan
 from offload.errors import BudgetError, ModelError, OffloadError, UsageError
 
 app = typer.Typer(
@@ -16,7 +18,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(generate)
+for command in (generate, plan, doctor):
+    app.command()(command)
 
 
 @app.callback()

@@ -1,15 +1,51 @@
-"""The CPU as a device. Its work is done when a call returns, so every event has already happened."""
+"""The CPU as a device. Its queue is the calling thread, so its work is done when a call returns."""
+
+from contextlib import AbstractContextManager
 
 import numpy as np
 
 from offload import system
-from offload.device.interface import Array, Event
+from offload.device.interface import Array, Event, Queue
 from offload.errors import BudgetError
 from offload.sizes import format_size
+from offload.trace import Trace
+
+
+class _Past:
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+
+class _ThreadQueue:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+
+    def copy(self, target: Array, source: Array) -> None:
+        np.copyto(target, source)
+
+    def wait(self, event: Event) -> None:
+        with self._trace.span("wait", "wait"):
+            event.synchronize()
+
+    def record(self) -> Event:
+        return _Past()
+
+    def drain(self) -> None:
+        pass
+
+    def traced(self, category: str, name: str) -> AbstractContextManager[object]:
+        return self._trace.span(category, name)
 
 
 class CpuDevice:
+    def __init__(self, trace: Trace) -> None:
+        self.queue: Queue = _ThreadQueue(trace)
+
     def arena(self, nbytes: int) -> Array:
+        """It takes up memory only where it has been written."""
         try:
             return np.frombuffer(system.map_memory(nbytes), np.uint8)
         except OSError as error:
@@ -20,11 +56,5 @@ class CpuDevice:
     def floats(self, span: Array) -> Array:
         return span.view(np.float32)
 
-    def copy(self, target: Array, source: Array) -> None:
-        np.copyto(target, source)
-
-    def record(self) -> Event:
-        return object()
-
-    def wait(self, event: Event) -> None:
-        pass
+    def integers(self, span: Array) -> Array:
+        return span.view(np.int32)

@@ -22,7 +22,7 @@ class Engine:
         self._runner = runner
         self._vocab_size = vocab_size  # the tokenizer's: ids beyond it only pad the head
         self._load_s = load_s
-        self._scheduler = Scheduler(runner.state, runner.plan.max_outputs)
+        self._scheduler = Scheduler(runner.state.tables, runner.plan.max_outputs)
 
     def submit(self, sequence: Sequence) -> None:
         assert sequence.max_total_tokens <= self._runner.plan.context
@@ -77,10 +77,10 @@ class Engine:
     def _sweep(self) -> None:
         segments = self._scheduler.segments(self._runner.chunk_tokens)
         batch = Batch.pack(list(segments.values()))
-        logits = iter(self._runner.run(batch, lambda: all(sequence.cancelled for sequence in segments)))
+        logits = self._runner.run(batch, lambda: all(sequence.cancelled for sequence in segments))
         for sequence, segment in segments.items():
             try:
-                self._runner.state.commit(sequence, range(len(segment.token_ids)))
+                self._runner.commit(sequence, range(len(segment.token_ids)))
                 if segment.outputs:
                     self._advance(sequence, next(logits)[: self._vocab_size])
                 else:
@@ -116,7 +116,7 @@ class Engine:
             )
 
     def _report_prefill(self, sequence: Sequence) -> None:
-        done = self._runner.state.num_tokens(sequence)
+        done = self._runner.state.tables[sequence].num_tokens
         sequence.outbox.append(Progress("prefill", done, len(sequence.prompt_ids), "reading the prompt"))
 
     def _stats(self, sequence: Sequence) -> Stats:

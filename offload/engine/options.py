@@ -1,10 +1,10 @@
 """The keywords of a request, and what each may be."""
 
-import numbers
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypedDict, cast
+from typing import Any, TypedDict, cast
 
 from offload.errors import UsageError
+from offload.inputs import COUNT, Rule, is_integer, is_number
 
 
 class Options(TypedDict, total=False):
@@ -22,25 +22,7 @@ class Options(TypedDict, total=False):
     seed: int | None
 
 
-class Rule(NamedTuple):
-    wanted: str
-    allows: Callable[[Any], bool]
-
-    def check(self, name: str, value: object) -> None:
-        if not self.allows(value):
-            raise UsageError(f"{name} must be {self.wanted}, not {value!r:.80}.")
-
-
-def is_integer(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def _is_number(value: Any, most: float) -> bool:
-    return isinstance(value, numbers.Real) and 0 <= cast(float, value) <= most
-
-
-COUNT = Rule("a whole number of 1 or more", lambda value: is_integer(value) and value >= 1)
-_SHARE = Rule("a number from 0 to 1", lambda value: _is_number(value, 1))
+_SHARE = Rule("a number from 0 to 1", lambda value: is_number(value, 1))
 RULES = {
     "max_tokens": COUNT,
     "stop": Rule(
@@ -49,7 +31,7 @@ RULES = {
     "stop_token_ids": Rule("whole numbers", lambda value: all(map(is_integer, value))),
     "stop_when": Rule("a function of the reply so far", callable),
     "ignore_eos": Rule("True or False", lambda value: value in (True, False)),
-    "temperature": Rule("a number of 0 or more", lambda value: _is_number(value, 1e30)),
+    "temperature": Rule("a number of 0 or more", lambda value: is_number(value, 1e30)),
     "top_k": Rule("a whole number of 0 or more", lambda value: is_integer(value) and value >= 0),
     "top_p": _SHARE,
     "min_p": _SHARE,

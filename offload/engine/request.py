@@ -7,10 +7,11 @@ from typing import Any
 
 from offload.checkpoint import Checkpoint
 from offload.engine.gate import Gate, Stopping
-from offload.engine.options import Options, as_list, checked, is_integer
+from offload.engine.options import Options, as_list, checked
 from offload.engine.sampling import choose_sampling, model_defaults
 from offload.engine.sequence import Sequence
 from offload.errors import UsageError
+from offload.inputs import is_integer
 from offload.text import Tokenizer, check_length
 
 Prompt = str | SequenceOf[int] | SequenceOf[Mapping[str, Any]]

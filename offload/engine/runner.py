@@ -1,84 +1,176 @@
 """One sweep: from a batch to its logits."""
 
-import time
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from offload.checkpoint import Reader
-from offload.device import Array, Device
-from offload.kernels.interface import Kernels, Lease
-from offload.models import Decoder
-from offload.plan import Plan, chunk_tokens
-from offload.spec.batch import Batch
-from offload.spec.model import ModelSpec
-from offload.store import Loader, RowStore, StateStore, WeightStore
+from offload.device import Array, Device, FileSpan, Gpu, Storage
+from offload.device.drive import Drive
+from offload.kernels.interface import Kernels, Lease, Lookup
+from offload.kernels.site import Site, Sites
+from offload.models import Decoder, Hidden, Roaming
+from offload.models.decoder import Sweep
+from offload.plan import CostModel, Hardware, Plan, Shape
+from offload.spec.batch import Batch, micro_batches
+from offload.spec.placement import Route, Tier
+from offload.store import ActivationStore, RowStore, StateStore, Tiers, WeightStore, vector_views
 from offload.trace import Trace
+
+GPU, CPU, DISK = Tier
 
 
 class Abandoned(Exception):
     """Nobody wants the rest of this sweep."""
 
 
-class Runner:
-    """Lays the plan out in one arena. Resident weights start loading at once."""
+@dataclass(frozen=True)
+class Machine:
+    """Everything that a runner touches."""
 
-    def __init__(
-        self, spec: ModelSpec, plan: Plan, device: Device, kernels: Kernels, reader: Reader, trace: Trace
-    ) -> None:
-        self.plan, self._trace = plan, trace
-        self._token_s = (
-            2 * sum(each.num_inputs * each.num_outputs for each in spec.linears) / kernels.peak_ops_per_s
-        )
-        arena = device.arena(plan.arena_nbytes)
-        parts: dict[str, Array] = {name: arena[span] for name, span in plan.ledger.items()}
-        floats = {name: device.floats(part) for name, part in parts.items()}
-        kernels.use_scratch(parts["packed"])
-        self._rows = RowStore(reader, kernels, parts["rows"])
-        vectors = self._rows.load_vectors(spec.vectors, floats["vectors"])
-        self._decoder = Decoder(
-            spec, device, kernels, vectors, self._rows.fetch, floats, plan.micro_batch_tokens
-        )
-        self.state = StateStore(plan.layout, parts["shared"], plan.num_pages, kernels)
-        self._loader = Loader(reader, device, trace)
-        self._weights = WeightStore(spec, arena, vectors, self._loader, device, trace)
-        self._placed = 0, plan.place(0)
-        self._weights.arrange(self._placed[1])
+    cpu: Device
+    gpu: Gpu | None
+    kernels: Mapping[Tier, Kernels]
+    reader: Reader
+    spill_file: Storage
+    # Apart, so that what this sweep needs from the spill file does not queue behind the next sweep's weights.
+    reads: Drive
+    spills: Drive
+    trace: Trace
+
+    @property
+    def devices(self) -> dict[Tier, Device]:
+        return {CPU: self.cpu, GPU: self.gpu} if self.gpu else {CPU: self.cpu}
+
+
+class Runner:
+    """Lays the plan out in one arena for each tier. Weights at home in RAM start loading at once."""
+
+    def __init__(self, plan: Plan, hardware: Hardware, machine: Machine) -> None:
+        self.plan, self._hardware, self._machine = plan, hardware, machine
+        self._devices, self._tiers = machine.devices, _open_tiers(plan, machine)
+        parts = {
+            tier: {name: self._tiers.arenas[tier][span.start : span.stop] for name, span in ledger.items()}
+            for tier, ledger in plan.ledgers.items()
+        }
+        self._sites = Sites()
+        for tier, device in self._devices.items():
+            floats = {name: device.floats(part) for name, part in parts[tier].items()}
+            machine.kernels[tier].use_scratch(parts[tier]["scratch"])
+            vectors = vector_views(plan.spec, floats["vectors"])
+            self._sites[tier] = Site(tier, device.queue, machine.kernels[tier], floats, vectors)
+        self._indices = {
+            tier: device.integers(parts[tier]["indices"]) for tier, device in self._devices.items()
+        }
+        self._rows = RowStore(machine.reader, machine.kernels[CPU], parts[CPU]["rows"])
+        self._rows.load_vectors(plan.spec, self._sites[CPU].floats["vectors"])
+        self._decoder = Decoder(plan.spec, plan.layout, self._sites, self._rows.fetch)
+        self.state = StateStore(plan.layout, plan.max_pages, self._tiers, self._sites, parts[CPU]["inner"])
+        self._weights = WeightStore(plan.spec, self._tiers, self._sites, machine.reader, machine.reads)
+        self._costs = CostModel(plan, hardware, plan.place(0))
+        with self._working():
+            if machine.gpu:
+                machine.gpu.queue.copy(parts[GPU]["vectors"], parts[CPU]["vectors"])
+            self._arrange()
 
     @property
     def nbytes_read(self) -> int:
-        return self._loader.nbytes_read + self._rows.nbytes_read
+        return self._machine.reads.nbytes_read + self._machine.spills.nbytes_read + self._rows.nbytes_read
 
     @property
     def chunk_tokens(self) -> int:
-        return chunk_tokens(
-            self.plan, self._weights.streamed_nbytes / self._loader.bytes_per_s, self._token_s
-        )
+        return self._current_costs().chunk_tokens
 
     def prepare(self, timeout_s: float) -> tuple[int, int] | None:
         """Give the weights what the KV cache leaves. While they are loading, return bytes read and in all."""
-        if self._placed[0] != self.state.nbytes:
-            self._placed = self.state.nbytes, self.plan.place(self.state.nbytes)
-        self._weights.arrange(self._placed[1])
-        return self._weights.settle(timeout_s)
+        with self._working():
+            self._arrange()
+            return self._weights.settle(timeout_s)
 
-    def run(self, batch: Batch, abandoned: Callable[[], bool] = lambda: False) -> np.ndarray:
-        """Logits, as [outputs, vocabulary]. The sequences' pages must be grown; nothing is committed."""
+    def run(self, batch: Batch, abandoned: Callable[[], bool] = lambda: False) -> Iterator[np.ndarray]:
+        """The logits of each output. The sequences' pages must be grown; nothing is committed."""
         while self.prepare(timeout_s=0.1):
             if abandoned():
                 raise Abandoned
-        start = time.perf_counter()
-        logits = self._decoder.run(self.state.page(batch), self._leases(abandoned))
-        self._trace.add("sweep", "sweep", start, tokens=len(batch))
+        route = self._costs.route(Shape.of(batch))
+        size = self.plan.micro_batch_tokens(route)
+        with self._working(), self._machine.trace.span("sweep", "sweep", tokens=len(batch)):
+            cache = self.state.sweep(batch, route.attention)
+            hidden, leases = self._hidden(len(batch), size, route), self._leases(route, abandoned)
+            logits = self._decoder.run(Sweep(batch, self._lookups(batch), size, hidden, cache, leases))
+            cache.finish()
         return logits
 
-    def close(self) -> None:
-        self._loader.close()
+    def commit(self, sequence: Hashable, path: Sequence[int]) -> None:
+        with self._working():
+            self.state.commit(sequence, path)
 
-    def _leases(self, abandoned: Callable[[], bool]) -> Iterator[Lease]:
-        for lease in self._weights.sweep():
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        with self._machine.gpu.active() if self._machine.gpu else contextlib.nullcontext():
+            try:
+                yield
+            except BaseException:
+                self._tiers.drain()
+                raise
+
+    def _current_costs(self) -> CostModel:
+        placement = self.plan.place(self.state.tables.top)
+        if placement is not self._costs.placement:
+            self._costs = CostModel(self.plan, self._hardware, placement)
+        return self._costs
+
+    def _arrange(self) -> None:
+        placement = self._current_costs().placement
+        self._weights.arrange(placement.weights)
+        self.state.arrange(placement.cache)
+        self._weights.start()
+
+    def _lookups(self, batch: Batch) -> dict[Tier, Lookup]:
+        lookup = Lookup.of(batch, self.state.tables.stacked(batch))
+        if not self._machine.gpu:
+            return {CPU: lookup}
+        return {
+            CPU: lookup,
+            GPU: lookup.uploaded(self._machine.gpu.queue, self._indices[CPU], self._indices[GPU]),
+        }
+
+    def _hidden(self, num_tokens: int, micro_batch_tokens: int, route: Route) -> Hidden:
+        spec, ledgers = self.plan.spec, self.plan.ledgers
+        parts = micro_batches(num_tokens, micro_batch_tokens)
+        if len(parts) == 1:
+            return Roaming(self._sites, "hidden", parts, spec.hidden_size, CPU)
+        weights = self._costs.placement.weights
+        sites = [
+            GPU if weights.tier(unit) is GPU else route.weights for unit in spec.units[: -len(spec.tail)]
+        ]
+        return ActivationStore(
+            self._tiers,
+            starts={tier: ledger["activations"].start for tier, ledger in ledgers.items()},
+            rings={tier: ledgers[tier]["hidden"] for tier in self._devices},
+            floats={tier: device.floats for tier, device in self._devices.items()},
+            split=self.plan.tuning.activations,
+            micro_batches=parts,
+            width=spec.hidden_size,
+            itinerary=[CPU, *sites],
+        )
+
+    def _leases(self, route: Route, abandoned: Callable[[], bool]) -> Iterator[Lease]:
+        for lease in self._weights.sweep(route.weights):
             if abandoned():
                 raise Abandoned
-            start = time.perf_counter()
             yield lease
-            self._trace.add("compute", lease.unit.name, start)
+
+
+def _open_tiers(plan: Plan, machine: Machine) -> Tiers:
+    arenas: dict[Tier, Array] = {
+        tier: device.arena(plan.arena_nbytes(tier)) for tier, device in machine.devices.items()
+    }
+    arenas[DISK] = FileSpan(machine.spill_file, 0, plan.arena_nbytes(DISK), "spill file")
+    links = {(CPU, CPU): machine.cpu.queue, (CPU, DISK): machine.spills, (DISK, CPU): machine.spills}
+    if gpu := machine.gpu:
+        gpu.attach(arenas[CPU])
+        links |= {(GPU, GPU): gpu.queue, (CPU, GPU): gpu.uploads, (GPU, CPU): gpu.downloads}
+    return Tiers(arenas, links)

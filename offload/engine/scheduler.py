@@ -5,30 +5,30 @@ from collections import deque
 from offload.engine.sequence import Sequence
 from offload.sizes import ceil_div
 from offload.spec.batch import Segment
-from offload.store import StateStore
+from offload.store.pages import PageTables
 
 
 class Scheduler:
     """First come, first served. A sequence starts once its longest reply is sure to have room."""
 
-    def __init__(self, state: StateStore, max_running: int) -> None:
+    def __init__(self, tables: PageTables, max_running: int) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self._state, self._max_running = state, max_running
+        self._tables, self._max_running = tables, max_running
 
     def admit(self) -> None:
         """Drop the cancelled, start those that fit, and take the pages for every token known so far."""
         for sequence in [each for each in (*self.waiting, *self.running) if each.cancelled]:
             self.remove(sequence)
         while self.waiting and len(self.running) < self._max_running:
-            if not self._state.admit(self.waiting[0], self.waiting[0].max_total_tokens):
+            if not self._tables.admit(self.waiting[0], self.waiting[0].max_total_tokens):
                 break
             self.running.append(self.waiting.popleft())
         for sequence in self.running:
-            self._state.grow(sequence, sequence.num_tokens)
+            self._tables.grow(sequence, sequence.num_tokens)
 
     def remove(self, sequence: Sequence) -> None:
-        self._state.release(sequence)
+        self._tables.release(sequence)
         for queue in (self.running, self.waiting):
             if sequence in queue:
                 queue.remove(sequence)
@@ -43,7 +43,7 @@ class Scheduler:
         room = chunk_tokens - len(segments)
         for sequence in self.running:
             if sequence not in segments and room > 0:
-                done = self._state.num_tokens(sequence)
+                done = self._tables[sequence].num_tokens
                 left = len(sequence.prompt_ids) - done
                 count = ceil_div(left, ceil_div(left, room))  # even chunks leave no short last one
                 outputs = [count - 1] if count == left else []

@@ -1,1 +1,1 @@
-"""The arithmetic of a sweep. `interface` is the contract, `reference` its plain form, `cpu` the fast one."""
+"""The arithmetic of a sweep. `interface` is the contract, `reference` its plain form, the rest fast."""

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from offload.device import Array
+from offload.device import Array, Queue
+from offload.sizes import round_up
 from offload.spec.batch import Batch, Indices
 from offload.spec.model import Activation, Attention, Linear, Norm, Unit
 from offload.spec.pages import PageLayout
+from offload.spec.placement import Tier
 from offload.spec.tensors import Format
 
 
@@ -21,9 +23,10 @@ class Matrix:
 
 
 class Lease(NamedTuple):
-    """The use of a unit's matrices, in the order of `Unit.linears`."""
+    """The use of a unit's matrices at the site that will multiply them, in the order of `Unit.linears`."""
 
     unit: Unit
+    site: Tier
     matrices: tuple[Matrix, ...]
 
 
@@ -42,18 +45,47 @@ class AttentionWeights:
     key_norm: NormWeights | None
 
 
-@dataclass(frozen=True, slots=True)
-class PagedBatch:
-    """A batch with the pages that it reads and writes."""
+class Lookup(NamedTuple):
+    """A batch's indices in a site's memory, as int32. `Batch` describes those that go by token."""
+
+    tables: Array  # [segments, pages of the longest]: each sequence's pages in order
+    owners: Array
+    parents: Array
+    positions: Array
+    slots: Array
+    pasts: Array
+    entries: Array
+    exits: Array
+
+    @classmethod
+    def of(cls, batch: Batch, tables: Indices) -> "Lookup":
+        return cls(
+            tables, batch.owners, batch.parents, batch.positions, batch.slots, batch.pasts, *batch.tour
+        )
+
+    def uploaded(self, queue: Queue, staging: Array, target: Array) -> "Lookup":
+        """Packed into `staging`, in RAM, and on its way from there to `target` in one copy."""
+        stop, views = 0, []
+        for indices in self:
+            span = slice(stop, stop + indices.size)
+            staging[span] = indices.reshape(-1)
+            views.append(target[span].reshape(indices.shape))
+            stop = round_up(span.stop, 4)  # a kernel is compiled anew for each alignment
+        queue.copy(target[:stop], staging[:stop])
+        return Lookup(*views)
+
+
+class PagedBatch(NamedTuple):
+    """A batch with the pages that it reads and writes in one layer."""
 
     batch: Batch
     layout: PageLayout
     pages: Array  # bytes: [pages, *layout.shape]
-    tables: Indices  # [segments, pages of the longest]: each sequence's pages in order
+    lookup: Lookup
 
 
 class Kernels(Protocol):
-    peak_ops_per_s: float  # a generous figure, for sizing prefill chunks
+    """A call is queued on its site's queue. On a GPU, none waits for a result."""
 
     def use_scratch(self, scratch: Array) -> None:
         """Take the bytes that the plan has set aside for the kernels' own use."""
@@ -64,10 +96,8 @@ class Kernels(Protocol):
     def normalize(self, x: Array, norm: NormWeights, out: Array) -> None:
         """`out` may be `x`."""
 
-    def linear(
-        self, x: Array, matrices: Sequence[Matrix], out: Array, *, column: int = 0, accumulate: bool = False
-    ) -> None:
-        """Write (or add) each matrix's product with `x` to `out`, side by side from `column` on."""
+    def linear(self, x: Array, matrices: Sequence[Matrix], out: Array, *, accumulate: bool = False) -> None:
+        """Write (or add) each matrix's product with `x` to `out`, side by side."""
 
     def activate(self, x: Array, activation: Activation, out: Array) -> None:
         """If `x` is twice as wide as `out`, its activated first half is multiplied by its second."""
@@ -81,4 +111,4 @@ class Kernels(Protocol):
         """
 
     def move_slot(self, layout: PageLayout, pages: Array, source: int, target: int) -> None:
-        """Copy one token's keys and values in every layer. A slot here is `page * PAGE_TOKENS + index`."""
+        """Copy one token's keys and values. A slot here is `page * PAGE_TOKENS + index`."""

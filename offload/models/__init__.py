@@ -1,5 +1,6 @@
 """The mathematics of a sweep. It owns no weights and no cache, and names no family."""
 
 from offload.models.decoder import Decoder
+from offload.models.hidden import Hidden, Roaming
 
-__all__ = ["Decoder"]
+__all__ = ["Decoder", "Hidden", "Roaming"]

@@ -1,7 +1,23 @@
-"""Decisions about memory and work, as pure functions of the model, the machine and the user's limits."""
+"""Decisions about memory and work, as pure functions of the model, the machine and the user's wishes."""
 
-from offload.plan.budget import ram_budget
-from offload.plan.memory import Plan, Request, make_plan
-from offload.plan.prefill import chunk_tokens
+from offload.plan.cost import CostModel, Shape
+from offload.plan.hardware import Curve, Hardware, Rates
+from offload.plan.plan import Plan
+from offload.plan.planner import fitting_context, make_plan
+from offload.plan.policy import Policy
+from offload.plan.request import Budget, Request, Tuning
 
-__all__ = ["Plan", "Request", "chunk_tokens", "make_plan", "ram_budget"]
+__all__ = [
+    "Budget",
+    "CostModel",
+    "Curve",
+    "Hardware",
+    "Plan",
+    "Policy",
+    "Rates",
+    "Request",
+    "Shape",
+    "Tuning",
+    "fitting_context",
+    "make_plan",
+]

@@ -2,11 +2,16 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from offload.sizes import ceil_div
+
 Indices = NDArray[np.int32]
+
+MAX_CPU_TOKENS = 128  # in one product: their sums fill a thread's workspace
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,27 @@ class Batch:
     def __len__(self) -> int:
         return len(self.token_ids)
 
+    @cached_property
+    def pasts(self) -> Indices:
+        """For each token, its sequence's committed tokens."""
+        return np.array([segment.num_past for segment in self.segments], np.int32)[self.owners]
+
+    @cached_property
+    def tour(self) -> tuple[Indices, Indices]:
+        """When a depth-first walk enters and leaves each token, for kernels that cannot follow parents.
+
+        Token `a` is `b` or an ancestor of it exactly if `entries[a] <= entries[b] < exits[a]`.
+        """
+        parents = self.parents.tolist()
+        sizes = [1] * len(parents) + [0]  # the last is the past's, which -1 indexes
+        for token in reversed(range(len(parents))):
+            sizes[parents[token]] += sizes[token]
+        entries, next_child = [0] * len(parents), [0] * len(sizes)
+        for token, parent in enumerate(parents):
+            entries[token], next_child[token] = next_child[parent], next_child[parent] + 1
+            next_child[parent] += sizes[token]
+        return np.array(entries, np.int32), np.add(entries, sizes[:-1]).astype(np.int32)
+
     @classmethod
     def pack(cls, segments: Sequence[Segment]) -> "Batch":
         tokens: list[tuple[int, int, int, int, int]] = []
@@ -53,3 +79,9 @@ class Batch:
         return cls(
             tuple(segments), token_ids, parents_, positions, slots, owners, np.array(outputs, np.int32)
         )
+
+
+def micro_batches(num_tokens: int, most: int) -> list[range]:
+    """Of even sizes: a remainder of a few tokens would cost a whole pass over the unit."""
+    count = ceil_div(num_tokens, most)
+    return [range(num_tokens * index // count, num_tokens * (index + 1) // count) for index in range(count)]

@@ -1,13 +1,16 @@
 """A model as frozen data. Every difference between families is a value here, not a branch elsewhere."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
+from offload.sizes import round_up
 from offload.spec.rope import Rope
-from offload.spec.tensors import TensorInfo
+from offload.spec.tensors import F32, Format, TensorInfo
 
 
 class Activation(IntEnum):
@@ -27,11 +30,31 @@ class Norm:
     centred: bool
 
 
+class Kind(NamedTuple):
+    """Of a matrix: what decides the kernel that multiplies it."""
+
+    format: Format
+    transposed: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.format}{' transposed' * self.transposed}"
+
+
 @dataclass(frozen=True, eq=False)
 class Linear:
     weight: TensorInfo  # [outputs, inputs], or the reverse if transposed
     bias: TensorInfo | None = None
     transposed: bool = False
+
+    @classmethod
+    def sample(cls, kind: Kind, num_outputs: int, num_inputs: int) -> "Linear":
+        """One that lies in no file, for trying a kernel."""
+        shape = (num_inputs, num_outputs) if kind.transposed else (num_outputs, num_inputs)
+        return cls(TensorInfo("sample", Path(), 0, shape, kind.format), transposed=kind.transposed)
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(self.weight.format, self.transposed)
 
     @property
     def num_outputs(self) -> int:
@@ -93,6 +116,13 @@ class Attention(Residual):
     query_norm: Norm | None
     key_norm: Norm | None
 
+    @classmethod
+    def sample(cls, num_heads: int, num_kv_heads: int, head_dim: int) -> "Attention":
+        """One with no weights, window or RoPE, for trying a kernel."""
+        norm, output = Norm(None, None, 1e-5, False), Linear.sample(Kind(F32), 0, 0)
+        shape = num_heads, num_kv_heads, head_dim, head_dim**-0.5
+        return cls("sample", norm, False, (), output, 0, *shape, None, None, None, None)
+
     @property
     def norms(self) -> tuple[Norm, ...]:
         return tuple(norm for norm in (self.norm, self.query_norm, self.key_norm) if norm)
@@ -136,7 +166,7 @@ class ModelSpec:
 
     @cached_property
     def stages(self) -> tuple[tuple[Unit, ...], ...]:
-        """The units in sweep order, grouped as they travel through one buffer of the ring."""
+        """The units in sweep order, with those of a layer together."""
         before = [(self.project_in,)] if self.project_in else []
         after = [(unit,) for unit in (self.project_out, *self.head) if unit]
         return (*before, *self.layers, *after)
@@ -146,6 +176,15 @@ class ModelSpec:
         return tuple(unit for stage in self.stages for unit in stage)
 
     @cached_property
+    def tail(self) -> tuple[Unit, ...]:
+        """The units after the last attention, which only the tokens whose logits are wanted pass through."""
+        return self.units[self.units.index(self.layers[-1][1]) :]
+
+    @cached_property
+    def kinds(self) -> tuple[Kind, ...]:
+        return tuple(dict.fromkeys(linear.kind for linear in self.linears))
+
+    @cached_property
     def linears(self) -> tuple[Linear, ...]:
         return tuple(linear for unit in self.units for linear in unit.linears)
 
@@ -153,6 +192,14 @@ class ModelSpec:
     def vectors(self) -> tuple[TensorInfo, ...]:
         """The small tensors that stay resident, in float32."""
         return tuple(dict.fromkeys(vector for vector in self._vectors() if vector))
+
+    @cached_property
+    def vector_spans(self) -> dict[TensorInfo | Rope, range]:
+        """Where each vector, and each table of RoPE's frequencies, lies in one array of floats."""
+        sizes: dict[TensorInfo | Rope, int] = {vector: vector.shape[0] for vector in self.vectors}
+        sizes |= {mixer.rope: len(mixer.rope.frequencies) for mixer, _ in self.layers if mixer.rope}
+        starts = itertools.accumulate((round_up(size, 16) for size in sizes.values()), initial=0)
+        return {key: range(start, start + sizes[key]) for key, start in zip(sizes, starts, strict=False)}
 
     @cached_property
     def row_tensors(self) -> tuple[TensorInfo, ...]:

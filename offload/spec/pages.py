@@ -9,10 +9,16 @@ from offload.spec.tensors import Format
 
 PAGE_TOKENS = 32
 
+_BLOCK_ROWS = 64  # make whole blocks of a drive, so that a page can be read or written by itself
+
+
+def pages_for(num_tokens: int) -> int:
+    return ceil_div(num_tokens, PAGE_TOKENS)
+
 
 @dataclass(frozen=True)
 class PageLayout:
-    """A page holds `PAGE_TOKENS` tokens of one sequence for every layer, so the cache grows from one end.
+    """A page holds `PAGE_TOKENS` tokens of one sequence in one layer. It has the same index in every layer.
 
     A head's part of a page is rows of `PAGE_TOKENS` values: first its keys, as [channel, token], then its
     values, as panels of [token, channel]. Both of attention's products then read such rows in order.
@@ -29,14 +35,15 @@ class PageLayout:
         return cls(len(spec.layers), mixer.num_kv_heads, mixer.head_dim, format)
 
     @property
-    def shape(self) -> tuple[int, int, int, int]:
-        """Of a page, in bytes: [layers, heads, rows, bytes of a row]."""
-        num_rows = self.head_dim + round_up(self.head_dim, PAGE_TOKENS)
-        return self.num_layers, self.num_kv_heads, num_rows, self.format.nbytes(PAGE_TOKENS)
+    def shape(self) -> tuple[int, int, int]:
+        """Of a page, in bytes: [heads, rows, bytes of a row]."""
+        num_rows = round_up(self.head_dim + round_up(self.head_dim, PAGE_TOKENS), _BLOCK_ROWS)
+        return self.num_kv_heads, num_rows, self.format.nbytes(PAGE_TOKENS)
 
     @property
     def page_nbytes(self) -> int:
         return math.prod(self.shape)
 
     def nbytes(self, num_tokens: int) -> int:
-        return ceil_div(num_tokens, PAGE_TOKENS) * self.page_nbytes
+        """In all layers."""
+        return pages_for(num_tokens) * self.page_nbytes * self.num_layers

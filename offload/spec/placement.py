@@ -1,7 +1,10 @@
-"""Where the units are in memory, and how much of it each one takes."""
+"""Where things are kept and computed, and how much room they take there."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
 
 from offload.sizes import round_up
 from offload.spec.model import Unit
@@ -9,12 +12,68 @@ from offload.spec.tensors import TensorInfo
 from offload.system import IO_ALIGNMENT
 
 
-@dataclass(frozen=True)
-class Placement:
-    """Offsets in the arena. A unit with no home is streamed; a buffer holds such units of one stage."""
+class Tier(StrEnum):
+    """Fastest first. The first two are also sites: places that compute."""
 
-    homes: Mapping[Unit, int]
-    buffers: tuple[int, ...]
+    GPU = "gpu"
+    CPU = "cpu"
+    DISK = "disk"
+
+
+class Home(NamedTuple):
+    tier: Tier
+    offset: int  # in that tier's arena, or in the spill file
+
+
+class Split(NamedTuple):
+    """The shares of something on the GPU and in RAM, from 0 to 1. The rest is on disk."""
+
+    gpu: float
+    cpu: float
+
+    def counts(self, total: int) -> dict[Tier, int]:
+        """Of so many equal things."""
+        first, second = (math.floor(total * share + 0.5) for share in (self.gpu, self.gpu + self.cpu))
+        return {Tier.GPU: first, Tier.CPU: second - first, Tier.DISK: total - second}
+
+    def share(self, tier: Tier) -> float:
+        return {Tier.GPU: self.gpu, Tier.CPU: self.cpu}.get(tier, round(1 - self.gpu - self.cpu, 9))
+
+
+class Route(NamedTuple):
+    """The sites, for one sweep, of the work whose operands are not at home on the GPU."""
+
+    weights: Tier
+    attention: Tier
+
+
+@dataclass(frozen=True)
+class WeightPlacement:
+    homes: Mapping[Unit, Home]  # a unit with none is read from its checkpoint in every sweep
+    rings: Mapping[Tier, range]  # of each arena, for the units that pass through
+
+    def tier(self, unit: Unit) -> Tier:
+        return self.homes[unit].tier if unit in self.homes else Tier.DISK
+
+    def nbytes(self, tier: Tier) -> int:
+        return footprint(*(unit for unit, home in self.homes.items() if home.tier is tier))
+
+
+@dataclass(frozen=True)
+class CachePlacement:
+    """Each layer's pages lie together, so that a layer is moved, read or uploaded in one piece."""
+
+    num_pages: int  # that each layer has room for
+    homes: tuple[Home, ...]  # by layer
+    rings: Mapping[Tier, range]  # of each arena, for the layers that pass through
+
+    def num_layers(self, tier: Tier) -> int:
+        return sum(home.tier is tier for home in self.homes)
+
+
+class Placement(NamedTuple):
+    weights: WeightPlacement
+    cache: CachePlacement
 
 
 def extent(tensor: TensorInfo) -> range:

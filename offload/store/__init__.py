@@ -1,8 +1,9 @@
-"""Who holds the weights and the state of sequences, and how they get there."""
+"""Who holds weights, KV cache and activations in the three tiers, and how they get to where they are used."""
 
-from offload.store.loader import Loader
-from offload.store.rows import RowStore
+from offload.store.activations import ActivationStore
+from offload.store.rows import RowStore, vector_views
 from offload.store.state import StateStore
+from offload.store.tiers import Tiers
 from offload.store.weights import WeightStore
 
-__all__ = ["Loader", "RowStore", "StateStore", "WeightStore"]
+__all__ = ["ActivationStore", "RowStore", "StateStore", "Tiers", "WeightStore", "vector_views"]

@@ -1,10 +1,12 @@
 """Tensors that are read a row at a time and decoded: embeddings, on demand, and the small vectors."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from offload.checkpoint import Reader
 from offload.device import Array
 from offload.kernels.interface import Kernels
+from offload.spec.model import ModelSpec
+from offload.spec.rope import Rope
 from offload.spec.tensors import TensorInfo
 
 
@@ -22,10 +24,15 @@ class RowStore:
         self.nbytes_read += data.nbytes
         self._kernels.decode(data, tensor.format, out)
 
-    def load_vectors(self, tensors: Iterable[TensorInfo], floats: Array) -> dict[TensorInfo, Array]:
-        """Decode each into the next part of `floats`."""
-        vectors = {}
-        for tensor in tensors:
-            vectors[tensor], floats = floats[: tensor.shape[0]], floats[tensor.shape[0] :]
-            self.fetch(tensor, [0], vectors[tensor].reshape(1, -1))
-        return vectors
+    def load_vectors(self, spec: ModelSpec, floats: Array) -> None:
+        """Fill `floats` as `spec.vector_spans` lays it out."""
+        views = vector_views(spec, floats)
+        for key, view in views.items():
+            if isinstance(key, TensorInfo):
+                self.fetch(key, [0], view.reshape(1, -1))
+            else:
+                view[:] = key.frequencies / views[key.divisors] if key.divisors else key.frequencies
+
+
+def vector_views(spec: ModelSpec, floats: Array) -> dict[TensorInfo | Rope, Array]:
+    return {key: floats[span.start : span.stop] for key, span in spec.vector_spans.items()}

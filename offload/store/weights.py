@@ -1,107 +1,161 @@
-"""The weights in sweep order: some resident, the rest streamed through a ring of buffers."""
+"""The weights in sweep order: some at home on the GPU or in RAM, the rest streamed through rings."""
 
+import contextlib
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from offload.device import Array, Device
+from offload.checkpoint import Reader
+from offload.device import Array, FileSpan, Queue
 from offload.kernels.interface import Lease, Matrix
+from offload.kernels.site import Sites
 from offload.spec.model import ModelSpec, Unit
-from offload.spec.placement import Placement, footprint
-from offload.spec.tensors import TensorInfo
-from offload.store.loader import Load, Loader
-from offload.trace import Trace
+from offload.spec.placement import Tier, WeightPlacement, extent, footprint
+from offload.store.buffers import Buffer, Ring, Turn
+from offload.store.tiers import Tiers
 
 
 class WeightStore:
-    """A buffer is used only after its reads are complete, and read into only after its last lease ends."""
+    """Reads and uploads run as far ahead as their rings allow, and reads on into the next sweep."""
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        arena: Array,
-        vectors: Mapping[TensorInfo, Array],
-        loader: Loader,
-        device: Device,
-        trace: Trace,
-    ) -> None:
-        self.streamed_nbytes = 0  # in each sweep
-        self._spec, self._arena, self._vectors = spec, arena, vectors
-        self._loader, self._device, self._trace = loader, device, trace
-        self._placement = Placement({}, ())
-        self._arriving: dict[Unit, Load] = {}
+    def __init__(self, spec: ModelSpec, tiers: Tiers, sites: Sites, reader: Reader, drive: Queue) -> None:
+        self._spec, self._tiers, self._sites = spec, tiers, sites
+        self._reader, self._drive = reader, drive
+        self._nbytes = {unit: footprint(unit) for unit in spec.units}
+        self._placement = WeightPlacement({}, {})
         self._resident: dict[Unit, Lease] = {}
-        self._ring: deque[tuple[int, dict[Unit, Load]]] = deque()  # buffers in the order of their use
-        self._upcoming: Iterator[list[Unit]] = iter(())
-        self._in_step = False  # the ring's first buffer is the one that a new sweep needs first
+        self._arriving: dict[Unit, Buffer] = {}  # homes that have yet to be filled
+        self._rings: dict[Tier, Ring] = {}
+        self._unread: deque[Unit] = deque()  # in the order of their use
+        self._read: deque[Buffer] = deque()  # the same
+        self._running = False  # the rings are in step with the start of a sweep
 
-    def arrange(self, placement: Placement) -> None:
-        """Call before each sweep. On return, memory outside `placement` is free for other use."""
-        if self._in_step and (placement is self._placement or placement == self._placement):
+    def arrange(self, placement: WeightPlacement) -> None:
+        """On return, memory outside `placement` is free for other use, and `start` has filled none of it."""
+        if self._running and (placement is self._placement or placement == self._placement):
             self._placement = placement
             return
-        self._in_step = False
-        self._loader.drain()
-        staying = {unit for unit, home in self._placement.homes.items() if placement.homes.get(unit) == home}
-        self._resident = {unit: lease for unit, lease in self._resident.items() if unit in staying}
-        self._arriving = {
-            unit: load for unit, load in self._arriving.items() if unit in staying and load.complete
-        }
+        self._running = False
+        self._drive.drain()
+        for unit, home in self._arriving.items():
+            if home.pending:
+                with contextlib.suppress(Exception):  # a read that was dropped, or failed, is tried again
+                    self._arrive(unit, home)
+        old, self._arriving = self._placement.homes, {}
+        self._resident = {u: lease for u, lease in self._resident.items() if placement.homes.get(u) == old[u]}
         self._placement = placement
-        after = self._device.record()
-        for unit in self._spec.units:
-            if unit in placement.homes and unit not in self._resident and unit not in self._arriving:
-                self._arriving[unit] = self._loader.load(unit, self._arena[placement.homes[unit] :], after)
-        streamed = [[unit for unit in stage if unit not in placement.homes] for stage in self._spec.stages]
-        self.streamed_nbytes = footprint(*itertools.chain(*streamed))
-        self._upcoming = itertools.cycle(filter(None, streamed))  # on into the next sweep
-        self._ring.clear()
-        for buffer in placement.buffers:
-            self._refill(buffer)
-        self._in_step = True
+
+    def start(self) -> None:
+        """Begin reading what the placement lacks, unless that is under way."""
+        if self._running:
+            return
+        homes, units = self._placement.homes, self._spec.units
+        missing = [unit for unit in units if unit in homes and unit not in self._resident]
+        missing.sort(key=lambda unit: homes[unit].tier is Tier.GPU)
+        self._arriving = {unit: self._tiers.buffer(homes[unit], self._nbytes[unit]) for unit in missing}
+        for unit, home in self._arriving.items():
+            if home.tier is Tier.CPU:
+                self._read_into(home, unit)
+        self._unread = deque(unit for unit in missing if homes[unit].tier is Tier.GPU)
+        self._unread += (unit for unit in units if unit not in homes)
+        self._rings, self._read = self._tiers.rings(self._placement.rings), deque()
+        self._read_ahead()
+        self._running = True
 
     def settle(self, timeout_s: float) -> tuple[int, int] | None:
-        """Wait for the resident units. If they are still on their way, return their bytes read and in all."""
+        """Bring units home. If the time is up before the last, return their bytes so far and in all."""
         deadline = time.monotonic() + timeout_s
-        for unit, load in list(self._arriving.items()):
-            if not load.ready(deadline - time.monotonic()):
-                return footprint(*self._resident), footprint(*self._placement.homes)
-            self._in_step = False  # until the reads are known to have worked
-            self._resident[unit] = self._lease(unit, load)
+        for unit, home in list(self._arriving.items()):
+            self._running = False  # until the reads are known to have worked
+            if home.tier is Tier.GPU:
+                self._upload(home, unit)
+            self._arrive(unit, home)
             del self._arriving[unit]
-            self._in_step = True
+            self._running = True
+            if self._arriving and time.monotonic() > deadline:
+                return footprint(*self._resident), footprint(*self._placement.homes)
         return None
 
-    def sweep(self) -> Iterator[Lease]:
-        """Every unit in order, once settled. A lease ends when the next is asked for.
+    def sweep(self, away_site: Tier) -> Iterator[Lease]:
+        """Every unit in order, once settled. Those that are not on the GPU are multiplied at `away_site`.
 
-        A sweep may be left at any point, and the next `arrange` starts the ring again.
+        A lease ends when the next is asked for. A sweep may be left at any point: once the tiers are
+        drained, `arrange` recovers.
         """
-        assert self._in_step and not self._arriving
-        self._in_step = False
+        assert self._running and not self._arriving
+        self._running = False
+        homes, queue = self._resident, self._tiers.queue(away_site)
+        away = [unit for unit in self._spec.units if unit not in homes or homes[unit].site is Tier.CPU]
+        waiting, uploaded = deque(away if away_site is Tier.GPU else ()), deque[Buffer]()
         for unit in self._spec.units:
-            if unit in self._resident:
-                yield self._resident[unit]
+            while waiting and (waiting[0] is unit or self._in_ram(waiting[0])):
+                if not (buffer := self._rings[Tier.GPU].take(self._nbytes[waiting[0]])):
+                    break
+                self._upload(buffer, waiting.popleft())
+                uploaded.append(buffer)
+            if unit in homes and homes[unit].site in (Tier.GPU, away_site):
+                yield homes[unit]
                 continue
-            buffer, loads = self._ring[0]
-            start = time.perf_counter()
-            lease = self._lease(unit, loads.pop(unit))
-            self._trace.add("wait", "wait for the disk", start)
-            yield lease
-            if not loads:
-                self._ring.popleft()
-                self._refill(buffer)
-        self._in_step = True
+            buffer = (uploaded if away_site is Tier.GPU else self._read).popleft()
+            with Turn(queue, buffer):
+                yield self._lease(unit, buffer)
+            buffer.held = False
+            self._read_ahead()
+        self._running = True
 
-    def _refill(self, buffer: int) -> None:
-        after, offset, loads = self._device.record(), buffer, {}
-        for unit in next(self._upcoming, []):
-            loads[unit] = self._loader.load(unit, self._arena[offset:], after)
-            offset += footprint(unit)
-        self._ring.append((buffer, loads))
+    def _in_ram(self, unit: Unit) -> bool:
+        return unit in self._resident or self._read[0].idle
 
-    def _lease(self, unit: Unit, load: Load) -> Lease:
-        load.wait()
-        biases = (linear.bias and self._vectors[linear.bias] for linear in unit.linears)
-        return Lease(unit, tuple(map(Matrix, unit.linears, load.data, biases)))
+    def _arrive(self, unit: Unit, home: Buffer) -> None:
+        self._tiers.finish(home)
+        self._resident[unit] = self._lease(unit, home)
+
+    def _read_ahead(self) -> None:
+        while self._unread and (buffer := self._rings[Tier.CPU].take(self._nbytes[self._unread[0]])):
+            unit = self._unread.popleft()
+            if unit not in self._placement.homes:
+                self._unread.append(unit)
+            self._read_into(buffer, unit)
+            self._read.append(buffer)
+
+    def _read_into(self, buffer: Buffer, unit: Unit) -> None:
+        with Turn(self._drive, buffer):
+            for linear, start in zip(unit.linears, _starts(unit), strict=False):
+                tensor, blocks = linear.weight, extent(linear.weight)
+                nbytes = tensor.offset + tensor.nbytes - blocks.start
+                source = FileSpan(self._reader.file(tensor.path), blocks.start, nbytes, tensor.name)
+                self._drive.copy(buffer.data[start : start + len(blocks)], source)
+
+    def _upload(self, target: Buffer, unit: Unit) -> None:
+        """From its home in RAM, or else from the front of the ring there."""
+        if unit in self._resident:
+            source = self._tiers.buffer(self._placement.homes[unit], self._nbytes[unit])
+        else:
+            source = self._read.popleft()
+        queue = self._tiers.links[Tier.CPU, Tier.GPU]
+        with Turn(queue, source, target), queue.traced("copy", unit.name):
+            for there, here in zip(_tensors(unit, target), _tensors(unit, source), strict=True):
+                queue.copy(there, here)
+        source.held = False
+        self._read_ahead()
+
+    def _lease(self, unit: Unit, buffer: Buffer) -> Lease:
+        vectors = self._sites[buffer.tier].vectors
+        matrices = (
+            Matrix(linear, data.reshape(linear.weight.shape[0], -1), linear.bias and vectors[linear.bias])
+            for linear, data in zip(unit.linears, _tensors(unit, buffer), strict=True)
+        )
+        return Lease(unit, buffer.tier, tuple(matrices))
+
+
+def _starts(unit: Unit) -> Iterator[int]:
+    return itertools.accumulate((len(extent(linear.weight)) for linear in unit.linears), initial=0)
+
+
+def _tensors(unit: Unit, buffer: Buffer) -> Iterator[Array]:
+    """In RAM a tensor lies within whole blocks as it does in its file. On the GPU it is aligned."""
+    for linear, start in zip(unit.linears, _starts(unit), strict=False):
+        if buffer.tier is Tier.CPU:
+            start += linear.weight.offset - extent(linear.weight).start
+        yield buffer.data[start : start + linear.weight.nbytes]

@@ -6,11 +6,12 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from huggingface_hub import close_session, constants
 from safetensors.numpy import save
 
-from offload.checkpoint import open_checkpoint
+from offload.checkpoint import describe_checkpoint, open_checkpoint, remote_file
 from offload.checkpoint.layout import quant_of
 from offload.errors import ModelError
 from offload.spec.tensors import BF16
@@ -46,6 +47,11 @@ class Handler(BaseHTTPRequestHandler):
         elif is_listing:
             listing = {"id": REPO, "sha": hub.commit, "siblings": [{"rfilename": n} for n in hub.files]}
             self.reply(200, json.dumps(listing).encode(), {})
+        elif name in hub.files and hub.serves_ranges and (wanted := self.headers["Range"]):
+            data, (start, last) = hub.files[name], map(int, wanted.removeprefix("bytes=").split("-"))
+            part = data[start : last + 1]
+            hub.ranged_nbytes += len(part)
+            self.reply(206, part, {"Content-Range": f"bytes {start}-{start + len(part) - 1}/{len(data)}"})
         elif name in hub.files:
             if self.command == "GET":
                 hub.downloads.append(name)
@@ -78,6 +84,7 @@ class MockHub(ThreadingHTTPServer):
         self.failures = {}  # a file's name, or "listing", to a status and an error code
         self.commit = self.next_commit = "a" * 40
         self.requests, self.downloads = [], []
+        self.serves_ranges, self.ranged_nbytes = True, 0
 
 
 @pytest.fixture
@@ -266,3 +273,36 @@ def test_real_model():
     assert (embedding.shape, embedding.format) == ((49152, 576), BF16)
     assert checkpoint.config["model_type"] == "llama"
     assert (checkpoint.path / "tokenizer.json").is_file()
+
+
+def headers_of(checkpoint):
+    return {
+        name: (each.path.name, each.offset, each.shape, each.format)
+        for name, each in checkpoint.tensors.items()
+    }
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+@pytest.mark.parametrize("quant", ["", ":Q8_0"])
+def test_headers_are_read_without_downloading_weights(hub, tmp_path, monkeypatch, quant, serves_ranges):
+    monkeypatch.setattr(remote_file, "_FIRST_NBYTES", 16)  # so that a header takes several requests
+    large = {"w0": np.ones((512, 512), np.float32)}
+    hub.files |= {
+        "w0.safetensors": save(large),
+        "model-Q8_0.gguf": write_gguf(tmp_path / "m", large).read_bytes(),
+    }
+    hub.serves_ranges = serves_ranges
+    described = describe_checkpoint(REPO + quant)
+    assert not any(each.path.exists() for each in described.tensors.values())
+    if serves_ranges:
+        assert 0 < hub.ranged_nbytes < 10_000 and all(name.endswith(".json") for name in hub.downloads)
+    downloaded, hub.requests = open_checkpoint(REPO + quant), []
+    assert headers_of(described) == headers_of(downloaded) and described.config == downloaded.config
+    assert describe_checkpoint(REPO + quant).path == downloaded.path and not hub.requests
+
+
+@pytest.mark.parametrize(("failure", "named"), [((403, "GatedRepo"), "gated model"), (None, "truncated")])
+def test_headers_that_cannot_be_read(hub, failure, named):
+    hub.failures["w1.safetensors"], hub.files["w1.safetensors"] = failure, hub.files["w1.safetensors"][:-4]
+    with pytest.raises(ModelError, match=named):
+        describe_checkpoint(REPO)

@@ -8,6 +8,7 @@ import pytest
 from offload import ModelError, OffloadError, system
 from offload.checkpoint import Reader
 from offload.device.cpu import CpuDevice
+from offload.trace import Trace
 
 CONTENT = np.random.default_rng(0).bytes(3 * 4096 + 123)  # ends off the block size
 
@@ -21,7 +22,7 @@ def path(tmp_path):
 def read_tail(path, offset=4096, nbytes=2 * 4096 + 123, times=1):
     with contextlib.closing(Reader([path])) as reader:
         for _ in range(times):
-            target = CpuDevice().arena(3 * 4096)
+            target = CpuDevice(Trace()).arena(3 * 4096)
             reader.read_direct(path, offset, memoryview(target), nbytes)
     return target[:nbytes].tobytes()
 
@@ -75,7 +76,7 @@ def test_a_failing_drive_is_an_error_not_a_refusal(path, monkeypatch, caplog):
     ):
         caplog.clear()
         monkeypatch.setattr(system, "read_at", fail)
-        reader.read_direct(path, 0, memoryview(CpuDevice().arena(4096)), 4096)
+        reader.read_direct(path, 0, memoryview(CpuDevice(Trace()).arena(4096)), 4096)
     assert not caplog.messages
 
 

@@ -81,7 +81,9 @@ def test_how_the_prompt_is_put_together(llama_folder, arguments, stdin, prompt):
         (["MODEL", "Hi", "--ram", "8"], b"", "such as 8G"),
         (["MODEL", "Hi", "--ram", "10M"], b"", "It needs --ram"),
         (["MODEL", "Hi", "--dtype", "int3"], b"", "auto, float32"),
-        (["MODEL", "Hi", "--device", "cuda"], b"", "CPU only"),
+        (["MODEL", "Hi", "--device", "tpu"], b"", "auto, cpu, cuda or cuda:N"),
+        (["MODEL", "Hi", "--device", "cuda"], b"", "No NVIDIA GPU was found"),
+        (["MODEL", "Hi", "--policy", "quick"], b"", "latency, low-memory, throughput"),
         (["MODEL", "Hi", "--threads", "0"], b"", "threads"),
         (["MODEL", "Hi", "--top-p", "2"], b"", "top_p"),
         (["MODEL", "Hi", "--context", "5000"], b"", "limit of 1024"),
@@ -152,18 +154,18 @@ def test_the_smallest_budget_holds_with_a_full_context_and_no_kernel_cache(tmp_p
     assert reply["usage"]["prompt_tokens"] + reply["usage"]["completion_tokens"] == 512
     assert 0.8 * parse_size(budget) < reply["stats"]["peak_ram_bytes"] <= parse_size(budget)
     assert reply["stats"]["disk_bytes"] > 200 * MIB * reply["stats"]["decode_sweeps"]
-    assert [path.name for path in tmp_path.iterdir()] == ["kernels"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["calibration", "kernels"]
 
     next(tmp_path.rglob("*.nbi")).write_bytes(b"")
     damaged = generate(*arguments, OFFLOAD_CACHE=str(tmp_path))
     assert damaged.returncode == 1 and f"error: The kernel cache in {tmp_path}" in damaged.stderr.decode()
 
 
-def test_a_budget_changes_no_token_and_lowers_the_context_aloud():
+def test_a_budget_changes_no_token_and_keeps_the_context():
     arguments = SMOL, "Name three colours.", "--max-tokens", 12
     result = generate(*arguments, "--ram", "400M", "--json")
     streamed, resident = json.loads(result.stdout), reply_of(*arguments)
-    assert streamed["token_ids"] == resident["token_ids"] and b"lowered from 8192" in result.stderr
+    assert streamed["token_ids"] == resident["token_ids"] and b"lowered" not in result.stderr
     assert 0.9 * 400 * MIB < streamed["stats"]["peak_ram_bytes"] <= 400 * MIB
     assert streamed["stats"]["disk_bytes"] > 100 * resident["stats"]["disk_bytes"]
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from offload.kernels.cpu import CpuKernels
-from offload.kernels.interface import AttentionWeights, NormWeights, PagedBatch
+from offload.kernels.interface import AttentionWeights, Lookup, NormWeights, PagedBatch
 from offload.kernels.reference import ReferenceKernels
 from offload.spec.batch import Batch, Segment
 from offload.spec.model import Activation, Attention, Norm
@@ -61,7 +61,7 @@ def test_attention_over_scattered_pages(
     )
     weights, layout = (
         AttentionWeights(spec, rope.frequencies, norm, norm),
-        PageLayout(2, num_kv_heads, head_dim, format),
+        PageLayout(1, num_kv_heads, head_dim, format),
     )
     tables = np.random.default_rng(0).permutation(24).astype(np.int32).reshape(2, 12)
     tree = [-1, 0, 0, 1, -1, 3, 2, 5, 4, 7, 9, 10]
@@ -72,7 +72,7 @@ def test_attention_over_scattered_pages(
     ]
     results = []
     for kernels in (cpu, ReferenceKernels()):
-        pages = np.full((24, *layout.shape), 0xFF, np.uint8)  # unwritten slots hold NaN
+        pages = np.full((25, *layout.shape), 0xFF, np.uint8)  # unwritten slots hold NaN
         outs = []
         for batch in map(Batch.pack, batches):
             qkv = randoms(len(batch), (num_heads + 2 * num_kv_heads) * head_dim)
@@ -80,9 +80,13 @@ def test_attention_over_scattered_pages(
             for first in range(0, len(batch), 100):
                 part = slice(first, first + 100)
                 kernels.attend(
-                    qkv[part], weights, PagedBatch(batch, layout, pages, tables), first, outs[-1][part]
+                    qkv[part],
+                    weights,
+                    PagedBatch(batch, layout, pages, Lookup.of(batch, tables)),
+                    first,
+                    outs[-1][part],
                 )
-        assert (pages[:, 0] == 0xFF).all()  # the other layer
+        assert (pages[24] == 0xFF).all()  # nobody's
         results.append(np.concatenate(outs))
     assert np.isfinite(results[0]).all()
     np.testing.assert_allclose(*results, atol=tolerance)

@@ -82,12 +82,12 @@ def test_products_at_every_kind_of_edge(kernel_sets, format, mode, tolerance):
             x = rng.standard_normal((num_tokens, width), np.float32)
             matrices = [matrix_of(data[:7], weights[:7], format), matrix_of(data, weights, format, bias)]
             out = np.full((num_tokens, 310), 5, np.float32)
-            kernel_sets[mode].linear(x, matrices, out, column=2)
+            kernel_sets[mode].linear(x, matrices, out)
             expected = np.hstack([x @ weights[:7].T, x @ weights.T + bias])
-            assert worst_error(out[:, 2:-2], expected, x, weights) < tolerance
-            kernel_sets[mode].linear(x, matrices, out, column=2, accumulate=True)
-            assert worst_error(out[:, 2:-2] / 2, expected, x, weights) < tolerance
-            assert (out[:, [0, 1, -2, -1]] == 5).all()
+            assert worst_error(out[:, :-4], expected, x, weights) < tolerance
+            kernel_sets[mode].linear(x, matrices, out, accumulate=True)
+            assert worst_error(out[:, :-4] / 2, expected, x, weights) < tolerance
+            assert (out[:, -4:] == 5).all()
 
 
 @pytest.mark.parametrize("name", FACTOR_BYTES)

@@ -42,14 +42,15 @@ def test_half_precision_checkpoints(tmp_path, name, dtype):
 def test_unequal_sequences_share_sweeps(tiny_model, name):
     folder, model = tiny_model(name)
     texts = {sequence: tiny.random_ids(100, seed) for seed, sequence in enumerate("abc")}
-    with open_runner(folder, micro_batch=16) as runner:
-        rows = {sequence: [] for sequence in texts if runner.state.admit(sequence, 100)}
+    with open_runner(folder, micro_batch_tokens=16) as runner:
+        rows = {sequence: [] for sequence in texts if runner.state.tables.admit(sequence, 100)}
         for counts in [(1, 45, 7), (33, 1, 1), (1, 1, 60), (2, 20, 1)]:
             chunks = {
-                s: texts[s][runner.state.num_tokens(s) :][:n] for s, n in zip(texts, counts, strict=True)
+                s: texts[s][runner.state.tables[s].num_tokens :][:n]
+                for s, n in zip(texts, counts, strict=True)
             }
             for sequence, logits in zip(texts, sweep(runner, *chunks.items()), strict=True):
-                runner.state.commit(sequence, range(len(logits)))
+                runner.commit(sequence, range(len(logits)))
                 rows[sequence] += list(logits)
     for sequence, logits in rows.items():
         assert_close(np.array(logits), tiny.reference_logits(model, texts[sequence][: len(logits)]))
@@ -67,16 +68,16 @@ def test_a_tree_sees_only_ancestors_and_commits_one_path(tiny_model, name, kerne
         return [] if node < 0 else [*path(parents[node]), node]
 
     assert len(path(109)) > 37  # deeper than the window
-    with open_runner(folder, kernels=kernels, micro_batch=32) as runner:
-        assert runner.state.admit("tree", 200) and runner.state.admit("chain", 200)
+    with open_runner(folder, kernels=kernels, micro_batch_tokens=32) as runner:
+        assert runner.state.tables.admit("tree", 200) and runner.state.tables.admit("chain", 200)
         sweep(runner, ("tree", past))
-        runner.state.commit("tree", range(len(past)))
+        runner.commit("tree", range(len(past)))
         _, logits = sweep(runner, ("chain", past), ("tree", nodes, parents))
         for node in range(0, len(nodes), 3):
             assert_close(
                 logits[node], tiny.reference_logits(model, past + [nodes[n] for n in path(node)])[-1]
             )
-        runner.state.commit("tree", path(109))
+        runner.commit("tree", path(109))
         (logits,) = sweep(runner, ("tree", after))
     assert_close(logits, tiny.reference_logits(model, past + [nodes[n] for n in path(109)] + after)[-3:])
 
@@ -85,15 +86,15 @@ def test_a_sweep_that_is_not_committed_leaves_no_trace(tiny_model):
     folder, model = tiny_model("llama")
     token_ids = tiny.random_ids(20)
     with open_runner(folder) as runner:
-        assert runner.state.admit("a", 99)
+        assert runner.state.tables.admit("a", 99)
         sweep(runner, ("a", tiny.random_ids(50, 1)))
         assert_close(sweep(runner, ("a", token_ids))[0], tiny.reference_logits(model, token_ids))
 
 
 def test_chunks_and_micro_batches_change_no_bit_of_the_fast_path(tiny_model):
     folder, token_ids = tiny_model("llama")[0], tiny.random_ids(300)
-    with open_runner(folder, exact=False, micro_batch=16) as runner:
-        assert runner.state.admit("a", 300)
+    with open_runner(folder, exact=False, micro_batch_tokens=16) as runner:
+        assert runner.state.tables.admit("a", 300)
         (whole,) = sweep(runner, ("a", token_ids))
     with open_runner(folder, exact=False) as runner:
         np.testing.assert_array_equal(logits_of(runner, token_ids, num_decoded=0), whole)

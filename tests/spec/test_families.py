@@ -13,7 +13,7 @@ from offload import ModelError
 from offload.checkpoint import open_checkpoint
 from offload.spec.families import build_spec
 from tests import tiny
-from tests.rig import assert_close, load_spec, run_logits
+from tests.rig import assert_close, load_spec, run_logits, streaming
 
 IDS = tiny.random_ids(300)
 
@@ -34,7 +34,7 @@ def test_shards_that_split_a_layer(tmp_path):
     tiny.save(model, tmp_path, max_shard_size="20KB")
     (tmp_path / "generation_config.json").unlink()
     assert len({linear.weight.path for linear in load_spec(tmp_path).layers[0][1].linears}) > 1
-    assert_close(run_logits(tmp_path, IDS, streamed=range(7)), tiny.reference_logits(model, IDS))
+    assert_close(run_logits(tmp_path, IDS, change=streaming(range(7), 2)), tiny.reference_logits(model, IDS))
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -43,7 +43,7 @@ def test_opt_from_a_bin_file_of_the_bare_model(tmp_path, zipped):
     model.config.save_pretrained(tmp_path)
     weights = {name: tensor.half() for name, tensor in model.model.state_dict().items()}
     torch.save(weights, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
-    assert_close(run_logits(tmp_path, IDS, streamed=range(4)), tiny.reference_logits(model, IDS))
+    assert_close(run_logits(tmp_path, IDS, change=streaming(range(4), 2)), tiny.reference_logits(model, IDS))
 
 
 def test_a_tied_head_may_be_stored_and_buffers_are_ignored(tiny_model, copy_of):

@@ -10,7 +10,7 @@ from offload.checkpoint import open_checkpoint
 from offload.spec.families import build_spec
 from tests import tiny
 from tests.fixtures.make_gguf import CONVERTED, HERE
-from tests.rig import assert_close, load_spec, run_logits
+from tests.rig import assert_close, load_spec, run_logits, streaming
 
 QUANTIZED = sorted(HERE.glob("quantized-*.gguf"))
 
@@ -39,7 +39,7 @@ def test_a_split_file_of_every_block_format_matches_its_dequantized_weights():
     token_ids = tiny.random_ids(60)
     expected = tiny.reference_logits(model, token_ids)
     assert_close(run_logits(QUANTIZED[0], token_ids), expected)
-    fast = run_logits(QUANTIZED[0], token_ids, exact=False, streamed=range(3))
+    fast = run_logits(QUANTIZED[0], token_ids, exact=False, change=streaming(range(3), 2))
     assert 0 < np.linalg.norm(fast - expected) / np.linalg.norm(expected) < 0.04
 
 

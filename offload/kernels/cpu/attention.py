@@ -36,10 +36,10 @@ def store_tokens(format: Format) -> Body:
         start: int, stop: int, workspace: int, qkv: Array, head_dim: int,
         query_norm: Array, key_norm: Array, eps: float,
         frequencies: Array, amplitude: float, interleaved: bool,
-        pages: Array, layer: int, tables: Indices,
+        pages: Array, tables: Indices,
         owners: Indices, positions: Indices, slots: Indices, first: int,
     ) -> None:  # fmt: skip
-        num_kv_heads, num_pairs = pages.shape[2], len(frequencies)
+        num_kv_heads, num_pairs = pages.shape[1], len(frequencies)
         group = qkv.shape[1] // (head_dim * num_kv_heads) - 2
         cos, sin = float_pointer(workspace), float_pointer(workspace + 4 * num_pairs)
         for token in range(len(qkv)):
@@ -60,7 +60,7 @@ def store_tokens(format: Format) -> Body:
                         i, j = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + num_pairs)
                         x[i], x[j] = x[i] * cos[pair] - x[j] * sin[pair], x[j] * cos[pair] + x[i] * sin[pair]
                 keys, values = float_pointer(key), float_pointer(key + 4 * head_dim * num_kv_heads)
-                home, index = _home(pages, page, layer, head), slot % PAGE_TOKENS
+                home, index = _home(pages, page, head), slot % PAGE_TOKENS
                 for channel in range(head_dim):
                     put(home + (channel * PAGE_TOKENS + index) * value_nbytes, keys[channel])
                 for panel in range(0, head_dim, PAGE_TOKENS):
@@ -82,11 +82,11 @@ def attend(format: Format) -> Body:
 
     def body(
         start: int, stop: int, workspace: int, qkv: Array, head_dim: int, scale: float, window: int,
-        pages: Array, layer: int, tables: Indices,
+        pages: Array, tables: Indices,
         owners: Indices, parents: Indices, positions: Indices, slots: Indices, first: int, out: Array,
     ) -> None:  # fmt: skip
-        group = out.shape[1] // (head_dim * pages.shape[2])
-        num_queries, width = len(qkv) * group, pages.shape[3] - head_dim
+        group = out.shape[1] // (head_dim * pages.shape[1])
+        num_queries, width = len(qkv) * group, (head_dim + PAGE_TOKENS - 1) // PAGE_TOKENS * PAGE_TOKENS
         num_tiles = (num_queries + TILE_QUERIES - 1) // TILE_QUERIES
         # For each query: a block of scores, the query, its sum of values, and its softmax's running state.
         scores, stride = workspace, 4 * width
@@ -115,7 +115,7 @@ def attend(format: Format) -> Body:
                 while low <= last:
                     high = min((low // _BLOCK_PAGES + 1) * _BLOCK_PAGES, last + 1)
                     for page in range(low, high):
-                        keys = _home(pages, tables[owner, page], layer, head)
+                        keys = _home(pages, tables[owner, page], head)
                         block = scores + 4 * PAGE_TOKENS * (page - low)
                         score(queries, stride, block, count, keys, head_dim, keys + head_dim * row_nbytes)
                     for n in range(count):
@@ -124,8 +124,8 @@ def attend(format: Format) -> Body:
                         _mask(row, low * PAGE_TOKENS, size, token, window, parents, positions, slots)
                         _softmax_step(row, size, scale, states + 8 * n, sums + n * stride, width)
                     for page in range(low, high):
-                        values = _home(pages, tables[owner, page], layer, head) + head_dim * row_nbytes
-                        ahead = _home(pages, tables[owner, min(page + _BLOCK_PAGES, last)], layer, head)
+                        values = _home(pages, tables[owner, page], head) + head_dim * row_nbytes
+                        ahead = _home(pages, tables[owner, min(page + _BLOCK_PAGES, last)], head)
                         block = scores + 4 * PAGE_TOKENS * (page - low)
                         # Only written slots: even a zero weight would not cancel a stale NaN.
                         depth = min(PAGE_TOKENS, stop_slot - page * PAGE_TOKENS)
@@ -153,8 +153,8 @@ def _query(rows: Array, kv_head: int, group: int, index: int, head_dim: int) -> 
 
 
 @native
-def _home(pages: Array, page: int, layer: int, head: int) -> int:
-    return address_of(pages) + page * pages.strides[0] + layer * pages.strides[1] + head * pages.strides[2]  # type: ignore[no-any-return]
+def _home(pages: Array, page: int, head: int) -> int:
+    return address_of(pages) + page * pages.strides[0] + head * pages.strides[1]  # type: ignore[no-any-return]
 
 
 @native

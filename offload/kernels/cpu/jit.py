@@ -16,6 +16,7 @@ from numba.core.registry import cpu_target
 
 from offload import system
 from offload.errors import OffloadError
+from offload.kernels.sources import source_digest
 
 logger = logging.getLogger(__name__)
 
@@ -74,13 +75,8 @@ def explained() -> Iterator[None]:
 @functools.cache
 def _cache_folder() -> Path | None:
     """Keyed by every source that shapes a kernel: numba notices an edit only in the function's own file."""
-    digest = hashlib.sha256(
-        repr((numba.__version__, cpu_target.target_context.codegen().magic_tuple())).encode()
-    )
-    package = Path(__file__).parents[2]
-    for path in sorted([*package.glob("kernels/**/*.py"), *package.glob("spec/*.py")]):
-        digest.update(path.read_bytes())
-    folder = system.cache_folder() / "kernels" / digest.hexdigest()[:16]
+    key = numba.__version__, cpu_target.target_context.codegen().magic_tuple(), source_digest()
+    folder = system.cache_folder() / "kernels" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -15,6 +15,7 @@ from offload.kernels.cpu.pool import WORKSPACE_NBYTES, Kernel, Pool
 from offload.kernels.cpu.target import target
 from offload.kernels.interface import AttentionWeights, Matrix, NormWeights, PagedBatch
 from offload.sizes import KIB, ceil_div, round_up
+from offload.spec.batch import MAX_CPU_TOKENS
 from offload.spec.model import Activation, Linear
 from offload.spec.pages import PAGE_TOKENS, PageLayout
 from offload.spec.tensors import BF16, Format
@@ -43,7 +44,6 @@ class CpuKernels:
 
     def __init__(self, num_threads: int, *, exact: bool) -> None:
         self.target = target()
-        self.peak_ops_per_s = num_threads * self.target.peak_ops_per_s
         self.workspace_nbytes = num_threads * WORKSPACE_NBYTES
         self._exact = exact
         self._pool = Pool(num_threads)
@@ -74,10 +74,8 @@ class CpuKernels:
             pointwise.normalize(), len(x), _grain(x), x, *vectors, norm.spec.eps, norm.spec.centred, out
         )
 
-    def linear(
-        self, x: Array, matrices: Sequence[Matrix], out: Array, *, column: int = 0, accumulate: bool = False
-    ) -> None:
-        run, packed_by = self._pool.run, None
+    def linear(self, x: Array, matrices: Sequence[Matrix], out: Array, *, accumulate: bool = False) -> None:
+        run, packed_by, column = self._pool.run, None, 0
         for matrix in matrices:
             product = self._product(matrix.spec, len(x))
             assert x.shape == (len(out), product.num_inputs) and matrix.data.shape == product.data_shape
@@ -98,9 +96,9 @@ class CpuKernels:
     def attend(
         self, qkv: Array, weights: AttentionWeights, paged: PagedBatch, first: int, out: Array
     ) -> None:
-        spec, batch, format, rope = weights.spec, paged.batch, paged.layout.format, weights.spec.rope
+        spec, lookup, format, rope = weights.spec, paged.lookup, paged.layout.format, weights.spec.rope
         assert qkv.shape == (len(out), (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
-        assert out.shape[1] == spec.num_heads * spec.head_dim and first + len(out) <= len(batch)
+        assert out.shape[1] == spec.num_heads * spec.head_dim and first + len(out) <= len(paged.batch)
         query_norm, key_norm = weights.query_norm, weights.key_norm
         norms = (
             (query_norm.weight, key_norm.weight, key_norm.spec.eps)
@@ -108,29 +106,30 @@ class CpuKernels:
             else (_ABSENT, _ABSENT, 0.0)
         )
         rotation = (weights.frequencies, rope.amplitude, rope.interleaved) if rope else (_ABSENT, 1.0, False)
-        cache = paged.pages, spec.layer, paged.tables, batch.owners
+        cache = paged.pages, lookup.tables, lookup.owners
         # One range a thread: each range works out every token's sines again.
         grain = ceil_div(spec.num_kv_heads, self._pool.num_threads)
         self._pool.run(
             attention.store_tokens(format), spec.num_kv_heads, grain,
-            qkv, spec.head_dim, *norms, *rotation, *cache, batch.positions, batch.slots, first,
+            qkv, spec.head_dim, *norms, *rotation, *cache, lookup.positions, lookup.slots, first,
         )  # fmt: skip
         num_tiles = ceil_div(len(qkv) * spec.num_heads // spec.num_kv_heads, attention.TILE_QUERIES)
         self._pool.run(
             attention.attend(format), spec.num_kv_heads * num_tiles, 1,
             qkv, spec.head_dim, spec.scale, spec.window or _NO_WINDOW,
-            *cache, batch.parents, batch.positions, batch.slots, first, out,
+            *cache, lookup.parents, lookup.positions, lookup.slots, first, out,
         )  # fmt: skip
 
     def move_slot(self, layout: PageLayout, pages: Array, source: int, target: int) -> None:
         values = pages.view(f"V{layout.format.nbytes(1)}")
         (source_page, i), (target_page, j) = divmod(source, PAGE_TOKENS), divmod(target, PAGE_TOKENS)
-        keys, panels = values[..., : layout.head_dim, :], values[..., layout.head_dim :, :]
+        keys, panels = values[:, :, : layout.head_dim], values[:, :, layout.head_dim :]
         keys[target_page, ..., j] = keys[source_page, ..., i]
-        panels[target_page, :, :, j::PAGE_TOKENS] = panels[source_page, :, :, i::PAGE_TOKENS]
+        width = round_up(layout.head_dim, PAGE_TOKENS)
+        panels[target_page, :, j:width:PAGE_TOKENS] = panels[source_page, :, i:width:PAGE_TOKENS]
 
     def _choose_product(self, linear: Linear, num_tokens: int) -> _Product:
-        assert num_tokens <= tiles.MAX_TOKENS
+        assert num_tokens <= MAX_CPU_TOKENS
         arithmetic, weight = self._arithmetic(linear, num_tokens), linear.weight
         if _uses_tiles(linear, num_tokens):
             multiply = tiles.multiply_tiles(arithmetic, linear.transposed)

@@ -18,7 +18,6 @@ class Target:
     lanes: int  # of 32 bits, in a vector register
     num_registers: int
     features: frozenset[str]
-    peak_ops_per_s: float  # of one core on int8: a generous figure, for sizing prefill chunks
 
     def dot(self, start: Value, quant_width: int) -> "ByteDot":
         """A running sum, from `start`, for unsigned weights of `quant_width` bits."""
@@ -70,12 +69,12 @@ def target() -> Target:
     _, _, flags = cpu_target.target_context.codegen().magic_tuple()
     features = frozenset(flag[1:] for flag in flags.split(",") if flag.startswith("+"))
     if {"avx512vnni", "avx512bw", "avx512vl"} <= features:
-        return Target("avx512-vnni", 16, 32, features, 600e9)
+        return Target("avx512-vnni", 16, 32, features)
     if {"avx2", "fma", "avxvnni"} <= features:
-        return Target("avx2-vnni", 8, 16, features, 400e9)
+        return Target("avx2-vnni", 8, 16, features)
     if {"avx2", "fma"} <= features:
-        return Target("avx2", 8, 16, features, 300e9)
-    return Target("portable", 4, 16, features, 100e9)
+        return Target("avx2", 8, 16, features)
+    return Target("portable", 4, 16, features)
 
 
 class ByteDot(Protocol):

@@ -16,8 +16,6 @@ from offload.kernels.cpu.target import target
 from offload.kernels.cpu.vectors import F32, I32, Emitter, Value, Variable, emitted, transpose
 from offload.sizes import KIB
 
-MAX_TOKENS = 128
-
 _PANEL_OUTPUTS = 512
 _STRIP_NBYTES = 1600  # of one token's packed activations
 _SPARE, _STAGING, _TILE, _SUMS = 0, 32 * KIB, 48 * KIB, 112 * KIB  # offsets in a thread's workspace

@@ -1,0 +1,43 @@
+"""`offload plan`."""
+
+import json
+from dataclasses import replace
+from typing import Annotated
+
+from offload.cli import options
+from offload.cli.options import option
+
+
+def plan(
+    model: options.Model,
+    ram: options.Ram = None,
+    vram: options.Vram = None,
+    context: options.Context = None,
+    dtype: options.Dtype = "auto",
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    policy: options.Policy = None,
+    percent: options.Percent = None,
+    offload_dir: options.OffloadDir = None,
+    sequences: Annotated[int | None, option("Requests in flight. Default: the policy's.", "N")] = None,
+    prompt_tokens: Annotated[int | None, option("Of each request. Default: 512.", "N")] = None,
+    max_tokens: Annotated[int | None, option("Of each reply. Default: 128.", "N")] = None,
+    hardware: Annotated[
+        str | None, option("Plan for a described machine, such as rtx-3060-12g, not this one.", "NAME|FILE")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show what would go where, the peaks and the predicted speed. No weights are read or downloaded."""
+    from offload.cli.plan_report import as_object, as_text
+    from offload.cli.terminal import Terminal
+    from offload.startup.preview import preview
+    from offload.startup.settings import Settings
+
+    settings = Settings.checked(
+        ram=ram, vram=vram, context=context, dtype=dtype, threads=threads, device=device,
+        policy=policy, percent=percent, offload_dir=offload_dir,
+    )  # fmt: skip
+    settings = replace(settings, policy=settings.policy.with_workload(sequences, prompt_tokens, max_tokens))
+    with Terminal() as terminal:
+        report = as_object(preview(model, settings, hardware))
+        terminal.write(json.dumps(report) if as_json else as_text(report))

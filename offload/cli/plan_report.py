@@ -1,0 +1,121 @@
+"""A plan as JSON, and that as a page of text."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from offload.plan.cost import Cost
+from offload.sizes import format_size
+from offload.spec.pages import pages_for
+from offload.spec.placement import Tier
+from offload.startup.preview import Preview
+
+_TIERS = {"gpu": "GPU", "cpu": "RAM", "disk": "Disk"}
+_SHADES = {"gpu": "█", "cpu": "▒", "disk": "·"}
+_PARTS = {"weight_bytes": "Weights", "kv_cache_bytes": "KV cache", "activation_bytes": "Activations"}
+_LIMITS = {"gpu": "the GPU", "cpu": "the CPU", "disk": "the disk", "bus": "the bus to the GPU"}
+_BAR_WIDTH = 30
+
+
+def as_object(preview: Preview) -> dict[str, Any]:
+    plan, forecast = preview.plan, preview.forecast
+    (weights, cache), (count, prompt, reply) = forecast.placement, forecast.workload
+    weight_nbytes = dict.fromkeys(Tier, 0)
+    for unit in plan.spec.units:
+        weight_nbytes[weights.tier(unit)] += sum(linear.weight.nbytes for linear in unit.linears)
+    layer_nbytes = count * pages_for(prompt + reply) * plan.layout.page_nbytes
+    hidden_nbytes, budgets = 4 * plan.spec.hidden_size * plan.tuning.sweep_tokens, plan.request.budgets
+    return {
+        "hardware": {
+            "name": preview.hardware.name,
+            "source": "measured" if preview.measured else "datasheet",
+        },
+        "workload": {"sequences": count, "prompt_tokens": prompt, "max_tokens": reply},
+        "context": plan.context,
+        "weight_bytes": weight_nbytes,
+        "kv_cache_bytes": {tier: cache.num_layers(tier) * layer_nbytes for tier in Tier},
+        "activation_bytes": {
+            tier: round(plan.tuning.activations.share(tier) * hidden_nbytes) for tier in Tier
+        },
+        "peak_bytes": preview.peak_nbytes,
+        "budget_bytes": {
+            tier: budgets[tier].nbytes if tier in budgets else 0 for tier in (Tier.GPU, Tier.CPU)
+        },
+        "sweep": {
+            "micro_batch_tokens": plan.tuning.micro_batch_tokens,
+            "max_tokens": plan.tuning.sweep_tokens,
+            "read_ahead": plan.tuning.read_ahead,
+            "upload_ahead": plan.tuning.upload_ahead if Tier.GPU in budgets else 0,
+        },
+        "prefill_tokens_per_s": forecast.prefill_tokens_per_s,
+        "decode_tokens_per_s": forecast.decode_tokens_per_s,
+        "prefill": _phase(forecast.prefill),
+        "decode": _phase(forecast.decode),
+    }
+
+
+def _phase(cost: Cost) -> dict[str, Any]:
+    return {
+        "bottleneck": cost.bottleneck,
+        "weights_compute": cost.route.weights,
+        "kv_cache_compute": cost.route.attention,
+        "sweep_s": {
+            "all": cost.seconds,
+            "disk": cost.disk_s,
+            "bus": cost.bus_s,
+            "cpu": cost.cpu_s,
+            "gpu": cost.gpu_s,
+        },
+    }
+
+
+def as_text(report: Mapping[str, Any]) -> str:
+    hardware, workload, sweep = report["hardware"], report["workload"], report["sweep"]
+    has_gpu, count = report["budget_bytes"]["gpu"] > 0, workload["sequences"]
+    tiers = list(_TIERS)[not has_gpu :]
+
+    def row(title: str, cells: list[str], end: str = "") -> str:
+        return f"{title:12}{''.join(f'{cell:>11}' for cell in cells)}  {end}".rstrip()
+
+    def sizes(key: str) -> list[str]:
+        return [format_size(nbytes) if (nbytes := report[key].get(tier)) else "-" for tier in tiers]
+
+    lines = [
+        f"Machine   {hardware['name']} ({hardware['source']} figures)",
+        f"Workload  {count} sequence{'s' * (count > 1)} of {workload['prompt_tokens']} + "
+        f"{workload['max_tokens']} tokens, in a context of {report['context']}",
+        "",
+        row(
+            "",
+            [_TIERS[tier] for tier in tiers],
+            "  ".join(f"{_SHADES[tier]} {_TIERS[tier]}" for tier in tiers),
+        ),
+        *(row(title, sizes(key), _bar(report[key])) for key, title in _PARTS.items()),
+        row("Peak", sizes("peak_bytes"), "with the context full"),
+        row("Budget", sizes("budget_bytes")),
+        "",
+    ]
+    for name in ("prefill", "decode"):
+        phase, rate = report[name], report[f"{name}_tokens_per_s"]
+        speed = f"{rate:.0f}" if rate >= 100 else f"{rate:.3g}"
+        lines.append(
+            f"{name.capitalize():10}{speed} tokens/s predicted, limited by {_LIMITS[phase['bottleneck']]}"
+        )
+        for key, what, verbs in (
+            ("weight", "weights", {"gpu": "are uploaded", "cpu": "are multiplied by the CPU"}),
+            ("kv_cache", "KV cache", {"gpu": "is uploaded", "cpu": "is attended to by the CPU"}),
+        ):
+            if has_gpu and report[f"{key}_bytes"]["cpu"] + report[f"{key}_bytes"]["disk"]:
+                site = phase["weights_compute" if key == "weight" else "kv_cache_compute"]
+                lines.append(f"{'':10}{what} outside the GPU {verbs[site]}")
+    lines.append(
+        f"Sweeps    up to {sweep['max_tokens']} tokens, in micro-batches of {sweep['micro_batch_tokens']}"
+    )
+    return "\n".join(lines)
+
+
+def _bar(nbytes: Mapping[str, int]) -> str:
+    bar, done = "", 0
+    for tier, shade in _SHADES.items():
+        done += nbytes[tier]
+        bar = bar.ljust(round(_BAR_WIDTH * done / sum(nbytes.values())), shade)
+    return bar

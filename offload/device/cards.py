@@ -1,0 +1,28 @@
+"""The NVIDIA cards that the driver knows. Asking it is far cheaper than importing torch."""
+
+import contextlib
+import os
+from typing import NamedTuple
+
+import pynvml
+
+
+class Card(NamedTuple):
+    name: str
+    total_nbytes: int
+    free_nbytes: int
+
+
+def nvidia_cards() -> dict[str, Card]:
+    """By UUID. There are none without a driver, or if CUDA is told to show none."""
+    cards: dict[str, Card] = {}
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return cards
+    with contextlib.suppress(pynvml.NVMLError), contextlib.ExitStack() as stack:
+        pynvml.nvmlInit()
+        stack.callback(pynvml.nvmlShutdown)
+        for handle in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+            name = pynvml.nvmlDeviceGetName(handle)
+            cards[pynvml.nvmlDeviceGetUUID(handle)] = Card(name, memory.total, memory.free)
+    return cards

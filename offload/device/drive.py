@@ -1,0 +1,113 @@
+"""A queue of reads and writes, which threads start in the order asked."""
+
+import contextlib
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from queue import SimpleQueue
+from typing import Protocol
+
+from offload.device.interface import Array, Event, FileSpan, Queue
+from offload.sizes import MIB
+from offload.trace import Trace
+
+# Enough in flight that the drive's own queue stays full while every core computes.
+_NUM_THREADS, _PIECE_NBYTES = 8, 32 * MIB
+
+
+class Drive(Queue, Protocol):
+    nbytes_read: int
+
+
+class _Transfers:
+    def __init__(self, pieces: Sequence[Future[None]]) -> None:
+        self._pieces = pieces
+
+    def query(self) -> bool:
+        return all(piece.done() for piece in self._pieces)
+
+    def synchronize(self) -> None:
+        for piece in self._pieces:
+            piece.result()
+
+
+class DriveQueue:
+    """Its threads are daemons: an executor's would finish every queued read before Python could exit."""
+
+    def __init__(self, name: str, trace: Trace) -> None:
+        self.nbytes_read = 0
+        self._name, self._trace = name, trace
+        self._lock = threading.Lock()
+        self._jobs: SimpleQueue[tuple[Future[None], Callable[[], None]] | None] = SimpleQueue()
+        self._unfinished: deque[Future[None]] = deque()
+        self._after: list[Event] = []
+        self._unrecorded: list[Future[None]] = []
+        self._threads: list[threading.Thread] = []
+
+    def copy(self, target: Array, source: Array) -> None:
+        self._start_threads()
+        while self._unfinished and self._unfinished[0].done():
+            self._unfinished.popleft()
+        for start in range(0, len(source), _PIECE_NBYTES):
+            piece, part = Future[None](), slice(start, start + _PIECE_NBYTES)
+            self._unfinished.append(piece)
+            self._unrecorded.append(piece)
+            self._jobs.put(
+                (piece, functools.partial(self._move, target[part], source[part], (*self._after,)))
+            )
+
+    def wait(self, event: Event) -> None:
+        self._after.append(event)
+
+    def record(self) -> Event:
+        pieces, self._unrecorded, self._after = self._unrecorded, [], []
+        return _Transfers(pieces)
+
+    def drain(self) -> None:
+        self.record()
+        wait([piece for piece in self._unfinished if not piece.cancel()])
+
+    def traced(self, category: str, name: str) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()  # each thread records its own pieces
+
+    def close(self) -> None:
+        for piece in self._unfinished:
+            piece.cancel()
+        for _ in self._threads:
+            self._jobs.put(None)
+        if threading.current_thread() not in self._threads:  # the garbage collector may close it from any
+            for thread in self._threads:
+                thread.join()
+
+    def _start_threads(self) -> None:
+        while len(self._threads) < _NUM_THREADS:
+            name = f"offload-{self._name}-{len(self._threads)}"
+            thread = threading.Thread(target=self._serve, name=name, daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            piece, perform = job
+            if piece.set_running_or_notify_cancel():
+                try:
+                    perform()
+                except Exception as error:
+                    piece.set_exception(error)
+                else:
+                    piece.set_result(None)
+            del job, piece, perform  # or an idle thread would keep an arena alive
+
+    def _move(self, target: Array, source: Array, after: Sequence[Event]) -> None:
+        for event in after:
+            event.synchronize()
+        if isinstance(source, FileSpan):
+            with self._trace.span("read", source.name, bytes=len(source)):
+                source.file.read(source.offset, memoryview(target), len(source))
+            with self._lock:
+                self.nbytes_read += len(source)
+        else:
+            with self._trace.span("write", target.name, bytes=len(source)):
+                target.file.write(target.offset, memoryview(source))

@@ -1,0 +1,86 @@
+"""The file that holds KV cache and activations on disk."""
+
+import contextlib
+import errno
+import io
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from offload import system
+from offload.errors import OffloadError, UsageError
+from offload.sizes import MIB
+
+_SPARE_NBYTES = 256 * MIB  # a spill never plans on the last of a disk
+
+
+def spill_room(folder: Path, *, chosen: bool) -> int:
+    """How much may be spilled there. A folder that is of no use is an error only if the user chose it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        if system.mount_of(folder)[1] not in ("tmpfs", "ramfs", "devtmpfs"):
+            return max(shutil.disk_usage(folder).free - _SPARE_NBYTES, 0)
+        cause = "its files are kept in RAM"
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or str(error)
+    if chosen:
+        raise UsageError(f"Cannot offload to {folder}: {cause}. Give --offload-dir a folder on a drive.")
+    return 0
+
+
+class SpillFile:
+    """Made at the first write. The system deletes it when the process ends, however that happens."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file: io.FileIO | None = None
+        self._direct = False
+        self._lock = threading.Lock()
+
+    def read(self, offset: int, target: memoryview, nbytes: int) -> None:
+        self._transfer(system.read_at, offset, target[:nbytes])
+
+    def write(self, offset: int, source: memoryview) -> None:
+        self._transfer(system.write_at, offset, source)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def _transfer(
+        self, call: Callable[[io.FileIO, int, memoryview], int], offset: int, memory: memoryview
+    ) -> None:
+        try:
+            file, done = self._open(), 0
+            while done < len(memory):
+                was_direct = self._direct
+                try:
+                    count = call(file, offset + done, memory[done:])
+                except OSError as error:
+                    if error.errno != errno.EINVAL or not was_direct:
+                        raise
+                    system.set_direct(file, False)
+                    self._direct = False
+                    continue
+                if count == 0:
+                    raise OSError(errno.EIO, "it was cut short")
+                done += count
+            if not self._direct:
+                system.drop_cached(file, offset, len(memory))
+        except OSError as error:
+            raise OffloadError(
+                f"The spill file in {self._folder} failed: {error.strerror}. Make room on that drive, "
+                "choose another with --offload-dir, or allow more memory."
+            ) from error
+
+    def _open(self) -> io.FileIO:
+        with self._lock:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(buffering=0, prefix="offload-", dir=self._folder)  # noqa: SIM115
+                with contextlib.suppress(OSError):
+                    system.set_direct(self._file, True)
+                    self._direct = True
+            return self._file

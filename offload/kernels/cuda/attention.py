@@ -1,0 +1,140 @@
+"""Paged attention over a packed batch. `PageLayout` describes the pages, `Batch` who sees whom."""
+
+import triton
+import triton.language as tl
+
+from offload.kernels.cuda.formats import load_floats, narrow, store_floats
+from offload.kernels.cuda.pointwise import inverse_root_mean_square
+from offload.spec.pages import PAGE_TOKENS
+
+_PAGE = tl.constexpr(PAGE_TOKENS)
+_NO_SCORE = tl.constexpr(-1e30)  # finite, so that a page that is wholly hidden gives zeros, not NaN
+_FAR = tl.constexpr(1 << 30)
+
+
+@triton.jit(do_not_specialize=["num_heads", "num_kv_heads", "table_width", "first"])
+def store_tokens(
+    qkv: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, eps: tl.tensor, frequencies: tl.tensor,
+    amplitude: tl.tensor, pages: tl.tensor, tables: tl.tensor, owners: tl.tensor, positions: tl.tensor,
+    slots: tl.tensor, num_heads: tl.tensor, num_kv_heads: tl.tensor, head_nbytes: tl.tensor,
+    table_width: tl.tensor, first: tl.tensor,
+    FORMAT: tl.constexpr, INTERLEAVED: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Normalize and rotate queries in place, and write keys and values. A program is a token's head."""
+    token, head, channels = first + tl.program_id(0), tl.program_id(1), tl.arange(0, WIDTH)
+    vector, inside = qkv + (tl.program_id(0) * (num_heads + 2 * num_kv_heads) + head) * DIM, channels < DIM
+    if INTERLEAVED:
+        pairs, partners, is_second = channels // 2, channels ^ 1, channels % 2 == 1
+    else:
+        pairs, partners, is_second = channels % (DIM // 2), (channels + DIM // 2) % DIM, channels >= DIM // 2
+    values, others = tl.load(vector + channels, inside, 0.0), tl.load(vector + partners, inside, 0.0)
+    if query_norm is not None:
+        norm = query_norm if head < num_heads else key_norm
+        scale = inverse_root_mean_square(values, DIM, eps)
+        values *= scale * tl.load(norm + channels, inside, 0.0)
+        others *= scale * tl.load(norm + partners, inside, 0.0)
+    if frequencies is not None:
+        angles = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + pairs, inside, 0.0)
+        values = (values * tl.cos(angles) + tl.where(is_second, others, -others) * tl.sin(angles)) * amplitude
+    if head < num_heads:
+        tl.debug_barrier()  # every thread has its partner
+        tl.store(vector + channels, values, inside)
+    else:
+        slot = tl.load(slots + token)
+        page = tl.load(tables + tl.load(owners + token) * table_width + slot // _PAGE)
+        home = pages + (page.to(tl.int64) * num_kv_heads + head - num_heads) * head_nbytes
+        store_floats(home, channels * _PAGE + slot % _PAGE, values, inside, FORMAT)
+        values = tl.load(vector + num_kv_heads * DIM + channels, inside, 0.0)
+        written = channels < (DIM + _PAGE - 1) // _PAGE * _PAGE  # the CPU's kernel reads whole panels
+        store_floats(home, _value_index(slot % _PAGE, channels, DIM), values, written, FORMAT)
+
+
+@triton.jit(do_not_specialize=["group", "num_queries", "tile_queries", "window", "table_width", "first"])
+def attend(
+    qkv: tl.tensor, out: tl.tensor, partials: tl.tensor, pages: tl.tensor, tables: tl.tensor,
+    owners: tl.tensor, positions: tl.tensor, slots: tl.tensor, pasts: tl.tensor, entries: tl.tensor,
+    exits: tl.tensor, group: tl.tensor, num_queries: tl.tensor, tile_queries: tl.tensor, scale: tl.tensor,
+    window: tl.tensor, head_nbytes: tl.tensor, table_width: tl.tensor, first: tl.tensor,
+    FORMAT: tl.constexpr, DTYPE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program is a tile of one KV head's queries, counted token by token, and its share of their pages."""
+    head, num_kv_heads, share, num_shares = (
+        tl.program_id(1),
+        tl.num_programs(1),
+        tl.program_id(2),
+        tl.num_programs(2),
+    )
+    channels, lanes = tl.arange(0, WIDTH), tl.arange(0, _PAGE)
+    start = tl.program_id(0) * tile_queries
+    stop = tl.minimum(start + tile_queries, num_queries)
+    index = tl.minimum(start + tl.arange(0, QUERIES), stop - 1)  # spare rows repeat the last
+    row, member = index // group, head * group + index % group
+    inside = channels[None, :] < DIM
+    queries = tl.load(
+        qkv + ((row * (group + 2) * num_kv_heads + member) * DIM)[:, None] + channels, inside, 0.0
+    )
+    queries, token = narrow(queries, DTYPE), first + row
+    owner = tl.load(owners + token)
+    position, entry = tl.load(positions + token)[:, None], tl.load(entries + token)[:, None]
+
+    peak, total = tl.full((QUERIES,), _NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    sums = tl.zeros((QUERIES, WIDTH), tl.float32)
+    for sequence in range(tl.min(owner), tl.max(owner) + 1):
+        mine = owner == sequence
+        last = tl.max(tl.where(mine, token, 0))
+        stop_slot, past = tl.load(slots + last) + 1, tl.load(pasts + last)
+        low_slot = tl.maximum(tl.min(tl.where(mine[:, None], position, _FAR)) - window + 1, 0)
+        for column in range(low_slot // _PAGE + share, tl.cdiv(stop_slot, _PAGE), num_shares):
+            page = tl.load(tables + sequence * table_width + column)
+            home = pages + (page.to(tl.int64) * num_kv_heads + head) * head_nbytes
+            others = column * _PAGE + lanes
+            written, is_past = others < stop_slot, others < past
+            fresh, there = written & (others >= past), last + 1 - stop_slot + others  # in the batch
+            seen = (tl.load(entries + there, fresh, _FAR) <= entry) & (
+                entry < tl.load(exits + there, fresh, 0)
+            )
+            age = position - tl.where(is_past, others, tl.load(positions + there, fresh, 0))
+            seen = (seen | is_past[None, :]) & (age < window) & mine[:, None]
+
+            keys = load_floats(
+                home, channels[:, None] * _PAGE + lanes, channels[:, None] < DIM, FORMAT, DTYPE
+            )
+            scores = tl.where(seen, tl.dot(queries, keys, input_precision="ieee") * scale, _NO_SCORE)
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            weights, decay = tl.where(seen, tl.exp(scores - new_peak[:, None]), 0.0), tl.exp(peak - new_peak)
+            # Only written slots: even a zero weight would not cancel a stale NaN.
+            places = _value_index(lanes[:, None], channels[None, :], DIM)
+            values = load_floats(home, places, written[:, None] & inside, FORMAT, DTYPE)
+            sums = tl.dot(weights.to(DTYPE), values, sums * decay[:, None], input_precision="ieee")
+            peak, total = new_peak, total * decay + tl.sum(weights, 1)
+
+    result, is_own = row * group * num_kv_heads + member, start + tl.arange(0, QUERIES) < stop
+    if partials is None:
+        tl.store(out + result[:, None] * DIM + channels, sums / total[:, None], is_own[:, None] & inside)
+    else:
+        partial = partials + (result * num_shares + share) * (DIM + 2)
+        tl.store(partial[:, None] + channels, sums, is_own[:, None] & inside)
+        tl.store(partial + DIM, peak, is_own)
+        tl.store(partial + DIM + 1, total, is_own)
+
+
+@triton.jit(do_not_specialize=["num_shares"])
+def combine(
+    partials: tl.tensor, out: tl.tensor, num_shares: tl.tensor,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, SHARES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Join the shares of one query."""
+    shares, channels = tl.arange(0, SHARES), tl.arange(0, WIDTH)
+    partial, used = partials + (tl.program_id(0) * num_shares + shares) * (DIM + 2), shares < num_shares
+    peaks = tl.load(partial + DIM, used, _NO_SCORE)
+    weights = tl.exp(peaks - tl.max(peaks))
+    total = tl.sum(weights * tl.load(partial + DIM + 1, used, 0.0))
+    sums = tl.load(partial[:, None] + channels, used[:, None] & (channels[None, :] < DIM), 0.0)
+    tl.store(
+        out + tl.program_id(0) * DIM + channels, tl.sum(sums * weights[:, None], 0) / total, channels < DIM
+    )
+
+
+@triton.jit
+def _value_index(lane: tl.tensor, channel: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    return (DIM + channel // _PAGE * _PAGE + lane) * _PAGE + channel % _PAGE

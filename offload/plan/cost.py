@@ -1,0 +1,206 @@
+"""How long a sweep takes: the longest of disk, bus and compute, and a little more for uneven steps."""
+
+import bisect
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+from offload.plan.hardware import Hardware, Rates
+from offload.plan.plan import Plan
+from offload.sizes import ceil_div
+from offload.spec.batch import Batch
+from offload.spec.model import Attention, Kind, Residual, Unit
+from offload.spec.pages import PAGE_TOKENS
+from offload.spec.placement import Placement, Route, Tier
+
+GPU, CPU, DISK = Tier
+
+_WRITE_COST = 2  # of a byte, in reads
+_EVENNESS = 4  # of reads and compute, against the exponential times of a textbook queue
+_CHUNK_SAFETY = 1.5  # a short chunk wastes transfers; a long one only delays the next report of progress
+
+
+class Shape(NamedTuple):
+    """A sweep's batch, as if its sequences were alike."""
+
+    num_sequences: int
+    num_tokens: int  # in all
+    num_past: float  # of each
+    num_outputs: int
+
+    @classmethod
+    def of(cls, batch: Batch) -> Self:
+        pasts = [segment.num_past for segment in batch.segments]
+        return cls(len(pasts), len(batch), sum(pasts) / len(pasts), len(batch.outputs))
+
+
+class Cost(NamedTuple):
+    seconds: float
+    disk_s: float
+    bus_s: float
+    cpu_s: float
+    gpu_s: float
+    uploaded_nbytes: int  # of weights
+    route: Route
+
+    @property
+    def bottleneck(self) -> str:
+        if max(self.disk_s, self.bus_s) > self.cpu_s + self.gpu_s:
+            return "disk" if self.disk_s > self.bus_s else "bus"
+        return "cpu" if self.cpu_s > self.gpu_s else "gpu"
+
+
+class _Work:
+    """The products of some units, and the small kernels between them."""
+
+    def __init__(self, units: Iterable[Unit]) -> None:
+        self._weights: Counter[Kind] = Counter()
+        self._num_calls = self._num_floats = 0
+        for unit in units:
+            for linear in unit.linears:
+                self._weights[linear.kind] += linear.num_inputs * linear.num_outputs
+                self._num_floats += 2 * linear.num_outputs
+            self._num_calls += len(unit.linears) + 2 * isinstance(unit, Residual)
+
+    def seconds(self, rates: Rates, num_tokens: int, micro_batch_tokens: int) -> tuple[float, float]:
+        """In the kernels, and in calling them."""
+        if not (count := ceil_div(num_tokens, micro_batch_tokens)):
+            return 0.0, 0.0
+        products = sum(
+            size * rates.products[kind].at(num_tokens / count) for kind, size in self._weights.items()
+        )
+        between = 4 * num_tokens * self._num_floats / rates.memory_bytes_per_s
+        return count * products + between, count * self._num_calls * rates.call_s
+
+
+class CostModel:
+    def __init__(self, plan: Plan, hardware: Hardware, placement: Placement) -> None:
+        self.placement, self._plan, self._hardware = placement, plan, hardware
+        spec, weights, policy = plan.spec, placement.weights, plan.request.policy
+        self._body = spec.units[: -len(spec.tail)]
+        self._on_gpu = {unit for unit in spec.units if weights.tier(unit) is GPU}
+        self._work = {
+            (on_gpu, is_tail): _Work(unit for unit in units if (unit in self._on_gpu) == on_gpu)
+            for on_gpu in (False, True)
+            for is_tail, units in enumerate((self._body, spec.tail))
+        }
+        self._nbytes: Counter[Tier] = Counter()
+        for unit in spec.units:
+            self._nbytes[weights.tier(unit)] += sum(linear.weight.nbytes for linear in unit.linears)
+        self._layers = Counter(
+            (home.tier, mixer.window)
+            for home, (mixer, _) in zip(placement.cache.homes, spec.layers, strict=True)
+        )
+        self._routes = [Route(CPU, CPU)]
+        if GPU in plan.ledgers:
+            away = len(self._on_gpu) < len(spec.units), placement.cache.num_layers(GPU) < len(spec.layers)
+            weight_sites, attention_sites = (
+                ([site] if site else [CPU, GPU]) if any_away else [GPU]
+                for site, any_away in zip((policy.weights_site, policy.attention_site), away, strict=True)
+            )
+            self._routes = list(itertools.starmap(Route, itertools.product(weight_sites, attention_sites)))
+        self._crossings = functools.cache(self._count_crossings)
+
+    def route(self, shape: Shape) -> Route:
+        return self._routes[0] if len(self._routes) == 1 else self.cost(shape).route
+
+    def cost(self, shape: Shape) -> Cost:
+        """By the quickest route."""
+        return min(self._cost(shape, route) for route in self._routes)
+
+    @functools.cached_property
+    def chunk_tokens(self) -> int:
+        """Of a prompt in one sweep. For latency, just enough that computing them hides the transfers."""
+        tuning = self._plan.tuning
+        if self._plan.request.policy.goal == "throughput":
+            return tuning.sweep_tokens
+        num_past = (
+            self.placement.cache.num_pages * PAGE_TOKENS / 2 * bool(self.placement.cache.num_layers(DISK))
+        )
+        route = self.route(Shape(1, tuning.sweep_tokens, num_past, 0))
+
+        def hides(num_tokens: int) -> bool:
+            cost = self._cost(Shape(1, num_tokens, num_past, 0), route)
+            return cost.cpu_s + cost.gpu_s >= _CHUNK_SAFETY * max(cost.disk_s, cost.bus_s)
+
+        step = self._plan.micro_batch_tokens(route)
+        counts = [*range(step, tuning.sweep_tokens, step), tuning.sweep_tokens]
+        return counts[bisect.bisect_left(counts, True, hi=len(counts) - 1, key=hides)]
+
+    def _cost(self, shape: Shape, route: Route) -> Cost:
+        plan, hardware = self._plan, self._hardware
+        busy, calling = self._compute_s(shape, route)
+        cpu_s, gpu_s = busy[CPU] + calling[CPU], max(busy[GPU], calling[GPU])  # the GPU runs behind its calls
+
+        # A layer's pages travel in and the written ones back. So does each micro-batch, for every unit.
+        cache, token_nbytes = self.placement.cache, plan.layout.page_nbytes / PAGE_TOKENS
+        past = shape.num_sequences * shape.num_past * token_nbytes
+        written = (shape.num_tokens + shape.num_sequences * PAGE_TOKENS) * token_nbytes
+        num_parts = ceil_div(shape.num_tokens, plan.micro_batch_tokens(route))
+        hidden, split = (
+            4 * plan.spec.hidden_size * shape.num_tokens * (num_parts > 1),
+            plan.tuning.activations,
+        )
+        on_gpu = len(self._body) if route.weights is GPU else len(self._on_gpu)
+
+        uploaded = (self._nbytes[CPU] + self._nbytes[DISK]) * (route.weights is GPU)
+        bus = uploaded + past * (len(cache.homes) - cache.num_layers(GPU)) * (route.attention is GPU)
+        bus += hidden * (on_gpu * (1 - split.gpu) + (len(self._body) - on_gpu) * split.gpu)
+        disk = self._nbytes[DISK] + cache.num_layers(DISK) * (past + _WRITE_COST * written)
+        disk += hidden * split.share(DISK) * len(self._body) * (1 + _WRITE_COST)
+        disk_s, bus_s = disk / hardware.disk_bytes_per_s, bus / hardware.bus_bytes_per_s
+
+        num_crossings, num_floats = self._crossings(route)
+        cpu_s += num_parts * num_crossings * hardware.crossing_s
+        cpu_s += 4 * shape.num_tokens * num_floats / hardware.bus_bytes_per_s
+        cpu_s += bus / hardware.cpu.memory_bytes_per_s * (route.weights is CPU)  # they share RAM's bandwidth
+        seconds = _overlapped(disk_s, _overlapped(bus_s, cpu_s + gpu_s, self._depth(GPU)), self._depth(CPU))
+        return Cost(seconds, disk_s, bus_s, cpu_s, gpu_s, uploaded, route)
+
+    def _compute_s(self, shape: Shape, route: Route) -> tuple[dict[Tier, float], dict[Tier, float]]:
+        busy, calling = dict.fromkeys((CPU, GPU), 0.0), dict.fromkeys((CPU, GPU), 0.0)
+        rates = {CPU: self._hardware.cpu, GPU: self._hardware.gpu or self._hardware.cpu}
+        size = self._plan.micro_batch_tokens(route)
+        for (on_gpu, is_tail), work in self._work.items():
+            site = GPU if on_gpu else route.weights
+            kernel_s, call_s = work.seconds(
+                rates[site], shape.num_outputs if is_tail else shape.num_tokens, size
+            )
+            busy[site] += kernel_s
+            calling[site] += call_s
+        mixer, each = self._plan.spec.layers[0][0], shape.num_tokens / shape.num_sequences
+        for (tier, window), count in self._layers.items():
+            site = GPU if tier is GPU else route.attention
+            num_keys = min(shape.num_past + (each + 1) / 2, window or float("inf"))
+            numbers = count * shape.num_sequences * num_keys * 2 * mixer.num_kv_heads * mixer.head_dim
+            busy[site] += numbers * rates[site].attention.at(each * mixer.num_heads / mixer.num_kv_heads)
+            calling[site] += 2 * count * ceil_div(shape.num_tokens, size) * rates[site].call_s
+        return busy, calling
+
+    def _count_crossings(self, route: Route) -> tuple[int, int]:
+        """How often a micro-batch changes site, and the floats of one token that cross for attention."""
+        count, num_floats, last = 0, 0, CPU
+        for unit in self._plan.spec.units:
+            site = GPU if unit in self._on_gpu else route.weights
+            count, last = count + (site is not last), site
+            if isinstance(unit, Attention):
+                beside = GPU if self.placement.cache.homes[unit.layer].tier is GPU else route.attention
+                if beside is not site:
+                    count, num_floats = count + 2, num_floats + unit.inner_size + unit.output.num_inputs
+        return count, num_floats
+
+    def _depth(self, tier: Tier) -> float:
+        """Of the ring that weights pass through, or failing that, of the two buffers that the cache does."""
+        ring = self.placement.weights.rings.get(tier)
+        return max(len(ring) / self._plan.placer.stage_nbytes, 1) if ring else 2
+
+
+def _overlapped(first_s: float, second_s: float, depth: float) -> float:
+    """Two stages as a queue with `depth` buffers: their sum with one buffer, the longer with many."""
+    longer, shorter = max(first_s, second_s), min(first_s, second_s)
+    if not shorter:
+        return longer
+    load, room = min(shorter / longer, 0.999), 1 + _EVENNESS * (depth - 1)
+    return float(longer * (1 - load ** (room + 1)) / (1 - load**room))

@@ -1,0 +1,166 @@
+"""Choosing the context, and the tuning that the cost model finds fastest."""
+
+import bisect
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from offload.errors import BudgetError, UsageError
+from offload.plan import ledger
+from offload.plan.forecast import forecast
+from offload.plan.hardware import Hardware
+from offload.plan.placer import NoRoom
+from offload.plan.plan import Plan
+from offload.plan.request import Request, Tuning, Workload
+from offload.sizes import MIB, format_size, round_up
+from offload.spec.batch import MAX_CPU_TOKENS
+from offload.spec.pages import PAGE_TOKENS
+from offload.spec.placement import Split, Tier
+
+_MIN_DEFAULT_CONTEXT = 256
+_CONTEXT_SHARE = 0.05  # of RAM, the most that a default context may set aside for prompts that may never come
+_DRIFT_NBYTES = 8 * MIB  # between two runs, added to a suggested budget
+
+_MICRO_BATCHES = (16, 32, 64, 128, 256, 512, 1024)
+_SWEEPS = tuple(16 << n for n in range(11))
+_DEPTHS = (1, 2, 3, 4, 6)
+_SEQUENCES = tuple(1 << n for n in range(9))
+_MIN_GAIN = 0.002  # less is not worth memory
+_CLEAR_GAIN = 0.05  # what is worth making each reply wait for more others, or the host wait for each layer
+# Whatever the workload, long prompts come too: reading them 5% faster is worth 1% of its time.
+_LONG_PROMPT_TOKENS, _LONG_PROMPT_WEIGHT = 8192, 0.2
+
+
+def fitting_context(request: Request) -> int:
+    """Needs no rates. Refuses a request that no plan can meet, and says what would do."""
+    spec, policy, lean = request.spec, request.policy, _leanest(request)
+    if Tier.GPU not in request.budgets and (use := next(policy.gpu_uses(), None)):
+        raise UsageError(f"The policy {use}, but no GPU is in use. Move that part to the CPU or the disk.")
+    if (request.context or 0) > spec.max_context:
+        raise UsageError(
+            f"A context of {request.context} tokens is over the model's limit of {spec.max_context}."
+        )
+    limit = request.context or request.context_cap or spec.max_context
+    wanted = (policy.prompt_tokens or 1) + (policy.max_tokens or 1)
+    if wanted > limit and (policy.prompt_tokens or policy.max_tokens):
+        raise UsageError(
+            f"The workload's {wanted} tokens of prompt and reply are over the context of {limit}."
+        )
+    least = request.context or min(limit, max(_MIN_DEFAULT_CONTEXT, wanted))
+    if tier := _short_tier(request, lean, least):
+        raise _shortfall(request, lean, least, tier)
+    ram = request.budgets[Tier.CPU]
+    limit = min(
+        limit, int((ram.nbytes - ram.process_nbytes) * _CONTEXT_SHARE) // ledger.HEAP_NBYTES_PER_TOKEN
+    )
+    contexts = [least, *range(round_up(least + 1, PAGE_TOKENS), limit, PAGE_TOKENS), max(limit, least)]
+    # A longer context must not cost a useful micro-batch.
+    roomy = replace(
+        lean, **_fixed(request, micro_batch_tokens=MAX_CPU_TOKENS, sweep_tokens=8 * MAX_CPU_TOKENS)
+    )
+    tuning = lean if _short_tier(request, roomy, least) else roomy
+    return contexts[bisect.bisect(contexts, False, key=lambda n: bool(_short_tier(request, tuning, n))) - 1]
+
+
+def make_plan(request: Request, hardware: Hardware) -> Plan:
+    """From the leanest tuning, change one choice at a time for as long as that helps."""
+    context = fitting_context(request)
+
+    @functools.cache
+    def slowness(tuning: Tuning) -> float:
+        try:
+            plan = Plan.lay_out(request, tuning, context)
+        except NoRoom:
+            return float("inf")
+        long = Workload(1, min(context, _LONG_PROMPT_TOKENS), 1)
+        usual_s = forecast(plan, hardware, plan.workload).seconds / tuning.num_sequences
+        return float(usual_s * forecast(plan, hardware, long).seconds ** _LONG_PROMPT_WEIGHT)
+
+    best, before = _leanest(request), None
+    while best != before:
+        before = best
+        for name, values in _choices(request, context):
+            gain = _CLEAR_GAIN if name in ("num_sequences", "gpu_cache_share") else _MIN_GAIN
+            for value in values:
+                candidate = _consistent(request, replace(best, **{name: value}))
+                if slowness(candidate) < slowness(best) * (1 - gain):
+                    best = candidate
+    return Plan.lay_out(request, best, context)
+
+
+def _fixed(request: Request, **defaults: Any) -> dict[str, Any]:
+    """Those fields of a tuning, with the policy's values where it has any."""
+    return {name: getattr(request.policy, name, None) or value for name, value in defaults.items()}
+
+
+def _leanest(request: Request) -> Tuning:
+    counts = _fixed(request, num_sequences=1, micro_batch_tokens=_MICRO_BATCHES[0], sweep_tokens=_SWEEPS[0])
+    split = request.policy.activations or (Split(1, 0) if Tier.GPU in request.budgets else Split(0, 1))
+    depths = _fixed(request, read_ahead=2, upload_ahead=2)
+    return _consistent(request, Tuning(**counts, **depths, activations=split, gpu_cache_share=1))
+
+
+def _consistent(request: Request, tuning: Tuning) -> Tuning:
+    """A sweep holds a micro-batch, and a token of every sequence with room for one more."""
+    most = 1 << 30 if Tier.GPU in request.budgets else MAX_CPU_TOKENS
+    micro_batch = min(tuning.micro_batch_tokens, most, request.policy.sweep_tokens or most)
+    sweep = max(tuning.sweep_tokens, micro_batch, request.max_outputs(tuning) + 1)
+    return replace(tuning, micro_batch_tokens=micro_batch, sweep_tokens=sweep)
+
+
+def _choices(request: Request, context: int) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    policy, has_gpu = request.policy, Tier.GPU in request.budgets
+    choices: dict[str, tuple[Any, ...]] = {
+        "sweep_tokens": _SWEEPS,
+        "micro_batch_tokens": _MICRO_BATCHES,
+        "read_ahead": _DEPTHS,
+        "upload_ahead": _DEPTHS if has_gpu else (),
+        "activations": (Split(1, 0), Split(0, 1), Split(0, 0))[not has_gpu :],
+        "gpu_cache_share": (1, 0.5, 0) if has_gpu and not policy.kv_cache else (),
+        "num_sequences": _SEQUENCES if policy.goal == "throughput" else (),
+    }
+    if policy.goal == "latency":  # an ordinary reply writes nothing to disk
+        choices["activations"] = choices["activations"][:-1]
+    return ((name, values) for name, values in choices.items() if getattr(policy, name, None) is None)
+
+
+def _short_tier(request: Request, tuning: Tuning, context: int) -> Tier | None:
+    try:
+        Plan.lay_out(request, tuning, context)
+    except NoRoom as error:
+        return error.tier
+    return None
+
+
+def _shortfall(request: Request, tuning: Tuning, context: int, tier: Tier) -> BudgetError:
+    def granted(short: Tier, mib: int) -> Request:
+        budget = request.budgets[short]._replace(nbytes=mib * MIB)
+        return replace(request, budgets={**request.budgets, short: budget})
+
+    # What the disk cannot take, RAM must. With the GPU short, RAM is looked at once that is mended.
+    short = Tier.CPU if tier is Tier.DISK else tier
+    faults = {Tier.GPU} if short is Tier.GPU else {Tier.CPU, Tier.DISK}
+    mibs = range(1 << 23)
+    enough = bisect.bisect(
+        mibs, False, key=lambda n: _short_tier(granted(short, n), tuning, context) not in faults
+    )
+    if enough == len(mibs):
+        return BudgetError(
+            f"The policy puts more on disk than the {format_size(request.spill_nbytes)} free there. "
+            "Make room, choose another drive with --offload-dir, or lower --context."
+        )
+    flag, memory = ("--vram", "GPU memory") if short is Tier.GPU else ("--ram", "memory")
+    remedies = ["Allow more"]
+    if request.context:
+        remedies.append(f"lower --context: its KV cache takes {format_size(request.layout.nbytes(context))}")
+    if request.policy.weights or request.policy.kv_cache:
+        remedies.append("put less there")
+    if tier is Tier.DISK:
+        remedies.append("give --offload-dir a drive with more room")
+    subject = "this split" if request.policy.weights or request.policy.kv_cache else "this model"
+    has = format_size(request.budgets[short].nbytes)
+    return BudgetError(
+        f"The {memory} allowed is too little for {subject} with a context of {context} tokens. It needs "
+        f"{flag} {enough + _DRIFT_NBYTES // MIB}M or more, and has {has}. {', or '.join(remedies)}."
+    )

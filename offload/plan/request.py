@@ -1,0 +1,62 @@
+"""What a plan is asked to fit, and the choices that make one plan differ from another."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from offload.plan.policy import Policy
+from offload.spec.model import ModelSpec
+from offload.spec.pages import PageLayout
+from offload.spec.placement import Split, Tier
+
+_PROMPT_TOKENS, _REPLY_TOKENS = 512, 128  # of a workload that the policy does not describe
+
+
+class Budget(NamedTuple):
+    nbytes: int
+    process_nbytes: int  # of those, held outside the arena: libraries, kernels, the tokenizer
+
+
+class Workload(NamedTuple):
+    num_sequences: int
+    prompt_tokens: int
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Tuning:
+    num_sequences: int  # in flight
+    micro_batch_tokens: int  # on the GPU, if there is one
+    sweep_tokens: int  # at most
+    read_ahead: int  # the ring in RAM, in layers
+    upload_ahead: int  # the one on the GPU
+    activations: Split
+    gpu_cache_share: float  # the most of the KV cache's layers that may displace weights from the GPU
+
+
+@dataclass(frozen=True)
+class Request:
+    spec: ModelSpec
+    layout: PageLayout
+    exact: bool
+    budgets: Mapping[Tier, Budget]  # the CPU's, and the GPU's if there is one
+    spill_nbytes: int  # the room on disk
+    policy: Policy = field(default_factory=Policy)
+    context: int | None = None  # None is the most that fits, up to the model's limit and `context_cap`
+    context_cap: int | None = None
+    min_outputs: int = 8  # rows of logits in one sweep
+
+    def max_outputs(self, tuning: Tuning) -> int:
+        return max(self.min_outputs, tuning.num_sequences)
+
+    def workload(self, tuning: Tuning, context: int) -> Workload:
+        reply = self.policy.max_tokens or min(_REPLY_TOKENS, context // 4)
+        prompt = self.policy.prompt_tokens or min(_PROMPT_TOKENS, context - reply)
+        prompt = max(min(prompt, context - 1), 1)
+        return Workload(tuning.num_sequences, prompt, max(min(reply, context - prompt), 1))
+
+    @cached_property
+    def product_kinds(self) -> set[tuple[int, bool]]:
+        """Of each matrix, its inputs and whether it is quantized."""
+        return {(each.num_inputs, each.weight.format.block_size > 1) for each in self.spec.linears}

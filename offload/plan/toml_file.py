@@ -1,0 +1,65 @@
+"""Policy and hardware files: TOML in which every key is known and every value is checked."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from offload.errors import UsageError
+from offload.inputs import Rule, decode_text, is_integer
+from offload.sizes import KIB, format_size
+
+VERSION = 1
+MAX_NBYTES = 64 * KIB
+
+
+def read_settings(
+    source: str | os.PathLike[str], kind: str, shipped: str, rules: Mapping[str, Rule]
+) -> dict[str, Any]:
+    """Values by dotted key, from the user's file or the one of that name in the `shipped` folder."""
+    folder = resources.files("offload.policies").joinpath(shipped)
+    presets = {
+        each.name.removesuffix(".toml"): each for each in folder.iterdir() if each.name.endswith(".toml")
+    }
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"{kind} must be a name or a file's path, not {source!r:.80}.")
+    try:
+        with presets.get(source, Path(source).expanduser()).open("rb") as file:  # type: ignore[arg-type]
+            data = file.read(MAX_NBYTES + 1)
+    except (OSError, ValueError, RuntimeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UsageError(
+            f"Cannot read the {kind} file {os.fspath(source)!r}: {cause}. "
+            f"Give a TOML file, or one of {', '.join(sorted(presets))}."
+        ) from error
+    where = f"The {kind} file {source}"
+    if len(data) > MAX_NBYTES:
+        raise UsageError(f"{where} is over {format_size(MAX_NBYTES)}. Check that it is the right file.")
+    text = decode_text(data, where)
+    try:
+        values = dict(_flatten(tomllib.loads(text)))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{where} is not valid TOML: {error}.") from error
+
+    version = values.pop("version", 1)
+    if not is_integer(version) or version != VERSION:
+        raise UsageError(f"{where} has version {version!r:.20}, and this offload reads version {VERSION}.")
+    for key, value in values.items():
+        if key in rules:
+            rules[key].check(f"{key} in {source}", value)
+        elif not (value == {} and any(known.startswith(f"{key}.") for known in rules)):
+            near = difflib.get_close_matches(key, rules, n=1)
+            hint = f"Did you mean {near[0]}?" if near else f"The keys are: {', '.join(rules)}."
+            raise UsageError(f"{where} has the unknown key {key!r:.80}. {hint}")
+    return {key: value for key, value in values.items() if key in rules}
+
+
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict) and value:
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -1,0 +1,129 @@
+"""Finding the GPU, opening it, and making sure of its kernels."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from offload.device import Device
+from offload.device.cards import Card, nvidia_cards
+from offload.errors import BudgetError, OffloadError, UsageError
+from offload.plan import Budget
+from offload.plan.budget import vram_budget
+from offload.sizes import GIB, MIB, format_size
+from offload.startup.settings import Settings
+from offload.trace import Trace
+
+if TYPE_CHECKING:
+    from offload.kernels.reference import ReferenceKernels
+    from offload.kernels.trials import Needs
+
+logger = logging.getLogger(__name__)
+
+# Estimates of what torch, CUDA and Triton hold, for decisions that come before it can be measured.
+LIBRARY_RAM_NBYTES, LIBRARY_VRAM_NBYTES = 1536 * MIB, 512 * MIB
+# Variants of a kernel are compiled and loaded as they are first used.
+LATE_RAM_NBYTES, _LATE_VRAM_NBYTES = 256 * MIB, 64 * MIB
+_MIN_RAM_NBYTES, _MIN_VRAM_NBYTES = 3 * GIB, 3 * GIB // 2
+
+
+def open_gpu(settings: Settings, ram_nbytes: int, trace: Trace) -> "OpenGpu | None":
+    """With `--device auto`, a card that is of no use is passed over, with the reason."""
+    cards, insisted = {} if settings.device == "cpu" else nvidia_cards(), settings.device.startswith("cuda")
+    if not cards and not insisted:
+        if settings.vram_nbytes is not None:
+            logger.warning("--vram has no effect, since no GPU is in use.")
+        return None
+    try:
+        return _open(settings, cards, ram_nbytes, trace)
+    except (UsageError, BudgetError) as error:
+        if insisted:
+            raise
+        logger.warning("%s Using the CPU alone.", str(error))
+        return None
+
+
+def _open(settings: Settings, cards: Mapping[str, Card], ram_nbytes: int, trace: Trace) -> "OpenGpu":
+    if ram_nbytes < _MIN_RAM_NBYTES:
+        raise BudgetError(
+            f"A GPU's libraries do not fit in {format_size(ram_nbytes)} of RAM. "
+            f"It needs --ram {_MIN_RAM_NBYTES // GIB}G or more."
+        )
+    if cards and max(card.free_nbytes for card in cards.values()) < _MIN_VRAM_NBYTES:
+        raise BudgetError(f"The GPU has under {format_size(_MIN_VRAM_NBYTES)} free. Close other programs.")
+    from offload.device import cuda
+
+    if problem := cuda.unavailable():
+        found = f"Found {next(iter(cards.values())).name}, but" if cards else "No NVIDIA GPU was found, and"
+        raise UsageError(f"{found} {problem}.")
+    index = int(settings.device.partition(":")[2] or 0)
+    if index >= cuda.num_gpus():
+        raise UsageError(f"There is no cuda:{index}. The last GPU is cuda:{cuda.num_gpus() - 1}.")
+    return OpenGpu(settings, cards, index, trace)
+
+
+class OpenGpu:
+    def __init__(self, settings: Settings, cards: Mapping[str, Card], index: int, trace: Trace) -> None:
+        from offload.device.cuda import CudaDevice
+
+        self.device, self._settings = CudaDevice(index, trace), settings
+        card = cards.get(self.device.uuid)
+        self._free_before = card.free_nbytes if card else self.device.free_nbytes() + LIBRARY_VRAM_NBYTES
+        self.precision = settings.gpu_precision(has_bfloat16=self.device.capability >= 8)
+        self.fallbacks: dict[str, str] = {}  # the kernels that run in plain torch, and why
+
+    @functools.cached_property
+    def kernels(self) -> "ReferenceKernels":
+        from offload.kernels.reference import ReferenceKernels
+
+        try:
+            from offload.kernels.cuda import TritonKernels
+        except ImportError as error:
+            self.fallbacks["every"] = f"Triton is missing: {error}"
+            logger.warning(
+                "Triton is missing (%s), so the GPU runs far slower kernels. "
+                "Install triton, or on Windows triton-windows.",
+                str(error),  # a handler that kept the error would keep its callers' arenas
+            )
+            return ReferenceKernels(self.precision)
+        return TritonKernels(self.precision, tensor_cores=self.device.capability >= 8)
+
+    def check(self, needs: "Needs", cpu: Device) -> None:
+        """Each kernel that is wrong on this card gives way to its torch form, which must be right."""
+        from offload.kernels.trials import failures
+
+        with self.device.active():
+            wrong = dict(failures(self.kernels, needs, cpu, self.device))
+            if wrong and hasattr(self.kernels, "failed"):
+                for name, how in wrong.items():
+                    logger.warning(
+                        "The GPU's %s kernel failed its check (%s); using a far slower one.", name, how
+                    )
+                self.kernels.failed.update(wrong)
+                self.fallbacks |= wrong
+                wrong = dict(failures(self.kernels, needs, cpu, self.device))
+        for name, how in wrong.items():
+            raise OffloadError(f"The GPU fails at the {name} even in plain torch ({how}). Use --device cpu.")
+
+    def release(self) -> None:
+        """Let go of the arenas that the device and the kernels were last given."""
+        self.kernels.use_scratch(self.device.arena(0))
+        self.device.attach(np.empty(0, np.uint8))
+
+    def close(self) -> None:
+        with contextlib.suppress(
+            OffloadError, RuntimeError
+        ):  # a GPU that has failed has nothing to give back
+            self.release()
+            self.device.free_nbytes()
+
+    def budget(self) -> Budget:
+        self.release()
+        free_nbytes = self.device.free_nbytes()
+        # Other programs come and go meanwhile, so the difference is trusted only so far.
+        held = min(max(self._free_before - free_nbytes, LIBRARY_VRAM_NBYTES // 4), 2 * LIBRARY_VRAM_NBYTES)
+        reserve = _LATE_VRAM_NBYTES + self.kernels.workspace_nbytes
+        return Budget(vram_budget(self._settings.vram_nbytes, free_nbytes, held), held + reserve)

@@ -1,0 +1,105 @@
+"""Making a model ready to run."""
+
+import contextlib
+import gc
+import logging
+from dataclasses import replace
+
+from offload import system
+from offload.checkpoint import Reader
+from offload.device.drive import DriveQueue
+from offload.device.spill import SpillFile
+from offload.engine.runner import Machine, Runner
+from offload.kernels.interface import Kernels
+from offload.plan import Budget, Plan, Request, fitting_context, make_plan
+from offload.sizes import MIB, format_size
+from offload.spec.model import ModelSpec
+from offload.spec.pages import PageLayout
+from offload.spec.placement import Tier, footprint
+from offload.startup.calibration import Calibration
+from offload.startup.gpu import LATE_RAM_NBYTES
+from offload.startup.processors import Processors
+from offload.startup.settings import Settings
+from offload.trace import Trace
+
+logger = logging.getLogger(__name__)
+
+_SLACK_NBYTES = 4 * MIB  # what measuring adds to the heap
+
+
+def compiling_nbytes(spec: ModelSpec) -> int:
+    """The most that readying the CPU's kernels adds to the process, which is when none is cached."""
+    return 64 * MIB + 12 * MIB * len({kind.format for kind in spec.kinds})
+
+
+def request_for(spec: ModelSpec, settings: Settings, budgets: dict[Tier, Budget]) -> Request:
+    layout = PageLayout.of(spec, settings.cache_format)
+    return Request(
+        spec, layout, settings.exact, budgets, settings.spill_nbytes, settings.policy, settings.context
+    )
+
+
+def checked_gpu(spec: ModelSpec, processors: Processors) -> dict[Tier, Budget]:
+    """Its budget, if there is one, once the model's kernels are known to work on it."""
+    if not (gpu := processors.gpu):
+        return {}
+    from offload.kernels.trials import Needs
+
+    gpu.check(Needs.of(spec, processors.settings.cache_format), processors.cpu)
+    return {Tier.GPU: gpu.budget()}
+
+
+def launch(spec: ModelSpec, settings: Settings, trace: Trace, resources: contextlib.ExitStack) -> Runner:
+    from offload.kernels.cpu import jit, warm_up
+
+    processors = Processors(settings, trace, resources)
+    gpu, cpu_kernels, on_gpu = processors.gpu, processors.cpu_kernels, checked_gpu(spec, processors)
+
+    def budgets(coming_nbytes: int) -> dict[Tier, Budget]:
+        gc.collect()
+        system.trim_heap()
+        coming_nbytes += cpu_kernels.workspace_nbytes + LATE_RAM_NBYTES * bool(gpu)
+        return {Tier.CPU: Budget(processors.ram_nbytes, system.resident_nbytes() + coming_nbytes), **on_gpu}
+
+    # A budget is accepted or refused with the most that compiling can take, whatever the kernel cache holds.
+    # The plan then goes by what it did take, so that the rest holds weights.
+    request = request_for(spec, settings, budgets(compiling_nbytes(spec)))
+    context = fitting_context(request)
+    with jit.explained():
+        warm_up.warm_up(cpu_kernels, spec, request.layout)
+    ram = budgets(_SLACK_NBYTES)[Tier.CPU]
+    calibration = Calibration(processors, int(0.9 * (ram.nbytes - ram.process_nbytes)))
+    hardware = calibration.hardware(spec.kinds, calibration.drive_of(spec.paths))
+    plan = make_plan(replace(request, budgets=budgets(0), context_cap=context), hardware)
+    _announce(plan, settings, gpu.device.name if gpu else None)
+
+    kernels: dict[Tier, Kernels] = {Tier.CPU: cpu_kernels, **({Tier.GPU: gpu.kernels} if gpu else {})}
+    reader = resources.enter_context(contextlib.closing(Reader(spec.paths)))
+    spill_file = resources.enter_context(contextlib.closing(SpillFile(settings.spill_folder)))
+    reads, spills = (
+        resources.enter_context(contextlib.closing(DriveQueue(n, trace))) for n in ("read", "spill")
+    )
+    machine = Machine(
+        processors.cpu, gpu.device if gpu else None, kernels, reader, spill_file, reads, spills, trace
+    )
+    return Runner(plan, hardware, machine)
+
+
+def _announce(plan: Plan, settings: Settings, gpu_name: str | None) -> None:
+    if settings.context is None and plan.context < plan.spec.max_context:
+        logger.warning(
+            "The context is %d tokens, lowered from %d to fit in memory.", plan.context, plan.spec.max_context
+        )
+    weights, total = plan.place(0).weights, footprint(*plan.spec.units)
+    places = {Tier.GPU: f"on the {gpu_name}", Tier.CPU: "in RAM"}
+    held = [
+        (format_size(weights.nbytes(tier)), place) for tier, place in places.items() if weights.nbytes(tier)
+    ]
+    (size, place), *others = held or [("None", "in memory")]
+    staying = f"{size} of the weights stay {place}" + "".join(
+        f" and {size} {place}" for size, place in others
+    )
+    if streamed := total - footprint(*weights.homes):
+        logger.info("%s; %s stream from disk.", staying, format_size(streamed))
+    else:
+        logger.info("%s.", staying if others else f"All {size} of weights stay {place}")

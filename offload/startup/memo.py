@@ -1,0 +1,43 @@
+"""Measurements that are kept between runs. A file that is missing, damaged or unwritable only costs time."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from offload import system
+
+_VERSION = 1
+
+
+def recall(key: object, least_nbytes: int) -> list[float] | None:
+    """The figures for `key`, if they were measured on a sample of at least that size."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        match json.loads(_path(key).read_bytes()):
+            case {"sample_nbytes": int(nbytes), "figures": list(figures)} if nbytes >= least_nbytes:
+                if figures and all(isinstance(each, int | float) and 0 < each < math.inf for each in figures):
+                    return figures
+    return None
+
+
+def remember(key: object, sample_nbytes: int, figures: Sequence[float]) -> None:
+    path = _path(key)
+    entry = {"version": _VERSION, "of": repr(key), "sample_nbytes": sample_nbytes, "figures": figures}
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor, temporary = tempfile.mkstemp(dir=path.parent)
+        try:
+            with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+                json.dump(entry, file)
+            Path(temporary).replace(path)
+        finally:
+            Path(temporary).unlink(missing_ok=True)
+
+
+def _path(key: object) -> Path:
+    name = hashlib.sha256(ascii((_VERSION, key)).encode()).hexdigest()[:16]
+    return system.cache_folder() / "calibration" / f"{name}.json"

@@ -1,0 +1,93 @@
+"""The plan that a model would get, from its config and headers alone."""
+
+import contextlib
+import os
+from dataclasses import replace
+from typing import NamedTuple
+
+from offload import system
+from offload.checkpoint import describe_checkpoint
+from offload.device.limits import Limits
+from offload.plan import Budget, Hardware, Plan, fitting_context, make_plan
+from offload.plan.budget import ram_budget, vram_budget
+from offload.plan.forecast import Forecast, forecast, peak_nbytes
+from offload.plan.hardware import Description, load_description
+from offload.sizes import GIB, MIB
+from offload.spec.families import build_spec
+from offload.spec.model import ModelSpec
+from offload.spec.placement import Tier
+from offload.startup import gpu, probes
+from offload.startup.calibration import Calibration
+from offload.startup.launch import checked_gpu, compiling_nbytes, request_for
+from offload.startup.processors import Processors
+from offload.startup.settings import Settings
+from offload.trace import Trace
+
+# The command's own memory, which a real run measures: Python and numba, the tokenizer, and kernels.
+_PROCESS_NBYTES, _PROCESS_NBYTES_PER_WORD, _CACHED_KERNEL_NBYTES = 120 * MIB, 900, 20 * MIB
+# On a described machine: what the system and the desktop are assumed to hold, and to leave on disk.
+_SYSTEM_RAM_NBYTES, _DESKTOP_VRAM_NBYTES, _FREE_DISK_NBYTES = 3 * GIB, 400 * MIB, 200 * GIB
+
+
+class Preview(NamedTuple):
+    plan: Plan
+    hardware: Hardware
+    measured: bool  # or else from datasheets
+    forecast: Forecast
+    peak_nbytes: dict[Tier, int]
+
+
+def preview(
+    model: str | os.PathLike[str], settings: Settings, described: str | os.PathLike[str] | None
+) -> Preview:
+    description = None if described is None else load_description(described)
+    checkpoint = describe_checkpoint(model)
+    spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
+    if description:
+        settings = replace(settings, spill_nbytes=_FREE_DISK_NBYTES)
+        hardware, ram_nbytes, on_gpu = _described(description, settings)
+    else:
+        hardware, ram_nbytes, on_gpu = _measured(spec, settings)
+
+    process_nbytes = _PROCESS_NBYTES + _PROCESS_NBYTES_PER_WORD * spec.vocab_size
+    process_nbytes += (gpu.LIBRARY_RAM_NBYTES + gpu.LATE_RAM_NBYTES) * bool(on_gpu)
+    worst, usual = (
+        request_for(spec, settings, {Tier.CPU: Budget(ram_nbytes, process_nbytes + kernels_nbytes), **on_gpu})
+        for kernels_nbytes in (compiling_nbytes(spec), _CACHED_KERNEL_NBYTES)
+    )
+    plan = make_plan(replace(usual, context_cap=fitting_context(worst)), hardware)
+    peaks = {tier: peak_nbytes(plan, tier) for tier in Tier}
+    # A first run also compiles kernels, and measures the machine before there is an arena.
+    first_run = max(peaks[Tier.CPU], process_nbytes + probes.SAMPLE_NBYTES) + compiling_nbytes(spec)
+    peaks[Tier.CPU] = min(first_run, ram_nbytes)
+    return Preview(plan, hardware, not description, forecast(plan, hardware, plan.workload), peaks)
+
+
+def _described(description: Description, settings: Settings) -> tuple[Hardware, int, dict[Tier, Budget]]:
+    hardware, total_nbytes, vram_nbytes = description
+    free_nbytes = max(total_nbytes - _SYSTEM_RAM_NBYTES, total_nbytes // 2)
+    ram_nbytes = ram_budget(settings.ram_nbytes, Limits(total_nbytes, free_nbytes, 0), 0)
+    if not hardware.gpu or settings.device == "cpu":
+        return replace(hardware, gpu=None), ram_nbytes, {}
+    held = gpu.LIBRARY_VRAM_NBYTES
+    free_nbytes = vram_nbytes - held - (0 if settings.vram_nbytes else _DESKTOP_VRAM_NBYTES)
+    return (
+        hardware,
+        ram_nbytes,
+        {Tier.GPU: Budget(vram_budget(settings.vram_nbytes, free_nbytes, held), held)},
+    )
+
+
+def _measured(spec: ModelSpec, settings: Settings) -> tuple[Hardware, int, dict[Tier, Budget]]:
+    with contextlib.ExitStack() as resources:
+        processors = Processors(settings, Trace(), resources)
+        on_gpu = checked_gpu(spec, processors)
+        room_nbytes = (
+            processors.ram_nbytes - system.resident_nbytes() - _PROCESS_NBYTES - compiling_nbytes(spec)
+        )
+        calibration = Calibration(processors, room_nbytes)
+        if all(path.is_file() for path in spec.paths):
+            disk = calibration.drive_of(spec.paths)
+        else:
+            disk = calibration.drive_at(settings.spill_folder, settings.spill_nbytes)
+        return calibration.hardware(spec.kinds, disk), processors.ram_nbytes, on_gpu

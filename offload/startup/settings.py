@@ -1,0 +1,81 @@
+"""The keywords of `LLM`, checked before anything is downloaded."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from offload import system
+from offload.device.spill import spill_room
+from offload.errors import UsageError
+from offload.inputs import COUNT, Rule, count_up_to, one_of
+from offload.plan import Policy
+from offload.sizes import parse_size
+from offload.spec.tensors import BF16, F16, F32, Format
+
+_CACHE_FORMATS = {"auto": F16, "float32": F32, "bfloat16": BF16, "float16": F16}
+_MAX_THREADS = 256
+_DEVICE = Rule(
+    "auto, cpu, cuda or cuda:N",
+    lambda value: isinstance(value, str) and bool(re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", value)),
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    ram_nbytes: int | None
+    vram_nbytes: int | None
+    context: int | None
+    dtype: str
+    threads: int | None
+    device: str
+    policy: Policy
+    spill_folder: Path
+    spill_nbytes: int
+
+    @classmethod
+    def checked(
+        cls,
+        *,
+        ram: str | None = None,
+        vram: str | None = None,
+        context: int | None = None,
+        dtype: str = "auto",
+        threads: int | None = None,
+        device: str = "auto",
+        policy: str | os.PathLike[str] | None = None,
+        percent: Iterable[float] | None = None,
+        offload_dir: str | os.PathLike[str] | None = None,
+    ) -> Self:
+        ram_nbytes, vram_nbytes = (None if size is None else parse_size(size) for size in (ram, vram))
+        for name, rule, count in (
+            ("context", COUNT, context),
+            ("threads", count_up_to(_MAX_THREADS), threads),
+        ):
+            if count is not None:
+                rule.check(name, count)
+        one_of(*_CACHE_FORMATS).check("dtype", dtype)
+        _DEVICE.check("device", device)
+        wishes = Policy() if policy is None else Policy.load(policy)
+        if percent is not None:
+            wishes = wishes.with_percent(percent)
+        if not isinstance(offload_dir, str | os.PathLike | None):
+            raise UsageError(f"offload_dir must be a folder's path, not {offload_dir!r:.80}.")
+        folder = Path(os.path.expanduser(offload_dir or system.cache_folder())).absolute()  # noqa: PTH111
+        spill_nbytes = spill_room(folder, chosen=bool(offload_dir))
+        return cls(ram_nbytes, vram_nbytes, context, dtype, threads, device, wishes, folder, spill_nbytes)
+
+    @property
+    def cache_format(self) -> Format:
+        return _CACHE_FORMATS[self.dtype]
+
+    @property
+    def exact(self) -> bool:
+        return self.cache_format == F32
+
+    def gpu_precision(self, has_bfloat16: bool) -> Format:
+        if self.exact or self.dtype == "float16":
+            return self.cache_format
+        return BF16 if has_bfloat16 else F16

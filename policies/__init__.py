@@ -1,0 +1,1 @@
+"""The presets for `--policy` and the machines for `--hardware`, installed as `offload.policies`."""
