@@ -1,0 +1,42 @@
+"""One run that has every kind of sweep, for comparing placements."""
+
+import contextlib
+
+import numpy as np
+
+from offload.engine.runner import Abandoned
+from offload.spec.batch import Batch, Segment
+from offload.spec.placement import Tier
+from tests import tiny
+from tests.rig import sweep
+
+_TREE = [-1, 0, 0, 2, -1, 3]
+
+
+def play(runner, simulator=None):
+    """Long chunks and single tokens, a tree, an abandoned sweep, and a cache that grows and shrinks."""
+    tables, rows = runner.state.tables, []
+
+    def step(*segments, paths=None):
+        logits = sweep(runner, *segments)
+        if simulator:
+            simulator.host_reads(runner._sites[Tier.CPU].floats["logits"])
+        rows.extend(logits)
+        for index, (sequence, token_ids, *_) in enumerate(segments):
+            runner.commit(sequence, paths[index] if paths else range(len(token_ids)))
+
+    assert tables.admit("a", 128) and tables.admit("b", 320)
+    step(("a", tiny.random_ids(29)))
+    step(("a", tiny.random_ids(6, 1), _TREE), ("b", tiny.random_ids(70, 2)), paths=[[0, 2, 3, 5], range(70)])
+    tables.grow("a", 100)
+    while runner.prepare(1):
+        pass
+    answers = iter([False, False, False, True])
+    with contextlib.suppress(Abandoned):
+        runner.run(Batch.pack([Segment("a", 33, tiny.random_ids(50, 3))]), lambda: next(answers))
+    tables.grow("b", 320)
+    step(("a", [5]), ("b", [6]))
+    tables.release("b")
+    step(("a", [7]))
+    tables.release("a")
+    return np.concatenate(rows)

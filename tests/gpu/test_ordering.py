@@ -1,0 +1,126 @@
+"""The simulator catches what it is there to catch."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import offload
+from offload.kernels.reference import ReferenceKernels
+from offload.spec.placement import Split, Tier
+from tests.gpu.script import play
+from tests.rig import open_runner, run_logits, sweep, with_rooms
+from tests.simulator import Violation
+from tests.simulator.timed import TimedKernels
+
+pytestmark = pytest.mark.usefixtures("simulated")
+
+THIRDS = Split(1 / 3, 1 / 3)
+SPREAD = {"weights": THIRDS, "kv_cache": THIRDS, "activations": THIRDS, "micro_batch_tokens": 16}
+
+
+def cramped(gpu_pages, cpu_pages):
+    def change(plan):
+        gpu, cpu = (
+            2 * plan.placer.stage_nbytes + n * plan.layout.page_nbytes for n in (gpu_pages, cpu_pages)
+        )
+        return with_rooms(plan, gpu=gpu, cpu=cpu, disk=1 << 30)
+
+    return {"change": change, "micro_batch_tokens": 16, "weights_site": Tier.GPU, "attention_site": Tier.GPU}
+
+
+SCENARIOS = [
+    ("llama", {**SPREAD, "weights_site": Tier.GPU, "attention_site": Tier.GPU}),
+    ("llama", {**SPREAD, "weights_site": Tier.CPU, "attention_site": Tier.CPU}),
+    ("llama", {**SPREAD, "weights_site": Tier.GPU, "attention_site": Tier.CPU}),
+    ("llama", cramped(18, 18)),
+    ("llama", cramped(18, 40)),
+]
+
+
+def test_each_wait_is_needed_and_its_loss_is_caught(open_gpu, tiny_model):
+    def run(name, options, deleted=None):
+        with open_gpu(values=False) as ((device, _), simulator):
+            simulator.deleted_wait, kernels = deleted, TimedKernels(simulator)
+            with open_runner(
+                tiny_model(name)[0], kernels=kernels, gpu=(device, kernels), outputs=80, **options
+            ) as runner:
+                play(runner, simulator)
+            return simulator.waits.copy()
+
+    reached = [run(*scenario) for scenario in SCENARIOS]
+    caught = set()
+    for scenario, waits in zip(SCENARIOS, reached, strict=True):
+        for wait in waits - caught:
+            try:
+                run(*scenario, deleted=wait)
+            except Violation as violation:
+                assert "missing wait" in str(violation)
+                caught.add(wait)
+
+    assert set().union(*reached) - caught == set()
+    assert len(waits_in_source()) > 10 and waits_in_source() <= {(file, line) for file, _, line in caught}
+
+
+def waits_in_source():
+    package, wait = (
+        Path(offload.__file__).parent,
+        re.compile(r"with Turn\(|\.(wait|drain|cross)\(|tiers\.finish\("),
+    )
+    paths = (
+        path
+        for name in ("engine/*", "kernels/site", "models/*", "store/*")
+        for path in package.glob(f"{name}.py")
+    )
+    lines = (
+        (path.name, *line) for path in paths for line in enumerate(path.read_text("utf-8").splitlines(), 1)
+    )
+    return {(name, number) for name, number, text in lines if wait.search(text)}
+
+
+class Careless(ReferenceKernels):
+    def __init__(self, mistake):
+        super().__init__()
+        self.activate = lambda x, *_: mistake(x)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "named"),
+    [
+        (lambda x: x + torch.ones(x.shape), "wrong device"),
+        (lambda x: x.sum().item(), "host sync"),
+        (lambda x: x.cpu(), "host sync"),
+        (lambda x: x.new_zeros(1 << 20), "over budget"),
+    ],
+)
+def test_a_careless_kernel_is_caught(open_gpu, llama_folder, mistake, named):
+    with open_gpu(Careless(mistake)) as (gpu, simulator), open_runner(llama_folder, gpu=gpu) as runner:
+        simulator.budgets[Tier.GPU] = simulator.peak[Tier.GPU] + (1 << 20)
+        assert runner.state.tables.admit("a", 32)
+        with pytest.raises(Violation, match=named):
+            sweep(runner, ("a", [1]))
+
+
+@pytest.mark.parametrize("tier", Tier)
+def test_a_tier_over_budget_is_caught(open_gpu, llama_folder, tier):
+    with open_gpu() as (gpu, simulator), pytest.raises(Violation, match=f"over budget: .* of {tier}"):
+        simulator.budgets[tier] = 4096
+        run_logits(llama_folder, [1] * 9, gpu=gpu, **SPREAD)
+
+
+@pytest.mark.parametrize(("kv_cache", "waits"), [(Split(1, 0), False), (Split(0, 1), True)])
+def test_the_host_never_waits_inside_a_resident_layer(open_gpu, llama_folder, kv_cache, waits):
+    options = {"kv_cache": kv_cache, "attention_site": Tier.CPU, "micro_batch_tokens": 16}
+    with open_gpu() as (gpu, simulator), open_runner(llama_folder, gpu=gpu, **options) as runner:
+        simulator.resident = {unit.name for unit in runner.plan.spec.units[1:]}  # the first awaits its input
+        assert runner.state.tables.admit("a", 128)
+        if waits:
+            with pytest.raises(Violation, match="host sync inside"):
+                sweep(runner, ("a", [1]))
+            return
+        sweep(runner, ("a", [1] * 70))
+        before = simulator.num_syncs
+        (logits,) = sweep(runner, ("a", [1]))
+        assert simulator.num_syncs - before == 2 and np.isfinite(logits).all()  # a token in, and logits out

@@ -1,0 +1,98 @@
+"""Wherever weights, KV cache and activations are, and whoever computes, the logits are the same."""
+
+import functools
+import itertools
+import random
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from offload.plan import CostModel, ledger
+from offload.plan.forecast import peak_nbytes
+from offload.spec.placement import Route, Split, Tier, footprint
+from tests import tiny
+from tests.gpu.script import play
+from tests.rig import assert_close, open_runner, run_logits, with_rooms
+from tests.simulator.machine import CONTEXT_NBYTES
+
+SPLITS = st.sampled_from([Split(g / 3, c / 3) for g in range(4) for c in range(4 - g)])
+SITES = st.sampled_from([Tier.CPU, Tier.GPU])
+SETTINGS = {"deadline": None, "suppress_health_check": list(HealthCheck), "phases": [Phase.generate]}
+
+
+@functools.cache
+def all_resident(folder):
+    with open_runner(folder) as runner:
+        return play(runner)
+
+
+def check(open_gpu, folder, **options):
+    with open_gpu() as (gpu, simulator), open_runner(folder, gpu=gpu, outputs=80, **options) as runner:
+        plan = runner.plan
+        if simulator:  # the CPU's is mapped once, and torch's temporaries are tiny here
+            simulator.budgets[Tier.GPU] = peak_nbytes(plan, Tier.GPU) + CONTEXT_NBYTES + (1 << 20)
+            simulator.budgets[Tier.DISK] = peak_nbytes(plan, Tier.DISK)
+        logits = play(runner, simulator)
+        written = np.flatnonzero(runner._tiers.arenas[Tier.CPU].reshape(-1, 4096).any(axis=1))
+        outside = ledger.outside_nbytes(plan.request, Tier.CPU, plan.context)
+        assert outside + 4096 * len(written) <= peak_nbytes(plan, Tier.CPU)
+    assert_close(logits, all_resident(folder))
+
+
+@settings(max_examples=20, **SETTINGS)
+@given(
+    st.sampled_from(["llama", "mistral-window", "opt-350m"]),
+    st.fixed_dictionaries(
+        {
+            "weights": SPLITS,
+            "kv_cache": SPLITS,
+            "activations": SPLITS,
+            "weights_site": SITES,
+            "attention_site": SITES,
+            "micro_batch_tokens": st.sampled_from([16, 40, 256]),
+            "read_ahead": st.integers(1, 3),
+            "upload_ahead": st.integers(1, 3),
+        }
+    ),
+)
+def test_any_split_gives_the_logits_of_the_resident_run(open_gpu, tiny_model, name, policy):
+    check(open_gpu, tiny_model(name)[0], **policy)
+
+
+@settings(max_examples=12, **SETTINGS)
+@given(st.floats(0, 1), st.floats(0, 1), st.integers(0, 99))
+def test_so_does_any_budget_as_the_cache_displaces_weights_and_then_itself(
+    open_gpu, llama_folder, gpu_share, cpu_share, seed
+):
+    def change(plan):
+        least = plan.placer.stage_nbytes + 16 * plan.layout.page_nbytes
+        spare = footprint(*plan.spec.units) + plan.layout.nbytes(512) / 2
+        return with_rooms(
+            plan, gpu=int(least + gpu_share**3 * spare), cpu=int(least + cpu_share**3 * spare), disk=1 << 30
+        )
+
+    routes, rng = (
+        [Route(*sites) for sites in itertools.product([Tier.CPU, Tier.GPU], repeat=2)],
+        random.Random(seed),
+    )
+    all_resident(llama_folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CostModel, "route", lambda *_: rng.choice(routes))
+        check(open_gpu, llama_folder, change=change, micro_batch_tokens=32)
+
+
+@pytest.mark.parametrize("name", ["llama-biased", "llama-yarn", "qwen3", "opt", "gpt2-scaled"])
+def test_families_on_the_gpu_match_transformers(open_gpu, tiny_model, name):
+    folder, model = tiny_model(name)
+    token_ids = tiny.random_ids(200)
+    with open_gpu() as (gpu, _):
+        assert_close(run_logits(folder, token_ids, gpu=gpu), tiny.reference_logits(model, token_ids))
+
+
+def test_a_unit_on_the_gpu_keeps_no_copy_in_ram(open_gpu, llama_folder):
+    with open_gpu() as (gpu, _), open_runner(llama_folder, gpu=gpu, read_ahead=1) as runner:
+        plan = runner.plan
+        assert plan.place(0).weights.nbytes(Tier.GPU) == footprint(*plan.spec.units)
+        assert len(plan.ledgers[Tier.CPU]["shared"]) == plan.placer.stage_nbytes

@@ -1,0 +1,135 @@
+"""The public API on a GPU: finding it, its budget, and what is said when something is amiss."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from offload import LLM, BudgetError, UsageError
+from offload.device import cuda
+from offload.device.cards import Card
+from offload.plan.budget import vram_budget
+from offload.sizes import GIB, MIB, parse_size
+from offload.spec.placement import Tier
+from offload.spec.tensors import BF16, F16, F32
+from offload.startup import gpu, probes
+from offload.startup.calibration import Calibration
+from tests import tiny
+from tests.rig import HARDWARE
+
+PROMPT = tiny.random_ids(50)
+
+
+@pytest.fixture(scope="module")
+def expected(llama_folder):
+    with LLM(llama_folder, dtype="float32", device="cpu") as llm:
+        return llm.generate(PROMPT, max_tokens=4).token_ids
+
+
+@pytest.fixture
+def unmeasured(monkeypatch):
+    monkeypatch.setattr(Calibration, "hardware", lambda *_: HARDWARE)
+
+
+def test_it_is_found_measured_traced_and_given_back(
+    llama_folder, expected, card, tmp_path, monkeypatch, caplog
+):
+    if card:  # its products are real, and as slow as the CPU's
+        monkeypatch.setattr(probes, "_GPU", probes._Scale((1, 4, 64), 1 << 17))
+        monkeypatch.setattr(probes, "SAMPLE_NBYTES", 16 * MIB)
+        monkeypatch.setattr(probes, "_POINT_S", 0)
+    options = {"dtype": "float32", "percent": [50, 0, 100, 0, 100, 0], "trace": tmp_path / "trace.json"}
+    with LLM(llama_folder, **options) as llm:
+        assert llm.generate(PROMPT, max_tokens=4).token_ids == expected
+        assert llm._engine._runner._hardware.gpu.products
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert {"gpu", "uploads"} <= {event["args"]["name"] for event in events if event["ph"] == "M"}
+    if card:
+        assert "Triton is missing" in caplog.text
+        assert not card.pinned and card.held[Tier.GPU] == 0
+    else:
+        assert not caplog.messages and torch.cuda.memory_allocated() < 64 * MIB
+
+
+@pytest.mark.usefixtures("unmeasured")
+def test_the_smallest_vram_budget_is_named_and_holds(llama_folder, expected, card):
+    with pytest.raises(BudgetError, match="It needs --vram") as refusal:
+        LLM(llama_folder, dtype="float32", vram="100M", context=64)
+    budget = re.search(r"--vram (\w+)", str(refusal.value))[1]
+    if card:
+        card.budgets[Tier.GPU] = parse_size(budget)
+    with LLM(llama_folder, dtype="float32", vram=budget, context=64) as llm:
+        assert llm.generate(PROMPT, max_tokens=4).token_ids == expected
+
+
+@pytest.mark.usefixtures("simulated", "unmeasured")
+def test_memory_that_another_program_took_meanwhile(llama_folder, card, monkeypatch):
+    def take(*_):
+        card.card_nbytes = 2 * GIB
+        return HARDWARE
+
+    monkeypatch.setattr(Calibration, "hardware", take)
+    options = {"context": 1024}
+    monkeypatch.setattr(
+        "offload.plan.plan._trimmed", lambda placer: placer
+    )  # as large models do, it takes all
+    with pytest.raises(BudgetError, match="GPU is out of memory") as refusal:
+        LLM(llama_folder, ram="4G", **options)
+    monkeypatch.setattr(gpu, "nvidia_cards", lambda: {"GPU-0": Card("Simulated", 8 * GIB, 2 * GIB)})
+    with LLM(
+        llama_folder, ram="4G", vram=re.search(r"--vram (\w+)", str(refusal.value))[1], **options
+    ) as llm:
+        assert llm.generate(PROMPT, max_tokens=1).token_ids
+
+
+@pytest.mark.usefixtures("simulated", "unmeasured")
+def test_pageable_memory_serves_where_pinning_is_refused(llama_folder, expected, card, caplog):
+    card.pin_limit = 0
+    with LLM(llama_folder, dtype="float32", percent=[0, 50, 0, 100, 0, 100]) as llm:
+        assert llm.generate(PROMPT, max_tokens=4).token_ids == expected
+    assert caplog.text.count("refused to pin") == 1
+
+
+@pytest.mark.usefixtures("simulated")
+@pytest.mark.parametrize(
+    ("major", "dtype", "precision"),
+    [(8, "auto", BF16), (7, "auto", F16), (7, "bfloat16", F16), (8, "float16", F16), (7, "float32", F32)],
+)
+def test_float16_serves_a_card_without_bfloat16(card, major, dtype, precision):
+    card.major = major
+    opened = gpu.open_gpu(gpu.Settings.checked(dtype=dtype), 8 * GIB, gpu.Trace())
+    assert opened.kernels.precision == precision
+
+
+@pytest.mark.usefixtures("simulated")
+@pytest.mark.parametrize(
+    ("fault", "named"),
+    [
+        ("torch", "Found Simulated, but this build of torch has no CUDA.*pip install .*--index-url"),
+        ("driver", "Update the NVIDIA driver"),
+        ("ram", "It needs --ram 3G"),
+        ("full", "Close other programs"),
+    ],
+)
+def test_a_card_of_no_use_is_explained(llama_folder, expected, card, caplog, fault, named):
+    cuda.torch.version.cuda = None if fault == "torch" else "12.8"
+    cuda.torch.cuda.is_available = lambda: fault != "driver"
+    card.card_nbytes = GIB if fault == "full" else 8 * GIB
+    options = {"dtype": "float32", "ram": "2900M" if fault == "ram" else None}
+    with pytest.raises((UsageError, BudgetError), match=named):
+        LLM(llama_folder, device="cuda", **options)
+    with LLM(llama_folder, **options) as llm:
+        assert llm.generate(PROMPT, max_tokens=4).token_ids == expected
+    assert re.search(f"{named}.* Using the CPU alone", caplog.text)
+
+
+def test_a_gpu_that_is_not_there(llama_folder, card):
+    with pytest.raises(UsageError, match="There is no cuda:99"):
+        LLM(llama_folder, device="cuda:99")
+
+
+def test_vram_is_left_for_the_desktop(caplog):
+    assert vram_budget(None, 7 * GIB, 300 * MIB) == 7 * GIB + 300 * MIB - 512 * MIB
+    assert vram_budget(7 * GIB, 7 * GIB, 300 * MIB) == 7 * GIB and not caplog.messages
+    assert vram_budget(24 * GIB, 7 * GIB, 300 * MIB) < 7 * GIB and "more than the 7.3 GiB" in caplog.text

@@ -1,0 +1,24 @@
+"""The kernels compile for consumer cards, which needs no driver. Only `make test-triton` runs this file."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+SHARED_KIB = {75: 64, 86: 99, 89: 99}  # the most for one block
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_every_kernel_compiles_within_shared_memory(capability):
+    """In a process of its own, since the interpreter is chosen as Triton is imported."""
+    env = {**os.environ, "TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-m", "tests.gpu.compile_for", str(capability)]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+    kernels = json.loads(result.stdout)
+    assert len({kernel["name"] for kernel in kernels}) == 8
+    assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[capability] * 1024] == []
+    halves = [kernel for kernel in kernels if kernel.get("DTYPE") in ("fp16", "bf16")]
+    assert halves and (capability < 80 or all(kernel["tensor_cores"] for kernel in halves))

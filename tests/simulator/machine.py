@@ -1,0 +1,293 @@
+"""What the pipeline sees: `torch.cuda`, the drive's queue, the driver's list of cards, and RAM."""
+
+import collections
+import contextlib
+import sys
+import weakref
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+import offload
+from offload.device import FileSpan, cpu, cuda
+from offload.device.cards import Card
+from offload.kernels.cpu.pool import Pool
+from offload.sizes import GIB, MIB
+from offload.spec.placement import Tier
+from offload.startup import gpu, launch
+from tests.simulator.tensors import DEVICE, Dispatcher, GpuTensor, access
+from tests.simulator.timeline import Access, Lane, Point, Timeline, Violation
+
+CONTEXT_NBYTES = 300 * MIB
+
+_PACKAGE = Path(offload.__file__).parent
+_WAIT_HELPERS = {"buffers.py", "tiers.py", "site.py"}
+
+
+class Simulator:
+    """Installed with a `monkeypatch`. Rates are in bytes a second; without `values`, nothing is moved."""
+
+    def __init__(self, patch, *, values=True, disk_rate=1e9, bus_rate=1e10, launch_s=0.0):
+        self.timeline, self.values = Timeline(), values
+        self.disk_rate, self.bus_rate, self.launch_s = disk_rate, bus_rate, launch_s
+        self.card_nbytes, self.major, self.pin_limit = 8 * GIB, 8, float("inf")
+        self.budgets = dict.fromkeys(Tier, float("inf"))
+        self.held, self.peak = collections.Counter(), collections.Counter()
+        self.uploaded = collections.Counter()  # bytes, by the name of the span that they were copied in
+        self.launches = collections.Counter()  # the same
+        self.resident = set()  # names of the units in which the host must not wait for the GPU
+        self.num_syncs, self.pinned = 0, {}
+        self.waits, self.deleted_wait = set(), None
+        self._streams, self._spans, self._sticky_error = [], [], False
+        self._install(patch)
+
+    # What `Dispatcher` reports.
+
+    def launch(self, accesses, name, seconds=0.0):
+        if not self._streams:
+            raise Violation(f"{name} was launched outside any stream")
+        if self._sticky_error:
+            self._sticky_error = False
+            raise RuntimeError("CUDA error: out of memory")
+        self.launches[self._spans[-1] if self._spans else None] += 1
+        self.host_work([], self.launch_s, "launching")
+        self.timeline.work(self._streams[-1].lane, accesses, "gpu", seconds)
+
+    def bus_copy(self, target, source, non_blocking):
+        upward = isinstance(target, GpuTensor)
+        here = access(source if upward else target, writes=not upward)
+        if not (source.is_contiguous() and target.is_contiguous() and source.dtype == target.dtype):
+            raise Violation("a copy over the bus is not of one contiguous span")
+        pins = [
+            (start, stop) for start, stop in self.pinned.items() if start < here.stop and here.start < stop
+        ]
+        if pins and not (pins[0][0] <= here.start and here.stop <= pins[0][1]):
+            raise RuntimeError("CUDA error: invalid argument")
+        nbytes, lane = here.stop - here.start, self._streams[-1].lane
+        accesses = [here, access(target if upward else source, writes=upward)]
+        self.host_work([], self.launch_s, "launching")
+        self.timeline.work(lane, accesses, "up" if upward else "down", nbytes / self.bus_rate)
+        if upward and lane is not self._streams[0].lane:
+            self.uploaded[self._spans[-1]] += nbytes
+        if not (pins and non_blocking):
+            self.sync(lane.now)
+
+    def implicit_sync(self, name):
+        if self._spans:
+            raise Violation(f"host sync: {name} in {self._spans[-1]}")
+        self.sync(self._streams[-1].lane.now)
+
+    def allocated(self, values):
+        nbytes = values.untyped_storage().nbytes()
+        if nbytes > self._free_nbytes():
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        self._hold(Tier.GPU, values.untyped_storage(), nbytes)
+        return values
+
+    # The host.
+
+    def host_work(self, accesses, seconds=0.0, resource="cpu"):
+        self.timeline.work(self.timeline.host, accesses, resource, seconds)
+
+    def host_reads(self, array):
+        self.host_work([array_access(array, writes=False)])
+
+    def sync(self, point):
+        if self.resident.intersection(self._spans):
+            raise Violation(f"host sync inside {self._spans[0]}")
+        self.num_syncs += 1
+        self.timeline.host.now |= point
+
+    def drive(self, *_):
+        return _Drive(self)
+
+    def waiting(self):
+        """Whether the wait that is being asked for is to happen. It goes by the lines that ask for it."""
+        frame, lines = sys._getframe(2), []
+        while frame and (not lines or lines[-1][0] in _WAIT_HELPERS):
+            if (path := Path(frame.f_code.co_filename)).is_relative_to(_PACKAGE):
+                lines.append((path.name, frame.f_code.co_name, frame.f_lineno))
+            frame = frame.f_back
+        if lines[0][0] == "cuda.py":  # between one owner of the device and the next, who share no memory
+            return True
+        self.waits.update(lines)
+        return self.deleted_wait not in lines
+
+    def _hold(self, tier, owner, nbytes):
+        self.held[tier] += nbytes
+        weakref.finalize(owner, self.held.subtract, {tier: nbytes})
+        self.reach(tier, self.held[tier] + CONTEXT_NBYTES * (tier is Tier.GPU))
+
+    def reach(self, tier, nbytes):
+        self.peak[tier] = max(self.peak[tier], nbytes)
+        if nbytes > self.budgets[tier]:
+            raise Violation(f"over budget: {nbytes} bytes of {tier}, where {self.budgets[tier]} are allowed")
+
+    def _free_nbytes(self):
+        return self.card_nbytes - CONTEXT_NBYTES - self.held[Tier.GPU]
+
+    def _install(self, patch):
+        def deletable(method):
+            return lambda *arguments: method(*arguments) if self.waiting() else None
+
+        for owner, name in ((cpu._ThreadQueue, "wait"), (cuda._Stream, "wait"), (cuda._Stream, "drain")):
+            patch.setattr(owner, name, deletable(getattr(owner, name)))
+        run, arena, traced = Pool.run, cpu.CpuDevice.arena, cuda._Stream.traced
+
+        def run_on_cpu(pool, kernel, *arguments):
+            arrays = [each for each in arguments if isinstance(each, np.ndarray)]
+            self.host_work(
+                [array_access(each, writes=each.ndim > 1) for each in arrays]
+            )  # vectors are constant
+            run(pool, kernel, *arguments)
+
+        def host_arena(device, nbytes):
+            memory = arena(device, nbytes)
+            self._hold(Tier.CPU, memory, nbytes)
+            return memory
+
+        @contextlib.contextmanager
+        def span(queue, category, name):
+            self._spans.append(name)
+            try:
+                with traced(queue, category, name):
+                    yield
+            finally:
+                self._spans.pop()
+
+        patch.setattr(Pool, "run", run_on_cpu)
+        patch.setattr(cpu.CpuDevice, "arena", host_arena)
+        patch.setattr(cuda._Stream, "traced", span)
+        patch.setattr(cuda, "torch", _Torch(self))
+        patch.setattr(launch, "DriveQueue", self.drive)
+        patch.setattr(gpu, "nvidia_cards", lambda: {"GPU-0": Card("Simulated", *[self.card_nbytes] * 2)})
+
+
+def array_access(array, writes):
+    return Access("memory", array.ctypes.data, array.ctypes.data + array.nbytes, writes)
+
+
+class _Torch:
+    """torch as `device/cuda.py` sees it."""
+
+    def __init__(self, simulator):
+        class Stream:
+            def __init__(self, device):
+                self.lane = Lane("a stream")
+
+            def wait_event(self, event):
+                self.lane.now |= event.point
+
+            def synchronize(self):
+                simulator.sync(self.lane.now)
+
+        class Event:
+            def __init__(self, enable_timing=False, blocking=False):
+                self.timed = enable_timing
+
+            def record(self, stream):
+                self.point = stream.lane.now | simulator.timeline.host.now
+
+            def query(self):
+                return self.point.time <= simulator.timeline.host.now.time
+
+            def synchronize(self):
+                simulator.sync(self.point)
+
+            def elapsed_time(self, other):
+                assert self.timed and other.timed and other.query()
+                return 1e3 * (other.point.time - self.point.time)
+
+        @contextlib.contextmanager
+        def stream(stream):
+            simulator._streams.append(stream)
+            try:
+                with contextlib.nullcontext() if len(simulator._streams) > 1 else Dispatcher(simulator):
+                    yield
+            finally:
+                simulator._streams.pop()
+
+        def register(address, nbytes, flags):
+            if nbytes + sum(stop - start for start, stop in simulator.pinned.items()) > simulator.pin_limit:
+                simulator._sticky_error = True
+                return 2
+            assert address not in simulator.pinned
+            simulator.pinned[address] = address + nbytes
+            return 0
+
+        self.version, self.device = SimpleNamespace(cuda="12.8"), lambda *_: DEVICE
+        self.cuda = SimpleNamespace(
+            Stream=Stream,
+            Event=Event,
+            stream=stream,
+            is_available=lambda: True,
+            device_count=lambda: 1,
+            empty_cache=lambda: None,
+            mem_get_info=lambda _: (max(simulator._free_nbytes(), 0), simulator.card_nbytes),
+            get_device_properties=lambda _: SimpleNamespace(
+                name="Simulated", uuid="0", major=simulator.major
+            ),
+            cudart=lambda: SimpleNamespace(
+                cudaHostRegister=register, cudaHostUnregister=simulator.pinned.pop
+            ),
+        )
+
+    def __getattr__(self, name):
+        return getattr(torch, name)
+
+
+class _Done:
+    def __init__(self, timeline, point):
+        self.point, self._timeline = point, timeline
+
+    def query(self):
+        return self.point.time <= self._timeline.host.now.time
+
+    def synchronize(self):
+        self._timeline.host.now |= self.point
+
+
+class _Drive:
+    """As with the real one, a transfer follows only what was waited for since the last `record`."""
+
+    def __init__(self, simulator):
+        self.nbytes_read, self._simulator = 0, simulator
+        self._lane, self._all = Lane("the drive"), Point()
+
+    def copy(self, target, source):
+        simulator, reads = self._simulator, isinstance(source, FileSpan)
+        span, memory = (source, target) if reads else (target, source)
+        assert span.offset % 4096 == memory.ctypes.data % 4096 == len(memory) % 4096 == 0
+        accesses = [
+            array_access(memory, reads),
+            Access(span.file, span.offset, span.offset + len(span), not reads),
+        ]
+        simulator.timeline.work(self._lane, accesses, "disk", len(span) / simulator.disk_rate)
+        self._all |= self._lane.now
+        self.nbytes_read += len(span) * reads
+        if not reads:
+            simulator.reach(Tier.DISK, span.offset + len(span))
+        if simulator.values and reads:
+            span.file.read(span.offset, memoryview(memory), len(span))
+        elif simulator.values:
+            span.file.write(span.offset, memoryview(memory))
+
+    def wait(self, event):
+        if self._simulator.waiting():
+            self._lane.now |= getattr(event, "point", Point())
+
+    def record(self):
+        lane, self._lane = self._lane, Lane("the drive")
+        return _Done(self._simulator.timeline, lane.now)
+
+    def drain(self):
+        if self._simulator.waiting():
+            self._simulator.timeline.host.now |= self._all
+
+    def traced(self, category, name):
+        return contextlib.nullcontext()
+
+    def close(self):
+        pass

@@ -1,0 +1,48 @@
+"""Kernels that compute nothing, but touch their operands and take as long as a datasheet says."""
+
+import numpy as np
+
+from tests.simulator.machine import array_access
+from tests.simulator.tensors import access
+
+
+class TimedKernels:
+    def __init__(self, simulator, bytes_per_s=1e11, ops_per_s=1e12):
+        self._simulator, self._bytes_per_s, self._ops_per_s = simulator, bytes_per_s, ops_per_s
+
+    def use_scratch(self, scratch):
+        pass
+
+    def decode(self, data, format, out):
+        self._run([data], [out])
+
+    def normalize(self, x, norm, out):
+        self._run([x, norm.weight, norm.bias], [out])
+
+    def linear(self, x, matrices, out, *, accumulate=False):
+        for matrix in matrices:
+            ops = 2 * len(x) * matrix.spec.num_inputs * matrix.spec.num_outputs
+            self._run([x, matrix.data, matrix.bias], [out], ops, matrix.data.nbytes)
+
+    def activate(self, x, activation, out):
+        self._run([x], [out])
+
+    def attend(self, qkv, weights, paged, first, out):
+        tokens = slice(first, first + len(qkv))
+        keys, owners = paged.batch.positions[tokens] + 1, paged.batch.owners[tokens]
+        num_pages = sum(int(keys[owners == owner].max()) // 32 + 1 for owner in np.unique(owners))
+        self._run([qkv], [qkv])
+        ops, nbytes = 4 * int(keys.sum()) * out.shape[1], num_pages * paged.layout.page_nbytes
+        self._run([qkv, paged.lookup.tables], [out, paged.pages], ops, nbytes)
+
+    def move_slot(self, layout, pages, source, target):
+        self._run([], [pages])
+
+    def _run(self, inputs, outputs, ops=0, nbytes=None):
+        operands = [(each, False) for each in inputs if each is not None] + [(each, True) for each in outputs]
+        nbytes = sum(each.nbytes for each, _ in operands) if nbytes is None else nbytes
+        seconds = max(nbytes / self._bytes_per_s, ops / self._ops_per_s)
+        if isinstance(outputs[0], np.ndarray):
+            self._simulator.host_work([array_access(*operand) for operand in operands], seconds)
+        else:
+            self._simulator.launch([access(*operand) for operand in operands], "a kernel", seconds)
