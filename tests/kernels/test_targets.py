@@ -23,6 +23,8 @@ AVX2 = "+avx,+avx2,+fma,+f16c"
 def test_other_targets(name, cpu, features, selection):
     if not {feature[1:] for feature in features.split(",") if feature} <= target().features:
         pytest.skip(f"this processor cannot run {name}")
+    if name == target().name:
+        pytest.skip("the other tests run on it")
     files = [Path(__file__).with_name(file) for file in ("test_products.py", "test_layers.py")]
     env = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "EXPECTED_TARGET": name}
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-k", selection, *files]

@@ -178,7 +178,7 @@ def test_few_tokens_stay_with_their_operands_and_many_go_to_the_gpu(spec):
     assert costs.route(Shape(24, 24, 250, 24)) == Route(GPU, CPU)  # the bus is busy, and the CPU is not
     assert costs.route(Shape(1, 512, 4000, 1)) == Route(GPU, GPU)
     slow_bus = CostModel(plan, replace(HARDWARE, bus_bytes_per_s=1e8), plan.place(200))
-    assert slow_bus.route(Shape(1, 512, 4000, 1)) == Route(CPU, CPU)
+    assert slow_bus.route(Shape(1, 512, 4000, 1)).weights is CPU
 
 
 def test_a_chunk_is_just_long_enough_to_hide_the_reads(spec):

@@ -7,7 +7,7 @@ and transposed into a tile, one row a lane, and every token then runs over the t
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,8 @@ from llvmlite import ir
 from offload.kernels.blocks import LAYOUTS
 from offload.kernels.cpu.memory import LINE_NBYTES
 from offload.kernels.cpu.spans import QUANTIZED_SPAN, QuantizedSpan, span_floats, span_size
-from offload.kernels.cpu.target import target
-from offload.kernels.cpu.vectors import F32, I8, I32, ROUNDER, Emitter, Value, Variable, join
+from offload.kernels.cpu.target import byte_pairs, target, word_pairs
+from offload.kernels.cpu.vectors import F32, I8, I16, I32, ROUNDER, Emitter, Value, Variable, join
 from offload.sizes import round_up
 from offload.spec.tensors import BF16, Format
 
@@ -144,8 +144,9 @@ class Int8(Arithmetic):
 
     @property
     def tile_shape(self) -> tuple[int, int]:
-        # Without VNNI the products need registers too, and a larger shape spills.
-        return {"avx512-vnni": (4, 4), "avx2-vnni": (4, 2)}.get(target().name, (2, 2))
+        if target().name == "portable" or (target().name == "avx2" and LAYOUTS[self.format].quant_width == 8):
+            return 2, 2  # a larger shape spills
+        return 4, target().num_registers // 8
 
     @property
     def packed_nbytes(self) -> int:
@@ -166,9 +167,23 @@ class Int8(Arithmetic):
             (packed + group * 32).store(quants.to(I8))
             (packed + group * 4 + self._SCALES).store(scale)
             parts = quants.split(layout.group_size)
-            for index, total in enumerate(part.reduce() for part in parts):
-                offset = (total * -1).to(F32) * scale if layout.minimum else total * -layout.zero
-                (packed + (group * len(parts) + index) * 4 + self._OFFSETS).store(offset)
+            for index, part in enumerate(parts):
+                (packed + (group * len(parts) + index) * 4 + self._OFFSETS).store(self._offset(part, scale))
+
+    def _offset(self, quants: Value, scale: Value) -> Value:
+        layout, total = LAYOUTS[self.format], quants.reduce()
+        return (total * -1).to(F32) * scale if layout.minimum else total * -layout.zero
+
+    def _splat(self, packed: Value, token: int, offset: Value) -> Value:
+        return (packed + offset + token * self.packed_nbytes).load(I32).splat(target().lanes)
+
+    def _operands(self, word_at: WordAt, packed: Value, word: Value) -> Iterator[tuple[Cell, Value, Value]]:
+        """Of one step over a tile, each loaded once."""
+        num_tokens, num_vectors = self.tile_shape
+        vectors = [word_at(word, vector) for vector in range(num_vectors)]
+        for token in range(num_tokens):
+            activations = self._splat(packed, token, word * 4)
+            yield from (((token, vector), weights, activations) for vector, weights in enumerate(vectors))
 
     def words(self, span: Value) -> list[Value]:
         decoded = QuantizedSpan(span, self.format)
@@ -196,11 +211,7 @@ class Int8(Arithmetic):
 
     def multiply_tile(self, e: Emitter, word_at: WordAt, packed: Value, sums: dict[Cell, Variable]) -> None:
         layout, lanes = LAYOUTS[self.format], target().lanes
-        steps = layout.group_size // 4
-
-        def splat(token: int, offset: Value) -> Value:
-            return (packed + offset + token * self.packed_nbytes).load(I32).splat(lanes)
-
+        steps, splat = layout.group_size // 4, functools.partial(self._splat, packed)
         with e.loop(QUANTIZED_SPAN // layout.group_size) as group:
             offsets = {token: splat(token, group * 4 + self._OFFSETS) for token, _ in sums}
             dots = {
@@ -210,8 +221,8 @@ class Int8(Arithmetic):
                 for cell in sums
             }
             for word in (group * steps + step for step in range(steps)):
-                for (token, vector), dot in dots.items():
-                    dot.add(word_at(word, vector), splat(token, word * 4))
+                for cell, weights, activations in self._operands(word_at, packed, word):
+                    dots[cell].add(weights, activations)
             own = group * layout.group_size // 32 * 4  # where the activations' group has its floats
             for (token, vector), total in sums.items():
                 products = dots[token, vector].total().to(F32) * word_at(group + 64, vector).view(F32)
@@ -219,3 +230,67 @@ class Int8(Arithmetic):
                 if layout.minimum:
                     minimums = word_at(group + 72, vector).view(F32)
                     total.value = minimums.fma(splat(token, own + self._OFFSETS).view(F32), total.value)
+
+
+class ScaledInt8(Int8):
+    """Tiles on AVX2 without VNNI, for formats whose groups' scales are whole multiples of one factor.
+
+    The instruction that widens sums from 16 bits multiplies by those for free. The factor and the minimums
+    are then applied once for the span.
+    """
+
+    _MULTIPLES, _MINIMUMS, _FACTOR = 64, 72, 80  # among a row's words
+
+    @property
+    def num_words(self) -> int:
+        return self._FACTOR + 8
+
+    def _offset(self, quants: Value, scale: Value) -> Value:
+        """Where there is a zero, one for each half of a word: sums may then wrap, as the true ones fit."""
+        if LAYOUTS[self.format].minimum:
+            return super()._offset(quants, scale)
+        halves = (
+            quants.pick(n for n in range(len(quants)) if n // 2 % 2 == half).reduce() for half in (0, 1)
+        )
+        low, high = (half * -LAYOUTS[self.format].zero for half in halves)
+        return low & 0xFFFF | high << 16
+
+    def words(self, span: Value) -> list[Value]:
+        decoded = QuantizedSpan(span, self.format)
+        factors, multiples = decoded.factored()
+        assert multiples is not None
+        tail = (multiples & 0xFFFF | multiples << 16).split(8)
+        if LAYOUTS[self.format].minimum:
+            tail[1] = (multiples.to(F32) * factors).split(8)[1]
+        return [*decoded.quants(), *tail, factors.pick([0] * 8)]
+
+    def multiply_tile(self, e: Emitter, word_at: WordAt, packed: Value, sums: dict[Cell, Variable]) -> None:
+        layout, splat = LAYOUTS[self.format], functools.partial(self._splat, packed)
+        largest = layout.zero or 2**layout.quant_width - 1
+        steps = min(32767 // (2 * 127 * largest), layout.group_size // 4)  # that stay within 16 bits
+        scaled = {cell: Variable(e.zeros(F32, 8)) for cell in sums}
+        with e.loop(QUANTIZED_SPAN // 32) as own:  # the activations' group
+            wide = dict.fromkeys(sums, e.zeros(I32, 8))
+            for first in range(0, 8, steps):
+                group = own * (32 // layout.group_size) + 4 * first // layout.group_size
+                narrow = {
+                    cell: splat(cell[0], group * 4 + self._OFFSETS).view(I16)
+                    if layout.zero
+                    else e.zeros(I16, 16)
+                    for cell in sums
+                }
+                for word in (own * 8 + step for step in range(first, first + steps)):
+                    for cell, weights, activations in self._operands(word_at, packed, word):
+                        narrow[cell] = (narrow[cell] + byte_pairs(weights, activations)).pinned()
+                for cell in sums:
+                    wide[cell] += word_pairs(narrow[cell], word_at(group + self._MULTIPLES, cell[1]))
+            for cell, total in scaled.items():
+                total.value = (
+                    wide[cell].to(F32).fma(splat(cell[0], own * 4 + self._SCALES).view(F32), total.value)
+                )
+        for cell, total in sums.items():
+            total.value = scaled[cell].value.fma(word_at(self._FACTOR, cell[1]).view(F32), total.value)
+        with e.loop(8 if layout.minimum else 0) as group:
+            for (token, vector), total in sums.items():
+                minimums = word_at(group + self._MINIMUMS, vector).view(F32)
+                total.value = minimums.fma(splat(token, group * 4 + self._OFFSETS).view(F32), total.value)

@@ -10,7 +10,7 @@ import numpy as np
 from offload.device import Array
 from offload.kernels.blocks import LAYOUTS
 from offload.kernels.cpu import attention, pointwise, rows, tiles
-from offload.kernels.cpu.arithmetic import Arithmetic, BFloat16, Float32, Int8
+from offload.kernels.cpu.arithmetic import Arithmetic, BFloat16, Float32, Int8, ScaledInt8
 from offload.kernels.cpu.pool import WORKSPACE_NBYTES, Kernel, Pool
 from offload.kernels.cpu.target import target
 from offload.kernels.interface import AttentionWeights, Matrix, NormWeights, PagedBatch
@@ -153,7 +153,8 @@ class CpuKernels:
         if self._exact or linear.transposed:
             return Float32(format)
         if format in LAYOUTS:
-            return Int8(format)
+            scaled = self.target.name == "avx2" and LAYOUTS[format].scale and num_tokens > _FEW_TOKENS
+            return ScaledInt8(format) if scaled else Int8(format)
         has_pairs = self.target.lanes == 16 and "avx512bf16" in self.target.features
         return (
             BFloat16(format) if format == BF16 and has_pairs and num_tokens > _FEW_TOKENS else Float32(format)

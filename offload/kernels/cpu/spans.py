@@ -50,6 +50,11 @@ class QuantizedSpan:
 
     def coefficients(self) -> Value:
         """float32: each group's scale, and then, if the format has them, each group's minimum."""
+        factors, multiples = self.factored()
+        return factors if multiples is None else multiples.to(F32) * factors
+
+    def factored(self) -> tuple[Value, Value | None]:
+        """The coefficients as their blocks' factors and, if the format has them, whole multiples of those."""
         layout, format = LAYOUTS[self.format], self.format
         kinds = [(layout.scale, layout.factor_offset)]
         if layout.minimum:
@@ -63,13 +68,13 @@ class QuantizedSpan:
         factors = target().from_half(halves.pick(map(distinct.index, offsets)))
         located = [self._locate(field, group, per_block) for field, _ in kinds if field for group in groups]
         if not located:
-            return factors
+            return factors, None
         parts = []
         for bits in _by_part(located):
             lanes = self._gather(bits).to(I32, signed=layout.signed_scales)
             masks = [b.mask for b in bits]
             parts.append(lanes if layout.signed_scales else _shift(lanes, bits) & masks)
-        return _union(parts).to(F32) * factors
+        return factors, _union(parts)
 
     def _locate(self, field: Field, index: int, per_block: int) -> list[Bits]:
         """Where the value with that index lies in the span."""

@@ -107,6 +107,18 @@ class _VnniDot(_PortableDot):
         self._total = self._total.call(name, weights.view(I8), activations.view(I8))
 
 
+def byte_pairs(weights: Value, activations: Value) -> Value:
+    """On AVX2: unsigned bytes times signed ones, with neighbours summed into 16 bits."""
+    return weights.view(I8).call(
+        "llvm.x86.avx2.pmadd.ub.sw", activations.view(I8), result=ir.VectorType(I16, 16)
+    )
+
+
+def word_pairs(first: Value, second: Value) -> Value:
+    """The same from 16 bits into 32."""
+    return first.view(I16).call("llvm.x86.avx2.pmadd.wd", second.view(I16), result=ir.VectorType(I32, 8))
+
+
 class _PairDot:
     """AVX2 sums pairs in 16 bits. Narrow weights leave room to stay there for several steps."""
 
@@ -123,17 +135,14 @@ class _PairDot:
         parts = [weights]
         if len(self._shifts) > 1:
             parts = [weights.view(I32) >> shift & 0x0F0F0F0F for shift in self._shifts]
-        name, pairs = "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16)
-        sums = [part.view(I8).call(name, activations.view(I8), result=pairs) for part in parts]
-        self._pending = [a + b for a, b in zip(self._pending, sums, strict=False)] or sums
+        sums = [byte_pairs(part, activations) for part in parts]
+        self._pending = [(a + b).pinned() for a, b in zip(self._pending, sums, strict=False)] or sums
         self._num_pending += 1
         if self._num_pending == self._room:
             self.total()
 
     def total(self) -> Value:
         for shift, sums in zip(self._shifts, self._pending, strict=False):
-            self._total += sums.call(
-                "llvm.x86.avx2.pmadd.wd", sums.like(1 << shift), result=self._total.raw.type
-            )
+            self._total += word_pairs(sums, sums.like(1 << shift))
         self._pending, self._num_pending = [], 0
         return self._total
