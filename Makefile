@@ -7,7 +7,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 RAM ?= 400M
 PROMPT ?= Why is the sky blue?
 
-.PHONY: run test lint bench
+.PHONY: run test test-triton lint bench gpu
 
 # The default budget is too small for the default model, so part of it streams from disk.
 run: $(VENV)/.run
@@ -15,6 +15,9 @@ run: $(VENV)/.run
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist loadfile
+
+test-triton: $(VENV)/.triton
+	$(BIN)/python -m pytest --quiet --numprocesses 2 tests/gpu/triton_kernels.py tests/gpu/triton_targets.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -25,6 +28,12 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(CASES)
 
+# In an environment of its own, since the constraints pin a torch that may have no CUDA.
+gpu:
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/python -m pip install --quiet --editable '.[dev,bench,triton]'
+	.venv-gpu/bin/python -m benchmarks.gpu
+
 $(VENV)/.run: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
@@ -34,6 +43,10 @@ $(VENV)/.run: pyproject.toml constraints.txt
 $(VENV)/.dev: $(VENV)/.run
 	$(PIP) --editable '.[dev]'
 	$(PIP) --no-deps trl==1.20.0 mistral-common==1.13.1
+	touch $@
+
+$(VENV)/.triton: $(VENV)/.dev
+	$(PIP) --editable '.[triton]'
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.run

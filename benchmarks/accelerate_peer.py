@@ -1,30 +1,32 @@
-"""The second peer: transformers with accelerate's disk offload. Prints its decoding rate.
+"""The second peer: transformers with accelerate's offloading. Prints its rates of prefill and decoding.
 
-python -m benchmarks.accelerate_peer MODEL WEIGHT_BYTES TOKENS
+python -m benchmarks.accelerate_peer MODEL PROMPT_TOKENS TOKENS RAM_BYTES [VRAM_BYTES]
+
+The sizes are those allowed for weights.
 """
 
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM
 
 
-def main(path: str, weight_nbytes: int, num_tokens: int) -> None:
-    with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
+def main(path: str, prompt_tokens: int, num_tokens: int, ram_nbytes: int, vram_nbytes: int = 0) -> None:
+    device = "cuda" if vram_nbytes else "cpu"
+    memory = {0: vram_nbytes, "cpu": ram_nbytes} if vram_nbytes else {"cpu": ram_nbytes}
+    with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder, torch.inference_mode():
         model = AutoModelForCausalLM.from_pretrained(
-            path,
-            dtype=torch.bfloat16,
-            device_map="auto",
-            max_memory={"cpu": weight_nbytes},
-            offload_folder=folder,
+            path, dtype=torch.bfloat16, device_map="auto", max_memory=memory, offload_folder=folder
         )
-        output = model(torch.arange(100, 116)[None], use_cache=True)
-        start = time.perf_counter()
-        for _ in range(num_tokens):
-            output = model(output.logits[:, -1:].argmax(-1), past_key_values=output.past_key_values)
-        print(num_tokens / (time.perf_counter() - start))
+        times, token_ids, cache = [time.perf_counter()], torch.arange(prompt_tokens)[None] + 100, None
+        for _ in range(1 + num_tokens):
+            output = model(token_ids.to(device), past_key_values=cache, use_cache=True, logits_to_keep=1)
+            token_ids, cache = output.logits.argmax(-1).cpu(), output.past_key_values
+            times.append(time.perf_counter())
+        print(prompt_tokens / (times[1] - times[0]), num_tokens / (times[-1] - times[1]))
 
 
 if __name__ == "__main__":

@@ -6,52 +6,19 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.measure import run
+from benchmarks.rows import Outcome
 from offload.checkpoint import open_checkpoint
+from offload.sizes import parse_size
 from offload.text import load_tokenizer
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 QUESTION = "Why is the sky blue?"
 # Real prose that every Python has: its language reference.
 TEXT = "\n".join(pydoc_data.topics.topics[name] for name in ("execmodel", "objects", "types", "specialnames"))
-
-
-class Row(NamedTuple):
-    """One result. `ratio` is ours over the other's, and `target` bounds it."""
-
-    case: str
-    unit: str
-    ours: float
-    other_name: str
-    other: float
-    target: tuple[float | None, float | None] = (None, None)
-
-    @property
-    def ratio(self) -> float:
-        return self.ours / self.other
-
-    @property
-    def met(self) -> bool:
-        least, most = self.target
-        return (least is None or self.ratio >= least) and (most is None or self.ratio <= most)
-
-
-class Outcome(NamedTuple):
-    reply: dict[str, Any]
-    notices: str
-    seconds: float
-    peak_nbytes: int
-
-    @property
-    def prefill_rate(self) -> float:
-        return float(self.reply["usage"]["prompt_tokens"] / self.reply["stats"]["prefill_s"])
-
-    @property
-    def decode_rate(self) -> float:
-        return float((self.reply["usage"]["completion_tokens"] - 1) / self.reply["stats"]["decode_s"])
 
 
 @dataclass(frozen=True)
@@ -91,11 +58,11 @@ class Bench:
         model: Path,
         prompt: str,
         *flags: object,
-        ram_gib: int | None = None,
+        ram: str | None = None,
         cold: bool = True,
         env: dict[str, str] | None = None,
     ) -> Outcome:
-        """With `ram_gib`, that is both the budget and the cap."""
+        """With `ram`, that is both the budget and the cap."""
         command = [
             sys.executable,
             "-m",
@@ -107,9 +74,27 @@ class Bench:
             "--ignore-eos",
             *flags,
         ]
-        command += ["--threads", self.peer.num_threads, *(["--ram", f"{ram_gib}G"] if ram_gib else [])]
-        done = run(command, cap_nbytes=ram_gib and ram_gib << 30, cold=model if cold else None, env=env)
+        command += self._machine_flags(ram)
+        done = run(
+            command, cap_nbytes=parse_size(ram) if ram else None, cold=model if cold else None, env=env
+        )
         return Outcome(json.loads(done.stdout), done.stderr, done.seconds, done.peak_nbytes)
+
+    def plan(self, model: Path, *flags: object, ram: str) -> Any:
+        command = [
+            sys.executable,
+            "-m",
+            "offload",
+            "plan",
+            model,
+            "--json",
+            *flags,
+            *self._machine_flags(ram),
+        ]
+        return json.loads(run(command).stdout)
+
+    def _machine_flags(self, ram: str | None) -> list[object]:
+        return ["--device", "cpu", "--threads", self.peer.num_threads, *(["--ram", ram] if ram else [])]
 
 
 def _made(path: Path, make: Callable[[Path], object]) -> Path:

@@ -5,9 +5,11 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
-from benchmarks.bench import MEDIUM, QUESTION, SMALL, Bench, Outcome, Row
+from benchmarks.bench import MEDIUM, QUESTION, SMALL, Bench
 from benchmarks.measure import disk_bytes_per_s, run
+from benchmarks.rows import Row, peak
 from offload.checkpoint import open_checkpoint
 from offload.sizes import GIB, MIB, parse_size
 
@@ -24,7 +26,7 @@ def streamed(bench: Bench) -> Iterator[Row]:
     compute_s = model.stat().st_size / small.stat().st_size / in_memory.decode_rate
 
     rate_before = disk_bytes_per_s(model)
-    ours = bench.generate(model, QUESTION, *flags, ram_gib=8)
+    ours = bench.generate(model, QUESTION, *flags, ram="8G")
     disk_rate = (rate_before + disk_bytes_per_s(model)) / 2
     # Repacking would copy the weights out of the mapped file, and be killed at the cap.
     capped = "--repack", 0, "-fa", 1, "-r", 1
@@ -37,9 +39,9 @@ def streamed(bench: Bench) -> Iterator[Row]:
         f"floor ({sweep_nbytes / 1e9:.1f} GB at {disk_rate / 1e9:.1f} GB/s, or {compute_s:.2f} s of compute)"
     )
     yield Row("32B, 8 GiB cap, a sweep", "s", 1 / ours.decode_rate, floor, floor_s, (None, 1.2))
-    yield _peak("32B, 8 GiB cap, decode", ours, 8)
+    yield peak("32B, 8 GiB cap, decode", ours, "8G")
 
-    prefill = bench.generate(model, bench.prompt(512), "--raw", *_CONTEXT, "--max-tokens", 1, ram_gib=8)
+    prefill = bench.generate(model, bench.prompt(512), "--raw", *_CONTEXT, "--max-tokens", 1, ram="8G")
     peer = bench.peer.bench(model, *capped, "--no-warmup", "-p", 512, "-n", 0, cap_nbytes=8 * GIB)
     yield Row(
         "32B, 8 GiB cap, 512-token prompt",
@@ -50,11 +52,11 @@ def streamed(bench: Bench) -> Iterator[Row]:
         (2, None),
     )
     yield Row("The same, with loading", "s", prefill.seconds, "llama.cpp", peer["seconds"])
-    yield _peak("32B, 8 GiB cap, 512-token prompt", prefill, 8)
+    yield peak("32B, 8 GiB cap, 512-token prompt", prefill, "8G")
 
-    tight = bench.generate(model, QUESTION, *flags, ram_gib=2)
+    tight = bench.generate(model, QUESTION, *flags, ram="2G")
     yield Row("32B, 2 GiB cap, decode", "tok/s", tight.decode_rate, "offload at 8 GiB", ours.decode_rate)
-    yield _peak("32B, 2 GiB cap, decode", tight, 2)
+    yield peak("32B, 2 GiB cap, decode", tight, "2G")
     replies = zip(*(each.reply["token_ids"] for each in (tight, ours, in_memory)), strict=False)
     agreeing = sum(len(set(token_ids)) == 1 for token_ids in replies)
     yield Row("32B at 2 and 8 GiB and the 1.7B agree", "tokens", agreeing, "all", _NUM_TOKENS, (1, None))
@@ -66,7 +68,9 @@ def resident(bench: Bench) -> Iterator[Row]:
 
 
 def avx2(bench: Bench) -> Iterator[Row]:
-    """The same, with both sides limited to AVX2."""
+    """The same, with both sides limited to AVX2, if the processor has more."""
+    if not re.search("avx512|avx_vnni", Path("/proc/cpuinfo").read_text()):
+        return
     yield from _resident(bench, "1.7B in memory, AVX2", _AVX2, bench.peer.avx2_env(), 1, targets=False)
 
 
@@ -104,16 +108,16 @@ def deep(bench: Bench) -> Iterator[Row]:
 def accelerate(bench: Bench) -> Iterator[Row]:
     """The 1.7B in bfloat16 under a cap of 2 GiB."""
     model, name = open_checkpoint(MEDIUM).path, "1.7B bf16, 2 GiB cap, decode"
-    ours = bench.generate(model, QUESTION, *_CONTEXT, "--max-tokens", 17, ram_gib=2)
-    command = [sys.executable, "-m", "benchmarks.accelerate_peer", model, 1300 * MIB, 4]
+    ours = bench.generate(model, QUESTION, *_CONTEXT, "--max-tokens", 17, ram="2G")
+    command = [sys.executable, "-m", "benchmarks.accelerate_peer", model, 16, 4, 1300 * MIB]
     yield Row(
         name,
         "tok/s",
         ours.decode_rate,
         "accelerate",
-        float(run(command, cap_nbytes=2 * GIB, cold=model).stdout),
+        float(run(command, cap_nbytes=2 * GIB, cold=model).stdout.split()[1]),
     )
-    yield _peak(name, ours, 2)
+    yield peak(name, ours, "2G")
 
 
 def start(bench: Bench) -> Iterator[Row]:
@@ -128,7 +132,3 @@ def start(bench: Bench) -> Iterator[Row]:
                 open_checkpoint(SMALL).path, QUESTION, "--max-tokens", 1, env={"OFFLOAD_CACHE": cache}
             )
             yield Row(f"First token of the 135M, {name}", "s", done.seconds, "limit", limit, (None, 1))
-
-
-def _peak(name: str, outcome: Outcome, ram_gib: int) -> Row:
-    return Row(f"{name}: peak memory", "GiB", outcome.peak_nbytes / GIB, "--ram", ram_gib, (0.9, 1))

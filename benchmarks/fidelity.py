@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.bench import MEDIUM, SMALL, TEXT, Bench, Row
+from benchmarks.bench import MEDIUM, SMALL, TEXT, Bench
 from benchmarks.measure import run
+from benchmarks.rows import Row
 from offload import LLM
 from offload.engine.runner import Runner
 from offload.spec.batch import Batch, Segment

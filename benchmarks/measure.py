@@ -108,9 +108,9 @@ def _delegate_memory(own: Path) -> Path:
     return own
 
 
-def disk_bytes_per_s(path: Path, nbytes: int = 6 << 30) -> float:
-    """The better of two and four threads reading `path` directly, with nothing else to do."""
-    nbytes = min(nbytes, path.stat().st_size)
+def disk_bytes_per_s(path: Path) -> float:
+    """The better of two and four threads reading all of `path` directly. A part might fit a drive's cache."""
+    nbytes = path.stat().st_size
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
 
     def rate(num_threads: int) -> float:

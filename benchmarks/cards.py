@@ -1,0 +1,28 @@
+"""Prints the manual's table of predicted plans: `python -m benchmarks.cards`."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import shaped
+from offload.cli.plan_report import as_object
+from offload.sizes import GIB
+from offload.startup.preview import preview
+from offload.startup.settings import Settings
+
+
+def table() -> Iterator[str]:
+    yield "| Model | Machine | GiB on GPU / RAM / disk | Prefill, tok/s | Decode, tok/s | Its limit |"
+    yield "|---|---|---|---|---|---|"
+    with tempfile.TemporaryDirectory() as folder:
+        for name, shape in (("Qwen3-32B", shaped.QWEN3_32B), ("Llama 3 70B", shaped.LLAMA_70B)):
+            model = shaped.write_hollow_gguf(shape, Path(folder) / "model.gguf")
+            for machine in ("rtx-4060-8g", "rtx-3060-12g", "rtx-4090-24g"):
+                plan = as_object(preview(model, Settings.checked(context=8192), machine))
+                weights = " / ".join(f"{nbytes / GIB:.1f}" for nbytes in plan["weight_bytes"].values())
+                rates = f"{plan['prefill_tokens_per_s']:.0f} | {plan['decode_tokens_per_s']:.2g}"
+                yield f"| {name} | `{machine}` | {weights} | {rates} | {plan['decode']['bottleneck']} |"
+
+
+if __name__ == "__main__":
+    print("\n".join(table()))
