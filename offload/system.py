@@ -123,6 +123,12 @@ def map_memory(nbytes: int) -> mmap.mmap:
     return memory
 
 
+def max_pinned_nbytes() -> int:
+    """Windows shares half of its RAM with GPUs, and once all of that is pinned, fails other calls too."""
+    is_windows = _PLATFORM == "win32" or "microsoft" in platform.release().lower()
+    return int(psutil.virtual_memory().total * (0.4 if is_windows else 1))
+
+
 def trim_heap() -> None:
     """Give freed memory back to the system, which glibc does not do by itself."""
     if _PLATFORM == "linux":

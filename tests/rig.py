@@ -58,7 +58,9 @@ def streaming(streamed, num_buffers):
 
     def change(plan):
         plan = with_rooms(plan, cpu=len(plan.placer.rooms[Tier.CPU]) + num_buffers * plan.placer.stage_nbytes)
-        return dataclasses.replace(plan, placer=Forced(*vars(plan.placer).values()))
+        return dataclasses.replace(
+            plan, placer=Forced(plan.request, plan.tuning, plan.placer.rooms, plan.max_pages)
+        )
 
     return change
 

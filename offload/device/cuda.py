@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from offload import system
 from offload.device.interface import Array, Event
-from offload.errors import BudgetError, OffloadError
+from offload.errors import BudgetError, OffloadError, UsageError
 from offload.sizes import GIB, MIB, format_size
 from offload.trace import Trace
 
@@ -36,11 +37,17 @@ def num_gpus() -> int:
     return torch.cuda.device_count()
 
 
+def release_cached() -> bool:
+    """Give back what torch keeps of earlier arenas. Returns whether this process has used CUDA."""
+    torch.cuda.empty_cache()
+    return bool(torch.cuda.is_initialized())
+
+
 class CudaDevice:
     def __init__(self, index: int, trace: Trace) -> None:
         self.device = torch.device("cuda", index)
         self._arena_nbytes = 0
-        with self._explained():
+        with self._selected():
             properties = torch.cuda.get_device_properties(index)
             self.name: str = properties.name
             self.uuid = f"GPU-{properties.uuid}"
@@ -50,10 +57,12 @@ class CudaDevice:
             self.queue = _Stream("gpu", self.device, self._pins, trace, spin=True)
             self.uploads = _Stream("uploads", self.device, self._pins, trace, spin=False)
             self.downloads = _Stream("downloads", self.device, self._pins, trace, spin=False)
+        with self.active():
+            torch.ones(1, device=self.device)  # fails on a card that this torch was not built for
 
     def free_nbytes(self) -> int:
         """Once torch has given back what nothing refers to."""
-        with self._explained():
+        with self._selected():
             torch.cuda.empty_cache()
             return torch.cuda.mem_get_info(self.device)[0]
 
@@ -71,28 +80,32 @@ class CudaDevice:
         return span.view(torch.int32)
 
     def attach(self, host_arena: Array) -> None:
-        self._drain()
-        self._pins.adopt(host_arena)
+        with self._selected():
+            for queue in (self.queue, self.uploads, self.downloads):
+                queue.drain()
+            self._pins.adopt(host_arena)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with self._explained(), torch.cuda.stream(self.queue.stream):
+        with self._selected(), torch.cuda.stream(self.queue.stream):
             yield
-
-    def _drain(self) -> None:
-        for queue in (self.queue, self.uploads, self.downloads):
-            queue.drain()
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _selected(self) -> Iterator[None]:
+        """Otherwise torch would open a context on the first card too."""
         try:
-            yield
+            with torch.cuda.device(self.device):
+                yield
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+            cause = str(error).partition("\n")[0]
+            if isinstance(error, torch.OutOfMemoryError) or "out of memory" in cause:
                 raise self._out_of_memory() from error
-            if "CUDA" not in str(error):
+            if "no kernel image" in cause:
+                raise UsageError(
+                    f"This torch is not built for the {self.name}. Install one that is."
+                ) from error
+            if "CUDA" not in cause:
                 raise
-            cause = str(error).splitlines()[0]
             raise OffloadError(f"The GPU failed ({cause}). Start again, or use --device cpu.") from error
 
     def _out_of_memory(self) -> BudgetError:
@@ -136,7 +149,8 @@ class _Pins:
 
     def _pin(self, offset: int) -> None:
         piece = self._arena[offset : offset + _PIN_NBYTES]
-        if int(torch.cuda.cudart().cudaHostRegister(piece.ctypes.data, len(piece), 0)) == 0:
+        allowed = len(self._pinned) * _PIN_NBYTES < system.max_pinned_nbytes()
+        if allowed and int(torch.cuda.cudart().cudaHostRegister(piece.ctypes.data, len(piece), 0)) == 0:
             self._pinned.add(offset)
             return
         self._refused = True

@@ -54,7 +54,7 @@ class ReferenceKernels:
             _tensor(out)[rows].copy_(_normalize(_tensor(x)[rows], norm))
 
     def linear(self, x: Array, matrices: Sequence[Matrix], out: Array, *, accumulate: bool = False) -> None:
-        x, column = _tensor(x).to(TORCH_DTYPES[self.precision]), 0
+        x, column = _narrow(_tensor(x), TORCH_DTYPES[self.precision]), 0
         for matrix in matrices:
             target = _tensor(out)[:, column : column + matrix.spec.num_outputs]
             column += matrix.spec.num_outputs
@@ -63,9 +63,9 @@ class ReferenceKernels:
             for band in _pieces(len(matrix.data), max(matrix.spec.weight.shape[1], len(x))):
                 weight = self._dequantize(matrix.data[band], matrix.spec.weight.format).to(x.dtype)
                 if matrix.spec.transposed:
-                    target.add_(x[:, band] @ weight)
+                    target.add_(_multiply(x[:, band], weight))
                 else:
-                    target[:, band].add_(x @ weight.T)
+                    target[:, band].add_(_multiply(x, weight.T))
             if matrix.bias is not None:
                 target.add_(_tensor(matrix.bias))
 
@@ -170,6 +170,13 @@ def _rotate(x: Tensor, weights: AttentionWeights, positions: Tensor) -> Tensor:
 
 def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.clamp(-65504, 65504) if dtype is torch.float16 else x).to(dtype)
+
+
+def _multiply(left: Tensor, right: Tensor) -> Tensor:
+    """Into float32, since a sum may overflow float16."""
+    if left.is_cuda and left.dtype is not torch.float32:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float()
 
 
 def _mix(q: Tensor, spec: Attention, paged: PagedBatch, tokens: slice) -> Tensor:

@@ -57,7 +57,8 @@ def failures(kernels: Kernels, needs: Needs, cpu: Device, gpu: Gpu | None) -> It
         try:
             results = bench.run(trial, kernels)
         except Exception as error:  # a compiler's errors have no common class
-            yield name, f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]:.200}"
+            lines = str(error).strip().splitlines() or [""]  # a compiler quotes the source first
+            yield name, f"{type(error).__name__}: {lines[0 if isinstance(error, RuntimeError) else -1]:.200}"
             continue
         errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(results, expected, strict=True)]
         if not all(error <= tolerance for error in errors):
@@ -158,7 +159,7 @@ def _activations(activations: Iterable[Activation], kernels: Kernels, put: Put) 
 
 
 def _attention(mixer: Attention, format: Format, kernels: Kernels, put: Put) -> list[Array]:
-    """The model's own heads, but fewer: a prompt, a decoded token, and a tree beside a chain."""
+    """The model's own heads, but fewer: prompts and decoded tokens, early and late, and a tree."""
     group, dim = mixer.num_heads // mixer.num_kv_heads, mixer.head_dim
     mixer = replace(mixer, num_heads=2 * group, num_kv_heads=2, window=mixer.window and 280)
     layout, num_pages = PageLayout(1, 2, dim, format), pages_for(320)
@@ -168,12 +169,15 @@ def _attention(mixer: Attention, format: Format, kernels: Kernels, put: Put) -> 
     pages, outs = put(stored.reshape(-1, *layout.shape)), []
     tables = np.random.default_rng(0).permutation(2 * num_pages).astype(np.int32).reshape(2, -1)
     for segments in (
+        [Segment(1, 9, [0] * 20)],
+        [Segment(1, 29, [0])],
         [Segment(0, 270, [0] * 20)],
         [Segment(0, 290, [0])],
         [Segment(0, 291, [0] * 6, parents=[-1, 0, 0, -1, 2, 1]), Segment(1, 0, [0] * 3)],
     ):
         batch = Batch.pack(segments)
-        paged = PagedBatch(batch, layout, pages, Lookup(*map(put, Lookup.of(batch, tables))))
+        lookup = Lookup.of(batch, tables[:, : pages_for(int(batch.slots.max()) + 1)])
+        paged = PagedBatch(batch, layout, pages, Lookup(*map(put, lookup)))
         outs.append(put(random_floats(len(batch), mixer.num_heads * dim)))
         kernels.attend(
             put(random_floats(len(batch), (mixer.num_heads + 4) * dim)), weights, paged, 0, outs[-1]

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -29,31 +30,41 @@ LIBRARY_RAM_NBYTES, LIBRARY_VRAM_NBYTES = 1536 * MIB, 512 * MIB
 LATE_RAM_NBYTES, _LATE_VRAM_NBYTES = 256 * MIB, 64 * MIB
 _MIN_RAM_NBYTES, _MIN_VRAM_NBYTES = 3 * GIB, 3 * GIB // 2
 
+_context_nbytes: dict[str, int] = {}  # by card. A context can be measured only as it is made, and then stays
+
 
 def open_gpu(settings: Settings, ram_nbytes: int, trace: Trace) -> "OpenGpu | None":
-    """With `--device auto`, a card that is of no use is passed over, with the reason."""
-    cards, insisted = {} if settings.device == "cpu" else nvidia_cards(), settings.device.startswith("cuda")
-    if not cards and not insisted:
+    had_context = False
+    if settings.device != "cpu" and "torch" in sys.modules:
+        from offload.device.cuda import release_cached
+
+        had_context = release_cached()
+    cards = {} if settings.device == "cpu" else nvidia_cards()
+    if not cards and not settings.device.startswith("cuda"):
         if settings.vram_nbytes is not None:
             logger.warning("--vram has no effect, since no GPU is in use.")
         return None
+    with passed_over(settings):
+        return OpenGpu(settings, cards, _chosen(settings, cards, ram_nbytes), had_context, trace)
+    return None
+
+
+@contextlib.contextmanager
+def passed_over(settings: Settings) -> Iterator[None]:
+    """With `--device auto`, a reason not to use the card is only a notice."""
     try:
-        return _open(settings, cards, ram_nbytes, trace)
-    except (UsageError, BudgetError) as error:
-        if insisted:
+        yield
+    except OffloadError as error:
+        if settings.device != "auto":
             raise
         logger.warning("%s Using the CPU alone.", str(error))
-        return None
 
 
-def _open(settings: Settings, cards: Mapping[str, Card], ram_nbytes: int, trace: Trace) -> "OpenGpu":
-    if ram_nbytes < _MIN_RAM_NBYTES:
-        raise BudgetError(
-            f"A GPU's libraries do not fit in {format_size(ram_nbytes)} of RAM. "
-            f"It needs --ram {_MIN_RAM_NBYTES // GIB}G or more."
-        )
-    if cards and max(card.free_nbytes for card in cards.values()) < _MIN_VRAM_NBYTES:
-        raise BudgetError(f"The GPU has under {format_size(_MIN_VRAM_NBYTES)} free. Close other programs.")
+def _chosen(settings: Settings, cards: Mapping[str, Card], ram_nbytes: int) -> int:
+    """The index of the card. What can be refused without importing torch comes first."""
+    require_ram(ram_nbytes)
+    if cards:
+        _require_room(max(card.free_nbytes for card in cards.values()))
     from offload.device import cuda
 
     if problem := cuda.unavailable():
@@ -62,16 +73,34 @@ def _open(settings: Settings, cards: Mapping[str, Card], ram_nbytes: int, trace:
     index = int(settings.device.partition(":")[2] or 0)
     if index >= cuda.num_gpus():
         raise UsageError(f"There is no cuda:{index}. The last GPU is cuda:{cuda.num_gpus() - 1}.")
-    return OpenGpu(settings, cards, index, trace)
+    return index
+
+
+def require_ram(ram_nbytes: int) -> None:
+    if ram_nbytes < _MIN_RAM_NBYTES:
+        raise BudgetError(
+            f"A GPU's libraries do not fit in {format_size(ram_nbytes)} of RAM. "
+            f"It needs --ram {_MIN_RAM_NBYTES // GIB}G or more."
+        )
+
+
+def _require_room(free_nbytes: int) -> None:
+    if free_nbytes < _MIN_VRAM_NBYTES:
+        raise BudgetError(
+            f"The GPU has under {format_size(_MIN_VRAM_NBYTES)} free. Close other programs, or use another."
+        )
 
 
 class OpenGpu:
-    def __init__(self, settings: Settings, cards: Mapping[str, Card], index: int, trace: Trace) -> None:
+    def __init__(
+        self, settings: Settings, cards: Mapping[str, Card], index: int, had_context: bool, trace: Trace
+    ) -> None:
         from offload.device.cuda import CudaDevice
 
         self.device, self._settings = CudaDevice(index, trace), settings
         card = cards.get(self.device.uuid)
-        self._free_before = card.free_nbytes if card else self.device.free_nbytes() + LIBRARY_VRAM_NBYTES
+        _require_room(card.free_nbytes if card else self.device.free_nbytes())
+        self._free_before = card.free_nbytes if card and not had_context else None
         self.precision = settings.gpu_precision(has_bfloat16=self.device.capability >= 8)
         self.fallbacks: dict[str, str] = {}  # the kernels that run in plain torch, and why
 
@@ -106,7 +135,10 @@ class OpenGpu:
                 self.fallbacks |= wrong
                 wrong = dict(failures(self.kernels, needs, cpu, self.device))
         for name, how in wrong.items():
-            raise OffloadError(f"The GPU fails at the {name} even in plain torch ({how}). Use --device cpu.")
+            remedy = "Turn TF32 off if it is on, or use" if self._settings.exact else "Use"
+            raise OffloadError(
+                f"The GPU's {name} is wrong even in plain torch ({how}). {remedy} --device cpu."
+            )
 
     def release(self) -> None:
         """Let go of the arenas that the device and the kernels were last given."""
@@ -122,8 +154,11 @@ class OpenGpu:
 
     def budget(self) -> Budget:
         self.release()
-        free_nbytes = self.device.free_nbytes()
-        # Other programs come and go meanwhile, so the difference is trusted only so far.
-        held = min(max(self._free_before - free_nbytes, LIBRARY_VRAM_NBYTES // 4), 2 * LIBRARY_VRAM_NBYTES)
+        free_nbytes, uuid, usual = self.device.free_nbytes(), self.device.uuid, LIBRARY_VRAM_NBYTES
+        if card := nvidia_cards().get(uuid):
+            free_nbytes = min(free_nbytes, card.free_nbytes)  # on Windows, CUDA overlooks other programs
+            if self._free_before is not None:  # they come and go, so the difference is trusted only so far
+                _context_nbytes[uuid] = min(max(self._free_before - card.free_nbytes, usual // 4), 2 * usual)
+        held = _context_nbytes.get(uuid, usual)
         reserve = _LATE_VRAM_NBYTES + self.kernels.workspace_nbytes
         return Budget(vram_budget(self._settings.vram_nbytes, free_nbytes, held), held + reserve)

@@ -8,7 +8,6 @@ import torch
 
 from offload import LLM, BudgetError, UsageError
 from offload.device import cuda
-from offload.device.cards import Card
 from offload.plan.budget import vram_budget
 from offload.sizes import GIB, MIB, parse_size
 from offload.spec.placement import Tier
@@ -39,6 +38,7 @@ def test_it_is_found_measured_traced_and_given_back(
         monkeypatch.setattr(probes, "_GPU", probes._Scale((1, 4, 64), 1 << 17))
         monkeypatch.setattr(probes, "SAMPLE_NBYTES", 16 * MIB)
         monkeypatch.setattr(probes, "_POINT_S", 0)
+    reserved_before = torch.cuda.memory_reserved()
     options = {"dtype": "float32", "percent": [50, 0, 100, 0, 100, 0], "trace": tmp_path / "trace.json"}
     with LLM(llama_folder, **options) as llm:
         assert llm.generate(PROMPT, max_tokens=4).token_ids == expected
@@ -47,9 +47,9 @@ def test_it_is_found_measured_traced_and_given_back(
     assert {"gpu", "uploads"} <= {event["args"]["name"] for event in events if event["ph"] == "M"}
     if card:
         assert "Triton is missing" in caplog.text
-        assert not card.pinned and card.held[Tier.GPU] == 0
+        assert not card.pinned and card.reserved_nbytes == 0
     else:
-        assert not caplog.messages and torch.cuda.memory_allocated() < 64 * MIB
+        assert not caplog.messages and torch.cuda.memory_reserved() - reserved_before < 64 * MIB
 
 
 @pytest.mark.usefixtures("unmeasured")
@@ -76,7 +76,6 @@ def test_memory_that_another_program_took_meanwhile(llama_folder, card, monkeypa
     )  # as large models do, it takes all
     with pytest.raises(BudgetError, match="GPU is out of memory") as refusal:
         LLM(llama_folder, ram="4G", **options)
-    monkeypatch.setattr(gpu, "nvidia_cards", lambda: {"GPU-0": Card("Simulated", 8 * GIB, 2 * GIB)})
     with LLM(
         llama_folder, ram="4G", vram=re.search(r"--vram (\w+)", str(refusal.value))[1], **options
     ) as llm:
@@ -108,6 +107,7 @@ def test_float16_serves_a_card_without_bfloat16(card, major, dtype, precision):
     [
         ("torch", "Found Simulated, but this build of torch has no CUDA.*pip install .*--index-url"),
         ("driver", "Update the NVIDIA driver"),
+        ("old", "not built for the Simulated"),
         ("ram", "It needs --ram 3G"),
         ("full", "Close other programs"),
     ],
@@ -115,10 +115,12 @@ def test_float16_serves_a_card_without_bfloat16(card, major, dtype, precision):
 def test_a_card_of_no_use_is_explained(llama_folder, expected, card, caplog, fault, named):
     cuda.torch.version.cuda = None if fault == "torch" else "12.8"
     cuda.torch.cuda.is_available = lambda: fault != "driver"
+    card.next_error = error = "no kernel image is available" if fault == "old" else None
     card.card_nbytes = GIB if fault == "full" else 8 * GIB
     options = {"dtype": "float32", "ram": "2900M" if fault == "ram" else None}
     with pytest.raises((UsageError, BudgetError), match=named):
         LLM(llama_folder, device="cuda", **options)
+    card.next_error = error
     with LLM(llama_folder, **options) as llm:
         assert llm.generate(PROMPT, max_tokens=4).token_ids == expected
     assert re.search(f"{named}.* Using the CPU alone", caplog.text)

@@ -38,9 +38,9 @@ class Simulator:
         self.uploaded = collections.Counter()  # bytes, by the name of the span that they were copied in
         self.launches = collections.Counter()  # the same
         self.resident = set()  # names of the units in which the host must not wait for the GPU
-        self.num_syncs, self.pinned = 0, {}
+        self.num_syncs, self.pinned, self.has_context, self.reserved_nbytes = 0, {}, False, 0
         self.waits, self.deleted_wait = set(), None
-        self._streams, self._spans, self._sticky_error = [], [], False
+        self._streams, self._spans, self.next_error = [], [], None
         self._install(patch)
 
     # What `Dispatcher` reports.
@@ -48,9 +48,9 @@ class Simulator:
     def launch(self, accesses, name, seconds=0.0):
         if not self._streams:
             raise Violation(f"{name} was launched outside any stream")
-        if self._sticky_error:
-            self._sticky_error = False
-            raise RuntimeError("CUDA error: out of memory")
+        if error := self.next_error:
+            self.next_error = None
+            raise RuntimeError(f"CUDA error: {error}\nSome advice on debugging.")
         self.launches[self._spans[-1] if self._spans else None] += 1
         self.host_work([], self.launch_s, "launching")
         self.timeline.work(self._streams[-1].lane, accesses, "gpu", seconds)
@@ -84,6 +84,7 @@ class Simulator:
         if nbytes > self._free_nbytes():
             raise torch.OutOfMemoryError("CUDA out of memory.")
         self._hold(Tier.GPU, values.untyped_storage(), nbytes)
+        self.reserved_nbytes = max(self.reserved_nbytes, self.held[Tier.GPU])
         return values
 
     # The host.
@@ -126,7 +127,7 @@ class Simulator:
             raise Violation(f"over budget: {nbytes} bytes of {tier}, where {self.budgets[tier]} are allowed")
 
     def _free_nbytes(self):
-        return self.card_nbytes - CONTEXT_NBYTES - self.held[Tier.GPU]
+        return self.card_nbytes - CONTEXT_NBYTES * self.has_context - self.held[Tier.GPU]
 
     def _install(self, patch):
         def deletable(method):
@@ -162,7 +163,14 @@ class Simulator:
         patch.setattr(cuda._Stream, "traced", span)
         patch.setattr(cuda, "torch", _Torch(self))
         patch.setattr(launch, "DriveQueue", self.drive)
-        patch.setattr(gpu, "nvidia_cards", lambda: {"GPU-0": Card("Simulated", *[self.card_nbytes] * 2)})
+        patch.setattr(gpu, "nvidia_cards", self._cards)
+
+    def _cards(self):
+        return {"GPU-0": Card("Simulated", self.card_nbytes, self._free_nbytes() - self._cached_nbytes())}
+
+    def _cached_nbytes(self):
+        """Freed tensors are not the driver's until torch is told to empty its cache."""
+        return self.reserved_nbytes - self.held[Tier.GPU]
 
 
 def array_access(array, writes):
@@ -175,7 +183,7 @@ class _Torch:
     def __init__(self, simulator):
         class Stream:
             def __init__(self, device):
-                self.lane = Lane("a stream")
+                self.lane, simulator.has_context = Lane("a stream"), True
 
             def wait_event(self, event):
                 self.lane.now |= event.point
@@ -211,7 +219,7 @@ class _Torch:
 
         def register(address, nbytes, flags):
             if nbytes + sum(stop - start for start, stop in simulator.pinned.items()) > simulator.pin_limit:
-                simulator._sticky_error = True
+                simulator.next_error = "out of memory"
                 return 2
             assert address not in simulator.pinned
             simulator.pinned[address] = address + nbytes
@@ -224,7 +232,9 @@ class _Torch:
             stream=stream,
             is_available=lambda: True,
             device_count=lambda: 1,
-            empty_cache=lambda: None,
+            is_initialized=lambda: simulator.has_context,
+            device=lambda _: contextlib.nullcontext(),
+            empty_cache=lambda: setattr(simulator, "reserved_nbytes", simulator.held[Tier.GPU]),
             mem_get_info=lambda _: (max(simulator._free_nbytes(), 0), simulator.card_nbytes),
             get_device_properties=lambda _: SimpleNamespace(
                 name="Simulated", uuid="0", major=simulator.major

@@ -48,11 +48,11 @@ def cached(function: Callable[..., Any]) -> Any:
 
 
 class _Notice(event.Listener):  # type: ignore[misc]
-    given = False
+    given = False  # once in a process
 
     def on_start(self, _: object) -> None:
-        if not self.given:
-            self.given = True
+        if not _Notice.given:
+            _Notice.given = True
             logger.info("Compiling kernels for this processor. Later runs reuse them.")
 
     def on_end(self, _: object) -> None:

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from offload.device import Array
+from offload.errors import OffloadError
 from offload.kernels.cuda import attention, pointwise, products
 from offload.kernels.interface import AttentionWeights, Matrix, NormWeights, PagedBatch
 from offload.kernels.reference import TORCH_DTYPES, ReferenceKernels
@@ -158,4 +159,8 @@ class TritonKernels(ReferenceKernels):
         return _DTYPES[F16 if stored == F16 and self.precision != F32 else self.precision]
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        kernel[grid](*arguments, **constants)
+        try:
+            kernel[grid](*arguments, **constants)
+        except triton.TritonError as error:  # a variant that the check at start-up did not meet
+            cause = str(error).strip().rpartition("\n")[2]
+            raise OffloadError(f"Triton cannot run {kernel.__name__} ({cause}). Use --device cpu.") from error
