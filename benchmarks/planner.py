@@ -41,7 +41,7 @@ def predictions(bench: Bench) -> Iterator[Row]:
 
 def manual(bench: Bench) -> Iterator[Row]:
     """The automatic plan against policies written by hand: the 1.7B in 700 MiB."""
-    model, prompt, seconds = bench.gguf(MEDIUM), bench.prompt(256), dict[str, list[float]]()
+    model, prompt, seconds = bench.gguf(MEDIUM), bench.prompt(250), dict[str, list[float]]()
     with tempfile.TemporaryDirectory() as folder:
         for text in ["", *_MANUAL] * 2:
             (policy := Path(folder) / "policy.toml").write_text(text)

@@ -69,7 +69,7 @@ class LLM:
             runner = launch(spec, settings, timeline, resources)
             self._release = weakref.finalize(self, resources.pop_all().close)
         self._context = runner.plan.context
-        self._lock, self._process_id = threading.RLock(), os.getpid()
+        self._lock, self._tokenizing, self._process_id = threading.RLock(), threading.Lock(), os.getpid()
         vocab_size = self._conventions.tokenizer.vocab_size
         self._engine: Engine | None = Engine(runner, vocab_size, load_s=time.perf_counter() - start)
 
@@ -90,13 +90,15 @@ class LLM:
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Event, None, None]:
         """The reply as `Text` and `Progress` events, then one `Finished`. Leaving the loop cancels it."""
         self._open_engine()
-        return self._events(self._conventions.new_sequence(prompt, self._context, options))
+        with self._tokenizing:  # the plan has room for one prompt's worth
+            return self._events(self._conventions.new_sequence(prompt, self._context, options))
 
     def close(self) -> None:
         """Give back memory, threads and files. A request still under way raises `UsageError`."""
         engine, self._engine = self._engine, None
         if engine:
             engine.cancel_all()
+        del engine  # and with it the arenas, which the GPU can only then give back
         with self._lock:
             self._release()
 

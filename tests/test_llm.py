@@ -102,6 +102,18 @@ def test_overlapping_requests_share_sweeps_and_end_alone(llm, monkeypatch):
     assert len(sizes) == 20 and sum(sizes) == sum(map(len, PROMPTS)) + sum(limits) - 3
 
 
+def test_more_replies_than_a_micro_batch_has_tokens_run_together(llama_folder, tmp_path, monkeypatch):
+    (policy := tmp_path / "policy.toml").write_text("sweep.micro_batch_tokens = 4\nworkload.sequences = 12")
+    sizes, run = [], Runner.run
+    monkeypatch.setattr(
+        Runner, "run", lambda self, batch, *rest: sizes.append(len(batch.outputs)) or run(self, batch, *rest)
+    )
+    with LLM(llama_folder, policy=policy) as llm:
+        streams = [llm.stream([1, 2], max_tokens=30, ignore_eos=True) for _ in range(12)]
+        assert all(next(stream) for stream in streams) and all(list(stream) for stream in streams)
+    assert max(sizes) == 12
+
+
 def test_threads_share_a_model_and_wait_for_room(llama_folder, tight):
     def reply(number):
         return llm.generate(PROMPTS[number % 3], max_tokens=25, **SAMPLED).token_ids

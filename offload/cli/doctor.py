@@ -37,7 +37,7 @@ def doctor(
 def _as_object(result: "Checkup", folder: str) -> dict[str, Any]:
     hardware = result.hardware
     report: dict[str, Any] = {
-        "disk": {"folder": folder, "bytes_per_s": hardware.disk_bytes_per_s},
+        "disk": {"folder": folder, **hardware.disk._asdict()},
         "gpu": None,
     }
     for tier, rates in zip(result.names, filter(None, (hardware.cpu, hardware.gpu)), strict=True):
@@ -59,6 +59,7 @@ def _as_object(result: "Checkup", folder: str) -> dict[str, Any]:
 def _lines(report: Mapping[str, Any]) -> Iterator[str]:
     disk = report["disk"]
     yield f"Disk     {disk['bytes_per_s'] / 1e9:.1f} GB/s of direct reads, at {disk['folder']}"
+    yield f"{'':9}{1 - disk['contention']:.0%} of reading can be hidden behind the CPU's arithmetic"
     for name, memory in (("cpu", "RAM"), ("gpu", "VRAM")):
         yield ""
         if not (site := report[name]):

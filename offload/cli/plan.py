@@ -41,3 +41,5 @@ def plan(
     with Terminal() as terminal:
         report = as_object(preview(model, settings, hardware))
         terminal.write(json.dumps(report) if as_json else as_text(report))
+        if sequences or prompt_tokens or max_tokens:
+            terminal.note("To run with this plan, put the same numbers in the [workload] of a --policy file.")

@@ -46,6 +46,10 @@ class Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self._console.print(record.getMessage())
 
+    def note(self, text: str) -> None:
+        self._end_line()
+        self._console.print(text, style="dim")
+
     def progress(self, event: Progress) -> None:
         if event.stage == "decode":
             return
@@ -77,14 +81,12 @@ class Terminal(logging.Handler):
         self._line_open = not text.endswith("\n")
 
     def finish(self, reply: Reply) -> None:
-        self._end_line()
         usage, stats = reply.usage, reply.stats
         speed = f" at {(usage.completion_tokens - 1) / stats.decode_s:.3g}/s" if stats.decode_s else ""
-        self._console.print(
+        self.note(
             f"prompt {usage.prompt_tokens} tokens in {stats.prefill_s:.1f} s, "
             f"reply {usage.completion_tokens} tokens{speed} ({reply.finish_reason}), "
-            f"read {format_size(stats.disk_bytes)}, peak RAM {format_size(stats.peak_ram_bytes)}",
-            style="dim",
+            f"read {format_size(stats.disk_bytes)}, peak RAM {format_size(stats.peak_ram_bytes)}"
         )
 
     def _end_line(self) -> None:

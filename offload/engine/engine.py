@@ -75,7 +75,9 @@ class Engine:
         return False
 
     def _sweep(self) -> None:
-        segments = self._scheduler.segments(self._runner.chunk_tokens)
+        # However many replies are under way, prompts go on too.
+        busy_tokens = min(2 * len(self._scheduler.running), self._runner.plan.tuning.sweep_tokens)
+        segments = self._scheduler.segments(max(self._runner.chunk_tokens, busy_tokens))
         batch = Batch.pack(list(segments.values()))
         logits = self._runner.run(batch, lambda: all(sequence.cancelled for sequence in segments))
         for sequence, segment in segments.items():

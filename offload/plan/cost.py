@@ -81,6 +81,7 @@ class CostModel:
         spec, weights, policy = plan.spec, placement.weights, plan.request.policy
         self._body = spec.units[: -len(spec.tail)]
         self._on_gpu = {unit for unit in spec.units if weights.tier(unit) is GPU}
+        self._num_body_on_gpu = len(self._on_gpu.intersection(self._body))
         self._work = {
             (on_gpu, is_tail): _Work(unit for unit in units if (unit in self._on_gpu) == on_gpu)
             for on_gpu in (False, True)
@@ -143,20 +144,21 @@ class CostModel:
             4 * plan.spec.hidden_size * shape.num_tokens * (num_parts > 1),
             plan.tuning.activations,
         )
-        on_gpu = len(self._body) if route.weights is GPU else len(self._on_gpu)
+        on_gpu = len(self._body) if route.weights is GPU else self._num_body_on_gpu
 
         uploaded = (self._nbytes[CPU] + self._nbytes[DISK]) * (route.weights is GPU)
         bus = uploaded + past * (len(cache.homes) - cache.num_layers(GPU)) * (route.attention is GPU)
         bus += hidden * (on_gpu * (1 - split.gpu) + (len(self._body) - on_gpu) * split.gpu)
         disk = self._nbytes[DISK] + cache.num_layers(DISK) * (past + _WRITE_COST * written)
         disk += hidden * split.share(DISK) * len(self._body) * (1 + _WRITE_COST)
-        disk_s, bus_s = disk / hardware.disk_bytes_per_s, bus / hardware.bus_bytes_per_s
+        disk_s, bus_s = disk / hardware.disk.bytes_per_s, bus / hardware.bus_bytes_per_s
 
         num_crossings, num_floats = self._crossings(route)
         cpu_s += num_parts * num_crossings * hardware.crossing_s
         cpu_s += 4 * shape.num_tokens * num_floats / hardware.bus_bytes_per_s
         cpu_s += bus / hardware.cpu.memory_bytes_per_s * (route.weights is CPU)  # they share RAM's bandwidth
         seconds = _overlapped(disk_s, _overlapped(bus_s, cpu_s + gpu_s, self._depth(GPU)), self._depth(CPU))
+        seconds = min(seconds + hardware.disk.contention * min(disk_s, cpu_s), disk_s + bus_s + cpu_s + gpu_s)
         return Cost(seconds, disk_s, bus_s, cpu_s, gpu_s, uploaded, route)
 
     def _compute_s(self, shape: Shape, route: Route) -> tuple[dict[Tier, float], dict[Tier, float]]:

@@ -54,10 +54,16 @@ class Rates:
     products: Mapping[Kind, Curve]  # for each weight, by tokens
 
 
+class Disk(NamedTuple):
+    bytes_per_s: float
+    # Reading and the CPU's arithmetic slow each other: this share of the shorter is not hidden by the longer.
+    contention: float = 0.1
+
+
 @dataclass(frozen=True)
 class Hardware:
     name: str
-    disk_bytes_per_s: float
+    disk: Disk
     cpu: Rates
     gpu: Rates | None = None
     bus_bytes_per_s: float = float("inf")
@@ -77,7 +83,7 @@ def load_description(source: str | os.PathLike[str]) -> Description:
     for key in RULES:
         if key not in values and key != "name" and (has_gpu or not key.startswith("gpu.")):
             raise UsageError(f"The hardware file {source} lacks {key}. Add it.")
-    name, disk = values.get("name", str(source)), values["disk.read_gb_per_s"] * 1e9 * _LINK_SHARE
+    name, disk = values.get("name", str(source)), Disk(values["disk.read_gb_per_s"] * 1e9 * _LINK_SHARE)
     cpu, ram_nbytes = _rates(values, "cpu", _CPU_CALL_S), parse_size(values["cpu.memory"])
     if not has_gpu:
         return Description(Hardware(name, disk, cpu), ram_nbytes, 0)

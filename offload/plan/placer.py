@@ -89,11 +89,10 @@ class Placer:
             weight_rings[tier] = range(stop - ring_nbytes, stop)
 
         # On disk a layer has room for every page from the start, and so never moves.
-        spill, stride = self.rooms[Tier.DISK], self.max_pages * self.request.layout.page_nbytes
-        if len(layers) * stride > len(spill):
-            raise NoRoom(Tier.DISK)
         for index, layer in enumerate(reversed(layers)):
-            layer_homes[layer] = Home(Tier.DISK, spill.start + index * stride)
+            layer_homes[layer] = Home(
+                Tier.DISK, self.rooms[Tier.DISK].start + index * self._full_layer_nbytes
+            )
         homes = tuple(layer_homes[layer] for layer in range(len(layer_homes)))
         return Placement(
             WeightPlacement(unit_homes, weight_rings), CachePlacement(num_pages, homes, cache_rings)
@@ -130,20 +129,33 @@ class Placer:
             most = policy.kv_cache.counts(self.request.layout.num_layers)[tier]
         elif tier is Tier.GPU:
             most = round(num_left * self.tuning.gpu_cache_share)
-        staged = tier is Tier.CPU or policy.attention_site is not Tier.CPU
-        # A cache smaller than a layer's weights is not worth a file, and there may be no room for one.
-        frugal = most * layer_nbytes <= self.stage_nbytes or (tier is Tier.CPU and not self.rooms[Tier.DISK])
-        for depth, num_buffers in ((2, 2), (0, 2), (0, 1))[frugal:]:
-            num_slots, num_buffers = (
-                (nbytes - weights.least_nbytes(depth)) // layer_nbytes,
-                num_buffers * staged,
-            )
+        staged, short = tier is Tier.CPU or policy.attention_site is not Tier.CPU, tier
+        frugal = most * layer_nbytes <= self.stage_nbytes  # so small a cache is not worth a file
+        for depth, wanted in ((2, 2), (0, 2), (0, 1))[frugal:]:
+            num_slots, num_buffers = (nbytes - weights.least_nbytes(depth)) // layer_nbytes, wanted * staged
             if most == num_left <= num_slots:
                 return most, 0
             count = most if policy.kv_cache else min(most, num_slots - num_buffers)
             if 0 <= count <= num_slots - num_buffers:
-                return count, num_buffers
-        raise NoRoom(tier)
+                if num_left - count <= self._most_passed_on(tier, layer_nbytes):
+                    return count, num_buffers
+                short = Tier.DISK
+        raise NoRoom(short)
+
+    def _most_passed_on(self, tier: Tier, layer_nbytes: int) -> int:
+        """Of the cache's layers. The next tier is ready for no more than it gets when the cache is full."""
+        if tier is Tier.CPU:
+            return len(self.rooms[Tier.DISK]) // self._full_layer_nbytes
+        on_gpu = self._full_on_gpu if layer_nbytes < self._full_layer_nbytes else 0
+        return self.request.layout.num_layers - on_gpu
+
+    @property
+    def _full_layer_nbytes(self) -> int:
+        return self.max_pages * self.request.layout.page_nbytes
+
+    @functools.cached_property
+    def _full_on_gpu(self) -> int:
+        return self.place(self.max_pages).cache.num_layers(Tier.GPU)
 
 
 class _Weights:
@@ -156,17 +168,13 @@ class _Weights:
         self._ranking, self._tier, self._units = _rank(placer.request.spec), tier, units
         self._kept = list(units) if chosen is None else chosen
         self._kept_nbytes, self._fixed = sum(units[unit] for unit in self._kept), chosen is not None
-        self._depth, self._least_depth = (
-            (tuning.read_ahead, policy.read_ahead)
-            if tier is Tier.CPU
-            else (tuning.upload_ahead, policy.upload_ahead)
-        )
+        self._depth = tuning.read_ahead if tier is Tier.CPU else tuning.upload_ahead
         self._streams = tier is Tier.CPU or policy.weights_site is not Tier.CPU
         self._needs_ring = loading or len(self._kept) < len(units)  # even beside all of `_kept`
 
     def least_nbytes(self, depth: int) -> int:
         """With a ring of up to that many layers. One of no layers still takes any single unit."""
-        ring_nbytes = self._ring_nbytes(self._least_depth or min(depth, self._depth))
+        ring_nbytes = self._ring_nbytes(min(depth, self._depth))
         whole = self._kept_nbytes + ring_nbytes * self._needs_ring
         return whole if self._fixed else min(whole, ring_nbytes)
 

@@ -56,11 +56,17 @@ def fitting_context(request: Request) -> int:
     )
     contexts = [least, *range(round_up(least + 1, PAGE_TOKENS), limit, PAGE_TOKENS), max(limit, least)]
     # A longer context must not cost a useful micro-batch.
-    roomy = replace(
-        lean, **_fixed(request, micro_batch_tokens=MAX_CPU_TOKENS, sweep_tokens=8 * MAX_CPU_TOKENS)
-    )
-    tuning = lean if _short_tier(request, roomy, least) else roomy
-    return contexts[bisect.bisect(contexts, False, key=lambda n: bool(_short_tier(request, tuning, n))) - 1]
+    sizes = _fixed(request, micro_batch_tokens=MAX_CPU_TOKENS, sweep_tokens=8 * MAX_CPU_TOKENS)
+    tunings = [
+        each
+        for each in (lean, _consistent(request, replace(lean, **sizes)))
+        if not _short_tier(request, each, least)
+    ]
+
+    def too_long(context: int) -> bool:
+        return any(_short_tier(request, tuning, context) for tuning in tunings)
+
+    return contexts[bisect.bisect(contexts, False, key=too_long) - 1]
 
 
 def make_plan(request: Request, hardware: Hardware) -> Plan:
@@ -148,19 +154,26 @@ def _shortfall(request: Request, tuning: Tuning, context: int, tier: Tier) -> Bu
     if enough == len(mibs):
         return BudgetError(
             f"The policy puts more on disk than the {format_size(request.spill_nbytes)} free there. "
-            "Make room, choose another drive with --offload-dir, or lower --context."
+            "Give --offload-dir a folder on a drive with more room, or lower --context."
         )
     flag, memory = ("--vram", "GPU memory") if short is Tier.GPU else ("--ram", "memory")
-    remedies = ["Allow more"]
-    if request.context:
-        remedies.append(f"lower --context: its KV cache takes {format_size(request.layout.nbytes(context))}")
-    if request.policy.weights or request.policy.kv_cache:
-        remedies.append("put less there")
-    if tier is Tier.DISK:
-        remedies.append("give --offload-dir a drive with more room")
-    subject = "this split" if request.policy.weights or request.policy.kv_cache else "this model"
+    policy, kv_size = request.policy, format_size(request.layout.nbytes(context))
+    fixed = any(split and split.share(short) for split in (policy.weights, policy.kv_cache))
+    remedies = {
+        "Allow more": True,
+        f"lower --context: its KV cache takes {kv_size}": request.context,
+        "put less there": fixed,
+        "plan for fewer sequences": tuning.num_sequences > 1,
+        "lower the sizes in the policy's [sweep]": max(
+            policy.micro_batch_tokens or 0, policy.sweep_tokens or 0
+        )
+        > MAX_CPU_TOKENS,
+        "give --offload-dir a drive with more room": tier is Tier.DISK,
+        "use --device cpu": short is Tier.GPU,
+    }
+    subject, advice = "this split" if fixed else "this model", ", or ".join(filter(remedies.get, remedies))
     has = format_size(request.budgets[short].nbytes)
     return BudgetError(
         f"The {memory} allowed is too little for {subject} with a context of {context} tokens. It needs "
-        f"{flag} {enough + _DRIFT_NBYTES // MIB}M or more, and has {has}. {', or '.join(remedies)}."
+        f"{flag} {enough + _DRIFT_NBYTES // MIB}M or more, and has {has}. {advice}."
     )

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from offload import system
 from offload.kernels.sources import source_digest
-from offload.plan import Curve, Hardware, Rates
+from offload.plan import Budget, Curve, Hardware, Rates
+from offload.plan.hardware import Disk
 from offload.sizes import MIB
 from offload.spec.model import Kind
 from offload.spec.placement import Tier
@@ -19,9 +20,13 @@ from offload.startup.processors import Processors
 
 logger = logging.getLogger(__name__)
 
-_MIN_SAMPLE_NBYTES = 10 * MIB
+_MIN_SAMPLE_NBYTES, _MIN_GPU_SAMPLE_NBYTES = 10 * MIB, 56 * MIB  # within what every plan keeps in reserve
 _MIN_FILE_NBYTES, _OWN_FILE_NBYTES = 64 * MIB, 512 * MIB
-_ASSUMED_BYTES_PER_S = 1e9  # of a drive with no file on it that is large enough to time
+_ASSUMED_DISK = Disk(1e9)  # for a drive with no file on it that is large enough to time
+
+
+def _sample_nbytes(room_nbytes: int, least_nbytes: int) -> int:
+    return min(max(room_nbytes // MIB * MIB, least_nbytes), probes.SAMPLE_NBYTES)
 
 
 class Calibration:
@@ -29,12 +34,14 @@ class Calibration:
 
     def __init__(self, processors: Processors, room_nbytes: int, *, afresh: bool = False) -> None:
         self._processors, self._afresh = processors, afresh
-        self._sample_nbytes = min(max(room_nbytes // MIB * MIB, _MIN_SAMPLE_NBYTES), probes.SAMPLE_NBYTES)
+        self._sample_nbytes = _sample_nbytes(room_nbytes, _MIN_SAMPLE_NBYTES)
+        vram = processors.gpu.budget() if processors.gpu else Budget(0, 0)
+        self._gpu_sample_nbytes = _sample_nbytes(vram.nbytes - vram.process_nbytes, _MIN_GPU_SAMPLE_NBYTES)
         self._probes: dict[Tier, probes.SiteProbe] = {}
         self._announced = False
 
-    def hardware(self, kinds: Sequence[Kind], disk_bytes_per_s: float) -> Hardware:
-        hardware = Hardware(system.processor_name(), disk_bytes_per_s, self._rates(Tier.CPU, kinds))
+    def hardware(self, kinds: Sequence[Kind], disk: Disk) -> Hardware:
+        hardware = Hardware(system.processor_name(), disk, self._rates(Tier.CPU, kinds))
         self._release()
         if gpu := self._processors.gpu:
             with gpu.device.active():
@@ -47,30 +54,43 @@ class Calibration:
             hardware = replace(hardware, name=name, gpu=rates, bus_bytes_per_s=bus, crossing_s=crossing)
         return hardware
 
-    def drive_of(self, paths: Iterable[Path]) -> float:
-        """The rate of the drive that holds the largest of these files."""
-        path = max(paths, key=lambda path: path.stat().st_size)
-        key, nbytes = ("drive", system.mount_of(path)), min(path.stat().st_size, probes.DRIVE_NBYTES)
-        nbytes = nbytes * self._sample_nbytes // probes.SAMPLE_NBYTES
+    def drive_of(self, paths: Iterable[Path]) -> Disk:
+        """The one that holds the largest of these files."""
+        path, processors = max(paths, key=lambda path: path.stat().st_size), self._processors
         if path.stat().st_size < _MIN_FILE_NBYTES:
-            return (memo.recall(key, 0) or [_ASSUMED_BYTES_PER_S])[0]
-        arena = self._processors.cpu.arena
-        return self._figures(
-            key, nbytes, lambda: [probes.drive_bytes_per_s(path, arena(self._sample_nbytes))]
-        )[0]
+            return self._known_drive(path) or _ASSUMED_DISK
 
-    def drive_at(self, folder: Path, free_nbytes: int) -> float:
-        """The rate of that folder's drive. If none is remembered, a file is written there to time it."""
-        if known := memo.recall(("drive", system.mount_of(folder)), _OWN_FILE_NBYTES * self._afresh * 2):
-            return known[0]  # one from a model's file is better than any that could be made here
+        def measure() -> list[float]:
+            rate, contention = probes.DriveProbe(
+                path, processors.cpu_kernels, processors.cpu, self._sample_nbytes
+            ).figures()
+            return [rate, max(contention, 1e-3)]
+
+        nbytes = min(path.stat().st_size, probes.DRIVE_NBYTES) * self._sample_nbytes // probes.SAMPLE_NBYTES
+        return Disk(*self._figures(self._drive_key(path), nbytes, measure))
+
+    def drive_at(self, folder: Path, free_nbytes: int) -> Disk:
+        """That folder's. If it has not been timed, a file is written there for the purpose."""
+        if not self._afresh and (known := self._known_drive(folder)):
+            return known
         with contextlib.suppress(OSError), tempfile.TemporaryDirectory(prefix="offload-", dir=folder) as own:
             with (path := Path(own) / "sample").open("wb") as file:
                 block = os.urandom(MIB)  # a drive may compress zeros
                 file.writelines(block for _ in range(min(_OWN_FILE_NBYTES, free_nbytes) // MIB))
                 file.flush()
                 os.fsync(file.fileno())
-            return self.drive_of([path])
-        return _ASSUMED_BYTES_PER_S
+            if path.stat().st_size >= _MIN_FILE_NBYTES:
+                return self.drive_of([path])
+        logger.warning(
+            "There is no room in %s to time a drive, so 1 GB/s is assumed. Use --offload-dir.", folder
+        )
+        return _ASSUMED_DISK
+
+    def _known_drive(self, path: Path) -> Disk | None:
+        return Disk(*figures) if (figures := memo.recall(self._drive_key(path), 0)) else None
+
+    def _drive_key(self, path: Path) -> object:
+        return "drive", system.mount_of(path), self._processors.num_threads
 
     def _rates(self, site: Tier, kinds: Sequence[Kind]) -> Rates:
         def curve(name: str, measure: Callable[[probes.SiteProbe], Curve]) -> Curve:
@@ -91,7 +111,7 @@ class Calibration:
     ) -> list[float]:
         processors = self._processors
         gpu = processors.gpu if site is Tier.GPU else None
-        nbytes = probes.SAMPLE_NBYTES if gpu else self._sample_nbytes
+        nbytes = self._gpu_sample_nbytes if gpu else self._sample_nbytes
 
         def probe() -> probes.SiteProbe:
             if site not in self._probes:
@@ -112,7 +132,10 @@ class Calibration:
         if not self._announced:
             self._announced = True
             logger.info("Measuring this machine. Later runs reuse the figures.")
-        figures = measure()
+        from offload.kernels.cpu import jit
+
+        with jit.explained():
+            figures = measure()
         memo.remember(key, nbytes, figures)
         return figures
 

@@ -24,7 +24,8 @@ from offload.startup.settings import Settings
 from offload.trace import Trace
 
 # The command's own memory, which a real run measures: Python and numba, the tokenizer, and kernels.
-_PROCESS_NBYTES, _PROCESS_NBYTES_PER_WORD, _CACHED_KERNEL_NBYTES = 120 * MIB, 900, 20 * MIB
+_PROCESS_NBYTES, _PROCESS_NBYTES_PER_WORD, _CACHED_KERNEL_NBYTES = 132 * MIB, 900, 20 * MIB
+_THREAD_NBYTES = MIB // 2
 # On a described machine: what the system and the desktop are assumed to hold, and to leave on disk.
 _SYSTEM_RAM_NBYTES, _DESKTOP_VRAM_NBYTES, _FREE_DISK_NBYTES = 3 * GIB, 400 * MIB, 200 * GIB
 
@@ -50,6 +51,7 @@ def preview(
         hardware, ram_nbytes, on_gpu = _measured(spec, settings)
 
     process_nbytes = _PROCESS_NBYTES + _PROCESS_NBYTES_PER_WORD * spec.vocab_size
+    process_nbytes += _THREAD_NBYTES * (settings.threads or system.usable_cores())
     process_nbytes += (gpu.LIBRARY_RAM_NBYTES + gpu.LATE_RAM_NBYTES) * bool(on_gpu)
     worst, usual = (
         request_for(spec, settings, {Tier.CPU: Budget(ram_nbytes, process_nbytes + kernels_nbytes), **on_gpu})
@@ -67,15 +69,17 @@ def _described(description: Description, settings: Settings) -> tuple[Hardware, 
     hardware, total_nbytes, vram_nbytes = description
     free_nbytes = max(total_nbytes - _SYSTEM_RAM_NBYTES, total_nbytes // 2)
     ram_nbytes = ram_budget(settings.ram_nbytes, Limits(total_nbytes, free_nbytes, 0), 0)
-    if not hardware.gpu or settings.device == "cpu":
-        return replace(hardware, gpu=None), ram_nbytes, {}
-    held = gpu.LIBRARY_VRAM_NBYTES
-    free_nbytes = vram_nbytes - held - (0 if settings.vram_nbytes else _DESKTOP_VRAM_NBYTES)
-    return (
-        hardware,
-        ram_nbytes,
-        {Tier.GPU: Budget(vram_budget(settings.vram_nbytes, free_nbytes, held), held)},
-    )
+    if hardware.gpu and settings.device != "cpu":
+        with gpu.passed_over(settings):
+            gpu.require_ram(ram_nbytes)
+            held = gpu.LIBRARY_VRAM_NBYTES
+            free_nbytes = vram_nbytes - held - (0 if settings.vram_nbytes else _DESKTOP_VRAM_NBYTES)
+            return (
+                hardware,
+                ram_nbytes,
+                {Tier.GPU: Budget(vram_budget(settings.vram_nbytes, free_nbytes, held), held)},
+            )
+    return replace(hardware, gpu=None), ram_nbytes, {}
 
 
 def _measured(spec: ModelSpec, settings: Settings) -> tuple[Hardware, int, dict[Tier, Budget]]:

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import statistics
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -12,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from offload.checkpoint import Reader
-from offload.device import Array, Device, Event, FileSpan, Gpu
+from offload.device import Array, Device, FileSpan, Gpu
 from offload.device.drive import DriveQueue
-from offload.kernels.interface import AttentionWeights, Kernels, Lookup, Matrix, PagedBatch
-from offload.plan import Curve
+from offload.kernels.interface import AttentionWeights, Kernels, Lookup, Matrix, NormWeights, PagedBatch
+from offload.plan.hardware import Curve, Disk
 from offload.sizes import MIB
 from offload.spec.batch import Batch, Segment
-from offload.spec.model import Attention, Kind, Linear
+from offload.spec.model import Attention, Kind, Linear, Norm
 from offload.spec.pages import PAGE_TOKENS, PageLayout
 from offload.spec.tensors import Format
 from offload.system import IO_ALIGNMENT
@@ -27,7 +26,7 @@ from offload.trace import Trace
 SAMPLE_NBYTES = 256 * MIB  # well over a processor's caches
 DRIVE_NBYTES = 4096 * MIB
 
-_POINT_S, _DRIVE_S, _MIN_RUNS = 0.12, 0.7, 3
+_POINT_S, _DRIVE_S, _MIN_RUNS = 0.12, 0.6, 3
 _FILL = 0x3C  # bytes that are ordinary numbers in every format
 _WIDTH, _KV_HEADS, _HEAD_DIM, _KEY_PAGES = 4096, 8, 128, 64
 
@@ -133,35 +132,64 @@ class SiteProbe:
 
     def _seconds(self, work: Callable[[], object]) -> float:
         """The median, after one run that may compile."""
-        times: list[float] = []
-        while len(times) <= _MIN_RUNS or sum(times[1:]) < _POINT_S:
-            start = time.perf_counter()
+
+        def finish() -> None:
             work()
             self._cpu.queue.wait(self._device.queue.record())
-            times.append(time.perf_counter() - start)
+
+        times: list[float] = []
+        while len(times) <= _MIN_RUNS or sum(times[1:]) < _POINT_S:
+            times.append(_timed(finish))
         return statistics.median(times[1:])
 
 
-def drive_bytes_per_s(path: Path, memory: Array) -> float:
-    """Of direct reads as a sweep makes them: many at once, into memory that has been used before."""
-    memory[:] = 0
-    piece = min(len(memory) // 8, 32 * MIB) // IO_ALIGNMENT * IO_ALIGNMENT
-    targets = itertools.cycle([memory[start : start + piece] for start in range(0, 8 * piece, piece)])
-    with (
-        contextlib.closing(Reader([path])) as reader,
-        contextlib.closing(DriveQueue("probe", Trace())) as drive,
-    ):
-        under_way, start = deque[Event](), time.perf_counter()
-        for offset in range(0, min(path.stat().st_size, DRIVE_NBYTES) - piece + 1, piece):
-            if len(under_way) == 8:
-                under_way.popleft().synchronize()
-                if time.perf_counter() - start > _DRIVE_S:
-                    break
-            drive.copy(next(targets), FileSpan(reader.file(path), offset, piece, "probe"))
-            under_way.append(drive.record())
-        for read in under_way:
-            read.synchronize()
-        return drive.nbytes_read / (time.perf_counter() - start)
+class DriveProbe:
+    """Direct reads as a sweep makes them: many at once, into memory that has been used before."""
+
+    def __init__(self, path: Path, kernels: Kernels, cpu: Device, nbytes: int) -> None:
+        self._path, self._kernels, memory = path, kernels, cpu.arena(nbytes)
+        memory[:] = _FILL
+        self._piece = min(nbytes // 16, 32 * MIB) // IO_ALIGNMENT * IO_ALIGNMENT
+        self._targets = memory[: 8 * self._piece].reshape(8, -1)
+        self._floats = _rows(cpu.floats(memory[8 * self._piece :]), 2 * self._piece // _WIDTH, _WIDTH)
+
+    def figures(self) -> Disk:
+        work_s = statistics.median(_timed(self._work) for _ in range(2 * _MIN_RUNS))
+        alone, _ = self._read(busy=False)
+        loaded, works_per_s = self._read(busy=True)
+        together = min(max(loaded / alone + works_per_s * work_s, 1), 2)  # 2 if neither slows the other
+        return Disk(alone, 2 / together - 1)
+
+    def _work(self) -> None:
+        """On every thread, and bound by memory, as decoding is."""
+        norm = NormWeights(Norm(None, None, 1e-5, False), None, None)
+        self._kernels.normalize(self._floats, norm, self._floats)
+
+    def _read(self, *, busy: bool) -> tuple[float, float]:
+        """Bytes a second, and if `busy`, how often a second the work was done meanwhile."""
+        offsets = range(0, min(self._path.stat().st_size, DRIVE_NBYTES) - self._piece + 1, self._piece)
+        with (
+            contextlib.closing(Reader([self._path])) as reader,
+            contextlib.closing(DriveQueue("probe", Trace())) as drive,
+        ):
+            start, num_works = time.perf_counter(), 0
+            for target, offset in zip(itertools.cycle(self._targets), offsets):
+                drive.copy(target, FileSpan(reader.file(self._path), offset, self._piece, "probe"))
+            reads = drive.record()
+            while not reads.query() and time.perf_counter() - start < _DRIVE_S:
+                self._work() if busy else time.sleep(0.002)
+                num_works += 1
+            works_per_s = num_works / (time.perf_counter() - start)
+            if reads.query():
+                reads.synchronize()
+            drive.drain()
+            return max(drive.nbytes_read, 1) / (time.perf_counter() - start), works_per_s
+
+
+def _timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
 
 
 def _rows(floats: Array, num_rows: int, width: int) -> Array:

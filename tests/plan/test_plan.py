@@ -26,6 +26,7 @@ from offload.plan import (
 )
 from offload.plan.budget import ram_budget
 from offload.plan.forecast import forecast, peak_nbytes
+from offload.plan.hardware import Disk
 from offload.plan.placer import NoRoom
 from offload.sizes import GIB, MIB, parse_size
 from offload.spec.pages import PageLayout, pages_for
@@ -136,6 +137,32 @@ def test_a_growing_cache_displaces_weights_without_moving_many(spec, vram):
     assert footprint(*moved) < plan.placer.stage_nbytes
 
 
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_plan_near_its_least_budget_holds_at_every_size_of_cache(spec, on_gpu):
+    """There the rings shrink as the cache grows, so that a full cache may spill less than a smaller one."""
+    for mib in range(700, 1500, 80):
+        plan = plan_for(
+            spec,
+            *((950 * MIB, mib * MIB) if on_gpu else (mib * MIB, None)),
+            32768,
+            micro_batch_tokens=16,
+            sweep_tokens=16,
+        )
+        for num_pages in range(0, 1025, 32):
+            assert_sound(plan, num_pages)
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [{"micro_batch_tokens": 2048, "kv_cache": Split(1, 0)}, {"weights": Split(0.98, 0.02), "read_ahead": 64}],
+    ids=["a large micro-batch", "nearly all on the GPU"],
+)
+def test_policies_at_the_edge_of_a_budget(spec, policy):
+    plan = plan_for(spec, 4 * GIB, 19.2 * GIB if "weights" in policy else 6 * GIB, **policy)
+    assert_sound(plan, plan.max_pages)
+    assert forecast(plan, HARDWARE, plan.workload).prefill.bus_s >= 0
+
+
 def test_the_cache_goes_down_the_tiers_only_as_it_must(spec):
     plan = plan_for(spec, 3 * GIB, 3 * GIB, 32768)
     counts = [[plan.place(pages).cache.num_layers(tier) for tier in Tier] for pages in (100, 400, 1024)]
@@ -183,7 +210,7 @@ def test_few_tokens_stay_with_their_operands_and_many_go_to_the_gpu(spec):
 
 def test_a_chunk_is_just_long_enough_to_hide_the_reads(spec):
     def chunk(disk_bytes_per_s):
-        hardware = replace(HARDWARE, disk_bytes_per_s=disk_bytes_per_s)
+        hardware = replace(HARDWARE, disk=Disk(disk_bytes_per_s))
         plan = plan_for(spec, 8 * GIB, hardware=hardware, micro_batch_tokens=128, sweep_tokens=4096)
         costs = CostModel(plan, hardware, plan.place(0))
         return costs.chunk_tokens, costs.cost(Shape(1, costs.chunk_tokens, 0, 0))
