@@ -2,6 +2,7 @@
 
 import bisect
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,11 +18,12 @@ from offload.spec.tensors import FORMATS
 _LINK_SHARE, _BANDWIDTH_SHARE, _ARITHMETIC_SHARE, _ATTENTION_SHARE = 0.8, 0.7, 0.5, 0.25
 _CPU_CALL_S, _GPU_CALL_S, _CROSSING_S = 10e-6, 30e-6, 50e-6  # from Python
 
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _SIZE = Rule('a size in quotes, such as "12G"', lambda value: is_size(value) and parse_size(value) > 0)
 _RATE = Rule("a number from 0.001 to 100000", lambda value: is_number(value, 1e5) and value >= 1e-3)
 _PROCESSOR = {"memory": _SIZE, "memory_gb_per_s": _RATE, "tflops": _RATE}
 RULES = {
-    "name": Rule("text", lambda value: isinstance(value, str) and value.isprintable()),
+    "name": Rule("one line of text", lambda value: isinstance(value, str) and not _CONTROLS.search(value)),
     **{f"{site}.{key}": rule for site in ("cpu", "gpu") for key, rule in _PROCESSOR.items()},
     "gpu.bus_gb_per_s": _RATE,
     "disk.read_gb_per_s": _RATE,
@@ -83,7 +85,7 @@ def load_description(source: str | os.PathLike[str]) -> Description:
     for key in RULES:
         if key not in values and key != "name" and (has_gpu or not key.startswith("gpu.")):
             raise UsageError(f"The hardware file {source} lacks {key}. Add it.")
-    name, disk = values.get("name", str(source)), Disk(values["disk.read_gb_per_s"] * 1e9 * _LINK_SHARE)
+    name, disk = values.get("name") or str(source), Disk(values["disk.read_gb_per_s"] * 1e9 * _LINK_SHARE)
     cpu, ram_nbytes = _rates(values, "cpu", _CPU_CALL_S), parse_size(values["cpu.memory"])
     if not has_gpu:
         return Description(Hardware(name, disk, cpu), ram_nbytes, 0)

@@ -45,7 +45,8 @@ def read_settings(
         raise UsageError(f"{where} is not valid TOML: {error}.") from error
 
     version = values.pop("version", 1)
-    if not is_integer(version) or version != VERSION:
+    Rule("a whole number, without quotes", is_integer).check(f"version in {source}", version)
+    if version != VERSION:
         raise UsageError(f"{where} has version {version!r:.20}, and this offload reads version {VERSION}.")
     for key, value in values.items():
         if key in rules:

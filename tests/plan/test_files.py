@@ -69,6 +69,7 @@ def test_what_a_preset_has_commented_out_is_valid(written, name):
         ("sweep.read_ahead = 0", "from 1 to 64"),
         ("sweep = { micro_batch_tokens = 64, max_tokens = 32 }", "less than"),
         ("version = 2", "reads version 1"),
+        ('version = "1"', "without quotes"),
         ("goal = latency", "not valid TOML.*line 1"),
         pytest.param("a = " + "[" * 5000, "not valid TOML", id="nested"),
         pytest.param("#" * 70_000, "over 64.0 KiB", id="long"),
@@ -113,6 +114,7 @@ def test_the_machines_that_ship(path):
         ("tflops = 25.5", "", "lacks gpu.tflops"),
         ('"12G"', "12", "size in quotes"),
         ("= 3.5", "= 0", "from 0.001"),
+        ("RTX", r"\u001b[2J", "one line of text"),
     ],
 )
 def test_a_bad_machine_is_refused(written, old, new, named):
@@ -120,6 +122,11 @@ def test_a_bad_machine_is_refused(written, old, new, named):
         hardware.load_description(
             written((ROOT / "policies/hardware/rtx-3060-12g.toml").read_text().replace(old, new))
         )
+
+
+def test_a_machines_name_may_be_pasted_from_a_web_page(written):
+    text = (ROOT / "policies/hardware/rtx-3060-12g.toml").read_text().replace("RTX ", "RTX\N{NBSP}")
+    assert hardware.load_description(written(text)).hardware.name.startswith("RTX\N{NBSP}3060")
 
 
 def test_the_manual_lists_exactly_the_keys():
