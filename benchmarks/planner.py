@@ -17,8 +17,8 @@ _MANUAL = [
     *(f"sweep.read_ahead = {depth}" for depth in (1, 3, 6)),
     *(f"sweep.micro_batch_tokens = {count}" for count in (16, 64)),
     "sweep.max_tokens = 1024",
-    *(f"weights.cpu = {share}" for share in (0, 15, 25)),
-    "weights.cpu = 40\nkv_cache.disk = 100",
+    *(f"weights.cpu = {share}" for share in (0, 10, 15, 20, 25)),
+    *(f"weights.cpu = {share}\nkv_cache.disk = 100" for share in (30, 35, 40)),
     "activations.disk = 100\nsweep.max_tokens = 512",
 ]
 
@@ -46,7 +46,12 @@ def manual(bench: Bench) -> Iterator[Row]:
         for text in ["", *_MANUAL] * 2:
             (policy := Path(folder) / "policy.toml").write_text(text)
             flags = "--raw", *_CONTEXT, "--max-tokens", 33, "--policy", policy
-            stats = bench.generate(model, prompt, *flags, ram="700M").reply["stats"]
+            try:
+                stats = bench.generate(model, prompt, *flags, ram="700M").reply["stats"]
+            except RuntimeError as error:  # the larger shares feel for the edge of what fits
+                if "is too little for this split" not in str(error):
+                    raise
+                continue
             seconds.setdefault(text, []).append(stats["prefill_s"] + stats["decode_s"])
     automatic, times = min(seconds.pop("")), {text: min(each) for text, each in seconds.items()}
     for label, pick, most in (("best", min, 1.1), ("worst", max, None)):

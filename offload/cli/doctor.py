@@ -59,7 +59,7 @@ def _as_object(result: "Checkup", folder: str) -> dict[str, Any]:
 def _lines(report: Mapping[str, Any]) -> Iterator[str]:
     disk = report["disk"]
     yield f"Disk     {disk['bytes_per_s'] / 1e9:.1f} GB/s of direct reads, at {disk['folder']}"
-    yield f"{'':9}{1 - disk['contention']:.0%} of reading can be hidden behind the CPU's arithmetic"
+    yield f"{'':9}{1 - disk['contention']:.0%} of reading overlaps work that keeps every thread on RAM"
     for name, memory in (("cpu", "RAM"), ("gpu", "VRAM")):
         yield ""
         if not (site := report[name]):
