@@ -16,11 +16,9 @@ from benchmarks.rows import report
 from offload import system
 from offload.device.limits import host_limits
 
-_DEFAULT = [cases.start, cases.resident, cases.avx2, cases.deep, cases.accelerate, cases.streamed]
-_CASES = {
-    case.__name__: case
-    for case in (*_DEFAULT, fidelity, planner.predictions, planner.manual, planner.spill, planner.planning)
-}
+_DEFAULT = [cases.start, cases.resident, cases.avx2, cases.accelerate, cases.streamed]
+_PLANNER = [planner.predictions, planner.manual, planner.spill, planner.planning]
+_CASES = {case.__name__: case for case in (*_DEFAULT, cases.deep, fidelity, *_PLANNER)}
 
 
 def main() -> int:
@@ -30,7 +28,7 @@ def main() -> int:
         epilog=f"cases:\n{listing}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("cases", nargs="*", metavar="CASE", help="default: those before fidelity")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help="default: those before deep")
     folder = platformdirs.user_cache_path("offload-benchmarks")
     parser.add_argument(
         "--folder", type=Path, default=folder, help=f"for the peer and 25 GB of models ({folder})"

@@ -40,7 +40,7 @@ def predictions(bench: Bench) -> Iterator[Row]:
 
 
 def manual(bench: Bench) -> Iterator[Row]:
-    """The automatic plan against policies written by hand: the 1.7B in 700 MiB."""
+    """The automatic plan against a sweep of fixed policies: the 1.7B in 700 MiB."""
     model, prompt, seconds = bench.gguf(MEDIUM), bench.prompt(250), dict[str, list[float]]()
     with tempfile.TemporaryDirectory() as folder:
         for text in ["", *_MANUAL] * 2:
