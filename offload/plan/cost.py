@@ -158,7 +158,8 @@ class CostModel:
         cpu_s += 4 * shape.num_tokens * num_floats / hardware.bus_bytes_per_s
         cpu_s += bus / hardware.cpu.memory_bytes_per_s * (route.weights is CPU)  # they share RAM's bandwidth
         seconds = _overlapped(disk_s, _overlapped(bus_s, cpu_s + gpu_s, self._depth(GPU)), self._depth(CPU))
-        seconds = min(seconds + hardware.disk.contention * min(disk_s, cpu_s), disk_s + bus_s + cpu_s + gpu_s)
+        contended_s = min(disk_s, max(cpu_s, bus_s))  # reads write the RAM that the CPU and uploads read
+        seconds = min(seconds + hardware.disk.contention * contended_s, disk_s + bus_s + cpu_s + gpu_s)
         return Cost(seconds, disk_s, bus_s, cpu_s, gpu_s, uploaded, route)
 
     def _compute_s(self, shape: Shape, route: Route) -> tuple[dict[Tier, float], dict[Tier, float]]:

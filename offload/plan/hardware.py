@@ -58,7 +58,7 @@ class Rates:
 
 class Disk(NamedTuple):
     bytes_per_s: float
-    # Reading and the CPU's arithmetic slow each other: this share of the shorter is not hidden by the longer.
+    # Reading and other work on RAM slow each other: this share of the shorter is not hidden by the longer.
     contention: float = 0.1
 
 
