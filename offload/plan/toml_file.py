@@ -4,7 +4,6 @@ import difflib
 import os
 import tomllib
 from collections.abc import Iterator, Mapping
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +14,16 @@ from offload.sizes import KIB, format_size
 VERSION = 1
 MAX_NBYTES = 64 * KIB
 
+# A wheel has the folder inside the package, and a checkout has it beside.
+_PACKAGE = Path(__file__).parents[1]
+_POLICIES = (_PACKAGE if (_PACKAGE / "policies").is_dir() else _PACKAGE.parent) / "policies"
+
 
 def read_settings(
     source: str | os.PathLike[str], kind: str, shipped: str, rules: Mapping[str, Rule]
 ) -> dict[str, Any]:
     """Values by dotted key, from the user's file or the one of that name in the `shipped` folder."""
-    folder = resources.files("offload.policies").joinpath(shipped)
-    presets = {
-        each.name.removesuffix(".toml"): each for each in folder.iterdir() if each.name.endswith(".toml")
-    }
+    presets = {path.stem: path for path in (_POLICIES / shipped).glob("*.toml")}
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"{kind} must be a name or a file's path, not {source!r:.80}.")
     try:
