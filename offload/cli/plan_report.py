@@ -19,9 +19,6 @@ _BAR_WIDTH = 30
 def as_object(preview: Preview) -> dict[str, Any]:
     plan, forecast = preview.plan, preview.forecast
     (weights, cache), (count, prompt, reply) = forecast.placement, forecast.workload
-    weight_nbytes = dict.fromkeys(Tier, 0)
-    for unit in plan.spec.units:
-        weight_nbytes[weights.tier(unit)] += sum(linear.weight.nbytes for linear in unit.linears)
     layer_nbytes = count * pages_for(prompt + reply) * plan.layout.page_nbytes
     hidden_nbytes, budgets = 4 * plan.spec.hidden_size * plan.tuning.sweep_tokens, plan.request.budgets
     return {
@@ -31,7 +28,7 @@ def as_object(preview: Preview) -> dict[str, Any]:
         },
         "workload": {"sequences": count, "prompt_tokens": prompt, "max_tokens": reply},
         "context": plan.context,
-        "weight_bytes": weight_nbytes,
+        "weight_bytes": weights.tensor_nbytes(plan.spec.units),
         "kv_cache_bytes": {tier: cache.num_layers(tier) * layer_nbytes for tier in Tier},
         "activation_bytes": {
             tier: round(plan.tuning.activations.share(tier) * hidden_nbytes) for tier in Tier

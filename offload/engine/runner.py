@@ -143,9 +143,7 @@ class Runner:
         if len(parts) == 1:
             return Roaming(self._sites, "hidden", parts, spec.hidden_size, CPU)
         weights = self._costs.placement.weights
-        sites = [
-            GPU if weights.tier(unit) is GPU else route.weights for unit in spec.units[: -len(spec.tail)]
-        ]
+        sites = [GPU if weights.tier(unit) is GPU else route.weights for unit in spec.body]
         return ActivationStore(
             self._tiers,
             starts={tier: ledger["activations"].start for tier, ledger in ledgers.items()},

@@ -79,17 +79,14 @@ class CostModel:
     def __init__(self, plan: Plan, hardware: Hardware, placement: Placement) -> None:
         self.placement, self._plan, self._hardware = placement, plan, hardware
         spec, weights, policy = plan.spec, placement.weights, plan.request.policy
-        self._body = spec.units[: -len(spec.tail)]
         self._on_gpu = {unit for unit in spec.units if weights.tier(unit) is GPU}
-        self._num_body_on_gpu = len(self._on_gpu.intersection(self._body))
+        self._num_body_on_gpu = len(self._on_gpu.intersection(spec.body))
         self._work = {
             (on_gpu, is_tail): _Work(unit for unit in units if (unit in self._on_gpu) == on_gpu)
             for on_gpu in (False, True)
-            for is_tail, units in enumerate((self._body, spec.tail))
+            for is_tail, units in enumerate((spec.body, spec.tail))
         }
-        self._nbytes: Counter[Tier] = Counter()
-        for unit in spec.units:
-            self._nbytes[weights.tier(unit)] += sum(linear.weight.nbytes for linear in unit.linears)
+        self._nbytes = weights.tensor_nbytes(spec.units)
         self._layers = Counter(
             (home.tier, mixer.window)
             for home, (mixer, _) in zip(placement.cache.homes, spec.layers, strict=True)
@@ -144,13 +141,14 @@ class CostModel:
             4 * plan.spec.hidden_size * shape.num_tokens * (num_parts > 1),
             plan.tuning.activations,
         )
-        on_gpu = len(self._body) if route.weights is GPU else self._num_body_on_gpu
+        num_units = len(plan.spec.body)
+        on_gpu = num_units if route.weights is GPU else self._num_body_on_gpu
 
         uploaded = (self._nbytes[CPU] + self._nbytes[DISK]) * (route.weights is GPU)
         bus = uploaded + past * (len(cache.homes) - cache.num_layers(GPU)) * (route.attention is GPU)
-        bus += hidden * (on_gpu * (1 - split.gpu) + (len(self._body) - on_gpu) * split.gpu)
+        bus += hidden * (on_gpu * (1 - split.gpu) + (num_units - on_gpu) * split.gpu)
         disk = self._nbytes[DISK] + cache.num_layers(DISK) * (past + _WRITE_COST * written)
-        disk += hidden * split.share(DISK) * len(self._body) * (1 + _WRITE_COST)
+        disk += hidden * split.share(DISK) * num_units * (1 + _WRITE_COST)
         disk_s, bus_s = disk / hardware.disk.bytes_per_s, bus / hardware.bus_bytes_per_s
 
         num_crossings, num_floats = self._crossings(route)

@@ -9,7 +9,7 @@ from offload.sizes import MIB, ceil_div, round_up
 from offload.spec.batch import MAX_CPU_TOKENS
 from offload.spec.model import Attention
 from offload.spec.pages import pages_for
-from offload.spec.placement import Tier
+from offload.spec.placement import Tier, activation_slot_nbytes
 from offload.system import IO_ALIGNMENT
 
 # What the Python heap may grow by: a fixed part, the sampler's arrays, and a prompt being tokenized.
@@ -44,16 +44,13 @@ def laid_out(parts: Mapping[str, int]) -> dict[str, range]:
     }
 
 
-def _slot_nbytes(request: Request, num_tokens: int) -> int:
-    return round_up(4 * request.spec.hidden_size * num_tokens, IO_ALIGNMENT)
-
-
 def _activations_nbytes(request: Request, tuning: Tuning, tier: Tier) -> int:
     """A sweep that multiplies on the CPU has more, smaller micro-batches. A lone one needs no home."""
     most, share = tuning.micro_batch_tokens, tuning.activations.share(tier)
     counts = {size: ceil_div(tuning.sweep_tokens, size) for size in (most, min(most, MAX_CPU_TOKENS))}
     return max(
-        math.ceil(share * count) * _slot_nbytes(request, size) * (count > 1) for size, count in counts.items()
+        math.ceil(share * count) * activation_slot_nbytes(size, request.spec.hidden_size) * (count > 1)
+        for size, count in counts.items()
     )
 
 
@@ -79,7 +76,7 @@ def _working_parts(request: Request, tuning: Tuning, tier: Tier, context: int) -
     }
     staged = tuning.activations.share(tier) < 1 or (on_cpu and has_gpu)
     return {name: 4 * count for name, count in words.items()} | {
-        "hidden": (_STAGED_MICRO_BATCHES if staged else 1) * _slot_nbytes(request, tokens),
+        "hidden": (_STAGED_MICRO_BATCHES if staged else 1) * activation_slot_nbytes(tokens, spec.hidden_size),
         "scratch": packed_nbytes(request, multiplied) if on_cpu else _GPU_SCRATCH_NBYTES,
     }
 

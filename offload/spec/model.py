@@ -181,6 +181,11 @@ class ModelSpec:
         return self.units[self.units.index(self.layers[-1][1]) :]
 
     @cached_property
+    def body(self) -> tuple[Unit, ...]:
+        """The units before the tail, which every token passes through."""
+        return self.units[: -len(self.tail)]
+
+    @cached_property
     def kinds(self) -> tuple[Kind, ...]:
         return tuple(dict.fromkeys(linear.kind for linear in self.linears))
 

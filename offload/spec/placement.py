@@ -1,7 +1,7 @@
 """Where things are kept and computed, and how much room they take there."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -58,6 +58,13 @@ class WeightPlacement:
     def nbytes(self, tier: Tier) -> int:
         return footprint(*(unit for unit, home in self.homes.items() if home.tier is tier))
 
+    def tensor_nbytes(self, units: Iterable[Unit]) -> dict[Tier, int]:
+        """By tier: the matrices' own bytes, without the rest of the blocks that they lie in."""
+        nbytes = dict.fromkeys(Tier, 0)
+        for unit in units:
+            nbytes[self.tier(unit)] += sum(linear.weight.nbytes for linear in unit.linears)
+        return nbytes
+
 
 @dataclass(frozen=True)
 class CachePlacement:
@@ -74,6 +81,11 @@ class CachePlacement:
 class Placement(NamedTuple):
     weights: WeightPlacement
     cache: CachePlacement
+
+
+def activation_slot_nbytes(num_tokens: int, width: int) -> int:
+    """For a micro-batch's hidden state in float32: whole blocks, since it may rest on disk."""
+    return round_up(4 * num_tokens * width, IO_ALIGNMENT)
 
 
 def extent(tensor: TensorInfo) -> range:

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 class Processors:
     def __init__(self, settings: Settings, trace: Trace, resources: contextlib.ExitStack) -> None:
         self.settings, self._resources = settings, resources
-        self.limits = host_limits()
-        self.num_threads = settings.threads or self.limits.num_cores
-        self.ram_nbytes = ram_budget(settings.ram_nbytes, self.limits, system.resident_nbytes())
+        limits = host_limits()
+        self.num_threads = settings.threads or limits.num_cores
+        self.ram_nbytes = ram_budget(settings.ram_nbytes, limits, system.resident_nbytes())
         self.cpu, self.gpu = CpuDevice(trace), open_gpu(settings, self.ram_nbytes, trace)
         if self.gpu:
             resources.callback(self.gpu.close)

@@ -3,11 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from offload.device import Array
-from offload.sizes import round_up
-from offload.spec.placement import Home, Split, Tier
+from offload.spec.placement import Home, Split, Tier, activation_slot_nbytes
 from offload.store.shuttle import Shuttle, Trip
 from offload.store.tiers import Tiers
-from offload.system import IO_ALIGNMENT
 
 
 class ActivationStore:
@@ -28,7 +26,7 @@ class ActivationStore:
         itinerary: Sequence[Tier],
     ) -> None:
         self._floats, self._micro_batches, self._width = floats, micro_batches, width
-        nbytes = round_up(4 * width * max(map(len, micro_batches)), IO_ALIGNMENT)
+        nbytes = activation_slot_nbytes(max(map(len, micro_batches)), width)
         homes = [
             tiers.buffer(Home(tier, starts[tier] + index * nbytes), nbytes)
             for tier, count in split.counts(len(micro_batches)).items()
