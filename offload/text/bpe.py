@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Literal
 
@@ -33,16 +33,40 @@ class WordRules:
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_WORD = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
+_CLITIC = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORD = rf"{_CLITIC}|{_LEAD}\p{{L}}+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORD = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _BLANK = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
+_SIGNS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+
+
+def _cased_word(upper: str = _UPPER, lower: str = _LOWER, ending: str = "") -> str:
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+
+
+def _any_of(*choices: str) -> str:
+    return "|".join([*choices, _BLANK])
+
 
 GPT2 = WordRules((_GPT2,))
 SMOLLM = WordRules((r"\p{N}", _GPT2))
-LLAMA3 = WordRules((_WORD + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _BLANK,), whole_words=True)
-QWEN2 = WordRules((_WORD + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _BLANK,), nfc=True)
-TEKKEN = WordRules((_CASED_WORD + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _BLANK,), whole_words=True)
+GPT4 = WordRules((_any_of(_WORD, r"\p{N}{1,3}", _SIGNS),))
+GPT4O = WordRules((_any_of(_cased_word(ending=f"{_CLITIC}?"), r"\p{N}{1,3}", _SIGNS_AND_SLASHES),))
+LLAMA3 = replace(GPT4, whole_words=True)
+QWEN2 = WordRules((_any_of(_WORD, r"\p{N}", _SIGNS),), nfc=True)
+QWEN35 = WordRules(
+    (_any_of(_CLITIC, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),), nfc=True
+)
+TEKKEN = WordRules((_any_of(_cased_word(), r"\p{N}", _SIGNS_AND_SLASHES),), whole_words=True)
+_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"  # in threes from the right
+TEKKEN_THOUSANDS = WordRules((_any_of(_cased_word(), _THOUSANDS, _SIGNS_AND_SLASHES),), whole_words=True)
+_DEEPSEEK_WORD = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+DEEPSEEK3 = WordRules(
+    (r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _any_of(_DEEPSEEK_WORD, r" ?[\p{P}\p{S}]+[\r\n]*"))
+)
+_KIMI_WORD = _cased_word(rf"[{_UPPER}&&\P{{Han}}]", rf"[{_LOWER}&&\P{{Han}}]", f"{_CLITIC}?")
+KIMI = WordRules((_any_of(r"\p{Han}+", _KIMI_WORD, r"\p{N}{1,3}", _SIGNS),))
 GGUF_DEFAULT = WordRules((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", r"[0-9]{3}"))
 
 
@@ -79,6 +103,14 @@ def sentencepiece(
     backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prefix_space, split=False)
     backend.decoder = decoders.Metaspace(SPACE, prefix_space, split=False)
     add_typed_tokens(backend, tokens, types)
+    return backend
+
+
+def gemma(vocab: dict[str, int], merges: list[tuple[str, str]], unknown: str | None) -> Tokenizer:
+    """SentencePiece's spelling, but with listed merges and no prefixed space. Text is not cut into words."""
+    backend = Tokenizer(models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    backend.normalizer = normalizers.Replace(" ", SPACE)
+    backend.decoder = decoders.Metaspace(SPACE, "never", split=False)
     return backend
 
 

@@ -10,6 +10,7 @@ from tokenizers import AddedToken, models, pre_tokenizers
 
 from offload.checkpoint.cursor import open_model_file
 from offload.checkpoint.json_file import read_json
+from offload.checkpoint.layout import CONFIG
 from offload.errors import ModelError
 from offload.text import bpe
 from offload.text.sentencepiece import parse_pieces
@@ -17,6 +18,7 @@ from offload.text.tokenizer import Tokenizer
 
 # The first of these in the vocabulary stands in for a name that the config leaves out.
 _USUAL_TOKENS = {"bos_token": ("<|endoftext|>", "<s>"), "eos_token": ("<|endoftext|>", "</s>")}
+_CLASS_RULES = {"Qwen2": bpe.QWEN2, "Qwen3_5": bpe.QWEN35}  # by how tokenizer_class begins
 
 
 def load_folder(folder: Path) -> Tokenizer:
@@ -45,7 +47,7 @@ def load_folder(folder: Path) -> Tokenizer:
     return Tokenizer(
         backend,
         bos_id=bos_id,
-        end_ids=frozenset([] if eos_id is None else [eos_id]),
+        end_ids=frozenset(i for i in (eos_id, *_wrapped_end_ids(folder)) if type(i) is int),
         chat_template=_chat_template(folder, config),
         named_tokens=named,
     )
@@ -57,11 +59,22 @@ def _read(path: Path) -> bytes:
     return data.removeprefix(codecs.BOM_UTF8)
 
 
+def _read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
 def _read_config(folder: Path) -> dict[str, Any]:
-    paths = folder / "tokenizer_config.json", folder / "special_tokens_map.json"
-    config, names = (read_json(path) if path.is_file() else {} for path in paths)
+    config = _read_optional(folder / "tokenizer_config.json")
+    names = _read_optional(folder / "special_tokens_map.json")
     # The map is the older home of these names: it wins only over a config of its own age.
     return names | config if "added_tokens_decoder" in config else config | names
+
+
+def _wrapped_end_ids(folder: Path) -> list[Any]:
+    """A multimodal model may state its end tokens only in the config of the text model that it wraps."""
+    text_config = _read_optional(folder / CONFIG).get("text_config")
+    stated = text_config.get("eos_token_id") if isinstance(text_config, dict) else None
+    return stated if isinstance(stated, list) else [stated]
 
 
 def _leading_id(backend: tokenizers.Tokenizer) -> int | None:
@@ -74,8 +87,9 @@ def _from_merges(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenize
     lines = _read(folder / "merges.txt").decode().splitlines()
     pairs = (line.split(" ") for line in lines if line and not line.startswith("#version"))
     model = models.BPE(read_json(folder / "vocab.json"), [(left, right) for left, right in pairs])
-    if str(config.get("tokenizer_class")).startswith("Qwen2"):
-        return bpe.byte_level(model, bpe.QWEN2)
+    for prefix, rules in _CLASS_RULES.items():
+        if str(config.get("tokenizer_class")).startswith(prefix):
+            return bpe.byte_level(model, rules)
     backend = bpe.byte_level(model, bpe.GPT2)
     if config.get("add_prefix_space"):
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
@@ -138,6 +152,9 @@ def _chat_template(folder: Path, config: Mapping[str, Any]) -> str | None:
     if (folder / "chat_template.jinja").is_file():
         return _read(folder / "chat_template.jinja").decode()
     template = config.get("chat_template")
+    # A multimodal model may leave the template to its processor.
+    for name in "chat_template.json", "processor_config.json":
+        template = template or _read_optional(folder / name).get("chat_template")
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}
     return template.get("default") if isinstance(template, dict) else template

@@ -1,6 +1,7 @@
 """The tokenizer that a GGUF file carries in its metadata."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import tokenizers
@@ -12,23 +13,36 @@ from offload.text.bpe import TokenType
 from offload.text.tokenizer import Tokenizer
 
 _PREFIX = "tokenizer.ggml."
+_LLAMA3_NAMES = "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2"
 _PRE_TOKENIZERS = {
     name: rules
     for rules, names in {
-        bpe.GPT2: "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 mpt olmo jais trillion",
-        bpe.SMOLLM: "smollm starcoder refact command-r codeshell exaone minerva-7b",
-        bpe.LLAMA3: "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2",
+        bpe.GPT2: "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 mpt olmo jais trillion granite-docling",
+        bpe.SMOLLM: "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2",
+        bpe.GPT4: "dbrx smaug-bpe chatglm-bpe",
+        bpe.GPT4O: "gpt-4o llama4 kanana2 talkie",
+        bpe.LLAMA3: f"{_LLAMA3_NAMES} glm4 glm5",
         bpe.QWEN2: "qwen2 deepseek-r1-qwen megrez kormo",
+        bpe.QWEN35: "qwen35",
         bpe.TEKKEN: "tekken pixtral",
+        bpe.TEKKEN_THOUSANDS: "tekken-num3",
+        bpe.DEEPSEEK3: "deepseek-v3 hunyuan-dense hy_v4 joyai-llm",
+        bpe.KIMI: "kimi-k2",
         bpe.GGUF_DEFAULT: "default",
     }.items()
     for name in names.split()
 }
+# For a file that does not say. It goes by name: GLM cuts words as Llama 3 does, but has no BOS.
+_USUALLY_ADD_BOS = {*_LLAMA3_NAMES.split(), "tekken", "pixtral", "tekken-num3"}
 # A file names one end token, often not the one that ends a turn, and has no generation config.
 _END_TOKENS = {
     *("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),
-    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<end_of_turn>", "<EOT>"),
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<end_of_turn>", "<EOT>", "[EOT]", "[EOS]"),
 }
+# These count only as a pair, gpt-oss's and GLM's: other models have a "<|user|>" that ends nothing.
+_HARMONY_ENDS = {"<|return|>", "<|call|>"}
+_GLM_ENDS = {"<|user|>", "<|observation|>"}
+_GEMMA4_ENDS = {"<eos>", "<turn|>", "<|tool_response>"}
 _ID_KEYS = {name: f"{name}_token_id" for name in ("bos", "eos", "eot", "eom")}
 _ID_KEYS |= {"unk": "unknown_token_id", "pad": "padding_token_id"}
 
@@ -36,10 +50,10 @@ _ID_KEYS |= {"unk": "unknown_token_id", "pad": "padding_token_id"}
 def load_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     fields = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
     kind = _require(fields, "model")
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         raise ModelError(
             f"The GGUF file's tokenizer is of the kind {kind!r}, which is not supported. "
-            "Use a model with byte-level BPE ('gpt2') or SentencePiece ('llama')."
+            "Use a model with byte-level BPE ('gpt2'), SentencePiece ('llama') or Gemma's BPE ('gemma4')."
         )
     tokens = _require(fields, "tokens")
     types = fields["token_type"].tolist() if "token_type" in fields else [TokenType.NORMAL] * len(tokens)
@@ -47,22 +61,21 @@ def load_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     ids = {"unk": 0, "bos": 1, "eos": 2} if kind == "llama" else {}
     ids |= {name: int(fields[key]) for name, key in _ID_KEYS.items() if key in fields}
     ids = {name: i for name, i in ids.items() if 0 <= i < len(tokens)}  # -1 stands for none
-    end_ids = {ids[name] for name in ("eos", "eot", "eom") if name in ids}
-    # To Qwen, "</s>" is ordinary text.
-    end_ids |= {i for i, token in enumerate(tokens) if token in _END_TOKENS and types[i] != TokenType.NORMAL}
+    end_ids = _end_ids(kind, tokens, types, {ids[name] for name in ("eos", "eot", "eom") if name in ids})
     for i in end_ids:  # converters have often marked them as user-defined
         if types[i] != TokenType.UNKNOWN:
             types[i] = TokenType.CONTROL
 
     if kind == "llama":
-        backend, usually_adds_bos = _sentencepiece(fields, tokens, types), True
+        backend, adds_bos = _sentencepiece(fields, tokens, types), fields.get("add_bos_token", True)
+    elif kind == "gemma4":  # early files deny that it needs BOS
+        backend, adds_bos = _gemma(fields, tokens, types), True
     else:
-        rules = _word_rules(fields.get("pre") or "default")
-        backend = _byte_level(fields, tokens, types, rules)
-        usually_adds_bos = rules in (bpe.LLAMA3, bpe.TEKKEN)
+        backend = _byte_level(fields, tokens, types)
+        adds_bos = fields.get("add_bos_token", fields.get("pre") in _USUALLY_ADD_BOS)
     return Tokenizer(
         backend,
-        bos_id=ids.get("bos") if fields.get("add_bos_token", usually_adds_bos) else None,
+        bos_id=ids.get("bos") if adds_bos else None,
         end_ids=frozenset(end_ids),
         chat_template=metadata.get("tokenizer.chat_template"),
         named_tokens={f"{name}_token": tokens[i] for name, i in ids.items()},
@@ -75,6 +88,17 @@ def _require(fields: Mapping[str, Any], key: str) -> Any:
     return fields[key]
 
 
+def _end_ids(kind: str, tokens: list[str], types: list[int], named: set[int]) -> set[int]:
+    if kind == "gemma4":  # its "</s>" is HTML, and files mark only some of its control tokens
+        return named | {i for i, token in enumerate(tokens) if token in _GEMMA4_ENDS}
+    # To Qwen, "</s>" is ordinary text.
+    special = {token: i for i, token in enumerate(tokens) if types[i] != TokenType.NORMAL}
+    ends = _END_TOKENS.union(*(pair for pair in (_HARMONY_ENDS, _GLM_ENDS) if pair <= special.keys()))
+    if ends >= _HARMONY_ENDS:  # "<|end|>" closes the reasoning, and the answer follows
+        named = {i for i in named if tokens[i] != "<|end|>"}
+    return named | {special[token] for token in ends if token in special}
+
+
 def _word_rules(name: str) -> bpe.WordRules:
     if name not in _PRE_TOKENIZERS:
         raise ModelError(
@@ -84,14 +108,25 @@ def _word_rules(name: str) -> bpe.WordRules:
     return _PRE_TOKENIZERS[name]
 
 
-def _byte_level(
-    fields: Mapping[str, Any], tokens: list[str], types: list[int], rules: bpe.WordRules
-) -> tokenizers.Tokenizer:
-    vocab = bpe.token_ids(tokens, types)
+def _merges(fields: Mapping[str, Any], tokens: list[str], vocab: Mapping[str, int]) -> list[tuple[str, str]]:
     # Sharing the vocabulary's strings saves 30 MB on Llama 3's 280,000 merges.
     pairs = (merge.split(" ") for merge in _require(fields, "merges"))
-    merges = [(tokens[vocab[left]], tokens[vocab[right]]) for left, right in pairs]
-    backend = bpe.byte_level(models.BPE(vocab, merges), rules)
+    return [(tokens[vocab[left]], tokens[vocab[right]]) for left, right in pairs]
+
+
+def _byte_level(fields: Mapping[str, Any], tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:
+    rules = _word_rules(fields.get("pre") or "default")
+    if fields.get("normalizer.nfc"):
+        rules = replace(rules, nfc=True)
+    vocab = bpe.token_ids(tokens, types)
+    backend = bpe.byte_level(models.BPE(vocab, _merges(fields, tokens, vocab)), rules)
+    bpe.add_typed_tokens(backend, tokens, types)
+    return backend
+
+
+def _gemma(fields: Mapping[str, Any], tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:
+    vocab = bpe.token_ids(tokens, types)
+    backend = bpe.gemma(vocab, _merges(fields, tokens, vocab), "<unk>" if "<unk>" in vocab else None)
     bpe.add_typed_tokens(backend, tokens, types)
     return backend
 

@@ -96,6 +96,14 @@ def test_tools_equal_transformers(name, templates, render):
     assert render(name, as_sent, tools=TOOLS) == reference(templates[name], chat, tools=TOOLS)
 
 
+@pytest.mark.parametrize(
+    "name", ["deepseekv3", "gemma4_v10", "glm4_7", "gptoss", "mistral_medium_3_5", "qwen3_6", "qwen3_8"]
+)
+def test_a_system_message_equals_transformers(name, templates, render):
+    for chat in [say("system", "Be brief."), CHAT[0]], [say("system", "Be brief."), *CHAT]:
+        assert render(name, chat) == reference(templates[name], chat)
+
+
 def test_system_text_moves_only_where_it_must(render, templates):
     chat = [say("system", "A"), say("user", "B"), say("assistant", "C"), say("system", "D"), say("user", "E")]
     assert render("qwen3", chat) == reference(templates["qwen3"], chat)

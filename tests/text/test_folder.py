@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import tokenizers
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Qwen3_5Tokenizer
 
 from offload.errors import ModelError
 from offload.text import load_tokenizer
@@ -85,6 +85,16 @@ def test_qwen_layout_with_numbered_tokens(gpt2_folder, tmp_path, texts, decode):
         load_tokenizer(tmp_path, None)
 
 
+def test_qwen35_layout(gpt2_folder, tmp_path, texts):
+    copy(gpt2_folder, tmp_path, "vocab.json", "merges.txt")
+    write(tmp_path, "tokenizer_config.json", {"tokenizer_class": "Qwen3_5Tokenizer"})
+    ours = load_tokenizer(tmp_path, None)
+    # AutoTokenizer gives this class no vocabulary from these files.
+    reference = Qwen3_5Tokenizer(str(tmp_path / "vocab.json"), str(tmp_path / "merges.txt"))
+    for text in texts:
+        assert ours.encode(text, max_tokens=999) == reference.encode(text)
+
+
 def test_sentencepiece_in_legacy_mode_and_saved_as_json(mistral_folder, tmp_path, texts, decode):
     copy(mistral_folder, tmp_path, "tokenizer.model")
     write(
@@ -120,11 +130,26 @@ def test_which_template_is_used(tiny_backend, tmp_path):
         return load_tokenizer(tmp_path, None).encode_chat([{"role": "user", "content": ""}], max_tokens=9)
 
     tiny_backend.save(str(tmp_path / "tokenizer.json"))
+    write(tmp_path, "processor_config.json", {"chat_template": "aa"})
+    assert rendered() == [0, 0]
+    write(tmp_path, "chat_template.json", {"chat_template": "bb"})
+    assert rendered() == [1, 1]
     named = [{"name": "tool_use", "template": "a"}, {"name": "default", "template": "b"}]
     write(tmp_path, "tokenizer_config.json", {"chat_template": named})
     assert rendered() == [1]
     (tmp_path / "chat_template.jinja").write_text("c")
     assert rendered() == [7]
+
+
+@pytest.mark.parametrize(
+    ("text_config", "expected"),
+    [({"eos_token_id": 1}, {0, 1}), ({"eos_token_id": [1, 7]}, {0, 1, 7}), ({}, {0}), (None, {0})],
+)
+def test_end_tokens_of_a_wrapped_text_model(tiny_backend, tmp_path, text_config, expected):
+    tiny_backend.save(str(tmp_path / "tokenizer.json"))
+    write(tmp_path, "tokenizer_config.json", {"eos_token": "a"})
+    write(tmp_path, "config.json", {"text_config": text_config})
+    assert load_tokenizer(tmp_path, None).end_ids == expected
 
 
 @pytest.mark.parametrize(

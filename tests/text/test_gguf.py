@@ -6,6 +6,7 @@ import pytest
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import GemmaTokenizer, Qwen3_5Tokenizer
 
 from offload.errors import ModelError
 from offload.text import bpe, load_tokenizer
@@ -108,12 +109,110 @@ def test_tekken_pattern_is_mistrals(mistral_data):
         ("llama-bpe", ["123", "4", "(a", "B"]),
         ("qwen2", ["1", "2", "3", "4", "(a", "B"]),
         ("tekken", ["1", "2", "3", "4", "(a", "B"]),
+        ("qwen35", ["1", "2", "3", "4", "(a", "B"]),
+        ("gpt-4o", ["123", "4", "(a", "B"]),
+        ("dbrx", ["123", "4", "(a", "B"]),
+        ("glm4", ["123", "4", "(a", "B"]),
+        ("deepseek-v3", ["123", "4", "(a", "B"]),
+        ("kimi-k2", ["123", "4", "(a", "B"]),
+        ("tekken-num3", ["1", "2", "3", "4", "(a", "B"]),
         (None, ["123", "4", "(", "a", "B"]),
     ],
 )
 def test_pre_tokenizers(tiny_gguf, decode, pre, words):
     ours = tiny_gguf(merges=["1 2", "12 3", "123 4", "( a"], pre=pre)
     assert [decode(ours, [i]) for i in ours.encode("1234(aB", max_tokens=9)] == words
+
+
+@pytest.mark.parametrize(
+    ("rules", "words"),
+    [
+        (bpe.GPT4, "It|'s| camelCase|.txt| |123|45| a中文かな| ก|ิน|;\n|/"),
+        (bpe.GPT4O, "It's| camel|Case|.txt| |123|45| a中文かな| กิน|;\n/"),
+        (bpe.QWEN35, "It|'s| camelCase|.txt| |1|2|3|4|5| a中文かな| กิน|;\n|/"),
+        (bpe.TEKKEN_THOUSANDS, "It|'s| camel|Case|.txt| |12|345| a中文かな| กิน|;\n/"),
+        (bpe.DEEPSEEK3, "It|'s| camelCase|.txt| |123|45| a|中文かな| กิน|;\n|/"),
+        (bpe.KIMI, "It's| camel|Case|.txt| |123|45| a|中文|かな| กิน|;\n|/"),
+    ],
+    ids=range(6),
+)
+def test_word_rules(rules, words):
+    text = words.replace("|", "")
+    cut = bpe.byte_level(tokenizers.models.BPE(), rules).pre_tokenizer.pre_tokenize_str(text)
+    assert "|".join(text[start:end] for _, (start, end) in cut) == words
+
+
+def test_qwen35_equals_transformers(tiny_gguf, gpt2_folder, texts):
+    vocab = json.loads((gpt2_folder / "vocab.json").read_bytes())
+    merges = (gpt2_folder / "merges.txt").read_text(encoding="utf-8").splitlines()[1:]
+    ours = tiny_gguf(pre="qwen35", tokens=sorted(vocab, key=vocab.get), token_type=None, merges=merges)
+    reference = Qwen3_5Tokenizer(vocab, [tuple(merge.split(" ")) for merge in merges])
+    for text in [*texts, "नमस्ते กินข้าว x\u0301's"]:
+        assert ours.encode(text, max_tokens=999) == reference.encode(text)
+
+
+@pytest.mark.parametrize(("stated", "expected"), [(None, "e\u0301"), (True, "é")])
+def test_a_file_may_ask_for_nfc(tiny_gguf, decode, stated, expected):
+    ours = tiny_gguf(**{"normalizer.nfc": stated})
+    assert decode(ours, ours.encode("e\u0301", max_tokens=9)) == expected
+
+
+@pytest.fixture(scope="module")
+def gemma(tiny_gguf):
+    """A small vocabulary of Gemma 4's form: our tokenizer for it, and that of transformers."""
+    merges = ["\n \n", "▁ ▁", "▁▁ ▁▁", "t h", "th e", "▁ the", "i n", "in g", "= =", ". ▁", "▁ a", "\n\n \n"]
+    control = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|turn>", "<turn|>"]
+    tokens = dict.fromkeys(control, 3) | {"<eos>": 1, "<|tool_response>": 4, "<|channel>": 4, "</s>": 1}
+    tokens |= {f"<0x{byte:02X}>": 6 for byte in range(256)}
+    tokens |= dict.fromkeys([*"\n▁theinga=.é", *(merge.replace(" ", "") for merge in merges)], 1)
+    fields = {"tokens": list(tokens), "token_type": np.array(list(tokens.values())), "merges": merges}
+    ours = tiny_gguf(model="gemma4", pre=None, bos_token_id=2, add_bos_token=False, **fields)
+    vocab, pairs = {token: i for i, token in enumerate(tokens)}, [tuple(m.split(" ")) for m in merges]
+    return ours, GemmaTokenizer(vocab, pairs, extra_special_tokens=["<|turn>"])
+
+
+@given(text=TEXT)
+@settings(deadline=None)
+def test_gemma4_equals_transformers(gemma, decode, text):
+    ours, reference = gemma
+    ids = ours.encode(f"{text}<|turn>{text}", max_tokens=9999)
+    assert ids == [2, *reference.encode(f"{text}<|turn>{text}", add_special_tokens=False)]
+    assert decode(ours, ids) == text * 2
+
+
+def test_gemma4_end_tokens(gemma, decode):
+    ours, reference = gemma
+    assert ours.end_ids == set(reference.convert_tokens_to_ids(["<eos>", "<turn|>", "<|tool_response>"]))
+    assert decode(ours, range(10)) == "<|channel></s>"
+
+
+@pytest.mark.parametrize(
+    ("pre", "expected"),
+    [("glm4", [256]), ("tekken-num3", [257, 256]), ("chatglm-bpe", [64, 65]), ("dbrx", [64, 65])],
+)
+def test_whole_words_and_bos_are_separate_choices(tiny_gguf, pre, expected):
+    assert tiny_gguf({"ab": 1, "<s>": 3}, pre=pre, bos_token_id=257).encode("ab", max_tokens=9) == expected
+
+
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        ("<|return|> <|call|> <|endoftext|>", "<|start|> <|end|> <|channel|>"),
+        ("<|endoftext|> <|user|> <|observation|>", "<|assistant|> <|system|>"),
+        ("<|end_of_text|>", "<|start_of_role|> <|end_of_role|>"),
+        ("<｜end▁of▁sentence｜>", "<｜User｜> <｜Assistant｜>"),
+        ("</s>", "<|user|> <|call|>"),
+    ],
+    ids=["gpt-oss", "glm", "granite", "deepseek", "halves of pairs"],
+)
+def test_end_tokens_that_the_file_does_not_name(tiny_gguf, ends, others):
+    ours = tiny_gguf(dict.fromkeys(f"{ends} {others}".split(), 3))
+    assert ours.end_ids == set(map(ours.control_id, ends.split()))
+
+
+def test_gpt_oss_goes_on_past_the_end_of_its_reasoning(tiny_gguf):
+    assert tiny_gguf({"<|end|>": 3, "<|return|>": 3, "<|call|>": 3}, eot_token_id=256).end_ids == {257, 258}
+    assert tiny_gguf({"<|end|>": 3}, eot_token_id=256).end_ids == {256}
 
 
 def test_llama3_takes_whole_words_and_adds_bos(tiny_gguf):
@@ -139,6 +238,7 @@ def test_token_types_and_end_tokens(tiny_gguf, decode):
         ({"model": "bert"}, "'bert'"),
         ({"tokens": None}, "no tokenizer.ggml.tokens"),
         ({"model": "llama"}, "no tokenizer.ggml.scores"),
+        ({"model": "gemma4", "merges": ["missing parts"]}, "tiny.gguf is damaged"),
         ({"token_type": np.ones(3, np.int32)}, "tiny.gguf is damaged"),
         ({"merges": ["missing parts"]}, "tiny.gguf is damaged"),
     ],
