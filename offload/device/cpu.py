@@ -58,3 +58,6 @@ class CpuDevice:
 
     def integers(self, span: Array) -> Array:
         return span.view(np.int32)
+
+    def longs(self, span: Array) -> Array:
+        return span.view(np.int64)

@@ -79,6 +79,9 @@ class CudaDevice:
     def integers(self, span: Array) -> Array:
         return span.view(torch.int32)
 
+    def longs(self, span: Array) -> Array:
+        return span.view(torch.int64)
+
     def attach(self, host_arena: Array) -> None:
         with self._selected():
             for queue in (self.queue, self.uploads, self.downloads):

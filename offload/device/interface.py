@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeAlias
 
 # A tier's own kind of array: numpy's in RAM, torch's on the GPU, a `FileSpan` on disk. Code outside the
-# devices and their kernels only slices and reshapes one, which numpy and torch spell alike.
+# devices and their kernels only slices, reshapes, assigns, adds and multiplies in place, which numpy and torch
+# spell alike.
 Array: TypeAlias = Any
 
 
@@ -54,6 +55,9 @@ class Device(Protocol):
 
     def integers(self, span: Array) -> Array:
         """The same, as int32."""
+
+    def longs(self, span: Array) -> Array:
+        """The same, as int64."""
 
 
 class Gpu(Device, Protocol):

@@ -1,13 +1,13 @@
 """The block formats as data: where each bit of each weight lies. Kernels generate their decoders from this.
 
-weight = factor * scale * (quant - zero) - min_factor * minimum
+weight = factor * scale * (codebook[quant] - zero) - min_factor * minimum
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from offload.spec.tensors import Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format
+from offload.spec.tensors import MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format
 
 
 class Bits(NamedTuple):
@@ -38,10 +38,13 @@ class BlockLayout:
     signed_scales: bool = False
     minimum: Field | None = None
     min_factor_offset: int = 0
+    codebook: tuple[int, ...] = ()  # without one, a quant stands for itself
+    exponent_bias: int | None = None  # with one, the factor is a byte `e` that means 2 ** (e - bias)
 
     @property
     def quant_width(self) -> int:
-        return sum(bits.width for bits in self.quant(0))
+        """After the codebook."""
+        return max(self.codebook).bit_length() if self.codebook else sum(b.width for b in self.quant(0))
 
 
 def _nibble(offset: int, index: int, run: int) -> Bits:
@@ -76,5 +79,13 @@ LAYOUTS: dict[Format, BlockLayout] = {
         zero=32,
         scale=lambda group: (Bits(192 + group, 0, 8),),
         signed_scales=True,
+    ),
+    MXFP4: BlockLayout(
+        32,
+        lambda i: (_nibble(1, i, 16),),
+        0,
+        zero=12,
+        codebook=tuple(12 + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)),
+        exponent_bias=128,
     ),
 }

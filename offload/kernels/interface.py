@@ -1,16 +1,20 @@
 """What the decoder asks of a set of kernels. Activations are contiguous float32, one token a row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from offload.device import Array, Queue
-from offload.sizes import round_up
+from offload.device import Array
 from offload.spec.batch import Batch, Indices
-from offload.spec.model import Activation, Attention, Linear, Norm, Unit
+from offload.spec.mixers import ByHead, DeltaRule, Heads, Indexer
+from offload.spec.mixture import Experts, Routing
 from offload.spec.pages import PageLayout
+from offload.spec.parts import Activation, Linear, Norm
 from offload.spec.placement import Tier
+from offload.spec.recurrence import Schedule, Table
+from offload.spec.rope import Rope
 from offload.spec.tensors import Format
+from offload.spec.units import Unit
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,11 +27,11 @@ class Matrix:
 
 
 class Lease(NamedTuple):
-    """The use of a unit's matrices at the site that will multiply them, in the order of `Unit.linears`."""
+    """The use of a unit's matrices at the site that will multiply them."""
 
     unit: Unit
     site: Tier
-    matrices: tuple[Matrix, ...]
+    matrices: Mapping[Linear, Matrix]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,10 +43,63 @@ class NormWeights:
 
 @dataclass(frozen=True, slots=True)
 class AttentionWeights:
-    spec: Attention
-    frequencies: Array | None  # of RoPE
-    query_norm: NormWeights | None
-    key_norm: NormWeights | None
+    spec: Heads
+    frequencies: Array | None = None  # of RoPE
+    query_norm: NormWeights | None = None
+    key_norm: NormWeights | None = None
+    sinks: Array | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class IndexWeights:
+    spec: Indexer
+    rope: Rope | None
+    frequencies: Array | None
+    query_norm: NormWeights
+    key_norm: NormWeights
+
+
+@dataclass(frozen=True, slots=True)
+class RuleWeights:
+    spec: DeltaRule
+    decay: Array
+    decay_bias: Array
+
+
+@dataclass(frozen=True, slots=True)
+class RoutingWeights:
+    spec: Routing
+    bias: Array | None = None
+    gains: Array | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertWeights:
+    spec: Experts
+    num_chosen: int
+    memory: Array  # bytes, among which a wave's offsets find the matrices
+    biases: Sequence[Array | None]  # for each matrix: every expert's, end to end
+
+
+class Wave(NamedTuple):
+    """Experts that are in memory together, each with the tokens that chose it.
+
+    A pair is `token * num_chosen + choice`. A group is one expert and up to `MAX_CPU_TOKENS` of its pairs.
+    """
+
+    # [groups, 3 + matrices]: the expert, its first and stop in `pairs`, and the offset of each matrix.
+    # The groups' pairs follow each other without gaps.
+    groups: Table
+    placed: Array  # the same, in the site's memory
+    pairs: Array  # int32, there too
+
+
+class Recurrence(NamedTuple):
+    """A layer's recurrent state, and how one micro-batch follows it."""
+
+    floats: Array
+    schedule: Schedule
+    placed: Schedule  # the same, in the site's memory
 
 
 class Lookup(NamedTuple):
@@ -62,17 +119,6 @@ class Lookup(NamedTuple):
         return cls(
             tables, batch.owners, batch.parents, batch.positions, batch.slots, batch.pasts, *batch.tour
         )
-
-    def uploaded(self, queue: Queue, staging: Array, target: Array) -> "Lookup":
-        """Packed into `staging`, in RAM, and on its way from there to `target` in one copy."""
-        stop, views = 0, []
-        for indices in self:
-            span = slice(stop, stop + indices.size)
-            staging[span] = indices.reshape(-1)
-            views.append(target[span].reshape(indices.shape))
-            stop = round_up(span.stop, 4)  # a kernel is compiled anew for each alignment
-        queue.copy(target[:stop], staging[:stop])
-        return Lookup(*views)
 
 
 class PagedBatch(NamedTuple):
@@ -99,16 +145,73 @@ class Kernels(Protocol):
     def linear(self, x: Array, matrices: Sequence[Matrix], out: Array, *, accumulate: bool = False) -> None:
         """Write (or add) each matrix's product with `x` to `out`, side by side."""
 
+    def linear_by_head(self, x: Array, spec: ByHead, stack: Matrix, out: Array) -> None:
+        """From [tokens, heads, inputs] to [tokens, heads, outputs]."""
+
     def activate(self, x: Array, activation: Activation, out: Array) -> None:
-        """If `x` is twice as wide as `out`, its activated first half is multiplied by its second."""
+        """If `x` is twice as wide as `out`, its activated first half is multiplied by its second.
+
+        Otherwise `out` may be `x`.
+        """
 
     def attend(
-        self, qkv: Array, weights: AttentionWeights, paged: PagedBatch, first: int, out: Array
+        self,
+        qkv: Array,
+        weights: AttentionWeights,
+        paged: PagedBatch,
+        first: int,
+        out: Array,
+        chosen: Array | None = None,
     ) -> None:
         """Store the keys and values of the batch's tokens from `first` on, then attend. Overwrites `qkv`.
 
-        The tokens before `first` have been through this layer already.
+        The tokens before `first` have been through this layer already. Pages that no token's window reaches
+        are not touched. With an indexer, `chosen` is what `select` gave.
+        """
+
+    def select(self, x: Array, weights: IndexWeights, paged: PagedBatch, first: int, chosen: Array) -> None:
+        """Store the indexer's keys, then mark with 1 and 0 whether a token sees each group of positions.
+
+        `x` holds queries and a key, and is overwritten. The cache keeps each token's key as it is, except for
+        the last of a group. That holds the group's mean, normalized and rotated to its first position.
+        A token sees the best of the groups that are complete with it, and the group that is not.
         """
 
     def move_slot(self, layout: PageLayout, pages: Array, source: int, target: int) -> None:
         """Copy one token's keys and values. A slot here is `page * PAGE_TOKENS + index`."""
+
+    def convolve(self, x: Array, taps: Array, recurrence: Recurrence, out: Array) -> None:
+        """Convolve the first channels with `taps`, [taps, channels], and apply SiLU. Copy the others."""
+
+    def keep(self, x: Array, width: int, floats: Array, moves: Table, placed: Array) -> None:
+        """Copy `width` floats for each of a schedule's moves, in order."""
+
+    def delta_rule(self, x: Array, weights: RuleWeights, recurrence: Recurrence, out: Array) -> None:
+        """Take each run's state, [heads, key channels, value channels], through its steps.
+
+        Queries and keys are scaled to length 1, and queries then by `key_dim ** -0.5`. In a step,
+            state *= exp(decay * softplus(decay rate + decay_bias))
+            state += outer(key, sigmoid(write rate) * (value - key @ state))
+            result = query @ state
+        No run reads what another writes, but one may end where it began.
+        """
+
+    def route(self, scores: Array, weights: RoutingWeights, choices: Array, shares: Array) -> None:
+        """Each token's experts as int32, the best first, and the shares of their results. Only in RAM."""
+
+    def experts(
+        self, x: Array, weights: ExpertWeights, wave: Wave, inner: Array, mixed: Array, results: Array
+    ) -> None:
+        """Pass each pair's row of `x` through its expert, into the pair's row of `results`.
+
+        `inner` and `mixed` are working memory with a row for each of the wave's pairs.
+        """
+
+    def combine(self, results: Array, shares: Array, out: Array) -> None:
+        """Sum each token's rows of `results` by its `shares`, in order. A row with no share is not read."""
+
+    def join(self, scales: Array, quants: Array, out: Array) -> None:
+        """Make MXFP4 blocks from their two parts, where a byte of quants holds neighbours. Only in RAM.
+
+        All are flat bytes. `out` may overlap the others, if it starts `len(scales)` or more before `quants`.
+        """

@@ -22,7 +22,8 @@ class Segment:
     num_past: int  # committed tokens, which every token here follows
     token_ids: Sequence[int]
     outputs: Sequence[int] = ()  # the tokens whose logits are wanted
-    parents: Sequence[int] | None = None  # each an earlier token, or -1 for the past. None is a chain
+    # Each an earlier token, or -1 for the past. None is a chain, which is committed whole or not at all.
+    parents: Sequence[int] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,154 +1,18 @@
 """A model as frozen data. Every difference between families is a value here, not a branch elsewhere."""
 
 import itertools
-from collections.abc import Iterator
+import math
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from offload.sizes import round_up
+from offload.spec.mixers import Mixer, NgramTable
+from offload.spec.mixture import Mixture
+from offload.spec.parts import Kind, Linear, Norm, Vector
 from offload.spec.rope import Rope
-from offload.spec.tensors import F32, Format, TensorInfo
-
-
-class Activation(IntEnum):
-    SILU = 0
-    RELU = 1
-    GELU = 2
-    GELU_TANH = 3
-
-
-@dataclass(frozen=True)
-class Norm:
-    """LayerNorm if it centres its input, otherwise RMSNorm."""
-
-    weight: TensorInfo | None
-    bias: TensorInfo | None
-    eps: float
-    centred: bool
-
-
-class Kind(NamedTuple):
-    """Of a matrix: what decides the kernel that multiplies it."""
-
-    format: Format
-    transposed: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.format}{' transposed' * self.transposed}"
-
-
-@dataclass(frozen=True, eq=False)
-class Linear:
-    weight: TensorInfo  # [outputs, inputs], or the reverse if transposed
-    bias: TensorInfo | None = None
-    transposed: bool = False
-
-    @classmethod
-    def sample(cls, kind: Kind, num_outputs: int, num_inputs: int) -> "Linear":
-        """One that lies in no file, for trying a kernel."""
-        shape = (num_inputs, num_outputs) if kind.transposed else (num_outputs, num_inputs)
-        return cls(TensorInfo("sample", Path(), 0, shape, kind.format), transposed=kind.transposed)
-
-    @property
-    def kind(self) -> Kind:
-        return Kind(self.weight.format, self.transposed)
-
-    @property
-    def num_outputs(self) -> int:
-        return self.weight.shape[self.transposed]
-
-    @property
-    def num_inputs(self) -> int:
-        return self.weight.shape[not self.transposed]
-
-
-@dataclass(frozen=True, eq=False)
-class Unit:
-    """What is placed and moved as one: the matrices in `linears`. Norms and biases are always resident."""
-
-    name: str
-
-    @property
-    def linears(self) -> tuple[Linear, ...]:
-        raise NotImplementedError
-
-    @property
-    def norms(self) -> tuple[Norm, ...]:
-        return ()
-
-
-@dataclass(frozen=True, eq=False)
-class Residual(Unit):
-    """A unit that adds `output` of something computed from `inputs` to the hidden state."""
-
-    norm: Norm
-    post_norm: bool  # normalize the sum rather than the input
-    inputs: tuple[Linear, ...]  # their results lie side by side
-    output: Linear
-
-    @property
-    def linears(self) -> tuple[Linear, ...]:
-        return (*self.inputs, self.output)
-
-    @property
-    def norms(self) -> tuple[Norm, ...]:
-        return (self.norm,)
-
-    @cached_property
-    def inner_size(self) -> int:
-        return sum(linear.num_outputs for linear in self.inputs)
-
-
-@dataclass(frozen=True, eq=False)
-class Attention(Residual):
-    """`inputs` give queries, keys and values, in that order."""
-
-    layer: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    scale: float
-    window: int | None  # how many tokens each one sees, itself included
-    rope: Rope | None
-    query_norm: Norm | None
-    key_norm: Norm | None
-
-    @classmethod
-    def sample(cls, num_heads: int, num_kv_heads: int, head_dim: int) -> "Attention":
-        """One with no weights, window or RoPE, for trying a kernel."""
-        norm, output = Norm(None, None, 1e-5, False), Linear.sample(Kind(F32), 0, 0)
-        shape = num_heads, num_kv_heads, head_dim, head_dim**-0.5
-        return cls("sample", norm, False, (), output, 0, *shape, None, None, None, None)
-
-    @property
-    def norms(self) -> tuple[Norm, ...]:
-        return tuple(norm for norm in (self.norm, self.query_norm, self.key_norm) if norm)
-
-
-@dataclass(frozen=True, eq=False)
-class FeedForward(Residual):
-    """`inputs` give the values to activate, then (if gated) the values that those multiply."""
-
-    activation: Activation
-
-
-@dataclass(frozen=True, eq=False)
-class Projection(Unit):
-    linear: Linear
-
-    @property
-    def linears(self) -> tuple[Linear, ...]:
-        return (self.linear,)
-
-
-@dataclass(frozen=True, eq=False)
-class HeadBlock(Projection):
-    """A block of rows of the output head."""
-
-    first_token_id: int
+from offload.spec.tensors import TensorInfo
+from offload.spec.units import HeadBlock, Merge, Projection, Unit, find
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,10 +23,19 @@ class ModelSpec:
     token_embedding: TensorInfo
     position_embedding: TensorInfo | None
     project_in: Projection | None  # where embeddings are narrower than the hidden state
-    layers: tuple[tuple[Attention, FeedForward], ...]
+    layers: tuple[tuple[Unit, ...], ...]  # each ends with a feed-forward block or a mixture
     final_norm: Norm | None
-    project_out: Projection | None
+    project_out: Projection | Merge | None
     head: tuple[HeadBlock, ...]
+    num_streams: int = 1
+    embedding_gain: float = 1.0
+    logit_gain: float = 1.0
+    logit_cap: float | None = None  # logits = cap * tanh(logits / cap)
+
+    @property
+    def residual_size(self) -> int:
+        """Of the hidden state between two blocks."""
+        return self.num_streams * self.hidden_size
 
     @cached_property
     def stages(self) -> tuple[tuple[Unit, ...], ...]:
@@ -176,9 +49,18 @@ class ModelSpec:
         return tuple(unit for stage in self.stages for unit in stage)
 
     @cached_property
+    def mixers(self) -> tuple[Mixer, ...]:
+        """Each has a layer of the cache."""
+        return tuple(unit for unit in self.units if isinstance(unit, Mixer))
+
+    @cached_property
+    def mixtures(self) -> tuple[Mixture, ...]:
+        return tuple(unit for unit in self.units if isinstance(unit, Mixture))
+
+    @cached_property
     def tail(self) -> tuple[Unit, ...]:
-        """The units after the last attention, which only the tokens whose logits are wanted pass through."""
-        return self.units[self.units.index(self.layers[-1][1]) :]
+        """The units after the last mixer, which only the tokens whose logits are wanted pass through."""
+        return self.units[self.units.index(self.layers[-1][-1]) :]
 
     @cached_property
     def body(self) -> tuple[Unit, ...]:
@@ -191,35 +73,31 @@ class ModelSpec:
 
     @cached_property
     def linears(self) -> tuple[Linear, ...]:
-        return tuple(linear for unit in self.units for linear in unit.linears)
+        """Of the units, and of one expert of each mixture."""
+        parts = (*self.units, *(mixture.experts for mixture in self.mixtures))
+        return tuple(linear for part in parts for linear in part.linears)
 
     @cached_property
-    def vectors(self) -> tuple[TensorInfo, ...]:
-        """The small tensors that stay resident, in float32."""
-        return tuple(dict.fromkeys(vector for vector in self._vectors() if vector))
+    def vectors(self) -> tuple[Vector, ...]:
+        return tuple(dict.fromkeys(find(Vector, (self.final_norm, self.units, self.linears))))
 
     @cached_property
-    def vector_spans(self) -> dict[TensorInfo | Rope, range]:
+    def vector_spans(self) -> dict[Vector | Rope, range]:
         """Where each vector, and each table of RoPE's frequencies, lies in one array of floats."""
-        sizes: dict[TensorInfo | Rope, int] = {vector: vector.shape[0] for vector in self.vectors}
-        sizes |= {mixer.rope: len(mixer.rope.frequencies) for mixer, _ in self.layers if mixer.rope}
+        sizes: dict[Vector | Rope, int] = {vector: math.prod(vector.tensor.shape) for vector in self.vectors}
+        sizes |= {rope: len(rope.frequencies) for rope in find(Rope, self.mixers)}
         starts = itertools.accumulate((round_up(size, 16) for size in sizes.values()), initial=0)
         return {key: range(start, start + sizes[key]) for key, start in zip(sizes, starts, strict=False)}
 
     @cached_property
     def row_tensors(self) -> tuple[TensorInfo, ...]:
         """Those that are read a row at a time: the embeddings and the vectors."""
-        return tuple(each for each in (self.token_embedding, self.position_embedding, *self.vectors) if each)
+        shards = (shard for table in find(NgramTable, self.mixers) for shard in table.shards)
+        tables = self.token_embedding, self.position_embedding, *shards
+        return (*(table for table in tables if table), *(vector.tensor for vector in self.vectors))
 
     @cached_property
     def paths(self) -> frozenset[Path]:
-        return frozenset(
-            tensor.path for tensor in (*self.row_tensors, *(each.weight for each in self.linears))
-        )
-
-    def _vectors(self) -> Iterator[TensorInfo | None]:
-        for norm in (self.final_norm, *(norm for unit in self.units for norm in unit.norms)):
-            if norm:
-                yield from (norm.weight, norm.bias)
-        yield from (linear.bias for linear in self.linears)
-        yield from (mixer.rope.divisors for mixer, _ in self.layers if mixer.rope)
+        stored = (part for mixture in self.mixtures for parts in mixture.experts.stored for part in parts)
+        tensors = *self.row_tensors, *find(TensorInfo, self.units)
+        return frozenset({each.path for each in tensors}.union(*(part.paths for part in stored)))

@@ -1,10 +1,14 @@
-"""The geometry of the KV cache."""
+"""The geometry of the cache: a layer for each mixer, made of pages."""
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
 
 from offload.sizes import ceil_div, round_up
+from offload.spec.mixers import DeltaNet, Heads, NgramMemory
 from offload.spec.model import ModelSpec
+from offload.spec.recurrence import RecurrentLayout
 from offload.spec.tensors import Format
 
 PAGE_TOKENS = 32
@@ -18,32 +22,92 @@ def pages_for(num_tokens: int) -> int:
 
 @dataclass(frozen=True)
 class PageLayout:
-    """A page holds `PAGE_TOKENS` tokens of one sequence in one layer. It has the same index in every layer.
+    """A page holds `PAGE_TOKENS` tokens of one sequence. Layers with the same window give it the same index.
 
     A head's part of a page is rows of `PAGE_TOKENS` values: first its keys, as [channel, token], then its
-    values, as panels of [token, channel]. Both of attention's products then read such rows in order.
+    values, as panels of [token, channel]. Both of attention's products then read such rows in order. Last
+    comes its share of the channels of an indexer's keys.
     """
 
-    num_layers: int
     num_kv_heads: int
     head_dim: int
     format: Format
+    window: int | None = None
+    has_values: bool = True
+    index_dim: int = 0
 
     @classmethod
-    def of(cls, spec: ModelSpec, format: Format) -> "PageLayout":
-        mixer = spec.layers[0][0]
-        return cls(len(spec.layers), mixer.num_kv_heads, mixer.head_dim, format)
+    def of(cls, heads: Heads, format: Format) -> Self:
+        index_dim = heads.indexer.head_dim if heads.indexer else 0
+        return cls(
+            heads.num_kv_heads, heads.head_dim, format, heads.window, not heads.keys_are_values, index_dim
+        )
 
-    @property
+    @cached_property
+    def value_rows(self) -> slice:
+        return slice(self.head_dim, self.head_dim + round_up(self.head_dim, PAGE_TOKENS) * self.has_values)
+
+    @cached_property
+    def index_rows(self) -> slice:
+        return slice(self.value_rows.stop, self.value_rows.stop + ceil_div(self.index_dim, self.num_kv_heads))
+
+    @cached_property
     def shape(self) -> tuple[int, int, int]:
         """Of a page, in bytes: [heads, rows, bytes of a row]."""
-        num_rows = round_up(self.head_dim + round_up(self.head_dim, PAGE_TOKENS), _BLOCK_ROWS)
-        return self.num_kv_heads, num_rows, self.format.nbytes(PAGE_TOKENS)
+        return self.num_kv_heads, round_up(self.index_rows.stop, _BLOCK_ROWS), self.format.nbytes(PAGE_TOKENS)
 
-    @property
+    @cached_property
     def page_nbytes(self) -> int:
         return math.prod(self.shape)
 
-    def nbytes(self, num_tokens: int) -> int:
-        """In all layers."""
-        return pages_for(num_tokens) * self.page_nbytes * self.num_layers
+
+LayerLayout = PageLayout | RecurrentLayout
+
+
+class Fill(NamedTuple):
+    """How full the cache is. Each kind of layer derives its own size from this."""
+
+    num_pages: int  # in a layer that keeps every token
+    num_sequences: int = 1
+
+
+def window_pages(window: int, num_sequences: int, sweep_tokens: int) -> int:
+    """Each window may begin and end inside a page, and stays until the sweep's tokens are committed."""
+    return num_sequences * (pages_for(window) + 2) + pages_for(sweep_tokens)
+
+
+@dataclass(frozen=True, eq=False)
+class CacheLayout:
+    layers: tuple[LayerLayout, ...]  # in the order of `ModelSpec.mixers`
+
+    @classmethod
+    def of(cls, spec: ModelSpec, format: Format, tree_tokens: int = 0) -> Self:
+        """A recurrent layer has room to remember a tree of `tree_tokens` until a path is committed."""
+        return cls(
+            tuple(
+                RecurrentLayout.of(mixer, tree_tokens)
+                if isinstance(mixer, DeltaNet | NgramMemory)
+                else PageLayout.of(mixer.heads, format)
+                for mixer in spec.mixers
+            )
+        )
+
+    @cached_property
+    def windows(self) -> tuple[int | None, ...]:
+        """Of the layers that keep keys, with None for those that keep all."""
+        return tuple(dict.fromkeys(each.window for each in self.layers if isinstance(each, PageLayout)))
+
+    @cached_property
+    def counts_sequences(self) -> bool:
+        """Whether a sequence costs more than its tokens do."""
+        return any(isinstance(each, RecurrentLayout) or each.window for each in self.layers)
+
+    def layer_nbytes(self, fill: Fill, sweep_tokens: int) -> tuple[int, ...]:
+        def num_pages(layer: LayerLayout) -> int:
+            if isinstance(layer, RecurrentLayout):
+                return 2 * fill.num_sequences
+            if layer.window:
+                return min(fill.num_pages, window_pages(layer.window, fill.num_sequences, sweep_tokens))
+            return fill.num_pages
+
+        return tuple(num_pages(layer) * layer.page_nbytes for layer in self.layers)

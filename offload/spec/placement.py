@@ -7,8 +7,8 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from offload.sizes import round_up
-from offload.spec.model import Unit
 from offload.spec.tensors import TensorInfo
+from offload.spec.units import Unit
 from offload.system import IO_ALIGNMENT
 
 

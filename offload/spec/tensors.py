@@ -29,9 +29,10 @@ Q5_0 = Format("Q5_0", 32, 22)
 Q4_K = Format("Q4_K", 256, 144)
 Q5_K = Format("Q5_K", 256, 176)
 Q6_K = Format("Q6_K", 256, 210)
+MXFP4 = Format("MXFP4", 32, 17)
 
 # The formats that kernels run. A checkpoint may list others; using such a tensor is refused.
-FORMATS = {format.name: format for format in (F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K)}
+FORMATS = {format.name: format for format in (F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K, MXFP4)}
 
 
 @dataclass(frozen=True)

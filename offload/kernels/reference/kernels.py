@@ -1,0 +1,154 @@
+"""The contract's methods."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from offload.device import Array
+from offload.kernels.interface import (
+    AttentionWeights,
+    ExpertWeights,
+    IndexWeights,
+    Matrix,
+    NormWeights,
+    PagedBatch,
+    Recurrence,
+    RoutingWeights,
+    RuleWeights,
+    Wave,
+)
+from offload.kernels.reference import attention, recurrent, routing
+from offload.kernels.reference.basics import (
+    TORCH_DTYPES,
+    activated,
+    multiply,
+    narrow,
+    normalized,
+    pieces,
+    tensor,
+)
+from offload.kernels.reference.weights import Dequantizer, joined
+from offload.sizes import MIB
+from offload.spec.mixers import ByHead
+from offload.spec.pages import PAGE_TOKENS, PageLayout
+from offload.spec.parts import Activation
+from offload.spec.recurrence import Table
+from offload.spec.tensors import F32, Format
+
+
+class ReferenceKernels:
+    """Products round their operands to `precision`."""
+
+    def __init__(self, precision: Format = F32) -> None:
+        self.precision = precision
+        self._dequantizer = Dequantizer()
+
+    @property
+    def workspace_nbytes(self) -> int:
+        """What the temporaries come to, with cuBLAS's own."""
+        return 320 * MIB
+
+    def use_scratch(self, scratch: Array) -> None:
+        """Unused: torch allocates its own."""
+
+    def decode(self, data: Array, format: Format, out: Array) -> None:
+        tensor(out).copy_(self._dequantize(data, format))
+
+    def normalize(self, x: Array, norm: NormWeights, out: Array) -> None:
+        for rows in pieces(len(x), x.shape[1]):
+            tensor(out)[rows].copy_(normalized(tensor(x)[rows], norm))
+
+    def linear(self, x: Array, matrices: Sequence[Matrix], out: Array, *, accumulate: bool = False) -> None:
+        self._linear(tensor(x), matrices, tensor(out), accumulate=accumulate)
+
+    def linear_by_head(self, x: Array, spec: ByHead, stack: Matrix, out: Array) -> None:
+        share = len(stack.data) // x.shape[1]
+        for head in range(x.shape[1]):
+            data = stack.data[head * share + spec.first_row :][: spec.shape[0]]
+            self._linear(tensor(x)[:, head], [Matrix(spec.linear, data, None)], tensor(out)[:, head])
+
+    def activate(self, x: Array, activation: Activation, out: Array) -> None:
+        for rows in pieces(len(x), x.shape[1]):
+            tensor(out)[rows].copy_(activated(tensor(x)[rows], activation, out.shape[1]))
+
+    def attend(
+        self,
+        qkv: Array,
+        weights: AttentionWeights,
+        paged: PagedBatch,
+        first: int,
+        out: Array,
+        chosen: Array | None = None,
+    ) -> None:
+        attention.attend(tensor(qkv), weights, paged, first, tensor(out), tensor(chosen))
+
+    def select(self, x: Array, weights: IndexWeights, paged: PagedBatch, first: int, chosen: Array) -> None:
+        attention.select(tensor(x), weights, paged, first, tensor(chosen))
+
+    def move_slot(self, layout: PageLayout, pages: Array, source: int, target: int) -> None:
+        for part in attention.cache_views(layout, pages):
+            if part.numel():
+                part[divmod(target, PAGE_TOKENS)].copy_(part[divmod(source, PAGE_TOKENS)])
+
+    def convolve(self, x: Array, taps: Array, recurrence: Recurrence, out: Array) -> None:
+        recurrent.convolve(tensor(x), tensor(taps), recurrence, tensor(out))
+
+    def keep(self, x: Array, width: int, floats: Array, moves: Table, placed: Array) -> None:
+        recurrent.keep(tensor(x), width, tensor(floats), moves)
+
+    def delta_rule(self, x: Array, weights: RuleWeights, recurrence: Recurrence, out: Array) -> None:
+        recurrent.delta_rule(tensor(x), weights, recurrence, tensor(out))
+
+    def route(self, scores: Array, weights: RoutingWeights, choices: Array, shares: Array) -> None:
+        for target, values in zip((choices, shares), routing.route(tensor(scores), weights), strict=True):
+            tensor(target).copy_(values)
+
+    def experts(
+        self, x: Array, weights: ExpertWeights, wave: Wave, inner: Array, mixed: Array, results: Array
+    ) -> None:
+        spec, x, inner, results = weights.spec, tensor(x), tensor(inner), tensor(results)
+        for expert, first, stop, *offsets in wave.groups.tolist():
+            *inputs, output = (
+                Matrix(
+                    linear,
+                    weights.memory[offset : offset + linear.weight.nbytes].reshape(
+                        linear.weight.shape[0], -1
+                    ),
+                    None if bias is None else bias.reshape(-1, linear.num_outputs)[expert],
+                )
+                for linear, offset, bias in zip(spec.linears, offsets, weights.biases, strict=True)
+            )
+            pairs, own = tensor(wave.pairs)[first:stop].long(), x.new_empty((stop - first, results.shape[1]))
+            self._linear(x[pairs // weights.num_chosen], inputs, inner[: len(pairs)])
+            self._linear(activated(inner[: len(pairs)], spec.mlp.activation, mixed.shape[1]), [output], own)
+            results[pairs] = own
+
+    def combine(self, results: Array, shares: Array, out: Array) -> None:
+        results, shares = tensor(results).unflatten(0, shares.shape), tensor(shares)[..., None]
+        for rows in pieces(len(out), results[0].numel()):
+            tensor(out)[rows].copy_((results[rows].masked_fill(shares[rows] == 0, 0) * shares[rows]).sum(1))
+
+    def join(self, scales: Array, quants: Array, out: Array) -> None:
+        tensor(out).copy_(joined(tensor(scales), tensor(quants)))
+
+    def _linear(
+        self, x: Tensor, matrices: Sequence[Matrix], out: Tensor, *, accumulate: bool = False
+    ) -> None:
+        x, column = narrow(x, TORCH_DTYPES[self.precision]), 0
+        for matrix in matrices:
+            target = out[:, column : column + matrix.spec.num_outputs]
+            column += matrix.spec.num_outputs
+            if not accumulate:
+                target.zero_()
+            for band in pieces(len(matrix.data), max(matrix.spec.weight.shape[1], len(x))):
+                weight = self._dequantize(matrix.data[band], matrix.spec.weight.format).to(x.dtype)
+                if matrix.spec.transposed:
+                    target.add_(multiply(x[:, band], weight))
+                else:
+                    target[:, band].add_(multiply(x, weight.T))
+            if matrix.bias is not None:
+                target.add_(tensor(matrix.bias))
+
+    def _dequantize(self, data: Array, format: Format) -> torch.Tensor:
+        return self._dequantizer(data, format)

@@ -1,0 +1,82 @@
+"""What units are made of: matrices, norms and small vectors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from offload.spec.tensors import Format, TensorInfo
+
+CLAMP_LIMIT, CLAMP_SLOPE = 7.0, 1.702
+ROOT_FLOOR = 1e-6
+
+
+class Activation(IntEnum):
+    SILU = 0
+    RELU = 1
+    GELU = 2
+    GELU_TANH = 3
+    SIGMOID = 4
+    ROOT_SIGMOID = 5  # of the signed square root, of no less than ROOT_FLOOR
+    CLAMPED = 6  # gate * sigmoid(CLAMP_SLOPE * gate) * (up + 1), with both clamped at CLAMP_LIMIT
+    CLAMPED_PAIRS = 7  # the same, where each gate is followed by its up
+
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    """A small tensor that stays resident in float32, as `adjust` leaves it."""
+
+    tensor: TensorInfo
+    adjust: Callable[[np.ndarray], np.ndarray] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """LayerNorm if it centres its input, otherwise RMSNorm."""
+
+    weight: Vector | None
+    bias: Vector | None
+    eps: float
+    centred: bool = False
+
+
+class Kind(NamedTuple):
+    """Of a matrix: what decides the kernel that multiplies it."""
+
+    format: Format
+    transposed: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.format}{' transposed' * self.transposed}"
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    weight: TensorInfo  # [outputs, inputs], or the reverse if transposed
+    bias: Vector | None = None
+    transposed: bool = False
+
+    @classmethod
+    def sample(cls, kind: Kind, num_outputs: int, num_inputs: int) -> "Linear":
+        """One that lies in no file, for trying a kernel."""
+        shape = (num_inputs, num_outputs) if kind.transposed else (num_outputs, num_inputs)
+        return cls(TensorInfo("sample", Path(), 0, shape, kind.format), transposed=kind.transposed)
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(self.weight.format, self.transposed)
+
+    @property
+    def num_outputs(self) -> int:
+        return self.weight.shape[self.transposed]
+
+    @property
+    def num_inputs(self) -> int:
+        return self.weight.shape[not self.transposed]
+
+
+def total_outputs(linears: tuple[Linear, ...]) -> int:
+    return sum(linear.num_outputs for linear in linears)
