@@ -7,7 +7,7 @@ import numpy as np
 from offload.checkpoint.cursor import MAX_DIMS, MAX_HEADER_NBYTES, Cursor, is_count
 from offload.errors import ModelError
 from offload.sizes import round_up
-from offload.spec.tensors import BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format, TensorInfo
+from offload.spec.tensors import BF16, F16, F32, MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format, TensorInfo
 
 MAGIC = b"GGUF"
 MAX_ENTRIES = 1 << 16  # metadata keys in one file, and tensors likewise
@@ -45,7 +45,7 @@ GGML_TYPES = {
     30: BF16,
     34: Format("TQ1_0", 256, 54),
     35: Format("TQ2_0", 256, 66),
-    39: Format("MXFP4", 32, 17),
+    39: MXFP4,
     40: Format("NVFP4", 64, 36),
     41: Format("Q1_0", 128, 18),
     42: Format("Q2_0", 64, 18),

@@ -31,6 +31,7 @@ _SETTINGS = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "processor_config.json",
 )
 _TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))  # best first
 _LOG_IN = "set HF_TOKEN to a token that may read it, or run `hf auth login`"

@@ -1,6 +1,6 @@
 """Typed access to a model's settings, so that a bad one is refused by name."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -42,15 +42,35 @@ class Config:
     def text(self, key: str, default: str | None = None) -> str:
         return self._get(key, default, "a string", lambda v: isinstance(v, str))
 
+    def each(self, key: str, count: int, choices: Collection[T], default: Sequence[T]) -> Sequence[T]:
+        """One of `choices` for each layer."""
+
+        def valid(values: Any) -> bool:
+            return isinstance(values, list) and len(values) == count and all(v in choices for v in values)
+
+        return self._get(key, default, f"{' or '.join(map(str, choices))} for each of {count} layers", valid)
+
+    def integers(self, key: str, default: Sequence[int] | None = None) -> Sequence[int]:
+        def valid(values: Any) -> bool:
+            return isinstance(values, list) and all(type(v) is int and 0 <= v < 1 << 63 for v in values)
+
+        return self._get(key, default, "a list of whole numbers", valid)
+
+    def over(self, **defaults: Any) -> "Config":
+        """With those settings where it omits them. A null stays, since it can mean "none of these"."""
+        return Config({**defaults, **self.values})
+
+    def but(self, **changes: Any) -> "Config":
+        return Config({**self.values, **changes})
+
     def section(self, key: str) -> "Config":
         return Config(self._get(key, {}, "an object", lambda v: isinstance(v, dict)))
 
-    def require(self, key: str, supported: float) -> None:
+    def require(self, key: str, supported: float | str) -> None:
         """Refuse a setting that would change the result in a way that the decoder does not follow."""
-        if key in self and not (isinstance(self.values[key], int | float) and self.values[key] == supported):
-            raise ModelError(
-                f"The model sets {key} to {self.values[key]!r:.80}. Only {supported!r} is supported."
-            )
+        value = self.values.get(key)
+        if value is not None and not (isinstance(value, int | float | str) and value == supported):
+            raise ModelError(f"The model sets {key} to {value!r:.80}. Only {supported!r} is supported.")
 
     def _get(self, key: str, default: T | None, wanted: str, valid: Callable[[Any], bool]) -> T:
         if key not in self:

@@ -1,30 +1,54 @@
 """Rotary position embedding: each scaling scheme reduced to frequencies and one amplitude."""
 
+import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from offload.errors import ModelError
 from offload.spec.config import MAX_INTEGER, Config
-from offload.spec.tensors import TensorInfo
+from offload.spec.parts import Vector
 
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    frequencies: NDArray[np.float32]  # radians a position, for each pair of channels
+    frequencies: NDArray[np.float32]  # radians a position, for each pair of a head's first channels
     amplitude: float = 1.0
     interleaved: bool = False  # pairs are neighbours, not half a head apart
     context: int = 0  # where the scaling says that it reaches further than the config does
-    divisors: TensorInfo | None = None  # of the frequencies: how GGUF stores llama3 scaling
+    divisors: Vector | None = None  # of the frequencies: how GGUF stores some kinds of scaling
+    # Queries are multiplied by 1 + query_growth * log(1 + position // growth_tokens).
+    query_growth: float = 0.0
+    growth_tokens: int = 1
 
 
-def rope_from_config(config: Config, head_dim: int, max_context: int) -> Rope:
-    """Accepts `rope_theta` with `rope_scaling` (`type` or `rope_type`), and `rope_parameters`."""
-    settings = config.section("rope_scaling") or config.section("rope_parameters")
-    for source in (config, settings):
-        source.require("partial_rotary_factor", 1.0)
+def rope_settings(config: Config) -> Config:
+    return config.section("rope_scaling") or config.section("rope_parameters")
+
+
+def with_default_rope(config: Config, settings: Mapping[str, Any]) -> Config:
+    return config if rope_settings(config) else config.but(rope_parameters=dict(settings))
+
+
+def rope_from_config(config: Config, head_dim: int, max_context: int, share: float | None = None) -> Rope:
+    """Accepts `rope_theta` with `rope_scaling` (`type` or `rope_type`), and `rope_parameters`.
+
+    A family that can rotate just a part of a head gives the `share` that it does by default.
+    """
+    settings = rope_settings(config)
+    kind = settings.text("rope_type", settings.text("type", "default"))
+    if share is None:
+        for source in (config, settings):
+            source.require("partial_rotary_factor", 1.0)
+    share = settings.number("partial_rotary_factor", config.number("partial_rotary_factor", share or 1.0))
+    if not 2 <= head_dim * share <= head_dim:
+        raise ModelError(f"RoPE cannot rotate a share of {share} of this model's {head_dim} channels.")
+    if kind != "proportional":
+        head_dim = int(head_dim * share)
     if any(isinstance(value, dict) for value in settings.values.values()):
         raise ModelError("RoPE settings that differ by kind of layer are not supported for this family.")
     if head_dim % 2:
@@ -38,9 +62,12 @@ def rope_from_config(config: Config, head_dim: int, max_context: int) -> Rope:
     trained_context = settings.integer("original_max_position_embeddings", max_context)
 
     amplitude, context = 1.0, 0
-    match kind := settings.text("rope_type", settings.text("type", "default")):
+    match kind:
         case "default":
             return Rope(frequencies)
+        case "proportional":  # the slowest pairs stand still
+            frequencies[int(head_dim * share) // 2 :] = 0
+            return Rope(frequencies / np.float32(settings.number("factor", 1.0)))
         case "linear":
             factor, kept = settings.number("factor"), np.zeros_like(frequencies)
         case "llama3":
@@ -54,7 +81,9 @@ def rope_from_config(config: Config, head_dim: int, max_context: int) -> Rope:
             if "original_max_position_embeddings" in settings:
                 context = min(int(trained_context * factor), MAX_INTEGER)
         case _:
-            raise ModelError(f"RoPE scaling {kind!r} is not supported. Supported: linear, llama3, yarn.")
+            raise ModelError(
+                f"RoPE scaling {kind!r} is not supported. Supported: linear, llama3, proportional, yarn."
+            )
     scaled = frequencies / factor * (1 - kept) + frequencies * kept
     return Rope(scaled.astype(np.float32), amplitude, context=context)
 
@@ -75,10 +104,12 @@ def _yarn_ramp(settings: Config, head_dim: int, theta: float, trained_context: i
     return _ramp(np.arange(head_dim // 2, dtype=np.float32), max(low, 0), min(high, head_dim - 1))
 
 
-def _yarn_amplitude(settings: Config, factor: float) -> float:
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
+def yarn_gain(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
+
+def _yarn_amplitude(settings: Config, factor: float) -> float:
+    gain = functools.partial(yarn_gain, factor)
     if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
         default = gain(settings.number("mscale")) / gain(settings.number("mscale_all_dim"))
     else:

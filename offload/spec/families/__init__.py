@@ -5,15 +5,44 @@ from typing import Any
 
 from offload.errors import ModelError
 from offload.spec.config import Config
-from offload.spec.families.architecture import Architecture, Assembly
+from offload.spec.families.architecture import Architecture
+from offload.spec.families.assembly import assemble
+from offload.spec.families.deepseek import deepseek_v3, glm4_moe_lite
+from offload.spec.families.gemma import gemma4
 from offload.spec.families.gguf import gguf_architecture
 from offload.spec.families.gpt2 import gpt2
-from offload.spec.families.llama import llama, mistral, qwen2, qwen3
+from offload.spec.families.gpt_oss import gpt_oss
+from offload.spec.families.granite import granitemoe
+from offload.spec.families.llama import llama
+from offload.spec.families.mistral import ministral3, mistral, mixtral
 from offload.spec.families.opt import opt
+from offload.spec.families.qwen import qwen2, qwen3, qwen3_moe
+from offload.spec.families.qwen4 import qwen4_moe
+from offload.spec.families.qwen_hybrid import qwen3_5, qwen3_5_moe
 from offload.spec.model import ModelSpec
 from offload.spec.tensors import TensorInfo
 
-_FAMILIES = {"llama": llama, "mistral": mistral, "qwen2": qwen2, "qwen3": qwen3, "opt": opt, "gpt2": gpt2}
+_FAMILIES = {
+    "llama": llama,
+    "mistral": mistral,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "opt": opt,
+    "gpt2": gpt2,
+    "granitemoe": granitemoe,
+    "mixtral": mixtral,
+    "mistral3": mistral,
+    "ministral3": ministral3,
+    "qwen3_moe": qwen3_moe,
+    "qwen3_5": qwen3_5,
+    "qwen3_5_moe": qwen3_5_moe,
+    "qwen4_moe": qwen4_moe,
+    "qwen4_exp": qwen4_moe,
+    "gpt_oss": gpt_oss,
+    "gemma4": gemma4,
+    "glm4_moe_lite": glm4_moe_lite,
+    "deepseek_v3": deepseek_v3,
+}
 
 
 def check_supported(config: Mapping[str, Any]) -> None:
@@ -22,18 +51,38 @@ def check_supported(config: Mapping[str, Any]) -> None:
 
 
 def build_spec(config: Mapping[str, Any], tensors: Mapping[str, TensorInfo], *, is_gguf: bool) -> ModelSpec:
-    architecture = gguf_architecture(config, tensors) if is_gguf else _architecture(Config(config))
-    return Assembly(architecture, tensors).build()
+    return assemble(gguf_architecture(config, tensors) if is_gguf else _architecture(Config(config)), tensors)
 
 
 def _architecture(config: Config) -> Architecture:
-    family = config.text("model_type")
-    if family not in _FAMILIES:
-        raise ModelError(f"The model type {family!r} is not supported. Supported: {', '.join(_FAMILIES)}.")
+    family = _family(config)
+    if "text_config" in config:
+        config = _text_model(config)
+        family = _family(config)
     if quantization := config.section("quantization_config"):
         method = quantization.text("quant_method", "an unnamed method")
-        raise ModelError(
-            f"The model is quantized with {method}, which is not supported. "
-            "Use the original weights or a GGUF file."
-        )
+        if (family, method) != ("gpt_oss", "mxfp4"):
+            raise ModelError(
+                f"The model is quantized with {method}, which is not supported. "
+                "Use the original weights or a GGUF file."
+            )
     return _FAMILIES[family](config)
+
+
+def _family(config: Config) -> str:
+    model_type = config.text("model_type")
+    if (family := model_type.removesuffix("_text")) not in _FAMILIES:
+        raise ModelError(
+            f"The model type {model_type!r} is not supported. Supported: {', '.join(_FAMILIES)}."
+        )
+    return family
+
+
+def _text_model(wrapper: Config) -> Config:
+    """The settings of a multimodal model's decoder."""
+    model_type = wrapper.text("model_type")
+    text = wrapper.section("text_config").over(
+        model_type=model_type, quantization_config=wrapper.values.get("quantization_config")
+    )
+    is_tied = wrapper.flag("tie_word_embeddings", model_type == "mistral3")
+    return text.but(tie_word_embeddings=True) if is_tied else text

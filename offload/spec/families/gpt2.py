@@ -2,10 +2,12 @@
 
 from offload.spec.config import Config
 from offload.spec.families.architecture import (
-    MAX_LAYERS,
     Architecture,
+    AttentionShape,
+    Layer,
     activation_from_config,
     head_dim_from_config,
+    num_layers_from_config,
 )
 
 _NAMES = {
@@ -26,25 +28,22 @@ def gpt2(config: Config) -> Architecture:
     config.require("add_cross_attention", False)
     hidden_size, num_heads = config.integer("n_embd"), config.integer("n_head")
     head_dim = head_dim_from_config(config, hidden_size, num_heads)
-    num_layers = config.integer("n_layer", most=MAX_LAYERS)
+    num_layers = num_layers_from_config(config, "n_layer")
     scale = head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
     by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
+    scales = (scale / (layer + 1) if by_depth else scale for layer in range(num_layers))
+    size = config.integer("n_inner", 4 * hidden_size)
     return Architecture(
         family="gpt2",
         names=_NAMES,
         biased=frozenset(_NAMES),
-        prefix="transformer.",
+        prefixes=("transformer.",),
         ignored=r"\.attn\.(masked_)?bias$",  # causal masks
         vocab_size=config.integer("vocab_size"),
         max_context=config.integer("n_positions", 1024),
         hidden_size=hidden_size,
         embedding_size=hidden_size,
-        ffn_size=config.integer("n_inner", 4 * hidden_size),
-        num_heads=num_heads,
-        num_kv_heads=num_heads,
-        head_dim=head_dim,
-        scales=tuple(scale / (layer + 1) if by_depth else scale for layer in range(num_layers)),
-        windows=(None,) * num_layers,
+        layers=tuple(Layer(AttentionShape(num_heads, num_heads, head_dim, each), size) for each in scales),
         activation=activation_from_config(config, "activation_function", "gelu_new"),
         norm_eps=config.number("layer_norm_epsilon", 1e-5),
         tied_head=config.flag("tie_word_embeddings", True),

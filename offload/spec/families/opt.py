@@ -2,10 +2,12 @@
 
 from offload.spec.config import Config
 from offload.spec.families.architecture import (
-    MAX_LAYERS,
     Architecture,
+    AttentionShape,
+    Layer,
     activation_from_config,
     head_dim_from_config,
+    num_layers_from_config,
 )
 
 _LINEARS = {
@@ -33,7 +35,7 @@ def opt(config: Config) -> Architecture:
     hidden_size, num_heads = config.integer("hidden_size"), config.integer("num_attention_heads")
     embedding_size = config.integer("word_embed_proj_dim", hidden_size)
     head_dim = head_dim_from_config(config, hidden_size, num_heads)
-    num_layers = config.integer("num_hidden_layers", most=MAX_LAYERS)
+    layer = Layer(AttentionShape(num_heads, num_heads, head_dim, head_dim**-0.5), config.integer("ffn_dim"))
     pre_norm = config.flag("do_layer_norm_before", True)
     affine = config.flag("layer_norm_elementwise_affine", True)
     norms = (
@@ -45,18 +47,13 @@ def opt(config: Config) -> Architecture:
         biased=frozenset(
             [*(_LINEARS if config.flag("enable_bias", True) else ()), *(norms if affine else ())]
         ),
-        prefix="model.",
+        prefixes=("model.",),
         ignored=r"decoder\.(version$|final_layer_norm\.)",  # the latter only where the config removes it
         vocab_size=config.integer("vocab_size"),
         max_context=config.integer("max_position_embeddings", 2048),
         hidden_size=hidden_size,
         embedding_size=embedding_size,
-        ffn_size=config.integer("ffn_dim"),
-        num_heads=num_heads,
-        num_kv_heads=num_heads,
-        head_dim=head_dim,
-        scales=(head_dim**-0.5,) * num_layers,
-        windows=(None,) * num_layers,
+        layers=(layer,) * num_layers_from_config(config),
         activation=activation_from_config(config, "activation_function", "relu"),
         norm_eps=1e-5,
         tied_head=config.flag("tie_word_embeddings", True),

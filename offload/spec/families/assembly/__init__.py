@@ -1,0 +1,90 @@
+"""The assembly of a `ModelSpec` from an `Architecture` and the stored tensors."""
+
+from collections.abc import Mapping
+
+from offload.sizes import MIB, ceil_div, round_up
+from offload.spec.families.architecture import Architecture, AttentionShape, LatentShape, Layer, MixtureShape
+from offload.spec.families.assembly import attention, recurrent
+from offload.spec.families.assembly.claims import Claims, Scope
+from offload.spec.families.assembly.feed_forward import feed_forward, mixture
+from offload.spec.families.assembly.junctions import merge
+from offload.spec.model import ModelSpec
+from offload.spec.parts import Linear
+from offload.spec.tensors import TensorInfo
+from offload.spec.units import HeadBlock, Projection, Unit
+
+_MIN_HEAD_BLOCK_NBYTES = 4 * MIB
+
+
+def assemble(arch: Architecture, tensors: Mapping[str, TensorInfo]) -> ModelSpec:
+    claims = Claims(tensors)
+    prefix = next((each for each in arch.prefixes if any(name.startswith(each) for name in tensors)), "")
+    model = Scope(arch, claims, prefix)
+    embedding, head = _tables(model)
+    ropes = attention.stored_ropes(model)
+    layers = tuple(_layer(model.at(index), layer, ropes) for index, layer in enumerate(arch.layers))
+    layer_nbytes = min(sum(each.weight.nbytes for unit in layer for each in unit.linears) for layer in layers)
+    project_out = _projection(model, "project_out", arch.embedding_size, arch.hidden_size)
+    spec = ModelSpec(
+        hidden_size=arch.hidden_size,
+        vocab_size=arch.vocab_size,
+        max_context=arch.max_context,
+        token_embedding=embedding,
+        position_embedding=_position_embedding(model),
+        project_in=_projection(model, "project_in", arch.hidden_size, arch.embedding_size),
+        layers=layers,
+        final_norm=model.optional_norm("final_norm", arch.hidden_size),
+        project_out=merge(model) if arch.num_streams > 1 else project_out,
+        head=_head_blocks(head, max(layer_nbytes, _MIN_HEAD_BLOCK_NBYTES)),
+        num_streams=arch.num_streams,
+        embedding_gain=arch.embedding_gain,
+        logit_gain=arch.logit_gain,
+        logit_cap=arch.logit_cap,
+    )
+    claims.refuse_the_rest(arch.family, arch.ignored)
+    return spec
+
+
+def _layer(scope: Scope, layer: Layer, ropes: attention.Ropes) -> tuple[Unit, ...]:
+    units: list[Unit] = [recurrent.ngram_memory(scope, layer.ngrams)] if layer.ngrams else []
+    match layer.mixer:
+        case AttentionShape() as shape:
+            units.append(attention.attention(scope, shape, ropes))
+        case LatentShape() as shape:
+            units.append(attention.latent_attention(scope, shape, ropes))
+        case shape:
+            units.append(recurrent.delta_net(scope, shape))
+    ffn = layer.ffn
+    return (*units, mixture(scope, ffn) if isinstance(ffn, MixtureShape) else feed_forward(scope, ffn))
+
+
+def _tables(model: Scope) -> tuple[TensorInfo, TensorInfo]:
+    """The embedding and the head. Of a tied pair, either may be the one that is stored."""
+    arch, roles = model.arch, ["token_embedding", "head"]
+    if arch.tied_head:
+        roles = [role for role in roles if model.stores(role)] or roles
+    tables = [model.tensor(role, arch.vocab_size, arch.embedding_size) for role in roles]
+    return tables[0], tables[-1]
+
+
+def _position_embedding(model: Scope) -> TensorInfo | None:
+    if "position_embedding" not in model:
+        return None
+    arch = model.arch
+    num_rows = arch.position_offset + arch.max_context
+    return model.tensor("position_embedding", num_rows, arch.hidden_size).rows(arch.position_offset, num_rows)
+
+
+def _projection(model: Scope, role: str, num_outputs: int, num_inputs: int) -> Projection | None:
+    return Projection(role, model.linear(role, num_outputs, num_inputs)) if role in model else None
+
+
+def _head_blocks(head: TensorInfo, block_nbytes: int) -> tuple[HeadBlock, ...]:
+    """Blocks no larger than a layer, so that the head never decides the size of a buffer."""
+    num_rows = head.shape[0]
+    most = max(block_nbytes // head.row_nbytes // 32 * 32, 32)
+    step = round_up(ceil_div(num_rows, ceil_div(num_rows, most)), 32)
+    return tuple(
+        HeadBlock(f"head block {first // step}", Linear(head.rows(first, min(first + step, num_rows))), first)
+        for first in range(0, num_rows, step)
+    )
