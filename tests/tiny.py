@@ -8,6 +8,9 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.tiny_cases import CASES
 
 CONTROL_TOKENS = ["<|end|>", "<|turn|>"]
 WORDS = ["Fi", "ne", "Fine", ".Ċ", "Yo", "u:", "u:Ġ"]  # some straddle the ends of a stop string
@@ -17,60 +20,12 @@ END_ID = TOKENS.index("<|end|>")
 VOCAB_SIZE = len(TOKENS) + 7  # padded, as many heads are
 TEMPLATE = "{% for m in messages %}<|turn|>{{ m.role }}: {{ m.content }}{% endfor %}<|turn|>"
 
-_LLAMA = {
-    "hidden_size": 48,
-    "intermediate_size": 80,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 1024,
-}
-_OPT = {"hidden_size": 40, "ffn_dim": 72, "num_hidden_layers": 2, "num_attention_heads": 2}
-_GPT2 = {"n_embd": 40, "n_layer": 2, "n_head": 2, "n_ctx": 1024}
-_TRAINED = {"rope_theta": 5000.0, "factor": 8.0, "original_max_position_embeddings": 128}
-_WINDOWED = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
-
-
-def _rope(kind, **settings):
-    return {**_LLAMA, "rope_parameters": {"rope_type": kind, **settings}}
-
-
-CASES = {
-    "llama": ("llama", {**_LLAMA, "num_hidden_layers": 3}),
-    "llama-biased": (
-        "llama",
-        {**_LLAMA, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+_FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_VISION = {
+    **dict.fromkeys(
+        ("depth", "num_hidden_layers", "num_heads", "num_attention_heads", "num_key_value_heads"), 1
     ),
-    "llama-wide-heads": ("llama", {**_LLAMA, "head_dim": 80, "num_key_value_heads": 1, "hidden_act": "gelu"}),
-    "llama-256": (
-        "llama",
-        {
-            **_LLAMA,
-            "hidden_size": 256,
-            "intermediate_size": 256,
-            "num_hidden_layers": 1,
-            "tie_word_embeddings": True,
-        },
-    ),
-    "llama-linear": ("llama", _rope("linear", rope_theta=500.0, factor=4.0)),
-    "llama-llama3": ("llama", _rope("llama3", **_TRAINED, low_freq_factor=1.0, high_freq_factor=4.0)),
-    "llama-yarn": ("llama", _rope("yarn", **_TRAINED)),
-    "llama-yarn-tuned": (
-        "llama",
-        _rope(
-            "yarn", **_TRAINED, beta_fast=8.0, beta_slow=2.0, truncate=False, mscale=1.0, mscale_all_dim=0.5
-        ),
-    ),
-    "mistral": ("mistral", {**_LLAMA, "sliding_window": None, "head_dim": 16}),
-    "mistral-window": ("mistral", {**_LLAMA, "sliding_window": 37}),
-    "qwen2": ("qwen2", _LLAMA),
-    "qwen2-window": ("qwen2", {**_LLAMA, **_WINDOWED}),
-    "qwen3": ("qwen3", {**_LLAMA, "head_dim": 16, "tie_word_embeddings": True}),
-    "opt": ("opt", _OPT),
-    "opt-350m": ("opt", {**_OPT, "word_embed_proj_dim": 24, "do_layer_norm_before": False}),
-    "opt-bare": ("opt", {**_OPT, "enable_bias": False, "layer_norm_elementwise_affine": False}),
-    "gpt2": ("gpt2", _GPT2),
-    "gpt2-scaled": ("gpt2", {**_GPT2, "scale_attn_by_inverse_layer_idx": True, "n_inner": 136}),
+    **dict.fromkeys(("hidden_size", "intermediate_size", "out_hidden_size", "head_dim"), 16),
 }
 
 
@@ -82,13 +37,58 @@ def build(name):
         family, vocab_size=VOCAB_SIZE, **special, **copy.deepcopy(settings)
     )
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    for key, parameter in model.named_parameters():
+    learned = [
+        each for each in model.named_buffers() if each[0].endswith(("correction_bias", "layer_scalar"))
+    ]
+    for key, parameter in (*model.named_parameters(), *learned):
         values = np.random.RandomState(zlib.crc32(key.encode())).randint(-63, 64, parameter.shape) / 128
-        is_gain = parameter.ndim == 1 and key.endswith("weight")
+        is_gain = (
+            parameter.ndim == 1 and key.endswith(("weight", "scale", "scalar")) and bool(parameter.any())
+        )
         parameter.data = torch.tensor(
             1 + values if is_gain else values / (4 if parameter.shape[-1] > 200 else 2)
         ).float()
+    if family == "gpt_oss":  # exact in MXFP4 too
+        for key, parameter in model.named_parameters():
+            if key.endswith("_proj"):
+                codes, scales = _mxfp4(key, parameter)
+                parameter.data = (_FP4[codes.long()] * 2.0 ** (scales[..., None] - 127.0)).flatten(2).mT
     return model
+
+
+def _mxfp4(key, parameter):
+    """Random codes as [experts, outputs, blocks, 32], and an exponent for each block."""
+    rng, (count, inputs, outputs) = np.random.RandomState(zlib.crc32(key.encode())), parameter.shape
+    codes = rng.randint(0, 16, (count, outputs, inputs // 32, 32)).astype(np.uint8)
+    return torch.tensor(codes), torch.tensor(rng.randint(122, 126, codes.shape[:-1]).astype(np.uint8))
+
+
+def save_mxfp4(model, folder):
+    """A `gpt_oss` as it is published."""
+    save(model, folder)
+    tensors = load_file(folder / "model.safetensors")
+    for key in [key for key in tensors if key.endswith("_proj")]:
+        codes, tensors[f"{key}_scales"] = _mxfp4(key, tensors.pop(key))
+        tensors[f"{key}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    return folder
+
+
+def wrapped(model):
+    """The multimodal model that holds this one and a random vision tower."""
+    family = model.config.model_type.removesuffix("_text")
+    family = "mistral3" if "stral" in family else family
+    config = transformers.AutoConfig.for_model(
+        family,
+        text_config=model.config.to_dict(),
+        vision_config=dict(_VISION),
+        tie_word_embeddings=model.config.tie_word_embeddings,
+    )
+    whole = transformers.AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(model.model.state_dict())
+    whole.lm_head.load_state_dict(model.lm_head.state_dict())
+    return whole
 
 
 def save(model, folder, **options):
@@ -111,6 +111,12 @@ def edit_json(path, **changes):
     """A change to `...` removes the key."""
     values = {**json.loads(path.read_text()), **changes}
     path.write_text(json.dumps({key: value for key, value in values.items() if value is not ...}))
+
+
+def edit_tensors(folder, edit):
+    tensors = load_file(folder / "model.safetensors")
+    edit(tensors)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
 
 
 def random_ids(count, seed=0):

@@ -42,7 +42,9 @@ class Config:
     def text(self, key: str, default: str | None = None) -> str:
         return self._get(key, default, "a string", lambda v: isinstance(v, str))
 
-    def each(self, key: str, count: int, choices: Collection[T], default: Sequence[T]) -> Sequence[T]:
+    def each(
+        self, key: str, count: int, choices: Collection[T], default: Sequence[T] | None = None
+    ) -> Sequence[T]:
         """One of `choices` for each layer."""
 
         def valid(values: Any) -> bool:

@@ -1,32 +1,22 @@
 """Every tensor and setting is used, knowingly ignored, or refused by name."""
 
-import shutil
+import json
 
 import pytest
 import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import load_file, save_file
 
 from offload import ModelError
 from offload.checkpoint import open_checkpoint
-from offload.spec.families import build_spec
+from offload.spec.families import build_spec, check_supported, config_architecture
 from tests import tiny
 from tests.rig import assert_close, load_spec, run_logits, streaming
+from tests.tiny_cases import MODERN
 
 IDS = tiny.random_ids(300)
-
-
-@pytest.fixture
-def copy_of(tiny_model, tmp_path):
-    return lambda name: shutil.copytree(tiny_model(name)[0], tmp_path / "a modèl")
-
-
-def edit_tensors(folder, edit):
-    tensors = load_file(folder / "model.safetensors")
-    edit(tensors)
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+GEMMA = {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0}
 
 
 def test_shards_that_split_a_layer(tmp_path):
@@ -49,13 +39,15 @@ def test_opt_from_a_bin_file_of_the_bare_model(tmp_path, zipped):
 def test_a_tied_head_may_be_stored_and_buffers_are_ignored(tiny_model, copy_of):
     folder = copy_of("qwen3")
     buffer = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
-    edit_tensors(folder, lambda t: t.update(buffer, **{"lm_head.weight": t["model.embed_tokens.weight"]}))
+    tiny.edit_tensors(
+        folder, lambda t: t.update(buffer, **{"lm_head.weight": t["model.embed_tokens.weight"]})
+    )
     assert_close(run_logits(folder, IDS), tiny.reference_logits(tiny_model("qwen3")[1], IDS))
 
 
 def test_a_tied_pair_may_be_stored_under_the_heads_name(tiny_model, copy_of):
     folder = copy_of("qwen3")
-    edit_tensors(folder, lambda t: t.update({"lm_head.weight": t.pop("model.embed_tokens.weight")}))
+    tiny.edit_tensors(folder, lambda t: t.update({"lm_head.weight": t.pop("model.embed_tokens.weight")}))
     assert_close(run_logits(folder, IDS), tiny.reference_logits(tiny_model("qwen3")[1], IDS))
 
 
@@ -123,17 +115,60 @@ def test_bad_settings_are_named(copy_of, changes, named):
 )
 def test_bad_tensors_are_named(copy_of, edit, named):
     folder = copy_of("llama")
-    edit_tensors(folder, edit)
+    tiny.edit_tensors(folder, edit)
     with pytest.raises(ModelError, match=named):
         load_spec(folder)
 
 
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"model_type": "llava", "text_config": {"model_type": "llama"}}, "'llava' is not supported"),
+        (
+            {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}},
+            "'mistral4' is not supported",
+        ),
+        (
+            {"model_type": "mistral3", "text_config": {}, "quantization_config": {"quant_method": "fp8"}},
+            "fp8",
+        ),
+        ({"model_type": "mixtral", "quantization_config": {"quant_method": "mxfp4"}}, "quantized with mxfp4"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ({"model_type": "gpt_oss", "swiglu_limit": 10.0}, "swiglu_limit"),
+        ({"model_type": "gpt_oss", "swiglu_alpha": 1.0}, "swiglu_alpha"),
+        ({"model_type": "gemma4_text"}, "hidden_size_per_layer_input"),
+        ({**GEMMA, "num_kv_shared_layers": 18}, "num_kv_shared_layers"),
+        ({**GEMMA, "use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        (
+            {**GEMMA, "per_layer_config": {"05": {"sliding_window": 8}}},
+            "per_layer_config sets 'sliding_window'",
+        ),
+        ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func"),
+        ({"model_type": "deepseek_v3", "n_group": 7}, "4 of 7 equal groups"),
+        ({"model_type": "qwen3_5", "layer_types": ["indexed_attention"] * 32}, "layer_types"),
+        ({"model_type": "qwen3_5", "output_gate_type": "tanh"}, "output_gate_type"),
+        ({"model_type": "qwen4_moe", "indexer_compress_ratio": 0}, "indexer_compress_ratio"),
+        ({"model_type": "qwen4_moe", "ple_layer_ids": [0]}, "ple_layer_ids"),
+    ],
+)
+def test_unsupported_variants_are_refused_before_any_download(config, named):
+    with pytest.raises(ModelError, match=named):
+        check_supported(config)
+
+
+@pytest.mark.parametrize("family", sorted({"mistral", *(family for family, _ in MODERN.values())}))
+def test_omitted_settings_have_the_defaults_of_transformers(family):
+    given = GEMMA if family == "gemma4_text" else {"model_type": family}
+    whole = json.loads(transformers.AutoConfig.for_model(**given).to_json_string(use_diff=False))
+    assert repr(config_architecture(given)) == repr(config_architecture(whole))
+
+
 @pytest.mark.filterwarnings("error")
-@settings(max_examples=300, deadline=None)
+@settings(max_examples=500, deadline=None)
 @given(data=st.data())
 def test_any_setting_gives_a_model_or_a_model_error(tiny_model, data):
     name = data.draw(
-        st.sampled_from(["llama-yarn-tuned", "llama-llama3", "qwen2-window", "opt-350m", "gpt2"])
+        st.sampled_from(["llama-yarn-tuned", "llama-llama3", "qwen2-window", "opt-350m", "gpt2", *MODERN])
     )
     checkpoint = open_checkpoint(tiny_model(name)[0])
     config = checkpoint.config
@@ -144,4 +179,4 @@ def test_any_setting_gives_a_model_or_a_model_error(tiny_model, data):
         spec = build_spec(config, checkpoint.tensors, is_gguf=False)
     except ModelError:
         return
-    assert spec.hidden_size == spec.layers[0][0].output.num_outputs
+    assert spec.hidden_size == spec.layers[0][-2].output.num_outputs

@@ -47,14 +47,15 @@ _FAMILIES = {
 
 def check_supported(config: Mapping[str, Any]) -> None:
     """Refuse a `config.json` that no family can run, before any weights are fetched."""
-    _architecture(Config(config))
+    config_architecture(config)
 
 
 def build_spec(config: Mapping[str, Any], tensors: Mapping[str, TensorInfo], *, is_gguf: bool) -> ModelSpec:
-    return assemble(gguf_architecture(config, tensors) if is_gguf else _architecture(Config(config)), tensors)
+    return assemble(gguf_architecture(config, tensors) if is_gguf else config_architecture(config), tensors)
 
 
-def _architecture(config: Config) -> Architecture:
+def config_architecture(values: Mapping[str, Any]) -> Architecture:
+    config = Config(values)
     family = _family(config)
     if "text_config" in config:
         config = _text_model(config)

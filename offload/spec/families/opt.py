@@ -43,7 +43,7 @@ def opt(config: Config) -> Architecture:
     )
     return Architecture(
         family="opt",
-        names=_TABLES | _LINEARS | norms | (_PROJECTIONS if embedding_size != hidden_size else {}),
+        names={**_TABLES, **_LINEARS, **norms, **(_PROJECTIONS if embedding_size != hidden_size else {})},
         biased=frozenset(
             [*(_LINEARS if config.flag("enable_bias", True) else ()), *(norms if affine else ())]
         ),

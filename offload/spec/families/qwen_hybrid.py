@@ -18,8 +18,9 @@ from offload.spec.families.architecture import (
 from offload.spec.families.llama import FULL, attention_from_config, every, llama_like
 from offload.spec.parts import Activation
 
-LINEAR, INDEXED = "linear_attention", "indexed_attention"
+LINEAR = "linear_attention"
 
+_INDEXED = ("indexed_attention", "qwen_sparse_attention")  # and published as full attention
 _GATES = {"silu": Activation.SILU, "swish": Activation.SILU, "sigmoid": Activation.SIGMOID}
 _DEFAULTS = {
     "vocab_size": 248_320,
@@ -73,7 +74,7 @@ def hybrid(config: Config, attention: AttentionShape, ffn: int | MixtureShape) -
     gated = replace(attention, gated=True)
     mixers: dict[str, AttentionShape | DeltaShape] = {LINEAR: _delta_net(config), FULL: gated}
     if attention.indexer:
-        mixers[INDEXED] = gated
+        mixers |= dict.fromkeys(_INDEXED, gated)
     num_layers = num_layers_from_config(config)
     usual = every(config.integer("full_attention_interval", 4), num_layers, FULL, LINEAR)
     kinds = config.each("layer_types", num_layers, tuple(mixers), usual)

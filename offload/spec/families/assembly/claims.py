@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from offload.errors import ModelError
 from offload.spec.families.architecture import Architecture
@@ -140,5 +141,5 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _plus_one(weight: np.ndarray) -> np.ndarray:
-    return weight + 1
+def _plus_one(weight: NDArray[np.float32]) -> NDArray[np.float32]:
+    return weight + np.float32(1)

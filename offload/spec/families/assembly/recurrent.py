@@ -1,6 +1,7 @@
 """The mixers whose state has a fixed size: DeltaNet and the n-gram memory."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from offload.errors import ModelError
 from offload.spec.families.architecture import DeltaShape, NgramShape
@@ -95,5 +96,5 @@ def _convolution(scope: Scope, role: str, num_taps: int, width: int, dilation: i
     return Convolution(Vector(scope.tensor(role, width, num_taps), np.transpose), num_taps, width, dilation)
 
 
-def _negated_exp(logarithms: np.ndarray) -> np.ndarray:
-    return np.negative(np.exp(logarithms))
+def _negated_exp(logarithms: NDArray[np.float32]) -> NDArray[np.float32]:
+    return -np.exp(logarithms)

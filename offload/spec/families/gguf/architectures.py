@@ -10,6 +10,7 @@ from offload.spec.families.architecture import Architecture
 from offload.spec.families.deepseek import deepseek_v3
 from offload.spec.families.gemma import gemma4
 from offload.spec.families.gguf.metadata import Metadata
+from offload.spec.families.gguf.tensor_names import NAMES
 from offload.spec.families.gpt2 import gpt2
 from offload.spec.families.gpt_oss import gpt_oss
 from offload.spec.families.granite import granitemoe
@@ -95,7 +96,7 @@ def _hybrid(file: Metadata, family: Callable[[Config], Architecture], **settings
     )
     if "attention.recurrent_layers" in file:
         settings["layer_types"] = [
-            LINEAR if each else FULL for each in file.by_layer("attention.recurrent_layers")
+            LINEAR if each else FULL for each in file.flags("attention.recurrent_layers")
         ]
     config = file.config(
         **settings,
@@ -148,7 +149,7 @@ def _gemma4(file: Metadata) -> Architecture:
     head_dims = {FULL: file.head_dim, SLIDING: file.integer("attention.key_length_swa")}
     file.require("attention.value_length_swa", head_dims[SLIDING])
     file.require("rope.dimension_count_swa", head_dims[SLIDING])
-    kinds = [SLIDING if each else FULL for each in file.by_layer("attention.sliding_window_pattern")]
+    kinds = [SLIDING if each else FULL for each in file.flags("attention.sliding_window_pattern")]
     kv_heads = file.by_layer("attention.head_count_kv")
     settings: dict[str, Any] = file.optional(final_logit_softcapping="final_logit_softcapping")
     if file.integer("expert_count", 0, least=0):
@@ -168,13 +169,14 @@ def _gemma4(file: Metadata) -> Architecture:
             for layer, kind in enumerate(kinds)
         },
         attention_k_eq_v=not any(f"{last}.{name}.weight" in file.tensors for name in ("attn_v", "attn_qkv")),
-        # Huge divisors stop the pairs that the full layers do not rotate.
         rope_scaling={
             FULL: file.rope_scaling(),
             SLIDING: {"rope_theta": file.number("rope.freq_base_swa", 1e4)},
         },
     )
-    return gemma4(config)
+    base = gemma4(config)
+    # Huge divisors are what stops the pairs that the full layers do not rotate, so they must be there.
+    return replace(base, names={**base.names, "rope_divisors": NAMES["rope_divisors"]})
 
 
 def _deepseek2(file: Metadata) -> Architecture:

@@ -1,6 +1,6 @@
 """A GGUF file's settings, and those that every architecture has, under the keys of `config.json`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -49,11 +49,19 @@ class Metadata(Config):
         return self.integer("attention.key_length", max(derived, 1), most=MAX_HEAD_DIM)
 
     def by_layer(self, key: str) -> list[Any]:
-        """A setting that is an array over the blocks, or one value for all."""
-        values, count = self._get(key, None, "", lambda _: True), self.num_layers
-        if isinstance(values, list) and len(values) < count:
+        """A size that is an array over the blocks, or one number for all."""
+        count = self.num_layers
+        if not isinstance(values := self.values.get(key), list):
+            return [self.integer(key)] * count
+        if len(values) < count:
             raise ModelError(f"The model's {key} does not cover its {count} layers.")
-        return values[:count] if isinstance(values, list) else [values] * count
+        return values[:count]
+
+    def flags(self, key: str) -> Sequence[bool]:
+        """One for each layer."""
+        count, values = self.num_layers, self.values.get(key)
+        trimmed = self.but(**{key: values[:count]}) if isinstance(values, list) else self
+        return trimmed.each(key, count, (False, True))
 
     def sizes(self, **keys: str) -> dict[str, int]:
         return {name: self.integer(key) for name, key in keys.items()}

@@ -20,7 +20,6 @@ _IN_LAYER: Names = {
     "sinks": "attn_sinks",
     "attention_output": "attn_output",
     "attention_output_norm": "post_attention_norm",
-    "index_query_key": "indexer.qk_proj",
     "index_query": "indexer.q_proj",
     "index_key": "indexer.k_proj",
     "index_query_norm": "indexer.q_norm",
