@@ -1,0 +1,106 @@
+"""Which kernels to try."""
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from offload.kernels.trials.operands import PRESENT
+from offload.spec.mixers import ByHead, Convolution, DeltaRule, Heads, Indexer
+from offload.spec.mixture import Routing
+from offload.spec.model import ModelSpec
+from offload.spec.parts import Activation, Kind, Linear, Norm, Vector
+from offload.spec.rope import Rope
+from offload.spec.tensors import BF16, FORMATS, MXFP4, Q4_K, Q6_K, Q8_0, Format, TensorInfo
+from offload.spec.units import Mlp, find
+
+T = TypeVar("T")
+
+_GATES = Activation.SILU, Activation.SIGMOID, Activation.ROOT_SIGMOID  # which no unit has to name
+
+
+class Needs(NamedTuple):
+    """One part of each sort. A trial keeps what chooses its kernel, and scales down the rest."""
+
+    cache_format: Format
+    kinds: Sequence[Kind] = ()
+    norms: Sequence[Norm] = ()
+    activations: Sequence[Activation] = ()
+    heads: Sequence[Heads] = ()
+    by_heads: Sequence[ByHead] = ()
+    convolutions: Sequence[Convolution] = ()
+    rules: Sequence[DeltaRule] = ()
+    experts: Sequence[Mlp] = ()
+    routings: Sequence[Routing] = ()
+
+    @classmethod
+    def of(cls, spec: ModelSpec, cache_format: Format) -> "Needs":
+        def distinct(kind: type[T]) -> list[T]:
+            return _distinct(find(kind, (spec.final_norm, spec.units)))
+
+        activations = (*find(Activation, spec.units), *_GATES * bool(spec.mixtures or distinct(Convolution)))
+        return cls(
+            cache_format,
+            spec.kinds,
+            distinct(Norm),
+            _distinct(activations),
+            distinct(Heads),
+            distinct(ByHead),
+            distinct(Convolution),
+            distinct(DeltaRule),
+            _distinct(mixture.experts.mlp for mixture in spec.mixtures),
+            distinct(Routing),
+        )
+
+    @classmethod
+    def all(cls, cache_format: Format) -> "Needs":
+        norm = Norm(PRESENT, None, 1e-6)
+        rope = Rope(np.geomspace(1, 1e-4, 32, dtype=np.float32), 1.1, query_growth=0.1, growth_tokens=100)
+        plain = replace(Heads.sample(4, 2, 64), rope=rope, window=128, sinks=PRESENT)
+        normed = replace(Heads.sample(4, 2, 128), query_norm=norm, key_norm=norm, normalizes_values=True)
+        sparse = replace(normed, rope=rope, indexer=Indexer(4, 64, 4, 8, norm, norm))
+        latent = replace(Heads.sample(4, 1, 576), rope=replace(rope, interleaved=True), keys_are_values=True)
+        by_heads = [(Q8_0, False), (BF16, True)]
+        return cls(
+            cache_format,
+            [Kind(format) for format in FORMATS.values()],
+            [norm, Norm(PRESENT, PRESENT, 1e-5, centred=True)],
+            list(Activation),
+            [plain, sparse, latent],
+            [ByHead(Linear.sample(Kind(format), 1, 1), 8, (64, 256), turned) for format, turned in by_heads],
+            [Convolution(PRESENT, 4, 1)],
+            [DeltaRule(2, 4, 128, 128, False, PRESENT, PRESENT)],
+            [
+                sample_expert([Kind(Q4_K), Kind(Q4_K), Kind(Q6_K)], Activation.SILU),
+                sample_expert([Kind(MXFP4), Kind(MXFP4)], Activation.CLAMPED_PAIRS, PRESENT),
+            ],
+            [Routing(32, 4), Routing(32, 4, True, False, 2.5, 4, 2, PRESENT, PRESENT)],
+        )
+
+
+def sample_expert(kinds: Sequence[Kind], activation: Activation, bias: Vector | None = None) -> Mlp:
+    """A gated one, with the kinds of its inputs and then of its output."""
+    *inputs, output = kinds
+    first = (replace(Linear.sample(kind, 512 // len(inputs), 256), bias=bias) for kind in inputs)
+    return Mlp(tuple(first), replace(Linear.sample(output, 256, 256), bias=bias), activation)
+
+
+def _distinct(parts: Iterable[T]) -> list[T]:
+    return list({_traits(part): part for part in parts}.values())
+
+
+def _traits(part: object) -> Hashable:
+    """What can choose a kernel: not which weights a part has, nor the values of its real numbers."""
+    if isinstance(part, Vector | float):
+        return bool(part)
+    if isinstance(part, TensorInfo):
+        return part.format
+    if isinstance(part, np.ndarray):
+        return len(part)
+    if isinstance(part, tuple):
+        return tuple(map(_traits, part))
+    if dataclasses.is_dataclass(part):
+        return tuple(_traits(getattr(part, field.name)) for field in dataclasses.fields(part))
+    return part

@@ -1,0 +1,49 @@
+"""Random operands, which are the same each time."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from offload.device import Array
+from offload.kernels.blocks import LAYOUTS
+from offload.kernels.interface import NormWeights
+from offload.spec.parts import Norm, Vector
+from offload.spec.tensors import BF16, F16, F32, Format, TensorInfo
+
+Put = Callable[[np.ndarray], Array]  # copies an operand to where the kernels run
+
+PRESENT = Vector(TensorInfo("sample", Path(), 0, (1,), F32))  # a trial asks only whether there is one
+
+
+def random_floats(*shape: int) -> np.ndarray:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def random_weights(format: Format, num_rows: int, width: int) -> np.ndarray:
+    """Encoded rows in which every bit varies, and no weight is far from 1."""
+    if format in (F32, F16, BF16):
+        floats = random_floats(num_rows, width)
+        bits = {
+            F32: floats,
+            F16: floats.astype(np.float16),
+            BF16: (floats.view(np.uint32) >> 16).astype(np.uint16),
+        }
+        return bits[format].view(np.uint8)
+    rng, layout = np.random.default_rng(width), LAYOUTS[format]
+    blocks = rng.integers(0, 256, (num_rows * width // format.block_size, format.block_nbytes), np.uint8)
+    if layout.exponent_bias is not None:
+        blocks[:, layout.factor_offset] = layout.exponent_bias - rng.integers(2, 5, len(blocks))
+        return blocks.reshape(num_rows, -1)
+    for offset in {
+        layout.factor_offset,
+        layout.min_factor_offset if layout.minimum else layout.factor_offset,
+    }:
+        factors = rng.uniform(1, 2, (len(blocks), 1)) / 2**layout.quant_width / (64 if layout.scale else 1)
+        blocks[:, offset : offset + 2] = factors.astype(np.float16).view(np.uint8)
+    return blocks.reshape(num_rows, -1)
+
+
+def random_norm(norm: Norm, size: int, put: Put, seed: int = 0) -> NormWeights:
+    weight, bias = 1 + random_floats(2 + seed, size)[:2] / 4
+    return NormWeights(norm, norm.weight and put(weight), norm.bias and put(bias))
