@@ -1,49 +1,18 @@
-"""Every format and kernel against the `gguf` package's dequantizers. `test_targets` reruns this file."""
+"""Every format and kernel against the `gguf` package's dequantizers."""
 
-import contextlib
-import os
 from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 
-from offload.kernels.cpu import CpuKernels
 from offload.kernels.interface import Matrix
 from offload.kernels.reference import ReferenceKernels
-from offload.spec.model import Linear
-from offload.spec.tensors import BF16, F16, F32, FORMATS, Q4_K, Q8_0, TensorInfo
+from offload.spec.parts import Linear
+from offload.spec.tensors import BF16, F16, F32, FORMATS, Q4_K, TensorInfo
+from tests.kernels.operands import FACTOR_BYTES, random_weights
 
-FACTOR_BYTES = {"Q8_0": [0], "Q4_0": [0], "Q5_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
 every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
-
-
-@pytest.fixture(scope="module")
-def kernel_sets():
-    with (
-        contextlib.closing(CpuKernels(3, exact=True)) as exact,
-        contextlib.closing(CpuKernels(2, exact=False)) as fast,
-    ):
-        assert fast.target.name == os.environ.get("EXPECTED_TARGET", fast.target.name)
-        for kernels in (exact, fast):
-            kernels.use_scratch(np.full(8 << 20, 0xFF, np.uint8))  # stale bytes read as NaN
-        yield {"exact": exact, "fast": fast}
-
-
-def random_weights(format, num_rows, width):
-    """The bytes, at an odd address and between NaNs, and their values."""
-    rng, kind = np.random.default_rng(width), gguf.GGMLQuantizationType[format.name]
-    if format.name in FACTOR_BYTES:
-        blocks = rng.integers(0, 256, (num_rows * width // format.block_size, format.block_nbytes), np.uint8)
-        for offset in FACTOR_BYTES[format.name]:
-            factors = rng.uniform(-1e-3, 1e-3, (len(blocks), 1))  # some are subnormal
-            blocks[:, offset : offset + 2] = factors.astype(np.float16).view(np.uint8)
-    else:
-        blocks = gguf.quantize(rng.standard_normal((num_rows, width), np.float32), kind).view(np.uint8)
-    guarded = np.full(blocks.size + 2002, 0xFF, np.uint8)
-    data = guarded[1001:-1001].reshape(num_rows, -1)
-    data[:] = blocks.reshape(num_rows, -1)
-    return data, gguf.dequantize(data.copy(), kind)
 
 
 def matrix_of(data, weights, format, bias=None, transposed=False):
@@ -90,16 +59,17 @@ def test_products_at_every_kind_of_edge(kernel_sets, format, mode, tolerance):
             assert (out[:, -4:] == 5).all()
 
 
-@pytest.mark.parametrize("name", FACTOR_BYTES)
+@pytest.mark.parametrize("name", [*FACTOR_BYTES, "MXFP4"])
 @pytest.mark.parametrize("num_tokens", [1, 8])
 def test_integer_sums_are_exact_and_never_saturate(kernel_sets, name, num_tokens):
     """Activations that int8 holds exactly, and the largest of them against the largest weights."""
     format = FORMATS[name]
     data, _ = random_weights(format, 40, 512)
     blocks = data[:20].reshape(-1, format.block_nbytes)
-    factors = blocks[:, FACTOR_BYTES[name][0] :][:, : 2 * len(FACTOR_BYTES[name])]
+    offsets = FACTOR_BYTES.get(name)
+    factors = blocks[:, offsets[0] : offsets[-1] + 2] if offsets else blocks[:, :1]
     kept = factors.copy()
-    blocks[:] = 0x7F if format == Q8_0 else 0xFF
+    blocks[:] = {"Q8_0": 0x7F, "MXFP4": 0x77}.get(name, 0xFF)
     factors[:] = kept
     weights = gguf.dequantize(data.copy(), gguf.GGMLQuantizationType[name])
     mixed = np.random.default_rng(0).integers(-127, 128, (num_tokens, 512)).astype(np.float32)

@@ -1,101 +1,59 @@
 """Paged attention over a packed batch. `PageLayout` describes the pages, `Batch` who sees whom."""
 
 import math
-from typing import Any
-
-import numpy as np
 
 from offload.device import Array
 from offload.kernels.cpu.jit import native
-from offload.kernels.cpu.memory import LINE_NBYTES, address_of, clear, copy, float_pointer
-from offload.kernels.cpu.pointwise import exp, normalize_row
-from offload.kernels.cpu.pool import Body, kernel
+from offload.kernels.cpu.memory import address_of, clear, copy, float_pointer
+from offload.kernels.cpu.panels import BLOCK_NBYTES, BLOCK_PAGES, home_of, panel_product, panel_turner
+from offload.kernels.cpu.pointwise import exp
+from offload.kernels.cpu.pool import WORKSPACE_NBYTES, Body, kernel
+from offload.kernels.cpu.storing import scale_row
 from offload.kernels.cpu.target import target
 from offload.kernels.cpu.vectors import F32, Emitter, Value, Variable, emitted
+from offload.sizes import ceil_div, round_up
 from offload.spec.batch import Indices
+from offload.spec.mixers import Heads
 from offload.spec.pages import PAGE_TOKENS
 from offload.spec.tensors import Format
 
-TILE_QUERIES = 48  # queries that share one pass over a KV head
+Sight = tuple[Array, int, Indices]  # what `select` chose, the tokens in a group, and the batch's pasts
 
-_BLOCK_PAGES = 8  # pages between two steps of the running softmax
-_BLOCK_NBYTES = 4 * _BLOCK_PAGES * PAGE_TOKENS  # of a query's scores
+_TILE_QUERIES = 48  # the most that share one pass over a KV head
+_PANEL_NBYTES = 4 * PAGE_TOKENS**2
 _NO_SCORE = -1e30  # finite, so that a block that is wholly hidden gives zeros, not NaN
 
 
-@kernel
-def store_tokens(format: Format) -> Body:
-    """Normalize and rotate queries and keys in place, then write keys and values. A task is a KV head."""
-    value_nbytes = format.nbytes(1)
-
-    @emitted()
-    def put(e: Emitter, address: Value, value: Value) -> None:
-        address.store(target().narrow(value, format))
-
-    def body(
-        start: int, stop: int, workspace: int, qkv: Array, head_dim: int,
-        query_norm: Array, key_norm: Array, eps: float,
-        frequencies: Array, amplitude: float, interleaved: bool,
-        pages: Array, tables: Indices,
-        owners: Indices, positions: Indices, slots: Indices, first: int,
-    ) -> None:  # fmt: skip
-        num_kv_heads, num_pairs = pages.shape[1], len(frequencies)
-        group = qkv.shape[1] // (head_dim * num_kv_heads) - 2
-        cos, sin = float_pointer(workspace), float_pointer(workspace + 4 * num_pairs)
-        for token in range(len(qkv)):
-            for pair in range(num_pairs):
-                angle = np.float32(positions[first + token]) * frequencies[pair]
-                cos[pair], sin[pair] = math.cos(angle) * amplitude, math.sin(angle) * amplitude
-            slot, row = slots[first + token], address_of(qkv) + token * qkv.strides[0]
-            page = tables[owners[first + token], slot // PAGE_TOKENS]
-            for head in range(start, stop):
-                key = row + 4 * head_dim * (group * num_kv_heads + head)
-                for member in range(group + 1):
-                    vector = row + 4 * head_dim * (group * head + member) if member < group else key
-                    norm = query_norm if member < group else key_norm
-                    if len(norm):
-                        normalize_row(vector, vector, head_dim, norm, norm[:0], eps, False)
-                    x = float_pointer(vector)
-                    for pair in range(num_pairs):
-                        i, j = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + num_pairs)
-                        x[i], x[j] = x[i] * cos[pair] - x[j] * sin[pair], x[j] * cos[pair] + x[i] * sin[pair]
-                keys, values = float_pointer(key), float_pointer(key + 4 * head_dim * num_kv_heads)
-                home, index = _home(pages, page, head), slot % PAGE_TOKENS
-                for channel in range(head_dim):
-                    put(home + (channel * PAGE_TOKENS + index) * value_nbytes, keys[channel])
-                for panel in range(0, head_dim, PAGE_TOKENS):
-                    line = home + (head_dim + panel + index) * PAGE_TOKENS * value_nbytes
-                    for n in range(PAGE_TOKENS):
-                        put(
-                            line + n * value_nbytes,
-                            values[panel + n] if panel + n < head_dim else np.float32(0),
-                        )
-
-    return body
+def tile_size(spec: Heads, num_queries: int, num_threads: int) -> int:
+    """Of a KV head's queries: no more than fit the workspace, and few enough that every thread has some."""
+    query_nbytes = BLOCK_NBYTES + 8 * round_up(spec.head_dim, PAGE_TOKENS) + 8
+    most = min(_TILE_QUERIES, (WORKSPACE_NBYTES - _PANEL_NBYTES) // query_nbytes)
+    return min(most, ceil_div(num_queries, ceil_div(num_threads, spec.num_kv_heads)))
 
 
 @kernel
-def attend(format: Format) -> Body:
-    """A task is `TILE_QUERIES` queries of one KV head, counted token by token over the heads it serves."""
-    row_nbytes = format.nbytes(PAGE_TOKENS)
-    score, mix = _panel_product(format, mixing=False), _panel_product(format, mixing=True)
+def attend(format: Format, keys_are_values: bool, sparse: bool) -> Body:
+    """A task is a tile of one KV head's queries, counted token by token over the heads it serves."""
+    row_nbytes, turn = format.nbytes(PAGE_TOKENS), panel_turner(format)
+    score, mix = panel_product(format, mixing=False), panel_product(format, mixing=True)
 
     def body(
-        start: int, stop: int, workspace: int, qkv: Array, head_dim: int, scale: float, window: int,
-        pages: Array, tables: Indices,
+        start: int, stop: int, workspace: int, qkv: Array, head_dim: int, tile: int,
+        scale: float, window: int, sinks: Array, sight: Sight, pages: Array, tables: Indices,
         owners: Indices, parents: Indices, positions: Indices, slots: Indices, first: int, out: Array,
     ) -> None:  # fmt: skip
         group = out.shape[1] // (head_dim * pages.shape[1])
         num_queries, width = len(qkv) * group, (head_dim + PAGE_TOKENS - 1) // PAGE_TOKENS * PAGE_TOKENS
-        num_tiles = (num_queries + TILE_QUERIES - 1) // TILE_QUERIES
+        num_tiles = (num_queries + tile - 1) // tile
         # For each query: a block of scores, the query, its sum of values, and its softmax's running state.
-        scores, stride = workspace, 4 * width
-        queries = scores + TILE_QUERIES * _BLOCK_NBYTES
-        sums = queries + TILE_QUERIES * stride
-        states = sums + TILE_QUERIES * stride
+        scores, stride = workspace + _PANEL_NBYTES, 4 * width
+        queries = scores + tile * BLOCK_NBYTES
+        sums = queries + tile * stride
+        states = sums + tile * stride
+        state = float_pointer(states)
         for task in range(start, stop):
-            head, begin = task // num_tiles, task % num_tiles * TILE_QUERIES
-            end = min(begin + TILE_QUERIES, num_queries)
+            head, begin = task // num_tiles, task % num_tiles * tile
+            end = min(begin + tile, num_queries)
             while begin < end:
                 # The tile's next queries that belong to one sequence, and the slots that any of them sees.
                 owner, count = owners[first + begin // group], 0
@@ -105,41 +63,56 @@ def attend(format: Format) -> Body:
                     if owners[token] != owner:
                         break
                     copy(queries + count * stride, _query(qkv, head, group, index, head_dim), 4 * head_dim)
-                    float_pointer(states)[2 * count] = _NO_SCORE
-                    float_pointer(states)[2 * count + 1] = 0
+                    state[2 * count] = (
+                        sinks[head * group + index % group] / scale if len(sinks) else _NO_SCORE
+                    )
+                    state[2 * count + 1] = len(sinks) > 0
                     low_slot = min(low_slot, max(positions[token] - window + 1, 0))
                     stop_slot, count = slots[token] + 1, count + 1
                 clear(sums, count * stride)
 
                 low, last = low_slot // PAGE_TOKENS, (stop_slot - 1) // PAGE_TOKENS
                 while low <= last:
-                    high = min((low // _BLOCK_PAGES + 1) * _BLOCK_PAGES, last + 1)
+                    high = min((low // BLOCK_PAGES + 1) * BLOCK_PAGES, last + 1)
+                    if sparse:
+                        tokens = first + begin // group, first + (begin + count - 1) // group + 1
+                        high = _first_unchosen(low, high, tokens, first, sight, positions, slots)
+                        if high == low:
+                            low += 1
+                            continue
                     for page in range(low, high):
-                        keys = _home(pages, tables[owner, page], head)
+                        keys = home_of(pages, tables[owner, page], head)
+                        following = keys + head_dim * row_nbytes
+                        if keys_are_values:
+                            following = home_of(pages, tables[owner, min(page + 1, last)], head)
                         block = scores + 4 * PAGE_TOKENS * (page - low)
-                        score(queries, stride, block, count, keys, head_dim, keys + head_dim * row_nbytes)
+                        score(queries, stride, block, count, keys, head_dim, following)
                     for n in range(count):
-                        row, size = scores + n * _BLOCK_NBYTES, (high - low) * PAGE_TOKENS
+                        row, size = scores + n * BLOCK_NBYTES, (high - low) * PAGE_TOKENS
                         token = first + (begin + n) // group
                         _mask(row, low * PAGE_TOKENS, size, token, window, parents, positions, slots)
+                        if sparse:
+                            _mask_unchosen(
+                                row, low * PAGE_TOKENS, size, token, first, sight, positions, slots
+                            )
                         _softmax_step(row, size, scale, states + 8 * n, sums + n * stride, width)
                     for page in range(low, high):
-                        values = _home(pages, tables[owner, page], head) + head_dim * row_nbytes
-                        ahead = _home(pages, tables[owner, min(page + _BLOCK_PAGES, last)], head)
+                        keys = home_of(pages, tables[owner, page], head)
+                        ahead = home_of(pages, tables[owner, min(page + BLOCK_PAGES, last)], head)
                         block = scores + 4 * PAGE_TOKENS * (page - low)
                         # Only written slots: even a zero weight would not cancel a stale NaN.
                         depth = min(PAGE_TOKENS, stop_slot - page * PAGE_TOKENS)
                         for channel in range(0, width, PAGE_TOKENS):
                             at = channel * row_nbytes
-                            mix(sums + 4 * channel, stride, block, count, values + at, depth, ahead + at)
+                            if keys_are_values:
+                                turn(keys + at, workspace)
+                            values = workspace if keys_are_values else keys + head_dim * row_nbytes + at
+                            mix(sums + 4 * channel, stride, block, count, values, depth, ahead + at)
                     low = high
 
                 for n in range(count):
-                    total = float_pointer(sums + n * stride)
-                    result = float_pointer(_query(out, head, group, begin + n, head_dim))
-                    share = np.float32(1) / float_pointer(states)[2 * n + 1]
-                    for channel in range(head_dim):
-                        result[channel] = total[channel] * share
+                    result = _query(out, head, group, begin + n, head_dim)
+                    scale_row(sums + n * stride, head_dim, 1 / state[2 * n + 1], result)
                 begin += count
 
     return body
@@ -153,8 +126,34 @@ def _query(rows: Array, kv_head: int, group: int, index: int, head_dim: int) -> 
 
 
 @native
-def _home(pages: Array, page: int, head: int) -> int:
-    return address_of(pages) + page * pages.strides[0] + head * pages.strides[1]  # type: ignore[no-any-return]
+def _is_chosen(slot: int, token: int, first: int, sight: Sight, positions: Indices, slots: Indices) -> bool:
+    chosen, group_tokens, pasts = sight
+    position = slot if slot < pasts[token] else positions[token - slots[token] + slot]
+    return chosen[token - first, min(position // group_tokens, chosen.shape[1] - 1)] > 0  # type: ignore[no-any-return]
+
+
+@native
+def _first_unchosen(
+    low: int, high: int, tokens: tuple[int, int], first: int, sight: Sight, positions: Indices, slots: Indices
+) -> int:
+    """Among those pages, the first in which none of that range of tokens has chosen a slot."""
+    for page in range(low, high):
+        wanted = False
+        for token in range(*tokens):
+            for slot in range(page * PAGE_TOKENS, min((page + 1) * PAGE_TOKENS, slots[token] + 1)):
+                wanted = wanted or _is_chosen(slot, token, first, sight, positions, slots)
+        if not wanted:
+            return page
+    return high
+
+
+@native
+def _mask_unchosen(
+    row: int, low: int, size: int, token: int, first: int, sight: Sight, positions: Indices, slots: Indices
+) -> None:
+    for slot in range(low, min(low + size, slots[token] + 1)):
+        if not _is_chosen(slot, token, first, sight, positions, slots):
+            float_pointer(row)[slot - low] = -math.inf
 
 
 @native
@@ -209,52 +208,3 @@ def _softmax_step(
         address.store(address.load(F32, lanes) * decay.splat(lanes))
     state.store(new_peak)
     (state + 4).store(weight.fma(decay, total.value.reduce()))
-
-
-def _panel_product(format: Format, *, mixing: bool) -> Any:
-    """scores = vectors @ panel or, if mixing, vectors += scores @ panel, while fetching `ahead`.
-
-    A panel is `depth` rows of a page: its keys, or some channels of its values.
-    """
-    lanes, row_nbytes = target().lanes, format.nbytes(PAGE_TOKENS)
-    num_sums = 16 if target().num_registers == 32 else 12
-
-    def emit_rows(
-        e: Emitter, outs: list[Value], lefts: list[Value], panel: Value, depth: Value, ahead: Value
-    ) -> None:
-        num_vectors = min(PAGE_TOKENS // lanes, 4 if 4 * len(outs) <= 8 else 2)
-        with e.loop(PAGE_TOKENS // (lanes * num_vectors)) as strip:
-            columns = [(strip * num_vectors + vector) * lanes for vector in range(num_vectors)]
-            homes = [[out + column * 4 for column in columns] for out in outs]
-            sums = [
-                [Variable(h.load(F32, lanes) if mixing else e.zeros(F32, lanes)) for h in row]
-                for row in homes
-            ]
-            with e.loop(depth) as k:
-                for offset in range(0, row_nbytes, LINE_NBYTES):
-                    (ahead + k * row_nbytes + offset).prefetch(level=2)
-                line = panel + k * row_nbytes
-                vectors = [
-                    target().load_floats(line + column * format.nbytes(1), format, lanes)
-                    for column in columns
-                ]
-                for left, row in zip(lefts, sums, strict=True):
-                    factor = (left + k * 4).load(F32).splat(lanes)
-                    for vector, total in zip(vectors, row, strict=True):
-                        total.value = vector.fma(factor, total.value)
-            for home_row, row in zip(homes, sums, strict=True):
-                for home, total in zip(home_row, row, strict=True):
-                    home.store(total.value)
-
-    @emitted()
-    def product(e: Emitter, vectors: Value, stride: Value, scores: Value, count: Value, *rest: Value) -> None:
-        done = Variable(count.like(0))
-        for height in (num_sums // 2, 4, 2, 1):
-            with e.loop((count - done.value) // height):
-                rows = [done.value + n for n in range(height)]
-                sides = [scores + r * _BLOCK_NBYTES for r in rows], [vectors + r * stride for r in rows]
-                outs, lefts = reversed(sides) if mixing else sides
-                emit_rows(e, outs, lefts, *rest)
-                done.value += height
-
-    return product

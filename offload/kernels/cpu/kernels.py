@@ -1,42 +1,36 @@
-"""The `Kernels` contract on the CPU: choosing a kernel, and checking that it stays inside its buffers."""
+"""The `Kernels` contract on the CPU: launching each kernel, and checking that it stays inside its buffers."""
 
-import functools
-import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from offload.device import Array
-from offload.kernels.blocks import LAYOUTS
-from offload.kernels.cpu import attention, pointwise, rows, tiles
-from offload.kernels.cpu.arithmetic import Arithmetic, BFloat16, Float32, Int8, ScaledInt8
-from offload.kernels.cpu.pool import WORKSPACE_NBYTES, Kernel, Pool
+from offload.kernels.cpu import attention, indexer, joining, pointwise, recurrent, routing, rows, storing
+from offload.kernels.cpu.memory import or_absent
+from offload.kernels.cpu.pointwise import RUN, parts_of
+from offload.kernels.cpu.pool import GRAIN_NBYTES, WORKSPACE_NBYTES, Pool
+from offload.kernels.cpu.products import Products
 from offload.kernels.cpu.target import target
-from offload.kernels.interface import AttentionWeights, Matrix, NormWeights, PagedBatch
-from offload.sizes import KIB, ceil_div, round_up
-from offload.spec.batch import MAX_CPU_TOKENS
-from offload.spec.model import Activation, Linear
+from offload.kernels.interface import (
+    AttentionWeights,
+    ExpertWeights,
+    IndexWeights,
+    Matrix,
+    NormWeights,
+    PagedBatch,
+    Recurrence,
+    RoutingWeights,
+    RuleWeights,
+    Wave,
+)
+from offload.sizes import ceil_div
+from offload.spec.mixers import ByHead
 from offload.spec.pages import PAGE_TOKENS, PageLayout
-from offload.spec.tensors import BF16, Format
+from offload.spec.parts import Activation, Linear
+from offload.spec.recurrence import Table
+from offload.spec.tensors import MXFP4, Format
 
-_FEW_TOKENS = 3  # up to here, decoding a row again for each token costs less than building a tile
-_GRAIN_NBYTES = 32 * KIB  # less work than this is not worth handing to another thread
-_ABSENT = np.empty(0, np.float32)
 _NO_WINDOW = 1 << 30
-
-
-class _Product(NamedTuple):
-    """How one matrix is multiplied by one number of tokens."""
-
-    pack: Kernel
-    packed_shape: tuple[int, int, int]
-    multiply: Kernel
-    num_tasks: int
-    grain: int
-    num_inputs: int
-    num_outputs: int
-    data_shape: tuple[int, int]
 
 
 class CpuKernels:
@@ -45,136 +39,153 @@ class CpuKernels:
     def __init__(self, num_threads: int, *, exact: bool) -> None:
         self.target = target()
         self.workspace_nbytes = num_threads * WORKSPACE_NBYTES
-        self._exact = exact
         self._pool = Pool(num_threads)
-        self._scratch: Array = np.empty(0, np.uint8)
-        self._product = functools.lru_cache(maxsize=4096)(self._choose_product)
+        self._products = Products(self._pool, exact=exact)
 
-    def scratch_nbytes(self, linears: Iterable[Linear], num_tokens: int) -> int:
-        """What `use_scratch` must be given for products of up to `num_tokens` tokens."""
-        counts = min(num_tokens, _FEW_TOKENS), num_tokens
-        return max(math.prod(self._packed_shape(linear, count)) for linear in linears for count in counts)
+    def scratch_nbytes(self, linears: Iterable[Linear], num_rows: int, num_groups: int = 1) -> int:
+        """What `use_scratch` must be given for that many rows, among that many experts or heads."""
+        return self._products.scratch_nbytes(linears, num_rows, num_groups)
 
     def use_scratch(self, scratch: Array) -> None:
-        self._scratch = scratch
+        self._products.scratch = scratch
 
     def close(self) -> None:
         self._pool.close()
-        self._product.cache_clear()
-        self._scratch = np.empty(0, np.uint8)
+        self._products.close()
 
     def decode(self, data: Array, format: Format, out: Array) -> None:
         assert data.shape == (len(out), format.nbytes(out.shape[1]))
-        self._pool.run(rows.decode_rows(format), len(out), _grain(out), data, out)
+        self._pool.run(rows.decode_rows(format), len(out), _grain(out.shape[1]), data, out)
 
     def normalize(self, x: Array, norm: NormWeights, out: Array) -> None:
         assert x.shape == out.shape
-        vectors = _or_absent(norm.weight), _or_absent(norm.bias)
-        self._pool.run(
-            pointwise.normalize(), len(x), _grain(x), x, *vectors, norm.spec.eps, norm.spec.centred, out
-        )
+        self._pool.run(pointwise.normalize(), len(x), _grain(x.shape[1]), x, parts_of(norm), out)
 
     def linear(self, x: Array, matrices: Sequence[Matrix], out: Array, *, accumulate: bool = False) -> None:
-        run, packed_by, column = self._pool.run, None, 0
-        for matrix in matrices:
-            product = self._product(matrix.spec, len(x))
-            assert x.shape == (len(out), product.num_inputs) and matrix.data.shape == product.data_shape
-            assert column + product.num_outputs <= out.shape[1]
-            if product.pack is not packed_by:
-                packed, packed_by = np.ndarray(product.packed_shape, np.uint8, self._scratch), product.pack
-                run(product.pack, len(packed), len(packed) * _GRAIN_NBYTES // x.nbytes + 1, x, packed)
-            operands = matrix.data, packed, _or_absent(matrix.bias), out, column, accumulate
-            run(product.multiply, product.num_tasks, product.grain, *operands)
-            column += product.num_outputs
+        self._products.dense(x, matrices, out, accumulate)
+
+    def linear_by_head(self, x: Array, spec: ByHead, stack: Matrix, out: Array) -> None:
+        self._products.by_head(x, spec, stack, out)
 
     def activate(self, x: Array, activation: Activation, out: Array) -> None:
-        num_tokens, width = out.shape
-        assert x.shape in (out.shape, (num_tokens, 2 * width))
-        num_tasks = num_tokens * ceil_div(width, pointwise.ACTIVATION_RUN)
-        self._pool.run(pointwise.activate(activation), num_tasks, 4, x, out)
+        num_rows, width = out.shape
+        assert x.shape == (num_rows, 2 * width) or (x.shape == out.shape and activation < Activation.CLAMPED)
+        num_tasks = num_rows * ceil_div(width, RUN)
+        self._pool.run(pointwise.activate(activation), num_tasks, _grain(min(width, RUN)), x, out)
 
     def attend(
-        self, qkv: Array, weights: AttentionWeights, paged: PagedBatch, first: int, out: Array
+        self,
+        qkv: Array,
+        weights: AttentionWeights,
+        paged: PagedBatch,
+        first: int,
+        out: Array,
+        chosen: Array | None = None,
     ) -> None:
         spec, lookup, format, rope = weights.spec, paged.lookup, paged.layout.format, weights.spec.rope
-        assert qkv.shape == (len(out), (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
-        assert out.shape[1] == spec.num_heads * spec.head_dim and first + len(out) <= len(paged.batch)
-        query_norm, key_norm = weights.query_norm, weights.key_norm
-        norms = (
-            (query_norm.weight, key_norm.weight, key_norm.spec.eps)
-            if query_norm and key_norm
-            else (_ABSENT, _ABSENT, 0.0)
-        )
-        rotation = (weights.frequencies, rope.amplitude, rope.interleaved) if rope else (_ABSENT, 1.0, False)
-        cache = paged.pages, lookup.tables, lookup.owners
-        # One range a thread: each range works out every token's sines again.
-        grain = ceil_div(spec.num_kv_heads, self._pool.num_threads)
+        assert qkv.shape == (len(out), spec.input_size) and out.shape[1] == spec.output_size
+        assert first + len(out) <= len(paged.batch)
+        cache, num_threads = (paged.pages, lookup.tables, lookup.owners), self._pool.num_threads
+        num_normalized = 2 + spec.normalizes_values if weights.query_norm and weights.key_norm else 0
+        growth = (float(rope.query_growth), rope.growth_tokens) if rope else (0.0, 1)
+        # One range a thread: a page's rows of keys hold neighbouring tokens.
+        num_tasks = len(qkv) * spec.num_kv_heads
         self._pool.run(
-            attention.store_tokens(format), spec.num_kv_heads, grain,
-            qkv, spec.head_dim, *norms, *rotation, *cache, lookup.positions, lookup.slots, first,
+            storing.store_tokens(format), num_tasks, ceil_div(num_tasks, num_threads),
+            qkv, spec.num_heads, spec.head_dim,
+            parts_of(weights.query_norm), parts_of(weights.key_norm), num_normalized,
+            storing.rotation_of(rope, weights.frequencies), *growth,
+            *cache, lookup.positions, lookup.slots, first,
         )  # fmt: skip
-        num_tiles = ceil_div(len(qkv) * spec.num_heads // spec.num_kv_heads, attention.TILE_QUERIES)
+        sight = None
+        if spec.indexer and chosen is not None:
+            assert len(chosen) == len(qkv)
+            sight = chosen, spec.indexer.group_tokens, lookup.pasts
+        num_queries = len(qkv) * spec.num_heads // spec.num_kv_heads
+        tile = attention.tile_size(spec, num_queries, num_threads)
         self._pool.run(
-            attention.attend(format), spec.num_kv_heads * num_tiles, 1,
-            qkv, spec.head_dim, spec.scale, spec.window or _NO_WINDOW,
-            *cache, lookup.parents, lookup.positions, lookup.slots, first, out,
+            attention.attend(format, spec.keys_are_values, sight is not None),
+            spec.num_kv_heads * ceil_div(num_queries, tile), 1,
+            qkv, spec.head_dim, tile, float(spec.scale), spec.window or _NO_WINDOW, or_absent(weights.sinks),
+            sight, *cache, lookup.parents, lookup.positions, lookup.slots, first, out,
+        )  # fmt: skip
+
+    def select(self, x: Array, weights: IndexWeights, paged: PagedBatch, first: int, chosen: Array) -> None:
+        spec, lookup, layout = weights.spec, paged.lookup, paged.layout
+        assert x.shape == (len(chosen), spec.width) and indexer.workspace_nbytes(spec) <= WORKSPACE_NBYTES
+        num_tokens = int(paged.batch.positions[first : first + len(x)].max()) + 1
+        assert num_tokens // spec.group_tokens <= chosen.shape[1] and chosen.dtype == np.float32
+        own = layout.index_rows
+        cache = paged.pages, own.start, own.stop - own.start, lookup.tables, lookup.owners
+        self._pool.run(
+            indexer.store_index(layout.format), len(x), len(x),
+            x, spec.head_dim, spec.group_tokens, parts_of(weights.query_norm), parts_of(weights.key_norm),
+            storing.rotation_of(weights.rope, weights.frequencies),
+            *cache, lookup.parents, lookup.positions, lookup.slots, first,
+        )  # fmt: skip
+        self._pool.run(
+            indexer.choose_groups(layout.format), len(x), 1,
+            x, spec.head_dim, spec.group_tokens, spec.num_groups,
+            *cache, lookup.positions, lookup.slots, lookup.pasts, lookup.entries, lookup.exits, first, chosen,
         )  # fmt: skip
 
     def move_slot(self, layout: PageLayout, pages: Array, source: int, target: int) -> None:
         values = pages.view(f"V{layout.format.nbytes(1)}")
         (source_page, i), (target_page, j) = divmod(source, PAGE_TOKENS), divmod(target, PAGE_TOKENS)
-        keys, panels = values[:, :, : layout.head_dim], values[:, :, layout.head_dim :]
-        keys[target_page, ..., j] = keys[source_page, ..., i]
-        width = round_up(layout.head_dim, PAGE_TOKENS)
-        panels[target_page, :, j:width:PAGE_TOKENS] = panels[source_page, :, i:width:PAGE_TOKENS]
+        for keys in (values[:, :, : layout.head_dim], values[:, :, layout.index_rows]):
+            keys[target_page, ..., j] = keys[source_page, ..., i]
+        panels = values[:, :, layout.value_rows]
+        panels[target_page, :, j::PAGE_TOKENS] = panels[source_page, :, i::PAGE_TOKENS]
 
-    def _choose_product(self, linear: Linear, num_tokens: int) -> _Product:
-        assert num_tokens <= MAX_CPU_TOKENS
-        arithmetic, weight = self._arithmetic(linear, num_tokens), linear.weight
-        if _uses_tiles(linear, num_tokens):
-            multiply = tiles.multiply_tiles(arithmetic, linear.transposed)
-            num_tasks, grain = ceil_div(linear.num_outputs, tiles.band_size(arithmetic)), 1
-        else:
-            multiply = rows.multiply_rows(arithmetic)
-            num_tasks, grain = linear.num_outputs, ceil_div(_GRAIN_NBYTES, weight.row_nbytes)
-        return _Product(
-            rows.pack_activations(arithmetic),
-            self._packed_shape(linear, num_tokens),
-            multiply,
-            num_tasks,
-            grain,
-            linear.num_inputs,
-            linear.num_outputs,
-            (weight.shape[0], weight.row_nbytes),
-        )
+    def convolve(self, x: Array, taps: Array, recurrence: Recurrence, out: Array) -> None:
+        places, width = recurrence.schedule.taps, taps.shape[1]
+        assert x.shape == out.shape and width <= x.shape[1] and places.shape == (len(x), len(taps))
+        num_tasks, grain = len(x) * ceil_div(width, RUN), _grain(len(taps) * min(width, RUN))
+        self._pool.run(recurrent.convolve(), num_tasks, grain, x, taps, recurrence.floats, places, out)
 
-    def _arithmetic(self, linear: Linear, num_tokens: int) -> Arithmetic:
-        format = linear.weight.format
-        if self._exact or linear.transposed:
-            return Float32(format)
-        if format in LAYOUTS:
-            scaled = self.target.name == "avx2" and LAYOUTS[format].scale and num_tokens > _FEW_TOKENS
-            return ScaledInt8(format) if scaled else Int8(format)
-        has_pairs = self.target.lanes == 16 and "avx512bf16" in self.target.features
-        return (
-            BFloat16(format) if format == BF16 and has_pairs and num_tokens > _FEW_TOKENS else Float32(format)
-        )
+    def keep(self, x: Array, width: int, floats: Array, moves: Table, placed: Array) -> None:
+        for source, home in moves.tolist():
+            floats[home : home + width] = x[~source, :width] if source < 0 else floats[source:][:width]
 
-    def _packed_shape(self, linear: Linear, num_tokens: int) -> tuple[int, int, int]:
-        arithmetic = self._arithmetic(linear, num_tokens)
-        num_slots = (
-            round_up(num_tokens, arithmetic.tile_shape[0]) if _uses_tiles(linear, num_tokens) else num_tokens
-        )
-        return ceil_div(linear.num_inputs, arithmetic.span_size), num_slots, arithmetic.packed_nbytes
+    def delta_rule(self, x: Array, weights: RuleWeights, recurrence: Recurrence, out: Array) -> None:
+        spec, runs, steps = weights.spec, recurrence.schedule.runs, recurrence.schedule.steps
+        longest = max((stop - first for _, _, first, stop in runs.tolist()), default=0)
+        assert recurrent.rule_workspace_nbytes(spec, longest) <= WORKSPACE_NBYTES
+        assert len(weights.decay) == len(weights.decay_bias) == spec.num_heads
+        self._pool.run(
+            recurrent.delta_rule(recurrent.strip_width(spec)), len(runs) * spec.num_heads, 1,
+            x, recurrence.floats, runs, steps, spec.num_key_heads, spec.key_dim, spec.value_dim, spec.tiled,
+            weights.decay, weights.decay_bias, out,
+        )  # fmt: skip
+
+    def route(self, scores: Array, weights: RoutingWeights, choices: Array, shares: Array) -> None:
+        spec = weights.spec
+        assert choices.shape == shares.shape == (len(scores), spec.num_chosen)
+        assert scores.shape[1] == spec.num_experts <= WORKSPACE_NBYTES // routing.EXPERT_NBYTES
+        self._pool.run(
+            routing.route(spec.sigmoid), len(scores), _grain(8 * spec.num_experts),
+            scores, or_absent(weights.bias), or_absent(weights.gains),
+            spec.num_groups, spec.num_chosen_groups, spec.normalized, float(spec.gain), choices, shares,
+        )  # fmt: skip
+
+    def experts(
+        self, x: Array, weights: ExpertWeights, wave: Wave, inner: Array, mixed: Array, results: Array
+    ) -> None:
+        assert len(inner) == len(mixed) == len(wave.pairs) and inner.shape[1] == weights.spec.mlp.inner_size
+        self._products.expand(x, weights, wave, inner)
+        self.activate(inner, weights.spec.mlp.activation, mixed)
+        self._products.contract(mixed, weights, wave, results)
+
+    def combine(self, results: Array, shares: Array, out: Array) -> None:
+        assert results.shape == (shares.size, out.shape[1]) and len(shares) == len(out)
+        grain = _grain(shares.shape[1] * out.shape[1])
+        self._pool.run(routing.combine(), len(out), grain, results, shares, out)
+
+    def join(self, scales: Array, quants: Array, out: Array) -> None:
+        assert len(out) == len(scales) + len(quants) == len(scales) * MXFP4.block_nbytes
+        joining.joiner()(scales.copy() if np.may_share_memory(scales, out) else scales, quants, out)
 
 
-def _uses_tiles(linear: Linear, num_tokens: int) -> bool:
-    return linear.transposed or num_tokens > _FEW_TOKENS
-
-
-def _grain(floats: Array) -> int:
-    return _GRAIN_NBYTES // (4 * int(floats.shape[1])) + 1
-
-
-def _or_absent(vector: Array | None) -> Array:
-    return _ABSENT if vector is None else vector
+def _grain(num_floats: int) -> int:
+    """For tasks of that size."""
+    return GRAIN_NBYTES // (4 * num_floats) + 1

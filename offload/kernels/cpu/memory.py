@@ -2,13 +2,22 @@
 
 from typing import Any
 
+import numpy as np
 from numba import types
 from numba.core import cgutils
 
+from offload.device import Array
 from offload.kernels.cpu.jit import native
-from offload.kernels.cpu.vectors import F32, I8, Emitter, Value, emitted
+from offload.kernels.cpu.vectors import F32, I8, I32, Emitter, Value, emitted
 
 LINE_NBYTES = 64
+
+_ABSENT = np.empty(0, np.float32)
+
+
+def or_absent(vector: Array | None) -> Array:
+    """To a kernel an empty vector is an absent one. None would have it compiled again."""
+    return _ABSENT if vector is None else vector
 
 
 @native
@@ -19,6 +28,11 @@ def address_of(array: Any) -> int:
 @emitted(types.CPointer(types.float32))
 def float_pointer(e: Emitter, address: Value) -> Value:
     return address.wrap(address.pointer(F32))
+
+
+@emitted(types.CPointer(types.int32))
+def integer_pointer(e: Emitter, address: Value) -> Value:
+    return address.wrap(address.pointer(I32))
 
 
 @emitted()

@@ -30,6 +30,7 @@ Body = Callable[..., None]
 Kernel = Any  # compiled by `kernel`, run by `Pool.run`
 
 WORKSPACE_NBYTES = 512 * KIB  # of each thread
+GRAIN_NBYTES = 32 * KIB  # less work than this is not worth handing to another thread
 _CAN_PAUSE = platform.machine().lower() in ("x86_64", "amd64")
 _SPINS = 30_000 if _CAN_PAUSE else 600_000  # about half a millisecond
 

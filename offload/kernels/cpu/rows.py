@@ -1,35 +1,21 @@
-"""Kernels that go along rows: packing activations, decoding weights, and the product for a few tokens."""
+"""Kernels that go along rows: decoding weights, and the product for a few tokens."""
 
 from numba import types
 
 from offload.device import Array
 from offload.kernels.cpu.arithmetic import Arithmetic
+from offload.kernels.cpu.groups import EXPERT, FIRST, STOP, row_of, share_of
 from offload.kernels.cpu.memory import LINE_NBYTES, address_of, copy, padded
 from offload.kernels.cpu.pool import Body, kernel
 from offload.kernels.cpu.spans import span_floats, span_size
 from offload.kernels.cpu.target import target
 from offload.kernels.cpu.vectors import F32, Emitter, Value, Variable, emitted
 from offload.sizes import KIB
+from offload.spec.batch import Indices
+from offload.spec.recurrence import Table
 from offload.spec.tensors import Format
 
 _LOOKAHEAD_NBYTES = 4 * KIB
-
-
-@kernel
-def pack_activations(arithmetic: Arithmetic) -> Body:
-    """x: [tokens, inputs] to packed: [spans, at least as many tokens, bytes]. A task is a span."""
-    span_nbytes, pack = 4 * arithmetic.span_size, emitted()(arithmetic.pack)
-
-    def body(start: int, stop: int, workspace: int, x: Array, packed: Array) -> None:
-        row_nbytes = 4 * x.shape[1]
-        for token in range(len(x)):
-            for span in range(start, stop):
-                offset = span * span_nbytes
-                floats = address_of(x) + token * row_nbytes + offset
-                slot = address_of(packed) + span * packed.strides[0] + token * packed.shape[2]
-                pack(padded(floats, row_nbytes - offset, span_nbytes, workspace), slot)
-
-    return body
 
 
 @kernel
@@ -62,7 +48,7 @@ def decode_rows(format: Format) -> Body:
 @kernel
 def multiply_rows(arithmetic: Arithmetic) -> Body:
     """For a few tokens, where memory is the limit: read each row once, in order. A task is a row."""
-    span_nbytes = arithmetic.format.nbytes(arithmetic.span_size)
+    span_nbytes, slot_nbytes = arithmetic.format.nbytes(arithmetic.span_size), arithmetic.packed_nbytes
 
     @emitted(types.float32)
     def dot(e: Emitter, row: Value, last: Value, num_spans: Value, packed: Value, stride: Value) -> Value:
@@ -77,19 +63,24 @@ def multiply_rows(arithmetic: Arithmetic) -> Body:
 
     def body(
         start: int, stop: int, workspace: int,
-        data: Array, packed: Array, bias: Array, out: Array, column: int, add: bool,
+        memory: Array, groups: Table, offsets: int, num_rows: int, row_nbytes: int, scratch: Array,
+        bias: Array, out: Array, pairs: Indices, column: int, add: bool,
     ) -> None:  # fmt: skip
-        num_spans, row_nbytes = len(packed), data.shape[1]
+        num_spans = (row_nbytes + span_nbytes - 1) // span_nbytes
         last_offset = (num_spans - 1) * span_nbytes
-        for index in range(start, stop):
-            row = address_of(data) + index * row_nbytes
-            last = padded(row + last_offset, row_nbytes - last_offset, span_nbytes, workspace)
-            for token in range(len(out)):
-                total = dot(
-                    row, last, num_spans, address_of(packed) + token * packed.shape[2], packed.strides[0]
-                )
-                if len(bias):
-                    total += bias[index]
-                out[token, column + index] = out[token, column + index] + total if add else total
+        for group in range(start // num_rows, (stop - 1) // num_rows + 1):
+            low, high = share_of(group, start, stop, num_rows)
+            first, count = groups[group, FIRST], groups[group, STOP] - groups[group, FIRST]
+            matrix = address_of(memory) + groups[group, offsets]
+            packed = address_of(scratch) + first * num_spans * slot_nbytes
+            for index in range(low, high):
+                row = matrix + index * row_nbytes
+                last = padded(row + last_offset, row_nbytes - last_offset, span_nbytes, workspace)
+                for token in range(count):
+                    total = dot(row, last, num_spans, packed + token * slot_nbytes, count * slot_nbytes)
+                    if len(bias):
+                        total += bias[groups[group, EXPERT] * num_rows + index]
+                    at = row_of(pairs, first + token), column + index
+                    out[at] = out[at] + total if add else total
 
     return body

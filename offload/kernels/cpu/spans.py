@@ -45,6 +45,8 @@ class QuantizedSpan:
         for first in range(0, QUANTIZED_SPAN, step):
             located = [self._locate(layout.quant, first + n, self.format.block_size) for n in range(step)]
             words = _union(map(self._bytes, _by_part(located)))
+            if layout.codebook:
+                words = target().look_up(layout.codebook, words)
             vectors.append(words ^ 0x80808080 if layout.signed_quants else words)
         return vectors
 
@@ -64,8 +66,9 @@ class QuantizedSpan:
             offset + group // per_block * format.block_nbytes for _, offset in kinds for group in groups
         ]
         distinct = sorted(set(offsets))
-        halves = join([(self.address + offset).load(I16, 1) for offset in distinct])
-        factors = target().from_half(halves.pick(map(distinct.index, offsets)))
+        element = I16 if layout.exponent_bias is None else I8
+        stored = join([(self.address + offset).load(element, 1) for offset in distinct])
+        factors = self._factors(stored.pick(map(distinct.index, offsets)))
         located = [self._locate(field, group, per_block) for field, _ in kinds if field for group in groups]
         if not located:
             return factors, None
@@ -75,6 +78,13 @@ class QuantizedSpan:
             masks = [b.mask for b in bits]
             parts.append(lanes if layout.signed_scales else _shift(lanes, bits) & masks)
         return factors, _union(parts)
+
+    def _factors(self, stored: Value) -> Value:
+        bias = LAYOUTS[self.format].exponent_bias
+        if bias is None:
+            return target().from_half(stored)
+        # The two subnormal powers become zero: padding holds one, and multiplying by it is very slow.
+        return ((stored.to(I32, signed=False) + (127 - bias)).at_least(0) << 23).view(F32)
 
     def _locate(self, field: Field, index: int, per_block: int) -> list[Bits]:
         """Where the value with that index lies in the span."""

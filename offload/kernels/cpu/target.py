@@ -1,13 +1,14 @@
 """The instruction set that kernels are compiled for, and the operations that differ by it."""
 
 import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from llvmlite import ir
 from numba.core.registry import cpu_target
 
-from offload.kernels.cpu.vectors import F16, F32, I8, I16, I32, Value
+from offload.kernels.cpu.vectors import F16, F32, I8, I16, I32, Emitter, Value, Variable
 from offload.spec import tensors
 from offload.spec.tensors import Format
 
@@ -24,6 +25,19 @@ class Target:
         if self.name.endswith("vnni"):
             return _VnniDot(start)
         return _PairDot(start, quant_width) if self.name != "portable" else _PortableDot(start)
+
+    def look_up(self, table: Sequence[int], indices: Value) -> Value:
+        """For each byte of a register, one of sixteen."""
+        indices = indices.view(I8)
+        entries, builder = indices.like(list(table) * (self.lanes // 4)), indices.builder
+        if self.name != "portable":
+            shuffle = "avx512.pshuf.b.512" if self.lanes == 16 else "avx2.pshuf.b"
+            return entries.call(f"llvm.x86.{shuffle}", indices).view(I32)
+        found = entries.raw  # LLVM knows this for a shuffle, where the processor has one
+        for lane in map(I32, range(len(indices))):
+            entry = builder.extract_element(entries.raw, builder.extract_element(indices.raw, lane))
+            found = builder.insert_element(found, entry, lane)
+        return indices.wrap(found).view(I32)
 
     def load_floats(self, address: Value, format: Format, lanes: int) -> Value:
         if format == tensors.F32:
@@ -75,6 +89,22 @@ def target() -> Target:
     if {"avx2", "fma"} <= features:
         return Target("avx2", 8, 16, features)
     return Target("portable", 4, 16, features)
+
+
+def along(e: Emitter, count: Value) -> Iterator[tuple[Value, int]]:
+    """Two loops over that many floats, by vectors and then singly. Each gives a byte offset and its lanes."""
+    lanes = target().lanes
+    with e.loop(count // lanes) as index:
+        yield index * (4 * lanes), lanes
+    with e.loop(count & lanes - 1) as index:
+        yield ((count & -lanes) + index) * 4, 1
+
+
+def sum_along(e: Emitter, count: Value, term: Callable[[Value, int], Value]) -> Value:
+    sums = {lanes: Variable(e.zeros(F32, lanes)) for lanes in (target().lanes, 1)}
+    for offset, lanes in along(e, count):
+        sums[lanes].value += term(offset, lanes)
+    return sums[target().lanes].value.reduce() + sums[1].value.reduce()
 
 
 class ByteDot(Protocol):

@@ -9,12 +9,15 @@ from typing import Any
 
 from offload.device import Array
 from offload.kernels.cpu.arithmetic import Arithmetic
+from offload.kernels.cpu.groups import EXPERT, FIRST, STOP, row_of, slots_of
 from offload.kernels.cpu.jit import native
-from offload.kernels.cpu.memory import LINE_NBYTES, address_of, clear, copy, float_pointer
+from offload.kernels.cpu.memory import LINE_NBYTES, address_of, clear, copy
 from offload.kernels.cpu.pool import Body, kernel
-from offload.kernels.cpu.target import target
+from offload.kernels.cpu.target import along, target
 from offload.kernels.cpu.vectors import F32, I32, Emitter, Value, Variable, emitted, transpose
 from offload.sizes import KIB
+from offload.spec.batch import Indices
+from offload.spec.recurrence import Table
 
 _PANEL_OUTPUTS = 512
 _STRIP_NBYTES = 1600  # of one token's packed activations
@@ -27,43 +30,62 @@ def band_size(arithmetic: Arithmetic) -> int:
 
 @kernel
 def multiply_tiles(arithmetic: Arithmetic, transposed: bool) -> Body:
-    """A task is a band."""
+    """A task is a band of one group's matrix."""
     size, band, (step, num_vectors) = arithmetic.span_size, band_size(arithmetic), arithmetic.tile_shape
     patch_rows, patch_width = (size, band) if transposed else (band, size)
     patch_nbytes, panel_bands = arithmetic.format.nbytes(patch_width), _PANEL_OUTPUTS // band
-    strip_spans = 1 if transposed else _STRIP_NBYTES // arithmetic.packed_nbytes
+    slot_nbytes = arithmetic.packed_nbytes
+    strip_spans = 1 if transposed else _STRIP_NBYTES // slot_nbytes
     unpack = (_column_unpacker if transposed else _row_unpacker)(arithmetic)
     multiply, fetch_weights = _multiplier(arithmetic), _fetcher(patch_nbytes)
 
     def body(
         start: int, stop: int, workspace: int,
-        data: Array, packed: Array, bias: Array, out: Array, column: int, add: bool,
+        memory: Array, groups: Table, offsets: int, num_rows: int, row_nbytes: int, scratch: Array,
+        bias: Array, out: Array, pairs: Indices, column: int, add: bool,
     ) -> None:  # fmt: skip
-        (num_spans, num_slots, slot_nbytes), row_nbytes = packed.shape, data.shape[1]
         down, across = patch_rows * row_nbytes, patch_nbytes
         band_stride, span_stride = (across, down) if transposed else (down, across)
-        num_phases, sums_nbytes = num_vectors + num_slots // step, 4 * num_slots * band
-        for first_band in range(start, stop, panel_bands):
-            num_bands = min(panel_bands, stop - first_band)
+        high, wide = (num_rows + patch_rows - 1) // patch_rows, (row_nbytes + across - 1) // across
+        all_bands, num_spans = (wide, high) if transposed else (high, wide)
+        num_outputs = row_nbytes * band // patch_nbytes if transposed else num_rows
+        while start < stop:  # a panel at a time
+            group, first_band = divmod(start, all_bands)
+            num_bands = min(panel_bands, stop - start, all_bands - first_band)
+            start += num_bands
+            matrix = address_of(memory) + groups[group, offsets]
+            next_panel = address_of(memory) + groups[min(start // all_bands, len(groups) - 1), offsets]
+            next_panel += start % all_bands * band_stride
+            first_slot, num_slots = slots_of(groups, group, step)
+            packed, run_nbytes = (
+                address_of(scratch) + first_slot * num_spans * slot_nbytes,
+                num_slots * slot_nbytes,
+            )
+            num_phases, sums_nbytes = num_vectors + num_slots // step, 4 * num_slots * band
             clear(workspace + _SUMS, num_bands * sums_nbytes)
             for first_span in range(0, num_spans, strip_spans):
                 stop_span = min(first_span + strip_spans, num_spans)
                 next_run = stop_span % num_spans
                 # What comes next is fetched a little in each phase, so that arithmetic never waits for it.
-                next_x = address_of(packed) + next_run * packed.strides[0]
-                x_lines = packed.strides[0] // (LINE_NBYTES * num_bands * num_phases) + 1
+                next_x = packed + next_run * run_nbytes
+                x_lines = run_nbytes // (LINE_NBYTES * num_bands * num_phases) + 1
                 for b in range(first_band, first_band + num_bands):
-                    next_band, next_span = b + 1, first_span
-                    if next_band == first_band + num_bands:
-                        next_band, next_span = first_band if next_run else next_band, next_run
-                    strip = address_of(data) + next_band * band_stride + next_span * span_stride
-                    width = min(strip_spans, num_spans - next_span)
+                    next_band, next_span = matrix + (b + 1) * band_stride, first_span
+                    if b + 1 == first_band + num_bands:
+                        next_band = matrix + first_band * band_stride if next_run else next_panel
+                        next_span = next_run
+                    strip, width = (
+                        next_band + next_span * span_stride,
+                        min(strip_spans, num_spans - next_span),
+                    )
                     fetched, total = 0, patch_rows * width
                     quota = total // ((stop_span - first_span) * num_phases) + 1
                     sums = workspace + _SUMS + (b - first_band) * sums_nbytes
                     for span in range(first_span, stop_span):
                         corner = b * band_stride + span * span_stride
-                        patch, stride = _patch(data, corner, patch_rows, patch_nbytes, workspace + _SPARE)
+                        patch, stride = _patch(
+                            matrix, num_rows, row_nbytes, corner, patch_rows, patch_nbytes, workspace + _SPARE
+                        )
                         for phase in range(num_phases):
                             fetch_weights(strip, row_nbytes, width, fetched, min(quota, total - fetched))
                             _fetch_lines(next_x, x_lines)
@@ -72,37 +94,42 @@ def multiply_tiles(arithmetic: Arithmetic, transposed: bool) -> Body:
                                 unpack(patch, stride, phase, workspace + _STAGING, workspace + _TILE)
                             else:
                                 token = (phase - num_vectors) * step
-                                x = address_of(packed) + (span * num_slots + token) * slot_nbytes
+                                x = packed + span * run_nbytes + token * slot_nbytes
                                 multiply(workspace + _TILE, x, sums + 4 * band * token)
-            num_outputs = row_nbytes * band // patch_nbytes if transposed else len(data)
-            for b in range(first_band, first_band + num_bands):
-                sums, first = workspace + _SUMS + (b - first_band) * sums_nbytes, b * band
-                _write(sums, band, min(band, num_outputs - first), bias[first:], out, column + first, add)
+            biases = address_of(bias) + 4 * groups[group, EXPERT] * num_outputs
+            for token in range(groups[group, STOP] - groups[group, FIRST]):
+                row = row_of(pairs, groups[group, FIRST] + token)
+                results = address_of(out) + 4 * (row * out.shape[1] + column)
+                for b in range(first_band, first_band + num_bands):
+                    sums = workspace + _SUMS + (b - first_band) * sums_nbytes + 4 * band * token
+                    at, count = 4 * b * band, min(band, num_outputs - b * band)
+                    _write(sums, count, biases + at if len(bias) else 0, results + at, add)
 
     return body
 
 
 @native
-def _patch(data: Array, corner: int, num_rows: int, nbytes: int, spare: int) -> tuple[int, int]:
+def _patch(
+    matrix: int, num_rows: int, stride: int, corner: int, height: int, nbytes: int, spare: int
+) -> tuple[int, int]:
     """Its address and stride. One that overhangs the matrix is copied and padded with zeros."""
-    address, stride = address_of(data) + corner, data.shape[1]
     row, offset = divmod(corner, stride)
-    if row + num_rows <= len(data) and offset + nbytes <= stride:
-        return address, stride
-    clear(spare, num_rows * nbytes)
-    for r in range(min(num_rows, len(data) - row)):
-        copy(spare + r * nbytes, address + r * stride, min(nbytes, stride - offset))
+    if row + height <= num_rows and offset + nbytes <= stride:
+        return matrix + corner, stride
+    clear(spare, height * nbytes)
+    for r in range(min(height, num_rows - row)):
+        copy(spare + r * nbytes, matrix + corner + r * stride, min(nbytes, stride - offset))
     return spare, nbytes
 
 
-@native
-def _write(sums: int, band: int, count: int, bias: Array, out: Array, column: int, add: bool) -> None:
-    for token in range(len(out)):
-        totals = float_pointer(sums + 4 * band * token)
-        results = float_pointer(address_of(out) + 4 * (token * out.shape[1] + column))
-        for r in range(count):
-            total = totals[r] + bias[r] if len(bias) else totals[r]
-            results[r] = results[r] + total if add else total
+@emitted()
+def _write(e: Emitter, sums: Value, count: Value, biases: Value, results: Value, add: Value) -> None:
+    for offset, lanes in along(e, count):
+        total = Variable((sums + offset).load(F32, lanes))
+        for wanted, terms in ((biases, biases), (add, results)):
+            with e.when(wanted.compare("!=", 0)):
+                total.value += (terms + offset).load(F32, lanes)
+        (results + offset).store(total.value)
 
 
 @emitted()

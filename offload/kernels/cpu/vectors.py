@@ -56,6 +56,9 @@ class Value:
     def __or__(self, other: Operand) -> "Value":
         return self.wrap(self.builder.or_(self.raw, self.like(other).raw))
 
+    def __abs__(self) -> "Value":
+        return self.call(f"llvm.fabs.{self._suffix}")
+
     def __len__(self) -> int:
         return self.lanes or 1
 
@@ -85,6 +88,9 @@ class Value:
 
     def fma(self, factor: Operand, addend: Operand) -> "Value":
         return self.call(f"llvm.fmuladd.{self._suffix}", self.like(factor), self.like(addend))
+
+    def sqrt(self) -> "Value":
+        return self.call(f"llvm.sqrt.{self._suffix}")
 
     def view(self, element: Element) -> "Value":
         """The same bits as lanes of another type."""

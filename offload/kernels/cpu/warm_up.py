@@ -1,38 +1,114 @@
 """Compiling, or loading from the cache, every kernel that a model will use, so that its memory is known."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
+from offload.device import Array
 from offload.kernels.cpu.kernels import CpuKernels
-from offload.kernels.interface import AttentionWeights, Lookup, Matrix, NormWeights, PagedBatch
+from offload.kernels.interface import (
+    AttentionWeights,
+    IndexWeights,
+    Lookup,
+    Matrix,
+    NormWeights,
+    PagedBatch,
+    Recurrence,
+    RoutingWeights,
+    RuleWeights,
+)
 from offload.spec.batch import Batch, Segment
-from offload.spec.model import Attention, Linear, ModelSpec
-from offload.spec.pages import PageLayout
+from offload.spec.mixers import Attention, ByHead, DeltaNet, Heads, NgramMemory
+from offload.spec.mixture import Mixture
+from offload.spec.model import ModelSpec
+from offload.spec.pages import CacheLayout, PageLayout
+from offload.spec.parts import Activation, Kind, Linear, Norm
+from offload.spec.recurrence import RecurrentLayout
+from offload.spec.tensors import MXFP4
+from offload.spec.units import Block, Unit, find
 
 _SIZE = 256  # whole blocks in every format
 _MANY_TOKENS = 16
+_NORM = NormWeights(Norm(None, None, 1.0), None, None)
 
 
-def warm_up(kernels: CpuKernels, spec: ModelSpec, layout: PageLayout) -> None:
-    """Runs each on zeros."""
-    x, out = np.zeros((2, _MANY_TOKENS, _SIZE), np.float32)
-    for kind in spec.kinds:
-        linear = Linear.sample(kind, _SIZE, _SIZE)
-        matrix = Matrix(linear, np.zeros((_SIZE, linear.weight.row_nbytes), np.uint8), None)
-        kernels.use_scratch(np.zeros(kernels.scratch_nbytes([linear], _MANY_TOKENS), np.uint8))
-        for num_tokens in (1, _MANY_TOKENS):
-            kernels.linear(x[:num_tokens], [matrix], out[:num_tokens])
-
+def warm_up(kernels: CpuKernels, spec: ModelSpec, layout: CacheLayout) -> None:
+    """Runs each on zeros. Experts and matrices by head use the kernels of dense products."""
+    by_heads = list(find(ByHead, spec.mixers))
+    linears = set(spec.linears) - {each.stack for each in by_heads} | {each.linear for each in by_heads}
+    for kind in {linear.kind for linear in linears}:
+        _multiply(kernels, kind)
     for format in {tensor.format for tensor in spec.row_tensors}:
-        kernels.decode(np.zeros((1, format.nbytes(_SIZE)), np.uint8), format, out[:1])
+        kernels.decode(np.zeros((1, format.nbytes(_SIZE)), np.uint8), format, _zeros(1, _SIZE))
+    kernels.normalize(_zeros(1, 1), _NORM, _zeros(1, 1))
+    for activation in {each for unit in spec.units for each in _activations(unit)}:
+        kernels.activate(_zeros(1, 2), activation, _zeros(1, 1))
+    for mixer, layer in zip(spec.mixers, layout.layers, strict=True):
+        if isinstance(mixer, DeltaNet | NgramMemory):
+            _recur(kernels, mixer)
+        else:
+            assert isinstance(layer, PageLayout)
+            _attend(kernels, mixer.heads, layer)
+    for mixture in spec.mixtures:
+        _route(kernels, mixture)
 
-    mixer, feed_forward = spec.layers[0]
-    kernels.normalize(x, NormWeights(mixer.norm, None, None), out)
-    kernels.activate(x, feed_forward.activation, out)
 
-    mixer, layout = Attention.sample(1, 1, mixer.head_dim), replace(layout, num_kv_heads=1)
-    batch, pages = Batch.pack([Segment(None, 0, [0])]), np.zeros((1, *layout.shape), np.uint8)
-    qkv, mixed = (np.zeros((1, count * mixer.head_dim), np.float32) for count in (3, 1))
+def _activations(unit: Unit) -> Iterator[Activation]:
+    """Those that it names, and those of its gates."""
+    yield from find(Activation, (unit, unit.experts.mlp) if isinstance(unit, Mixture) else unit)
+    if (isinstance(unit, Attention) and unit.gated) or (isinstance(unit, Mixture) and unit.shared_gate):
+        yield Activation.SIGMOID
+    if isinstance(unit, Block) and unit.junction.streams:
+        yield from (Activation.SILU, Activation.SIGMOID)
+    if isinstance(unit, NgramMemory):
+        yield Activation.ROOT_SIGMOID
+
+
+def _multiply(kernels: CpuKernels, kind: Kind) -> None:
+    linear = Linear.sample(kind, _SIZE, _SIZE)
+    matrix = Matrix(linear, np.zeros((_SIZE, linear.weight.row_nbytes), np.uint8), None)
+    kernels.use_scratch(np.zeros(kernels.scratch_nbytes([linear], _MANY_TOKENS), np.uint8))
+    for num_tokens in (1, _MANY_TOKENS):
+        kernels.linear(_zeros(num_tokens, _SIZE), [matrix], _zeros(num_tokens, _SIZE))
+
+
+def _attend(kernels: CpuKernels, heads: Heads, layout: PageLayout) -> None:
+    heads = replace(heads, num_heads=1, num_kv_heads=1, rope=None)
+    layout, batch, chosen = PageLayout.of(heads, layout.format), _one_token(), _zeros(1, 1)
+    pages = np.zeros((1, *layout.shape), np.uint8)
     paged = PagedBatch(batch, layout, pages, Lookup.of(batch, np.zeros((1, 1), np.int32)))
-    kernels.attend(qkv, AttentionWeights(mixer, None, None, None), paged, 0, mixed)
+    if heads.indexer:
+        weights = IndexWeights(heads.indexer, None, None, _NORM, _NORM)
+        kernels.select(_zeros(1, heads.indexer.width), weights, paged, 0, chosen)
+    qkv, out = _zeros(1, heads.input_size), _zeros(1, heads.output_size)
+    kernels.attend(qkv, AttentionWeights(heads), paged, 0, out, chosen)
+
+
+def _recur(kernels: CpuKernels, mixer: DeltaNet | NgramMemory) -> None:
+    rule = replace(mixer.rule, num_key_heads=1, num_heads=1) if isinstance(mixer, DeltaNet) else None
+    layout = RecurrentLayout(1, 1, 1, 0, rule.key_dim * rule.value_dim if rule else 0, 0)
+    schedule = layout.schedule(_one_token(), [(0, 0)], range(1))
+    recurrence = Recurrence(_zeros(layout.page_nbytes // 4), schedule, schedule)
+    kernels.convolve(_zeros(1, 1), _zeros(1, 1), recurrence, _zeros(1, 1))
+    if rule:
+        weights = RuleWeights(rule, _zeros(1), _zeros(1))
+        kernels.delta_rule(_zeros(1, rule.input_size), weights, recurrence, _zeros(1, rule.output_size))
+
+
+def _route(kernels: CpuKernels, mixture: Mixture) -> None:
+    routing = mixture.routing
+    shares, choices = _zeros(1, routing.num_chosen), np.zeros((1, routing.num_chosen), np.int32)
+    kernels.route(_zeros(1, routing.num_experts), RoutingWeights(routing), choices, shares)
+    kernels.combine(_zeros(routing.num_chosen, 1), shares, _zeros(1, 1))
+    if any(len(parts) > 1 for parts in mixture.experts.stored):
+        block = np.zeros(MXFP4.block_nbytes, np.uint8)
+        kernels.join(block[:1], block[1:], block.copy())
+
+
+def _one_token() -> Batch:
+    return Batch.pack([Segment(None, 0, [0])])
+
+
+def _zeros(*shape: int) -> Array:
+    return np.zeros(shape, np.float32)

@@ -1,0 +1,62 @@
+"""The rows that a product multiplies, and their packing.
+
+Every product is a wave's: groups of rows, each with a matrix of its own. A dense one has a single group.
+A group's packed activations are [spans, slots, bytes], where its rows fill whole steps of slots.
+"""
+
+from offload.device import Array
+from offload.kernels.cpu.arithmetic import Arithmetic
+from offload.kernels.cpu.jit import native
+from offload.kernels.cpu.memory import address_of, padded
+from offload.kernels.cpu.pool import Body, kernel
+from offload.kernels.cpu.vectors import emitted
+from offload.spec.batch import Indices
+from offload.spec.recurrence import Table
+
+EXPERT, FIRST, STOP, OFFSETS = range(4)  # the columns of `Wave.groups`
+
+
+@native
+def share_of(group: int, start: int, stop: int, each: int) -> tuple[int, int]:
+    """Which of a group's `each` tasks lie in that range of them all."""
+    return max(start - group * each, 0), min(stop - group * each, each)
+
+
+@native
+def slots_of(groups: Table, group: int, step: int) -> tuple[int, int]:
+    """Its first, and how many."""
+    count = groups[group, STOP] - groups[group, FIRST]
+    return groups[group, FIRST] + group * (step - 1), (count + step - 1) // step * step
+
+
+@native
+def row_of(pairs: Indices, index: int) -> int:
+    """Without pairs, rows are in order."""
+    return pairs[index] if len(pairs) else index
+
+
+@kernel
+def pack_activations(arithmetic: Arithmetic) -> Body:
+    """A task is a span of a group. `sharing` pairs in a row have the same row of `x`."""
+    span_nbytes, slot_nbytes = 4 * arithmetic.span_size, arithmetic.packed_nbytes
+    pack = emitted()(arithmetic.pack)
+
+    def body(
+        start: int, stop: int, workspace: int,
+        x: Array, groups: Table, pairs: Indices, sharing: int, step: int, scratch: Array,
+    ) -> None:  # fmt: skip
+        row_nbytes = 4 * x.shape[1]
+        num_spans = (row_nbytes + span_nbytes - 1) // span_nbytes
+        for group in range(start // num_spans, (stop - 1) // num_spans + 1):
+            low, high = share_of(group, start, stop, num_spans)
+            first_slot, num_slots = slots_of(groups, group, step)
+            packed = address_of(scratch) + first_slot * num_spans * slot_nbytes
+            for index in range(groups[group, FIRST], groups[group, STOP]):
+                row = address_of(x) + row_of(pairs, index) // sharing * row_nbytes
+                for span in range(low, high):
+                    offset = span * span_nbytes
+                    floats = padded(row + offset, row_nbytes - offset, span_nbytes, workspace)
+                    pack(floats, packed + span * num_slots * slot_nbytes)
+                packed += slot_nbytes
+
+    return body

@@ -1,0 +1,174 @@
+"""The arithmetic for quantized weights, in integers."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+from offload.kernels.blocks import LAYOUTS
+from offload.kernels.cpu.arithmetic import Arithmetic, Cell, WordAt
+from offload.kernels.cpu.memory import LINE_NBYTES
+from offload.kernels.cpu.spans import QUANTIZED_SPAN, QuantizedSpan
+from offload.kernels.cpu.target import byte_pairs, target, word_pairs
+from offload.kernels.cpu.vectors import F32, I8, I16, I32, ROUNDER, Emitter, Value, Variable, join
+from offload.sizes import round_up
+
+
+class Int8(Arithmetic):
+    """Quantized weights times activations rounded to int8, with a scale for every 32."""
+
+    # A packed span is 256 values, their 8 scales, and an offset for each of the weights' groups, made from
+    # the group's sum: a float for a minimum to multiply, or else the integer that cancels the quants' zero.
+    _SCALES, _OFFSETS = 256, 288
+
+    @property
+    def tile_shape(self) -> tuple[int, int]:
+        if target().name == "portable" or (target().name == "avx2" and LAYOUTS[self.format].quant_width == 8):
+            return 2, 2  # a larger shape spills
+        return 4, target().num_registers // 8
+
+    @property
+    def packed_nbytes(self) -> int:
+        return round_up(self._OFFSETS + 4 * QUANTIZED_SPAN // LAYOUTS[self.format].group_size, LINE_NBYTES)
+
+    @property
+    def num_words(self) -> int:
+        return QUANTIZED_SPAN // 4 + 16  # the quants, then 16 scales, or 8 scales and 8 minimums
+
+    def pack(self, e: Emitter, floats: Value, packed: Value) -> None:
+        layout = LAYOUTS[self.format]
+        with e.loop(QUANTIZED_SPAN // 32) as group:
+            x = (floats + group * 128).load(F32, 32)
+            # Compared as integers a NaN is the largest, so it reaches the scale and then the logits.
+            largest = (x.view(I32) & 0x7FFFFFFF).reduce(Value.at_least).view(F32).at_least(1e-30)
+            scale, rounder = largest * (1 / 127), x.like(ROUNDER)
+            quants = x.fma((scale.like(1.0) / scale).splat(32), rounder).view(I32) - rounder.view(I32)
+            (packed + group * 32).store(quants.to(I8))
+            (packed + group * 4 + self._SCALES).store(scale)
+            parts = quants.split(layout.group_size)
+            for index, part in enumerate(parts):
+                (packed + (group * len(parts) + index) * 4 + self._OFFSETS).store(self._offset(part, scale))
+
+    def _offset(self, quants: Value, scale: Value) -> Value:
+        layout, total = LAYOUTS[self.format], quants.reduce()
+        return (total * -1).to(F32) * scale if layout.minimum else total * -layout.zero
+
+    def _splat(self, packed: Value, token: int, offset: Value) -> Value:
+        return (packed + offset + token * self.packed_nbytes).load(I32).splat(target().lanes)
+
+    def _operands(self, word_at: WordAt, packed: Value, word: Value) -> Iterator[tuple[Cell, Value, Value]]:
+        """Of one step over a tile, each loaded once."""
+        num_tokens, num_vectors = self.tile_shape
+        vectors = [word_at(word, vector) for vector in range(num_vectors)]
+        for token in range(num_tokens):
+            activations = self._splat(packed, token, word * 4)
+            yield from (((token, vector), weights, activations) for vector, weights in enumerate(vectors))
+
+    def words(self, span: Value) -> list[Value]:
+        decoded = QuantizedSpan(span, self.format)
+        coefficients = decoded.coefficients()
+        tail = coefficients.pick(word % len(coefficients) for word in range(16))
+        return [*decoded.quants(), *tail.split(target().lanes)]
+
+    def multiply_row(self, e: Emitter, span: Value, packed: Value, sums: list[Variable]) -> None:
+        layout, lanes, decoded = LAYOUTS[self.format], target().lanes, QuantizedSpan(span, self.format)
+        if layout.minimum:  # one product serves scales and minimums, since the offsets follow the scales
+            scales = decoded.coefficients() * (packed + self._SCALES).load(F32, 16)
+            offsets = scales.pick(range(8, 16))
+        else:
+            own = (first // 32 for first in range(0, QUANTIZED_SPAN, layout.group_size))
+            scales = decoded.coefficients() * (packed + self._SCALES).load(F32, 8).pick(own)
+            offsets = scales * (packed + self._OFFSETS).load(I32, len(scales)).to(F32)
+        for index, (quants, total) in enumerate(zip(decoded.quants(), itertools.cycle(sums))):
+            dot = target().dot(e.zeros(I32, lanes), layout.quant_width)
+            dot.add(quants, (packed + 4 * lanes * index).load(I32, lanes))
+            groups = (4 * (lanes * index + lane) // layout.group_size for lane in range(lanes))
+            total.value = dot.total().to(F32).fma(scales.pick(groups), total.value)
+        if len(offsets) < lanes:
+            offsets = join([offsets, offsets.like(0.0)])
+        sums[-1].value += functools.reduce(Value.__add__, offsets.split(lanes))
+
+    def multiply_tile(self, e: Emitter, word_at: WordAt, packed: Value, sums: dict[Cell, Variable]) -> None:
+        layout, lanes = LAYOUTS[self.format], target().lanes
+        steps, splat = layout.group_size // 4, functools.partial(self._splat, packed)
+        with e.loop(QUANTIZED_SPAN // layout.group_size) as group:
+            offsets = {token: splat(token, group * 4 + self._OFFSETS) for token, _ in sums}
+            dots = {
+                cell: target().dot(
+                    e.zeros(I32, lanes) if layout.minimum else offsets[cell[0]], layout.quant_width
+                )
+                for cell in sums
+            }
+            for word in (group * steps + step for step in range(steps)):
+                for cell, weights, activations in self._operands(word_at, packed, word):
+                    dots[cell].add(weights, activations)
+            own = group * layout.group_size // 32 * 4  # where the activations' group has its floats
+            for (token, vector), total in sums.items():
+                products = dots[token, vector].total().to(F32) * word_at(group + 64, vector).view(F32)
+                total.value = products.fma(splat(token, own + self._SCALES).view(F32), total.value)
+                if layout.minimum:
+                    minimums = word_at(group + 72, vector).view(F32)
+                    total.value = minimums.fma(splat(token, own + self._OFFSETS).view(F32), total.value)
+
+
+class ScaledInt8(Int8):
+    """Tiles on AVX2 without VNNI, for formats whose groups' scales are whole multiples of one factor.
+
+    The instruction that widens sums from 16 bits multiplies by those for free. The factor and the minimums
+    are then applied once for the span.
+    """
+
+    _MULTIPLES, _MINIMUMS, _FACTOR = 64, 72, 80  # among a row's words
+
+    @property
+    def num_words(self) -> int:
+        return self._FACTOR + 8
+
+    def _offset(self, quants: Value, scale: Value) -> Value:
+        """Where there is a zero, one for each half of a word: sums may then wrap, as the true ones fit."""
+        if LAYOUTS[self.format].minimum:
+            return super()._offset(quants, scale)
+        halves = (
+            quants.pick(n for n in range(len(quants)) if n // 2 % 2 == half).reduce() for half in (0, 1)
+        )
+        low, high = (half * -LAYOUTS[self.format].zero for half in halves)
+        return low & 0xFFFF | high << 16
+
+    def words(self, span: Value) -> list[Value]:
+        decoded = QuantizedSpan(span, self.format)
+        factors, multiples = decoded.factored()
+        assert multiples is not None
+        tail = (multiples & 0xFFFF | multiples << 16).split(8)
+        if LAYOUTS[self.format].minimum:
+            tail[1] = (multiples.to(F32) * factors).split(8)[1]
+        return [*decoded.quants(), *tail, factors.pick([0] * 8)]
+
+    def multiply_tile(self, e: Emitter, word_at: WordAt, packed: Value, sums: dict[Cell, Variable]) -> None:
+        layout, splat = LAYOUTS[self.format], functools.partial(self._splat, packed)
+        largest = layout.zero or 2**layout.quant_width - 1
+        steps = min(32767 // (2 * 127 * largest), layout.group_size // 4)  # that stay within 16 bits
+        scaled = {cell: Variable(e.zeros(F32, 8)) for cell in sums}
+        with e.loop(QUANTIZED_SPAN // 32) as own:  # the activations' group
+            wide = dict.fromkeys(sums, e.zeros(I32, 8))
+            for first in range(0, 8, steps):
+                group = own * (32 // layout.group_size) + 4 * first // layout.group_size
+                narrow = {
+                    cell: splat(cell[0], group * 4 + self._OFFSETS).view(I16)
+                    if layout.zero
+                    else e.zeros(I16, 16)
+                    for cell in sums
+                }
+                for word in (own * 8 + step for step in range(first, first + steps)):
+                    for cell, weights, activations in self._operands(word_at, packed, word):
+                        narrow[cell] = (narrow[cell] + byte_pairs(weights, activations)).pinned()
+                for cell in sums:
+                    wide[cell] += word_pairs(narrow[cell], word_at(group + self._MULTIPLES, cell[1]))
+            for cell, total in scaled.items():
+                total.value = (
+                    wide[cell].to(F32).fma(splat(cell[0], own * 4 + self._SCALES).view(F32), total.value)
+                )
+        for cell, total in sums.items():
+            total.value = scaled[cell].value.fma(word_at(self._FACTOR, cell[1]).view(F32), total.value)
+        with e.loop(8 if layout.minimum else 0) as group:
+            for (token, vector), total in sums.items():
+                minimums = word_at(group + self._MINIMUMS, vector).view(F32)
+                total.value = minimums.fma(splat(token, group * 4 + self._OFFSETS).view(F32), total.value)

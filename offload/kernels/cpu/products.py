@@ -1,0 +1,187 @@
+"""Products with weights: choosing the kernels, and checking that they stay inside their buffers."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from offload.device import Array
+from offload.kernels.blocks import LAYOUTS
+from offload.kernels.cpu.arithmetic import Arithmetic, BFloat16, Float32
+from offload.kernels.cpu.groups import FIRST, OFFSETS, STOP, pack_activations
+from offload.kernels.cpu.int8 import Int8, ScaledInt8
+from offload.kernels.cpu.memory import or_absent
+from offload.kernels.cpu.pool import GRAIN_NBYTES, Kernel, Pool
+from offload.kernels.cpu.rows import multiply_rows
+from offload.kernels.cpu.target import target
+from offload.kernels.cpu.tiles import band_size, multiply_tiles
+from offload.kernels.interface import ExpertWeights, Matrix, Wave
+from offload.sizes import ceil_div
+from offload.spec.batch import MAX_CPU_TOKENS, Indices
+from offload.spec.mixers import ByHead
+from offload.spec.parts import Linear
+from offload.spec.recurrence import Table
+from offload.spec.tensors import BF16
+
+_FEW_ROWS = 3  # up to here, decoding the weights again for each costs less than building a tile
+_IN_ORDER: Indices = np.empty(0, np.int32)
+
+
+class _Packing(NamedTuple):
+    arithmetic: Arithmetic
+    step: int
+    num_spans: int
+
+    def nbytes(self, num_rows: int, num_groups: int) -> int:
+        return (num_rows + (self.step - 1) * num_groups) * self.num_spans * self.arithmetic.packed_nbytes
+
+
+class _Product(NamedTuple):
+    """How a matrix is multiplied by few rows, or by many."""
+
+    packing: _Packing
+    pack: Kernel
+    multiply: Kernel
+    num_tasks: int  # for each group
+    grain: int
+    num_inputs: int
+    num_outputs: int
+    data_shape: tuple[int, int]
+
+
+class _Rows(NamedTuple):
+    """Groups that are all of few rows or all of many, and where they find them."""
+
+    groups: Table
+    many: bool
+    count: int  # of the whole wave
+    sources: Indices = _IN_ORDER
+    sharing: int = 1
+    targets: Indices = _IN_ORDER
+
+
+_Operand = tuple[Linear, Array, int, Array | None]  # with memory, the groups' column of offsets, and biases
+
+
+class Products:
+    def __init__(self, pool: Pool, *, exact: bool) -> None:
+        self.scratch: Array = np.empty(0, np.uint8)
+        self._pool, self._exact = pool, exact
+        self._product = functools.cache(self._choose)
+        self._by_head = functools.lru_cache(maxsize=8)(_rows_by_head)
+
+    def close(self) -> None:
+        self._product.cache_clear()
+        self.scratch = np.empty(0, np.uint8)
+
+    def scratch_nbytes(self, linears: Iterable[Linear], num_rows: int, num_groups: int) -> int:
+        sizes = {False, num_rows > _FEW_ROWS}
+        return max(
+            self._packing(each, many).nbytes(num_rows, num_groups) for each in linears for many in sizes
+        )
+
+    def dense(self, x: Array, matrices: Sequence[Matrix], out: Array, accumulate: bool) -> None:
+        assert len(x) == len(out)
+        operands = [(each.spec, each.data.ravel(), OFFSETS, each.bias) for each in matrices]
+        self._multiply(x, _one_group(len(x)), operands, out, accumulate)
+
+    def by_head(self, x: Array, spec: ByHead, stack: Matrix, out: Array) -> None:
+        (num_tokens, num_heads, _), row_nbytes = x.shape, stack.data.shape[1]
+        share = len(stack.data) // num_heads
+        assert out.shape[:2] == x.shape[:2] and spec.first_row + spec.shape[0] <= share
+        assert out.flags.c_contiguous and row_nbytes == spec.linear.weight.row_nbytes
+        rows = self._by_head(num_tokens, num_heads, share * row_nbytes)
+        operand = spec.linear, stack.data[spec.first_row :].ravel(), OFFSETS, None
+        self._multiply(x.reshape(rows.count, -1), rows, [operand], out.reshape(rows.count, -1))
+
+    def expand(self, x: Array, weights: ExpertWeights, wave: Wave, inner: Array) -> None:
+        """The experts' first matrices, from the tokens' rows to the wave's."""
+        operands = [
+            (linear, weights.memory, OFFSETS + index, weights.biases[index])
+            for index, linear in enumerate(weights.spec.mlp.inputs)
+        ]
+        for groups, many in _by_size(wave):
+            self._multiply(
+                x, _Rows(groups, many, len(inner), wave.pairs, weights.num_chosen), operands, inner
+            )
+
+    def contract(self, mixed: Array, weights: ExpertWeights, wave: Wave, results: Array) -> None:
+        """Their last, from the wave's rows to the pairs'."""
+        mlp = weights.spec.mlp
+        operand = mlp.output, weights.memory, OFFSETS + len(mlp.inputs), weights.biases[-1]
+        for groups, many in _by_size(wave):
+            self._multiply(mixed, _Rows(groups, many, len(mixed), targets=wave.pairs), [operand], results)
+
+    def _multiply(
+        self, x: Array, rows: _Rows, operands: Iterable[_Operand], out: Array, accumulate: bool = False
+    ) -> None:
+        groups, many, count, sources, sharing, targets = rows
+        run, scratch, packed_as, column = self._pool.run, self.scratch, None, 0
+        for linear, memory, offsets, bias in operands:
+            packing, pack, multiply, each, grain, num_inputs, num_outputs, shape = self._product(linear, many)
+            assert x.shape[1] == num_inputs and column + num_outputs <= out.shape[1]
+            assert shape[0] * shape[1] <= len(memory)
+            if packing != packed_as:
+                assert packing.nbytes(count, len(groups)) <= len(scratch)
+                num_tasks, packed_as = len(groups) * packing.num_spans, packing
+                least = num_tasks * GRAIN_NBYTES // (4 * count * num_inputs) + 1
+                run(pack, num_tasks, least, x, groups, sources, sharing, packing.step, scratch)
+            run(
+                multiply, len(groups) * each, grain,
+                memory, groups, offsets, *shape, scratch, or_absent(bias), out, targets, column, accumulate,
+            )  # fmt: skip
+            column += num_outputs
+
+    def _choose(self, linear: Linear, many: bool) -> _Product:
+        packing, weight = self._packing(linear, many), linear.weight
+        if many or linear.transposed:
+            multiply = multiply_tiles(packing.arithmetic, linear.transposed)
+            num_tasks, grain = ceil_div(linear.num_outputs, band_size(packing.arithmetic)), 1
+        else:
+            multiply = multiply_rows(packing.arithmetic)
+            num_tasks, grain = linear.num_outputs, ceil_div(GRAIN_NBYTES, weight.row_nbytes)
+        sizes = linear.num_inputs, linear.num_outputs, (weight.shape[0], weight.row_nbytes)
+        return _Product(packing, pack_activations(packing.arithmetic), multiply, num_tasks, grain, *sizes)
+
+    def _packing(self, linear: Linear, many: bool) -> _Packing:
+        arithmetic = self._arithmetic(linear, many)
+        step = arithmetic.tile_shape[0] if many or linear.transposed else 1
+        return _Packing(arithmetic, step, ceil_div(linear.num_inputs, arithmetic.span_size))
+
+    def _arithmetic(self, linear: Linear, many: bool) -> Arithmetic:
+        format = linear.weight.format
+        assert not (linear.transposed and format in LAYOUTS)
+        if self._exact or linear.transposed:
+            return Float32(format)
+        if format in LAYOUTS:
+            scaled = many and target().name == "avx2" and LAYOUTS[format].scale
+            return ScaledInt8(format) if scaled else Int8(format)
+        has_pairs = target().lanes == 16 and "avx512bf16" in target().features
+        return BFloat16(format) if many and format == BF16 and has_pairs else Float32(format)
+
+
+@functools.cache
+def _one_group(count: int) -> _Rows:
+    assert count <= MAX_CPU_TOKENS
+    return _Rows(np.array([[0, 0, count, 0]], np.int64), count > _FEW_ROWS, count)
+
+
+def _rows_by_head(num_tokens: int, num_heads: int, head_nbytes: int) -> _Rows:
+    """Each head is an expert that every token has chosen."""
+    assert num_tokens <= MAX_CPU_TOKENS
+    heads = np.arange(num_heads, dtype=np.int64)
+    groups = np.column_stack([heads, heads * num_tokens, (heads + 1) * num_tokens, heads * head_nbytes])
+    pairs = np.arange(num_tokens * num_heads, dtype=np.int32).reshape(num_tokens, -1).T.flatten()
+    return _Rows(groups, num_tokens > _FEW_ROWS, len(pairs), pairs, 1, pairs)
+
+
+def _by_size(wave: Wave) -> list[tuple[Table, bool]]:
+    """Its groups of few rows and those of many, if it has any."""
+    groups = wave.groups
+    if 0 < len(wave.pairs) < len(groups) + _FEW_ROWS:  # as in decoding, which has no time to count
+        return [(groups, False)]
+    counts = groups[:, STOP] - groups[:, FIRST]
+    assert counts.max(initial=0) <= MAX_CPU_TOKENS
+    parts = (groups[counts <= _FEW_ROWS], False), (groups[counts > _FEW_ROWS], True)
+    return [part for part in parts if len(part[0])]

@@ -1,0 +1,114 @@
+"""Making queries and keys ready for attention, and writing a token into its page."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from offload.device import Array
+from offload.kernels.cpu.jit import native
+from offload.kernels.cpu.memory import address_of, clear, float_pointer, or_absent
+from offload.kernels.cpu.panels import home_of
+from offload.kernels.cpu.pointwise import NormParts, normalize_row
+from offload.kernels.cpu.pool import Body, kernel
+from offload.kernels.cpu.target import along, target
+from offload.kernels.cpu.vectors import F32, Emitter, Value, emitted
+from offload.spec.batch import Indices
+from offload.spec.pages import PAGE_TOKENS
+from offload.spec.rope import Rope
+from offload.spec.tensors import Format
+
+Rotation = tuple[Array, float, bool]  # frequencies, amplitude, and whether pairs are neighbours
+
+
+def rotation_of(rope: Rope | None, frequencies: Array | None) -> Rotation:
+    return (frequencies, float(rope.amplitude), rope.interleaved) if rope else (or_absent(None), 1.0, False)
+
+
+@native
+def find_turns(rotation: Rotation, position: int, turns: int) -> None:
+    """Each pair's cosine, then each one's sine."""
+    (frequencies, amplitude, _), values = rotation, float_pointer(turns)
+    for pair in range(len(frequencies)):
+        angle = np.float32(position) * frequencies[pair]
+        values[pair] = math.cos(angle) * amplitude
+        values[len(frequencies) + pair] = math.sin(angle) * amplitude
+
+
+@emitted()
+def rotate(e: Emitter, vector: Value, turns: Value, num_pairs: Value, interleaved: Value) -> None:
+    def turned(a: Value, b: Value, offset: Value) -> tuple[Value, Value]:
+        cos, sin = ((turns + offset + num_pairs * side).load(F32, len(a)) for side in (0, 4))
+        return a * cos - b * sin, b * cos + a * sin
+
+    for offset, lanes in along(e, num_pairs * interleaved):
+        both = (vector + offset * 2).load(F32, 2 * lanes)
+        a, b = turned(both.pick(range(0, 2 * lanes, 2)), both.pick(range(1, 2 * lanes, 2)), offset)
+        (vector + offset * 2).store(a.pick((n // 2 + n % 2 * lanes for n in range(2 * lanes)), b))
+    for offset, lanes in along(e, num_pairs * (interleaved ^ 1)):
+        low, high = vector + offset, vector + offset + num_pairs * 4
+        a, b = turned(low.load(F32, lanes), high.load(F32, lanes), offset)
+        low.store(a)
+        high.store(b)
+
+
+@emitted()
+def scale_row(e: Emitter, source: Value, size: Value, factor: Value, out: Value) -> None:
+    for offset, lanes in along(e, size):
+        (out + offset).store((source + offset).load(F32, lanes) * factor.splat(lanes))
+
+
+def narrowing(format: Format) -> Any:
+    """Copies floats to places `stride` apart."""
+
+    @emitted()
+    def put(e: Emitter, first: Value, stride: Value, floats: Value, count: Value) -> None:
+        with e.loop(count) as index:
+            (first + index * stride).store(target().narrow((floats + index * 4).load(F32), format))
+
+    return put
+
+
+@kernel
+def store_tokens(format: Format) -> Body:
+    """Normalize and rotate queries and keys in place, then write keys and values.
+
+    A task is a token's KV head. `num_normalized` counts from the queries, through the keys, to the values.
+    """
+    value_nbytes, row_nbytes, put = format.nbytes(1), format.nbytes(PAGE_TOKENS), narrowing(format)
+
+    def body(
+        start: int, stop: int, workspace: int, qkv: Array, num_heads: int, head_dim: int,
+        query_norm: NormParts, key_norm: NormParts, num_normalized: int,
+        rotation: Rotation, growth: float, growth_tokens: int,
+        pages: Array, tables: Indices, owners: Indices, positions: Indices, slots: Indices, first: int,
+    ) -> None:  # fmt: skip
+        num_kv_heads, size = pages.shape[1], 4 * head_dim
+        group, has_values = num_heads // num_kv_heads, qkv.shape[1] > (num_heads + num_kv_heads) * head_dim
+        for task in range(start, stop):
+            token, head = first + task // num_kv_heads, task % num_kv_heads
+            if task == start or head == 0:
+                find_turns(rotation, positions[token], workspace)
+            row = address_of(qkv) + (token - first) * qkv.strides[0]
+            key = row + size * (num_heads + head)
+            for member in range(group + 1):
+                vector = row + size * (group * head + member) if member < group else key
+                if num_normalized:
+                    normalize_row(vector, vector, head_dim, query_norm if member < group else key_norm)
+                rotate(vector, workspace, len(rotation[0]), rotation[2])
+            if growth:
+                queries, factor = row + size * group * head, math.log1p(positions[token] // growth_tokens)
+                scale_row(queries, group * head_dim, 1 + growth * factor, queries)
+            home = home_of(pages, tables[owners[token], slots[token] // PAGE_TOKENS], head)
+            index, value = slots[token] % PAGE_TOKENS, key + size * num_kv_heads
+            put(home + index * value_nbytes, row_nbytes, key, head_dim)
+            if has_values:
+                if num_normalized > 2:
+                    plain = key_norm[0][:0], key_norm[1][:0], key_norm[2], False
+                    normalize_row(value, value, head_dim, plain)
+                for panel in range(0, head_dim, PAGE_TOKENS):
+                    line, count = home + (head_dim + panel + index) * row_nbytes, head_dim - panel
+                    clear(line, row_nbytes)
+                    put(line, value_nbytes, value + 4 * panel, min(count, PAGE_TOKENS))
+
+    return body
