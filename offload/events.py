@@ -21,6 +21,8 @@ class Stats:
     decode_sweeps: int
     disk_bytes: int  # read during prefill and decoding
     peak_ram_bytes: int  # of the whole process so far
+    # Of the experts that decoding needed, the share that was cached, without prefetching. None if none was.
+    expert_hit_rate: float | None
 
 
 @dataclass(frozen=True)

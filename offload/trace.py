@@ -36,11 +36,11 @@ class Trace:
     def enabled(self) -> bool:
         return self._file is not None
 
-    def span(self, category: str, name: str, **details: int) -> contextlib.AbstractContextManager[object]:
+    def span(self, category: str, name: str, **details: object) -> contextlib.AbstractContextManager[object]:
         """Record what this thread does meanwhile."""
         return _NOTHING if self._file is None else self._span(category, name, details)
 
-    def add(self, track: str, category: str, name: str, start: float, stop: float, **details: int) -> None:
+    def add(self, track: str, category: str, name: str, start: float, stop: float, **details: object) -> None:
         """The times are those of `perf_counter`."""
         timing = {"ts": (start - self._origin) * 1e6, "dur": (stop - start) * 1e6}
         with self._lock:
@@ -57,7 +57,7 @@ class Trace:
             self._write("\n]}\n", last=True)
 
     @contextlib.contextmanager
-    def _span(self, category: str, name: str, details: dict[str, int]) -> Iterator[None]:
+    def _span(self, category: str, name: str, details: dict[str, object]) -> Iterator[None]:
         start = time.perf_counter()
         try:
             yield

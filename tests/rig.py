@@ -18,7 +18,7 @@ from offload.plan.placer import Placer
 from offload.sizes import GIB
 from offload.spec.batch import Batch, Segment
 from offload.spec.families import build_spec
-from offload.spec.pages import PageLayout, pages_for
+from offload.spec.pages import CacheLayout, Fill, pages_for
 from offload.spec.placement import Home, Tier, WeightPlacement, footprint
 from offload.spec.tensors import F16, F32
 from offload.startup import launch
@@ -32,6 +32,14 @@ def load_spec(model):
     return build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
 
 
+def page_nbytes(plan):
+    return plan.layout.layers[0].page_nbytes
+
+
+def cache_nbytes(plan, num_tokens):
+    return sum(plan.placer.sizes(Fill(pages_for(num_tokens))))
+
+
 def with_rooms(plan, **nbytes):
     """The same plan for just one context, with that much for weights and KV cache in those tiers."""
     rooms = dict(plan.placer.rooms)
@@ -39,7 +47,7 @@ def with_rooms(plan, **nbytes):
         start = rooms[Tier(name)].start
         rooms[Tier(name)] = range(start, start + count + -count % 4096)
     ledgers = {tier: {**ledger, "shared": rooms[tier]} for tier, ledger in plan.ledgers.items()}
-    placer = dataclasses.replace(plan.placer, rooms=rooms, max_pages=pages_for(plan.context))
+    placer = dataclasses.replace(plan.placer, rooms=rooms, most=Fill(pages_for(plan.context), 3))
     return dataclasses.replace(plan, ledgers=ledgers, placer=placer)
 
 
@@ -47,19 +55,19 @@ def streaming(streamed, num_buffers):
     """Changes a plan so that the units with these indices pass through a ring of that many of the largest."""
 
     class Forced(Placer):
-        def place(self, num_pages):
+        def place(self, fill):
             units, stop, homes = self.request.spec.units, self.rooms[Tier.CPU].stop, {}
             for index, unit in enumerate(units):
                 if index not in streamed:
                     stop -= footprint(unit)
                     homes[unit] = Home(Tier.CPU, stop)
             ring = range(stop - num_buffers * max(map(footprint, units)), stop)
-            return super().place(num_pages)._replace(weights=WeightPlacement(homes, {Tier.CPU: ring}))
+            return super().place(fill)._replace(weights=WeightPlacement(homes, {Tier.CPU: ring}))
 
     def change(plan):
         plan = with_rooms(plan, cpu=len(plan.placer.rooms[Tier.CPU]) + num_buffers * plan.placer.stage_nbytes)
         return dataclasses.replace(
-            plan, placer=Forced(plan.request, plan.tuning, plan.placer.rooms, plan.max_pages)
+            plan, placer=Forced(plan.request, plan.tuning, plan.placer.rooms, plan.placer.most)
         )
 
     return change
@@ -80,12 +88,15 @@ def open_runner(
             {Tier.GPU: gpu[1]} if gpu else {}
         )
         wishes = Policy(**{"micro_batch_tokens": 128, "sweep_tokens": 512, **policy})
-        layout, budgets = PageLayout.of(spec, F32 if exact else F16), dict.fromkeys(sites, Budget(4 * GIB, 0))
+        layout, budgets = (
+            CacheLayout.of(spec, F32 if exact else F16, tree_tokens=128),
+            dict.fromkeys(sites, Budget(4 * GIB, 0)),
+        )
         plan = change(
             make_plan(Request(spec, layout, exact, budgets, GIB, wishes, 512, None, outputs), HARDWARE)
         )
         files = closing(Reader(spec.paths)), closing(SpillFile(Path(tempfile.gettempdir())))
-        drives = (closing(launch.DriveQueue(name, Trace())) for name in ("read", "spill"))
+        drives = (closing(launch.DriveQueue(name, Trace())) for name in ("read", "spill", "fetch"))
         yield Runner(
             plan, HARDWARE, Machine(CpuDevice(Trace()), gpu and gpu[0], sites, *files, *drives, Trace())
         )

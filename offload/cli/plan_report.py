@@ -1,12 +1,14 @@
 """A plan as JSON, and that as a page of text."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from offload.plan.cost import Cost
 from offload.sizes import format_size
-from offload.spec.pages import pages_for
+from offload.spec.pages import Fill, pages_for
 from offload.spec.placement import Tier
+from offload.spec.slots import Slots
 from offload.startup.preview import Preview
 
 _TIERS = {"gpu": "GPU", "cpu": "RAM", "disk": "Disk"}
@@ -18,9 +20,10 @@ _BAR_WIDTH = 30
 
 def as_object(preview: Preview) -> dict[str, Any]:
     plan, forecast = preview.plan, preview.forecast
-    (weights, cache), (count, prompt, reply) = forecast.placement, forecast.workload
-    layer_nbytes = count * pages_for(prompt + reply) * plan.layout.page_nbytes
-    hidden_nbytes, budgets = 4 * plan.spec.hidden_size * plan.tuning.sweep_tokens, plan.request.budgets
+    placement, (count, prompt, reply) = forecast.placement, forecast.workload
+    cache = replace(placement.cache, sizes=plan.placer.sizes(Fill(count * pages_for(prompt + reply), count)))
+    slots = {tier: placement.experts.get(tier, Slots(0, 0)).count for tier in (Tier.GPU, Tier.CPU)}
+    hidden_nbytes, budgets = 4 * plan.spec.residual_size * plan.tuning.sweep_tokens, plan.request.budgets
     return {
         "hardware": {
             "name": preview.hardware.name,
@@ -28,8 +31,9 @@ def as_object(preview: Preview) -> dict[str, Any]:
         },
         "workload": {"sequences": count, "prompt_tokens": prompt, "max_tokens": reply},
         "context": plan.context,
-        "weight_bytes": weights.tensor_nbytes(plan.spec.units),
-        "kv_cache_bytes": {tier: cache.num_layers(tier) * layer_nbytes for tier in Tier},
+        "weight_bytes": placement.weight_nbytes(plan.spec),
+        "experts": {"total": len(plan.spec.slots), "cached": slots} if plan.spec.mixtures else None,
+        "kv_cache_bytes": {tier: cache.nbytes(tier) for tier in Tier},
         "activation_bytes": {
             tier: round(plan.tuning.activations.share(tier) * hidden_nbytes) for tier in Tier
         },
@@ -104,6 +108,12 @@ def as_text(report: Mapping[str, Any]) -> str:
             if has_gpu and report[f"{key}_bytes"]["cpu"] + report[f"{key}_bytes"]["disk"]:
                 site = phase["weights_compute" if key == "weight" else "kv_cache_compute"]
                 lines.append(f"{'':10}{what} outside the GPU {verbs[site]}")
+    if experts := report["experts"]:
+        places = {"gpu": "on the GPU", "cpu": "in RAM"}
+        cached = " and ".join(f"{experts['cached'][tier]} {places[tier]}" for tier in tiers[:-1])
+        lines.append(
+            f"Experts   {experts['total']}, with room for {cached}; predicted as if all were used alike"
+        )
     lines.append(
         f"Sweeps    up to {sweep['max_tokens']} tokens, in micro-batches of {sweep['micro_batch_tokens']}"
     )

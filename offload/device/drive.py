@@ -20,10 +20,17 @@ _NUM_THREADS, _PIECE_NBYTES = 8, 32 * MIB
 class Drive(Queue, Protocol):
     nbytes_read: int
 
+    def withdraw(self, event: Event) -> bool:
+        """Drop what has not begun of the transfers that it records. Returns whether there was any."""
+
 
 class _Transfers:
     def __init__(self, pieces: Sequence[Future[None]]) -> None:
         self._pieces = pieces
+
+    def withdraw(self) -> bool:
+        before, self._pieces = self._pieces, [piece for piece in reversed(self._pieces) if not piece.cancel()]
+        return len(self._pieces) < len(before)
 
     def query(self) -> bool:
         return all(piece.done() for piece in self._pieces)
@@ -64,6 +71,10 @@ class DriveQueue:
     def record(self) -> Event:
         pieces, self._unrecorded, self._after = self._unrecorded, [], []
         return _Transfers(pieces)
+
+    def withdraw(self, event: Event) -> bool:
+        assert isinstance(event, _Transfers)
+        return event.withdraw()
 
     def drain(self) -> None:
         self.record()

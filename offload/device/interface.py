@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeAlias
 
 # A tier's own kind of array: numpy's in RAM, torch's on the GPU, a `FileSpan` on disk. Code outside the
-# devices and their kernels only slices, reshapes, assigns, adds and multiplies in place, which numpy and torch
-# spell alike.
+# devices and their kernels only slices, reshapes, assigns, adds and multiplies in place, which numpy and
+# torch spell alike.
 Array: TypeAlias = Any
 
 

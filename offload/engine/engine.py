@@ -104,6 +104,7 @@ class Engine:
             sequence.decode_sweeps += 1
         else:
             sequence.first_token_at = time.perf_counter()
+            sequence.experts_before = self._runner.experts.num_needed, self._runner.experts.num_held
         if text := gate.admit(sequence.sampler(logits, sequence.num_tokens)):
             sequence.outbox.append(Text(text))
         elif not gate.finish_reason:
@@ -123,6 +124,8 @@ class Engine:
 
     def _stats(self, sequence: Sequence) -> Stats:
         assert sequence.started_at is not None
+        experts, (needed, held) = self._runner.experts, sequence.experts_before
+        needed, held = experts.num_needed - needed, experts.num_held - held
         return Stats(
             load_s=self._load_s,
             prefill_s=sequence.first_token_at - sequence.started_at,
@@ -130,6 +133,7 @@ class Engine:
             decode_sweeps=sequence.decode_sweeps,
             disk_bytes=self._runner.nbytes_read - sequence.nbytes_read_before,
             peak_ram_bytes=system.peak_resident_nbytes(),
+            expert_hit_rate=held / needed if needed else None,
         )
 
     def _end(self, sequence: Sequence, last: Finished | Exception) -> None:

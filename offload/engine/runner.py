@@ -1,6 +1,7 @@
 """One sweep: from a batch to its logits."""
 
 import contextlib
+import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,14 +10,23 @@ import numpy as np
 from offload.checkpoint import Reader
 from offload.device import Array, Device, FileSpan, Gpu, Storage
 from offload.device.drive import Drive
-from offload.kernels.interface import Kernels, Lease, Lookup
-from offload.kernels.site import Site, Sites
-from offload.models import Decoder, Hidden, Roaming
-from offload.models.decoder import Sweep
+from offload.kernels.interface import Kernels, Lease
+from offload.kernels.site import Site, Sites, Staging, Uploads
+from offload.models import Decoder, Hidden, Roaming, Sweep
 from offload.plan import CostModel, Hardware, Plan, Shape
 from offload.spec.batch import Batch, micro_batches
+from offload.spec.mixture import Mixture
 from offload.spec.placement import Route, Tier
-from offload.store import ActivationStore, RowStore, StateStore, Tiers, WeightStore, vector_views
+from offload.store import (
+    ActivationStore,
+    ExpertStore,
+    PageTables,
+    RowStore,
+    StateStore,
+    Tiers,
+    WeightStore,
+    vector_views,
+)
 from offload.trace import Trace
 
 GPU, CPU, DISK = Tier
@@ -35,9 +45,10 @@ class Machine:
     kernels: Mapping[Tier, Kernels]
     reader: Reader
     spill_file: Storage
-    # Apart, so that what this sweep needs from the spill file does not queue behind the next sweep's weights.
+    # Apart, so that what this sweep needs now does not queue behind the next sweep's weights.
     reads: Drive
     spills: Drive
+    fetches: Drive  # of experts
     trace: Trace
 
     @property
@@ -55,20 +66,15 @@ class Runner:
             tier: {name: self._tiers.arenas[tier][span.start : span.stop] for name, span in ledger.items()}
             for tier, ledger in plan.ledgers.items()
         }
-        self._sites = Sites()
-        for tier, device in self._devices.items():
-            floats = {name: device.floats(part) for name, part in parts[tier].items()}
-            machine.kernels[tier].use_scratch(parts[tier]["scratch"])
-            vectors = vector_views(plan.spec, floats["vectors"])
-            self._sites[tier] = Site(tier, device.queue, machine.kernels[tier], floats, vectors)
-        self._indices = {
-            tier: device.integers(parts[tier]["indices"]) for tier, device in self._devices.items()
-        }
-        self._rows = RowStore(machine.reader, machine.kernels[CPU], parts[CPU]["rows"])
-        self._rows.load_vectors(plan.spec, self._sites[CPU].floats["vectors"])
-        self._decoder = Decoder(plan.spec, plan.layout, self._sites, self._rows.fetch)
-        self.state = StateStore(plan.layout, plan.max_pages, self._tiers, self._sites, parts[CPU]["inner"])
-        self._weights = WeightStore(plan.spec, self._tiers, self._sites, machine.reader, machine.reads)
+        self._sites = Sites({tier: self._open_site(tier, parts) for tier in self._devices})
+        spec, kernels = plan.spec, machine.kernels[CPU]
+        self._rows = RowStore(machine.reader, kernels, parts[CPU]["rows"])
+        self._rows.load_vectors(spec, self._sites[CPU].floats["vectors"])
+        self._decoder = Decoder(spec, self._sites)
+        tables = PageTables(plan.layout, plan.placer.most, plan.tuning.sweep_tokens)
+        self.state = StateStore(plan.layout, tables, self._tiers, self._sites, parts[CPU]["inner"])
+        self._weights = WeightStore(spec, self._tiers, self._sites, machine.reader, machine.reads)
+        self.experts = ExpertStore(spec, self._tiers, machine.reader, machine.fetches, kernels, machine.trace)
         self._costs = CostModel(plan, hardware, plan.place(0))
         with self._working():
             if machine.gpu:
@@ -77,7 +83,8 @@ class Runner:
 
     @property
     def nbytes_read(self) -> int:
-        return self._machine.reads.nbytes_read + self._machine.spills.nbytes_read + self._rows.nbytes_read
+        drives = self._machine.reads, self._machine.spills, self._machine.fetches
+        return sum(drive.nbytes_read for drive in drives) + self._rows.nbytes_read
 
     @property
     def chunk_tokens(self) -> int:
@@ -87,10 +94,15 @@ class Runner:
         """Give the weights what the KV cache leaves. While they are loading, return bytes read and in all."""
         with self._working():
             self._arrange()
-            return self._weights.settle(timeout_s)
+            deadline = time.monotonic() + timeout_s
+            if self._weights.settle(deadline) and self.experts.settle(deadline):
+                return None
+            done, total = map(sum, zip(self._weights.progress, self.experts.progress, strict=True))
+            return done, total
 
     def run(self, batch: Batch, abandoned: Callable[[], bool] = lambda: False) -> Iterator[np.ndarray]:
         """The logits of each output. The sequences' pages must be grown; nothing is committed."""
+        self.state.tables.begin(batch)
         while self.prepare(timeout_s=0.1):
             if abandoned():
                 raise Abandoned
@@ -99,13 +111,28 @@ class Runner:
         with self._working(), self._machine.trace.span("sweep", "sweep", tokens=len(batch)):
             cache = self.state.sweep(batch, route.attention)
             hidden, leases = self._hidden(len(batch), size, route), self._leases(route, abandoned)
-            logits = self._decoder.run(Sweep(batch, self._lookups(batch), size, hidden, cache, leases))
+            sweep = Sweep(
+                batch, size, hidden, cache, leases, self._weights.resident, self.experts, self._rows
+            )
+            with self.experts.sweep(len(batch), route.weights):
+                logits = self._decoder.run(sweep)
             cache.finish()
         return logits
 
     def commit(self, sequence: Hashable, path: Sequence[int]) -> None:
         with self._working():
             self.state.commit(sequence, path)
+
+    def _open_site(self, tier: Tier, parts: Mapping[Tier, Mapping[str, Array]]) -> Site:
+        device, kernels, own = self._devices[tier], self._machine.kernels[tier], parts[tier]
+        kernels.use_scratch(own["scratch"])
+        floats = {name: device.floats(part) for name, part in own.items()}
+        indices, routes = (
+            Uploads(device, parts[CPU][name], own[name]) if tier is GPU else Staging()
+            for name in ("indices", "routes")
+        )
+        vectors, arena = vector_views(self.plan.spec, floats["vectors"]), self._tiers.arenas[tier]
+        return Site(tier, device.queue, kernels, arena, device.floats, floats, vectors, indices, routes)
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
@@ -117,7 +144,7 @@ class Runner:
                 raise
 
     def _current_costs(self) -> CostModel:
-        placement = self.plan.place(self.state.tables.top)
+        placement = self.plan.place(*self.state.tables.fill)
         if placement is not self._costs.placement:
             self._costs = CostModel(self.plan, self._hardware, placement)
         return self._costs
@@ -125,25 +152,18 @@ class Runner:
     def _arrange(self) -> None:
         placement = self._current_costs().placement
         self._weights.arrange(placement.weights)
+        self.experts.arrange(placement.experts)
         self.state.arrange(placement.cache)
         self._weights.start()
-
-    def _lookups(self, batch: Batch) -> dict[Tier, Lookup]:
-        lookup = Lookup.of(batch, self.state.tables.stacked(batch))
-        if not self._machine.gpu:
-            return {CPU: lookup}
-        return {
-            CPU: lookup,
-            GPU: lookup.uploaded(self._machine.gpu.queue, self._indices[CPU], self._indices[GPU]),
-        }
 
     def _hidden(self, num_tokens: int, micro_batch_tokens: int, route: Route) -> Hidden:
         spec, ledgers = self.plan.spec, self.plan.ledgers
         parts = micro_batches(num_tokens, micro_batch_tokens)
         if len(parts) == 1:
-            return Roaming(self._sites, "hidden", parts, spec.hidden_size, CPU)
+            return Roaming(self._sites, "hidden", parts, spec.residual_size, CPU)
         weights = self._costs.placement.weights
-        sites = [GPU if weights.tier(unit) is GPU else route.weights for unit in spec.body]
+        visitors = (unit for unit in spec.body for _ in range(1 + isinstance(unit, Mixture)))
+        sites = [GPU if weights.tier(unit) is GPU else route.weights for unit in visitors]
         return ActivationStore(
             self._tiers,
             starts={tier: ledger["activations"].start for tier, ledger in ledgers.items()},
@@ -151,7 +171,7 @@ class Runner:
             floats={tier: device.floats for tier, device in self._devices.items()},
             split=self.plan.tuning.activations,
             micro_batches=parts,
-            width=spec.hidden_size,
+            width=spec.residual_size,
             itinerary=[CPU, *sites],
         )
 

@@ -20,6 +20,7 @@ class Sequence:
     started_at: float | None = None
     first_token_at: float = 0.0
     nbytes_read_before: int = 0
+    experts_before: tuple[int, int] = (0, 0)  # needed and held, up to its first token
     decode_sweeps: int = 0
 
     @property

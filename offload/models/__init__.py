@@ -2,5 +2,6 @@
 
 from offload.models.decoder import Decoder
 from offload.models.hidden import Hidden, Roaming
+from offload.models.sweep import Sweep
 
-__all__ = ["Decoder", "Hidden", "Roaming"]
+__all__ = ["Decoder", "Hidden", "Roaming", "Sweep"]

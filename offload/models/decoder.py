@@ -1,190 +1,144 @@
 """The one decoder: units outside, micro-batches inside."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from offload.device import Array
-from offload.kernels.interface import AttentionWeights, Lease, Lookup, Matrix, NormWeights, PagedBatch
-from offload.kernels.site import Site, Sites
-from offload.models.hidden import Hidden, Roaming
-from offload.sizes import runs
-from offload.spec.batch import Batch, micro_batches
-from offload.spec.model import Attention, FeedForward, HeadBlock, ModelSpec, Norm, Residual
-from offload.spec.pages import PageLayout
+from offload.kernels.site import Sites
+from offload.models import attention, recurrent
+from offload.models.hidden import Hidden, Keeping, Roaming
+from offload.models.mixture import Mixing
+from offload.models.step import Step
+from offload.models.sweep import Sweep
+from offload.spec.batch import micro_batches
+from offload.spec.mixers import Attention, DeltaNet, LatentAttention, NgramMemory
+from offload.spec.mixture import Mixture
+from offload.spec.model import ModelSpec
 from offload.spec.placement import Tier
-from offload.spec.tensors import TensorInfo
+from offload.spec.units import FeedForward, HeadBlock, Merge, Projection, Unit
 
-FetchRows = Callable[[TensorInfo, Sequence[int], Array], None]
-
-
-class Cache(Protocol):
-    def site(self, layer: int) -> Tier:
-        """Where that layer's attention runs."""
-
-    def visit(self, layer: int) -> AbstractContextManager[Array]:
-        """Its pages, as bytes at that site."""
-
-
-class Sweep(NamedTuple):
-    batch: Batch
-    lookups: Mapping[Tier, Lookup]
-    micro_batch_tokens: int
-    hidden: Hidden  # visited on the CPU, then once for each unit before the tail
-    cache: Cache
-    leases: Iterable[Lease]
-
-
-class _Bound:
-    """A model's norms and RoPE tables in one site's memory."""
-
-    def __init__(self, spec: ModelSpec, site: Site) -> None:
-        vectors = site.vectors
-
-        def bind(norm: Norm) -> NormWeights:
-            return NormWeights(norm, norm.weight and vectors[norm.weight], norm.bias and vectors[norm.bias])
-
-        def optional(norm: Norm | None) -> NormWeights | None:
-            return bind(norm) if norm else None
-
-        self.final_norm = optional(spec.final_norm)
-        self.norms: dict[Residual, NormWeights] = {u: bind(u.norm) for layer in spec.layers for u in layer}
-        self.mixers = {
-            m: AttentionWeights(m, m.rope and vectors[m.rope], optional(m.query_norm), optional(m.key_norm))
-            for m, _ in spec.layers
-        }
+_MIXERS: dict[type, Callable[[Step, Any, int, Hidden], None]] = {
+    Attention: attention.attention,
+    LatentAttention: attention.latent_attention,
+    DeltaNet: recurrent.delta_net,
+    NgramMemory: recurrent.ngram_memory,
+}
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, layout: PageLayout, sites: Sites, fetch_rows: FetchRows) -> None:
-        self._spec, self._layout, self._sites, self._fetch_rows = spec, layout, sites, fetch_rows
-        self._bound = {tier: _Bound(spec, site) for tier, site in sites.items()}
+    def __init__(self, spec: ModelSpec, sites: Sites) -> None:
+        self._spec, self._sites = spec, sites
+        self._layers: dict[Unit, int] = {mixer: layer for layer, mixer in enumerate(spec.mixers)}
+        self._mixings = {unit: Mixing(unit, sites) for unit in spec.mixtures}
+        self._following = {
+            unit: self._mixings[other]
+            for unit, other in itertools.pairwise(spec.mixtures)
+            if other.routing.num_experts == unit.routing.num_experts
+        }
 
     def run(self, sweep: Sweep) -> Iterator[np.ndarray]:
         """Queue all the work. Once it is done, and until the next sweep, the result yields rows of logits."""
-        spec, hidden = self._spec, sweep.hidden
-        outputs = micro_batches(len(sweep.batch.outputs), sweep.micro_batch_tokens)
-        blocks: list[np.ndarray] = []
+        with np.errstate(all="ignore"):  # what is not finite is reported once it reaches the logits
+            blocks = list(self._blocks(sweep))
+        return (self._finished(np.concatenate(pieces)) for pieces in zip(*blocks, strict=True))
+
+    def _blocks(self, sweep: Sweep) -> Iterator[np.ndarray]:
+        spec, hidden, outputs = self._spec, sweep.hidden, sweep.batch.outputs
+        parts = micro_batches(len(outputs), sweep.micro_batch_tokens)
         self._embed(sweep)
-        for unit, tier, matrices in sweep.leases:
-            site = self._sites[tier]
-            with site.queue.traced("compute", unit.name):
-                if unit is spec.layers[-1][0]:  # from here on, only tokens whose logits are wanted matter
-                    hidden = Roaming(self._sites, "final", outputs, spec.hidden_size, tier)
-                    self._attention(sweep, unit, site, matrices, final=hidden.rows[tier])
-                elif isinstance(unit, Attention):
-                    self._attention(sweep, unit, site, matrices)
-                elif isinstance(unit, FeedForward):
-                    self._feed_forward(hidden, unit, site, matrices)
+        for lease in sweep.leases:
+            unit, step = lease.unit, Step(sweep, self._sites, lease)
+            with step.site.queue.traced("compute", unit.name):
+                if unit is spec.body[-1]:  # after it, only tokens whose logits are wanted matter
+                    final = Roaming(self._sites, "final", parts, spec.residual_size, lease.site)
+                    self._apply(
+                        step, unit, Keeping(hidden, outputs.tolist(), step.site.queue, final.rows[lease.site])
+                    )
+                    hidden = final
                 elif isinstance(unit, HeadBlock):
-                    blocks.append(self._head(hidden, len(sweep.batch.outputs), unit, site, matrices))
-                elif unit is spec.project_in:
-                    self._project_in(sweep, site, matrices)
-                else:
-                    projected = Roaming(self._sites, "projected", outputs, matrices[0].spec.num_outputs, tier)
-                    _project(hidden, site, matrices, projected.rows[tier])
+                    yield self._head(step, unit, hidden)
+                elif unit is spec.project_out:
+                    projected = Roaming(
+                        self._sites, "projected", parts, spec.head[0].linear.num_inputs, lease.site
+                    )
+                    _project(step, unit, hidden, projected.rows[lease.site])
                     hidden = projected
-        return (np.concatenate(pieces) for pieces in zip(*blocks, strict=True))
+                else:
+                    self._apply(step, unit, hidden)
+                if unit is spec.tail[0] and spec.final_norm:
+                    for _, x in hidden.visit(lease.site):
+                        step.normalize(x, spec.final_norm, x)
+
+    def _apply(self, step: Step, unit: Unit, hidden: Hidden) -> None:
+        """Change the hidden state in place."""
+        if isinstance(unit, FeedForward):
+            for first, x in hidden.visit(step.site.tier):
+                mixed = step.expand(step.enter(unit.junction, first, x), unit.mlp)
+                step.leave(unit.junction, first, x, mixed, unit.mlp.output)
+        elif isinstance(unit, Mixture):
+            self._mixture(step, unit, hidden)
+        elif isinstance(unit, Projection):
+            self._project_in(step, unit, hidden)
+        else:
+            _MIXERS[type(unit)](step, unit, self._layers[unit], hidden)
+
+    def _mixture(self, step: Step, unit: Mixture, hidden: Hidden) -> None:
+        batch, last, following = step.sweep.batch, self._spec.tail[0], self._following.get(unit)
+        if following and following.unit is last and len(batch.outputs) < len(batch):
+            following = None
+        if num_tokens := len(batch.outputs if unit is last else batch):
+            self._mixings[unit].run(step, hidden, num_tokens, following)
 
     def _embed(self, sweep: Sweep) -> None:
         """The tokens' own embeddings are left to `project_in`, if there is one."""
-        spec, batch = self._spec, sweep.batch
+        spec, batch, host = self._spec, sweep.batch, self._sites[Tier.CPU]
         for first, x in sweep.hidden.visit(Tier.CPU):
-            tokens = slice(first, first + len(x))
+            tokens, rows = slice(first, first + len(x)), host.buffer("normed", len(x), spec.hidden_size)
             if spec.project_in:
                 x[:] = 0
             else:
-                self._fetch_rows(spec.token_embedding, batch.token_ids[tokens].tolist(), x)
+                sweep.rows.fetch(spec.token_embedding, batch.token_ids[tokens].tolist(), rows)
+                np.multiply(rows[:, None], spec.embedding_gain, out=x.reshape(len(x), spec.num_streams, -1))
             if spec.position_embedding:
-                rows = self._sites[Tier.CPU].buffer("normed", *x.shape)
-                self._fetch_rows(spec.position_embedding, batch.positions[tokens].tolist(), rows)
+                sweep.rows.fetch(spec.position_embedding, batch.positions[tokens].tolist(), rows)
                 x += rows
 
-    def _project_in(self, sweep: Sweep, site: Site, matrices: Sequence[Matrix]) -> None:
+    def _project_in(self, step: Step, unit: Projection, hidden: Hidden) -> None:
         table, host = self._spec.token_embedding, self._sites[Tier.CPU]
-        for first, x in sweep.hidden.visit(site.tier):
+        for first, x in hidden.visit(step.site.tier):
             rows = host.buffer("normed", len(x), table.shape[1])
-            self._fetch_rows(table, sweep.batch.token_ids[first : first + len(x)].tolist(), rows)
-            site.kernels.linear(self._bring(rows, host, site, "normed"), matrices, x, accumulate=True)
+            step.sweep.rows.fetch(table, step.sweep.batch.token_ids[first : first + len(x)].tolist(), rows)
+            step.linear(self._sites.bring(rows, host, step.site, "normed"), (unit.linear,), x, add=True)
 
-    def _attention(
-        self,
-        sweep: Sweep,
-        unit: Attention,
-        site: Site,
-        matrices: Sequence[Matrix],
-        final: Array | None = None,
-    ) -> None:
-        beside = self._sites[sweep.cache.site(unit.layer)]
-        weights, lookup = self._bound[beside.tier].mixers[unit], sweep.lookups[beside.tier]
-        with sweep.cache.visit(unit.layer) as pages:
-            paged = PagedBatch(sweep.batch, self._layout, pages.reshape(-1, *self._layout.shape), lookup)
-            for first, x in sweep.hidden.visit(site.tier):
-                qkv = self._bring(self._expand(unit, site, matrices, x), site, beside, "inner")
-                mixed = beside.buffer("mixed", len(x), unit.output.num_inputs)
-                beside.kernels.attend(qkv, weights, paged, first, mixed)
-                self._contract(unit, site, matrices, self._bring(mixed, beside, site, "mixed"), x)
-                if final is not None:
-                    _keep_outputs(sweep.batch, site, first, x, final)
-
-    def _feed_forward(
-        self, hidden: Hidden, unit: FeedForward, site: Site, matrices: Sequence[Matrix]
-    ) -> None:
-        final_norm = self._bound[site.tier].final_norm if unit is self._spec.tail[0] else None
-        for _, x in hidden.visit(site.tier):
-            mixed = site.buffer("mixed", len(x), unit.output.num_inputs)
-            site.kernels.activate(self._expand(unit, site, matrices, x), unit.activation, mixed)
-            self._contract(unit, site, matrices, mixed, x)
-            if final_norm:
-                site.kernels.normalize(x, final_norm, x)
-
-    def _head(
-        self, hidden: Hidden, num_rows: int, unit: HeadBlock, site: Site, matrices: Sequence[Matrix]
-    ) -> np.ndarray:
+    def _head(self, step: Step, unit: HeadBlock, hidden: Hidden) -> np.ndarray:
         """Each block's logits lie together in RAM, so that those from the GPU come in one copy."""
-        width, start = unit.linear.num_outputs, num_rows * unit.first_token_id
-        block: np.ndarray = self._sites[Tier.CPU].floats["logits"][start:][: num_rows * width]
-        block = block.reshape(num_rows, width)
-        if site.tier is Tier.CPU:
-            _project(hidden, site, matrices, block)
+        num_rows, width = len(step.sweep.batch.outputs), unit.linear.num_outputs
+        block: np.ndarray = self._sites[Tier.CPU].floats["logits"][num_rows * unit.first_token_id :]
+        block = block[: num_rows * width].reshape(num_rows, width)
+        if step.site.tier is Tier.CPU:
+            _project(step, unit, hidden, block)
         elif num_rows:
-            _project(hidden, site, matrices, logits := site.buffer("logits", num_rows, width))
-            site.queue.copy(block, logits)
+            _project(step, unit, hidden, logits := step.buffer("logits", num_rows, width))
+            step.site.queue.copy(block, logits)
         return block
 
-    def _expand(self, unit: Residual, site: Site, matrices: Sequence[Matrix], x: Array) -> Array:
-        if not unit.post_norm:
-            normed = site.buffer("normed", *x.shape)
-            site.kernels.normalize(x, self._bound[site.tier].norms[unit], normed)
-            x = normed
-        inner = site.buffer("inner", len(x), unit.inner_size)
-        site.kernels.linear(x, matrices[:-1], inner)
-        return inner
-
-    def _contract(
-        self, unit: Residual, site: Site, matrices: Sequence[Matrix], mixed: Array, x: Array
-    ) -> None:
-        site.kernels.linear(mixed, matrices[-1:], x, accumulate=True)
-        if unit.post_norm:
-            site.kernels.normalize(x, self._bound[site.tier].norms[unit], x)
-
-    def _bring(self, x: Array, source: Site, target: Site, name: str) -> Array:
-        if source is target:
-            return x
-        there = target.buffer(name, *x.shape)
-        self._sites.cross(there, x)
-        return there
+    def _finished(self, logits: np.ndarray) -> np.ndarray:
+        gain, cap = self._spec.logit_gain, self._spec.logit_cap
+        if gain != 1:
+            logits *= gain
+        if cap:
+            logits /= cap
+            np.tanh(logits, out=logits)
+            logits *= cap
+        return logits
 
 
-def _project(hidden: Hidden, site: Site, matrices: Sequence[Matrix], out: Array) -> None:
-    for first, x in hidden.visit(site.tier):
-        site.kernels.linear(x, matrices, out[first : first + len(x)])
-
-
-def _keep_outputs(batch: Batch, site: Site, first: int, x: Array, final: Array) -> None:
-    rows = {token: row for row, token in enumerate(batch.outputs.tolist()) if first <= token < first + len(x)}
-    for tokens in runs(rows):
-        row = rows[tokens.start]
-        site.queue.copy(final[row : row + len(tokens)], x[tokens.start - first : tokens.stop - first])
+def _project(step: Step, unit: Unit, hidden: Hidden, out: Array) -> None:
+    for first, x in hidden.visit(step.site.tier):
+        if isinstance(unit, Merge):
+            step.enter(unit.junction, first, x, out[first : first + len(x)])
+        else:
+            step.linear(x, unit.linears, out[first : first + len(x)])

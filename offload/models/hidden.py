@@ -1,10 +1,11 @@
 """The hidden state of a sweep, as the decoder sees it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
-from offload.device import Array
+from offload.device import Array, Queue
 from offload.kernels.site import Sites
+from offload.sizes import runs
 from offload.spec.placement import Tier
 
 
@@ -30,3 +31,18 @@ class Roaming:
             self._sites.cross(self.rows[site], self.rows[self._site])
             self._site = site
         return self._parts[site]
+
+
+class Keeping:
+    """One visit, after which the rows of the batch's outputs are in `final`."""
+
+    def __init__(self, hidden: Hidden, outputs: Sequence[int], queue: Queue, final: Array) -> None:
+        self._hidden, self._queue, self._final = hidden, queue, final
+        self._rows = {token: row for row, token in enumerate(outputs)}
+
+    def visit(self, site: Tier) -> Iterator[tuple[int, Array]]:
+        for first, x in self._hidden.visit(site):
+            yield first, x
+            for tokens in runs(token for token in self._rows if first <= token < first + len(x)):
+                kept = self._final[self._rows[tokens.start] :][: len(tokens)]
+                self._queue.copy(kept, x[tokens.start - first : tokens.stop - first])

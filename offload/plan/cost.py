@@ -4,14 +4,15 @@ import bisect
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterable
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-from offload.plan.hardware import Hardware, Rates
+from offload.plan.hardware import Hardware
 from offload.plan.plan import Plan
+from offload.plan.work import Products, Routed, Shape, State
 from offload.sizes import ceil_div
-from offload.spec.batch import Batch
-from offload.spec.model import Attention, Kind, Residual, Unit
+from offload.spec.batch import MAX_CPU_TOKENS
+from offload.spec.mixers import Attention, DeltaNet, LatentAttention, Mixer
+from offload.spec.mixture import Mixture
 from offload.spec.pages import PAGE_TOKENS
 from offload.spec.placement import Placement, Route, Tier
 
@@ -19,21 +20,8 @@ GPU, CPU, DISK = Tier
 
 _WRITE_COST = 2  # of a byte, in reads
 _EVENNESS = 4  # of reads and compute, against the exponential times of a textbook queue
+_EXPERT_TOKENS = 64  # for each expert in a chunk. With fewer, decoding its weights outweighs multiplying them
 _CHUNK_SAFETY = 1.5  # a short chunk wastes transfers; a long one only delays the next report of progress
-
-
-class Shape(NamedTuple):
-    """A sweep's batch, as if its sequences were alike."""
-
-    num_sequences: int
-    num_tokens: int  # in all
-    num_past: float  # of each
-    num_outputs: int
-
-    @classmethod
-    def of(cls, batch: Batch) -> Self:
-        pasts = [segment.num_past for segment in batch.segments]
-        return cls(len(pasts), len(batch), sum(pasts) / len(pasts), len(batch.outputs))
 
 
 class Cost(NamedTuple):
@@ -52,29 +40,6 @@ class Cost(NamedTuple):
         return "cpu" if self.cpu_s > self.gpu_s else "gpu"
 
 
-class _Work:
-    """The products of some units, and the small kernels between them."""
-
-    def __init__(self, units: Iterable[Unit]) -> None:
-        self._weights: Counter[Kind] = Counter()
-        self._num_calls = self._num_floats = 0
-        for unit in units:
-            for linear in unit.linears:
-                self._weights[linear.kind] += linear.num_inputs * linear.num_outputs
-                self._num_floats += 2 * linear.num_outputs
-            self._num_calls += len(unit.linears) + 2 * isinstance(unit, Residual)
-
-    def seconds(self, rates: Rates, num_tokens: int, micro_batch_tokens: int) -> tuple[float, float]:
-        """In the kernels, and in calling them."""
-        if not (count := ceil_div(num_tokens, micro_batch_tokens)):
-            return 0.0, 0.0
-        products = sum(
-            size * rates.products[kind].at(num_tokens / count) for kind, size in self._weights.items()
-        )
-        between = 4 * num_tokens * self._num_floats / rates.memory_bytes_per_s
-        return count * products + between, count * self._num_calls * rates.call_s
-
-
 class CostModel:
     def __init__(self, plan: Plan, hardware: Hardware, placement: Placement) -> None:
         self.placement, self._plan, self._hardware = placement, plan, hardware
@@ -82,18 +47,26 @@ class CostModel:
         self._on_gpu = {unit for unit in spec.units if weights.tier(unit) is GPU}
         self._num_body_on_gpu = len(self._on_gpu.intersection(spec.body))
         self._work = {
-            (on_gpu, is_tail): _Work(unit for unit in units if (unit in self._on_gpu) == on_gpu)
+            (on_gpu, is_tail): Products(unit for unit in units if (unit in self._on_gpu) == on_gpu)
             for on_gpu in (False, True)
             for is_tail, units in enumerate((spec.body, spec.tail))
         }
         self._nbytes = weights.tensor_nbytes(spec.units)
+        self._routed = Routed(spec.body), Routed(spec.tail)
+        self._cached = placement.expert_shares(len(spec.slots))
         self._layers = Counter(
-            (home.tier, mixer.window)
-            for home, (mixer, _) in zip(placement.cache.homes, spec.layers, strict=True)
+            zip(
+                (home.tier for home in placement.cache.homes),
+                map(State.of, spec.mixers, plan.layout.layers),
+                strict=True,
+            )
         )
         self._routes = [Route(CPU, CPU)]
         if GPU in plan.ledgers:
-            away = len(self._on_gpu) < len(spec.units), placement.cache.num_layers(GPU) < len(spec.layers)
+            weights_away = len(self._on_gpu) < len(spec.units) or placement.experts[GPU].count < len(
+                spec.slots
+            )
+            away = weights_away, placement.cache.num_layers(GPU) < len(spec.mixers)
             weight_sites, attention_sites = (
                 ([site] if site else [CPU, GPU]) if any_away else [GPU]
                 for site, any_away in zip((policy.weights_site, policy.attention_site), away, strict=True)
@@ -115,13 +88,25 @@ class CostModel:
         if self._plan.request.policy.goal == "throughput":
             return tuning.sweep_tokens
         num_past = (
-            self.placement.cache.num_pages * PAGE_TOKENS / 2 * bool(self.placement.cache.num_layers(DISK))
+            self.placement.cache.fill.num_pages
+            * PAGE_TOKENS
+            / 2
+            * bool(self.placement.cache.num_layers(DISK))
         )
         route = self.route(Shape(1, tuning.sweep_tokens, num_past, 0))
 
+        least = (
+            _EXPERT_TOKENS
+            * self._routed[0].num_experts
+            / self._routed[0].num_chosen
+            * bool(self._plan.spec.mixtures)
+        )
+
         def hides(num_tokens: int) -> bool:
             cost = self._cost(Shape(1, num_tokens, num_past, 0), route)
-            return cost.cpu_s + cost.gpu_s >= _CHUNK_SAFETY * max(cost.disk_s, cost.bus_s)
+            return num_tokens >= least and cost.cpu_s + cost.gpu_s >= _CHUNK_SAFETY * max(
+                cost.disk_s, cost.bus_s
+            )
 
         step = self._plan.micro_batch_tokens(route)
         counts = [*range(step, tuning.sweep_tokens, step), tuning.sweep_tokens]
@@ -133,21 +118,25 @@ class CostModel:
         cpu_s, gpu_s = busy[CPU] + calling[CPU], max(busy[GPU], calling[GPU])  # the GPU runs behind its calls
 
         # A layer's pages travel in and the written ones back. So does each micro-batch, for every unit.
-        cache, token_nbytes = self.placement.cache, plan.layout.page_nbytes / PAGE_TOKENS
-        past = shape.num_sequences * shape.num_past * token_nbytes
-        written = (shape.num_tokens + shape.num_sequences * PAGE_TOKENS) * token_nbytes
+        bus = disk = 0.0
+        for (tier, state), count in self._layers.items():
+            read, written = state.traffic(shape)
+            bus += count * read * (tier is not GPU and route.attention is GPU)
+            disk += count * (read + _WRITE_COST * written) * (tier is DISK)
         num_parts = ceil_div(shape.num_tokens, plan.micro_batch_tokens(route))
         hidden, split = (
-            4 * plan.spec.hidden_size * shape.num_tokens * (num_parts > 1),
+            4 * plan.spec.residual_size * shape.num_tokens * (num_parts > 1),
             plan.tuning.activations,
         )
         num_units = len(plan.spec.body)
         on_gpu = num_units if route.weights is GPU else self._num_body_on_gpu
 
-        uploaded = (self._nbytes[CPU] + self._nbytes[DISK]) * (route.weights is GPU)
-        bus = uploaded + past * (len(cache.homes) - cache.num_layers(GPU)) * (route.attention is GPU)
+        routed = self._routed[0].nbytes(shape.num_tokens) + self._routed[1].nbytes(shape.num_outputs)
+        uploaded = self._nbytes[CPU] + self._nbytes[DISK] + round(routed * (1 - self._cached.gpu))
+        uploaded *= route.weights is GPU
+        bus += uploaded
         bus += hidden * (on_gpu * (1 - split.gpu) + (num_units - on_gpu) * split.gpu)
-        disk = self._nbytes[DISK] + cache.num_layers(DISK) * (past + _WRITE_COST * written)
+        disk += self._nbytes[DISK] + routed * self._cached.share(DISK)
         disk += hidden * split.share(DISK) * num_units * (1 + _WRITE_COST)
         disk_s, bus_s = disk / hardware.disk.bytes_per_s, bus / hardware.bus_bytes_per_s
 
@@ -171,31 +160,46 @@ class CostModel:
             )
             busy[site] += kernel_s
             calling[site] += call_s
-        mixer, each = self._plan.spec.layers[0][0], shape.num_tokens / shape.num_sequences
-        for (tier, window), count in self._layers.items():
+        for routed, num_tokens in zip(self._routed, (shape.num_tokens, shape.num_outputs), strict=True):
+            for site, share in ((GPU, self._cached.gpu), (route.weights, 1 - self._cached.gpu)):
+                busy[site] += share * routed.seconds(rates[site], num_tokens, MAX_CPU_TOKENS)
+        for (tier, state), count in self._layers.items():
             site = GPU if tier is GPU else route.attention
-            num_keys = min(shape.num_past + (each + 1) / 2, window or float("inf"))
-            numbers = count * shape.num_sequences * num_keys * 2 * mixer.num_kv_heads * mixer.head_dim
-            busy[site] += numbers * rates[site].attention.at(each * mixer.num_heads / mixer.num_kv_heads)
-            calling[site] += 2 * count * ceil_div(shape.num_tokens, size) * rates[site].call_s
+            kernel_s, call_s = state.seconds(rates[site], shape, size)
+            busy[site] += count * kernel_s
+            calling[site] += count * call_s
         return busy, calling
 
     def _count_crossings(self, route: Route) -> tuple[int, int]:
-        """How often a micro-batch changes site, and the floats of one token that cross for attention."""
-        count, num_floats, last = 0, 0, CPU
+        """How often a micro-batch changes site, and the floats of one token that cross inside a block."""
+        count, num_floats, last, homes = 0, 0, CPU, iter(self.placement.cache.homes)
         for unit in self._plan.spec.units:
             site = GPU if unit in self._on_gpu else route.weights
             count, last = count + (site is not last), site
-            if isinstance(unit, Attention):
-                beside = GPU if self.placement.cache.homes[unit.layer].tier is GPU else route.attention
-                if beside is not site:
-                    count, num_floats = count + 2, num_floats + unit.inner_size + unit.output.num_inputs
+            if isinstance(unit, Mixer) and site is not (GPU if next(homes).tier is GPU else route.attention):
+                count, num_floats = count + 2, num_floats + _crossing_floats(unit)
+            elif isinstance(unit, Mixture):
+                shared_out = (
+                    self._cached.gpu < 1 and route.weights is CPU if site is GPU else self._cached.gpu > 0
+                )
+                count += (site is GPU) + 2 * shared_out
+                num_floats += 2 * unit.router.num_inputs * shared_out
         return count, num_floats
 
     def _depth(self, tier: Tier) -> float:
         """Of the ring that weights pass through, or failing that, of the two buffers that the cache does."""
         ring = self.placement.weights.rings.get(tier)
         return max(len(ring) / self._plan.placer.stage_nbytes, 1) if ring else 2
+
+
+def _crossing_floats(mixer: Mixer) -> int:
+    if isinstance(mixer, Attention | LatentAttention):
+        return mixer.heads.input_size + mixer.heads.output_size
+    return (
+        mixer.rule.input_size + mixer.rule.output_size
+        if isinstance(mixer, DeltaNet)
+        else 2 * mixer.convolution.width
+    )
 
 
 def _overlapped(first_s: float, second_s: float, depth: float) -> float:

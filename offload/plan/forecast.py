@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from offload.plan import ledger
-from offload.plan.cost import Cost, CostModel, Shape
+from offload.plan.cost import Cost, CostModel
 from offload.plan.hardware import Hardware
 from offload.plan.plan import Plan
 from offload.plan.request import Workload
+from offload.plan.work import Shape
 from offload.sizes import MIB, ceil_div
-from offload.spec.pages import pages_for
+from offload.spec.pages import Fill, pages_for
 from offload.spec.placement import Placement, Tier
 
 _HUGE_PAGE_NBYTES = 2 * MIB
@@ -38,7 +39,7 @@ class Forecast(NamedTuple):
 def forecast(plan: Plan, hardware: Hardware, workload: Workload) -> Forecast:
     count, prompt, reply = workload
     num_pages = min(count * pages_for(prompt + reply // 2), plan.max_pages)
-    costs = CostModel(plan, hardware, plan.placer.place(num_pages))
+    costs = CostModel(plan, hardware, plan.placer.place(Fill(num_pages, count)))
     num_sweeps = ceil_div(count * prompt, costs.chunk_tokens)
     num_tokens = ceil_div(count * prompt, num_sweeps)
     sharing = ceil_div(num_tokens, prompt)
@@ -52,12 +53,13 @@ def peak_nbytes(plan: Plan, tier: Tier) -> int:
     if tier not in plan.ledgers:
         return 0
     shared = plan.ledgers[tier]["shared"]
-    num_pages = min(plan.tuning.num_sequences * pages_for(plan.context), plan.max_pages)
-    if plan.place(num_pages) is not plan.place(0):  # the cache has grown, and has room to spare
-        num_pages = plan.place(num_pages).cache.num_pages
-    used = plan.placer.used_nbytes(tier, num_pages)
+    count = plan.tuning.num_sequences
+    fill = Fill(min(count * pages_for(plan.context), plan.max_pages), count)
+    if (grown := plan.place(*fill)) is not plan.place(0, count):  # it has room to spare
+        fill = grown.cache.fill
+    used = plan.placer.used_nbytes(tier, fill)
     if tier is Tier.DISK:
         return shared.start + used
     # The GPU's arena is held whole. RAM is held once written, by the huge page.
-    used = len(shared) if tier is Tier.GPU else used + (2 * plan.layout.num_layers + 4) * _HUGE_PAGE_NBYTES
+    used = len(shared) if tier is Tier.GPU else used + (2 * len(plan.layout.layers) + 4) * _HUGE_PAGE_NBYTES
     return ledger.outside_nbytes(plan.request, tier, plan.context) + shared.start + min(used, len(shared))

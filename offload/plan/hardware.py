@@ -11,7 +11,7 @@ from offload.errors import UsageError
 from offload.inputs import Rule, is_number
 from offload.plan.toml_file import read_settings
 from offload.sizes import is_size, parse_size
-from offload.spec.model import Kind
+from offload.spec.parts import Kind
 from offload.spec.tensors import FORMATS
 
 # Of a datasheet's peaks, what real transfers and kernels are assumed to reach.

@@ -7,18 +7,19 @@ from collections.abc import Mapping
 from offload.plan.request import Request, Tuning
 from offload.sizes import MIB, ceil_div, round_up
 from offload.spec.batch import MAX_CPU_TOKENS
-from offload.spec.model import Attention
 from offload.spec.pages import pages_for
 from offload.spec.placement import Tier, activation_slot_nbytes
+from offload.spec.recurrence import RecurrentLayout
 from offload.system import IO_ALIGNMENT
 
 # What the Python heap may grow by: a fixed part, the sampler's arrays, and a prompt being tokenized.
 HEAP_NBYTES_PER_TOKEN = 768
 _HEAP_NBYTES, _HEAP_NBYTES_PER_WORD = 12 * MIB, 48
+_HEAP_NBYTES_PER_EXPERT = 1024  # the records of a cache's slot
 _PAGE_TABLE_SHARE = 1 / 256  # the system's own bookkeeping, which a cgroup counts
 _GPU_SCRATCH_NBYTES = 8 * MIB  # for partial results of attention
 _STAGED_MICRO_BATCHES = 3  # one arriving, one in use, one leaving
-_INDICES_PER_TOKEN = 7
+_INDICES_PER_TOKEN, _GROUP_NBYTES = 7, 96
 
 
 def outside_nbytes(request: Request, tier: Tier, context: int) -> int:
@@ -27,6 +28,7 @@ def outside_nbytes(request: Request, tier: Tier, context: int) -> int:
     if tier is Tier.GPU:
         return budget.process_nbytes
     heap = _HEAP_NBYTES + _HEAP_NBYTES_PER_WORD * request.spec.vocab_size + HEAP_NBYTES_PER_TOKEN * context
+    heap += _HEAP_NBYTES_PER_EXPERT * len(request.spec.slots)
     return budget.process_nbytes + heap + math.ceil(budget.nbytes * _PAGE_TABLE_SHARE)
 
 
@@ -49,7 +51,7 @@ def _activations_nbytes(request: Request, tuning: Tuning, tier: Tier) -> int:
     most, share = tuning.micro_batch_tokens, tuning.activations.share(tier)
     counts = {size: ceil_div(tuning.sweep_tokens, size) for size in (most, min(most, MAX_CPU_TOKENS))}
     return max(
-        math.ceil(share * count) * activation_slot_nbytes(size, request.spec.hidden_size) * (count > 1)
+        math.ceil(share * count) * activation_slot_nbytes(size, request.spec.residual_size) * (count > 1)
         for size, count in counts.items()
     )
 
@@ -59,31 +61,53 @@ def _working_parts(request: Request, tuning: Tuning, tier: Tier, context: int) -
     on_cpu, has_gpu = tier is Tier.CPU, Tier.GPU in request.budgets
     # The CPU may attend for a whole micro-batch of the GPU's, but multiplies fewer tokens at a time.
     multiplied = min(tokens, MAX_CPU_TOKENS) if on_cpu else tokens
-    blocks = [(unit, tokens if isinstance(unit, Attention) else multiplied) for unit in spec.layers[0]]
-    widest = max(spec.hidden_size, spec.token_embedding.shape[1])
+    widest = max(spec.hidden_size, spec.token_embedding.shape[1], request.widths.get(("normed", True), 0))
     words = {
         "vectors": max((span.stop for span in spec.vector_spans.values()), default=1),
-        "indices": has_gpu
-        * (_INDICES_PER_TOKEN * (tuning.sweep_tokens + 4) + outputs * pages_for(context) + 4),
         "normed": tokens * widest,
-        "inner": max(count * unit.inner_size for unit, count in blocks),
-        "mixed": max(count * unit.output.num_inputs for unit, count in blocks),
-        "final": outputs * spec.hidden_size,
+        "final": outputs * spec.residual_size,
         "projected": outputs * widest if spec.project_out else 0,
         "logits": outputs
         * (spec.vocab_size if on_cpu else max(each.linear.num_outputs for each in spec.head)),
-        "rows": on_cpu * max(tokens * widest, *(vector.shape[0] for vector in spec.vectors), 0),  # encoded
+        "rows": on_cpu * max(tokens * widest, *map(len, spec.vector_spans.values()), 0),  # encoded
+        "feeds": tuning.sweep_tokens * spec.num_streams * (spec.num_streams > 1),
+        "chosen": max((tokens * (context // each.group_tokens + 1) for each in spec.indexers), default=0),
     }
+    for (name, of_mixer), width in request.widths.items():
+        words[name] = max(words.get(name, 0), (tokens if of_mixer else multiplied) * width)
+    num_experts = max((each.routing.num_experts for each in spec.mixtures), default=0)
+    num_pairs = max((each.routing.num_chosen for each in spec.mixtures), default=0) * tuning.sweep_tokens
+    if spec.mixtures:  # a whole sweep is routed at once, by its own router and by the next
+        words |= dict.fromkeys(("routed", "sums"), tuning.sweep_tokens * spec.hidden_size)
+        words |= {"scores": 2 * tuning.sweep_tokens * num_experts, "results": num_pairs * spec.hidden_size}
     staged = tuning.activations.share(tier) < 1 or (on_cpu and has_gpu)
     return {name: 4 * count for name, count in words.items()} | {
-        "hidden": (_STAGED_MICRO_BATCHES if staged else 1) * activation_slot_nbytes(tokens, spec.hidden_size),
+        "indices": has_gpu * _indices_nbytes(request, tuning, context),
+        # Each pair's index and share, and each group's row with its padding. A full group has `tokens` pairs.
+        "routes": has_gpu
+        * (8 * num_pairs + _GROUP_NBYTES * (num_experts + num_pairs // min(tokens, MAX_CPU_TOKENS))),
+        "hidden": (_STAGED_MICRO_BATCHES if staged else 1)
+        * activation_slot_nbytes(tokens, spec.residual_size),
         "scratch": packed_nbytes(request, multiplied) if on_cpu else _GPU_SCRATCH_NBYTES,
     }
+
+
+def _indices_nbytes(request: Request, tuning: Tuning, context: int) -> int:
+    tokens, outputs = tuning.sweep_tokens, request.max_outputs(tuning)
+    lookup = 4 * (_INDICES_PER_TOKEN * (tokens + 4) + outputs * pages_for(context) + 4)
+    num_parts = outputs + ceil_div(tokens, min(tuning.micro_batch_tokens, MAX_CPU_TOKENS))
+    recurrent = (each for each in request.layout.distinct if isinstance(each, RecurrentLayout))
+    return len(request.layout.windows) * lookup + sum(
+        each.table_nbytes(tokens, num_parts) for each in recurrent
+    )
 
 
 def packed_nbytes(request: Request, num_tokens: int) -> int:
     """The CPU's copy of a product's input: float32, or int8 with scales, in whole tiles and spans."""
     return max(
-        (num_tokens + 7) * round_up(num_inputs, 256) * (3 if quantized and not request.exact else 8) // 2
-        for num_inputs, quantized in request.product_kinds
+        (num_tokens * kind.rows_per_token + 7 * kind.num_matrices)
+        * round_up(kind.num_inputs, 256)
+        * (3 if kind.quantized and not request.exact else 8)
+        // 2
+        for kind in request.product_kinds
     )

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from offload.plan.request import Request, Tuning
-from offload.spec.model import ModelSpec, Unit
+from offload.spec.model import ModelSpec
+from offload.spec.pages import Fill
 from offload.spec.placement import CachePlacement, Home, Placement, Tier, WeightPlacement, footprint
+from offload.spec.slots import Slots
+from offload.spec.units import Unit
 
 T = TypeVar("T")
 
@@ -35,7 +38,7 @@ class _Ranking:
 def _rank(spec: ModelSpec) -> _Ranking:
     units = {unit: footprint(unit) for stage in _spread(spec.stages) for unit in stage}
     stage_nbytes = max(sum(units[unit] for unit in stage) for stage in spec.stages)
-    return _Ranking(_spread(range(len(spec.layers))), units, max(units.values()), stage_nbytes)
+    return _Ranking(_spread(range(len(spec.mixers))), units, max(units.values()), stage_nbytes)
 
 
 def _spread(items: Sequence[T]) -> list[T]:
@@ -46,140 +49,178 @@ def _spread(items: Sequence[T]) -> list[T]:
 
 @dataclass(frozen=True)
 class Placer:
-    """In each room the cache lies at the start and the weights at the end, with their rings in between."""
+    """From a room's start lie the cache and its ring. From its end lie units, their ring, and experts."""
 
     request: Request
     tuning: Tuning
     rooms: Mapping[Tier, range]  # fastest first, and last the spill file's
-    max_pages: int
+    most: Fill
 
     @property
     def stage_nbytes(self) -> int:
         return _rank(self.request.spec).stage_nbytes
 
-    def place(self, num_pages: int) -> Placement:
-        ranking, policy = _rank(self.request.spec), self.request.policy
-        layer_nbytes = num_pages * self.request.layout.page_nbytes
+    def sizes(self, fill: Fill) -> tuple[int, ...]:
+        return self.request.layout.sizes(fill, self.tuning.sweep_tokens)
+
+    def place(self, fill: Fill) -> Placement:
+        ranking, sizes = _rank(self.request.spec), self.sizes(fill)
         layers, units = list(ranking.layers), dict(ranking.units)  # those without a home so far
         layer_homes: dict[int, Home] = {}
         unit_homes: dict[Unit, Home] = {}
         cache_rings: dict[Tier, range] = {}
         weight_rings: dict[Tier, range] = {}
+        experts: dict[Tier, Slots] = {}
         for tier, room in self.rooms.items():
             if tier is Tier.DISK:
                 break
             if tier is Tier.CPU:
                 units = dict(reversed(units.items()))
-            chosen = self._chosen_units(tier, units) if policy.weights else None
+            chosen = self._chosen_units(tier, units) if self.request.policy.weights else None
             loading = tier is Tier.CPU and bool(unit_homes)  # the GPU's units reach it through RAM
-            weights = _Weights(self, tier, units, chosen, loading)
+            weights = _Weights(self, tier, units, chosen, loading, self._slot_counts(tier, experts))
 
-            count, num_buffers = self._num_layers(tier, len(room), len(layers), layer_nbytes, weights)
-            for index, layer in enumerate(layers[:count]):
-                layer_homes[layer] = Home(tier, room.start + index * layer_nbytes)
-            floor = room.start + (count + num_buffers) * layer_nbytes
-            layers, cache_rings[tier] = layers[count:], range(floor - num_buffers * layer_nbytes, floor)
+            count, ring_nbytes = self._num_layers(tier, fill, [sizes[layer] for layer in layers], weights)
+            floor = room.start
+            for layer in layers[:count]:
+                layer_homes[layer] = Home(tier, floor)
+                floor += sizes[layer]
+            layers, cache_rings[tier] = layers[count:], range(floor, floor + ring_nbytes)
 
-            kept, ring_nbytes = weights.fill(room.stop - floor)
+            kept, ring_nbytes, num_slots = weights.fill(room.stop - cache_rings[tier].stop)
             stop = room.stop
             for unit in kept:
                 stop -= units[unit]
                 unit_homes[unit] = Home(tier, stop)
             units = {unit: nbytes for unit, nbytes in units.items() if unit not in unit_homes}
-            weight_rings[tier] = range(stop - ring_nbytes, stop)
-
-        # On disk a layer has room for every page from the start, and so never moves.
-        for index, layer in enumerate(reversed(layers)):
-            layer_homes[layer] = Home(
-                Tier.DISK, self.rooms[Tier.DISK].start + index * self._full_layer_nbytes
+            weight_rings[tier], experts[tier] = (
+                range(stop - ring_nbytes, stop),
+                Slots(stop - ring_nbytes, num_slots),
             )
-        homes = tuple(layer_homes[layer] for layer in range(len(layer_homes)))
-        return Placement(
-            WeightPlacement(unit_homes, weight_rings), CachePlacement(num_pages, homes, cache_rings)
-        )
 
-    def used_nbytes(self, tier: Tier, num_pages: int) -> int:
+        for layer, start in zip(reversed(layers), self._disk_starts, strict=False):
+            layer_homes[layer] = Home(Tier.DISK, start)
+        homes = tuple(layer_homes[layer] for layer in range(len(layer_homes)))
+        cache = CachePlacement(fill, sizes, homes, cache_rings)
+        return Placement(WeightPlacement(unit_homes, weight_rings), cache, experts)
+
+    def used_nbytes(self, tier: Tier, fill: Fill) -> int:
         """The most of a room that is written while the cache grows to that size."""
-        room, empty, full = self.rooms[tier], self.place(1), self.place(num_pages)
-        used = full.cache.num_layers(tier) * num_pages * self.request.layout.page_nbytes
+        room, empty, full = self.rooms[tier], self.place(Fill(1)), self.place(fill)
+        used = full.cache.nbytes(tier)
         if tier is not Tier.DISK:
+            slots = [each.experts[tier] for each in (empty, full)]
             used += len(full.cache.rings[tier])
-            used += max(room.stop - each.weights.rings[tier].start for each in (empty, full))
+            used += max(room.stop - each.stop + self.request.spec.slots.nbytes(each.count) for each in slots)
             used += self.stage_nbytes * (empty.weights != full.weights)  # gaps differ in between
         return min(used, len(room))
 
     def _chosen_units(self, tier: Tier, units: Mapping[Unit, int]) -> list[Unit]:
-        """The first of `units` that bring this tier and the faster ones nearest to the policy's shares."""
+        """The first of `units` that bring this tier and the faster ones nearest to the policy's shares.
+
+        Where there are experts the shares are theirs, and all units go to the fastest tier that has one.
+        """
         split, total = self.request.policy.weights, sum(_rank(self.request.spec).units.values())
         assert split
+        if self.request.spec.mixtures or not split.share(tier):
+            return list(units) if split.share(tier) else []
         wanted = total * (split.gpu + split.cpu * (tier is Tier.CPU)) - (total - sum(units.values()))
         stops = itertools.accumulate(units.values())
         middles = [stop - nbytes / 2 for stop, nbytes in zip(stops, units.values(), strict=True)]
-        return list(units)[: bisect.bisect(middles, wanted)] if split.share(tier) else []
+        return list(units)[: bisect.bisect(middles, wanted)]
+
+    def _slot_counts(self, tier: Tier, faster: Mapping[Tier, Slots]) -> tuple[int, int]:
+        """The least and the most. RAM keeps what the GPU does too, if it can, for when that is evicted."""
+        order, policy = self.request.spec.slots, self.request.policy
+        least = order.least * (tier is Tier.CPU or policy.weights_site is not Tier.CPU)
+        if policy.weights:
+            count = policy.weights.counts(len(order))[tier]
+            return (max(count, least),) * 2
+        return least, least if any(slots.count == len(order) for slots in faster.values()) else len(order)
 
     def _num_layers(
-        self, tier: Tier, nbytes: int, num_left: int, layer_nbytes: int, weights: "_Weights"
+        self, tier: Tier, fill: Fill, sizes: Sequence[int], weights: "_Weights"
     ) -> tuple[int, int]:
-        """How many of the cache's layers are at home here, and how many buffers serve those that are not.
+        """How many of these layers of the cache are at home here, and the bytes of the ring for the others.
 
         The cache goes before resident weights, as it is written as well as read, but after a second buffer.
         """
-        policy, most = self.request.policy, num_left
+        policy, most, stops = self.request.policy, len(sizes), list(itertools.accumulate(sizes, initial=0))
         if policy.kv_cache:
-            most = policy.kv_cache.counts(self.request.layout.num_layers)[tier]
+            most = policy.kv_cache.counts(len(self.request.spec.mixers))[tier]
         elif tier is Tier.GPU:
-            most = round(num_left * self.tuning.gpu_cache_share)
+            most = round(len(sizes) * self.tuning.gpu_cache_share)
         staged, short = tier is Tier.CPU or policy.attention_site is not Tier.CPU, tier
-        frugal = most * layer_nbytes <= self.stage_nbytes  # so small a cache is not worth a file
-        for depth, wanted in ((2, 2), (0, 2), (0, 1))[frugal:]:
-            num_slots, num_buffers = (nbytes - weights.least_nbytes(depth)) // layer_nbytes, wanted * staged
-            if most == num_left <= num_slots:
+        frugal = stops[most] <= self.stage_nbytes  # so small a cache is not worth a file
+        for depth, num_buffers in ((2, 2), (0, 2), (0, 1))[frugal:]:
+            room = len(self.rooms[tier]) - weights.least_nbytes(depth)
+            if most == len(sizes) and stops[most] <= room:
                 return most, 0
-            count = most if policy.kv_cache else min(most, num_slots - num_buffers)
-            if 0 <= count <= num_slots - num_buffers:
-                if num_left - count <= self._most_passed_on(tier, layer_nbytes):
-                    return count, num_buffers
+            ring_nbytes = num_buffers * staged * max(sizes, default=0)
+            fitting = bisect.bisect(stops, room - ring_nbytes) - 1
+            count = most if policy.kv_cache else min(most, fitting)
+            if 0 <= count <= fitting:
+                if len(sizes) - count <= self._most_passed_on(tier, fill):
+                    return count, ring_nbytes
                 short = Tier.DISK
         raise NoRoom(short)
 
-    def _most_passed_on(self, tier: Tier, layer_nbytes: int) -> int:
+    def _most_passed_on(self, tier: Tier, fill: Fill) -> int:
         """Of the cache's layers. The next tier is ready for no more than it gets when the cache is full."""
         if tier is Tier.CPU:
-            return len(self.rooms[Tier.DISK]) // self._full_layer_nbytes
-        on_gpu = self._full_on_gpu if layer_nbytes < self._full_layer_nbytes else 0
-        return self.request.layout.num_layers - on_gpu
+            return bisect.bisect(self._disk_starts, self.rooms[Tier.DISK].stop) - 1
+        return len(self.request.spec.mixers) - (self._full_on_gpu if fill != self.most else 0)
 
-    @property
-    def _full_layer_nbytes(self) -> int:
-        return self.max_pages * self.request.layout.page_nbytes
+    @functools.cached_property
+    def _disk_starts(self) -> list[int]:
+        """From the back of the ranking. On disk a layer has its full size at once, and so never moves."""
+        sizes = self.sizes(self.most)
+        ranked = (sizes[layer] for layer in reversed(_rank(self.request.spec).layers))
+        return list(itertools.accumulate(ranked, initial=self.rooms[Tier.DISK].start))
 
     @functools.cached_property
     def _full_on_gpu(self) -> int:
-        return self.place(self.max_pages).cache.num_layers(Tier.GPU)
+        return self.place(self.most).cache.num_layers(Tier.GPU)
 
 
 class _Weights:
-    """One tier's part in placing `units`: it keeps `chosen`, or if that is None, what fits."""
+    """One tier's part in placing `units`: it keeps `chosen`, or if that is None, what fits.
+
+    Experts come after them, as a token uses every unit but only some experts.
+    """
 
     def __init__(
-        self, placer: Placer, tier: Tier, units: Mapping[Unit, int], chosen: list[Unit] | None, loading: bool
+        self,
+        placer: Placer,
+        tier: Tier,
+        units: Mapping[Unit, int],
+        chosen: list[Unit] | None,
+        loading: bool,
+        slot_counts: tuple[int, int],
     ) -> None:
-        policy, tuning = placer.request.policy, placer.tuning
-        self._ranking, self._tier, self._units = _rank(placer.request.spec), tier, units
+        spec, policy, tuning = placer.request.spec, placer.request.policy, placer.tuning
+        self._ranking, self._tier, self._units = _rank(spec), tier, units
         self._kept = list(units) if chosen is None else chosen
         self._kept_nbytes, self._fixed = sum(units[unit] for unit in self._kept), chosen is not None
         self._depth = tuning.read_ahead if tier is Tier.CPU else tuning.upload_ahead
         self._streams = tier is Tier.CPU or policy.weights_site is not Tier.CPU
         self._needs_ring = loading or len(self._kept) < len(units)  # even beside all of `_kept`
+        self._order, self._most_slots = spec.slots, slot_counts[1]
+        self._slots_nbytes = spec.slots.nbytes(slot_counts[0])
 
     def least_nbytes(self, depth: int) -> int:
         """With a ring of up to that many layers. One of no layers still takes any single unit."""
         ring_nbytes = self._ring_nbytes(min(depth, self._depth))
         whole = self._kept_nbytes + ring_nbytes * self._needs_ring
-        return whole if self._fixed else min(whole, ring_nbytes)
+        return self._slots_nbytes + (whole if self._fixed else min(whole, ring_nbytes))
 
-    def fill(self, nbytes: int) -> tuple[list[Unit], int]:
-        """The units that stay, and the size of the ring."""
+    def fill(self, nbytes: int) -> tuple[list[Unit], int, int]:
+        """The units that stay, the size of the ring, and the number of slots."""
+        kept, ring_nbytes = self._fill_units(nbytes - self._slots_nbytes)
+        left = nbytes - ring_nbytes - sum(self._units[unit] for unit in kept)
+        return kept, ring_nbytes, min(self._order.count_within(left), self._most_slots)
+
+    def _fill_units(self, nbytes: int) -> tuple[list[Unit], int]:
         if not self._needs_ring and self._kept_nbytes <= nbytes:
             return self._kept, 0
         if self._fixed:

@@ -12,7 +12,7 @@ from offload.plan.request import Request, Tuning, Workload
 from offload.sizes import round_up
 from offload.spec.batch import MAX_CPU_TOKENS
 from offload.spec.model import ModelSpec
-from offload.spec.pages import PageLayout, pages_for
+from offload.spec.pages import CacheLayout, Fill, pages_for
 from offload.spec.placement import Placement, Route, Tier
 from offload.system import IO_ALIGNMENT
 
@@ -35,7 +35,14 @@ class Plan:
             rooms[tier] = range(sum(parts[tier].values()), stop // IO_ALIGNMENT * IO_ALIGNMENT)
             if rooms[tier].stop < rooms[tier].start:
                 raise NoRoom(tier)
-        placer = _trimmed(Placer(request, tuning, rooms, _max_pages(request, tuning, context, rooms)))
+        most = Fill(_max_pages(request, tuning, context, rooms), request.max_outputs(tuning))
+        try:
+            placer = _trimmed(Placer(request, tuning, rooms, most))
+        except NoRoom:
+            if not request.layout.counts_sequences:
+                raise
+            needed = Fill(_needed_pages(request, tuning, context), tuning.num_sequences)
+            placer = _trimmed(Placer(request, tuning, rooms, needed))
         ledgers = {tier: ledger.laid_out(parts[tier] | {"shared": len(placer.rooms[tier])}) for tier in parts}
         return cls(context, ledgers, placer)
 
@@ -52,13 +59,13 @@ class Plan:
         return self.request.spec
 
     @property
-    def layout(self) -> PageLayout:
+    def layout(self) -> CacheLayout:
         return self.request.layout
 
     @property
     def max_pages(self) -> int:
         """For all sequences together. At least a full context."""
-        return self.placer.max_pages
+        return self.placer.most.num_pages
 
     @property
     def max_outputs(self) -> int:
@@ -75,18 +82,18 @@ class Plan:
         most = self.tuning.micro_batch_tokens
         return most if route.weights is Tier.GPU else min(most, MAX_CPU_TOKENS)
 
-    def place(self, num_pages: int) -> Placement:
+    def place(self, num_pages: int, num_sequences: int = 1) -> Placement:
         """With room for at least that many pages. The cache moves whenever it grows, so it grows in steps."""
         step = max((1 << num_pages.bit_length()) // 16, 2)
         capacity = self._free_pages if num_pages <= self._free_pages else round_up(num_pages, step)
-        capacity = min(capacity, self.max_pages)
-        if capacity not in self._last_placed:
+        fill = Fill(min(capacity, self.max_pages), min(num_sequences, self.placer.most.num_sequences))
+        if fill not in self._last_placed:
             self._last_placed.clear()
-            self._last_placed[capacity] = self.placer.place(capacity)
-        return self._last_placed[capacity]
+            self._last_placed[fill] = self.placer.place(fill)
+        return self._last_placed[fill]
 
     @functools.cached_property
-    def _last_placed(self) -> dict[int, Placement]:
+    def _last_placed(self) -> dict[Fill, Placement]:
         return {}
 
     @functools.cached_property
@@ -94,32 +101,36 @@ class Plan:
         """The most that displace nothing."""
 
         def rest(num_pages: int) -> object:
-            weights, cache = self.placer.place(num_pages)
+            weights, cache, experts = self.placer.place(Fill(num_pages))
             return (
                 weights,
+                experts,
                 [home.tier for home in cache.homes],
-                [len(r) // num_pages for r in cache.rings.values()],
+                [len(ring) // max(cache.sizes) for ring in cache.rings.values()],
             )
 
         first = rest(1)
         return bisect.bisect(range(1, self.max_pages + 1), False, key=lambda count: rest(count) != first)
 
 
+def _needed_pages(request: Request, tuning: Tuning, context: int) -> int:
+    """For the workload or a full context."""
+    count, prompt, reply = request.workload(tuning, context)
+    return max(pages_for(context), count * pages_for(prompt + reply))
+
+
 def _max_pages(request: Request, tuning: Tuning, context: int, rooms: Mapping[Tier, range]) -> int:
-    """For the workload or a full context. More, for overlapping requests, if the best tier has room."""
-    workload = request.workload(tuning, context)
-    needed = max(
-        pages_for(context), workload.num_sequences * pages_for(workload.prompt_tokens + workload.max_tokens)
-    )
+    """More than are needed, for overlapping requests, if the best tier has room."""
+    needed, count = _needed_pages(request, tuning, context), request.max_outputs(tuning)
     if request.policy.weights or request.policy.kv_cache:
         return needed
-    room = len(next(iter(rooms.values()))) - 2 * Placer(request, tuning, rooms, needed).stage_nbytes
-    return max(
-        needed, min(request.max_outputs(tuning) * pages_for(context), room // request.layout.nbytes(1))
-    )
+    placer, order = Placer(request, tuning, rooms, Fill(needed)), request.spec.slots
+    room = len(next(iter(rooms.values()))) - 2 * placer.stage_nbytes - order.nbytes(order.least)
+    counts = range(1, count * pages_for(context) + 1)
+    return max(needed, bisect.bisect(counts, room, key=lambda pages: sum(placer.sizes(Fill(pages, count)))))
 
 
 def _trimmed(placer: Placer) -> Placer:
     """Without the memory that no placement would use."""
-    used = {tier: placer.used_nbytes(tier, placer.max_pages) for tier in placer.rooms}
+    used = {tier: placer.used_nbytes(tier, placer.most) for tier in placer.rooms}
     return replace(placer, rooms={tier: room[: used[tier]] for tier, room in placer.rooms.items()})

@@ -15,7 +15,7 @@ from offload.plan.plan import Plan
 from offload.plan.request import Request, Tuning, Workload
 from offload.sizes import MIB, format_size, round_up
 from offload.spec.batch import MAX_CPU_TOKENS
-from offload.spec.pages import PAGE_TOKENS
+from offload.spec.pages import PAGE_TOKENS, Fill, pages_for
 from offload.spec.placement import Split, Tier
 
 _MIN_DEFAULT_CONTEXT = 256
@@ -157,7 +157,7 @@ def _shortfall(request: Request, tuning: Tuning, context: int, tier: Tier) -> Bu
             "Give --offload-dir a folder on a drive with more room, or lower --context."
         )
     flag, memory = ("--vram", "GPU memory") if short is Tier.GPU else ("--ram", "memory")
-    policy, kv_size = request.policy, format_size(request.layout.nbytes(context))
+    policy, kv_size = request.policy, format_size(sum(request.layout.sizes(Fill(pages_for(context)), 0)))
     fixed = any(split and split.share(short) for split in (policy.weights, policy.kv_cache))
     remedies = {
         "Allow more": True,

@@ -6,8 +6,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from offload.plan.policy import Policy
+from offload.spec.mixers import LatentAttention, Mixer
+from offload.spec.mixture import MAX_WAVE_GROUPS
 from offload.spec.model import ModelSpec
-from offload.spec.pages import PageLayout
+from offload.spec.pages import CacheLayout
 from offload.spec.placement import Split, Tier
 
 _PROMPT_TOKENS, _REPLY_TOKENS = 512, 128  # of a workload that the policy does not describe
@@ -24,6 +26,13 @@ class Workload(NamedTuple):
     max_tokens: int
 
 
+class ProductKind(NamedTuple):
+    num_inputs: int
+    quantized: bool
+    rows_per_token: int
+    num_matrices: int  # that those rows are shared out among, at most
+
+
 @dataclass(frozen=True)
 class Tuning:
     num_sequences: int  # in flight
@@ -38,7 +47,7 @@ class Tuning:
 @dataclass(frozen=True)
 class Request:
     spec: ModelSpec
-    layout: PageLayout
+    layout: CacheLayout
     exact: bool
     budgets: Mapping[Tier, Budget]  # the CPU's, and the GPU's if there is one
     spill_nbytes: int  # the room on disk
@@ -57,6 +66,28 @@ class Request:
         return Workload(tuning.num_sequences, prompt, max(min(reply, context - prompt), 1))
 
     @cached_property
-    def product_kinds(self) -> set[tuple[int, bool]]:
-        """Of each matrix, its inputs and whether it is quantized."""
-        return {(each.num_inputs, each.weight.format.block_size > 1) for each in self.spec.linears}
+    def widths(self) -> dict[tuple[str, bool], int]:
+        """The most floats for one token in each working buffer, for mixers and for other units."""
+        widths: dict[tuple[str, bool], int] = {}
+        for unit in self.spec.units:
+            for name, width in unit.widths:
+                key = name, isinstance(unit, Mixer)
+                widths[key] = max(widths.get(key, 0), width)
+        return widths
+
+    @cached_property
+    def product_kinds(self) -> set[ProductKind]:
+        groups = [(unit.linears, 1, 1) for unit in self.spec.units]
+        groups += [
+            (each.experts.linears, each.routing.num_chosen, MAX_WAVE_GROUPS) for each in self.spec.mixtures
+        ]
+        for each in self.spec.mixers:
+            if isinstance(each, LatentAttention):
+                groups.append(
+                    ((each.keys.linear, each.values.linear), each.heads.num_heads, each.heads.num_heads)
+                )
+        return {
+            ProductKind(linear.num_inputs, linear.weight.format.block_size > 1, *counts)
+            for linears, *counts in groups
+            for linear in linears
+        }

@@ -7,10 +7,11 @@ from functools import cached_property
 from pathlib import Path
 
 from offload.sizes import round_up
-from offload.spec.mixers import Mixer, NgramTable
-from offload.spec.mixture import Mixture
+from offload.spec.mixers import Indexer, Mixer, NgramTable
+from offload.spec.mixture import Experts, Mixture
 from offload.spec.parts import Kind, Linear, Norm, Vector
 from offload.spec.rope import Rope
+from offload.spec.slots import SlotOrder
 from offload.spec.tensors import TensorInfo
 from offload.spec.units import HeadBlock, Merge, Projection, Unit, find
 
@@ -58,6 +59,14 @@ class ModelSpec:
         return tuple(unit for unit in self.units if isinstance(unit, Mixture))
 
     @cached_property
+    def indexers(self) -> tuple[Indexer, ...]:
+        return tuple(find(Indexer, self.mixers))
+
+    @cached_property
+    def slots(self) -> SlotOrder:
+        return SlotOrder(self.mixtures)
+
+    @cached_property
     def tail(self) -> tuple[Unit, ...]:
         """The units after the last mixer, which only the tokens whose logits are wanted pass through."""
         return self.units[self.units.index(self.layers[-1][-1]) :]
@@ -74,7 +83,7 @@ class ModelSpec:
     @cached_property
     def linears(self) -> tuple[Linear, ...]:
         """Of the units, and of one expert of each mixture."""
-        parts = (*self.units, *(mixture.experts for mixture in self.mixtures))
+        parts: tuple[Unit | Experts, ...] = (*self.units, *(mixture.experts for mixture in self.mixtures))
         return tuple(linear for part in parts for linear in part.linears)
 
     @cached_property

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 from offload.sizes import ceil_div, round_up
-from offload.spec.mixers import DeltaNet, Heads, NgramMemory
+from offload.spec.mixers import DeltaNet, Heads, Mixer, NgramMemory
 from offload.spec.model import ModelSpec
 from offload.spec.recurrence import RecurrentLayout
 from offload.spec.tensors import Format
@@ -78,18 +78,20 @@ def window_pages(window: int, num_sequences: int, sweep_tokens: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class CacheLayout:
-    layers: tuple[LayerLayout, ...]  # in the order of `ModelSpec.mixers`
+    mixers: tuple[Mixer, ...]
+    layers: tuple[LayerLayout, ...]  # one for each
 
     @classmethod
     def of(cls, spec: ModelSpec, format: Format, tree_tokens: int = 0) -> Self:
         """A recurrent layer has room to remember a tree of `tree_tokens` until a path is committed."""
         return cls(
+            spec.mixers,
             tuple(
                 RecurrentLayout.of(mixer, tree_tokens)
                 if isinstance(mixer, DeltaNet | NgramMemory)
                 else PageLayout.of(mixer.heads, format)
                 for mixer in spec.mixers
-            )
+            ),
         )
 
     @cached_property
@@ -102,7 +104,16 @@ class CacheLayout:
         """Whether a sequence costs more than its tokens do."""
         return any(isinstance(each, RecurrentLayout) or each.window for each in self.layers)
 
-    def layer_nbytes(self, fill: Fill, sweep_tokens: int) -> tuple[int, ...]:
+    @cached_property
+    def num_recent(self) -> int:
+        """Of a sequence's tokens, whose ids are part of its state."""
+        return max(
+            (each.table.ngram_size - 1 for each in self.mixers if isinstance(each, NgramMemory)), default=0
+        )
+
+    def sizes(self, fill: Fill, sweep_tokens: int) -> tuple[int, ...]:
+        """The bytes of each layer."""
+
         def num_pages(layer: LayerLayout) -> int:
             if isinstance(layer, RecurrentLayout):
                 return 2 * fill.num_sequences
@@ -110,4 +121,13 @@ class CacheLayout:
                 return min(fill.num_pages, window_pages(layer.window, fill.num_sequences, sweep_tokens))
             return fill.num_pages
 
-        return tuple(num_pages(layer) * layer.page_nbytes for layer in self.layers)
+        sizes = [num_pages(layer) * layer.page_nbytes for layer in self.distinct]
+        return tuple([sizes[index] for index in self._kinds])
+
+    @cached_property
+    def distinct(self) -> tuple[LayerLayout, ...]:
+        return tuple(dict.fromkeys(self.layers))
+
+    @cached_property
+    def _kinds(self) -> list[int]:
+        return list(map(self.distinct.index, self.layers))

@@ -7,6 +7,9 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from offload.sizes import round_up
+from offload.spec.model import ModelSpec
+from offload.spec.pages import Fill
+from offload.spec.slots import Slots
 from offload.spec.tensors import TensorInfo
 from offload.spec.units import Unit
 from offload.system import IO_ALIGNMENT
@@ -70,17 +73,35 @@ class WeightPlacement:
 class CachePlacement:
     """Each layer's pages lie together, so that a layer is moved, read or uploaded in one piece."""
 
-    num_pages: int  # that each layer has room for
-    homes: tuple[Home, ...]  # by layer
+    fill: Fill  # that there is room for
+    sizes: tuple[int, ...]  # by layer, in bytes
+    homes: tuple[Home, ...]
     rings: Mapping[Tier, range]  # of each arena, for the layers that pass through
 
     def num_layers(self, tier: Tier) -> int:
         return sum(home.tier is tier for home in self.homes)
 
+    def nbytes(self, tier: Tier) -> int:
+        return sum(size for size, home in zip(self.sizes, self.homes, strict=True) if home.tier is tier)
+
 
 class Placement(NamedTuple):
     weights: WeightPlacement
     cache: CachePlacement
+    experts: Mapping[Tier, Slots]
+
+    def expert_shares(self, total: int) -> Split:
+        """Of so many experts, taking RAM's to be others than the GPU's."""
+        gpu, cpu = (
+            self.experts[t].count / total if total and t in self.experts else 0 for t in (Tier.GPU, Tier.CPU)
+        )
+        return Split(gpu, min(cpu, 1 - gpu))
+
+    def weight_nbytes(self, spec: ModelSpec) -> dict[Tier, int]:
+        """By tier: the matrices' own bytes, experts included."""
+        shares, units = self.expert_shares(len(spec.slots)), self.weights.tensor_nbytes(spec.units)
+        experts = sum(each.routing.num_experts * each.experts.nbytes for each in spec.mixtures)
+        return {tier: units[tier] + round(shares.share(tier) * experts) for tier in Tier}
 
 
 def activation_slot_nbytes(num_tokens: int, width: int) -> int:

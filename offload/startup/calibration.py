@@ -13,7 +13,7 @@ from offload.kernels.sources import source_digest
 from offload.plan import Budget, Curve, Hardware, Rates
 from offload.plan.hardware import Disk
 from offload.sizes import MIB
-from offload.spec.model import Kind
+from offload.spec.parts import Kind
 from offload.spec.placement import Tier
 from offload.startup import memo, probes
 from offload.startup.processors import Processors

@@ -14,8 +14,8 @@ from offload.kernels.interface import Kernels
 from offload.plan import Budget, Plan, Request, fitting_context, make_plan
 from offload.sizes import MIB, format_size
 from offload.spec.model import ModelSpec
-from offload.spec.pages import PageLayout
-from offload.spec.placement import Tier, footprint
+from offload.spec.pages import CacheLayout
+from offload.spec.placement import Tier
 from offload.startup.calibration import Calibration
 from offload.startup.gpu import LATE_RAM_NBYTES
 from offload.startup.processors import Processors
@@ -33,7 +33,7 @@ def compiling_nbytes(spec: ModelSpec) -> int:
 
 
 def request_for(spec: ModelSpec, settings: Settings, budgets: dict[Tier, Budget]) -> Request:
-    layout = PageLayout.of(spec, settings.cache_format)
+    layout = CacheLayout.of(spec, settings.cache_format)
     return Request(
         spec, layout, settings.exact, budgets, settings.spill_nbytes, settings.policy, settings.context
     )
@@ -76,11 +76,19 @@ def launch(spec: ModelSpec, settings: Settings, trace: Trace, resources: context
     kernels: dict[Tier, Kernels] = {Tier.CPU: cpu_kernels, **({Tier.GPU: gpu.kernels} if gpu else {})}
     reader = resources.enter_context(contextlib.closing(Reader(spec.paths)))
     spill_file = resources.enter_context(contextlib.closing(SpillFile(settings.spill_folder)))
-    reads, spills = (
-        resources.enter_context(contextlib.closing(DriveQueue(n, trace))) for n in ("read", "spill")
+    reads, spills, fetches = (
+        resources.enter_context(contextlib.closing(DriveQueue(n, trace))) for n in ("read", "spill", "fetch")
     )
     machine = Machine(
-        processors.cpu, gpu.device if gpu else None, kernels, reader, spill_file, reads, spills, trace
+        processors.cpu,
+        gpu.device if gpu else None,
+        kernels,
+        reader,
+        spill_file,
+        reads,
+        spills,
+        fetches,
+        trace,
     )
     return Runner(plan, hardware, machine)
 
@@ -90,16 +98,20 @@ def _announce(plan: Plan, settings: Settings, gpu_name: str | None) -> None:
         logger.warning(
             "The context is %d tokens, lowered from %d to fit in memory.", plan.context, plan.spec.max_context
         )
-    weights, total = plan.place(0).weights, footprint(*plan.spec.units)
+    placement = plan.place(0)
+    nbytes = placement.weight_nbytes(plan.spec)
     places = {Tier.GPU: f"on the {gpu_name}", Tier.CPU: "in RAM"}
-    held = [
-        (format_size(weights.nbytes(tier)), place) for tier, place in places.items() if weights.nbytes(tier)
-    ]
+    held = [(format_size(nbytes[tier]), place) for tier, place in places.items() if nbytes[tier]]
     (size, place), *others = held or [("None", "in memory")]
     staying = f"{size} of the weights stay {place}" + "".join(
         f" and {size} {place}" for size, place in others
     )
-    if streamed := total - footprint(*weights.homes):
-        logger.info("%s; %s stream from disk.", staying, format_size(streamed))
+    if nbytes[Tier.DISK]:
+        how = (
+            "are read from disk when chosen"
+            if len(placement.weights.homes) == len(plan.spec.units)
+            else "stream from disk"
+        )
+        logger.info("%s; %s %s.", staying, format_size(nbytes[Tier.DISK]), how)
     else:
         logger.info("%s.", staying if others else f"All {size} of weights stay {place}")

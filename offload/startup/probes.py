@@ -14,11 +14,13 @@ from offload.checkpoint import Reader
 from offload.device import Array, Device, FileSpan, Gpu
 from offload.device.drive import DriveQueue
 from offload.kernels.interface import AttentionWeights, Kernels, Lookup, Matrix, NormWeights, PagedBatch
+from offload.kernels.site import Uploads
 from offload.plan.hardware import Curve, Disk
 from offload.sizes import MIB
 from offload.spec.batch import Batch, Segment
-from offload.spec.model import Attention, Kind, Linear, Norm
+from offload.spec.mixers import Heads
 from offload.spec.pages import PAGE_TOKENS, PageLayout
+from offload.spec.parts import Kind, Linear, Norm
 from offload.spec.tensors import Format
 from offload.system import IO_ALIGNMENT
 from offload.trace import Trace
@@ -50,7 +52,7 @@ class SiteProbe:
         x_nbytes = 4 * _WIDTH * (self._scale.token_counts[-1] + 8)
         x_stop, out_stop, stop = itertools.accumulate((x_nbytes, 4 * self._scale.num_results, x_nbytes))
         self._x, self._out = (self._device.floats(arena[a:b]) for a, b in ((0, x_stop), (x_stop, out_stop)))
-        self._indices, self._sample = self._device.integers(arena[stop : stop + MIB]), arena[stop + MIB :]
+        self._indices, self._sample = arena[stop : stop + MIB], arena[stop + MIB :]
         kernels.use_scratch(arena[out_stop:stop])
         if gpu:
             self._host = cpu.arena(min(len(self._sample), SAMPLE_NBYTES // 2))
@@ -104,7 +106,7 @@ class SiteProbe:
         return lambda: self._kernels.linear(x, next(matrices), out)
 
     def _attention_s(self, format: Format, num_tokens: int, group: int) -> float:
-        layout = PageLayout(1, _KV_HEADS, _HEAD_DIM, format)
+        layout = PageLayout(_KV_HEADS, _HEAD_DIM, format)
         num_pages = min(_KEY_PAGES * (8 if self._gpu else 1), len(self._sample) // layout.page_nbytes)
         batch = Batch.pack([Segment(0, num_pages * PAGE_TOKENS - num_tokens, [0] * num_tokens)])
         lookup = self._placed(Lookup.of(batch, np.arange(num_pages, dtype=np.int32)[None]))
@@ -112,9 +114,7 @@ class SiteProbe:
         layers = itertools.cycle(
             PagedBatch(batch, layout, span.reshape(-1, *layout.shape), lookup) for span in spans
         )
-        weights = AttentionWeights(
-            Attention.sample(group * _KV_HEADS, _KV_HEADS, _HEAD_DIM), None, None, None
-        )
+        weights = AttentionWeights(Heads.sample(group * _KV_HEADS, _KV_HEADS, _HEAD_DIM))
         qkv = _rows(self._x, num_tokens, (group + 2) * _KV_HEADS * _HEAD_DIM)
         out = _rows(self._out, num_tokens, group * _KV_HEADS * _HEAD_DIM)
         seconds = self._seconds(lambda: self._kernels.attend(qkv, weights, next(layers), 0, out))
@@ -123,7 +123,7 @@ class SiteProbe:
     def _placed(self, lookup: Lookup) -> Lookup:
         if not self._gpu:
             return lookup
-        return lookup.uploaded(self._gpu.queue, self._cpu.integers(self._host), self._indices)
+        return Lookup(*Uploads(self._gpu, self._host, self._indices).put(*lookup))
 
     def _spans(self, nbytes: int) -> Iterator[Array]:
         return (

@@ -2,24 +2,33 @@
 
 import graphlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from offload.spec.placement import Home, Tier
 from offload.store.buffers import Buffer
 from offload.store.tiers import Tiers
 
 
-def relocate(tiers: Tiers, old: Sequence[Home], new: Sequence[Home], nbytes: int, bounce: Buffer) -> None:
-    """Move the first `nbytes` of each. Between GPU and disk they pass through `bounce`, which is in RAM.
+class _Move(NamedTuple):
+    source: Home
+    target: Home
+    nbytes: int
+
+    def blocks(self, other: "_Move") -> bool:
+        shift = other.target.offset - self.source.offset
+        return self != other and self.source.tier is other.target.tier and -other.nbytes < shift < self.nbytes
+
+
+def relocate(
+    tiers: Tiers, old: Sequence[Home], new: Sequence[Home], sizes: Sequence[int], bounce: Buffer
+) -> None:
+    """Move so many bytes of each. Between GPU and disk they pass through `bounce`, which is in RAM.
 
     Layers keep their order through the tiers, so there is always one whose new home is vacant.
     """
-    moves = [(source, target) for source, target in zip(old, new, strict=True) if source != target]
-
-    def in_the_way(move: tuple[Home, Home]) -> list[tuple[Home, Home]]:
-        tier, offset = move[1]
-        return [m for m in moves if m != move and m[0].tier is tier and abs(m[0].offset - offset) < nbytes]
-
-    for source, target in graphlib.TopologicalSorter({m: in_the_way(m) for m in moves}).static_order():
+    moves = [move for move in map(_Move, old, new, sizes) if move.nbytes and move.source != move.target]
+    in_the_way = {move: [other for other in moves if other.blocks(move)] for move in moves}
+    for source, target, nbytes in graphlib.TopologicalSorter(in_the_way).static_order():
         origin, destination = tiers.buffer(source, nbytes), tiers.buffer(target, nbytes)
         if (source.tier, target.tier) in tiers.links:
             # Within a tier, in pieces that do not overlap their own copies.

@@ -1,121 +1,103 @@
-"""The paged KV cache, whose layers live on the GPU, in RAM or on disk."""
+"""The KV cache and recurrent state, whose layers live on the GPU, in RAM or on disk."""
 
-import contextlib
-from collections.abc import Hashable, Iterable, Sequence
+import functools
+from collections.abc import Hashable, Sequence
 
 from offload.device import Array
 from offload.errors import OffloadError
-from offload.kernels.site import Sites
-from offload.sizes import runs
+from offload.kernels.interface import Recurrence
+from offload.kernels.site import Site, Sites
 from offload.spec.batch import Batch
-from offload.spec.pages import PAGE_TOKENS, PageLayout
+from offload.spec.mixers import DeltaNet
+from offload.spec.pages import CacheLayout, Fill, LayerLayout, PageLayout
 from offload.spec.placement import CachePlacement, Tier
+from offload.spec.recurrence import RecurrentLayout, Schedule
 from offload.store.buffers import Buffer
-from offload.store.pages import PageTables
+from offload.store.pages import PageTables, Table
 from offload.store.relocation import relocate
-from offload.store.shuttle import Shuttle, Trip
 from offload.store.tiers import Tiers
-
-
-class CacheVisits:
-    """One pass over the layers, in order. Those that are not on the GPU are worked on at `away_site`."""
-
-    def __init__(
-        self,
-        tiers: Tiers,
-        placement: CachePlacement,
-        layers: Sequence[Buffer],
-        away_site: Tier,
-        inward: Sequence[slice],
-        outward: Sequence[slice],
-    ) -> None:
-        self._layers, self._away_site = layers, away_site
-        self._trips = {
-            index: Trip(f"KV cache {index}", Buffer(layer.tier, layer.data), away_site, inward, outward)
-            for index, layer in enumerate(layers)
-            if layer.tier not in (Tier.GPU, away_site)
-        }
-        self._tiers = tiers
-        self._shuttle = Shuttle(tiers, tiers.rings(placement.rings), self._trips.values())
-
-    def site(self, layer: int) -> Tier:
-        return self._away_site if layer in self._trips else self._layers[layer].tier
-
-    def visit(self, layer: int) -> contextlib.AbstractContextManager[Array]:
-        """The layer's bytes at its site. The work on them must be queued inside the context."""
-        return (
-            self._shuttle.visit()
-            if layer in self._trips
-            else contextlib.nullcontext(self._layers[layer].data)
-        )
-
-    def finish(self) -> None:
-        """Wait until the GPU has done its work, and every change is home."""
-        if Tier.GPU in self._tiers.arenas:
-            self._tiers.queue(Tier.CPU).wait(self._tiers.queue(Tier.GPU).record())
-        self._tiers.finish(*(trip.home for trip in self._trips.values()))
+from offload.store.visits import PagesOf, SweepCache, Visits, staged
 
 
 class StateStore:
-    """A sweep writes after a sequence's committed tokens. Those writes count only once committed."""
+    """A sweep writes beside a sequence's committed state. Those writes count only once committed."""
 
-    def __init__(self, layout: PageLayout, max_pages: int, tiers: Tiers, sites: Sites, bounce: Array) -> None:
-        self.tables = PageTables(max_pages)
+    def __init__(
+        self, layout: CacheLayout, tables: PageTables, tiers: Tiers, sites: Sites, bounce: Array
+    ) -> None:
+        self.tables = tables
         self._layout, self._tiers, self._sites, self._bounce = layout, tiers, sites, bounce
-        self._placement = CachePlacement(0, (), {})
+        self._placement = CachePlacement(Fill(0), (), (), {})
         self._layers: list[Buffer] = []
         self._torn = False
 
     def arrange(self, placement: CachePlacement) -> None:
         """Move the committed pages there. Nothing else may be using that memory."""
-        if placement == self._placement and not self._torn:
+        if not self._torn and (placement is self._placement or placement == self._placement):
             return
-        page_nbytes = self._layout.page_nbytes
-        if nbytes := self.tables.committed_top * page_nbytes:
+        tops = {layout: self.tables.committed_top(layout) for layout in self._layout.distinct}
+        if any(tops.values()):
             if self._torn:
                 raise OffloadError("The KV cache was lost when moving it was interrupted. Ask again.")
             self._torn = True
-            bounce = Buffer(Tier.CPU, self._bounce)
-            relocate(self._tiers, self._placement.homes, placement.homes, nbytes, bounce)
-        self._layers = [
-            self._tiers.buffer(home, placement.num_pages * page_nbytes) for home in placement.homes
-        ]
+            sizes = [tops[layout] * layout.page_nbytes for layout in self._layout.layers]
+            relocate(
+                self._tiers, self._placement.homes, placement.homes, sizes, Buffer(Tier.CPU, self._bounce)
+            )
+        self._layers = list(map(self._tiers.buffer, placement.homes, placement.sizes))
         self._placement, self._torn = placement, False
 
-    def sweep(self, batch: Batch, away_site: Tier) -> CacheVisits:
-        """Only the batch's own pages travel: those with committed tokens there, those that it writes back."""
-        spans = [(self.tables[s.sequence], s.num_past, len(s.token_ids)) for s in batch.segments]
-        read = (page for table, past, _ in spans for page in table.pages_of(0, past))
-        written = (page for table, past, count in spans for page in table.pages_of(past, past + count))
-        return self._visits(away_site, read, written)
+    def sweep(self, batch: Batch, away_site: Tier) -> SweepCache:
+        """After `tables.begin`. Only the batch's own pages travel: the committed there, the written back."""
+        tables = [self.tables[segment.sequence] for segment in batch.segments]
+        visits = self._visits(
+            away_site,
+            lambda layout: (page for table in tables for page in table.committed(layout)),
+            lambda layout: (page for table in tables for page in table.written(layout)),
+        )
+        return SweepCache(visits, self._layout, self.tables, self._sites, batch)
 
     def commit(self, sequence: Hashable, path: Sequence[int]) -> None:
         """Keep these tokens of the sequence's last segment: a root, its child, and so on."""
         table = self.tables[sequence]
-        moves = [
-            (table.slot(table.num_tokens + index), table.slot(table.num_tokens + depth))
-            for depth, index in enumerate(path)
-            if index != depth
-        ]
-        if moves:
-            self._move_slots(moves)
-        table.num_tokens += len(path)
+        assert table.tentative
+        if table.tentative.parents is None:
+            assert len(path) == len(table.tentative.token_ids)
+        elif path:
+            self._straighten(table, path)
+        self.tables.commit(sequence, path)
 
-    def _move_slots(self, moves: Sequence[tuple[int, int]]) -> None:
-        pages = {slot // PAGE_TOKENS for move in moves for slot in move}
-        visits = self._visits(Tier.CPU, pages, pages)
-        for layer in range(self._layout.num_layers):
-            kernels = self._sites[visits.site(layer)].kernels
+    def _straighten(self, table: Table, path: Sequence[int]) -> None:
+        """Leave the state as if the tree had been just that path."""
+
+        def pages(layout: LayerLayout) -> Sequence[int]:
+            return table.written(layout) if isinstance(layout, PageLayout) else table.states
+
+        @functools.cache
+        def replay(site: Site, layout: RecurrentLayout) -> tuple[Schedule, Schedule]:
+            return staged(site, layout.replay(table.num_tokens, path, table.states))
+
+        past, visits = table.num_tokens, self._visits(Tier.CPU, pages, pages)
+        moves = [(past + node, past + depth) for depth, node in enumerate(path) if node != depth]
+        for layer, (layout, mixer) in enumerate(zip(self._layout.layers, self._layout.mixers, strict=True)):
+            site = self._sites[visits.site(layer)]
             with visits.visit(layer) as data:
-                for source, target in moves:
-                    kernels.move_slot(self._layout, data.reshape(-1, *self._layout.shape), source, target)
+                if isinstance(layout, PageLayout):
+                    for move in moves:
+                        slots = (table.slot(layout.window, index) for index in move)
+                        site.kernels.move_slot(layout, data.reshape(-1, *layout.shape), *slots)
+                    continue
+                state = Recurrence(site.as_floats(data), *replay(site, layout))
+                unused = site.buffer("inner", 1, max(layout.width, layout.rule_width))
+                site.kernels.keep(
+                    unused, layout.width, state.floats, state.schedule.shifts, state.placed.shifts
+                )
+                if isinstance(mixer, DeltaNet):
+                    out = site.buffer("mixed", 1, mixer.rule.output_size)
+                    site.kernels.delta_rule(unused, site.rule(mixer.rule), state, out)
         visits.finish()
 
-    def _visits(self, away_site: Tier, read: Iterable[int], written: Iterable[int]) -> CacheVisits:
-        travel = any(layer.tier not in (Tier.GPU, away_site) for layer in self._layers)
-        inward, outward = (self._parts(pages) if travel else [] for pages in (read, written))
-        return CacheVisits(self._tiers, self._placement, self._layers, away_site, inward, outward)
-
-    def _parts(self, pages: Iterable[int]) -> list[slice]:
-        nbytes = self._layout.page_nbytes
-        return [slice(run.start * nbytes, run.stop * nbytes) for run in runs(sorted(set(pages)))]
+    def _visits(self, away_site: Tier, read: PagesOf, written: PagesOf) -> Visits:
+        for site in self._sites.values():
+            site.indices.clear()
+        return Visits(self._tiers, self._layout, self._placement, self._layers, away_site, read, written)

@@ -10,8 +10,9 @@ from offload.checkpoint import Reader
 from offload.device import Array, FileSpan, Queue
 from offload.kernels.interface import Lease, Matrix
 from offload.kernels.site import Sites
-from offload.spec.model import ModelSpec, Unit
+from offload.spec.model import ModelSpec
 from offload.spec.placement import Tier, WeightPlacement, extent, footprint
+from offload.spec.units import Unit
 from offload.store.buffers import Buffer, Ring, Turn
 from offload.store.tiers import Tiers
 
@@ -24,12 +25,17 @@ class WeightStore:
         self._reader, self._drive = reader, drive
         self._nbytes = {unit: footprint(unit) for unit in spec.units}
         self._placement = WeightPlacement({}, {})
-        self._resident: dict[Unit, Lease] = {}
+        self.resident: dict[Unit, Lease] = {}
         self._arriving: dict[Unit, Buffer] = {}  # homes that have yet to be filled
         self._rings: dict[Tier, Ring] = {}
         self._unread: deque[Unit] = deque()  # in the order of their use
         self._read: deque[Buffer] = deque()  # the same
         self._running = False  # the rings are in step with the start of a sweep
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """Of bringing units home: bytes so far, and in all."""
+        return footprint(*self.resident), footprint(*self._placement.homes)
 
     def arrange(self, placement: WeightPlacement) -> None:
         """On return, memory outside `placement` is free for other use, and `start` has filled none of it."""
@@ -43,7 +49,7 @@ class WeightStore:
                 with contextlib.suppress(Exception):  # a read that was dropped, or failed, is tried again
                     self._arrive(unit, home)
         old, self._arriving = self._placement.homes, {}
-        self._resident = {u: lease for u, lease in self._resident.items() if placement.homes.get(u) == old[u]}
+        self.resident = {u: lease for u, lease in self.resident.items() if placement.homes.get(u) == old[u]}
         self._placement = placement
 
     def start(self) -> None:
@@ -51,7 +57,7 @@ class WeightStore:
         if self._running:
             return
         homes, units = self._placement.homes, self._spec.units
-        missing = [unit for unit in units if unit in homes and unit not in self._resident]
+        missing = [unit for unit in units if unit in homes and unit not in self.resident]
         missing.sort(key=lambda unit: homes[unit].tier is Tier.GPU)
         self._arriving = {unit: self._tiers.buffer(homes[unit], self._nbytes[unit]) for unit in missing}
         for unit, home in self._arriving.items():
@@ -63,9 +69,8 @@ class WeightStore:
         self._read_ahead()
         self._running = True
 
-    def settle(self, timeout_s: float) -> tuple[int, int] | None:
-        """Bring units home. If the time is up before the last, return their bytes so far and in all."""
-        deadline = time.monotonic() + timeout_s
+    def settle(self, deadline: float) -> bool:
+        """Bring units home. Returns whether that is done, which it is unless the time is up."""
         for unit, home in list(self._arriving.items()):
             self._running = False  # until the reads are known to have worked
             if home.tier is Tier.GPU:
@@ -73,9 +78,9 @@ class WeightStore:
             self._arrive(unit, home)
             del self._arriving[unit]
             self._running = True
-            if self._arriving and time.monotonic() > deadline:
-                return footprint(*self._resident), footprint(*self._placement.homes)
-        return None
+            if time.monotonic() > deadline:
+                break
+        return not self._arriving
 
     def sweep(self, away_site: Tier) -> Iterator[Lease]:
         """Every unit in order, once settled. Those that are not on the GPU are multiplied at `away_site`.
@@ -85,7 +90,7 @@ class WeightStore:
         """
         assert self._running and not self._arriving
         self._running = False
-        homes, queue = self._resident, self._tiers.queue(away_site)
+        homes, queue = self.resident, self._tiers.queue(away_site)
         away = [unit for unit in self._spec.units if unit not in homes or homes[unit].site is Tier.CPU]
         waiting, uploaded = deque(away if away_site is Tier.GPU else ()), deque[Buffer]()
         for unit in self._spec.units:
@@ -105,11 +110,11 @@ class WeightStore:
         self._running = True
 
     def _in_ram(self, unit: Unit) -> bool:
-        return unit in self._resident or self._read[0].idle
+        return unit in self.resident or self._read[0].idle
 
     def _arrive(self, unit: Unit, home: Buffer) -> None:
         self._tiers.finish(home)
-        self._resident[unit] = self._lease(unit, home)
+        self.resident[unit] = self._lease(unit, home)
 
     def _read_ahead(self) -> None:
         while self._unread and (buffer := self._rings[Tier.CPU].take(self._nbytes[self._unread[0]])):
@@ -129,7 +134,7 @@ class WeightStore:
 
     def _upload(self, target: Buffer, unit: Unit) -> None:
         """From its home in RAM, or else from the front of the ring there."""
-        if unit in self._resident:
+        if unit in self.resident:
             source = self._tiers.buffer(self._placement.homes[unit], self._nbytes[unit])
         else:
             source = self._read.popleft()
@@ -142,11 +147,13 @@ class WeightStore:
 
     def _lease(self, unit: Unit, buffer: Buffer) -> Lease:
         vectors = self._sites[buffer.tier].vectors
-        matrices = (
-            Matrix(linear, data.reshape(linear.weight.shape[0], -1), linear.bias and vectors[linear.bias])
+        matrices = {
+            linear: Matrix(
+                linear, data.reshape(linear.weight.shape[0], -1), linear.bias and vectors[linear.bias]
+            )
             for linear, data in zip(unit.linears, _tensors(unit, buffer), strict=True)
-        )
-        return Lease(unit, buffer.tier, tuple(matrices))
+        }
+        return Lease(unit, buffer.tier, matrices)
 
 
 def _starts(unit: Unit) -> Iterator[int]:

@@ -29,10 +29,10 @@ from offload.plan.forecast import forecast, peak_nbytes
 from offload.plan.hardware import Disk
 from offload.plan.placer import NoRoom
 from offload.sizes import GIB, MIB, parse_size
-from offload.spec.pages import PageLayout, pages_for
+from offload.spec.pages import CacheLayout, pages_for
 from offload.spec.placement import Route, Split, Tier, footprint
 from offload.spec.tensors import F16
-from tests.rig import HARDWARE, load_spec
+from tests.rig import HARDWARE, cache_nbytes, load_spec
 
 GPU, CPU, DISK = Tier
 PROCESS_NBYTES = 200 * MIB
@@ -50,20 +50,23 @@ def spec(tmp_path_factory):
 
 def request_for(spec, ram, vram=None, context=None, spill=99 * GIB, **policy):
     budgets = {tier: Budget(int(n), PROCESS_NBYTES) for tier, n in ((CPU, ram), (GPU, vram)) if n is not None}
-    return Request(spec, PageLayout.of(spec, F16), False, budgets, spill, Policy(**policy), context)
+    return Request(spec, CacheLayout.of(spec, F16), False, budgets, spill, Policy(**policy), context)
 
 
 def plan_for(*arguments, hardware=HARDWARE, **options):
     return make_plan(request_for(*arguments, **options), hardware)
 
 
-def assert_sound(plan, num_pages):
-    weights, cache = plan.place(num_pages)
-    layer_nbytes = cache.num_pages * plan.layout.page_nbytes
-    assert cache.num_pages >= num_pages and len(cache.homes) == len(plan.spec.layers)
+def assert_sound(plan, num_pages, num_sequences=1):
+    weights, cache, experts = plan.place(num_pages, num_sequences)
+    order, layers = plan.spec.slots, list(zip(cache.homes, cache.sizes, strict=True))
+    assert cache.fill.num_pages >= num_pages and len(layers) == len(plan.spec.mixers)
+    assert experts[CPU].count >= order.least
     for tier, parts in plan.ledgers.items():
         spans = [(home.offset, footprint(unit)) for unit, home in weights.homes.items() if home.tier is tier]
-        spans += [(home.offset, layer_nbytes) for home in cache.homes if home.tier is tier]
+        spans += [(home.offset, nbytes) for home, nbytes in layers if home.tier is tier]
+        if tier in experts and (nbytes := order.nbytes(experts[tier].count)):
+            spans.append((experts[tier].stop - nbytes, nbytes))
         spans += [(ring.start, len(ring)) for each in (weights, cache) if (ring := each.rings.get(tier))]
         assert all(start % 4096 == 0 for start, _ in spans)
         spans = sorted(
@@ -78,7 +81,7 @@ def assert_sound(plan, num_pages):
     for tier, below in ((GPU, (CPU, DISK)), (CPU, (GPU, DISK))):
         if tier in plan.ledgers and any(weights.tier(unit) in below for unit in plan.spec.units):
             assert len(weights.rings[tier]) >= largest
-    assert not cache.num_layers(DISK) or len(cache.rings[CPU]) >= layer_nbytes
+    assert all(len(cache.rings[CPU]) >= nbytes for home, nbytes in layers if home.tier is DISK)
 
 
 @settings(max_examples=60, deadline=None)
@@ -131,7 +134,7 @@ def test_the_budget_is_used_and_resident_layers_are_spread(spec, ram_gib):
 @pytest.mark.parametrize("vram", [None, 8 * GIB])
 def test_a_growing_cache_displaces_weights_without_moving_many(spec, vram):
     plan, tier = plan_for(spec, 8 * GIB, vram), GPU if vram else CPU
-    before, after = plan.place(0).weights, plan.place(GIB // plan.layout.nbytes(1)).weights
+    before, after = plan.place(0).weights, plan.place(GIB // cache_nbytes(plan, 1)).weights
     assert 0.7 * GIB < before.nbytes(tier) - after.nbytes(tier) < 1.3 * GIB
     moved = [unit for unit, home in after.homes.items() if before.homes.get(unit) != home]
     assert footprint(*moved) < plan.placer.stage_nbytes
@@ -182,7 +185,7 @@ def test_the_default_context_is_the_most_that_fits(spec):
 def test_a_split_is_followed(spec):
     plan = plan_for(spec, 16 * GIB, 12 * GIB, 2048, weights=Split(0.3, 0.5), kv_cache=Split(0.25, 0.5))
     for num_pages in (0, plan.max_pages):
-        weights, cache = plan.place(num_pages)
+        weights, cache, _ = plan.place(num_pages)
         shares = [weights.nbytes(tier) / footprint(*spec.units) for tier in (GPU, CPU)]
         assert shares == pytest.approx([0.3, 0.5], abs=0.01) and list(map(cache.num_layers, Tier)) == [
             16,

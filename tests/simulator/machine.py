@@ -13,6 +13,7 @@ import torch
 import offload
 from offload.device import FileSpan, cpu, cuda
 from offload.device.cards import Card
+from offload.kernels.cpu import CpuKernels
 from offload.kernels.cpu.pool import Pool
 from offload.sizes import GIB, MIB
 from offload.spec.placement import Tier
@@ -135,6 +136,7 @@ class Simulator:
 
         for owner, name in ((cpu._ThreadQueue, "wait"), (cuda._Stream, "wait"), (cuda._Stream, "drain")):
             patch.setattr(owner, name, deletable(getattr(owner, name)))
+        experts, gpu_arena = CpuKernels.experts, cuda.CudaDevice.arena
         run, arena, traced = Pool.run, cpu.CpuDevice.arena, cuda._Stream.traced
 
         def run_on_cpu(pool, kernel, *arguments):
@@ -147,7 +149,17 @@ class Simulator:
         def host_arena(device, nbytes):
             memory = arena(device, nbytes)
             self._hold(Tier.CPU, memory, nbytes)
+            self.timeline.arenas.add(array_access(memory, False)[1:3])
             return memory
+
+        def card_arena(device, nbytes):
+            memory = gpu_arena(device, nbytes)
+            self.timeline.arenas.add(access(memory, False)[1:3])
+            return memory
+
+        def experts_on_cpu(kernels, x, weights, wave, *others):
+            self.host_work([array_access(each, False) for each in matrices_of(weights, wave)])
+            experts(kernels, x, weights, wave, *others)
 
         @contextlib.contextmanager
         def span(queue, category, name):
@@ -160,6 +172,8 @@ class Simulator:
 
         patch.setattr(Pool, "run", run_on_cpu)
         patch.setattr(cpu.CpuDevice, "arena", host_arena)
+        patch.setattr(cuda.CudaDevice, "arena", card_arena)
+        patch.setattr(CpuKernels, "experts", experts_on_cpu)
         patch.setattr(cuda._Stream, "traced", span)
         patch.setattr(cuda, "torch", _Torch(self))
         patch.setattr(launch, "DriveQueue", self.drive)
@@ -171,6 +185,13 @@ class Simulator:
     def _cached_nbytes(self):
         """Freed tensors are not the driver's until torch is told to empty its cache."""
         return self.reserved_nbytes - self.held[Tier.GPU]
+
+
+def matrices_of(weights, wave):
+    """The parts of the arena that a wave reads."""
+    sizes = [linear.weight.nbytes for linear in weights.spec.linears]
+    places = (zip(group[3:], sizes, strict=True) for group in wave.groups.tolist())
+    return [weights.memory[start : start + nbytes] for place in places for start, nbytes in place]
 
 
 def array_access(array, writes):
@@ -291,6 +312,9 @@ class _Drive:
     def record(self):
         lane, self._lane = self._lane, Lane("the drive")
         return _Done(self._simulator.timeline, lane.now)
+
+    def withdraw(self, event):
+        return False
 
     def drain(self):
         if self._simulator.waiting():

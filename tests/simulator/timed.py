@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from tests.simulator.machine import array_access
+from tests.simulator.machine import array_access, matrices_of
 from tests.simulator.tensors import access
 
 
 class TimedKernels:
     def __init__(self, simulator, bytes_per_s=1e11, ops_per_s=1e12):
         self._simulator, self._bytes_per_s, self._ops_per_s = simulator, bytes_per_s, ops_per_s
+        self._rng = np.random.default_rng(0)
 
     def use_scratch(self, scratch):
         pass
@@ -27,7 +28,7 @@ class TimedKernels:
     def activate(self, x, activation, out):
         self._run([x], [out])
 
-    def attend(self, qkv, weights, paged, first, out):
+    def attend(self, qkv, weights, paged, first, out, chosen=None):
         tokens = slice(first, first + len(qkv))
         keys, owners = paged.batch.positions[tokens] + 1, paged.batch.owners[tokens]
         num_pages = sum(int(keys[owners == owner].max()) // 32 + 1 for owner in np.unique(owners))
@@ -37,6 +38,28 @@ class TimedKernels:
 
     def move_slot(self, layout, pages, source, target):
         self._run([], [pages])
+
+    def convolve(self, x, taps, recurrence, out):
+        self._run([x, taps, recurrence.floats, recurrence.placed.taps], [out])
+
+    def keep(self, x, width, floats, moves, placed):
+        self._run([x, placed], [floats])
+
+    def delta_rule(self, x, weights, recurrence, out):
+        self._run([x, recurrence.placed.steps], [recurrence.floats, out])
+
+    def route(self, scores, weights, choices, shares):
+        """At random."""
+        self._run([scores], [shares])
+        choices[:], shares[:] = self._rng.random(scores.shape).argsort()[:, : choices.shape[1]], 1
+
+    def experts(self, x, weights, wave, inner, mixed, results):
+        ops = 2 * len(inner) * sum(each.num_inputs * each.num_outputs for each in weights.spec.linears)
+        inputs = [x, wave.placed, wave.pairs, *matrices_of(weights, wave)]
+        self._run(inputs, [inner, mixed, results], ops, len(wave.groups) * weights.spec.nbytes)
+
+    def combine(self, results, shares, out):
+        self._run([results, shares], [out])
 
     def _run(self, inputs, outputs, ops=0, nbytes=None):
         operands = [(each, False) for each in inputs if each is not None] + [(each, True) for each in outputs]

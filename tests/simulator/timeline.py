@@ -39,9 +39,11 @@ class Timeline:
         self._bookings = collections.defaultdict(list)
         self._histories = collections.defaultdict(list)  # by lane, until the host has seen it end
         self._count = 0
+        self.arenas = set()  # a kernel that is handed a whole one says separately which parts it uses
 
     def work(self, lane, accesses, resource=None, seconds=0.0):
         """Queued by the host just now, and so after all that the host has seen."""
+        accesses = [each for each in accesses if each[1:3] not in self.arenas]
         now, bit = lane.now | self.host.now, 1 << self._count
         for other, history in list(self._histories.items()):
             if other.now.seen & ~self.host.now.seen == 0:

@@ -1,0 +1,102 @@
+"""One unit's turn in a sweep, and the operations that all blocks are made of."""
+
+from offload.device import Array
+from offload.kernels.interface import Lease
+from offload.kernels.site import Sites
+from offload.models.sweep import Sweep
+from offload.spec.parts import Activation, Linear, Norm, total_outputs
+from offload.spec.units import Junction, Mlp, Streams
+
+
+class Step:
+    """Where a result's place is a string, that names one of the site's buffers. `Unit.widths` sizes them."""
+
+    def __init__(self, sweep: Sweep, sites: Sites, lease: Lease) -> None:
+        self.sweep, self.sites, self.site, self.matrices = sweep, sites, sites[lease.site], lease.matrices
+        self.kernels, self.buffer = self.site.kernels, self.site.buffer
+
+    def linear(self, x: Array, linears: tuple[Linear, ...], out: Array | str, *, add: bool = False) -> Array:
+        if isinstance(out, str):
+            out = self.buffer(out, len(x), total_outputs(linears))
+        self.kernels.linear(x, [self.matrices[linear] for linear in linears], out, accumulate=add)
+        return out
+
+    def normalize(self, x: Array, norm: Norm, out: Array | str, width: int = 0) -> Array:
+        """With a `width`, each run of so many channels by itself."""
+        if isinstance(out, str):
+            out = self.buffer(out, *x.shape)
+        rows, results = (x.reshape(-1, width), out.reshape(-1, width)) if width else (x, out)
+        self.kernels.normalize(rows, self.site.norm(norm), results)
+        return out
+
+    def activated(self, x: Array, activation: Activation, gain: float = 1.0) -> Array:
+        """In place."""
+        if gain != 1:
+            x *= gain
+        self.kernels.activate(x, activation, x)
+        return x
+
+    def expand(self, x: Array, mlp: Mlp) -> Array:
+        """All of it but the output matrix."""
+        mixed = self.buffer("mixed", len(x), mlp.output.num_inputs)
+        self.kernels.activate(self.linear(x, mlp.inputs, "inner"), mlp.activation, mixed)
+        return mixed
+
+    def enter(self, junction: Junction, first: int, x: Array, out: Array | str = "normed") -> Array:
+        """A block's input, from the hidden state of the tokens from `first` on."""
+        if junction.streams:
+            return self._blend(junction, junction.streams, first, x, out)
+        return x if junction.post_norm else self.normalize(x, junction.norm, out)
+
+    def leave(self, junction: Junction, first: int, x: Array, mixed: Array, output: Linear) -> None:
+        """Join the product of `mixed` and `output` to the hidden state."""
+        if junction.only_adds:
+            self.linear(mixed, (output,), x, add=True)
+            self._finish(junction, x)
+        else:
+            self.join(junction, first, x, self.linear(mixed, (output,), "normed"))
+
+    def join(self, junction: Junction, first: int, x: Array, result: Array) -> None:
+        """Overwrites `result`."""
+        if junction.output_norm:
+            self.normalize(result, junction.output_norm, result)
+        if junction.gain != 1:
+            result *= junction.gain
+        if junction.streams:
+            result = self.spread(result, self.feeds(first, len(x), junction.streams.count), "gate")
+        x += result
+        self._finish(junction, x)
+
+    def feeds(self, first: int, num_tokens: int, num_streams: int) -> Array:
+        """How much of a result goes to each stream. They last from one visit to the next."""
+        return self.buffer("feeds", first + num_tokens, num_streams)[first:]
+
+    def spread(self, result: Array, feeds: Array, name: str) -> Array:
+        out = self.buffer(name, len(result), feeds.shape[1] * result.shape[1])
+        by_stream = out.reshape(*feeds.shape, -1)
+        by_stream[:] = result[:, None]
+        by_stream *= feeds[:, :, None]
+        return out
+
+    def _blend(self, junction: Junction, streams: Streams, first: int, x: Array, out: Array | str) -> Array:
+        count, size = streams.count, x.shape[1] // streams.count
+        normed = self.normalize(x, junction.norm, "inner", size)
+        normed *= self.site.vectors[streams.weight]
+        if streams.feed:
+            feeds = self.linear(normed, (streams.feed,), self.feeds(first, len(x), count))
+            self.activated(feeds, Activation.SIGMOID, 1 / count)
+            feeds *= 2
+        low = self.activated(self.linear(normed, (streams.down,), "mixed"), Activation.SILU, 1 / count)
+        normed *= self.activated(self.linear(low, (streams.up,), "gate"), Activation.SIGMOID)
+        mean = self.buffer(out, len(x), size) if isinstance(out, str) else out
+        mean[:] = normed[:, :size]
+        for start in range(size, count * size, size):
+            mean += normed[:, start : start + size]
+        mean *= 1 / count
+        return mean
+
+    def _finish(self, junction: Junction, x: Array) -> None:
+        if junction.post_norm:
+            self.normalize(x, junction.norm, x)
+        if junction.sum_gain:
+            x *= self.site.vectors[junction.sum_gain]

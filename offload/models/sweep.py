@@ -1,0 +1,66 @@
+"""What the decoder is given for one sweep."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from offload.device import Array
+from offload.kernels.interface import Lease, PagedBatch, Recurrence
+from offload.models.hidden import Hidden
+from offload.spec.batch import Batch
+from offload.spec.mixers import NgramTable
+from offload.spec.mixture import Mixture
+from offload.spec.placement import Tier
+from offload.spec.tensors import TensorInfo
+from offload.spec.units import Unit
+
+
+class Cache(Protocol):
+    def site(self, layer: int) -> Tier:
+        """Where the work on that layer's state runs."""
+
+    def visit(self, layer: int) -> AbstractContextManager[Array]:
+        """Its bytes at that site."""
+
+    def paged(self, layer: int, data: Array) -> PagedBatch: ...
+
+    def recurrence(self, layer: int, data: Array, tokens: range) -> Recurrence: ...
+
+    def recent_ids(self, sequence: Hashable) -> Sequence[int]:
+        """Its last committed tokens, as many as an n-gram reaches back."""
+
+
+class ExpertSource(Protocol):
+    def request(self, unit: Mixture, num_tokens: Mapping[int, int]) -> Mapping[int, Tier]:
+        """Start fetching the experts that so many tokens chose. Returns the site that will compute each."""
+
+    def lacks(self, unit: Mixture) -> bool:
+        """Whether a guess could be of use."""
+
+    def guess(self, unit: Mixture, experts: Sequence[int]) -> None:
+        """After what was requested, fetch as many of these as there is room for."""
+
+    def arrivals(self) -> Iterator[tuple[Tier, Mapping[int, Sequence[int]]]]:
+        """The requested experts as they become ready, with where their matrices lie in that site's arena.
+
+        The work on them must be queued before the next are asked for.
+        """
+
+
+class Rows(Protocol):
+    def fetch(self, tensor: TensorInfo, rows: Sequence[int], out: Array) -> None: ...
+
+    def fetch_ngrams(self, table: NgramTable, ngrams: np.ndarray, out: Array) -> None: ...
+
+
+class Sweep(NamedTuple):
+    batch: Batch
+    micro_batch_tokens: int
+    hidden: Hidden  # visited on the CPU, then by each unit before the tail: a mixture twice, the others once
+    cache: Cache
+    leases: Iterable[Lease]
+    resident: Mapping[Unit, Lease]  # those that may be used out of turn
+    experts: ExpertSource
+    rows: Rows

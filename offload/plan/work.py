@@ -1,0 +1,113 @@
+"""The arithmetic and the traffic in a sweep, by kind of part."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+from offload.plan.hardware import Rates
+from offload.sizes import ceil_div
+from offload.spec.batch import Batch
+from offload.spec.mixers import Attention, LatentAttention, Mixer
+from offload.spec.mixture import Experts, Mixture
+from offload.spec.pages import PAGE_TOKENS, LayerLayout
+from offload.spec.parts import Kind
+from offload.spec.recurrence import RecurrentLayout
+from offload.spec.units import Block, Unit
+
+_MIXTURE_CALLS = 16  # routing, finding the experts and running them take as long as so many
+
+
+class Shape(NamedTuple):
+    """A sweep's batch, as if its sequences were alike."""
+
+    num_sequences: int
+    num_tokens: int  # in all
+    num_past: float  # of each
+    num_outputs: int
+
+    @classmethod
+    def of(cls, batch: Batch) -> Self:
+        pasts = [segment.num_past for segment in batch.segments]
+        return cls(len(pasts), len(batch), sum(pasts) / len(pasts), len(batch.outputs))
+
+
+class Products:
+    """Those of some units, and the small kernels between them."""
+
+    def __init__(self, parts: Iterable[Unit | Experts]) -> None:
+        self._weights: Counter[Kind] = Counter()
+        self._num_calls = self._num_floats = 0
+        for part in parts:
+            for linear in part.linears:
+                self._weights[linear.kind] += linear.num_inputs * linear.num_outputs
+                self._num_floats += 2 * linear.num_outputs
+            self._num_calls += len(part.linears) + 2 * isinstance(part, Block)
+            self._num_calls += _MIXTURE_CALLS * isinstance(part, Mixture)
+
+    def seconds(self, rates: Rates, num_tokens: float, micro_batch_tokens: int) -> tuple[float, float]:
+        """In the kernels, and in calling them."""
+        if not (count := -(-num_tokens // micro_batch_tokens)):
+            return 0.0, 0.0
+        products = sum(
+            size * rates.products[kind].at(num_tokens / count) for kind, size in self._weights.items()
+        )
+        between = 4 * num_tokens * self._num_floats / rates.memory_bytes_per_s
+        return count * products + between, count * self._num_calls * rates.call_s
+
+
+class Routed:
+    """The experts of some mixtures, if tokens choose evenly among them. That is the worst for a cache."""
+
+    def __init__(self, units: Iterable[Unit]) -> None:
+        mixtures = [unit for unit in units if isinstance(unit, Mixture)]
+        self._one_of_each = Products(mixture.experts for mixture in mixtures)
+        self._nbytes = sum(mixture.experts.nbytes for mixture in mixtures)
+        routings = ((each.routing.num_experts, each.routing.num_chosen) for each in mixtures)
+        self.num_experts, self.num_chosen = max(routings, default=(1, 1))
+
+    def nbytes(self, num_tokens: int) -> float:
+        return self._num_needed(num_tokens) * self._nbytes
+
+    def seconds(self, rates: Rates, num_tokens: int, micro_batch_tokens: int) -> float:
+        if not (self._nbytes and num_tokens):
+            return 0.0
+        count = self._num_needed(num_tokens)
+        return (
+            count
+            * self._one_of_each.seconds(rates, num_tokens * self.num_chosen / count, micro_batch_tokens)[0]
+        )
+
+    def _num_needed(self, num_tokens: int) -> float:
+        return self.num_experts * (1 - (1 - self.num_chosen / self.num_experts) ** num_tokens)
+
+
+class State(NamedTuple):
+    """One layer of the cache, and the work on it."""
+
+    layout: LayerLayout
+    num_heads: int
+
+    @classmethod
+    def of(cls, mixer: Mixer, layout: LayerLayout) -> Self:
+        return cls(layout, mixer.heads.num_heads if isinstance(mixer, Attention | LatentAttention) else 0)
+
+    def traffic(self, shape: Shape) -> tuple[float, float]:
+        """The bytes that a sweep reads and writes, if they must travel."""
+        layout = self.layout
+        if isinstance(layout, RecurrentLayout):
+            return (shape.num_sequences * layout.page_nbytes,) * 2
+        read = shape.num_sequences * min(shape.num_past, layout.window or shape.num_past)
+        written = shape.num_tokens + shape.num_sequences * PAGE_TOKENS
+        return read * layout.page_nbytes / PAGE_TOKENS, written * layout.page_nbytes / PAGE_TOKENS
+
+    def seconds(self, rates: Rates, shape: Shape, micro_batch_tokens: int) -> tuple[float, float]:
+        """In the kernels, and in calling them."""
+        layout, each = self.layout, shape.num_tokens / shape.num_sequences
+        if isinstance(layout, RecurrentLayout):  # as if its state were keys and values, in twice the bytes
+            numbers, num_queries, num_calls = 4.0 * layout.state_size, each, 6
+        else:
+            num_keys = min(shape.num_past + (each + 1) / 2, layout.window or float("inf"))
+            numbers, num_calls = num_keys * 2 * layout.num_kv_heads * layout.head_dim, 2
+            num_queries = each * self.num_heads / layout.num_kv_heads
+        calling_s = num_calls * ceil_div(shape.num_tokens, micro_batch_tokens) * rates.call_s
+        return shape.num_sequences * numbers * rates.attention.at(num_queries), calling_s
