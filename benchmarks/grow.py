@@ -11,10 +11,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-_KIND = gguf.GGMLQuantizationType
-_FACTOR_BYTES = {_KIND.Q4_K: slice(0, 4), _KIND.Q6_K: slice(208, 210)}  # float16 factors in a block
-_FACTORS = {_KIND.Q4_K: [1e-4, 7.5e-4], _KIND.Q6_K: [1e-5]}  # give weights of about a trained model's size
-_POOL_BLOCKS = 1 << 21
+from benchmarks.blocks import random_weights
 
 
 def grow(source: Path, target: Path, num_layers: int, ffn_size: int) -> None:
@@ -37,24 +34,19 @@ def grow(source: Path, target: Path, num_layers: int, ffn_size: int) -> None:
         for part in parts
     ]
     for name, tensor, _ in recipe:
-        shape, dtype = _grown_shape(name, tensor, ffn_size), tensor.data.dtype
-        writer.add_tensor_info(name, shape, dtype, int(np.prod(shape)) * dtype.itemsize, tensor.tensor_type)
+        shape = gguf.quant_shape_to_byte_shape(_grown_shape(name, tensor, ffn_size), tensor.tensor_type)
+        writer.add_tensor_info(name, shape, np.dtype(np.uint8), int(np.prod(shape)), tensor.tensor_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
 
     rng = np.random.default_rng(0)
-    pools = {kind: _random_blocks(kind, rng) for kind in _FACTORS}
     for name, tensor, is_real in recipe:
-        if tensor.tensor_type == _KIND.F32 or not name.startswith("blk."):
+        if tensor.tensor_type == gguf.GGMLQuantizationType.F32 or not name.startswith("blk."):
             writer.write_tensor_data(np.asarray(tensor.data))
             continue
-        shape, pool = _grown_shape(name, tensor, ffn_size), pools[tensor.tensor_type]
-        count = int(np.prod(shape)) // pool.shape[1]
-        blocks = pool[rng.integers(len(pool) - count) :][:count].copy()
-        if "ffn_down" in name or "attn_output" in name:
-            blocks[:, _FACTOR_BYTES[tensor.tensor_type]] = 0
-        data = blocks.reshape(shape)
+        std = 0 if "ffn_down" in name or "attn_output" in name else 0.02
+        data = random_weights(tensor.tensor_type, _grown_shape(name, tensor, ffn_size), std, rng)
         if is_real:
             data[: tensor.data.shape[0], : tensor.data.shape[1]] = tensor.data
         writer.write_tensor_data(data)
@@ -62,19 +54,10 @@ def grow(source: Path, target: Path, num_layers: int, ffn_size: int) -> None:
 
 
 def _grown_shape(name: str, tensor: Any, ffn_size: int) -> tuple[int, ...]:
-    """In the elements of the tensor's array, which are bytes if it is quantized."""
+    shape = tuple(map(int, reversed(tensor.shape)))  # GGUF lists the columns first
     if "ffn_gate" in name or "ffn_up" in name:
-        return ffn_size, tensor.data.shape[1]
-    if "ffn_down" in name:
-        block_size, block_nbytes = gguf.GGML_QUANT_SIZES[tensor.tensor_type]
-        return tensor.data.shape[0], ffn_size // block_size * block_nbytes
-    return tuple(tensor.data.shape)
-
-
-def _random_blocks(kind: Any, rng: np.random.Generator) -> np.ndarray:
-    blocks = rng.integers(0, 256, (_POOL_BLOCKS, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
-    blocks[:, _FACTOR_BYTES[kind]] = np.array(_FACTORS[kind], np.float16).view(np.uint8)
-    return blocks
+        return ffn_size, shape[1]
+    return (shape[0], ffn_size) if "ffn_down" in name else shape
 
 
 if __name__ == "__main__":
