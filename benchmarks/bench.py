@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks import random_gguf
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.measure import run
 from benchmarks.rows import Outcome
+from benchmarks.shaped import Shape
 from offload.checkpoint import open_checkpoint
 from offload.sizes import parse_size
 from offload.text import load_tokenizer
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTION = "Why is the sky blue?"
 # Real prose that every Python has: its language reference.
 TEXT = "\n".join(pydoc_data.topics.topics[name] for name in ("execmodel", "objects", "types", "specialnames"))
@@ -44,6 +47,10 @@ class Bench:
         return _made(
             self.folder / "grown-32B-Q4_K_M.gguf", lambda target: run([*command, target, 64, 77_824])
         )
+
+    def random(self, shape: Shape) -> Path:
+        path = self.folder / f"random-{shape.family}-{shape.num_layers}-layers-Q4_K_M.gguf"
+        return _made(path, lambda target: random_gguf.write(shape, target))
 
     def prompt(self, num_tokens: int) -> str:
         """The start of `TEXT`, of exactly that many of SmolLM2's tokens."""
@@ -80,7 +87,7 @@ class Bench:
         )
         return Outcome(json.loads(done.stdout), done.stderr, done.seconds, done.peak_nbytes)
 
-    def plan(self, model: Path, *flags: object, ram: str) -> Any:
+    def plan(self, model: Path, *flags: object, ram: str | None = None) -> Any:
         command = [
             sys.executable,
             "-m",

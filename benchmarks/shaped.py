@@ -1,18 +1,40 @@
-"""Random models in the shapes of large real ones, for measuring and planning without a download."""
+"""Models in the shapes of large real ones, for measuring and planning without a download."""
 
 import json
+import math
 import struct
 from pathlib import Path
 from typing import NamedTuple
 
+import gguf
 import numpy as np
 import tokenizers
 
 from offload.sizes import MIB
 
+_Sizes = dict[str, tuple[int, ...]]
+
+
+class Experts(NamedTuple):
+    total: int
+    per_token: int
+    size: int
+    shared_size: int = 0
+
+
+class Hybrid(NamedTuple):
+    """Gated DeltaNet in most layers, and gated attention in the last of every `period`."""
+
+    period: int
+    num_key_heads: int
+    num_value_heads: int
+    head_dim: int
+    conv_width: int
+    rope_sections: tuple[int, ...]
+
 
 class Shape(NamedTuple):
-    family: str
+    family: str  # as GGUF names it
     num_layers: int
     hidden_size: int
     ffn_size: int
@@ -21,11 +43,27 @@ class Shape(NamedTuple):
     context: int
     num_kv_heads: int = 8
     head_dim: int = 128
+    rope_base: float = 1e6
+    experts: Experts | None = None
+    hybrid: Hybrid | None = None
+
+
+class Tensor(NamedTuple):
+    layer: int | None
+    name: str  # GGUF's, within the layer
+    size: tuple[int, ...]
 
 
 # From the models' published configs.
 QWEN3_32B = Shape("qwen3", 64, 5120, 25600, 64, 151_936, 40_960)
-LLAMA_70B = Shape("llama", 80, 8192, 28672, 64, 128_256, 131_072)
+LLAMA_70B = Shape("llama", 80, 8192, 28672, 64, 128_256, 131_072, rope_base=5e5)
+QWEN3_30B_A3B = Shape(
+    "qwen3moe", 48, 2048, 6144, 32, 151_936, 40_960, num_kv_heads=4, experts=Experts(128, 8, 768)
+)
+QWEN3_6_35B_A3B = Shape(
+    "qwen35moe", 40, 2048, 0, 16, 248_320, 262_144, num_kv_heads=2, head_dim=256, rope_base=1e7,
+    experts=Experts(256, 8, 512, shared_size=512), hybrid=Hybrid(4, 16, 32, 128, 4, (11, 11, 10, 0)),
+)  # fmt: skip
 
 _NAMES = {  # GGUF's, to those of transformers
     "token_embd": "model.embed_tokens",
@@ -40,62 +78,124 @@ _NAMES = {  # GGUF's, to those of transformers
 }
 
 
-def _tensors(shape: Shape) -> dict[tuple[int | None, str], tuple[int, ...]]:
-    """By layer and name."""
-    hidden, queries, keys = (
-        shape.hidden_size,
-        shape.num_heads * shape.head_dim,
-        shape.num_kv_heads * shape.head_dim,
-    )
-    layer: dict[str, tuple[int, ...]] = {
-        **dict.fromkeys(("attn_norm", "ffn_norm"), (hidden,)),
-        **dict.fromkeys(("attn_q_norm", "attn_k_norm") if shape.family == "qwen3" else (), (shape.head_dim,)),
-        **{"attn_q": (queries, hidden), "attn_k": (keys, hidden), "attn_v": (keys, hidden)},
-        **{"attn_output": (hidden, queries), "ffn_down": (hidden, shape.ffn_size)},
-        **dict.fromkeys(("ffn_gate", "ffn_up"), (shape.ffn_size, hidden)),
+def tensors(shape: Shape) -> list[Tensor]:
+    table, norm = (shape.vocab_size, shape.hidden_size), (shape.hidden_size,)
+    ends = {"token_embd.weight": table, "output.weight": table, "output_norm.weight": norm}
+    found = [Tensor(None, name, size) for name, size in ends.items()]
+    norms = {"attn_norm.weight": norm, f"{'post_attention' if shape.hybrid else 'ffn'}_norm.weight": norm}
+    for layer in range(shape.num_layers):
+        if shape.hybrid and (layer + 1) % shape.hybrid.period:
+            mixer = _delta_net(shape.hidden_size, shape.hybrid)
+        else:
+            mixer = _attention(shape)
+        found += [Tensor(layer, *each) for each in (norms | mixer | _feed_forward(shape)).items()]
+    return found
+
+
+def _attention(shape: Shape) -> _Sizes:
+    hidden = shape.hidden_size
+    queries, keys = shape.num_heads * shape.head_dim, shape.num_kv_heads * shape.head_dim
+    head_norms = ("attn_q_norm.weight", "attn_k_norm.weight") if shape.family.startswith("qwen3") else ()
+    return {
+        **dict.fromkeys(head_norms, (shape.head_dim,)),
+        "attn_q.weight": (2 * queries if shape.hybrid else queries, hidden),  # a hybrid's has the gate too
+        "attn_k.weight": (keys, hidden),
+        "attn_v.weight": (keys, hidden),
+        "attn_output.weight": (hidden, queries),
     }
-    table = shape.vocab_size, hidden
-    ends: dict[tuple[int | None, str], tuple[int, ...]] = {
-        (None, "token_embd"): table,
-        (None, "output"): table,
+
+
+def _delta_net(hidden: int, hybrid: Hybrid) -> _Sizes:
+    keys, values = hybrid.num_key_heads * hybrid.head_dim, hybrid.num_value_heads * hybrid.head_dim
+    return {
+        **dict.fromkeys(("ssm_a", "ssm_dt.bias"), (hybrid.num_value_heads,)),
+        **dict.fromkeys(("ssm_alpha.weight", "ssm_beta.weight"), (hybrid.num_value_heads, hidden)),
+        "ssm_conv1d.weight": (2 * keys + values, hybrid.conv_width),
+        "attn_qkv.weight": (2 * keys + values, hidden),
+        "attn_gate.weight": (values, hidden),
+        "ssm_norm.weight": (hybrid.head_dim,),
+        "ssm_out.weight": (hidden, values),
     }
-    layers = {(index, name): size for index in range(shape.num_layers) for name, size in layer.items()}
-    return {**ends, (None, "output_norm"): (hidden,), **layers}  # type: ignore[dict-item]
 
 
-def write_hollow_gguf(shape: Shape, path: Path) -> Path:
-    """A header with the mix of formats of Q4_K_M, before a hole. It can be planned, but not run."""
-    import gguf
+def _feed_forward(shape: Shape) -> _Sizes:
+    hidden, experts = shape.hidden_size, shape.experts
 
-    kinds, writer, nbytes = gguf.GGMLQuantizationType, gguf.GGUFWriter(path, shape.family), 0
+    def gated(suffix: str, size: int, *stack: int) -> _Sizes:
+        matrices = {"down": (hidden, size), "gate": (size, hidden), "up": (size, hidden)}
+        return {f"ffn_{name}{suffix}.weight": (*stack, *matrix) for name, matrix in matrices.items()}
+
+    if experts is None:
+        return gated("", shape.ffn_size)
+    sizes = gated("_exps", experts.size, experts.total) | {"ffn_gate_inp.weight": (experts.total, hidden)}
+    if experts.shared_size:
+        sizes |= gated("_shexp", experts.shared_size) | {"ffn_gate_inp_shexp.weight": (1, hidden)}
+    return sizes
+
+
+def q4_k_m_format(tensor: Tensor, num_layers: int) -> int:
+    """The one that llama-quantize chooses."""
+    kinds, layer, eighth = gguf.GGMLQuantizationType, tensor.layer or 0, num_layers // 8
+    if len(tensor.size) == 1 or tensor.name.startswith(("ffn_gate_inp", "ssm_conv1d")):
+        return int(kinds.F32)
+    favoured = layer < eighth or layer >= 7 * num_layers // 8 or (layer - eighth) % 3 == 2
+    sensitive = tensor.name.startswith(("attn_v", "attn_qkv", "ffn_down"))
+    return int(kinds.Q6_K if tensor.name == "output.weight" or (favoured and sensitive) else kinds.Q4_K)
+
+
+def gguf_header(shape: Shape, path: Path) -> gguf.GGUFWriter:
+    """A writer that has been told the sizes and `tensors(shape)`, in Q4_K_M, and has written nothing yet."""
+    writer = gguf.GGUFWriter(path, shape.family)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
     writer.add_block_count(shape.num_layers)
     writer.add_context_length(shape.context)
     writer.add_embedding_length(shape.hidden_size)
-    writer.add_feed_forward_length(shape.ffn_size)
+    if shape.ffn_size:
+        writer.add_feed_forward_length(shape.ffn_size)
     writer.add_head_count(shape.num_heads)
     writer.add_head_count_kv(shape.num_kv_heads)
     writer.add_key_length(shape.head_dim)
     writer.add_value_length(shape.head_dim)
-    for (layer, name), size in _tensors(shape).items():
-        wider = name == "output" or (name in ("attn_v", "ffn_down") and (layer or 0) % 2 == 0)
-        kind = kinds.F32 if len(size) == 1 else kinds.Q6_K if wider else kinds.Q4_K
-        encoded = gguf.quant_shape_to_byte_shape(size, kind)
-        prefix = "" if layer is None else f"blk.{layer}."
-        writer.add_tensor_info(
-            f"{prefix}{name}.weight", encoded, np.dtype(np.uint8), int(np.prod(encoded)), kind
-        )
-        nbytes += int(np.prod(encoded)) + 32
+    writer.add_rope_freq_base(shape.rope_base)
+    writer.add_layer_norm_rms_eps(1e-6)
+    if experts := shape.experts:
+        writer.add_expert_count(experts.total)
+        writer.add_expert_used_count(experts.per_token)
+        writer.add_expert_feed_forward_length(experts.size)
+        if experts.shared_size:
+            writer.add_expert_shared_feed_forward_length(experts.shared_size)
+    if hybrid := shape.hybrid:
+        writer.add_full_attention_interval(hybrid.period)
+        writer.add_ssm_group_count(hybrid.num_key_heads)
+        writer.add_ssm_time_step_rank(hybrid.num_value_heads)
+        writer.add_ssm_state_size(hybrid.head_dim)
+        writer.add_ssm_inner_size(hybrid.num_value_heads * hybrid.head_dim)
+        writer.add_ssm_conv_kernel(hybrid.conv_width)
+        writer.add_rope_dimension_sections(hybrid.rope_sections)
+        writer.add_rope_dimension_count(2 * sum(hybrid.rope_sections))
+    for tensor in tensors(shape):
+        kind = gguf.GGMLQuantizationType(q4_k_m_format(tensor, shape.num_layers))
+        encoded = gguf.quant_shape_to_byte_shape(tensor.size, kind)
+        prefix = "" if tensor.layer is None else f"blk.{tensor.layer}."
+        writer.add_tensor_info(prefix + tensor.name, encoded, np.dtype(np.uint8), math.prod(encoded), kind)
+    return writer
+
+
+def write_hollow_gguf(shape: Shape, path: Path) -> Path:
+    """A header before a hole. It can be planned, but not run."""
+    writer = gguf_header(shape, path)
+    nbytes = sum(tensor.nbytes + writer.data_alignment for tensor in writer.tensors[0].values())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     writer.close()
     with path.open("r+b") as file:
-        file.truncate(path.stat().st_size + nbytes + 32)
+        file.truncate(path.stat().st_size + nbytes + writer.data_alignment)
     return path
 
 
 def write_random(shape: Shape, folder: Path) -> None:
-    """In bfloat16, with a tokenizer of single bytes. transformers loads it too."""
+    """A dense model in bfloat16, with a tokenizer of single bytes. transformers loads it too."""
     folder.mkdir()
     config = {
         "model_type": shape.family,
@@ -117,10 +217,10 @@ def write_random(shape: Shape, folder: Path) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
 
     header, stop = {}, 0
-    for (layer, name), size in _tensors(shape).items():
+    for layer, name, size in tensors(shape):
         start, stop = stop, stop + 2 * int(np.prod(size))
         prefix = "" if layer is None else f"model.layers.{layer}."
-        header[f"{prefix}{_NAMES[name]}.weight"] = {
+        header[f"{prefix}{_NAMES[name.removesuffix('.weight')]}.weight"] = {
             "dtype": "BF16",
             "shape": size,
             "data_offsets": [start, stop],
@@ -131,7 +231,7 @@ def write_random(shape: Shape, folder: Path) -> None:
     pool = ((rng.standard_normal(32 * MIB, np.float32) * 0.02).view(np.uint32) >> 16).astype("<u2")
     with (folder / "model.safetensors").open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
-        for size in _tensors(shape).values():
+        for _, _, size in tensors(shape):
             count = int(np.prod(size))
             for done in range(0, count, len(pool) // 2):
                 values = pool[rng.integers(len(pool) // 2) :][: min(len(pool) // 2, count - done)]

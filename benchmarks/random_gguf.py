@@ -1,0 +1,61 @@
+"""Q4_K_M files of random weights that llama.cpp and offload both run, and whose routing is near uniform.
+
+With careless weights the hidden states of all tokens converge, every token goes to the same few experts, and
+any cache looks perfect. Here the embedding outweighs all that the layers add, so each token picks its own.
+"""
+
+import itertools
+import random
+import string
+from pathlib import Path
+
+import gguf
+import numpy as np
+import tokenizers
+
+from benchmarks import shaped
+from benchmarks.blocks import random_weights
+
+_STD = 0.02
+_OTHER_STDS = {"token_embd.weight": 1.0, "attn_output.weight": 0.002, "ssm_out.weight": 0.002}
+_SPACE, _END = "Ġ", "<|endoftext|>"  # as a byte-level BPE spells them
+
+
+def write(shape: shaped.Shape, path: Path) -> None:
+    writer, rng = shaped.gguf_header(shape, path), np.random.default_rng(0)
+    _add_tokenizer(writer, shape.vocab_size)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for tensor in shaped.tensors(shape):
+        if tensor.name.endswith("norm.weight"):
+            data = np.ones(tensor.size, np.float32)
+        elif tensor.name == "ssm_a":  # a rate of decay: above zero, the state would grow without end
+            data = np.full(tensor.size, -1, np.float32)
+        else:
+            kind = shaped.q4_k_m_format(tensor, shape.num_layers)
+            data = random_weights(kind, tensor.size, _OTHER_STDS.get(tensor.name, _STD), rng)
+        writer.write_tensor_data(data)
+    writer.close()
+
+
+def prompt(shape: shaped.Shape, num_tokens: int) -> str:
+    """Of that many different tokens. llama-bench's prompts are random too."""
+    return "".join(f" {word}" for word in random.Random(0).sample(_words(shape.vocab_size), num_tokens))
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, vocab_size: int) -> None:
+    """It has a token for every row of the head, since offload samples no others."""
+    words = [_SPACE + word for word in _words(vocab_size)]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list([*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *words, _END])
+    writer.add_token_types([gguf.TokenType.NORMAL] * (vocab_size - 1) + [gguf.TokenType.CONTROL])
+    writer.add_token_merges([f"{word[:-1]} {word[-1]}" for word in words])
+    writer.add_eos_token_id(vocab_size - 1)
+
+
+def _words(vocab_size: int) -> list[str]:
+    """a to z, aa to zz and so on, as many as the 256 bytes and the end token leave room for."""
+    spellings = (itertools.product(string.ascii_lowercase, repeat=length) for length in itertools.count(1))
+    return list(map("".join, itertools.islice(itertools.chain.from_iterable(spellings), vocab_size - 257)))
