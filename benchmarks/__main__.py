@@ -7,7 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
-from benchmarks import cases, planner
+from benchmarks import cases, experts, planner
 from benchmarks.bench import MEDIUM, Bench
 from benchmarks.fidelity import fidelity
 from benchmarks.llama_cpp import VERSION, LlamaCpp
@@ -18,11 +18,12 @@ from offload.device.limits import host_limits
 
 _DEFAULT = [cases.start, cases.resident, cases.avx2, cases.accelerate, cases.streamed]
 _PLANNER = [planner.predictions, planner.manual, planner.spill, planner.planning]
-_CASES = {case.__name__: case for case in (*_DEFAULT, cases.deep, fidelity, *_PLANNER)}
+_EXPERTS = [experts.mixture, experts.mixture_prompt, experts.hybrid, experts.granite, experts.hit_rate]
+_CASES = {case.__name__: case for case in (*_DEFAULT, cases.deep, fidelity, *_PLANNER, *_EXPERTS)}
 
 
 def main() -> int:
-    listing = "\n".join(f"  {name:12}{case.__doc__}" for name, case in _CASES.items())
+    listing = "\n".join(f"  {name:16}{case.__doc__}" for name, case in _CASES.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         epilog=f"cases:\n{listing}",
@@ -31,7 +32,7 @@ def main() -> int:
     parser.add_argument("cases", nargs="*", metavar="CASE", help="default: those before deep")
     folder = platformdirs.user_cache_path("offload-benchmarks")
     parser.add_argument(
-        "--folder", type=Path, default=folder, help=f"for the peer and 25 GB of models ({folder})"
+        "--folder", type=Path, default=folder, help=f"for the peer and up to 70 GB of models ({folder})"
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - _CASES.keys():

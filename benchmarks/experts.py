@@ -1,0 +1,112 @@
+"""The cases for mixtures of experts: two large ones of random weights, and a small trained one."""
+
+import statistics
+import tempfile
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+import psutil
+
+from benchmarks import random_gguf, routing
+from benchmarks.bench import GRANITE, Bench
+from benchmarks.rows import Outcome, Row, peak
+from benchmarks.shaped import QWEN3_6_35B_A3B, QWEN3_30B_A3B, Shape
+from offload.sizes import GIB, parse_size
+
+_RAM = "8G"
+_CONTEXT = "--context", 1024
+_ROUNDS = 3
+_WARMING_TOKENS = 32  # of a prompt that asks for more experts than the cache can hold
+_NUM_TOKENS = 128
+_PEER_TRIES = "-fa", "0,1", "-r", 1
+_RANDOM_SETTING = "near-uniform routing, 8 GiB cap"
+
+
+def mixture(bench: Bench) -> Iterator[Row]:
+    """Qwen3-30B-A3B's shape, decoding under a cap of 8 GiB."""
+    name = f"30B-A3B, {_RANDOM_SETTING}, decode"
+    rate = yield from _capped_decode(bench, name, QWEN3_30B_A3B, least=5)
+    peer = _peer_in_ram(bench, bench.random(QWEN3_30B_A3B), "-p", 0, "-n", 32)
+    yield Row(name, "tok/s", rate, "llama.cpp with all in RAM", peer["decode"])
+
+
+def mixture_prompt(bench: Bench) -> Iterator[Row]:
+    """The same, reading 512 tokens, against llama.cpp with all in RAM."""
+    name = f"30B-A3B, {_RANDOM_SETTING}, 512-token prompt"
+    ours = _generate_random(bench, QWEN3_30B_A3B, prompt_tokens=512, max_tokens=1)
+    # Its weights are loaded by then, and warming up would read the whole prompt a second time.
+    peer = _peer_in_ram(bench, bench.random(QWEN3_30B_A3B), "--no-warmup", "-p", 512, "-n", 0)
+    yield Row(name, "tok/s", ours.prefill_rate, "llama.cpp with all in RAM", peer["prefill"], (1.5, None))
+    yield peak(name, ours, _RAM)
+
+
+def hybrid(bench: Bench) -> Iterator[Row]:
+    """Qwen3.6-35B-A3B's shape, with DeltaNet layers, decoding under a cap of 8 GiB."""
+    yield from _capped_decode(bench, f"35B-A3B hybrid, {_RANDOM_SETTING}, decode", QWEN3_6_35B_A3B, least=3)
+
+
+def granite(bench: Bench) -> Iterator[Row]:
+    """Granite 1B-A400M Q4_K_M in memory."""
+    model, flags = bench.gguf(GRANITE), ("--raw", *_CONTEXT, "--max-tokens", 1 + _NUM_TOKENS)
+    ours, peer = [], []
+    for _ in range(_ROUNDS):
+        ours.append(bench.generate(model, "The", *flags).decode_rate)
+        rates = bench.peer.bench(model, *_PEER_TRIES, "--repack", "0,1", "-p", 0, "-n", _NUM_TOKENS)
+        peer.append(rates["decode"])
+    name = "Granite, trained routing, in memory, decode"
+    yield Row(name, "tok/s", statistics.median(ours), "llama.cpp", statistics.median(peer), (0.7, None))
+
+
+def hit_rate(bench: Bench) -> Iterator[Row]:
+    """Granite on real text, with room for a quarter of its experts."""
+    model, flags = bench.gguf(GRANITE), (*_CONTEXT, "--percent", 0, 25, 0, 100, 0, 100)
+    prompt = f"{bench.prompt(256)}\n\nExplain all of this to a beginner, at length."
+    # A greedy reply may fall into a loop, which would flatter a cache that counts uses.
+    reply = "--temperature", 0.8, "--seed", 0, "--max-tokens", 1 + 2 * _NUM_TOKENS
+    with tempfile.TemporaryDirectory() as folder:
+        trace = Path(folder, "trace.json")
+        bench.generate(model, prompt, *flags, *reply, "--trace", trace)
+        demands = routing.read_demands(trace)
+
+    decoding = [demand for demand in demands if demand.decoding]
+    num_needed = sum(len(demand.needed) for demand in decoding)
+    held = sum(demand.num_held for demand in decoding) / num_needed
+    requested = sum(demand.num_requested for demand in decoding) / num_needed
+    lru = routing.lru_hits(demands) / num_needed
+    total = bench.plan(model, *flags)["experts"]["total"]
+    name = f"Granite, trained routing on real text, {decoding[0].num_slots} slots for {total} experts"
+    yield Row(f"{name}: in the cache", "of those needed", held, "LRU", lru, (1.15, None))
+    yield Row(f"{name}: there or requested", "of those needed", held + requested, "all", 1, (0.85, None))
+
+
+def _capped_decode(bench: Bench, name: str, shape: Shape, least: float) -> Generator[Row, None, float]:
+    """Returns offload's rate."""
+    model = bench.random(shape)
+    ours = _generate_random(bench, shape, _WARMING_TOKENS, 1 + _NUM_TOKENS)
+    # Repacking would copy the weights out of the mapped file, and be killed at the cap. Each try is long
+    # enough to turn the page cache over, and the second starts with what the first left there.
+    tries = *_PEER_TRIES, "--repack", 0, "-p", 0, "-n", 16
+    peer = bench.peer.bench(model, *tries, cap_nbytes=parse_size(_RAM))
+    yield Row(name, "tok/s", ours.decode_rate, "llama.cpp", peer["decode"], (least, None))
+    yield peak(name, ours, _RAM)
+
+    # If the routing is uniform, no policy can hit more often than the share of the experts that it holds.
+    experts = bench.plan(model, *_CONTEXT, ram=_RAM)["experts"]
+    hits, share = ours.reply["stats"]["expert_hit_rate"], experts["cached"]["cpu"] / experts["total"]
+    case = f"{name}: hit rate of {hits:.2f} with {share:.2f} of the experts cached"
+    yield Row(case, "apart", abs(hits - share), "limit", 0.1, (None, 1))
+    return ours.decode_rate
+
+
+def _generate_random(bench: Bench, shape: Shape, prompt_tokens: int, max_tokens: int) -> Outcome:
+    """The routing follows the token, so both the prompt and the reply range over the whole vocabulary."""
+    sampling = "--temperature", 2, "--top-k", 0, "--top-p", 1, "--min-p", 0, "--seed", 0
+    flags = "--raw", *_CONTEXT, *sampling, "--max-tokens", max_tokens
+    return bench.generate(bench.random(shape), random_gguf.prompt(shape, prompt_tokens), *flags, ram=_RAM)
+
+
+def _peer_in_ram(bench: Bench, model: Path, *arguments: object) -> dict[str, float]:
+    """It reads the file rather than map it: repacking would push mapped weights out of the page cache."""
+    if (nbytes := model.stat().st_size + GIB) > psutil.virtual_memory().available:
+        raise SystemExit(f"llama.cpp needs {nbytes / GIB:.0f} GiB of free memory to hold {model.name}.")
+    return bench.peer.bench(model, *_PEER_TRIES, "--load-mode", "none", "--repack", "0,1", *arguments)
