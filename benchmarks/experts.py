@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import random_gguf, routing
-from benchmarks.bench import GRANITE, Bench
+from benchmarks.bench import GRANITE, TEXT, Bench
 from benchmarks.rows import Outcome, Row, peak
 from benchmarks.shaped import QWEN3_6_35B_A3B, QWEN3_30B_A3B, Shape
 from offload.sizes import GIB, parse_size
@@ -60,7 +60,7 @@ def granite(bench: Bench) -> Iterator[Row]:
 def hit_rate(bench: Bench) -> Iterator[Row]:
     """Granite on real text, with room for a quarter of its experts."""
     model, flags = bench.gguf(GRANITE), (*_CONTEXT, "--percent", 0, 25, 0, 100, 0, 100)
-    prompt = f"{bench.prompt(256)}\n\nExplain all of this to a beginner, at length."
+    prompt = f"{TEXT[:1200]}\n\nExplain all of this to a beginner, at length."
     # A greedy reply may fall into a loop, which would flatter a cache that counts uses.
     reply = "--temperature", 0.8, "--seed", 0, "--max-tokens", 1 + 2 * _NUM_TOKENS
     with tempfile.TemporaryDirectory() as folder:
