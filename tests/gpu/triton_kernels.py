@@ -1,20 +1,26 @@
 """The Triton kernels: in the interpreter, or with `--cuda` on a card. `make test-triton` runs them."""
 
 import contextlib
-import dataclasses
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+import transformers
+from triton.runtime.interpreter import InterpretedFunction
 
 from offload import LLM
 from offload.device.cpu import CpuDevice
 from offload.kernels import trials
 from offload.kernels.cuda import TritonKernels, pointwise
-from offload.spec.model import Attention, Kind, Norm
+from offload.kernels.trials import Needs
+from offload.kernels.trials.needs import sample_expert
+from offload.kernels.trials.operands import PRESENT
+from offload.spec.mixers import ByHead, Convolution, DeltaRule, Heads, Indexer
+from offload.spec.parts import Activation, Kind, Linear, Norm
 from offload.spec.placement import Split, Tier
 from offload.spec.rope import Rope
-from offload.spec.tensors import BF16, F16, F32, FORMATS, Q4_K, TensorInfo
+from offload.spec.tensors import BF16, F16, F32, FORMATS, MXFP4, Q4_K, Q5_0, Q8_0
 from offload.trace import Trace
 from tests import rig, tiny
 from tests.fixtures.make_gguf import HERE
@@ -22,12 +28,62 @@ from tests.kernels.test_products import matrix_of, random_weights, worst_error
 from tests.rig import assert_close, open_runner, run_logits, sweep
 from tests.simulator import Simulator
 from tests.simulator.tensors import GpuTensor, access
+from tests.tiny_cases import CASES
 
-VECTOR = TensorInfo("present", HERE, 0, (1,), F32)
+RMS, TURNED = Norm(PRESENT, None, 1e-6), Kind(F32, transposed=True)
+
+
+def heads(num_heads, head_dim, pairs, *, interleaved=False, **traits):
+    rope = Rope(np.geomspace(1, 1e-3, pairs, dtype=np.float32), 1.1, interleaved, 0, None, 0.3, 100)
+    return {"heads": [replace(Heads.sample(num_heads, 1, head_dim), rope=rope, **traits)]}
+
+
+def by_head(format, shape, transposed):
+    return {"by_heads": [ByHead(Linear.sample(Kind(format), 1, 1), 3, shape, transposed)]}
+
+
+NORMED = {"query_norm": RMS, "key_norm": RMS, "normalizes_values": True}
+PARTS = {
+    "norms": {"norms": [RMS, Norm(PRESENT, PRESENT, 1e-5, centred=True), Norm(None, None, 1e-6)]},
+    "activations": {"activations": list(Activation)},
+    "odd heads": heads(7, 20, 10, interleaved=True, window=1, sinks=PRESENT, **NORMED),
+    "sparse heads": heads(2, 80, 12, indexer=Indexer(4, 24, 4, 8, RMS, RMS), **NORMED),
+    "latent heads": heads(3, 160, 8, keys_are_values=True),
+    "by head": by_head(F16, (20, 40), False),
+    "by head, transposed": by_head(Q8_0, (12, 96), True),
+    "convolution": {"convolutions": [Convolution(PRESENT, 4, 1), Convolution(PRESENT, 2, 1, dilation=3)]},
+    "delta rule": {"rules": [DeltaRule(2, 4, 24, 6, tiled, PRESENT, PRESENT) for tiled in (False, True)]},
+    "separate experts": {"experts": [sample_expert([Kind(Q8_0), Kind(F16), Kind(Q5_0)], Activation.SILU)]},
+    "fused experts": {"experts": [sample_expert([Kind(MXFP4), TURNED], Activation.CLAMPED_PAIRS, PRESENT)]},
+}
+# Too slow for the interpreter.
+LARGE_PARTS = {
+    "plain heads": heads(8, 128, 64),
+    "heads of 256": heads(8, 256, 32, **NORMED),
+    "heads of 512": heads(8, 512, 256, **NORMED),
+    "heads of 576": heads(20, 576, 32, interleaved=True, keys_are_values=True),
+    "transposed": {"kinds": [TURNED, Kind(BF16, transposed=True)]},
+    **{f"doctor's {name}": {name: getattr(Needs.all(F32), name)} for name in Needs._fields[1:-1]},
+}
+FEW_FAMILIES = ["gpt2", "opt-350m", "qwen3_5_moe", "gpt_oss", "deepseek_v3", "gemma4-moe"]
+
+
+def pytest_generate_tests(metafunc):
+    """A card tries every part in every precision, and every family."""
+    real = metafunc.config.getoption("--cuda")
+    if "family" in metafunc.fixturenames:
+        metafunc.parametrize("family", CASES if real else FEW_FAMILIES)
+    if "part" in metafunc.fixturenames:
+        parts = PARTS | LARGE_PARTS if real else PARTS
+        metafunc.parametrize("part", parts.values(), ids=parts)
+    if "precision" in metafunc.fixturenames:
+        has_bfloat16 = real and torch.cuda.get_device_capability()[0] >= 8
+        metafunc.parametrize("precision", [F32] + [F16] * real + [BF16] * has_bfloat16, ids=str)
 
 
 def interpret(patch, simulator):
     """Launches go through the simulator, and then to the interpreter with the tensors' values."""
+    prepared, call_slowly = set(), InterpretedFunction.__call__
 
     def launch(self, kernel, grid, *arguments, **constants):
         tensors = [each for each in arguments if isinstance(each, torch.Tensor | np.ndarray)]
@@ -35,12 +91,21 @@ def interpret(patch, simulator):
         simulator.launch([access(each, writes=True) for each in tensors], kernel.__name__)
         if constants.get("DTYPE") is not None and constants["DTYPE"].is_bf16():
             raise AssertionError("the interpreter cannot multiply bfloat16")
+        prepared.clear()
         with torch.utils._python_dispatch._disable_current_modes(), np.errstate(all="ignore"):
             kernel[grid](
                 *(each.values if isinstance(each, GpuTensor) else each for each in arguments), **constants
             )
 
+    def call(function, *arguments, **constants):
+        """The interpreter patches the language anew for every inner call, which takes most of its time."""
+        if function.fn.__module__ in prepared:
+            return function.rewrite()(*arguments, **constants)
+        prepared.add(function.fn.__module__)
+        return call_slowly(function, *arguments, **constants)
+
     patch.setattr(TritonKernels, "_launch", launch)
+    patch.setattr(InterpretedFunction, "__call__", call)
 
 
 @pytest.fixture
@@ -55,11 +120,13 @@ def open_triton(open_gpu, monkeypatch):
     return opened
 
 
-@pytest.fixture(params=[F32, F16, BF16], ids=str)
-def precision(request, real):
-    if request.param == BF16 and not (real and torch.cuda.get_device_capability()[0] >= 8):
-        pytest.skip("needs a card with bfloat16")
-    return request.param
+@pytest.fixture
+def failures(open_triton):
+    def run(needs, precision, **options):
+        with open_triton(precision, **options) as ((device, kernels), _), device.active():
+            return dict(trials.failures(kernels, needs, CpuDevice(Trace()), device)), kernels
+
+    return run
 
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
@@ -70,8 +137,8 @@ def test_products_against_the_gguf_package(open_triton, precision, format):
     )
     bias, tolerance = trials.random_floats(37) * weights.std(), {F32: 1e-5, F16: 2e-3, BF16: 2e-2}[precision]
     with open_triton(precision) as ((device, kernels), _), device.active():
-        bench = trials._Bench(CpuDevice(Trace()), device)
-        for num_tokens in (1, 3, 7, 33, 70):
+        bench = trials.Bench(CpuDevice(Trace()), device)
+        for num_tokens in (2, 7, 70):
             x = trials.random_floats(num_tokens, weights.shape[1])
 
             def trial(kernels, put, x=x):
@@ -89,42 +156,40 @@ def test_products_against_the_gguf_package(open_triton, precision, format):
             )
 
 
-def test_a_card_whose_tensor_cores_triton_does_not_use(open_triton):
-    needs = trials.Needs.all(F16)._replace(kinds=[Kind(Q4_K), Kind(BF16), Kind(F32, transposed=True)])
-    with open_triton(F16, tensor_cores=False) as ((device, kernels), _), device.active():
+def test_the_other_kernels_against_the_reference(failures, precision, part):
+    assert failures(Needs(precision, **part), precision)[0] == {}
+
+
+@pytest.mark.parametrize("cache_format", [F16, BF16], ids=str)
+def test_tensor_cores_in_float16(failures, cache_format):
+    parts = {"kinds": [Kind(Q8_0)], **PARTS["fused experts"]} if cache_format == F16 else {}
+    faults, kernels = failures(Needs(cache_format, **heads(20, 8, 4, window=1), **parts), F16)
+    assert faults == {} and kernels.workspace_nbytes == 0
+
+
+def test_an_indexer_is_given_room_for_its_torch_form(failures):
+    faults, kernels = failures(Needs(F16, **PARTS["sparse heads"]), F16)
+    assert faults == {} and kernels.workspace_nbytes > 0
+
+
+def test_a_card_whose_tensor_cores_triton_does_not_use(failures):
+    assert failures(Needs(F16, [Kind(Q4_K), TURNED]), F16, tensor_cores=False)[0] == {}
+
+
+def test_every_kernel_has_a_torch_form_under_the_name_of_its_trial(open_triton):
+    needs = Needs.all(F32)
+    with open_triton() as ((device, kernels), _), device.active():
+        kernels._launch = None
+        kernels.failed.update(dict(trials.failures(kernels, needs, CpuDevice(Trace()), device)))
+        assert {"experts", "delta rule", "MXFP4 product"} < kernels.failed
         assert dict(trials.failures(kernels, needs, CpuDevice(Trace()), device)) == {}
 
 
-def mixer(num_heads, head_dim, window=None, interleaved=False, normed=False):
-    rope = Rope(np.geomspace(1, 1e-3, head_dim // 2, dtype=np.float32), 1.1, interleaved)
-    norm = Norm(VECTOR, None, 1e-6, False) if normed else None
-    plain = Attention.sample(num_heads, 1, head_dim)
-    layer_norm = Norm(VECTOR, VECTOR, 1e-5, True) if normed else plain.norm
-    return dataclasses.replace(
-        plain, norm=layer_norm, window=window, rope=rope, query_norm=norm, key_norm=norm
-    )
-
-
-@pytest.mark.parametrize(
-    ("cache_format", "attention"),
-    [
-        (F32, mixer(1, 64)),
-        (F32, mixer(7, 20, window=1, interleaved=True, normed=True)),
-        (F16, mixer(20, 8, window=1)),
-        (BF16, mixer(2, 80, normed=True)),
-    ],
-    ids=["plain", "odd", "many heads", "bfloat16"],
-)
-def test_the_other_kernels_against_the_reference(open_triton, cache_format, attention):
-    needs = trials.Needs.all(cache_format)._replace(kinds=[], mixer=attention)
-    with open_triton(F32 if cache_format == F32 else F16) as ((device, kernels), _), device.active():
-        assert dict(trials.failures(kernels, needs, CpuDevice(Trace()), device)) == {}
-
-
-@pytest.mark.parametrize("name", ["mistral-window", "qwen3", "opt-350m", "gpt2"])
-def test_families_match_transformers(open_triton, tiny_model, name):
-    folder, model = tiny_model(name)
-    token_ids, half = tiny.random_ids(45), Split(0.5, 0.5)
+def test_families_match_transformers(open_triton, tiny_model, real, family):
+    if CASES[family][0] not in transformers.CONFIG_MAPPING:
+        pytest.skip("needs a later transformers")
+    folder, model = tiny_model(family)
+    token_ids, half = tiny.random_ids(45 if real else 12), Split(0.5, 0.5)
     with open_triton() as (gpu, _):
         logits = run_logits(folder, token_ids, gpu=gpu, weights=half, kv_cache=half, weights_site=Tier.GPU)
     assert_close(logits, tiny.reference_logits(model, token_ids))

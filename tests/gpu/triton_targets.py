@@ -7,18 +7,23 @@ import sys
 
 import pytest
 
-SHARED_KIB = {75: 64, 86: 99, 89: 99}  # the most for one block
+SHARED_KIB = {86: 99, 75: 64, 89: 99}  # the most for one block
+LARGEST = {"multiply", "dequantize", "store_tokens", "attend", "join_shares"}
+OTHERS = {"multiply_experts", "combine", "normalize", "activate", "convolve", "keep", "delta_rule"}
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB)
-def test_every_kernel_compiles_within_shared_memory(capability):
+def test_every_kernel_compiles_within_shared_memory(capability, real):
     """In a process of its own, since the interpreter is chosen as Triton is imported."""
+    if capability == 89 and not real:
+        pytest.skip("as for sm_86; `--cuda` compiles every variant for every card")
     env = {**os.environ, "TRITON_INTERPRET": "0"}
-    command = [sys.executable, "-m", "tests.gpu.compile_for", str(capability)]
+    command = [sys.executable, "-m", "tests.gpu.compile_for", str(capability), *["all"] * real]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     kernels = json.loads(result.stdout)
-    assert len({kernel["name"] for kernel in kernels}) == 8
+    expected = LARGEST if capability < 80 else (LARGEST | OTHERS) - {"dequantize"}
+    assert {kernel["name"] for kernel in kernels} >= expected
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[capability] * 1024] == []
     halves = [kernel for kernel in kernels if kernel.get("DTYPE") in ("fp16", "bf16")]
     assert halves and (capability < 80 or all(kernel["tensor_cores"] for kernel in halves))

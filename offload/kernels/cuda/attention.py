@@ -3,40 +3,47 @@
 import triton
 import triton.language as tl
 
-from offload.kernels.cuda.formats import load_floats, narrow, store_floats
+from offload.kernels.cuda.floats import load_floats, narrow, store_floats
 from offload.kernels.cuda.pointwise import inverse_root_mean_square
 from offload.spec.pages import PAGE_TOKENS
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that a page that is wholly hidden gives zeros, not NaN
 _FAR = tl.constexpr(1 << 30)
+_CHUNK = tl.constexpr(64)  # channels of a wide head's keys that are in shared memory together
 
 
-@triton.jit(do_not_specialize=["num_heads", "num_kv_heads", "table_width", "first"])
+@triton.jit(do_not_specialize=["growth_tokens", "num_heads", "num_kv_heads", "table_width", "first"])
 def store_tokens(
     qkv: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, eps: tl.tensor, frequencies: tl.tensor,
-    amplitude: tl.tensor, pages: tl.tensor, tables: tl.tensor, owners: tl.tensor, positions: tl.tensor,
-    slots: tl.tensor, num_heads: tl.tensor, num_kv_heads: tl.tensor, head_nbytes: tl.tensor,
-    table_width: tl.tensor, first: tl.tensor,
-    FORMAT: tl.constexpr, INTERLEAVED: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    amplitude: tl.tensor, growth: tl.tensor, growth_tokens: tl.tensor, pages: tl.tensor, tables: tl.tensor,
+    owners: tl.tensor, positions: tl.tensor, slots: tl.tensor, num_heads: tl.tensor, num_kv_heads: tl.tensor,
+    head_nbytes: tl.tensor, table_width: tl.tensor, first: tl.tensor,
+    FORMAT: tl.constexpr, HAS_VALUES: tl.constexpr, NORMALIZES_VALUES: tl.constexpr, PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Normalize and rotate queries in place, and write keys and values. A program is a token's head."""
     token, head, channels = first + tl.program_id(0), tl.program_id(1), tl.arange(0, WIDTH)
-    vector, inside = qkv + (tl.program_id(0) * (num_heads + 2 * num_kv_heads) + head) * DIM, channels < DIM
+    vector = qkv + (tl.program_id(0) * (num_heads + (2 if HAS_VALUES else 1) * num_kv_heads) + head) * DIM
+    position, inside, rotated = tl.load(positions + token), channels < DIM, channels < 2 * PAIRS
     if INTERLEAVED:
-        pairs, partners, is_second = channels // 2, channels ^ 1, channels % 2 == 1
+        is_second, pairs, partners = channels % 2 == 1, channels // 2, channels ^ 1
     else:
-        pairs, partners, is_second = channels % (DIM // 2), (channels + DIM // 2) % DIM, channels >= DIM // 2
-    values, others = tl.load(vector + channels, inside, 0.0), tl.load(vector + partners, inside, 0.0)
+        is_second = channels >= PAIRS
+        pairs = tl.where(is_second, channels - PAIRS, channels)
+        partners = tl.where(is_second, pairs, channels + PAIRS)
+    values, others = tl.load(vector + channels, inside, 0.0), tl.load(vector + partners, rotated, 0.0)
     if query_norm is not None:
         norm = query_norm if head < num_heads else key_norm
         scale = inverse_root_mean_square(values, DIM, eps)
         values *= scale * tl.load(norm + channels, inside, 0.0)
-        others *= scale * tl.load(norm + partners, inside, 0.0)
+        others *= scale * tl.load(norm + partners, rotated, 0.0)
     if frequencies is not None:
-        angles = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + pairs, inside, 0.0)
-        values = (values * tl.cos(angles) + tl.where(is_second, others, -others) * tl.sin(angles)) * amplitude
+        angles = position.to(tl.float32) * tl.load(frequencies + pairs, rotated, 0.0)
+        turned = values * tl.cos(angles) + tl.where(is_second, others, -others) * tl.sin(angles)
+        values = tl.where(rotated, turned * amplitude, values)
     if head < num_heads:
+        values *= 1 + growth * tl.log(1.0 + position // growth_tokens)
         tl.debug_barrier()  # every thread has its partner
         tl.store(vector + channels, values, inside)
     else:
@@ -44,41 +51,47 @@ def store_tokens(
         page = tl.load(tables + tl.load(owners + token) * table_width + slot // _PAGE)
         home = pages + (page.to(tl.int64) * num_kv_heads + head - num_heads) * head_nbytes
         store_floats(home, channels * _PAGE + slot % _PAGE, values, inside, FORMAT)
-        values = tl.load(vector + num_kv_heads * DIM + channels, inside, 0.0)
-        written = channels < (DIM + _PAGE - 1) // _PAGE * _PAGE  # the CPU's kernel reads whole panels
-        store_floats(home, _value_index(slot % _PAGE, channels, DIM), values, written, FORMAT)
+        if HAS_VALUES:
+            values = tl.load(vector + num_kv_heads * DIM + channels, inside, 0.0)
+            if NORMALIZES_VALUES:
+                values *= inverse_root_mean_square(values, DIM, eps)
+            written = channels < (DIM + _PAGE - 1) // _PAGE * _PAGE  # the CPU's kernel reads whole panels
+            store_floats(home, _value_index(slot % _PAGE, channels, DIM), values, written, FORMAT)
 
 
-@triton.jit(do_not_specialize=["group", "num_queries", "tile_queries", "window", "table_width", "first"])
+@triton.jit(
+    do_not_specialize=["num_groups", "group", "num_queries", "tile_queries", "window", "table_width", "first"]
+)
 def attend(
-    qkv: tl.tensor, out: tl.tensor, partials: tl.tensor, pages: tl.tensor, tables: tl.tensor,
-    owners: tl.tensor, positions: tl.tensor, slots: tl.tensor, pasts: tl.tensor, entries: tl.tensor,
-    exits: tl.tensor, group: tl.tensor, num_queries: tl.tensor, tile_queries: tl.tensor, scale: tl.tensor,
-    window: tl.tensor, head_nbytes: tl.tensor, table_width: tl.tensor, first: tl.tensor,
-    FORMAT: tl.constexpr, DTYPE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr,
+    qkv: tl.tensor, out: tl.tensor, partials: tl.tensor, sinks: tl.tensor, chosen: tl.tensor,
+    num_groups: tl.tensor, pages: tl.tensor, tables: tl.tensor, owners: tl.tensor, positions: tl.tensor,
+    slots: tl.tensor, pasts: tl.tensor, entries: tl.tensor, exits: tl.tensor, group: tl.tensor,
+    num_queries: tl.tensor, tile_queries: tl.tensor, scale: tl.tensor, window: tl.tensor,
+    head_nbytes: tl.tensor, table_width: tl.tensor, first: tl.tensor,
+    FORMAT: tl.constexpr, DTYPE: tl.constexpr, HAS_VALUES: tl.constexpr, GROUP_TOKENS: tl.constexpr,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program is a tile of one KV head's queries, counted token by token, and its share of their pages."""
-    head, num_kv_heads, share, num_shares = (
-        tl.program_id(1),
-        tl.num_programs(1),
-        tl.program_id(2),
-        tl.num_programs(2),
-    )
-    channels, lanes = tl.arange(0, WIDTH), tl.arange(0, _PAGE)
+    """A program is a tile of one KV head's queries, counted token by token, and its share of their pages.
+
+    It makes `WIDTH` channels of their results, so a wider head takes several.
+    """
+    SLICES: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
+    head, num_kv_heads = tl.program_id(1) // SLICES, tl.num_programs(1) // SLICES
+    share, num_shares = tl.program_id(2), tl.num_programs(2)
+    channels, lanes = tl.program_id(1) % SLICES * WIDTH + tl.arange(0, WIDTH), tl.arange(0, _PAGE)
     start = tl.program_id(0) * tile_queries
     stop = tl.minimum(start + tile_queries, num_queries)
     index = tl.minimum(start + tl.arange(0, QUERIES), stop - 1)  # spare rows repeat the last
-    row, member = index // group, head * group + index % group
-    inside = channels[None, :] < DIM
-    queries = tl.load(
-        qkv + ((row * (group + 2) * num_kv_heads + member) * DIM)[:, None] + channels, inside, 0.0
-    )
-    queries, token = narrow(queries, DTYPE), first + row
+    row, member, inside = index // group, head * group + index % group, channels[None, :] < DIM
+    vectors = qkv + ((row * (group + (2 if HAS_VALUES else 1)) * num_kv_heads + member) * DIM)[:, None]
+    queries, token = narrow(tl.load(vectors + channels, inside, 0.0), DTYPE), first + row
     owner = tl.load(owners + token)
     position, entry = tl.load(positions + token)[:, None], tl.load(entries + token)[:, None]
 
-    peak, total = tl.full((QUERIES,), _NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32)
-    sums = tl.zeros((QUERIES, WIDTH), tl.float32)
+    peak, total = tl.full((QUERIES,), _NO_SCORE, tl.float32), tl.full((QUERIES,), 0.0, tl.float32)
+    if sinks is not None:
+        peak, total = tl.where(share == 0, tl.load(sinks + member), peak), tl.where(share == 0, 1.0, total)
+    sums = tl.full((QUERIES, WIDTH), 0.0, tl.float32)
     for sequence in range(tl.min(owner), tl.max(owner) + 1):
         mine = owner == sequence
         last = tl.max(tl.where(mine, token, 0))
@@ -93,18 +106,28 @@ def attend(
             seen = (tl.load(entries + there, fresh, _FAR) <= entry) & (
                 entry < tl.load(exits + there, fresh, 0)
             )
-            age = position - tl.where(is_past, others, tl.load(positions + there, fresh, 0))
-            seen = (seen | is_past[None, :]) & (age < window) & mine[:, None]
+            theirs = tl.where(is_past, others, tl.load(positions + there, fresh, 0))[None, :]
+            seen = (seen | is_past[None, :]) & (position - theirs < window) & mine[:, None]
+            if chosen is not None:
+                marks = (
+                    chosen + row[:, None] * num_groups + tl.minimum(theirs // GROUP_TOKENS, num_groups - 1)
+                )
+                seen &= tl.load(marks) > 0
 
-            keys = load_floats(
-                home, channels[:, None] * _PAGE + lanes, channels[:, None] < DIM, FORMAT, DTYPE
-            )
-            scores = tl.where(seen, tl.dot(queries, keys, input_precision="ieee") * scale, _NO_SCORE)
+            if SLICES == 1:
+                scores = tl.dot(queries, _keys(home, channels, FORMAT, DTYPE, DIM), input_precision="ieee")
+            else:
+                scores = _wide_scores(vectors, home, FORMAT, DTYPE, DIM)
+            scores = tl.where(seen, scores * scale, _NO_SCORE)
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights, decay = tl.where(seen, tl.exp(scores - new_peak[:, None]), 0.0), tl.exp(peak - new_peak)
             # Only written slots: even a zero weight would not cancel a stale NaN.
-            places = _value_index(lanes[:, None], channels[None, :], DIM)
-            values = load_floats(home, places, written[:, None] & inside, FORMAT, DTYPE)
+            if HAS_VALUES:
+                places = _value_index(lanes[:, None], channels[None, :], DIM)
+                values = load_floats(home, places, written[:, None] & inside, FORMAT, DTYPE)
+            else:
+                values = _keys(home, channels, FORMAT, DTYPE, DIM)
+                values = tl.trans(tl.where(written[None, :], values, tl.zeros_like(values)))
             sums = tl.dot(weights.to(DTYPE), values, sums * decay[:, None], input_precision="ieee")
             peak, total = new_peak, total * decay + tl.sum(weights, 1)
 
@@ -119,12 +142,12 @@ def attend(
 
 
 @triton.jit(do_not_specialize=["num_shares"])
-def combine(
+def join_shares(
     partials: tl.tensor, out: tl.tensor, num_shares: tl.tensor,
     DIM: tl.constexpr, WIDTH: tl.constexpr, SHARES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Join the shares of one query."""
-    shares, channels = tl.arange(0, SHARES), tl.arange(0, WIDTH)
+    """A program is `WIDTH` channels of one query's result."""
+    shares, channels = tl.arange(0, SHARES), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     partial, used = partials + (tl.program_id(0) * num_shares + shares) * (DIM + 2), shares < num_shares
     peaks = tl.load(partial + DIM, used, _NO_SCORE)
     weights = tl.exp(peaks - tl.max(peaks))
@@ -132,6 +155,30 @@ def combine(
     sums = tl.load(partial[:, None] + channels, used[:, None] & (channels[None, :] < DIM), 0.0)
     tl.store(
         out + tl.program_id(0) * DIM + channels, tl.sum(sums * weights[:, None], 0) / total, channels < DIM
+    )
+
+
+@triton.jit
+def _wide_scores(
+    vectors: tl.tensor, home: tl.tensor,
+    FORMAT: tl.constexpr, DTYPE: tl.constexpr, DIM: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The queries fit neither registers nor shared memory, so they are read again for each page."""
+    scores = tl.full((vectors.shape[0], _PAGE), 0.0, tl.float32)
+    for start in range(0, DIM, _CHUNK):
+        channels = start + tl.arange(0, _CHUNK)
+        queries = narrow(tl.load(vectors + channels, channels[None, :] < DIM, 0.0), DTYPE)
+        scores = tl.dot(queries, _keys(home, channels, FORMAT, DTYPE, DIM), scores, input_precision="ieee")
+    return scores
+
+
+@triton.jit
+def _keys(
+    home: tl.tensor, channels: tl.tensor,
+    FORMAT: tl.constexpr, DTYPE: tl.constexpr, DIM: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    return load_floats(
+        home, channels[:, None] * _PAGE + tl.arange(0, _PAGE), channels[:, None] < DIM, FORMAT, DTYPE
     )
 
 

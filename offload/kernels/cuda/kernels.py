@@ -1,35 +1,35 @@
-"""The `Kernels` contract on a GPU: choosing a kernel and its tile, or the torch form of one that failed."""
+"""The `Kernels` contract on a GPU: launching each kernel, or the torch form of one that failed."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 
 from offload.device import Array
 from offload.errors import OffloadError
-from offload.kernels.cuda import attention, pointwise, products
-from offload.kernels.interface import AttentionWeights, Matrix, NormWeights, PagedBatch
+from offload.kernels.cuda import paging, pointwise, products, recurrent
+from offload.kernels.cuda.tiles import PLAIN_TILE, tile_for
+from offload.kernels.interface import (
+    AttentionWeights,
+    ExpertWeights,
+    IndexWeights,
+    Matrix,
+    NormWeights,
+    PagedBatch,
+    Recurrence,
+    RuleWeights,
+    Wave,
+)
 from offload.kernels.reference import TORCH_DTYPES, ReferenceKernels
 from offload.sizes import ceil_div
-from offload.spec.model import Activation
-from offload.spec.pages import PAGE_TOKENS
-from offload.spec.tensors import BF16, F16, F32, Format
+from offload.spec.mixers import ByHead
+from offload.spec.parts import Activation, Linear
+from offload.spec.recurrence import Table
+from offload.spec.tensors import F32, Format
 
-_DTYPES = {F32: tl.float32, F16: tl.float16, BF16: tl.bfloat16}
-_FEW_TOKENS = 4
-_ROWS = {"ROWS": 8, "STEP": 512, "num_warps": 4}
-# By the most tokens. None spills a register.
-_TILES = {
-    16: {"TOKENS": 16, "ROWS": 32, "STEP": 128, "num_warps": 4, "num_stages": 2},
-    64: {"TOKENS": 64, "ROWS": 64, "STEP": 64, "num_warps": 4, "num_stages": 2},
-    1 << 30: {"TOKENS": 128, "ROWS": 128, "STEP": 32, "num_warps": 8, "num_stages": 3},
-}
-_PLAIN_TILE = {"TOKENS": 32, "ROWS": 32, "STEP": 32, "num_warps": 4, "num_stages": 2}
-_ACTIVATION_RUN, _BAND_GROUPS = 1024, 64
-_ENOUGH_PROGRAMS, _MAX_SHARES, _SHARE_PAGES = 512, 32, 4  # to keep every multiprocessor reading
-_NO_WINDOW = 1 << 30
+_RUN, _BAND_RUN = 1024, 2048  # numbers for one program
+_STATE_COLUMNS, _STATE_WARPS = 8, 1
 
 
 class TritonKernels(ReferenceKernels):
@@ -42,11 +42,14 @@ class TritonKernels(ReferenceKernels):
         super().__init__(precision)
         self.failed: set[str] = set()  # by their names in `trials`
         self._tensor_cores = tensor_cores and precision != F32
+        self._has_selected = False
         self._scratch: Array = None
 
     @property
     def workspace_nbytes(self) -> int:
-        return 0 if self._tensor_cores and not self.failed else super().workspace_nbytes
+        """Only the torch forms need any. Which of those a model uses is known once its trials have run."""
+        uses_torch = self.failed or self._has_selected or not self._tensor_cores
+        return super().workspace_nbytes if uses_torch else 0
 
     def use_scratch(self, scratch: Array) -> None:
         self._scratch = scratch.view(torch.float32)
@@ -55,108 +58,146 @@ class TritonKernels(ReferenceKernels):
         if "norm" in self.failed:
             return super().normalize(x, norm, out)
         width = triton.next_power_of_2(x.shape[1])
+        rows = ceil_div(_RUN, width)
         return self._launch(
-            pointwise.normalize, (len(x),), x, norm.weight, norm.bias, out, x.shape[1], norm.spec.eps,
-            CENTRED=norm.spec.centred, WIDTH=width, num_warps=min(max(width // 512, 1), 16),
+            pointwise.normalize, (ceil_div(len(x), rows),), x, norm.weight, norm.bias, out, *x.shape,
+            norm.spec.eps, CENTRED=norm.spec.centred, ROWS=rows, WIDTH=width,
+            num_warps=min(rows * width // 512, 16),
         )  # fmt: skip
 
     def linear(self, x: Array, matrices: Sequence[Matrix], out: Array, *, accumulate: bool = False) -> None:
         failed = self.failed and any(f"{matrix.spec.kind} product" in self.failed for matrix in matrices)
-        if failed or (len(x) > _PLAIN_TILE["TOKENS"] and not self._tensor_cores):
+        if failed or (len(x) > PLAIN_TILE.tokens and not self._tensor_cores):
             return super().linear(x, matrices, out, accumulate=accumulate)
-        (num_tokens, num_inputs), column = x.shape, 0
+        column = 0
         for matrix in matrices:
-            format, num_outputs = matrix.spec.weight.format, matrix.spec.num_outputs
-            assert num_inputs == matrix.spec.num_inputs and column + num_outputs <= out.shape[1]
-            kernel, tile = self._product(num_tokens, format)
-            self._launch(
-                kernel, (ceil_div(num_tokens, tile.get("TOKENS", 1)) * ceil_div(num_outputs, tile["ROWS"]),),
-                x, matrix.data, matrix.bias, out, num_tokens, num_inputs, num_outputs, out.shape[1], column,
-                FORMAT=format.name, QUANTIZED=format.block_size > 1, TRANSPOSED=matrix.spec.transposed,
-                ACCUMULATE=accumulate, **tile,
-            )  # fmt: skip
-            column += num_outputs
+            assert x.shape[1] == matrix.spec.num_inputs and column + matrix.spec.num_outputs <= out.shape[1]
+            self._multiply(x, matrix.spec, matrix.data, matrix.bias, out, accumulate, column)
+            column += matrix.spec.num_outputs
         return None
+
+    def linear_by_head(self, x: Array, spec: ByHead, stack: Matrix, out: Array) -> None:
+        if "by-head product" in self.failed:
+            return super().linear_by_head(x, spec, stack, out)
+        num_heads, data = x.shape[1], stack.data[spec.first_row :]
+        return self._multiply(
+            x, spec.linear, data, None, out, False, 0, num_heads, stack.data.numel() // num_heads
+        )
 
     def activate(self, x: Array, activation: Activation, out: Array) -> None:
         if "activation" in self.failed:
             return super().activate(x, activation, out)
-        num_tokens, width = out.shape
         return self._launch(
-            pointwise.activate, (num_tokens, ceil_div(width, _ACTIVATION_RUN)), x, out, width,
-            ACTIVATION=activation.name, GATED=x.shape[1] > width, RUN=_ACTIVATION_RUN,
+            pointwise.activate, (ceil_div(out.numel(), _RUN),), x, out, *out.shape,
+            ACTIVATION=activation.name, GATED=x.shape[1] > out.shape[1], RUN=_RUN,
         )  # fmt: skip
 
     def attend(
-        self, qkv: Array, weights: AttentionWeights, paged: PagedBatch, first: int, out: Array
+        self,
+        qkv: Array,
+        weights: AttentionWeights,
+        paged: PagedBatch,
+        first: int,
+        out: Array,
+        chosen: Array | None = None,
     ) -> None:
         if "attention" in self.failed:
-            return super().attend(qkv, weights, paged, first, out)
-        spec, lookup, format, rope = weights.spec, paged.lookup, paged.layout.format, weights.spec.rope
-        query_norm, key_norm = weights.query_norm, weights.key_norm
-        norms = (
-            (query_norm.weight, key_norm.weight, key_norm.spec.eps)
-            if query_norm and key_norm
-            else (None, None, 0.0)
-        )
-        head = {"DIM": spec.head_dim, "WIDTH": max(triton.next_power_of_2(spec.head_dim), PAGE_TOKENS)}
-        cache = paged.pages, lookup.tables, lookup.owners, lookup.positions, lookup.slots
-        sizes = paged.layout.page_nbytes // spec.num_kv_heads, lookup.tables.shape[1], first
-        self._launch(
-            attention.store_tokens, (len(qkv), spec.num_heads + spec.num_kv_heads),
-            qkv, *norms, weights.frequencies, float(rope.amplitude if rope else 1),
-            *cache, spec.num_heads, spec.num_kv_heads, *sizes,
-            FORMAT=format.name, INTERLEAVED=bool(rope and rope.interleaved), **head, num_warps=1,
+            return super().attend(qkv, weights, paged, first, out, chosen)
+        paging.store_tokens(self._launch, qkv, weights, paged, first)
+        return paging.attend(
+            self._launch, qkv, weights, paged, first, out, chosen, self._scratch, self.precision,
+            tensor_cores=self._tensor_cores,
         )  # fmt: skip
 
-        # A tile takes its sequences in turn, so where most have one token, each token gets a tile.
-        group, owners = spec.num_heads // spec.num_kv_heads, paged.batch.owners[first : first + len(qkv)]
-        decoding = 2 * (owners[-1] - owners[0] + 1) > len(qkv)
-        height = 16 if decoding or not self._tensor_cores or head["WIDTH"] > 128 else 64
-        tile_queries = min(group, height) if decoding else height
-        num_tiles, num_results = ceil_div(len(qkv) * group, tile_queries), len(qkv) * spec.num_heads
-        most_shares = (
-            _ENOUGH_PROGRAMS // (num_tiles * spec.num_kv_heads),
-            lookup.tables.shape[1] // _SHARE_PAGES,
-            len(self._scratch) // (num_results * (spec.head_dim + 2)),
-        )
-        num_shares = max(min(*most_shares, _MAX_SHARES), 1)
-        self._launch(
-            attention.attend, (num_tiles, spec.num_kv_heads, num_shares),
-            qkv, out, self._scratch if num_shares > 1 else None,
-            *cache, lookup.pasts, lookup.entries, lookup.exits,
-            group, len(qkv) * group, tile_queries, spec.scale, spec.window or _NO_WINDOW, *sizes,
-            FORMAT=format.name, DTYPE=self._dtype(format), **head, QUERIES=height,
-            num_stages=1 + self._tensor_cores,
+    def select(self, x: Array, weights: IndexWeights, paged: PagedBatch, first: int, chosen: Array) -> None:
+        self._has_selected = True
+        super().select(x, weights, paged, first, chosen)
+
+    def convolve(self, x: Array, taps: Array, recurrence: Recurrence, out: Array) -> None:
+        if "convolution" in self.failed:
+            return super().convolve(x, taps, recurrence, out)
+        return self._launch(
+            recurrent.convolve, (len(x), ceil_div(x.shape[1], _RUN)),
+            x, recurrence.floats, taps, recurrence.placed.taps, out, x.shape[1], taps.shape[1],
+            TAPS=len(taps), RUN=_RUN,
         )  # fmt: skip
-        if num_shares > 1:
+
+    def keep(self, x: Array, width: int, floats: Array, moves: Table, placed: Array) -> None:
+        if "convolution" in self.failed:
+            super().keep(x, width, floats, moves, placed)
+        elif len(moves):
+            grid = (ceil_div(width, _RUN),)
+            self._launch(recurrent.keep, grid, x, floats, placed, len(moves), x.shape[1], width, RUN=_RUN)
+
+    def delta_rule(self, x: Array, weights: RuleWeights, recurrence: Recurrence, out: Array) -> None:
+        if "delta rule" in self.failed:
+            return super().delta_rule(x, weights, recurrence, out)
+        spec, placed = weights.spec, recurrence.placed
+        grid = ceil_div(spec.value_dim, _STATE_COLUMNS), spec.num_heads, len(placed.runs)
+        return self._launch(
+            recurrent.delta_rule, grid,
+            x, recurrence.floats, weights.decay, weights.decay_bias, placed.runs, placed.steps, out,
+            spec.num_key_heads, spec.num_heads, spec.input_size,
+            TILED=spec.tiled, KEY_DIM=spec.key_dim, VALUE_DIM=spec.value_dim,
+            KEYS=triton.next_power_of_2(spec.key_dim), COLUMNS=_STATE_COLUMNS, num_warps=_STATE_WARPS,
+        )  # fmt: skip
+
+    def experts(
+        self, x: Array, weights: ExpertWeights, wave: Wave, inner: Array, mixed: Array, results: Array
+    ) -> None:
+        if "experts" in self.failed:
+            return super().experts(x, weights, wave, inner, mixed, results)
+        mlp, num_pairs = weights.spec.mlp, int(wave.groups[-1, 2])
+        largest = int((wave.groups[:, 2] - wave.groups[:, 1]).max())
+        # A tile for the largest group would be mostly empty in the others.
+        usual = min(largest, 2 * num_pairs // len(wave.groups))
+
+        def multiply(matrix: int, source: Array, target: Array, column: int) -> None:
+            linear, bias = weights.spec.linears[matrix], weights.biases[matrix]
+            tile = tile_for(usual, linear, tensor_cores=self._tensor_cores)
             self._launch(
-                attention.combine, (num_results,), self._scratch, out, num_shares, **head, SHARES=_MAX_SHARES
-            )
-        return None
+                products.multiply_experts, (tile.count(largest, linear), len(wave.groups)),
+                source, weights.memory, target if bias is None else bias, target, int(bias is not None),
+                wave.placed, wave.pairs, wave.groups.shape[1], matrix, int(matrix == len(mlp.inputs)),
+                weights.num_chosen, ceil_div(largest, tile.tokens), linear.num_inputs, linear.num_outputs,
+                target.shape[1], column, **tile.constants(linear, self.precision),
+            )  # fmt: skip
 
-    def _product(self, num_tokens: int, format: Format) -> tuple[Any, dict[str, Any]]:
-        if num_tokens <= _FEW_TOKENS:
-            return products.multiply_rows, _ROWS
-        tile = next(each for most, each in _TILES.items() if num_tokens <= most)
-        tile = tile if self._tensor_cores else _PLAIN_TILE
-        return products.multiply_tiles, {**tile, "DTYPE": self._dtype(format)}
+        for matrix in range(len(mlp.inputs)):
+            multiply(matrix, x, inner, matrix * mlp.inputs[0].num_outputs)
+        self.activate(inner[:num_pairs], mlp.activation, mixed[:num_pairs])
+        return multiply(len(mlp.inputs), mixed, results, 0)
+
+    def combine(self, results: Array, shares: Array, out: Array) -> None:
+        if "experts" in self.failed:
+            return super().combine(results, shares, out)
+        num_tokens, width = out.shape
+        return self._launch(
+            pointwise.combine, (num_tokens, ceil_div(width, _RUN)), results, shares, out, width,
+            CHOSEN=shares.shape[1], RUN=_RUN,
+        )  # fmt: skip
+
+    def _multiply(
+        self, x: Array, linear: Linear, data: Array, bias: Array | None, out: Array, accumulate: bool,
+        column: int, num_heads: int = 1, head_nbytes: int = 0,
+    ) -> None:  # fmt: skip
+        """An absent bias is a flag and any pointer, since `None` would be another kernel to compile."""
+        tile = tile_for(len(x), linear, tensor_cores=self._tensor_cores)
+        self._launch(
+            products.multiply, (tile.count(len(x), linear), num_heads),
+            x, data, out if bias is None else bias, out, int(bias is not None), int(accumulate), len(x),
+            linear.num_inputs, linear.num_outputs, out.shape[-1], column, head_nbytes,
+            **tile.constants(linear, self.precision),
+        )  # fmt: skip
 
     def _dequantize(self, data: Array, format: Format) -> torch.Tensor:
         if format.block_size == 1 or f"{format} product" in self.failed:
             return super()._dequantize(data, format)
         width = data.shape[1] // format.block_nbytes * format.block_size
         out: torch.Tensor = data.new_empty((len(data), width), dtype=TORCH_DTYPES[self.precision])
-        num_groups = out.numel() // 32
-        grid = (ceil_div(num_groups, _BAND_GROUPS),)
-        self._launch(
-            products.dequantize, grid, data, out, num_groups, FORMAT=format.name, GROUPS=_BAND_GROUPS
-        )
+        grid = (ceil_div(out.numel(), _BAND_RUN),)
+        self._launch(products.dequantize, grid, data, out, out.numel(), FORMAT=format.name, RUN=_BAND_RUN)
         return out
-
-    def _dtype(self, stored: Format) -> Any:
-        """What is stored in float16 stays so: bfloat16 would only lose bits."""
-        return _DTYPES[F16 if stored == F16 and self.precision != F32 else self.precision]
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         try:

@@ -1,92 +1,153 @@
-"""Matrix products. Weights are decoded a tile at a time, in registers."""
+"""Matrix products. Weights are decoded a tile at a time, in registers.
+
+A program multiplies `TOKENS` tokens by `ROWS` rows, `STEP` inputs at a time. Neighbouring programs take the
+same rows, and share them through L2.
+"""
 
 import triton
 import triton.language as tl
 
-from offload.kernels.cuda.formats import load_floats, load_groups, narrow
+from offload.kernels.cuda.floats import load_floats, narrow
+from offload.kernels.cuda.quants import STRIP, load_strips
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
-def multiply_rows(
-    x: tl.tensor, data: tl.tensor, bias: tl.tensor, out: tl.tensor, num_tokens: tl.tensor,
-    num_inputs: tl.tensor, num_outputs: tl.tensor, out_width: tl.tensor, column: tl.tensor,
-    FORMAT: tl.constexpr, QUANTIZED: tl.constexpr, TRANSPOSED: tl.constexpr, ACCUMULATE: tl.constexpr,
-    ROWS: tl.constexpr, STEP: tl.constexpr,
+@triton.jit(do_not_specialize=["biased", "accumulate", "num_tokens"])
+def multiply(
+    x: tl.tensor, data: tl.tensor, bias: tl.tensor, out: tl.tensor, biased: tl.tensor, accumulate: tl.tensor,
+    num_tokens: tl.tensor, num_inputs: tl.tensor, num_outputs: tl.tensor, out_width: tl.tensor,
+    column: tl.tensor, head_nbytes: tl.tensor,
+    FORMAT: tl.constexpr, QUANTIZED: tl.constexpr, TRANSPOSED: tl.constexpr, DTYPE: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For a few tokens, in float32 at the speed of memory. Neighbouring programs share rows, through L2."""
-    token = tl.program_id(0) % num_tokens
-    rows = tl.program_id(0) // num_tokens * ROWS + tl.arange(0, ROWS)
-    sums = tl.zeros((ROWS, STEP), tl.float32)
-    for start in range(0, num_inputs, STEP):
-        inputs = start + tl.arange(0, STEP)
-        weights = _tile(
-            data, rows, start, num_inputs, num_outputs, FORMAT, QUANTIZED, TRANSPOSED, tl.float32, STEP
-        )
-        sums += weights * tl.load(x + token * num_inputs + inputs, inputs < num_inputs, 0.0)[None, :]
-    _write(out + token * out_width + column, rows, tl.sum(sums, 1), bias, rows < num_outputs, ACCUMULATE)
+    """The grid's second axis is of heads, each with its own matrix. A linear layer has one."""
+    num_tiles, head = (num_tokens + TOKENS - 1) // TOKENS, tl.program_id(1).to(tl.int64)
+    tokens = tl.program_id(0) % num_tiles * TOKENS + tl.arange(0, TOKENS)
+    index = tl.minimum(tokens, num_tokens - 1) * tl.num_programs(1) + head
+    _product(
+        x + index * num_inputs, data + head * head_nbytes, bias, out + index * out_width + column, biased,
+        accumulate, tokens < num_tokens, tl.program_id(0) // num_tiles * ROWS, num_inputs, num_outputs,
+        FORMAT, QUANTIZED, TRANSPOSED, DTYPE, ROWS, STEP,
+    )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
-def multiply_tiles(
-    x: tl.tensor, data: tl.tensor, bias: tl.tensor, out: tl.tensor, num_tokens: tl.tensor,
-    num_inputs: tl.tensor, num_outputs: tl.tensor, out_width: tl.tensor, column: tl.tensor,
-    FORMAT: tl.constexpr, QUANTIZED: tl.constexpr, TRANSPOSED: tl.constexpr, ACCUMULATE: tl.constexpr,
-    DTYPE: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+@triton.jit(do_not_specialize=["biased", "group_width", "matrix", "is_output", "num_chosen", "num_tiles"])
+def multiply_experts(
+    x: tl.tensor, memory: tl.tensor, biases: tl.tensor, out: tl.tensor, biased: tl.tensor, groups: tl.tensor,
+    pairs: tl.tensor, group_width: tl.tensor, matrix: tl.tensor, is_output: tl.tensor, num_chosen: tl.tensor,
+    num_tiles: tl.tensor, num_inputs: tl.tensor, num_outputs: tl.tensor, out_width: tl.tensor,
+    column: tl.tensor,
+    FORMAT: tl.constexpr, QUANTIZED: tl.constexpr, TRANSPOSED: tl.constexpr, DTYPE: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For more, on the tensor cores."""
-    num_tiles = tl.cdiv(num_tokens, TOKENS)
-    tokens = (tl.program_id(0) % num_tiles * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
-    rows = tl.program_id(0) // num_tiles * ROWS + tl.arange(0, ROWS)
-    sums = tl.zeros((TOKENS, ROWS), tl.float32)
-    for start in range(0, num_inputs, STEP):
-        inputs = start + tl.arange(0, STEP)[None, :]
-        values = tl.load(x + tokens * num_inputs + inputs, (tokens < num_tokens) & (inputs < num_inputs), 0.0)
-        weights = _tile(
-            data, rows, start, num_inputs, num_outputs, FORMAT, QUANTIZED, TRANSPOSED, DTYPE, STEP
-        )
-        sums = tl.dot(narrow(values, DTYPE), tl.trans(weights), sums, input_precision="ieee")
-    inside = (tokens < num_tokens) & (rows[None, :] < num_outputs)
-    _write(out + tokens * out_width + column, rows[None, :] + 0 * tokens, sums, bias, inside, ACCUMULATE)
+    """One matrix of each group of a wave, with the groups on the grid's second axis.
+
+    An input matrix gathers tokens into the wave's order, and the output matrix scatters to the pairs' rows.
+    """
+    group = groups + tl.program_id(1) * group_width
+    first, stop = tl.load(group + 1) + tl.program_id(0) % num_tiles * TOKENS, tl.load(group + 2)
+    if first < stop:
+        members = first + tl.arange(0, TOKENS)
+        index = tl.minimum(members, stop - 1)
+        pair = tl.load(pairs + index)
+        source = tl.where(is_output != 0, index, pair // num_chosen)
+        target = tl.where(is_output != 0, pair, index)
+        data = memory + tl.multiple_of(tl.load(group + 3 + matrix), 16)
+        _product(
+            x + source * num_inputs, data, biases + tl.load(group) * num_outputs,
+            out + target * out_width + column, biased, 0, members < stop,
+            tl.program_id(0) // num_tiles * ROWS, num_inputs, num_outputs,
+            FORMAT, QUANTIZED, TRANSPOSED, DTYPE, ROWS, STEP,
+        )  # fmt: skip
 
 
 @triton.jit
 def dequantize(
-    data: tl.tensor, out: tl.tensor, num_groups: tl.tensor, FORMAT: tl.constexpr, GROUPS: tl.constexpr
+    data: tl.tensor, out: tl.tensor, size: tl.tensor, FORMAT: tl.constexpr, RUN: tl.constexpr
 ) -> None:
-    """A band of rows, for a product that is not Triton's."""
-    group = (tl.program_id(0) * GROUPS + tl.arange(0, GROUPS))[None, :, None]
-    weights = load_groups(data, tl.zeros((1, 1, 1), tl.int32), tl.minimum(group, num_groups - 1), 0, FORMAT)
-    tl.store(out + group * 32 + tl.arange(0, 32), weights, group < num_groups)
+    """A band of rows, as if it were one, for a product that is not Triton's."""
+    start = tl.program_id(0) * RUN
+    index = start + tl.arange(0, RUN)[None, :]
+    tl.store(out + index, _tile(data, 0, start, 1, size, FORMAT, True, tl.float32, 1, RUN), index < size)
+
+
+@triton.jit
+def _product(
+    sources: tl.tensor, data: tl.tensor, bias: tl.tensor, targets: tl.tensor, biased: tl.tensor,
+    accumulate: tl.tensor, used: tl.tensor, first_row: tl.tensor, num_inputs: tl.tensor,
+    num_outputs: tl.tensor,
+    FORMAT: tl.constexpr, QUANTIZED: tl.constexpr, TRANSPOSED: tl.constexpr, DTYPE: tl.constexpr,
+    ROWS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """From the tokens at `sources` to those of `targets` that are `used`.
+
+    One token goes along the rows in float32, at the speed of memory. More go to the tensor cores.
+    """
+    TOKENS: tl.constexpr = sources.shape[0]
+    rows = first_row + tl.arange(0, ROWS)
+    if TOKENS == 1 and QUANTIZED and not TRANSPOSED:
+        sums = _strip_sums(sources, data, tl.minimum(rows, num_outputs - 1), num_inputs, FORMAT, STEP)
+    else:
+        sums = tl.full((ROWS, STEP) if TOKENS == 1 else (TOKENS, ROWS), 0.0, tl.float32)
+        for start in range(0, num_inputs, STEP):
+            inputs = start + tl.arange(0, STEP)[None, :]
+            values = narrow(tl.load(sources[:, None] + inputs, inputs < num_inputs, 0.0), DTYPE)
+            if TRANSPOSED:
+                weights = tl.trans(
+                    _tile(
+                        data, start, first_row, num_inputs, num_outputs, FORMAT, QUANTIZED, DTYPE, STEP, ROWS
+                    )
+                )
+            else:
+                weights = _tile(
+                    data, first_row, start, num_outputs, num_inputs, FORMAT, QUANTIZED, DTYPE, ROWS, STEP
+                )
+            if TOKENS == 1:
+                sums += weights * values
+            else:
+                sums = tl.dot(values, tl.trans(weights), sums, input_precision="ieee")
+        if TOKENS == 1:
+            sums = tl.sum(sums, 1)[None, :]
+    places, inside = targets[:, None] + rows[None, :], used[:, None] & (rows < num_outputs)[None, :]
+    if biased != 0:
+        sums += tl.load(bias + rows, rows < num_outputs)[None, :]
+    if accumulate != 0:
+        sums += tl.load(places, inside)
+    tl.store(places, sums, inside)
+
+
+@triton.jit
+def _strip_sums(
+    source: tl.tensor, data: tl.tensor, rows: tl.tensor, num_inputs: tl.tensor,
+    FORMAT: tl.constexpr, STEP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A strip's scale and offset act on its sum, which is cheaper than on each weight."""
+    sums, num_strips = tl.full((rows.shape[0], STEP // STRIP), 0.0, tl.float32), num_inputs // STRIP
+    for start in range(0, num_strips, STEP // STRIP):
+        strips = start + tl.arange(0, STEP // STRIP)
+        inputs = strips[None, :, None] * STRIP + tl.arange(0, STRIP)[None, None, :]
+        values = tl.load(source[:, None, None] + inputs, inputs < num_inputs, 0.0)
+        quants, scale, offset = load_strips(
+            data, rows, tl.minimum(strips, num_strips - 1), num_inputs, FORMAT
+        )
+        sums += scale * tl.sum(quants * values, 2) - offset * tl.sum(values, 2)
+    return tl.sum(sums, 1)[None, :]
 
 
 @triton.jit
 def _tile(
-    data: tl.tensor, rows: tl.tensor, start: tl.tensor, num_inputs: tl.tensor, num_outputs: tl.tensor,
-    FORMAT: tl.constexpr, QUANTIZED: tl.constexpr, TRANSPOSED: tl.constexpr, DTYPE: tl.constexpr,
-    STEP: tl.constexpr,
+    data: tl.tensor, top: tl.tensor, left: tl.tensor, height: tl.tensor, width: tl.tensor,
+    FORMAT: tl.constexpr, QUANTIZED: tl.constexpr, DTYPE: tl.constexpr, HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Weights as [rows, STEP]. Past the matrix's edges they are any finite numbers."""
+    """A part of a matrix as it is stored. Past the edges, it has any finite numbers."""
+    rows = tl.minimum(top + tl.arange(0, HEIGHT), height - 1)
     if QUANTIZED:
-        row_groups = num_inputs // 32
-        group = tl.minimum(start // 32 + tl.arange(0, STEP // 32), row_groups - 1)[None, :, None]
-        groups = load_groups(
-            data, tl.minimum(rows, num_outputs - 1)[:, None, None], group, row_groups, FORMAT
-        )
-        weights = tl.reshape(groups.to(DTYPE), (rows.shape[0], STEP))
+        strips = tl.minimum(tl.arange(0, WIDTH // STRIP) + left // STRIP, width // STRIP - 1)
+        quants, scale, offset = load_strips(data, rows, strips, width, FORMAT)
+        weights = tl.reshape((quants * scale[:, :, None] - offset[:, :, None]).to(DTYPE), (HEIGHT, WIDTH))
     else:
-        row, inputs = rows.to(tl.int64)[:, None], (start + tl.arange(0, STEP)).to(tl.int64)[None, :]
-        index = inputs * num_outputs + row if TRANSPOSED else row * num_inputs + inputs
-        weights = load_floats(data, index, (row < num_outputs) & (inputs < num_inputs), FORMAT, DTYPE)
+        columns = left + tl.arange(0, WIDTH)[None, :]
+        weights = load_floats(
+            data, rows.to(tl.int64)[:, None] * width + columns, columns < width, FORMAT, DTYPE
+        )
     return weights
-
-
-@triton.jit
-def _write(
-    out: tl.tensor, rows: tl.tensor, sums: tl.tensor, bias: tl.tensor, inside: tl.tensor,
-    ACCUMULATE: tl.constexpr,
-) -> None:  # fmt: skip
-    if bias is not None:
-        sums += tl.load(bias + rows, inside)
-    if ACCUMULATE:
-        sums += tl.load(out + rows, inside)
-    tl.store(out + rows, sums, inside)

@@ -26,13 +26,14 @@ def failures(kernels: Kernels, needs: Needs, cpu: Device, gpu: Gpu | None) -> It
     bench, tolerance = Bench(cpu, gpu), _EXACT_ERROR if needs.cache_format == F32 else _ROUNDED_ERROR
     kernels.use_scratch(bench.scratch)
     failed = set()
-    for name, trial in _trials(needs, in_ram=gpu is None):
+    for name, trial in trials_of(needs, in_ram=gpu is None):
         if name not in failed and (how := _fault(bench, trial, kernels, tolerance)):
             failed.add(name)
             yield name, how
 
 
-def _trials(needs: Needs, *, in_ram: bool) -> Iterator[tuple[str, Trial]]:
+def trials_of(needs: Needs, *, in_ram: bool) -> Iterator[tuple[str, Trial]]:
+    """Each with the name of the kernel that it tries."""
     format = needs.cache_format
     yield from ((f"{kind} product", partial(layers.products, kind)) for kind in needs.kinds)
     yield from (("by-head product", partial(layers.products_by_head, each)) for each in needs.by_heads)

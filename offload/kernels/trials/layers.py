@@ -51,11 +51,12 @@ def norms(norm: Norm, kernels: Kernels, put: Put) -> list[Array]:
 
 
 def activations(activation: Activation, kernels: Kernels, put: Put) -> list[Array]:
-    outs, only_gated = [], activation in (Activation.CLAMPED, Activation.CLAMPED_PAIRS)
-    for num_rows, width in ((3, 1200), (21, 1)):
-        for parts in (2,) if only_gated else (1, 2):
-            outs.append(put(random_floats(num_rows, width)))
-            kernels.activate(put(random_floats(num_rows, parts * width) * 4), activation, outs[-1])
+    outs, shapes = [], [(3, 2400, 1200)]
+    shapes += [(3, 1200, 1200)] * (activation not in (Activation.CLAMPED, Activation.CLAMPED_PAIRS))
+    shapes += [(21, 1, 1)] * (activation is Activation.SIGMOID)  # a shared expert's gate
+    for num_rows, num_inputs, num_outputs in shapes:
+        outs.append(put(random_floats(num_rows, num_outputs)))
+        kernels.activate(put(random_floats(num_rows, num_inputs) * 4), activation, outs[-1])
     return outs
 
 

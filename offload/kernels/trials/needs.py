@@ -1,24 +1,22 @@
 """Which kernels to try."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from offload.kernels.trials.operands import PRESENT
-from offload.spec.mixers import ByHead, Convolution, DeltaRule, Heads, Indexer
-from offload.spec.mixture import Routing
+from offload.spec.mixers import Attention, ByHead, Convolution, DeltaRule, Heads, Indexer, NgramMemory
+from offload.spec.mixture import Mixture, Routing
 from offload.spec.model import ModelSpec
 from offload.spec.parts import Activation, Kind, Linear, Norm, Vector
 from offload.spec.rope import Rope
 from offload.spec.tensors import BF16, FORMATS, MXFP4, Q4_K, Q6_K, Q8_0, Format, TensorInfo
-from offload.spec.units import Mlp, find
+from offload.spec.units import Block, Mlp, Unit, find
 
 T = TypeVar("T")
-
-_GATES = Activation.SILU, Activation.SIGMOID, Activation.ROOT_SIGMOID  # which no unit has to name
 
 
 class Needs(NamedTuple):
@@ -40,12 +38,12 @@ class Needs(NamedTuple):
         def distinct(kind: type[T]) -> list[T]:
             return _distinct(find(kind, (spec.final_norm, spec.units)))
 
-        activations = (*find(Activation, spec.units), *_GATES * bool(spec.mixtures or distinct(Convolution)))
+        implied = (each for unit in spec.units for each in _gates(unit))
         return cls(
             cache_format,
             spec.kinds,
             distinct(Norm),
-            _distinct(activations),
+            _distinct((*find(Activation, spec.units), *implied)),
             distinct(Heads),
             distinct(ByHead),
             distinct(Convolution),
@@ -85,6 +83,16 @@ def sample_expert(kinds: Sequence[Kind], activation: Activation, bias: Vector | 
     *inputs, output = kinds
     first = (replace(Linear.sample(kind, 512 // len(inputs), 256), bias=bias) for kind in inputs)
     return Mlp(tuple(first), replace(Linear.sample(output, 256, 256), bias=bias), activation)
+
+
+def _gates(unit: Unit) -> Iterator[Activation]:
+    """The activations that a unit uses without naming them."""
+    if isinstance(unit, NgramMemory):
+        yield Activation.ROOT_SIGMOID
+    if isinstance(unit, Block) and unit.junction.streams:
+        yield from (Activation.SILU, Activation.SIGMOID)
+    if (isinstance(unit, Attention) and unit.gated) or (isinstance(unit, Mixture) and unit.shared_gate):
+        yield Activation.SIGMOID
 
 
 def _distinct(parts: Iterable[T]) -> list[T]:

@@ -1,0 +1,56 @@
+"""How a product is cut into programs."""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+
+from offload.sizes import ceil_div
+from offload.spec.parts import Linear
+from offload.spec.tensors import BF16, F16, F32, Format
+
+FEW_TOKENS = 4  # up to here, decoding a row again for each token costs less than building a tile
+
+_DTYPES = {F32: tl.float32, F16: tl.float16, BF16: tl.bfloat16}
+
+
+class Tile(NamedTuple):
+    tokens: int
+    rows: int
+    step: int
+    num_warps: int
+    num_stages: int
+
+    def count(self, num_tokens: int, linear: Linear) -> int:
+        return ceil_div(num_tokens, self.tokens) * ceil_div(linear.num_outputs, self.rows)
+
+    def constants(self, linear: Linear, precision: Format) -> dict[str, Any]:
+        format = linear.weight.format
+        return {
+            "FORMAT": format.name,
+            "QUANTIZED": format.block_size > 1,
+            "TRANSPOSED": linear.transposed,
+            "DTYPE": tl.float32 if self.tokens == 1 else operand_dtype(format, precision),
+            "TOKENS": self.tokens,
+            "ROWS": self.rows,
+            "STEP": self.step,
+            "num_warps": self.num_warps,
+            "num_stages": self.num_stages,
+        }
+
+
+_STRIPS, _ROWS, _COLUMNS = Tile(1, 4, 512, 1, 1), Tile(1, 8, 512, 4, 1), Tile(1, 64, 64, 4, 1)
+_TENSOR_TILES = Tile(16, 32, 128, 4, 2), Tile(64, 64, 64, 4, 2), Tile(128, 128, 32, 8, 3)
+PLAIN_TILE = Tile(32, 32, 32, 4, 2)
+
+
+def tile_for(num_tokens: int, linear: Linear, *, tensor_cores: bool) -> Tile:
+    if num_tokens <= FEW_TOKENS:
+        return _COLUMNS if linear.transposed else _STRIPS if linear.weight.format.block_size > 1 else _ROWS
+    if not tensor_cores:
+        return PLAIN_TILE
+    return next((tile for tile in _TENSOR_TILES if num_tokens <= tile.tokens), _TENSOR_TILES[-1])
+
+
+def operand_dtype(stored: Format, precision: Format) -> Any:
+    """What is stored in float16 stays so: bfloat16 would only lose bits."""
+    return _DTYPES[F16 if stored == F16 and precision != F32 else precision]
