@@ -10,22 +10,31 @@ import pytest
 from offload.kernels.cpu.target import target
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
+SUBJECTS = "products", "layers", "attention", "recurrent", "experts"
+# Compiling is slow, so this leaves out what adds no vector code to the other tests.
+REPEATS = "whatever_its_wave or by_head or chosen or selection or bad_scores or (test_attention.py and BF16)"
 
 
 @pytest.mark.parametrize(
     ("name", "cpu", "features", "selection"),
     [
-        ("avx2", "haswell", AVX2, "test_"),
+        ("avx2", "haswell", AVX2, f"not ({REPEATS})"),
         ("avx2-vnni", "haswell", AVX2 + ",+avxvnni", "integer_sums"),  # nothing else differs from AVX2
-        ("portable", "generic", "", "not (exact- or transposed)"),
+        (
+            "portable",
+            "generic",
+            "",
+            f"not ({REPEATS} or exact- or transposed or (test_attention.py and F32))",
+        ),
     ],
+    ids=["avx2", "avx2-vnni", "portable"],
 )
 def test_other_targets(name, cpu, features, selection):
     if not {feature[1:] for feature in features.split(",") if feature} <= target().features:
         pytest.skip(f"this processor cannot run {name}")
     if name == target().name:
         pytest.skip("the other tests run on it")
-    files = [Path(__file__).with_name(file) for file in ("test_products.py", "test_layers.py")]
+    files = [Path(__file__).with_name(f"test_{subject}.py") for subject in SUBJECTS]
     env = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "EXPECTED_TARGET": name}
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-k", selection, *files]
     result = subprocess.run(command, env=env, capture_output=True, text=True)

@@ -1,9 +1,8 @@
 """Paged attention over a packed batch. `PageLayout` describes the pages, `Batch` who sees whom."""
 
-import math
-
 from offload.device import Array
 from offload.kernels.cpu.jit import native
+from offload.kernels.cpu.masks import Sight, add_penalties, first_unchosen, mask, penalize
 from offload.kernels.cpu.memory import address_of, clear, copy, float_pointer
 from offload.kernels.cpu.panels import BLOCK_NBYTES, BLOCK_PAGES, home_of, panel_product, panel_turner
 from offload.kernels.cpu.pointwise import exp
@@ -17,17 +16,15 @@ from offload.spec.mixers import Heads
 from offload.spec.pages import PAGE_TOKENS
 from offload.spec.tensors import Format
 
-Sight = tuple[Array, int, Indices]  # what `select` chose, the tokens in a group, and the batch's pasts
-
 _TILE_QUERIES = 48  # the most that share one pass over a KV head
-_PANEL_NBYTES = 4 * PAGE_TOKENS**2
+_SPARE_NBYTES = 4 * PAGE_TOKENS**2  # for a panel of values, or for a block's penalties
 _NO_SCORE = -1e30  # finite, so that a block that is wholly hidden gives zeros, not NaN
 
 
 def tile_size(spec: Heads, num_queries: int, num_threads: int) -> int:
     """Of a KV head's queries: no more than fit the workspace, and few enough that every thread has some."""
     query_nbytes = BLOCK_NBYTES + 8 * round_up(spec.head_dim, PAGE_TOKENS) + 8
-    most = min(_TILE_QUERIES, (WORKSPACE_NBYTES - _PANEL_NBYTES) // query_nbytes)
+    most = min(_TILE_QUERIES, (WORKSPACE_NBYTES - _SPARE_NBYTES) // query_nbytes)
     return min(most, ceil_div(num_queries, ceil_div(num_threads, spec.num_kv_heads)))
 
 
@@ -46,7 +43,7 @@ def attend(format: Format, keys_are_values: bool, sparse: bool) -> Body:
         num_queries, width = len(qkv) * group, (head_dim + PAGE_TOKENS - 1) // PAGE_TOKENS * PAGE_TOKENS
         num_tiles = (num_queries + tile - 1) // tile
         # For each query: a block of scores, the query, its sum of values, and its softmax's running state.
-        scores, stride = workspace + _PANEL_NBYTES, 4 * width
+        scores, stride = workspace + _SPARE_NBYTES, 4 * width
         queries = scores + tile * BLOCK_NBYTES
         sums = queries + tile * stride
         states = sums + tile * stride
@@ -76,7 +73,7 @@ def attend(format: Format, keys_are_values: bool, sparse: bool) -> Body:
                     high = min((low // BLOCK_PAGES + 1) * BLOCK_PAGES, last + 1)
                     if sparse:
                         tokens = first + begin // group, first + (begin + count - 1) // group + 1
-                        high = _first_unchosen(low, high, tokens, first, sight, positions, slots)
+                        high = first_unchosen(low, high, tokens, first, sight, positions, slots)
                         if high == low:
                             low += 1
                             continue
@@ -90,11 +87,11 @@ def attend(format: Format, keys_are_values: bool, sparse: bool) -> Body:
                     for n in range(count):
                         row, size = scores + n * BLOCK_NBYTES, (high - low) * PAGE_TOKENS
                         token = first + (begin + n) // group
-                        _mask(row, low * PAGE_TOKENS, size, token, window, parents, positions, slots)
                         if sparse:
-                            _mask_unchosen(
-                                row, low * PAGE_TOKENS, size, token, first, sight, positions, slots
-                            )
+                            if n == 0 or (begin + n) % group == 0:
+                                penalize(workspace, low, high, token, first, sight, positions, slots)
+                            add_penalties(row, workspace, size)
+                        mask(row, low * PAGE_TOKENS, size, token, window, parents, positions, slots)
                         _softmax_step(row, size, scale, states + 8 * n, sums + n * stride, width)
                     for page in range(low, high):
                         keys = home_of(pages, tables[owner, page], head)
@@ -123,67 +120,6 @@ def _query(rows: Array, kv_head: int, group: int, index: int, head_dim: int) -> 
     """The address of a KV head's query with that index, or of its result."""
     token, member = divmod(index, group)
     return address_of(rows) + token * rows.strides[0] + 4 * head_dim * (kv_head * group + member)  # type: ignore[no-any-return]
-
-
-@native
-def _is_chosen(slot: int, token: int, first: int, sight: Sight, positions: Indices, slots: Indices) -> bool:
-    chosen, group_tokens, pasts = sight
-    position = slot if slot < pasts[token] else positions[token - slots[token] + slot]
-    return chosen[token - first, min(position // group_tokens, chosen.shape[1] - 1)] > 0  # type: ignore[no-any-return]
-
-
-@native
-def _first_unchosen(
-    low: int, high: int, tokens: tuple[int, int], first: int, sight: Sight, positions: Indices, slots: Indices
-) -> int:
-    """Among those pages, the first in which none of that range of tokens has chosen a slot."""
-    for page in range(low, high):
-        wanted = False
-        for token in range(*tokens):
-            for slot in range(page * PAGE_TOKENS, min((page + 1) * PAGE_TOKENS, slots[token] + 1)):
-                wanted = wanted or _is_chosen(slot, token, first, sight, positions, slots)
-        if not wanted:
-            return page
-    return high
-
-
-@native
-def _mask_unchosen(
-    row: int, low: int, size: int, token: int, first: int, sight: Sight, positions: Indices, slots: Indices
-) -> None:
-    for slot in range(low, min(low + size, slots[token] + 1)):
-        if not _is_chosen(slot, token, first, sight, positions, slots):
-            float_pointer(row)[slot - low] = -math.inf
-
-
-@native
-def _mask(
-    row: int,
-    low: int,
-    size: int,
-    token: int,
-    window: int,
-    parents: Indices,
-    positions: Indices,
-    slots: Indices,
-) -> None:
-    """Hide what `token` does not see among `size` scores, which are those of the slots from `low` on."""
-    oldest = positions[token] - window + 1
-    node, seen = token, slots[token] + 0
-    _hide(row, size, seen + 1 - low, size)
-    # Up the tree until a node that follows every slot before it. On a chain that is the token itself.
-    while node >= 0 and positions[node] != slots[node]:
-        seen = slots[parents[node]] if parents[node] >= 0 else positions[node] - 1
-        _hide(row, size, seen + 1 - low, slots[node] + (positions[node] < oldest) - low)
-        node = parents[node]
-    _hide(row, size, 0, min(oldest, seen + 1) - low)
-
-
-@emitted()
-def _hide(e: Emitter, row: Value, size: Value, start: Value, stop: Value) -> None:
-    start = start.at_least(0)
-    with e.loop(stop.at_most(size) - start) as index:
-        (row + (start + index) * 4).store(e.zeros(F32).like(-math.inf))
 
 
 @emitted()

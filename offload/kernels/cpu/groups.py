@@ -7,7 +7,7 @@ A group's packed activations are [spans, slots, bytes], where its rows fill whol
 from offload.device import Array
 from offload.kernels.cpu.arithmetic import Arithmetic
 from offload.kernels.cpu.jit import native
-from offload.kernels.cpu.memory import address_of, padded
+from offload.kernels.cpu.memory import address_of, clear, padded
 from offload.kernels.cpu.pool import Body, kernel
 from offload.kernels.cpu.vectors import emitted
 from offload.spec.batch import Indices
@@ -58,5 +58,9 @@ def pack_activations(arithmetic: Arithmetic) -> Body:
                     floats = padded(row + offset, row_nbytes - offset, span_nbytes, workspace)
                     pack(floats, packed + span * num_slots * slot_nbytes)
                 packed += slot_nbytes
+            # Stale bytes in the spare slots could be subnormal floats, which are very slow to multiply.
+            num_spare = num_slots - (groups[group, STOP] - groups[group, FIRST])
+            for span in range(low, high):
+                clear(packed + span * num_slots * slot_nbytes, num_spare * slot_nbytes)
 
     return body

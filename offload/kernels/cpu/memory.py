@@ -45,6 +45,12 @@ def clear(e: Emitter, target: Value, nbytes: Value) -> None:
     cgutils.memset(e.builder, target.pointer(I8), nbytes.raw, 0)
 
 
+@emitted()
+def fetch_lines(e: Emitter, address: Value, count: Value) -> None:
+    with e.loop(count) as line:
+        (address + line * LINE_NBYTES).prefetch(level=2)
+
+
 @emitted(types.int64)
 def padded(e: Emitter, source: Value, nbytes: Value, full_nbytes: Value, spare: Value) -> Value:
     """`source` if it has `full_nbytes`, otherwise `spare`, filled with its `nbytes` and then zeros.

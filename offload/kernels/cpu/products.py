@@ -55,7 +55,7 @@ class _Rows(NamedTuple):
 
     groups: Table
     many: bool
-    count: int  # of the whole wave
+    total: int  # in the whole wave
     sources: Indices = _IN_ORDER
     sharing: int = 1
     targets: Indices = _IN_ORDER
@@ -93,7 +93,7 @@ class Products:
         assert out.flags.c_contiguous and row_nbytes == spec.linear.weight.row_nbytes
         rows = self._by_head(num_tokens, num_heads, share * row_nbytes)
         operand = spec.linear, stack.data[spec.first_row :].ravel(), OFFSETS, None
-        self._multiply(x.reshape(rows.count, -1), rows, [operand], out.reshape(rows.count, -1))
+        self._multiply(x.reshape(rows.total, -1), rows, [operand], out.reshape(rows.total, -1))
 
     def expand(self, x: Array, weights: ExpertWeights, wave: Wave, inner: Array) -> None:
         """The experts' first matrices, from the tokens' rows to the wave's."""
@@ -116,16 +116,16 @@ class Products:
     def _multiply(
         self, x: Array, rows: _Rows, operands: Iterable[_Operand], out: Array, accumulate: bool = False
     ) -> None:
-        groups, many, count, sources, sharing, targets = rows
+        groups, many, total, sources, sharing, targets = rows
         run, scratch, packed_as, column = self._pool.run, self.scratch, None, 0
         for linear, memory, offsets, bias in operands:
             packing, pack, multiply, each, grain, num_inputs, num_outputs, shape = self._product(linear, many)
             assert x.shape[1] == num_inputs and column + num_outputs <= out.shape[1]
             assert shape[0] * shape[1] <= len(memory)
             if packing != packed_as:
-                assert packing.nbytes(count, len(groups)) <= len(scratch)
+                assert packing.nbytes(total, len(groups)) <= len(scratch)
                 num_tasks, packed_as = len(groups) * packing.num_spans, packing
-                least = num_tasks * GRAIN_NBYTES // (4 * count * num_inputs) + 1
+                least = num_tasks * GRAIN_NBYTES // (4 * total * num_inputs) + 1
                 run(pack, num_tasks, least, x, groups, sources, sharing, packing.step, scratch)
             run(
                 multiply, len(groups) * each, grain,

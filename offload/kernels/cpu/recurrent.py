@@ -6,7 +6,7 @@ from numba import types
 
 from offload.device import Array
 from offload.kernels.cpu.jit import native
-from offload.kernels.cpu.memory import LINE_NBYTES, address_of, clear, copy, float_pointer
+from offload.kernels.cpu.memory import LINE_NBYTES, address_of, clear, copy, fetch_lines, float_pointer
 from offload.kernels.cpu.pointwise import RUN, silu
 from offload.kernels.cpu.pool import Body, kernel
 from offload.kernels.cpu.target import along, sum_along, target
@@ -143,6 +143,11 @@ def delta_rule(width: int) -> Body:
                     following, at = _address(steps[min(step + 1, last), 0], x, floats), head * stride + column
                     token = steps[step, 1]
                     result = address_of(out) + token * out.strides[0] + at if token >= 0 else spare
+                    ahead = _address(steps[min(step + 2, last), 0], x, floats)  # rows are pages apart
+                    for vector in (ahead + query, ahead + key):
+                        fetch_lines(vector, 4 * key_dim // LINE_NBYTES)
+                    for vector in (ahead + values + at, result + out.strides[0]):
+                        fetch_lines(vector, line // LINE_NBYTES)
                     advance(
                         strip, key_dim, rates + _STEP_NBYTES * (step - first), row + query, row + key,
                         row + values + at, following + key, recalled, result,

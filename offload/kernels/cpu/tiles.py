@@ -11,7 +11,7 @@ from offload.device import Array
 from offload.kernels.cpu.arithmetic import Arithmetic
 from offload.kernels.cpu.groups import EXPERT, FIRST, STOP, row_of, slots_of
 from offload.kernels.cpu.jit import native
-from offload.kernels.cpu.memory import LINE_NBYTES, address_of, clear, copy
+from offload.kernels.cpu.memory import LINE_NBYTES, address_of, clear, copy, fetch_lines
 from offload.kernels.cpu.pool import Body, kernel
 from offload.kernels.cpu.target import along, target
 from offload.kernels.cpu.vectors import F32, I32, Emitter, Value, Variable, emitted, transpose
@@ -88,7 +88,7 @@ def multiply_tiles(arithmetic: Arithmetic, transposed: bool) -> Body:
                         )
                         for phase in range(num_phases):
                             fetch_weights(strip, row_nbytes, width, fetched, min(quota, total - fetched))
-                            _fetch_lines(next_x, x_lines)
+                            fetch_lines(next_x, x_lines)
                             fetched, next_x = fetched + quota, next_x + x_lines * LINE_NBYTES
                             if phase < num_vectors:
                                 unpack(patch, stride, phase, workspace + _STAGING, workspace + _TILE)
@@ -130,12 +130,6 @@ def _write(e: Emitter, sums: Value, count: Value, biases: Value, results: Value,
             with e.when(wanted.compare("!=", 0)):
                 total.value += (terms + offset).load(F32, lanes)
         (results + offset).store(total.value)
-
-
-@emitted()
-def _fetch_lines(e: Emitter, address: Value, count: Value) -> None:
-    with e.loop(count) as line:
-        (address + line * LINE_NBYTES).prefetch(level=2)
 
 
 def _fetcher(patch_nbytes: int) -> Any:

@@ -1,0 +1,29 @@
+from pathlib import Path
+
+import numba
+import pytest
+
+from offload.kernels.cpu.pool import Pool
+from offload.kernels.cpu.warm_up import warm_up
+from offload.spec.pages import CacheLayout
+from offload.spec.tensors import F32
+from tests import rig
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "gemma4-moe", "gpt_oss", "qwen3_5", "qwen4_exp"])
+def test_it_readies_the_kernels_that_a_model_uses_and_no_others(cpu, monkeypatch, name):
+    launched, run, model = set(), Pool.run, FIXTURES / f"{name}.gguf"
+
+    def recorded(pool, kernel, num_tasks, grain, *arguments):
+        launched.add((kernel.py_func.__qualname__, numba.typeof(arguments)))
+        run(pool, kernel, num_tasks, grain, *arguments)
+
+    monkeypatch.setattr(Pool, "run", recorded)
+    spec = rig.load_spec(model)
+    warm_up(cpu, spec, CacheLayout.of(spec, F32))
+    readied, launched = launched, set()
+    with rig.open_runner(model) as runner:
+        rig.logits_of(runner, list(range(40)))
+    assert launched == readied
