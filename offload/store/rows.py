@@ -32,15 +32,11 @@ class RowStore:
     def fetch_ngrams(self, table: NgramTable, ngrams: np.ndarray, out: Array) -> None:
         """Each row of `ngrams` is a token, then those before it. Its rows of the table lie side by side."""
         if table not in self._hashes:
-            self._hashes[table] = [self._integers(each) for each in table.constants]
+            self._hashes[table] = self._constants(table)
         multipliers, moduli, first_rows = self._hashes[table]
         hashes = np.bitwise_xor.accumulate(ngrams * multipliers, axis=1)[:, 1:]
         rows = hashes.repeat(table.num_rows // hashes.shape[1], axis=1) % moduli + first_rows
         starts = list(itertools.accumulate((shard.shape[0] for shard in table.shards), initial=0))
-        if rows.min() < 0 or rows.max() >= starts[-1]:
-            raise ModelError(
-                "The model's n-gram hashes point outside its table. Get the model's files again."
-            )
         indices = ((bisect.bisect(starts, row) - 1, row) for row in rows.ravel().tolist())
         self._gather([(table.shards[n], row - starts[n]) for n, row in indices], out.reshape(rows.size, -1))
 
@@ -64,6 +60,15 @@ class RowStore:
             self._reader.read(tensor.path, tensor.offset + row * row_nbytes, memoryview(target))
         self.nbytes_read += data.nbytes
         self._kernels.decode(data, format, out)
+
+    def _constants(self, table: NgramTable) -> list[np.ndarray]:
+        _, moduli, first_rows = constants = [self._integers(each) for each in table.constants]
+        room = sum(shard.shape[0] for shard in table.shards) - first_rows
+        if not ((first_rows >= 0) & (moduli > 0) & (moduli <= room)).all():
+            raise ModelError(
+                "The model's n-gram hashes point outside its table. Get the model's files again."
+            )
+        return constants
 
     def _integers(self, source: TensorInfo | tuple[int, ...]) -> np.ndarray:
         if isinstance(source, tuple):

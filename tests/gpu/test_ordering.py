@@ -11,7 +11,7 @@ import offload
 from offload.kernels.reference import ReferenceKernels
 from offload.spec.placement import Split, Tier
 from tests.gpu.script import play
-from tests.rig import open_runner, run_logits, sweep, with_rooms
+from tests.rig import open_runner, page_nbytes, run_logits, sweep, with_rooms
 from tests.simulator import Violation
 from tests.simulator.timed import TimedKernels
 
@@ -23,12 +23,29 @@ SPREAD = {"weights": THIRDS, "kv_cache": THIRDS, "activations": THIRDS, "micro_b
 
 def cramped(gpu_pages, cpu_pages):
     def change(plan):
-        gpu, cpu = (
-            2 * plan.placer.stage_nbytes + n * plan.layout.page_nbytes for n in (gpu_pages, cpu_pages)
-        )
+        gpu, cpu = (2 * plan.placer.stage_nbytes + n * page_nbytes(plan) for n in (gpu_pages, cpu_pages))
         return with_rooms(plan, gpu=gpu, cpu=cpu, disk=1 << 30)
 
     return {"change": change, "micro_batch_tokens": 16, "weights_site": Tier.GPU, "attention_site": Tier.GPU}
+
+
+def interrupt_fetches(runner):
+    """The slots are laid out anew while a guess is being read and a busy expert uploaded."""
+    store, (first, second) = runner.experts, runner.plan.spec.mixtures
+    assert runner.prepare(9) is None and runner.state.tables.admit("c", 32)
+    with runner._working(), store.sweep(1, Tier.CPU):
+        store.request(first, {store._gpu.lacking(range(6))[0]: 999})
+        list(store.arrivals())
+        store.guess(second, range(6))
+    store._sound = False
+    with runner._working():
+        runner._arrange()
+        store.request(first, dict.fromkeys(range(6), 1))
+        for tier, offsets in store.arrivals():
+            site = runner._sites[tier]
+            for start, *_ in offsets.values():
+                site.kernels.decode(site.arena[start : start + 1], None, site.buffer("inner", 1, 1))
+    sweep(runner, ("c", [1]))
 
 
 SCENARIOS = [
@@ -37,6 +54,8 @@ SCENARIOS = [
     ("llama", {**SPREAD, "weights_site": Tier.GPU, "attention_site": Tier.CPU}),
     ("llama", cramped(18, 18)),
     ("llama", cramped(18, 40)),
+    ("qwen3_5_moe", {**SPREAD, "weights_site": Tier.GPU, "attention_site": Tier.GPU}),
+    ("mixtral", {"weights": Split(0.25, 0.5), "weights_site": Tier.CPU}),
 ]
 
 
@@ -48,6 +67,8 @@ def test_each_wait_is_needed_and_its_loss_is_caught(open_gpu, tiny_model):
                 tiny_model(name)[0], kernels=kernels, gpu=(device, kernels), outputs=80, **options
             ) as runner:
                 play(runner, simulator)
+                if name == "mixtral":
+                    interrupt_fetches(runner)
             return simulator.waits.copy()
 
     reached = [run(*scenario) for scenario in SCENARIOS]

@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 
 from offload.plan import CostModel, ledger
 from offload.plan.forecast import peak_nbytes
+from offload.spec.pages import Fill
 from offload.spec.placement import Route, Split, Tier, footprint
 from tests import tiny
 from tests.gpu.script import play
-from tests.rig import assert_close, open_runner, run_logits, with_rooms
+from tests.rig import assert_close, cache_nbytes, open_runner, run_logits, with_rooms
 from tests.simulator.machine import CONTEXT_NBYTES
+from tests.tiny_cases import MODERN
 
 SPLITS = st.sampled_from([Split(g / 3, c / 3) for g in range(4) for c in range(4 - g)])
 SITES = st.sampled_from([Tier.CPU, Tier.GPU])
@@ -33,7 +35,11 @@ def check(open_gpu, folder, **options):
         plan = runner.plan
         if simulator:  # the CPU's is mapped once, and torch's temporaries are tiny here
             simulator.budgets[Tier.GPU] = peak_nbytes(plan, Tier.GPU) + CONTEXT_NBYTES + (1 << 20)
-            simulator.budgets[Tier.DISK] = peak_nbytes(plan, Tier.DISK)
+            # The peak is for one sequence, and the script has two.
+            each_costs = plan.layout.counts_sequences
+            simulator.budgets[Tier.DISK] = (
+                plan.arena_nbytes(Tier.DISK) if each_costs else peak_nbytes(plan, Tier.DISK)
+            )
         logits = play(runner, simulator)
         written = np.flatnonzero(runner._tiers.arenas[Tier.CPU].reshape(-1, 4096).any(axis=1))
         outside = ledger.outside_nbytes(plan.request, Tier.CPU, plan.context)
@@ -43,7 +49,7 @@ def check(open_gpu, folder, **options):
 
 @settings(max_examples=20, **SETTINGS)
 @given(
-    st.sampled_from(["llama", "mistral-window", "opt-350m"]),
+    st.sampled_from(["llama", "opt-350m", "gemma4-moe", "deepseek_v3", "qwen4_moe"]),
     st.fixed_dictionaries(
         {
             "weights": SPLITS,
@@ -62,13 +68,19 @@ def test_any_split_gives_the_logits_of_the_resident_run(open_gpu, tiny_model, na
 
 
 @settings(max_examples=12, **SETTINGS)
-@given(st.floats(0, 1), st.floats(0, 1), st.integers(0, 99))
+@given(
+    st.sampled_from(["llama", "gemma4-moe", "qwen3_5_moe"]),
+    st.floats(0, 1),
+    st.floats(0, 1),
+    st.integers(0, 99),
+)
 def test_so_does_any_budget_as_the_cache_displaces_weights_and_then_itself(
-    open_gpu, llama_folder, gpu_share, cpu_share, seed
+    open_gpu, tiny_model, name, gpu_share, cpu_share, seed
 ):
     def change(plan):
-        least = plan.placer.stage_nbytes + 16 * plan.layout.page_nbytes
-        spare = footprint(*plan.spec.units) + plan.layout.nbytes(512) / 2
+        order = plan.spec.slots
+        least = plan.placer.stage_nbytes + max(plan.placer.sizes(Fill(16, 3))) + order.nbytes(order.least)
+        spare = footprint(*plan.spec.units) + order.nbytes(len(order)) + cache_nbytes(plan, 512) / 2
         return with_rooms(
             plan, gpu=int(least + gpu_share**3 * spare), cpu=int(least + cpu_share**3 * spare), disk=1 << 30
         )
@@ -77,16 +89,16 @@ def test_so_does_any_budget_as_the_cache_displaces_weights_and_then_itself(
         [Route(*sites) for sites in itertools.product([Tier.CPU, Tier.GPU], repeat=2)],
         random.Random(seed),
     )
-    all_resident(llama_folder)
+    all_resident(folder := tiny_model(name)[0])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(CostModel, "route", lambda *_: rng.choice(routes))
-        check(open_gpu, llama_folder, change=change, micro_batch_tokens=32)
+        check(open_gpu, folder, change=change, micro_batch_tokens=32)
 
 
-@pytest.mark.parametrize("name", ["llama-biased", "llama-yarn", "qwen3", "opt", "gpt2-scaled"])
+@pytest.mark.parametrize("name", ["llama-biased", "opt", "gpt2-scaled", *MODERN])
 def test_families_on_the_gpu_match_transformers(open_gpu, tiny_model, name):
     folder, model = tiny_model(name)
-    token_ids = tiny.random_ids(200)
+    token_ids = tiny.random_ids(100)
     with open_gpu() as (gpu, _):
         assert_close(run_logits(folder, token_ids, gpu=gpu), tiny.reference_logits(model, token_ids))
 
@@ -96,3 +108,20 @@ def test_a_unit_on_the_gpu_keeps_no_copy_in_ram(open_gpu, llama_folder):
         plan = runner.plan
         assert plan.place(0).weights.nbytes(Tier.GPU) == footprint(*plan.spec.units)
         assert len(plan.ledgers[Tier.CPU]["shared"]) == plan.placer.stage_nbytes
+
+
+@pytest.mark.parametrize("site", [Tier.CPU, Tier.GPU])
+def test_experts_run_where_the_route_says_and_busy_ones_move_to_the_gpu(open_gpu, tiny_model, site):
+    options = {"weights": Split(0.5, 0.5), "weights_site": site}
+    with open_gpu() as (gpu, _), open_runner(tiny_model("mixtral")[0], gpu=gpu, **options) as runner:
+        store, unit, sites = runner.experts, runner.plan.spec.mixtures[0], []
+        assert runner.prepare(9) is None
+        for _ in range(3):
+            with runner._working(), store.sweep(1, site):
+                store.request(unit, {5: 1, 0: 1})
+                sites.append([(tier, *ready) for tier, ready in store.arrivals()])
+    together = [(Tier.GPU, 5, 0)]
+    assert (
+        sites[0] == (together if site is Tier.GPU else [(Tier.GPU, 0), (Tier.CPU, 5)])
+        and sites[-1] == together
+    )

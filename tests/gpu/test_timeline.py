@@ -12,7 +12,7 @@ from offload.plan import Budget, Policy, Request, Shape, make_plan
 from offload.plan.hardware import load_description
 from offload.sizes import GIB
 from offload.spec.batch import Batch, Segment
-from offload.spec.pages import PageLayout
+from offload.spec.pages import CacheLayout
 from offload.spec.placement import Split, Tier
 from offload.spec.tensors import F16
 from offload.trace import Trace
@@ -87,7 +87,7 @@ def test_a_sweep_takes_little_more_than_its_longest_part(
 ):
     budgets = {Tier.GPU: Budget(8 * GIB, GIB // 2), Tier.CPU: Budget(ram_gib * GIB, 2 * GIB)}
     plan = make_plan(
-        Request(spec, PageLayout.of(spec, F16), False, budgets, 99 * GIB, Policy(**policy), 8192), HARDWARE
+        Request(spec, CacheLayout.of(spec, F16), False, budgets, 99 * GIB, Policy(**policy), 8192), HARDWARE
     )
     rates = {"disk_rate": 3.5e9, "bus_rate": 31.5e9, "launch_s": 20e-6}
     with (
@@ -95,7 +95,7 @@ def test_a_sweep_takes_little_more_than_its_longest_part(
         contextlib.closing(Reader(spec.paths)) as reader,
     ):
         kernels = {Tier.GPU: TimedKernels(simulator, *GPU), Tier.CPU: TimedKernels(simulator, *CPU)}
-        drives = simulator.drive(), simulator.drive()
+        drives = [simulator.drive() for _ in range(3)]
         runner = Runner(
             plan, HARDWARE, Machine(CpuDevice(Trace()), device, kernels, reader, "spill", *drives, Trace())
         )
@@ -105,7 +105,7 @@ def test_a_sweep_takes_little_more_than_its_longest_part(
         while runner.prepare(1):
             pass
         for sequence in range(sequences):
-            runner.commit(sequence, range(past))
+            runner.state.tables[sequence].num_tokens = past
         batch, timeline = (
             Batch.pack([Segment(n, past, [0] * tokens, [0]) for n in range(sequences)]),
             simulator.timeline,

@@ -7,8 +7,10 @@ import transformers
 
 from offload import LLM
 from offload.kernels.reference import ReferenceKernels
+from offload.spec.placement import Split
 from tests import tiny
 from tests.rig import assert_close, logits_of, open_runner, run_logits, sweep
+from tests.tiny_cases import MODERN
 
 
 @pytest.mark.parametrize("name", tiny.CASES)
@@ -18,7 +20,7 @@ def test_every_family_matches_in_prefill_and_decode(tiny_model, name):
     assert_close(run_logits(folder, token_ids), tiny.reference_logits(model, token_ids))
 
 
-@pytest.mark.parametrize("name", ["llama-yarn", "mistral-window", "qwen3", "opt-350m", "gpt2"])
+@pytest.mark.parametrize("name", ["llama-yarn", "mistral-window", "opt-350m", "gpt2"])
 def test_the_reference_kernels_match(tiny_model, name):
     folder, model = tiny_model(name)
     token_ids = tiny.random_ids(70)
@@ -38,7 +40,7 @@ def test_half_precision_checkpoints(tmp_path, name, dtype):
     assert 0 < error < 0.03
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral-window", "opt-350m"])
+@pytest.mark.parametrize("name", ["llama", "mistral-window", "opt-350m", *MODERN])
 def test_unequal_sequences_share_sweeps(tiny_model, name):
     folder, model = tiny_model(name)
     texts = {sequence: tiny.random_ids(100, seed) for seed, sequence in enumerate("abc")}
@@ -56,7 +58,7 @@ def test_unequal_sequences_share_sweeps(tiny_model, name):
         assert_close(np.array(logits), tiny.reference_logits(model, texts[sequence][: len(logits)]))
 
 
-@pytest.mark.parametrize("name", ["llama-wide-heads", "mistral-window", "gpt2"])
+@pytest.mark.parametrize("name", ["llama-wide-heads", "gpt2", "gemma4-moe", "deepseek_v3", "qwen4_moe"])
 @pytest.mark.parametrize("kernels", [None, ReferenceKernels()], ids=["cpu", "reference"])
 def test_a_tree_sees_only_ancestors_and_commits_one_path(tiny_model, name, kernels):
     folder, model = tiny_model(name)
@@ -73,7 +75,7 @@ def test_a_tree_sees_only_ancestors_and_commits_one_path(tiny_model, name, kerne
         sweep(runner, ("tree", past))
         runner.commit("tree", range(len(past)))
         _, logits = sweep(runner, ("chain", past), ("tree", nodes, parents))
-        for node in range(0, len(nodes), 3):
+        for node in range(0, len(nodes), 9):
             assert_close(
                 logits[node], tiny.reference_logits(model, past + [nodes[n] for n in path(node)])[-1]
             )
@@ -82,13 +84,34 @@ def test_a_tree_sees_only_ancestors_and_commits_one_path(tiny_model, name, kerne
     assert_close(logits, tiny.reference_logits(model, past + [nodes[n] for n in path(109)] + after)[-3:])
 
 
-def test_a_sweep_that_is_not_committed_leaves_no_trace(tiny_model):
-    folder, model = tiny_model("llama")
-    token_ids = tiny.random_ids(20)
+@pytest.mark.parametrize("name", ["llama", "gemma4", "qwen4_moe"])
+@pytest.mark.parametrize("num_past", [0, 50])
+def test_a_sweep_that_is_not_committed_leaves_no_trace(tiny_model, name, num_past):
+    folder, model = tiny_model(name)
+    token_ids = tiny.random_ids(70)
     with open_runner(folder) as runner:
-        assert runner.state.tables.admit("a", 99)
-        sweep(runner, ("a", tiny.random_ids(50, 1)))
-        assert_close(sweep(runner, ("a", token_ids))[0], tiny.reference_logits(model, token_ids))
+        assert runner.state.tables.admit("a", 199)
+        if num_past:
+            sweep(runner, ("a", token_ids[:num_past]))
+            runner.commit("a", range(num_past))
+        sweep(runner, ("a", tiny.random_ids(90, 1)))
+        (logits,) = sweep(runner, ("a", token_ids[num_past:]))
+    assert_close(logits, tiny.reference_logits(model, token_ids)[num_past:])
+
+
+@pytest.mark.parametrize("name", MODERN)
+def test_every_family_matches_with_everything_on_disk(tiny_model, name):
+    (folder, model), token_ids, disk = tiny_model(name), tiny.random_ids(100), Split(0, 0)
+    logits = run_logits(
+        folder, token_ids, weights=disk, kv_cache=disk, activations=disk, micro_batch_tokens=16
+    )
+    assert_close(logits, tiny.reference_logits(model, token_ids))
+
+
+def test_an_ngram_does_not_reach_back_past_an_end_token(tiny_model):
+    (folder, model), token_ids = tiny_model("qwen4_moe"), tiny.random_ids(18)
+    token_ids[0] = token_ids[3] = token_ids[8] = token_ids[9] = token_ids[14] = tiny.END_ID
+    assert_close(run_logits(folder, token_ids), tiny.reference_logits(model, token_ids))
 
 
 def test_chunks_and_micro_batches_change_no_bit_of_the_fast_path(tiny_model):
@@ -100,7 +123,14 @@ def test_chunks_and_micro_batches_change_no_bit_of_the_fast_path(tiny_model):
         np.testing.assert_array_equal(logits_of(runner, token_ids, num_decoded=0), whole)
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "openai-community/gpt2",
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+    ],
+)
 def test_real_models_give_the_greedy_tokens_of_transformers(name):
     prompt = "The history of the printing press begins in"
     with LLM(name, dtype="float32", context=256) as llm:

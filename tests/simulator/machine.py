@@ -24,7 +24,7 @@ from tests.simulator.timeline import Access, Lane, Point, Timeline, Violation
 CONTEXT_NBYTES = 300 * MIB
 
 _PACKAGE = Path(offload.__file__).parent
-_WAIT_HELPERS = {"buffers.py", "tiers.py", "site.py"}
+_WAIT_HELPERS = {"buffers.py", "tiers.py", "cross"}  # files and functions
 
 
 class Simulator:
@@ -108,7 +108,7 @@ class Simulator:
     def waiting(self):
         """Whether the wait that is being asked for is to happen. It goes by the lines that ask for it."""
         frame, lines = sys._getframe(2), []
-        while frame and (not lines or lines[-1][0] in _WAIT_HELPERS):
+        while frame and (not lines or _WAIT_HELPERS.intersection(lines[-1])):
             if (path := Path(frame.f_code.co_filename)).is_relative_to(_PACKAGE):
                 lines.append((path.name, frame.f_code.co_name, frame.f_lineno))
             frame = frame.f_back

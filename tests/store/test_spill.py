@@ -19,14 +19,14 @@ from offload.spec.placement import Split
 from offload.store import state
 from tests import tiny
 from tests.gpu.script import play
-from tests.rig import open_runner, with_rooms
+from tests.rig import open_runner, page_nbytes, with_rooms
 
 ON_DISK = [0, 0, 0, 0, 0, 0]
 PROMPT = tiny.random_ids(300)
 
 
 def cramped(plan):
-    return with_rooms(plan, cpu=plan.placer.stage_nbytes + 24 * plan.layout.page_nbytes, disk=1 << 30)
+    return with_rooms(plan, cpu=plan.placer.stage_nbytes + 24 * page_nbytes(plan), disk=1 << 30)
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +88,7 @@ def test_a_cache_that_was_interrupted_while_moving_is_not_used(llama_folder, mon
         tables = runner.state.tables
         assert tables.admit("a", 512)
         tables.grow("a", 1)
-        runner.commit("a", [0])
+        runner.state.tables["a"].num_tokens = 1
         tables.grow("a", 512)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(state, "relocate", interrupt)

@@ -1,15 +1,12 @@
 """A buffer is used after a complete read, and reused after its last reader."""
 
 import errno
-import random
-import time
 
 import numpy as np
 import pytest
 
 from offload import OffloadError, system
 from offload.checkpoint import Reader
-from offload.device import drive
 from offload.engine.runner import Abandoned
 from offload.spec.batch import Batch, Segment
 from tests import tiny
@@ -21,20 +18,6 @@ IDS = tiny.random_ids(24)
 @pytest.fixture(scope="module")
 def resident_logits(llama_folder):
     return run_logits(llama_folder, IDS)
-
-
-@pytest.fixture
-def slow_reads(monkeypatch):
-    """Each read is in small pieces, which are first spoilt and then late."""
-    read_direct, rng = Reader.read_direct, random.Random(0)
-
-    def read(self, path, offset, target, nbytes):
-        target[:] = b"\xff" * len(target)
-        time.sleep(rng.choice([0, 0, 0.002]))
-        read_direct(self, path, offset, target, nbytes)
-
-    monkeypatch.setattr(Reader, "read_direct", read)
-    monkeypatch.setattr(drive, "_PIECE_NBYTES", 8192)
 
 
 @pytest.mark.parametrize("num_buffers", [1, 2, 3, 4])
