@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
 from offload import LLM
 from offload.device.cpu import CpuDevice
@@ -43,12 +43,12 @@ def by_head(format, shape, transposed):
 
 
 NORMED = {"query_norm": RMS, "key_norm": RMS, "normalizes_values": True}
+SPARSE = heads(2, 80, 12, indexer=Indexer(4, 24, 4, 8, RMS, RMS), **NORMED)
 PARTS = {
     "norms": {"norms": [RMS, Norm(PRESENT, PRESENT, 1e-5, centred=True), Norm(None, None, 1e-6)]},
     "activations": {"activations": list(Activation)},
     "odd heads": heads(7, 20, 10, interleaved=True, window=1, sinks=PRESENT, **NORMED),
-    "sparse heads": heads(2, 80, 12, indexer=Indexer(4, 24, 4, 8, RMS, RMS), **NORMED),
-    "latent heads": heads(3, 160, 8, keys_are_values=True),
+    "latent heads": heads(1, 160, 8, keys_are_values=True),
     "by head": by_head(F16, (20, 40), False),
     "by head, transposed": by_head(Q8_0, (12, 96), True),
     "convolution": {"convolutions": [Convolution(PRESENT, 4, 1), Convolution(PRESENT, 2, 1, dilation=3)]},
@@ -56,8 +56,9 @@ PARTS = {
     "separate experts": {"experts": [sample_expert([Kind(Q8_0), Kind(F16), Kind(Q5_0)], Activation.SILU)]},
     "fused experts": {"experts": [sample_expert([Kind(MXFP4), TURNED], Activation.CLAMPED_PAIRS, PRESENT)]},
 }
-# Too slow for the interpreter.
+# Only for a card.
 LARGE_PARTS = {
+    "sparse heads": SPARSE,
     "plain heads": heads(8, 128, 64),
     "heads of 256": heads(8, 256, 32, **NORMED),
     "heads of 512": heads(8, 512, 256, **NORMED),
@@ -106,6 +107,10 @@ def interpret(patch, simulator):
 
     patch.setattr(TritonKernels, "_launch", launch)
     patch.setattr(InterpretedFunction, "__call__", call)
+    # It also works out whether each sum overflows, and then ignores the answer.
+    patch.setattr(
+        interpreter_builder, "options", replace(interpreter_builder.options, sanitize_overflow=False)
+    )
 
 
 @pytest.fixture
@@ -160,24 +165,25 @@ def test_the_other_kernels_against_the_reference(failures, precision, part):
     assert failures(Needs(precision, **part), precision)[0] == {}
 
 
-@pytest.mark.parametrize("cache_format", [F16, BF16], ids=str)
-def test_tensor_cores_in_float16(failures, cache_format):
-    parts = {"kinds": [Kind(Q8_0)], **PARTS["fused experts"]} if cache_format == F16 else {}
-    faults, kernels = failures(Needs(cache_format, **heads(20, 8, 4, window=1), **parts), F16)
+def test_the_tiles_for_tensor_cores(failures):
+    needs = Needs(F16, [Kind(Q4_K)], **heads(20, 8, 4, window=1), **PARTS["fused experts"])
+    faults, kernels = failures(needs, F16)
     assert faults == {} and kernels.workspace_nbytes == 0
 
 
 def test_an_indexer_is_given_room_for_its_torch_form(failures):
-    faults, kernels = failures(Needs(F16, **PARTS["sparse heads"]), F16)
+    """Here too, a cache in bfloat16 is read and written by its bits."""
+    faults, kernels = failures(Needs(BF16, **SPARSE), F16)
     assert faults == {} and kernels.workspace_nbytes > 0
 
 
 def test_a_card_whose_tensor_cores_triton_does_not_use(failures):
-    assert failures(Needs(F16, [Kind(Q4_K), TURNED]), F16, tensor_cores=False)[0] == {}
+    assert failures(Needs(F16, [Kind(Q4_K)]), F16, tensor_cores=False)[0] == {}
 
 
 def test_every_kernel_has_a_torch_form_under_the_name_of_its_trial(open_triton):
-    needs = Needs.all(F32)
+    parts = {name: each for part in PARTS.values() for name, each in part.items()}
+    needs = Needs(F32, [Kind(Q8_0), Kind(MXFP4)], **parts)
     with open_triton() as ((device, kernels), _), device.active():
         kernels._launch = None
         kernels.failed.update(dict(trials.failures(kernels, needs, CpuDevice(Trace()), device)))

@@ -156,7 +156,7 @@ class TritonKernels(ReferenceKernels):
             linear, bias = weights.spec.linears[matrix], weights.biases[matrix]
             tile = tile_for(usual, linear, tensor_cores=self._tensor_cores)
             self._launch(
-                products.multiply_experts, (tile.count(largest, linear), len(wave.groups)),
+                products.multiply_experts, (tile.num_programs(largest, linear), len(wave.groups)),
                 source, weights.memory, target if bias is None else bias, target, int(bias is not None),
                 wave.placed, wave.pairs, wave.groups.shape[1], matrix, int(matrix == len(mlp.inputs)),
                 weights.num_chosen, ceil_div(largest, tile.tokens), linear.num_inputs, linear.num_outputs,
@@ -184,7 +184,7 @@ class TritonKernels(ReferenceKernels):
         """An absent bias is a flag and any pointer, since `None` would be another kernel to compile."""
         tile = tile_for(len(x), linear, tensor_cores=self._tensor_cores)
         self._launch(
-            products.multiply, (tile.count(len(x), linear), num_heads),
+            products.multiply, (tile.num_programs(len(x), linear), num_heads),
             x, data, out if bias is None else bias, out, int(bias is not None), int(accumulate), len(x),
             linear.num_inputs, linear.num_outputs, out.shape[-1], column, head_nbytes,
             **tile.constants(linear, self.precision),

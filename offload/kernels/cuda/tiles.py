@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     num_warps: int
     num_stages: int
 
-    def count(self, num_tokens: int, linear: Linear) -> int:
+    def num_programs(self, num_tokens: int, linear: Linear) -> int:
         return ceil_div(num_tokens, self.tokens) * ceil_div(linear.num_outputs, self.rows)
 
     def constants(self, linear: Linear, precision: Format) -> dict[str, Any]:

@@ -64,7 +64,8 @@ def experts(mlp: Mlp, kernels: Kernels, put: Put) -> list[Array]:
     """Waves of two experts out of three. Some pairs are in none, and their results must not count."""
     num_tokens, num_chosen, rng = 48, 2, np.random.default_rng(0)
     spec = Experts(_narrowed(mlp), ())
-    hidden_size, rooms = spec.mlp.output.num_outputs, []
+    hidden_size = spec.mlp.output.num_outputs
+    rooms: list[np.ndarray] = []  # for each matrix, of both experts, and no two alike
     for linear in spec.linears:
         num_rows, width = linear.weight.shape
         both = random_weights(linear.weight.format, 2 * num_rows + len(rooms), width)[len(rooms) :]

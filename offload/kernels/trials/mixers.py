@@ -29,7 +29,7 @@ _MAX_TOKENS, _WINDOW, _MAX_GROUP = 320, 230, 20
 def attention(heads: Heads, format: Format, kernels: Kernels, put: Put) -> list[Array]:
     heads, outs = _fewer(heads), []
     query_norm, key_norm = (
-        norm and random_norm(norm, heads.head_dim, put, seed)
+        random_norm(norm, heads.head_dim, put, seed) if norm else None
         for seed, norm in enumerate((heads.query_norm, heads.key_norm))
     )
     sinks = heads.sinks and put(random_floats(heads.num_heads) + 4)
