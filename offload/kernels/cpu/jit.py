@@ -30,8 +30,11 @@ _OPTIONS = {
 
 
 def native(function: Callable[..., Any]) -> Any:
-    """Compile a function that only other compiled code calls."""
-    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+    """Compile a function that only other compiled code calls.
+
+    It cannot allocate, and so does not count references to its arrays, which threads would contend for.
+    """
+    return numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function)
 
 
 def cached(function: Callable[..., Any]) -> Any:
