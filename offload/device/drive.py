@@ -15,6 +15,7 @@ from offload.trace import Trace
 
 # Enough in flight that the drive's own queue stays full while every core computes.
 _NUM_THREADS, _PIECE_NBYTES = 8, 32 * MIB
+_JOB_NBYTES = 2 * MIB  # smaller copies share a job, since handing one to a thread holds up the compute thread
 
 
 class Drive(Queue, Protocol):
@@ -51,24 +52,27 @@ class DriveQueue:
         self._unfinished: deque[Future[None]] = deque()
         self._after: list[Event] = []
         self._unrecorded: list[Future[None]] = []
+        self._gathered: list[tuple[Array, Array]] = []
+        self._gathered_nbytes = 0
         self._threads: list[threading.Thread] = []
 
     def copy(self, target: Array, source: Array) -> None:
-        self._start_threads()
-        while self._unfinished and self._unfinished[0].done():
-            self._unfinished.popleft()
-        for start in range(0, len(source), _PIECE_NBYTES):
-            piece, part = Future[None](), slice(start, start + _PIECE_NBYTES)
-            self._unfinished.append(piece)
-            self._unrecorded.append(piece)
-            self._jobs.put(
-                (piece, functools.partial(self._move, target[part], source[part], (*self._after,)))
-            )
+        """A small one may wait for `record`."""
+        if len(source) > _PIECE_NBYTES:
+            for start in range(0, len(source), _PIECE_NBYTES):
+                self.copy(target[start : start + _PIECE_NBYTES], source[start : start + _PIECE_NBYTES])
+            return
+        self._gathered.append((target, source))
+        self._gathered_nbytes += len(source)
+        if self._gathered_nbytes >= min(_JOB_NBYTES, _PIECE_NBYTES):
+            self._submit()
 
     def wait(self, event: Event) -> None:
         self._after.append(event)
 
     def record(self) -> Event:
+        if self._gathered:
+            self._submit()
         pieces, self._unrecorded, self._after = self._unrecorded, [], []
         return _Transfers(pieces)
 
@@ -92,6 +96,15 @@ class DriveQueue:
             for thread in self._threads:
                 thread.join()
 
+    def _submit(self) -> None:
+        self._start_threads()
+        while self._unfinished and self._unfinished[0].done():
+            self._unfinished.popleft()
+        piece, copies, self._gathered, self._gathered_nbytes = Future[None](), self._gathered, [], 0
+        self._unfinished.append(piece)
+        self._unrecorded.append(piece)
+        self._jobs.put((piece, functools.partial(self._perform, copies, (*self._after,))))
+
     def _start_threads(self) -> None:
         while len(self._threads) < _NUM_THREADS:
             name = f"offload-{self._name}-{len(self._threads)}"
@@ -111,9 +124,13 @@ class DriveQueue:
                     piece.set_result(None)
             del job, piece, perform  # or an idle thread would keep an arena alive
 
-    def _move(self, target: Array, source: Array, after: Sequence[Event]) -> None:
+    def _perform(self, copies: Sequence[tuple[Array, Array]], after: Sequence[Event]) -> None:
         for event in after:
             event.synchronize()
+        for target, source in copies:
+            self._move(target, source)
+
+    def _move(self, target: Array, source: Array) -> None:
         if isinstance(source, FileSpan):
             with self._trace.span("read", source.name, bytes=len(source)):
                 source.file.read(source.offset, memoryview(target), len(source))

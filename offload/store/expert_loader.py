@@ -72,6 +72,7 @@ class ExpertLoader:
     def await_read(self, key: int) -> None:
         layer, buffer = self.arriving[key], self._ram.buffers[self._ram.slot_of[key]]
         self._tiers.finish(buffer)
+        buffer.pending = ()
         experts, expert = layer.unit.experts, key - layer.keys.start
 
         def bytes_of(part: Stored, start: int) -> np.ndarray:

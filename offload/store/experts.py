@@ -24,7 +24,7 @@ from offload.trace import Trace
 
 GPU, CPU, _ = Tier
 
-_DECAY = 0.5 ** (1 / 32)  # of an expert's count of uses, with each token
+_DECAY = 0.5 ** (1 / 64)  # of an expert's count of uses, with each token
 _PROMOTION_SHARE = 0.5  # an upload is worth it if it displaces an expert with under this share of the uses
 _SOON = 1e9  # more than any count
 
@@ -125,7 +125,8 @@ class ExpertStore:
         away = gpu.lacking(keys)
         ram.pinned.update(away)
         if absent := ram.lacking(away):
-            slots = ram.cheapest(layer.size, len(absent), self._worth_in_ram)
+            # Spare ones, since the cheapest of all are wrong guesses that may still be arriving.
+            slots = ram.cheapest(layer.size, 2 * len(absent) + 2, self._worth_in_ram)
             for key, slot in zip(absent, (slot for slot in slots if ram.buffers[slot].idle), strict=False):
                 self._loader.read(layer, key, slot)
                 self._guessed.add(key)
@@ -187,7 +188,8 @@ class ExpertStore:
         return np.where(keys >= self._layer.keys.stop, _SOON - keys, uses) if self._scanning else uses
 
     def _worth_in_ram(self, keys: Keys) -> NDArray[np.float64]:
-        return np.where(self._gpu.holds[keys], -1.0, self._worth(keys))
+        worth = self._worth(keys)
+        return np.where(self._gpu.holds[keys], -1.0, worth) if self._gpu.slot_of else worth
 
     def _fillings(self) -> Iterator[tuple[Tier, Layer, list[int]]]:
         """The most used of the absent experts. Among equals, as many from each layer."""

@@ -50,10 +50,9 @@ class SlotCache:
     def cheapest(self, size: int, count: int, worth: Worth, below: float = np.inf) -> list[int]:
         """Up to that many slots that are not pinned and are worth less than `below`, the empty first."""
         slots, keys = self._by_size[size], self.keys(size)
-        values = np.full(len(self._keys), np.inf)
-        values[slots] = np.where(keys == _EMPTY, -np.inf, worth(keys))
-        values[[self.slot_of[key] for key in self.pinned if key in self.slot_of]] = np.inf
-        values = values[slots]
+        is_pinned = np.zeros_like(self.holds)
+        is_pinned[list(self.pinned)] = True
+        values = np.where(keys == _EMPTY, -np.inf, np.where(is_pinned[keys], np.inf, worth(keys)))
         best = values.argpartition(count)[:count] if count < len(values) else np.arange(len(values))
         best = best[values[best].argsort()]
         return list(slots[best[values[best] < below]].tolist())
