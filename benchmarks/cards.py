@@ -10,12 +10,18 @@ from offload.sizes import GIB
 from offload.startup.preview import preview
 from offload.startup.settings import Settings
 
+_MODELS = {
+    "Qwen3-32B": shaped.QWEN3_32B,
+    "Llama 3 70B": shaped.LLAMA_70B,
+    "Qwen3.6-35B-A3B": shaped.QWEN3_6_35B_A3B,
+}
+
 
 def table() -> Iterator[str]:
     yield "| Model | Machine | GiB on GPU / RAM / disk | Prefill, tok/s | Decode, tok/s | Its limit |"
     yield "|---|---|---|---|---|---|"
     with tempfile.TemporaryDirectory() as folder:
-        for name, shape in (("Qwen3-32B", shaped.QWEN3_32B), ("Llama 3 70B", shaped.LLAMA_70B)):
+        for name, shape in _MODELS.items():
             model = shaped.write_hollow_gguf(shape, Path(folder) / "model.gguf")
             for machine in ("rtx-4060-8g", "rtx-3060-12g", "rtx-4090-24g"):
                 plan = as_object(preview(model, Settings.checked(context=8192), machine))

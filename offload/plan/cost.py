@@ -163,6 +163,8 @@ class CostModel:
         for routed, num_tokens in zip(self._routed, (shape.num_tokens, shape.num_outputs), strict=True):
             for site, share in ((GPU, self._cached.gpu), (route.weights, 1 - self._cached.gpu)):
                 busy[site] += share * routed.seconds(rates[site], num_tokens, MAX_CPU_TOKENS)
+            if route.weights is GPU:
+                calling[GPU] += (1 - self._cached.gpu) * routed.num_copies(num_tokens) * rates[GPU].call_s
         for (tier, state), count in self._layers.items():
             site = GPU if tier is GPU else route.attention
             kernel_s, call_s = state.seconds(rates[site], shape, size)

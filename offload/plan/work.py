@@ -62,8 +62,13 @@ class Routed:
         mixtures = [unit for unit in units if isinstance(unit, Mixture)]
         self._one_of_each = Products(mixture.experts for mixture in mixtures)
         self._nbytes = sum(mixture.experts.nbytes for mixture in mixtures)
+        self._num_copies = sum(len(mixture.experts.linears) + 1 for mixture in mixtures)
         routings = ((each.routing.num_experts, each.routing.num_chosen) for each in mixtures)
         self.num_experts, self.num_chosen = max(routings, default=(1, 1))
+
+    def num_copies(self, num_tokens: int) -> float:
+        """To upload all that are needed: one for each matrix, and one's worth for the events."""
+        return self._num_needed(num_tokens) * self._num_copies
 
     def nbytes(self, num_tokens: int) -> float:
         return self._num_needed(num_tokens) * self._nbytes

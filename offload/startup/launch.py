@@ -29,7 +29,8 @@ _SLACK_NBYTES = 4 * MIB  # what measuring adds to the heap
 
 def compiling_nbytes(spec: ModelSpec) -> int:
     """The most that readying the CPU's kernels adds to the process, which is when none is cached."""
-    return 64 * MIB + 12 * MIB * len({kind.format for kind in spec.kinds})
+    others = len({type(mixer) for mixer in spec.mixers}) - 1 + bool(spec.mixtures) + 2 * bool(spec.indexers)
+    return 64 * MIB + 12 * MIB * (len({kind.format for kind in spec.kinds}) + others)
 
 
 def request_for(spec: ModelSpec, settings: Settings, budgets: dict[Tier, Budget]) -> Request:
