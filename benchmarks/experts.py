@@ -72,10 +72,11 @@ def hit_rate(bench: Bench) -> Iterator[Row]:
     num_needed = sum(len(demand.needed) for demand in decoding)
     held = sum(demand.num_held for demand in decoding) / num_needed
     requested = sum(demand.num_requested for demand in decoding) / num_needed
-    lru = routing.lru_hits(demands) / num_needed
+    lru, by_layer = (routing.lru_hits(demands, by_layer=each) / num_needed for each in (False, True))
     total = bench.plan(model, *flags)["experts"]["total"]
     name = f"Granite, trained routing on real text, {decoding[0].num_slots} slots for {total} experts"
     yield Row(f"{name}: in the cache", "of those needed", held, "LRU", lru, (1.15, None))
+    yield Row(f"{name}: in the cache", "of those needed", held, "LRU by whole layers", by_layer)
     yield Row(f"{name}: there or requested", "of those needed", held + requested, "all", 1, (0.85, None))
 
 

@@ -34,16 +34,19 @@ def read_demands(trace: Path) -> list[Demand]:
     return demands
 
 
-def lru_hits(demands: Iterable[Demand]) -> int:
-    """While decoding, of one cache for all mixtures that has as many slots and is warmed by the prompt."""
+def lru_hits(demands: Iterable[Demand], *, by_layer: bool) -> int:
+    """While decoding, of one cache for all mixtures that has as many slots and is warmed by the prompt.
+
+    Plain LRU takes one expert at a time. `by_layer`, a miss cannot evict what the same layer needs.
+    """
     cache, num_hits = OrderedDict[tuple[str, int], None](), 0
     for demand in demands:
         experts = [(demand.mixture, index) for index in demand.needed]
-        if demand.decoding:  # counted first, so that a miss cannot evict what the same token needs
-            num_hits += sum(expert in cache for expert in experts)
-        for expert in experts:
-            cache[expert] = None
-            cache.move_to_end(expert)
-        while len(cache) > demand.num_slots:
-            cache.popitem(last=False)
+        for group in [experts] if by_layer else [[expert] for expert in experts]:
+            num_hits += demand.decoding * sum(expert in cache for expert in group)
+            for expert in group:
+                cache[expert] = None
+                cache.move_to_end(expert)
+            while len(cache) > demand.num_slots:
+                cache.popitem(last=False)
     return num_hits
