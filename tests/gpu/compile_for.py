@@ -47,11 +47,7 @@ def every_variant(name, constants):
 def telling_variant(name, constants):
     if name == "multiply":
         format, tokens = constants.FORMAT, constants.TOKENS
-        return (tokens == 1 or format == "Q6_K" or (format, tokens) == ("F32", 128)) and (
-            name,
-            format,
-            tokens,
-        )
+        return (tokens == 1 or format in ("F32", "Q6_K")) and (name, format, tokens)
     if name == "attend":
         return name, constants.DIM, constants.QUERIES
     return name, getattr(constants, "ACTIVATION", None)

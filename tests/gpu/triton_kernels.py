@@ -12,7 +12,7 @@ from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 from offload import LLM
 from offload.device.cpu import CpuDevice
 from offload.kernels import trials
-from offload.kernels.cuda import TritonKernels, pointwise
+from offload.kernels.cuda import TritonKernels, attention, pointwise
 from offload.kernels.trials import Needs
 from offload.kernels.trials.needs import sample_expert
 from offload.kernels.trials.operands import PRESENT
@@ -214,8 +214,7 @@ def test_a_resident_layer_takes_at_most_20_launches_and_no_wait(open_triton, num
     assert 12 <= sum(simulator.launches[name] for name in layer) <= 20
 
 
-@pytest.mark.parametrize("fault", ["wrong", "raises"])
-def test_a_kernel_that_fails_its_check_gives_way_loudly(llama_folder, real, monkeypatch, caplog, fault):
+def test_a_kernel_that_fails_its_check_gives_way_loudly(llama_folder, real, monkeypatch, caplog):
     with LLM(llama_folder, dtype="float32", device="cpu") as llm:
         expected = llm.generate("Hi", max_tokens=3).token_ids
     if not real:
@@ -223,14 +222,15 @@ def test_a_kernel_that_fails_its_check_gives_way_loudly(llama_folder, real, monk
     launch = TritonKernels._launch
 
     def faulty(self, kernel, *arguments, **constants):
+        if kernel is attention.attend:
+            raise ValueError("no such instruction")
         if kernel is not pointwise.activate:
             launch(self, kernel, *arguments, **constants)
-        elif fault == "raises":
-            raise ValueError("no such instruction")
 
     monkeypatch.setattr(TritonKernels, "_launch", faulty)
     monkeypatch.setattr("offload.startup.calibration.Calibration.hardware", lambda *_: rig.HARDWARE)
     with LLM(llama_folder, dtype="float32", device="cuda") as llm:
         assert llm.generate("Hi", max_tokens=3).token_ids == expected
-    (warning,) = caplog.messages
-    assert "activation kernel failed" in warning and ("no such instruction" in warning) == (fault == "raises")
+    wrong, raised = caplog.messages
+    assert "activation kernel failed" in wrong and "is off by" in wrong
+    assert "attention kernel failed" in raised and "no such instruction" in raised

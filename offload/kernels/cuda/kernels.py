@@ -29,7 +29,7 @@ from offload.spec.recurrence import Table
 from offload.spec.tensors import F32, Format
 
 _RUN, _BAND_RUN = 1024, 2048  # numbers for one program
-_STATE_COLUMNS, _STATE_WARPS = 8, 1
+_STATE_COLUMNS, _STATE_WARPS = 4, 1
 
 
 class TritonKernels(ReferenceKernels):

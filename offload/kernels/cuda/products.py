@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from offload.kernels.cuda.floats import load_floats, narrow
-from offload.kernels.cuda.quants import STRIP, load_strips
+from offload.kernels.cuda.quants import STRIP, load_beside_strips, load_strips
 
 
 @triton.jit(do_not_specialize=["biased", "accumulate", "num_tokens"])
@@ -85,7 +85,7 @@ def _product(
     TOKENS: tl.constexpr = sources.shape[0]
     rows = first_row + tl.arange(0, ROWS)
     if TOKENS == 1 and QUANTIZED and not TRANSPOSED:
-        sums = _strip_sums(sources, data, tl.minimum(rows, num_outputs - 1), num_inputs, FORMAT, STEP)
+        sums = _strip_sums(sources, data, first_row, num_outputs, num_inputs, FORMAT, ROWS, STEP)
     else:
         sums = tl.full((ROWS, STEP) if TOKENS == 1 else (TOKENS, ROWS), 0.0, tl.float32)
         for start in range(0, num_inputs, STEP):
@@ -111,24 +111,21 @@ def _product(
     if biased != 0:
         sums += tl.load(bias + rows, rows < num_outputs)[None, :]
     if accumulate != 0:
-        sums += tl.load(places, inside)
-    tl.store(places, sums, inside)
+        tl.store(places, tl.load(places, inside) + sums, inside)
+    else:
+        tl.store(places, sums, inside)
 
 
 @triton.jit
 def _strip_sums(
-    source: tl.tensor, data: tl.tensor, rows: tl.tensor, num_inputs: tl.tensor,
-    FORMAT: tl.constexpr, STEP: tl.constexpr,
+    source: tl.tensor, data: tl.tensor, top: tl.tensor, height: tl.tensor, width: tl.tensor,
+    FORMAT: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A strip's scale and offset act on its sum, which is cheaper than on each weight."""
-    sums, num_strips = tl.full((rows.shape[0], STEP // STRIP), 0.0, tl.float32), num_inputs // STRIP
-    for start in range(0, num_strips, STEP // STRIP):
-        strips = start + tl.arange(0, STEP // STRIP)
-        inputs = strips[None, :, None] * STRIP + tl.arange(0, STRIP)[None, None, :]
-        values = tl.load(source[:, None, None] + inputs, inputs < num_inputs, 0.0)
-        quants, scale, offset = load_strips(
-            data, rows, tl.minimum(strips, num_strips - 1), num_inputs, FORMAT
-        )
+    sums = tl.full((ROWS, STEP // STRIP), 0.0, tl.float32)
+    for start in range(0, width, STEP):
+        quants, scale, offset = load_strips(data, top, start, height, width, FORMAT, ROWS, STEP)
+        values = load_beside_strips(source, start, width, STEP)
         sums += scale * tl.sum(quants * values, 2) - offset * tl.sum(values, 2)
     return tl.sum(sums, 1)[None, :]
 
@@ -140,14 +137,11 @@ def _tile(
     WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A part of a matrix as it is stored. Past the edges, it has any finite numbers."""
-    rows = tl.minimum(top + tl.arange(0, HEIGHT), height - 1)
     if QUANTIZED:
-        strips = tl.minimum(tl.arange(0, WIDTH // STRIP) + left // STRIP, width // STRIP - 1)
-        quants, scale, offset = load_strips(data, rows, strips, width, FORMAT)
+        quants, scale, offset = load_strips(data, top, left, height, width, FORMAT, HEIGHT, WIDTH)
         weights = tl.reshape((quants * scale[:, :, None] - offset[:, :, None]).to(DTYPE), (HEIGHT, WIDTH))
     else:
+        rows = tl.minimum(top + tl.arange(0, HEIGHT), height - 1).to(tl.int64)[:, None]
         columns = left + tl.arange(0, WIDTH)[None, :]
-        weights = load_floats(
-            data, rows.to(tl.int64)[:, None] * width + columns, columns < width, FORMAT, DTYPE
-        )
+        weights = load_floats(data, rows * width + columns, columns < width, FORMAT, DTYPE)
     return weights

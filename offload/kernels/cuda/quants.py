@@ -16,11 +16,19 @@ _SUBNORMALS = tl.constexpr(2.0**24)
 
 @triton.jit
 def load_strips(
-    data: tl.tensor, rows: tl.tensor, strips: tl.tensor, width: tl.tensor,
-    FORMAT: tl.constexpr,
+    data: tl.tensor, top: tl.tensor, left: tl.tensor, height: tl.tensor, width: tl.tensor,
+    FORMAT: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Quants as [rows, strips, 16], and [rows, strips] of scales and offsets: `quant * scale - offset`."""
-    row, strip = rows.to(tl.int64)[:, None], strips[None, :]
+    """A tile's quants as [rows, strips, 16], and each strip's scale and offset: `quant * scale - offset`.
+
+    Past the matrix's edges, the last row and strip repeat.
+    """
+    STRIPS: tl.constexpr = WIDTH // STRIP
+    index = tl.arange(
+        0, HEIGHT * STRIPS
+    )  # on one axis, so that neighbouring threads read neighbouring strips
+    row = tl.minimum(index // STRIPS + top, height - 1).to(tl.int64)
+    strip = tl.minimum(index % STRIPS + left // STRIP, width // STRIP - 1)
     half, part = strip & 1, strip >> 1 & 7  # of 32 weights, and which 32 of 256
     if FORMAT == "Q4_K" or FORMAT == "Q5_K":
         NBYTES: tl.constexpr = 144 if FORMAT == "Q4_K" else 176
@@ -46,8 +54,8 @@ def load_strips(
         offset = 8 * scale
     elif FORMAT == "Q5_0":
         block = data + row * (width // 32) * 22 + (strip >> 1) * 22
-        high = tl.load(block.to(tl.pointer_type(tl.uint16)) + (1 + half)).to(tl.int32)[:, :, None]
-        high = (high >> tl.arange(0, 4)[None, None, :] * 4 & 15) * 0x204081 & _ONES  # a bit to each byte
+        high = tl.load(block.to(tl.pointer_type(tl.uint16)) + (1 + half)).to(tl.int32)[:, None]
+        high = (high >> tl.arange(0, 4)[None, :] * 4 & 15) * 0x204081 & _ONES  # a bit to each byte
         words, scale = _bits(_words(block + 6), half * 4, 4) | high << 4, _half(block)
         offset = 16 * scale
     else:
@@ -58,13 +66,29 @@ def load_strips(
         offset = 16 * scale
     even, odd = words & 0x00FF00FF, words >> 8 & 0x00FF00FF
     quants = _four(_low_half(even), _low_half(odd), _low_half(even >> 16), _low_half(odd >> 16))
-    return tl.reshape(quants, (rows.shape[0], strips.shape[0], STRIP)), scale * _SUBNORMALS, offset
+    return (
+        tl.reshape(quants, (HEIGHT, STRIPS, STRIP)),
+        tl.reshape(scale * _SUBNORMALS, (HEIGHT, STRIPS)),
+        tl.reshape(offset, (HEIGHT, STRIPS)),
+    )
+
+
+@triton.jit
+def load_beside_strips(
+    source: tl.tensor, left: tl.tensor, width: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Floats as [1, strips, 16]. One wide load would deal a strip to four threads, and need shared memory."""
+    start = (tl.arange(0, WIDTH // STRIP) * STRIP + left)[:, None]
+    first, inside = source[:, None] + start + tl.arange(0, 4)[None, :], start < width
+    a, b = tl.load(first, inside, 0.0), tl.load(first + 4, inside, 0.0)
+    c, d = tl.load(first + 8, inside, 0.0), tl.load(first + 12, inside, 0.0)
+    return tl.reshape(tl.permute(_four(a, b, c, d), (0, 2, 3, 1)), (1, WIDTH // STRIP, STRIP))
 
 
 @triton.jit
 def _scale_and_minimum(header: tl.tensor, part: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """After two float16 factors, twelve bytes hold eight scales and eight minimums, of six bits each."""
-    even, odd = tl.split(tl.reshape(header, (header.shape[0], header.shape[1], 2, 2)))
+    even, odd = tl.split(tl.reshape(header, (header.shape[0], 2, 2)))
     factors, minimums = tl.split(even)
     scales, nibbles = tl.split(odd)
     shift = (part & 3) * 8
@@ -84,7 +108,7 @@ def _doubled_fp4(codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _aligned_words(address: tl.tensor) -> tl.tensor:
-    return tl.load(address.to(tl.pointer_type(tl.int32))[:, :, None] + tl.arange(0, 4)[None, None, :])
+    return tl.load(address.to(tl.pointer_type(tl.int32))[:, None] + tl.arange(0, 4)[None, :])
 
 
 @triton.jit
@@ -95,7 +119,7 @@ def _words(address: tl.tensor) -> tl.tensor:
     a, b, c, d = tl.load(start), tl.load(start + 1), tl.load(start + 2), tl.load(start + 3)
     e = tl.load(start + 4, excess > 0, 0)
     words = _four(_funnel(a, b, shift), _funnel(b, c, shift), _funnel(c, d, shift), _funnel(d, e, shift))
-    return tl.reshape(words, (address.shape[0], address.shape[1], 4))
+    return tl.reshape(words, (address.shape[0], 4))
 
 
 @triton.jit
@@ -106,7 +130,7 @@ def _funnel(low: tl.tensor, high: tl.tensor, shift: tl.tensor) -> tl.tensor:
 @triton.jit
 def _bits(words: tl.tensor, shift: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """The same bits of every byte."""
-    return words >> shift[:, :, None] & _ONES * ((1 << WIDTH) - 1)
+    return words >> shift[:, None] & _ONES * ((1 << WIDTH) - 1)
 
 
 @triton.jit

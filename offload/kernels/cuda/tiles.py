@@ -8,7 +8,7 @@ from offload.sizes import ceil_div
 from offload.spec.parts import Linear
 from offload.spec.tensors import BF16, F16, F32, Format
 
-FEW_TOKENS = 4  # up to here, decoding a row again for each token costs less than building a tile
+_FEW_TOKENS = 4  # up to here, decoding a row again for each token costs less than building a tile
 
 _DTYPES = {F32: tl.float32, F16: tl.float16, BF16: tl.bfloat16}
 
@@ -38,17 +38,30 @@ class Tile(NamedTuple):
         }
 
 
-_STRIPS, _ROWS, _COLUMNS = Tile(1, 4, 512, 1, 1), Tile(1, 8, 512, 4, 1), Tile(1, 64, 64, 4, 1)
-_TENSOR_TILES = Tile(16, 32, 128, 4, 2), Tile(64, 64, 64, 4, 2), Tile(128, 128, 32, 8, 3)
+# By the most tokens. A small tile waits for memory at every step, so its steps are long.
+_QUANTIZED_TILES = (
+    Tile(1, 4, 512, 1, 1),
+    Tile(16, 16, 256, 2, 1),
+    Tile(64, 64, 128, 4, 1),
+    Tile(128, 128, 32, 8, 3),
+)
+_FLOAT_TILES = (
+    Tile(1, 8, 512, 4, 1),
+    Tile(16, 32, 256, 4, 2),
+    Tile(64, 32, 128, 4, 2),
+    Tile(128, 128, 32, 8, 3),
+)
+_COLUMNS = Tile(1, 64, 64, 4, 1)
 PLAIN_TILE = Tile(32, 32, 32, 4, 2)
 
 
 def tile_for(num_tokens: int, linear: Linear, *, tensor_cores: bool) -> Tile:
-    if num_tokens <= FEW_TOKENS:
-        return _COLUMNS if linear.transposed else _STRIPS if linear.weight.format.block_size > 1 else _ROWS
+    single, *tiles = _QUANTIZED_TILES if linear.weight.format.block_size > 1 else _FLOAT_TILES
+    if num_tokens <= _FEW_TOKENS:
+        return _COLUMNS if linear.transposed else single
     if not tensor_cores:
         return PLAIN_TILE
-    return next((tile for tile in _TENSOR_TILES if num_tokens <= tile.tokens), _TENSOR_TILES[-1])
+    return next((tile for tile in tiles if num_tokens <= tile.tokens), tiles[-1])
 
 
 def operand_dtype(stored: Format, precision: Format) -> Any:
