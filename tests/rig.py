@@ -65,7 +65,12 @@ def streaming(streamed, num_buffers):
             return super().place(fill)._replace(weights=WeightPlacement(homes, {Tier.CPU: ring}))
 
     def change(plan):
-        plan = with_rooms(plan, cpu=len(plan.placer.rooms[Tier.CPU]) + num_buffers * plan.placer.stage_nbytes)
+        plan = with_rooms(
+            plan,
+            cpu=len(plan.placer.rooms[Tier.CPU])
+            + footprint(*plan.spec.units)
+            + num_buffers * plan.placer.stage_nbytes,
+        )
         return dataclasses.replace(
             plan, placer=Forced(plan.request, plan.tuning, plan.placer.rooms, plan.placer.most)
         )

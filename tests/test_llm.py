@@ -24,7 +24,7 @@ from offload.spec.placement import Tier
 from offload.startup import launch
 from tests import tiny
 from tests.fixtures.make_gguf import HERE
-from tests.rig import with_rooms
+from tests.rig import cache_nbytes, with_rooms
 
 PROMPTS = [tiny.random_ids(count, seed=count) for count in (5, 300, 41)]
 SAMPLED = {"temperature": 1.0, "seed": 7, "ignore_eos": True}
@@ -45,7 +45,7 @@ def tight(monkeypatch):
 
     def plan_tightly(request, hardware):
         plan = make_plan(dataclasses.replace(request, spill_nbytes=0), hardware)
-        return with_rooms(plan, cpu=plan.layout.nbytes(plan.context) + plan.placer.stage_nbytes)
+        return with_rooms(plan, cpu=cache_nbytes(plan, plan.context) + plan.placer.stage_nbytes)
 
     monkeypatch.setattr(launch, "make_plan", plan_tightly)
 
@@ -143,7 +143,7 @@ def test_leaving_the_loop_cancels(llm, leave_at):
             break
     num_tokens = left.num_tokens
     assert llm.generate(PROMPTS[0], max_tokens=9).token_ids == expected
-    assert left.num_tokens == num_tokens and llm._engine._runner.state.tables.top == 0
+    assert left.num_tokens == num_tokens and llm._engine._runner.state.tables.fill.num_pages == 0
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])

@@ -62,4 +62,8 @@ def peak_nbytes(plan: Plan, tier: Tier) -> int:
         return shared.start + used
     # The GPU's arena is held whole. RAM is held once written, by the huge page.
     used = len(shared) if tier is Tier.GPU else used + (2 * len(plan.layout.layers) + 4) * _HUGE_PAGE_NBYTES
-    return ledger.outside_nbytes(plan.request, tier, plan.context) + shared.start + min(used, len(shared))
+    return (
+        ledger.outside_nbytes(plan.request, plan.tuning, tier, plan.context)
+        + shared.start
+        + min(used, len(shared))
+    )

@@ -16,19 +16,22 @@ from offload.system import IO_ALIGNMENT
 HEAP_NBYTES_PER_TOKEN = 768
 _HEAP_NBYTES, _HEAP_NBYTES_PER_WORD = 12 * MIB, 48
 _HEAP_NBYTES_PER_EXPERT = 1024  # the records of a cache's slot
+_HEAP_NBYTES_PER_PAIR = 96  # of a token and an expert that it chose, with the guess at the next layer
 _PAGE_TABLE_SHARE = 1 / 256  # the system's own bookkeeping, which a cgroup counts
 _GPU_SCRATCH_NBYTES = 8 * MIB  # for partial results of attention
 _STAGED_MICRO_BATCHES = 3  # one arriving, one in use, one leaving
 _INDICES_PER_TOKEN, _GROUP_NBYTES = 7, 96
 
 
-def outside_nbytes(request: Request, tier: Tier, context: int) -> int:
+def outside_nbytes(request: Request, tuning: Tuning, tier: Tier, context: int) -> int:
     """The part of a budget that is not the arena."""
     budget = request.budgets[tier]
     if tier is Tier.GPU:
         return budget.process_nbytes
     heap = _HEAP_NBYTES + _HEAP_NBYTES_PER_WORD * request.spec.vocab_size + HEAP_NBYTES_PER_TOKEN * context
-    heap += _HEAP_NBYTES_PER_EXPERT * len(request.spec.slots)
+    heap += _HEAP_NBYTES_PER_EXPERT * len(request.spec.slots) + _HEAP_NBYTES_PER_PAIR * _num_pairs(
+        request, tuning
+    )
     return budget.process_nbytes + heap + math.ceil(budget.nbytes * _PAGE_TABLE_SHARE)
 
 
@@ -76,7 +79,7 @@ def _working_parts(request: Request, tuning: Tuning, tier: Tier, context: int) -
     for (name, of_mixer), width in request.widths.items():
         words[name] = max(words.get(name, 0), (tokens if of_mixer else multiplied) * width)
     num_experts = max((each.routing.num_experts for each in spec.mixtures), default=0)
-    num_pairs = max((each.routing.num_chosen for each in spec.mixtures), default=0) * tuning.sweep_tokens
+    num_pairs = _num_pairs(request, tuning)
     if spec.mixtures:  # a whole sweep is routed at once, by its own router and by the next
         words |= dict.fromkeys(("routed", "sums"), tuning.sweep_tokens * spec.hidden_size)
         words |= {"scores": 2 * tuning.sweep_tokens * num_experts, "results": num_pairs * spec.hidden_size}
@@ -90,6 +93,10 @@ def _working_parts(request: Request, tuning: Tuning, tier: Tier, context: int) -
         * activation_slot_nbytes(tokens, spec.residual_size),
         "scratch": packed_nbytes(request, multiplied) if on_cpu else _GPU_SCRATCH_NBYTES,
     }
+
+
+def _num_pairs(request: Request, tuning: Tuning) -> int:
+    return max((each.routing.num_chosen for each in request.spec.mixtures), default=0) * tuning.sweep_tokens
 
 
 def _indices_nbytes(request: Request, tuning: Tuning, context: int) -> int:

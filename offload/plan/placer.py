@@ -17,6 +17,7 @@ from offload.spec.units import Unit
 T = TypeVar("T")
 
 _PATIENCE = 8  # units tried after the first that does not fit. More would reshuffle the next tier
+_BUFFERINGS = (2, 2), (0, 2), (0, 1)  # layers in the rings of the weights and of the cache, best first
 
 
 class NoRoom(Exception):
@@ -49,7 +50,10 @@ def _spread(items: Sequence[T]) -> list[T]:
 
 @dataclass(frozen=True)
 class Placer:
-    """From a room's start lie the cache and its ring. From its end lie units, their ring, and experts."""
+    """From a room's start lie units, their ring, the cache and its ring. From its end lie the experts.
+
+    Only the cache moves when the sizes change, and it must as it grows.
+    """
 
     request: Request
     tuning: Tuning
@@ -80,23 +84,19 @@ class Placer:
             loading = tier is Tier.CPU and bool(unit_homes)  # the GPU's units reach it through RAM
             weights = _Weights(self, tier, units, chosen, loading, self._slot_counts(tier, experts))
 
-            count, ring_nbytes = self._num_layers(tier, fill, [sizes[layer] for layer in layers], weights)
-            floor = room.start
-            for layer in layers[:count]:
-                layer_homes[layer] = Home(tier, floor)
-                floor += sizes[layer]
-            layers, cache_rings[tier] = layers[count:], range(floor, floor + ring_nbytes)
-
-            kept, ring_nbytes, num_slots = weights.fill(room.stop - cache_rings[tier].stop)
-            stop = room.stop
-            for unit in kept:
-                stop -= units[unit]
-                unit_homes[unit] = Home(tier, stop)
-            units = {unit: nbytes for unit, nbytes in units.items() if unit not in unit_homes}
-            weight_rings[tier], experts[tier] = (
-                range(stop - ring_nbytes, stop),
-                Slots(stop - ring_nbytes, num_slots),
+            own = [sizes[layer] for layer in layers]
+            count, cache_ring_nbytes = self._num_layers(tier, fill, own, weights)
+            kept, ring_nbytes, num_slots = weights.fill(len(room) - sum(own[:count]) - cache_ring_nbytes)
+            parts = [*(units[unit] for unit in kept), ring_nbytes, *own[:count], cache_ring_nbytes]
+            spans = itertools.starmap(
+                range, itertools.pairwise(itertools.accumulate(parts, initial=room.start))
             )
+            unit_homes |= {unit: Home(tier, next(spans).start) for unit in kept}
+            weight_rings[tier] = next(spans)
+            layer_homes |= {layer: Home(tier, next(spans).start) for layer in layers[:count]}
+            cache_rings[tier], experts[tier] = next(spans), Slots(room.stop, num_slots)
+            layers = layers[count:]
+            units = {unit: nbytes for unit, nbytes in units.items() if unit not in unit_homes}
 
         for layer, start in zip(reversed(layers), self._disk_starts, strict=False):
             layer_homes[layer] = Home(Tier.DISK, start)
@@ -109,9 +109,9 @@ class Placer:
         room, empty, full = self.rooms[tier], self.place(Fill(1)), self.place(fill)
         used = full.cache.nbytes(tier)
         if tier is not Tier.DISK:
-            slots = [each.experts[tier] for each in (empty, full)]
             used += len(full.cache.rings[tier])
-            used += max(room.stop - each.stop + self.request.spec.slots.nbytes(each.count) for each in slots)
+            used += max(each.weights.rings[tier].stop - room.start for each in (empty, full))
+            used += self.request.spec.slots.nbytes(max(each.experts[tier].count for each in (empty, full)))
             used += self.stage_nbytes * (empty.weights != full.weights)  # gaps differ in between
         return min(used, len(room))
 
@@ -152,7 +152,7 @@ class Placer:
             most = round(len(sizes) * self.tuning.gpu_cache_share)
         staged, short = tier is Tier.CPU or policy.attention_site is not Tier.CPU, tier
         frugal = stops[most] <= self.stage_nbytes  # so small a cache is not worth a file
-        for depth, num_buffers in ((2, 2), (0, 2), (0, 1))[frugal:]:
+        for depth, num_buffers in _BUFFERINGS[frugal:]:
             room = len(self.rooms[tier]) - weights.least_nbytes(depth)
             if most == len(sizes) and stops[most] <= room:
                 return most, 0
@@ -205,8 +205,8 @@ class _Weights:
         self._depth = tuning.read_ahead if tier is Tier.CPU else tuning.upload_ahead
         self._streams = tier is Tier.CPU or policy.weights_site is not Tier.CPU
         self._needs_ring = loading or len(self._kept) < len(units)  # even beside all of `_kept`
-        self._order, self._most_slots = spec.slots, slot_counts[1]
-        self._slots_nbytes = spec.slots.nbytes(slot_counts[0])
+        self._order, (least_slots, self._most_slots) = spec.slots, slot_counts
+        self._slots_nbytes = spec.slots.nbytes(least_slots)
 
     def least_nbytes(self, depth: int) -> int:
         """With a ring of up to that many layers. One of no layers still takes any single unit."""

@@ -1,6 +1,7 @@
 """A plan: one tuning laid out in the budgets, so that it holds however full the KV cache gets."""
 
 import bisect
+import contextlib
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -31,18 +32,11 @@ class Plan:
         for tier in (*(site for site in Tier if site in request.budgets), Tier.DISK):
             parts[tier], stop = ledger.fixed_parts(request, tuning, tier, context), request.spill_nbytes
             if tier is not Tier.DISK:
-                stop = request.budgets[tier].nbytes - ledger.outside_nbytes(request, tier, context)
+                stop = request.budgets[tier].nbytes - ledger.outside_nbytes(request, tuning, tier, context)
             rooms[tier] = range(sum(parts[tier].values()), stop // IO_ALIGNMENT * IO_ALIGNMENT)
             if rooms[tier].stop < rooms[tier].start:
                 raise NoRoom(tier)
-        most = Fill(_max_pages(request, tuning, context, rooms), request.max_outputs(tuning))
-        try:
-            placer = _trimmed(Placer(request, tuning, rooms, most))
-        except NoRoom:
-            if not request.layout.counts_sequences:
-                raise
-            needed = Fill(_needed_pages(request, tuning, context), tuning.num_sequences)
-            placer = _trimmed(Placer(request, tuning, rooms, needed))
+        placer = _roomiest(request, tuning, context, rooms)
         ledgers = {tier: ledger.laid_out(parts[tier] | {"shared": len(placer.rooms[tier])}) for tier in parts}
         return cls(context, ledgers, placer)
 
@@ -84,9 +78,10 @@ class Plan:
 
     def place(self, num_pages: int, num_sequences: int = 1) -> Placement:
         """With room for at least that many pages. The cache moves whenever it grows, so it grows in steps."""
+        assert num_pages <= self.max_pages and num_sequences <= self.placer.most.num_sequences
         step = max((1 << num_pages.bit_length()) // 16, 2)
         capacity = self._free_pages if num_pages <= self._free_pages else round_up(num_pages, step)
-        fill = Fill(min(capacity, self.max_pages), min(num_sequences, self.placer.most.num_sequences))
+        fill = Fill(min(capacity, self.max_pages), num_sequences)
         if fill not in self._last_placed:
             self._last_placed.clear()
             self._last_placed[fill] = self.placer.place(fill)
@@ -111,6 +106,18 @@ class Plan:
 
         first = rest(1)
         return bisect.bisect(range(1, self.max_pages + 1), False, key=lambda count: rest(count) != first)
+
+
+def _roomiest(request: Request, tuning: Tuning, context: int, rooms: Mapping[Tier, range]) -> Placer:
+    """Where each sequence holds state of its own, fewer may overlap, down to the workload's number."""
+    most = Fill(_max_pages(request, tuning, context, rooms), request.max_outputs(tuning))
+    while request.layout.counts_sequences and most.num_sequences > tuning.num_sequences:
+        with contextlib.suppress(NoRoom):
+            return _trimmed(Placer(request, tuning, rooms, most))
+        most = Fill(
+            _needed_pages(request, tuning, context), max(most.num_sequences // 2, tuning.num_sequences)
+        )
+    return _trimmed(Placer(request, tuning, rooms, most))
 
 
 def _needed_pages(request: Request, tuning: Tuning, context: int) -> int:

@@ -55,16 +55,15 @@ def fitting_context(request: Request) -> int:
         limit, int((ram.nbytes - ram.process_nbytes) * _CONTEXT_SHARE) // ledger.HEAP_NBYTES_PER_TOKEN
     )
     contexts = [least, *range(round_up(least + 1, PAGE_TOKENS), limit, PAGE_TOKENS), max(limit, least)]
-    # A longer context must not cost a useful micro-batch.
+    # A longer context must not cost a useful micro-batch, nor room for overlapping requests.
     sizes = _fixed(request, micro_batch_tokens=MAX_CPU_TOKENS, sweep_tokens=8 * MAX_CPU_TOKENS)
-    tunings = [
-        each
-        for each in (lean, _consistent(request, replace(lean, **sizes)))
-        if not _short_tier(request, each, least)
-    ]
+    tunings = lean, _consistent(request, replace(lean, **sizes))
+    counts = {tuning: _most_sequences(request, tuning, least) for tuning in tunings}
 
     def too_long(context: int) -> bool:
-        return any(_short_tier(request, tuning, context) for tuning in tunings)
+        return any(
+            count and _most_sequences(request, tuning, context) < count for tuning, count in counts.items()
+        )
 
     return contexts[bisect.bisect(contexts, False, key=too_long) - 1]
 
@@ -137,6 +136,13 @@ def _short_tier(request: Request, tuning: Tuning, context: int) -> Tier | None:
     except NoRoom as error:
         return error.tier
     return None
+
+
+def _most_sequences(request: Request, tuning: Tuning, context: int) -> int:
+    try:
+        return Plan.lay_out(request, tuning, context).placer.most.num_sequences
+    except NoRoom:
+        return 0
 
 
 def _shortfall(request: Request, tuning: Tuning, context: int, tier: Tier) -> BudgetError:

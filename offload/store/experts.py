@@ -46,10 +46,11 @@ class ExpertStore:
         self._loader = ExpertLoader(self._ram, tiers, reader, drive, kernels)
         self._uses = np.zeros(len(spec.slots))
         self._unfilled: deque[tuple[Tier, Layer, list[int]]] = deque()
+        self._loaded = False
         self._sound = False  # nothing was left half done
 
         # Of the sweep under way, and of its present mixture.
-        self._away_site, self._use_weight, self._scanning = CPU, 1.0, False
+        self._away_site, self._num_tokens, self._use_weight, self._scanning = CPU, 1, 1.0, False
         self._layer: Layer
         self._wanted: dict[int, Tier] = {}  # until they are handed out
         self._guessed: set[int] = set()  # read because of a guess at the next mixture
@@ -69,11 +70,16 @@ class ExpertStore:
         self._loader.stop()
         for cache in caches:
             cache.arrange(placement[cache.tier])
-        self._wanted, self._guessed, self._unfilled = {}, set(), deque(self._fillings())
+        # Slots that are gained later fill on demand, so that no reply under way has to wait for them.
+        self._wanted, self._guessed, self._unfilled = (
+            {},
+            set(),
+            deque(() if self._loaded else self._fillings()),
+        )
         self._sound = True
 
     def settle(self, deadline: float) -> bool:
-        """Fill the empty slots. Returns whether that is done, which it is unless the time is up."""
+        """Fill the slots for the first time. Returns whether that is done before the time is up."""
         while self._unfilled:
             self._sound = self._scanning = False
             tier, layer, keys = self._unfilled.popleft()
@@ -82,12 +88,14 @@ class ExpertStore:
             self._sound = True
             if time.monotonic() > deadline:
                 break
-        return not self._unfilled
+        self._loaded = not self._unfilled
+        return self._loaded
 
     @contextlib.contextmanager
     def sweep(self, num_tokens: int, away_site: Tier) -> Iterator[None]:
         """Experts that are not on the GPU are computed at `away_site`. If it fails, `arrange` recovers."""
-        self._sound, self._away_site, decay = False, away_site, _DECAY**num_tokens
+        self._sound, self._away_site, self._num_tokens = False, away_site, num_tokens
+        decay = _DECAY**num_tokens
         self._uses *= decay
         self._use_weight = (1 - decay) / (1 - _DECAY) / num_tokens  # the mean over its tokens
         yield
@@ -107,7 +115,7 @@ class ExpertStore:
         with self._trace.span("experts", unit.name, needed=list(num_tokens), **details):
             for key in self._guessed.difference(wanted):  # so that what is needed goes first
                 self._loader.withdraw(key)
-            self._guessed, self._scanning = set(), 2 * len(wanted) > len(layer.keys) and self._use_weight < 1
+            self._guessed, self._scanning = set(), 2 * len(wanted) > len(layer.keys) and self._num_tokens > 1
             self._want(layer, wanted)
         return dict(zip(num_tokens, wanted.values(), strict=True))
 
@@ -115,7 +123,8 @@ class ExpertStore:
         if len(self._ram.slot_of if self._away_site is CPU else self._gpu.slot_of) == len(self._uses):
             return False
         keys = slice(self._layers[unit].keys.start, self._layers[unit].keys.stop)
-        return not (self._gpu.holds[keys] | self._ram.holds[keys] & (self._away_site is CPU)).all()
+        on_gpu = self._gpu.holds[keys]
+        return not (on_gpu | self._ram.holds[keys] if self._away_site is CPU else on_gpu).all()
 
     def guess(self, unit: Mixture, experts: Sequence[int]) -> None:
         layer, ram, gpu = self._layers[unit], self._ram, self._gpu
@@ -152,6 +161,9 @@ class ExpertStore:
             ram.pinned.difference_update(ready)
             if wanted:
                 self._fetch()
+                assert any(key in gpu.slot_of or key in ram.slot_of for key in wanted), (
+                    "the plan leaves a slot"
+                )
 
     def _want(self, layer: Layer, wanted: dict[int, Tier]) -> None:
         self._layer, self._wanted = layer, wanted
@@ -192,15 +204,21 @@ class ExpertStore:
         return np.where(self._gpu.holds[keys], -1.0, worth) if self._gpu.slot_of else worth
 
     def _fillings(self) -> Iterator[tuple[Tier, Layer, list[int]]]:
-        """The most used of the absent experts. Among equals, as many from each layer."""
+        """As many from each layer. RAM gets those that the GPU does not, in place of any that it does."""
         taken = self._gpu.holds.copy()
-        for cache in (self._gpu, self._ram):
-            for size in sorted(set(self._order.size_of.values())) if cache.slots.count else ():
-                layers = [layer for layer in self._layers.values() if layer.size == size]
-                keys, present = np.transpose([layer.keys for layer in layers]).ravel(), cache.keys(size)
-                count = np.sum((present < 0) | taken[present] & (cache is self._ram))
-                keys = keys[~(taken | cache.holds)[keys]]
-                taken[keys := keys[np.argsort(-self._uses[keys], kind="stable")[:count]]] = True
-                for layer in layers:
-                    if own := [key for key in keys.tolist() if key in layer.keys]:
-                        yield cache.tier, layer, own
+        for cache, size in itertools.product(
+            (self._gpu, self._ram), sorted(set(self._order.size_of.values()))
+        ):
+            if not cache.slots.count:
+                continue
+            layers, present = (
+                [layer for layer in self._layers.values() if layer.size == size],
+                cache.keys(size),
+            )
+            is_free = (present < 0) | taken[present] if cache is self._ram else present < 0
+            in_turn = np.transpose([layer.keys for layer in layers]).ravel()
+            chosen = in_turn[~(taken | cache.holds)[in_turn]][: is_free.sum()]
+            taken[chosen] = True
+            for layer in layers:
+                if own := chosen[(chosen >= layer.keys.start) & (chosen < layer.keys.stop)].tolist():
+                    yield cache.tier, layer, own

@@ -1,7 +1,7 @@
 """Which pages of the cache belong to which sequence."""
 
 import heapq
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,9 +17,9 @@ Window = int | None
 class _Pool:
     """Hands out the lowest first, so that the memory of the others stays free for weights."""
 
-    def __init__(self) -> None:
-        self.top = 0  # one past the last in use
-        self._freed: list[int] = []  # a heap of the unused below that
+    def __init__(self, used: Collection[int] = ()) -> None:
+        self.top = max(used, default=-1) + 1  # one past the last in use
+        self._freed = [page for page in range(self.top) if page not in used]  # a heap
 
     def take(self) -> int:
         page = heapq.heappop(self._freed) if self._freed else self.top
@@ -97,6 +97,7 @@ class PageTables:
         promised = sum(table.max_pages for table in self._tables.values())
         if max_pages + promised > self._most.num_pages or len(self._tables) == self._most.num_sequences:
             return False
+        self._recount()
         first = 2 * self._pairs.take()
         self._tables[sequence] = Table(max_pages, (first, first + 1), {window: [] for window in self._pools})
         return True
@@ -112,8 +113,8 @@ class PageTables:
             table.tentative = None
             for window in self._windows:
                 pages, stop = table.pages[window], pages_for(table.num_tokens)
+                table.pages[window] = pages[:stop]
                 self._pools[window].give(pages[stop:])
-                del pages[stop:]
         for segment in batch.segments:
             table, stop = self._tables[segment.sequence], segment.num_past + len(segment.token_ids)
             assert segment.num_past == table.num_tokens and pages_for(stop) <= len(table.pages[None])
@@ -135,10 +136,8 @@ class PageTables:
             self._pools[window].give(table.pages[window][first : table.first_page(window)])
 
     def release(self, sequence: Hashable) -> None:
-        if table := self._tables.pop(sequence, None):
-            self._pairs.give([table.states[0] // 2])
-            for window, pool in self._pools.items():
-                pool.give(table.pages[window][table.first_page(window) :])
+        self._tables.pop(sequence, None)
+        self._recount()
 
     def stacked(self, batch: Batch, window: Window) -> Indices:
         """A row for each segment."""
@@ -147,6 +146,15 @@ class PageTables:
         for row, pages in zip(rows, lists, strict=True):
             row[: len(pages)] = pages
         return rows
+
+    def _recount(self) -> None:
+        """From the tables, so that no page is lost for good to an interrupt."""
+        tables = self._tables.values()
+        self._pairs = _Pool({table.states[0] // 2 for table in tables})
+        for window in self._pools:
+            self._pools[window] = _Pool(
+                {page for each in tables for page in each.pages[window][each.first_page(window) :]}
+            )
 
     def _extend(self, table: Table, window: Window, num_tokens: int) -> None:
         pages = table.pages[window]

@@ -30,8 +30,10 @@ class SlotCache:
 
     def arrange(self, slots: Slots) -> None:
         """Nothing may be under way."""
-        order, kept = self._order, min(slots.count, self.slots.count) if slots.stop == self.slots.stop else 0
+        assert slots.stop == self.slots.stop or not self.slots.count
+        order, kept = self._order, min(slots.count, self.slots.count)
         self.forget([key for key in self._keys[kept:].tolist() if key != _EMPTY])
+        self.slots = Slots(slots.stop, kept)  # true even if the rest is interrupted
         del self.buffers[kept:], self.offsets[kept:]
         for slot in range(kept, slots.count):
             self.offsets.append(slots.stop - order.nbytes(slot + 1))

@@ -46,6 +46,7 @@ def test_the_answer_alone_goes_to_stdout_whatever_the_locale(llama_folder):
         "decode_sweeps",
         "disk_bytes",
         "peak_ram_bytes",
+        "expert_hit_rate",
     ]
 
 

@@ -39,7 +39,7 @@ def say(llm, script, prompt=(1, 2), **options):
         prompt
     )
     assert len(sweeps) == len(reply.token_ids) == reply.stats.decode_sweeps + 1
-    assert llm._engine._runner.state.tables.top == 0
+    assert llm._engine._runner.state.tables.fill.num_pages == 0
     return reply, events
 
 

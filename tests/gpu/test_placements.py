@@ -42,7 +42,7 @@ def check(open_gpu, folder, **options):
             )
         logits = play(runner, simulator)
         written = np.flatnonzero(runner._tiers.arenas[Tier.CPU].reshape(-1, 4096).any(axis=1))
-        outside = ledger.outside_nbytes(plan.request, Tier.CPU, plan.context)
+        outside = ledger.outside_nbytes(plan.request, plan.tuning, Tier.CPU, plan.context)
         assert outside + 4096 * len(written) <= peak_nbytes(plan, Tier.CPU)
     assert_close(logits, all_resident(folder))
 

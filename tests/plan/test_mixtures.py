@@ -74,3 +74,24 @@ def test_only_layers_that_see_everything_grow_with_the_context(tiny_model):
 def test_latent_attention_keeps_one_vector_a_token(tiny_model):
     (layout,) = plan_for(load_spec(tiny_model("deepseek_v3")[0]), GIB).layout.distinct
     assert layout.page_nbytes == 32 * 2 * 64  # of 40 + 8 channels, in whole blocks of a drive
+
+
+def test_units_that_the_gpu_gives_up_move_no_expert_in_ram(hybrid):
+    plan = plan_for(hybrid, 12 * GIB, 2 * GIB, 65536)
+    before, after = plan.place(0), plan.place(plan.max_pages)
+    assert (
+        after.weights.nbytes(CPU) > before.weights.nbytes(CPU)
+        and after.experts[CPU].stop == before.experts[CPU].stop
+    )
+
+
+def test_a_default_context_leaves_room_for_overlapping_requests(hybrid):
+    options = {
+        "weights": Split(0.1, 0.1),
+        "kv_cache": Split(1, 0),
+        "micro_batch_tokens": 128,
+        "sweep_tokens": 1024,
+    }
+    plan = plan_for(hybrid, 12 * GIB, 7 * GIB, **options)
+    longer = plan_for(hybrid, 12 * GIB, 7 * GIB, plan.context + 16384, **options)
+    assert plan.placer.most.num_sequences == 8 > longer.placer.most.num_sequences > 1

@@ -61,3 +61,18 @@ def test_a_windowed_layer_keeps_only_its_window(window):
             if step % 5:
                 tables.commit(name, range(count))
     assert highest < window_pages(window, 2, 64) < tables.fill.num_pages / 10
+
+
+def test_an_interrupted_release_loses_no_page(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    tables = tables_for(40, Fill(4, 1))
+    assert tables.admit("a", 128)
+    tables.grow("a", 128)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("offload.store.pages._Pool", interrupt)
+        tables.release("a")
+    assert tables.admit("b", 128)
+    tables.grow("b", 128)
+    assert tables.fill == (4, 1)
