@@ -48,10 +48,6 @@ class Bench:
             self.folder / "grown-32B-Q4_K_M.gguf", lambda target: run([*command, target, 64, 77_824])
         )
 
-    def random(self, shape: Shape) -> Path:
-        path = self.folder / f"random-{shape.family}-{shape.num_layers}-layers-Q4_K_M.gguf"
-        return _made(path, lambda target: random_gguf.write(shape, target))
-
     def prompt(self, num_tokens: int) -> str:
         """The start of `TEXT`, of exactly that many of SmolLM2's tokens."""
         tokenizer = load_tokenizer(open_checkpoint(SMALL).path, None)
@@ -102,6 +98,11 @@ class Bench:
 
     def _machine_flags(self, ram: str | None) -> list[object]:
         return ["--device", "cpu", "--threads", self.peer.num_threads, *(["--ram", ram] if ram else [])]
+
+
+def random_model(shape: Shape, folder: Path) -> Path:
+    path = folder / f"random-{shape.family}-{shape.num_layers}-layers-Q4_K_M.gguf"
+    return _made(path, lambda target: random_gguf.write(shape, target))
 
 
 def _made(path: Path, make: Callable[[Path], object]) -> Path:

@@ -8,10 +8,13 @@ from pathlib import Path
 import psutil
 
 from benchmarks import random_gguf, routing
-from benchmarks.bench import GRANITE, TEXT, Bench
+from benchmarks.bench import GRANITE, TEXT, Bench, random_model
+from benchmarks.measure import disk_bytes_per_s
 from benchmarks.rows import Outcome, Row, peak
 from benchmarks.shaped import QWEN3_6_35B_A3B, QWEN3_30B_A3B, Shape
+from offload.checkpoint import open_checkpoint
 from offload.sizes import GIB, parse_size
+from offload.spec.families import build_spec
 
 _RAM = "8G"
 _CONTEXT = "--context", 1024
@@ -26,7 +29,7 @@ def mixture(bench: Bench) -> Iterator[Row]:
     """Qwen3-30B-A3B's shape, decoding under a cap of 8 GiB."""
     name = f"30B-A3B, {_RANDOM_SETTING}, decode"
     rate = yield from _capped_decode(bench, name, QWEN3_30B_A3B, least=5)
-    peer = _peer_in_ram(bench, bench.random(QWEN3_30B_A3B), "-p", 0, "-n", 32)
+    peer = _peer_in_ram(bench, random_model(QWEN3_30B_A3B, bench.folder), "-p", 0, "-n", 32)
     yield Row(name, "tok/s", rate, "llama.cpp with all in RAM", peer["decode"])
 
 
@@ -35,7 +38,7 @@ def mixture_prompt(bench: Bench) -> Iterator[Row]:
     name = f"30B-A3B, {_RANDOM_SETTING}, 512-token prompt"
     ours = _generate_random(bench, QWEN3_30B_A3B, prompt_tokens=512, max_tokens=1)
     # Its weights are loaded by then, and warming up would read the whole prompt a second time.
-    peer = _peer_in_ram(bench, bench.random(QWEN3_30B_A3B), "--no-warmup", "-p", 512, "-n", 0)
+    peer = _peer_in_ram(bench, random_model(QWEN3_30B_A3B, bench.folder), "--no-warmup", "-p", 512, "-n", 0)
     yield Row(name, "tok/s", ours.prefill_rate, "llama.cpp with all in RAM", peer["prefill"], (1.5, None))
     yield peak(name, ours, _RAM)
 
@@ -82,8 +85,9 @@ def hit_rate(bench: Bench) -> Iterator[Row]:
 
 def _capped_decode(bench: Bench, name: str, shape: Shape, least: float) -> Generator[Row, None, float]:
     """Returns offload's rate."""
-    model = bench.random(shape)
+    model = random_model(shape, bench.folder)
     ours = _generate_random(bench, shape, _WARMING_TOKENS, 1 + _NUM_TOKENS)
+    disk_rate = disk_bytes_per_s(model)
     # Repacking would copy the weights out of the mapped file, and be killed at the cap. Each try is long
     # enough to turn the page cache over, and the second starts with what the first left there.
     tries = *_PEER_TRIES, "--repack", 0, "-p", 0, "-n", 16
@@ -96,14 +100,24 @@ def _capped_decode(bench: Bench, name: str, shape: Shape, least: float) -> Gener
     hits, share = ours.reply["stats"]["expert_hit_rate"], experts["cached"]["cpu"] / experts["total"]
     case = f"{name}: hit rate of {hits:.2f} with {share:.2f} of the experts cached"
     yield Row(case, "apart", abs(hits - share), "limit", 0.1, (None, 1))
+    missed_nbytes = (1 - hits) * _routed_nbytes(model)
+    floor = f"reading {missed_nbytes / 1e6:.0f} MB at {disk_rate / 1e9:.1f} GB/s"
+    yield Row(f"{name}: a token", "s", 1 / ours.decode_rate, floor, missed_nbytes / disk_rate)
     return ours.decode_rate
 
 
+def _routed_nbytes(model: Path) -> int:
+    """Of the experts that one token chooses."""
+    checkpoint = open_checkpoint(model)
+    spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=True)
+    return sum(each.routing.num_chosen * each.experts.nbytes for each in spec.mixtures)
+
+
 def _generate_random(bench: Bench, shape: Shape, prompt_tokens: int, max_tokens: int) -> Outcome:
-    """The routing follows the token, so both the prompt and the reply range over the whole vocabulary."""
-    sampling = "--temperature", 2, "--top-k", 0, "--top-p", 1, "--min-p", 0, "--seed", 0
-    flags = "--raw", *_CONTEXT, *sampling, "--max-tokens", max_tokens
-    return bench.generate(bench.random(shape), random_gguf.prompt(shape, prompt_tokens), *flags, ram=_RAM)
+    flags = "--raw", *_CONTEXT, *random_gguf.SAMPLING, "--max-tokens", max_tokens
+    return bench.generate(
+        random_model(shape, bench.folder), random_gguf.prompt(shape, prompt_tokens), *flags, ram=_RAM
+    )
 
 
 def _peer_in_ram(bench: Bench, model: Path, *arguments: object) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""On a machine with an NVIDIA card: the device tests, then a random 30B-class model beside accelerate.
+"""On a machine with an NVIDIA card: the device tests, then random 30B-class models.
 
 python -m benchmarks.gpu
 
@@ -7,6 +7,7 @@ It downloads nothing. The status is 1 if a test fails or a target is missed.
 
 import argparse
 import contextlib
+import itertools
 import json
 import shutil
 import subprocess
@@ -20,12 +21,14 @@ from typing import Any
 import platformdirs
 import psutil
 
-from benchmarks import shaped
+from benchmarks import random_gguf, shaped
+from benchmarks.bench import random_model
 from benchmarks.rows import Outcome, Row, report
 from offload.device.cards import nvidia_cards
 from offload.sizes import GIB, parse_size
 
 _PROMPT_TOKENS, _NUM_TOKENS = 512, 6
+_MIXTURES = {"30B-A3B": shaped.QWEN3_30B_A3B, "35B-A3B hybrid": shaped.QWEN3_6_35B_A3B}
 _PEER_VRAM_NBYTES = 3 * GIB // 2  # of a budget, for what accelerate holds beside its weights
 _PINNED_COPY = """
 import time, torch
@@ -41,32 +44,35 @@ print((8 << 30) / (time.perf_counter() - start))
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__.splitlines()[0])
     folder = platformdirs.user_cache_path("offload-benchmarks")
-    parser.add_argument("--folder", type=Path, default=folder, help=f"for a model of 58 GB ({folder})")
+    parser.add_argument("--folder", type=Path, default=folder, help=f"for models of 98 GB ({folder})")
     parser.add_argument("--vram", nargs="+", default=["8G", "12G", "24G"], metavar="SIZE", help="the budgets")
     parser.add_argument("--layers", type=int, default=56, help="of about 1 GB each (56)")
-    parser.add_argument("--only", choices=["tests", "speed"])
+    parser.add_argument("--only", choices=["tests", "dense", "mixtures"])
     arguments = parser.parse_args()
     if not (cards := list(nvidia_cards().values())):
         parser.error("there is no NVIDIA card here")
 
     passed = True
-    if arguments.only != "speed":
+    if arguments.only in (None, "tests"):
         tests = Path(__file__).parents[1] / "tests/gpu"
         files = [*sorted(tests.glob("test_*.py")), tests / "triton_kernels.py"]
         passed = subprocess.run([sys.executable, "-m", "pytest", "--quiet", "--cuda", *files]).returncode == 0
-    if arguments.only != "tests":
-        model = _made(arguments.folder, arguments.layers)
-        print(f"{cards[0].name}, {psutil.virtual_memory().total / GIB:.0f} GiB of RAM, {model.name}.\n")
-        budgets = [size for size in arguments.vram if parse_size(size) <= 1.05 * cards[0].total_nbytes]
+    print(f"{cards[0].name}, {psutil.virtual_memory().total / GIB:.0f} GiB of RAM.\n")
+    budgets = [size for size in arguments.vram if parse_size(size) <= 1.05 * cards[0].total_nbytes]
+    (folder := arguments.folder.resolve()).mkdir(parents=True, exist_ok=True)
+    if arguments.only in (None, "dense"):
+        model = _made(folder, arguments.layers)
         passed &= report(row for vram in budgets for row in _rows(model, vram))
+    if arguments.only in (None, "mixtures"):
+        cases = itertools.product(_MIXTURES.items(), budgets)
+        passed &= report(row for mixture, vram in cases for row in _mixture_rows(*mixture, folder, vram))
     return 0 if passed else 1
 
 
 def _made(folder: Path, num_layers: int) -> Path:
-    model = folder.resolve() / f"random-qwen3-{num_layers}-layers"
+    model = folder / f"random-qwen3-{num_layers}-layers"
     if not model.exists():
         print(f"Making {model}", file=sys.stderr)
-        folder.mkdir(parents=True, exist_ok=True)
         shutil.rmtree(partial := model.with_suffix(".partial"), ignore_errors=True)
         shaped.write_random(shaped.QWEN3_32B._replace(num_layers=num_layers), partial)
         partial.rename(model)
@@ -83,9 +89,7 @@ def _rows(model: Path, vram: str) -> Iterator[Row]:
     )
     yield Row(f"{vram}, prefill", "tok/s", ours.prefill_rate, "accelerate", prefill)
     yield Row(f"{vram}, decode", "tok/s", ours.decode_rate, "accelerate", decode)
-    yield Row(
-        f"{vram}, peak on the GPU", "GiB", peak_nbytes() / GIB, "--vram", parse_size(vram) / GIB, (None, 1)
-    )
+    yield _peak(vram, peak_nbytes(), vram)
     plan = _offload("plan", model, *flags)
     for phase, rate in (("prefill", ours.prefill_rate), ("decode", ours.decode_rate)):
         yield Row(f"{vram}, {phase}, predicted", "tok/s", plan[f"{phase}_tokens_per_s"], "measured", rate)
@@ -103,6 +107,22 @@ def _rows(model: Path, vram: str) -> Iterator[Row]:
         float(_python("-c", _PINNED_COPY)) / 1e9,
         (least, None),
     )
+
+
+def _mixture_rows(name: str, shape: shaped.Shape, folder: Path, vram: str) -> Iterator[Row]:
+    """With near-uniform routing, and the other experts in RAM as far as they fit."""
+    model, flags = random_model(shape, folder), ("--device", "cuda", "--vram", vram, "--context", 1024)
+    request = random_gguf.prompt(shape, _PROMPT_TOKENS), "--raw", "--ignore-eos", "--max-tokens", 65
+    with _watched() as peak_nbytes:
+        ours = Outcome(_offload("generate", model, *request, *random_gguf.SAMPLING, *flags), "", 0, 0)
+    plan = _offload("plan", model, *flags)
+    for phase, rate in (("prefill", ours.prefill_rate), ("decode", ours.decode_rate)):
+        yield Row(f"{name}, {vram}, {phase}", "tok/s", rate, "predicted", plan[f"{phase}_tokens_per_s"])
+    yield _peak(f"{name}, {vram}", peak_nbytes(), vram)
+
+
+def _peak(name: str, nbytes: int, vram: str) -> Row:
+    return Row(f"{name}, peak on the GPU", "GiB", nbytes / GIB, "--vram", parse_size(vram) / GIB, (None, 1))
 
 
 def _generate(model: Path, *flags: object) -> Outcome:

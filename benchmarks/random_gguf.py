@@ -19,6 +19,8 @@ from benchmarks.blocks import random_weights
 _STD = 0.02
 _OTHER_STDS = {"token_embd.weight": 1.0, "attn_output.weight": 0.002, "ssm_out.weight": 0.002}
 _SPACE, _END = "Ġ", "<|endoftext|>"  # as a byte-level BPE spells them
+# The routing follows the token, so a reply must range over the whole vocabulary, as a prompt does.
+SAMPLING = "--temperature", 2, "--top-k", 0, "--top-p", 1, "--min-p", 0, "--seed", 0
 
 
 def write(shape: shaped.Shape, path: Path) -> None:
