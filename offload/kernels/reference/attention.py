@@ -8,9 +8,11 @@ from torch.nn import functional
 
 from offload.device import Array
 from offload.kernels.interface import AttentionWeights, IndexWeights, Lookup, PagedBatch
+from offload.kernels.pages import PageViews
 from offload.kernels.reference.basics import TORCH_DTYPES, narrow, normalized, pieces, tensor
+from offload.kernels.reference.pages import Places, Vectors, spread
 from offload.spec.batch import Batch
-from offload.spec.pages import PAGE_TOKENS, PageLayout
+from offload.spec.pages import PAGE_TOKENS
 from offload.spec.rope import Rope
 
 _QUERY_TOKENS = 128
@@ -21,7 +23,8 @@ def attend(
     qkv: Tensor, weights: AttentionWeights, paged: PagedBatch, first: int, out: Tensor, chosen: Tensor | None
 ) -> None:
     spec, lookup, rope = weights.spec, Lookup(*map(tensor, paged.lookup)), weights.spec.rope
-    keys, values, _ = cache_views(paged.layout, paged.pages)
+    layout = paged.layout
+    keys, values = Vectors.of(layout, paged.pages)
     for tokens, rows in _runs(paged.batch, first, len(qkv)):
         heads, positions = qkv[rows].unflatten(1, (-1, spec.head_dim)), lookup.positions[tokens]
         q, k, v = heads.tensor_split([spec.num_heads, spec.num_heads + spec.num_kv_heads], dim=1)
@@ -33,17 +36,18 @@ def attend(
         if rope and rope.query_growth:
             q = q * (1 + rope.query_growth * (positions // rope.growth_tokens).log1p())[:, None, None]
         places = _places(lookup.tables[int(paged.batch.owners[tokens.start])], lookup.slots[tokens])
-        keys[places] = narrow(k, keys.dtype)
+        keys[places] = spread(k, layout)
         if not spec.keys_are_values:
-            panels = functional.pad(v, (0, -spec.head_dim % PAGE_TOKENS)).unflatten(2, (-1, PAGE_TOKENS))
-            values[places] = narrow(panels, keys.dtype)
+            values[places] = spread(v, layout)
         groups = None if chosen is None else chosen[rows]
-        out[rows].copy_(_mix(q, weights, paged._replace(lookup=lookup), tokens, groups).flatten(1))
+        mixed = _mix(spread(q, layout), weights, paged._replace(lookup=lookup), tokens, groups)
+        out[rows].copy_(spread(mixed, layout).flatten(1))
 
 
 def select(x: Tensor, weights: IndexWeights, paged: PagedBatch, first: int, chosen: Tensor) -> None:
     spec, lookup, size = weights.spec, Lookup(*map(tensor, paged.lookup)), weights.spec.group_tokens
-    paged, stored = paged._replace(lookup=lookup), cache_views(paged.layout, paged.pages)[2]
+    paged, index = paged._replace(lookup=lookup), PageViews.of(paged.layout, tensor(paged.pages)).index
+    stored = index.view(TORCH_DTYPES[paged.layout.format])[..., 0]
 
     def load(table: Tensor, slots: Tensor) -> Tensor:
         return stored[_places(table, slots)].flatten(1)[:, : spec.head_dim].float()
@@ -78,14 +82,6 @@ def select(x: Tensor, weights: IndexWeights, paged: PagedBatch, first: int, chos
         marks = torch.zeros_like(scores).scatter(1, best, 1.0) * (scores >= 0)
         incomplete = torch.arange(scores.shape[1], device=x.device) >= (positions[:, None] + 1) // size
         chosen[rows].copy_(marks.masked_fill(incomplete, 1))
-
-
-def cache_views(layout: PageLayout, pages: Array) -> tuple[Tensor, Tensor, Tensor]:
-    """Keys, values and the indexer's keys as [page, token, head, channel], the values' channels in panels."""
-    rows = tensor(pages).view(TORCH_DTYPES[layout.format])
-    values = rows[:, :, layout.value_rows]
-    values = values.unflatten(2, (values.shape[2] // PAGE_TOKENS, PAGE_TOKENS)).movedim(3, 1)
-    return rows[:, :, : layout.head_dim].movedim(-1, 1), values, rows[:, :, layout.index_rows].movedim(-1, 1)
 
 
 def _runs(batch: Batch, first: int, count: int) -> Iterator[tuple[slice, slice]]:
@@ -133,7 +129,7 @@ def _mix(
     q: Tensor, weights: AttentionWeights, paged: PagedBatch, tokens: slice, chosen: Tensor | None
 ) -> Tensor:
     """Attention for some tokens of one sequence, with a running softmax over runs of its slots."""
-    spec, (keys, values, _) = weights.spec, cache_views(paged.layout, paged.pages)
+    spec, (keys, values) = weights.spec, Vectors.of(paged.layout, paged.pages)
     table = paged.lookup.tables[int(paged.batch.owners[tokens.start])]
     q = q.unflatten(1, (spec.num_kv_heads, -1))  # [token, KV head, member, channel]
     peak, total, sums = q.new_full((*q.shape[:3], 1), _NO_SCORE), q.new_zeros(1), torch.zeros_like(q)
@@ -144,16 +140,16 @@ def _mix(
             groups = (positions // spec.indexer.group_tokens).clamp(max=chosen.shape[1] - 1)
             seen = seen & (chosen[:, groups] > 0)
         places = _places(table, slots)
-        k = keys[places].float()
+        k = keys[places]
         scores = torch.einsum("qhgc,khc->qhgk", q, k) * spec.scale
         scores = scores.masked_fill_(~seen[:, None, None], _NO_SCORE)
         new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
         shares, decay, peak = scores.sub_(new_peak).exp_(), (peak - new_peak).exp(), new_peak
         total = total * decay + shares.sum(-1, keepdim=True)
-        v = k if spec.keys_are_values else values[places].flatten(2)[..., : spec.head_dim].float()
+        v = k if spec.keys_are_values else values[places]
         sums = sums * decay + torch.einsum("qhgk,khc->qhgc", shares, v)
     return sums / total
 
 
-def _places(table: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+def _places(table: Tensor, slots: Tensor) -> Places:
     return table[slots.long() // PAGE_TOKENS].long(), slots.long() % PAGE_TOKENS

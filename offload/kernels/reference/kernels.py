@@ -18,6 +18,7 @@ from offload.kernels.interface import (
     RuleWeights,
     Wave,
 )
+from offload.kernels.pages import PageViews
 from offload.kernels.reference import attention, recurrent, routing
 from offload.kernels.reference.basics import (
     TORCH_DTYPES,
@@ -87,7 +88,7 @@ class ReferenceKernels:
         attention.select(tensor(x), weights, paged, first, tensor(chosen))
 
     def move_slot(self, layout: PageLayout, pages: Array, source: int, target: int) -> None:
-        for part in attention.cache_views(layout, pages):
+        for part in PageViews.of(layout, tensor(pages)):
             if part.numel():
                 part[divmod(target, PAGE_TOKENS)].copy_(part[divmod(source, PAGE_TOKENS)])
 

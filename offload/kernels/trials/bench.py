@@ -34,14 +34,14 @@ def failures(kernels: Kernels, needs: Needs, cpu: Device, gpu: Gpu | None) -> It
 
 def trials_of(needs: Needs, *, in_ram: bool) -> Iterator[tuple[str, Trial]]:
     """Each with the name of the kernel that it tries."""
-    format = needs.cache_format
+    cache = needs.cache_format, needs.bits
     yield from ((f"{kind} product", partial(layers.products, kind)) for kind in needs.kinds)
     yield from (("by-head product", partial(layers.products_by_head, each)) for each in needs.by_heads)
     yield from (("norm", partial(layers.norms, each)) for each in needs.norms)
     yield from (("activation", partial(layers.activations, each)) for each in needs.activations)
     yield from (("experts", partial(layers.experts, each)) for each in needs.experts)
-    yield from (("attention", partial(mixers.attention, each, format)) for each in needs.heads)
-    yield from (("indexer", partial(mixers.selection, each, format)) for each in needs.heads if each.indexer)
+    yield from (("attention", partial(mixers.attention, each, *cache)) for each in needs.heads)
+    yield from (("indexer", partial(mixers.selection, each, *cache)) for each in needs.heads if each.indexer)
     yield from (("convolution", partial(mixers.convolution, each)) for each in needs.convolutions)
     yield from (("delta rule", partial(mixers.delta_rule, each)) for each in needs.rules)
     yield from (("routing", partial(layers.routing, each)) for each in needs.routings if in_ram)

@@ -15,6 +15,7 @@ from offload.kernels.interface import (
     Recurrence,
     RuleWeights,
 )
+from offload.kernels.pages import PageViews
 from offload.kernels.trials.operands import Put, random_floats, random_norm, random_weights
 from offload.spec.batch import Batch, Segment
 from offload.spec.mixers import Convolution, DeltaRule, Heads
@@ -26,7 +27,7 @@ _TREE = [-1, 0, 0, -1, 2, 1]
 _MAX_TOKENS, _WINDOW, _MAX_GROUP = 320, 230, 20
 
 
-def attention(heads: Heads, format: Format, kernels: Kernels, put: Put) -> list[Array]:
+def attention(heads: Heads, format: Format, bits: int | None, kernels: Kernels, put: Put) -> list[Array]:
     heads, outs = _fewer(heads), []
     query_norm, key_norm = (
         random_norm(norm, heads.head_dim, put, seed) if norm else None
@@ -34,7 +35,7 @@ def attention(heads: Heads, format: Format, kernels: Kernels, put: Put) -> list[
     )
     sinks = heads.sinks and put(random_floats(heads.num_heads) + 4)
     weights = AttentionWeights(heads, heads.rope and put(heads.rope.frequencies), query_norm, key_norm, sinks)
-    for paged in _paged_batches(heads, format, put):
+    for paged in _paged_batches(heads, format, bits, put):
         count, chosen = len(paged.batch), None
         if heads.indexer:
             groups = np.arange(_MAX_TOKENS // heads.indexer.group_tokens + 1)
@@ -45,7 +46,7 @@ def attention(heads: Heads, format: Format, kernels: Kernels, put: Put) -> list[
     return outs
 
 
-def selection(heads: Heads, format: Format, kernels: Kernels, put: Put) -> list[Array]:
+def selection(heads: Heads, format: Format, bits: int | None, kernels: Kernels, put: Put) -> list[Array]:
     assert heads.indexer
     spec, outs = replace(heads.indexer, num_groups=8), []
     norms = (
@@ -53,7 +54,7 @@ def selection(heads: Heads, format: Format, kernels: Kernels, put: Put) -> list[
         random_norm(spec.key_norm, spec.head_dim, put, 1),
     )
     weights = IndexWeights(spec, heads.rope, heads.rope and put(heads.rope.frequencies), *norms)
-    for paged in _paged_batches(_fewer(heads), format, put):
+    for paged in _paged_batches(_fewer(heads), format, bits, put):
         outs.append(put(random_floats(len(paged.batch), _MAX_TOKENS // spec.group_tokens + 1)))
         kernels.select(put(random_floats(len(paged.batch), spec.width)), weights, paged, 0, outs[-1])
     return outs
@@ -96,9 +97,9 @@ def _fewer(heads: Heads) -> Heads:
     return replace(heads, num_heads=group * num_kv_heads, num_kv_heads=num_kv_heads, window=window)
 
 
-def _paged_batches(heads: Heads, format: Format, put: Put) -> Iterator[PagedBatch]:
-    layout, num_pages = PageLayout.of(heads, format), 2 * pages_for(_MAX_TOKENS)
-    stored = random_weights(format, num_pages, layout.page_nbytes // format.block_nbytes)
+def _paged_batches(heads: Heads, format: Format, bits: int | None, put: Put) -> Iterator[PagedBatch]:
+    layout, num_pages = PageLayout.of(heads, format, bits), 2 * pages_for(_MAX_TOKENS)
+    stored = _random_pages(layout, num_pages)
     tables = np.random.default_rng(0).permutation(num_pages).astype(np.int32).reshape(2, -1)
     if heads.window:
         stored[tables[0, 0]] = 0xFF  # NaN, in a page that the windows have left
@@ -114,6 +115,16 @@ def _paged_batches(heads: Heads, format: Format, put: Put) -> Iterator[PagedBatc
         batch, owned = Batch.pack(segments), tables[np.array([segment.sequence for segment in segments])]
         lookup = Lookup.of(batch, owned[:, : pages_for(int(batch.slots.max()) + 1)])
         yield PagedBatch(batch, layout, pages, Lookup(*map(put, lookup)))
+
+
+def _random_pages(layout: PageLayout, num_pages: int) -> np.ndarray:
+    """Floats near 1. The same bytes serve as the quants of a compressed cache."""
+    pages = random_weights(layout.format, num_pages, layout.page_nbytes // layout.format.block_nbytes)
+    views = PageViews.of(layout, pages)
+    for scales in (views.key_scales, views.value_scales):
+        if scales.size:
+            scales[:] = (random_floats(*scales.shape[:-1], 1) / 64).astype(np.float16).view(np.uint8)
+    return pages
 
 
 def _state(layout: RecurrentLayout, put: Put) -> Array:
