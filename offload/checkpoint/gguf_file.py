@@ -7,49 +7,50 @@ import numpy as np
 from offload.checkpoint.cursor import MAX_DIMS, MAX_HEADER_NBYTES, Cursor, is_count
 from offload.errors import ModelError
 from offload.sizes import round_up
-from offload.spec.tensors import BF16, F16, F32, MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format, TensorInfo
+from offload.spec import tensors as formats
+from offload.spec.tensors import Format, TensorInfo
 
 MAGIC = b"GGUF"
 MAX_ENTRIES = 1 << 16  # metadata keys in one file, and tensors likewise
 MAX_ARRAY_ITEMS = 1 << 22
 
 GGML_TYPES = {
-    0: F32,
-    1: F16,
-    2: Q4_0,
-    3: Format("Q4_1", 32, 20),
-    6: Q5_0,
-    7: Format("Q5_1", 32, 24),
-    8: Q8_0,
+    0: formats.F32,
+    1: formats.F16,
+    2: formats.Q4_0,
+    3: formats.Q4_1,
+    6: formats.Q5_0,
+    7: formats.Q5_1,
+    8: formats.Q8_0,
     9: Format("Q8_1", 32, 36),
-    10: Format("Q2_K", 256, 84),
-    11: Format("Q3_K", 256, 110),
-    12: Q4_K,
-    13: Q5_K,
-    14: Q6_K,
+    10: formats.Q2_K,
+    11: formats.Q3_K,
+    12: formats.Q4_K,
+    13: formats.Q5_K,
+    14: formats.Q6_K,
     15: Format("Q8_K", 256, 292),
-    16: Format("IQ2_XXS", 256, 66),
-    17: Format("IQ2_XS", 256, 74),
-    18: Format("IQ3_XXS", 256, 98),
-    19: Format("IQ1_S", 256, 50),
-    20: Format("IQ4_NL", 32, 18),
-    21: Format("IQ3_S", 256, 110),
-    22: Format("IQ2_S", 256, 82),
-    23: Format("IQ4_XS", 256, 136),
+    16: formats.IQ2_XXS,
+    17: formats.IQ2_XS,
+    18: formats.IQ3_XXS,
+    19: formats.IQ1_S,
+    20: formats.IQ4_NL,
+    21: formats.IQ3_S,
+    22: formats.IQ2_S,
+    23: formats.IQ4_XS,
     24: Format("I8", 1, 1),
     25: Format("I16", 1, 2),
     26: Format("I32", 1, 4),
     27: Format("I64", 1, 8),
     28: Format("F64", 1, 8),
-    29: Format("IQ1_M", 256, 56),
-    30: BF16,
+    29: formats.IQ1_M,
+    30: formats.BF16,
     34: Format("TQ1_0", 256, 54),
     35: Format("TQ2_0", 256, 66),
-    39: MXFP4,
+    39: formats.MXFP4,
     40: Format("NVFP4", 64, 36),
     41: Format("Q1_0", 128, 18),
     42: Format("Q2_0", 64, 18),
-    43: Format("F8_E4M3", 1, 1),
+    43: formats.FP8,
 }
 
 _STRING, _ARRAY = 8, 9

@@ -13,10 +13,13 @@ from offload.spec.mixture import Mixture, Routing
 from offload.spec.model import ModelSpec
 from offload.spec.parts import Activation, Kind, Linear, Norm, Vector
 from offload.spec.rope import Rope
-from offload.spec.tensors import BF16, FORMATS, MXFP4, Q4_K, Q6_K, Q8_0, Format, TensorInfo
+from offload.spec.tensors import BF16, F16, F32, MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format, TensorInfo
 from offload.spec.units import Block, Mlp, Unit, find
 
 T = TypeVar("T")
+
+# Each takes seconds to compile. The others are tried with a model that has them.
+_COMMON_FORMATS = F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K, MXFP4
 
 
 class Needs(NamedTuple):
@@ -32,9 +35,10 @@ class Needs(NamedTuple):
     rules: Sequence[DeltaRule] = ()
     experts: Sequence[Mlp] = ()
     routings: Sequence[Routing] = ()
+    bits: int | None = None  # of a compressed cache
 
     @classmethod
-    def of(cls, spec: ModelSpec, cache_format: Format) -> "Needs":
+    def of(cls, spec: ModelSpec, cache_format: Format, bits: int | None = None) -> "Needs":
         def distinct(kind: type[T]) -> list[T]:
             return _distinct(find(kind, (spec.final_norm, spec.units)))
 
@@ -50,10 +54,11 @@ class Needs(NamedTuple):
             distinct(DeltaRule),
             _distinct(mixture.experts.mlp for mixture in spec.mixtures),
             distinct(Routing),
+            bits,
         )
 
     @classmethod
-    def all(cls, cache_format: Format) -> "Needs":
+    def all(cls, cache_format: Format, bits: int | None = None) -> "Needs":
         norm = Norm(PRESENT, None, 1e-6)
         rope = Rope(np.geomspace(1, 1e-4, 32, dtype=np.float32), 1.1, query_growth=0.1, growth_tokens=100)
         plain = replace(Heads.sample(4, 2, 64), rope=rope, window=128, sinks=PRESENT)
@@ -63,7 +68,7 @@ class Needs(NamedTuple):
         by_heads = [(Q8_0, False), (BF16, True)]
         return cls(
             cache_format,
-            [Kind(format) for format in FORMATS.values()],
+            [Kind(format) for format in _COMMON_FORMATS],
             [norm, Norm(PRESENT, PRESENT, 1e-5, centred=True)],
             list(Activation),
             [plain, sparse, latent],
@@ -75,6 +80,7 @@ class Needs(NamedTuple):
                 sample_expert([Kind(MXFP4), Kind(MXFP4)], Activation.CLAMPED_PAIRS, PRESENT),
             ],
             [Routing(32, 4), Routing(32, 4, True, False, 2.5, 4, 2, PRESENT, PRESENT)],
+            bits,
         )
 
 

@@ -1,15 +1,15 @@
 """Random operands, which are the same each time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 
 from offload.device import Array
-from offload.kernels.blocks import LAYOUTS
+from offload.kernels.blocks import LAYOUTS, Bits
 from offload.kernels.interface import NormWeights
 from offload.spec.parts import Norm, Vector
-from offload.spec.tensors import BF16, F16, F32, Format, TensorInfo
+from offload.spec.tensors import BF16, F16, F32, FP8, Format, TensorInfo
 
 Put = Callable[[np.ndarray], Array]  # copies an operand to where the kernels run
 
@@ -30,18 +30,26 @@ def random_weights(format: Format, num_rows: int, width: int) -> np.ndarray:
             BF16: (floats.view(np.uint32) >> 16).astype(np.uint16),
         }
         return bits[format].view(np.uint8)
-    rng, layout = np.random.default_rng(width), LAYOUTS[format]
+    rng = np.random.default_rng(width)
     blocks = rng.integers(0, 256, (num_rows * width // format.block_size, format.block_nbytes), np.uint8)
+    if format == FP8:
+        return (blocks & 0xBF).reshape(num_rows, -1)  # under 2, and so never NaN
+    layout = LAYOUTS[format]
     if layout.exponent_bias is not None:
-        blocks[:, layout.factor_offset] = layout.exponent_bias - rng.integers(2, 5, len(blocks))
+        set_bits(blocks, layout.factor, layout.exponent_bias - rng.integers(2, 5, len(blocks)))
         return blocks.reshape(num_rows, -1)
-    for offset in {
-        layout.factor_offset,
-        layout.min_factor_offset if layout.minimum else layout.factor_offset,
-    }:
-        factors = rng.uniform(1, 2, (len(blocks), 1)) / 2**layout.quant_width / (64 if layout.scale else 1)
-        blocks[:, offset : offset + 2] = factors.astype(np.float16).view(np.uint8)
+    num_scales = 2 ** max(bits.to + bits.width for bits in layout.scale(0)) if layout.scale else 1
+    largest = 2**layout.quant_width * min(num_scales, 64) * layout.unit
+    for bits in (layout.factor, layout.min_factor):
+        set_bits(blocks, bits, (rng.uniform(1, 2, len(blocks)) / largest).astype(np.float16).view(np.uint16))
     return blocks.reshape(num_rows, -1)
+
+
+def set_bits(blocks: np.ndarray, place: Iterable[Bits], values: np.ndarray) -> None:
+    """Give each block one of `values` there."""
+    for bits in place:
+        others = blocks[:, bits.offset] & (0xFF ^ bits.mask >> bits.to << bits.shift)
+        blocks[:, bits.offset] = others | (values & bits.mask) >> bits.to << bits.shift
 
 
 def random_norm(norm: Norm, size: int, put: Put, seed: int = 0) -> NormWeights:
