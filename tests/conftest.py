@@ -14,9 +14,17 @@ hypothesis.settings.load_profile("repeatable")
 
 def pytest_addoption(parser):
     parser.addoption("--cuda", action="store_true", help="run tests/gpu on a real card, not in simulation")
+    parser.addoption("--full", action="store_true", help="run whole matrices of cases, not a sample")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "full: too slow for every run, and left to --full")
     if not config.getoption("--cuda"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the same results on a machine that has a card
         os.environ["TRITON_INTERPRET"] = "1"

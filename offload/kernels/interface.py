@@ -24,6 +24,7 @@ class Matrix:
     spec: Linear
     data: Array  # bytes: [stored rows, bytes of a row]
     bias: Array | None
+    scales: Array | None = None  # of FP8, flat. Without any, all are 1
 
 
 class Lease(NamedTuple):
@@ -79,6 +80,7 @@ class ExpertWeights:
     num_chosen: int
     memory: Array  # bytes, among which a wave's offsets find the matrices
     biases: Sequence[Array | None]  # for each matrix: every expert's, end to end
+    scales: Sequence[Array | None] = (None, None, None)  # the same
 
 
 class Wave(NamedTuple):
@@ -146,7 +148,7 @@ class Kernels(Protocol):
         """Write (or add) each matrix's product with `x` to `out`, side by side."""
 
     def linear_by_head(self, x: Array, spec: ByHead, stack: Matrix, out: Array) -> None:
-        """From [tokens, heads, inputs] to [tokens, heads, outputs]."""
+        """From [tokens, heads, inputs] to [tokens, heads, outputs]. With scales, a head is whole blocks."""
 
     def activate(self, x: Array, activation: Activation, out: Array) -> None:
         """If `x` is twice as wide as `out`, its activated first half is multiplied by its second.

@@ -29,7 +29,11 @@ class Mixing:
         )
         self._weights = {
             tier: ExpertWeights(
-                experts, routing.num_chosen, site.arena, [site.vector(each.bias) for each in experts.linears]
+                experts,
+                routing.num_chosen,
+                site.arena,
+                [site.vector(each.bias) for each in experts.linears],
+                [site.vector(each.scales) for each in experts.linears],
             )
             for tier, site in sites.items()
         }

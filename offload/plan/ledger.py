@@ -72,7 +72,8 @@ def _working_parts(request: Request, tuning: Tuning, tier: Tier, context: int) -
         "projected": outputs * widest if spec.project_out else 0,
         "logits": outputs
         * (spec.vocab_size if on_cpu else max(each.linear.num_outputs for each in spec.head)),
-        "rows": on_cpu * max(tokens * widest, *map(len, spec.vector_spans.values()), 0),  # encoded
+        "rows": on_cpu
+        * max(tokens * widest, *(math.prod(each.tensor.shape) for each in spec.vectors), 0),  # encoded
         "feeds": tuning.sweep_tokens * spec.num_streams * (spec.num_streams > 1),
         "chosen": max((tokens * (context // each.group_tokens + 1) for each in spec.indexers), default=0),
     }

@@ -48,7 +48,7 @@ class Stored:
 class Experts:
     """An expert's tensors are read into a slot, one after the other."""
 
-    mlp: Mlp  # the shapes of each. A bias has a row for every expert
+    mlp: Mlp  # the shapes of each. A bias, or scales, have a part for every expert
     # For each matrix: its tensor, or if it is split, its scales and its quants, to be joined once read.
     stored: tuple[tuple[Stored, ...], ...]
 

@@ -93,7 +93,9 @@ class ModelSpec:
     @cached_property
     def vector_spans(self) -> dict[Vector | Rope, range]:
         """Where each vector, and each table of RoPE's frequencies, lies in one array of floats."""
-        sizes: dict[Vector | Rope, int] = {vector: math.prod(vector.tensor.shape) for vector in self.vectors}
+        sizes: dict[Vector | Rope, int] = {
+            vector: len(vector.tensors) * math.prod(vector.tensor.shape) for vector in self.vectors
+        }
         sizes |= {rope: len(rope.frequencies) for rope in find(Rope, self.mixers)}
         starts = itertools.accumulate((round_up(size, 16) for size in sizes.values()), initial=0)
         return {key: range(start, start + sizes[key]) for key, start in zip(sizes, starts, strict=False)}
@@ -103,7 +105,10 @@ class ModelSpec:
         """Those that are read a row at a time: the embeddings and the vectors."""
         shards = (shard for table in find(NgramTable, self.mixers) for shard in table.shards)
         tables = self.token_embedding, self.position_embedding, *shards
-        return (*(table for table in tables if table), *(vector.tensor for vector in self.vectors))
+        return (
+            *(table for table in tables if table),
+            *(each for vector in self.vectors for each in vector.tensors),
+        )
 
     @cached_property
     def paths(self) -> frozenset[Path]:

@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from offload.sizes import ceil_div
 from offload.spec.tensors import Format, TensorInfo
 
 CLAMP_LIMIT, CLAMP_SLOPE = 7.0, 1.702
 ROOT_FLOOR = 1e-6
+SCALE_BLOCK = 128  # the side of the square of FP8 weights that share a scale
 
 
 class Activation(IntEnum):
@@ -31,6 +33,11 @@ class Vector:
 
     tensor: TensorInfo
     adjust: Callable[[np.ndarray], np.ndarray] | None = None
+    following: tuple[TensorInfo, ...] = ()  # more of the same shape, which lie after it
+
+    @property
+    def tensors(self) -> tuple[TensorInfo, ...]:
+        return (self.tensor, *self.following)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +65,7 @@ class Linear:
     weight: TensorInfo  # [outputs, inputs], or the reverse if transposed
     bias: Vector | None = None
     transposed: bool = False
+    scales: Vector | None = None  # of FP8: one for each block of the stored matrix, by rows
 
     @classmethod
     def sample(cls, kind: Kind, num_outputs: int, num_inputs: int) -> "Linear":
@@ -68,6 +76,10 @@ class Linear:
     @property
     def kind(self) -> Kind:
         return Kind(self.weight.format, self.transposed)
+
+    @property
+    def scales_shape(self) -> tuple[int, int]:
+        return ceil_div(self.weight.shape[0], SCALE_BLOCK), ceil_div(self.weight.shape[1], SCALE_BLOCK)
 
     @property
     def num_outputs(self) -> int:

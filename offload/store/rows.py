@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -45,10 +44,10 @@ class RowStore:
         views = vector_views(spec, floats)
         for key, view in views.items():
             if isinstance(key, Vector):
-                shape = key.tensor.shape
-                self.fetch(replace(key.tensor, shape=(1, math.prod(shape))), [0], view.reshape(1, -1))
+                for tensor, part in zip(key.tensors, view.reshape(len(key.tensors), 1, -1), strict=True):
+                    self.fetch(replace(tensor, shape=part.shape), [0], part)
                 if key.adjust:
-                    view[:] = key.adjust(view.reshape(shape)).ravel()
+                    view[:] = key.adjust(view.reshape(key.tensor.shape)).ravel()
             else:
                 view[:] = key.frequencies / views[key.divisors] if key.divisors else key.frequencies
 

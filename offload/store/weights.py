@@ -146,10 +146,10 @@ class WeightStore:
         self._read_ahead()
 
     def _lease(self, unit: Unit, buffer: Buffer) -> Lease:
-        vectors = self._sites[buffer.tier].vectors
+        vector = self._sites[buffer.tier].vector
         matrices = {
             linear: Matrix(
-                linear, data.reshape(linear.weight.shape[0], -1), linear.bias and vectors[linear.bias]
+                linear, data.reshape(linear.weight.shape[0], -1), vector(linear.bias), vector(linear.scales)
             )
             for linear, data in zip(unit.linears, _tensors(unit, buffer), strict=True)
         }

@@ -1,5 +1,6 @@
 """The contract's methods."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -30,10 +31,10 @@ from offload.kernels.reference.basics import (
     tensor,
 )
 from offload.kernels.reference.weights import Dequantizer, joined
-from offload.sizes import MIB
+from offload.sizes import MIB, ceil_div
 from offload.spec.mixers import ByHead
 from offload.spec.pages import PAGE_TOKENS, PageLayout
-from offload.spec.parts import Activation
+from offload.spec.parts import SCALE_BLOCK, Activation
 from offload.spec.recurrence import Table
 from offload.spec.tensors import F32, Format
 
@@ -66,8 +67,11 @@ class ReferenceKernels:
     def linear_by_head(self, x: Array, spec: ByHead, stack: Matrix, out: Array) -> None:
         share = len(stack.data) // x.shape[1]
         for head in range(x.shape[1]):
-            data = stack.data[head * share + spec.first_row :][: spec.shape[0]]
-            self._linear(tensor(x)[:, head], [Matrix(spec.linear, data, None)], tensor(out)[:, head])
+            first, scales = head * share + spec.first_row, stack.scales
+            data = stack.data[first : first + spec.shape[0]]
+            if scales is not None:
+                scales = scales[first // SCALE_BLOCK * ceil_div(spec.shape[1], SCALE_BLOCK) :]
+            self._linear(tensor(x)[:, head], [Matrix(spec.linear, data, None, scales)], tensor(out)[:, head])
 
     def activate(self, x: Array, activation: Activation, out: Array) -> None:
         for rows in pieces(len(x), x.shape[1]):
@@ -117,8 +121,11 @@ class ReferenceKernels:
                         linear.weight.shape[0], -1
                     ),
                     None if bias is None else bias.reshape(-1, linear.num_outputs)[expert],
+                    None if scales is None else scales[expert * math.prod(linear.scales_shape) :],
                 )
-                for linear, offset, bias in zip(spec.linears, offsets, weights.biases, strict=True)
+                for linear, offset, bias, scales in zip(
+                    spec.linears, offsets, weights.biases, weights.scales, strict=False
+                )
             )
             pairs, own = tensor(wave.pairs)[first:stop].long(), x.new_empty((stop - first, results.shape[1]))
             self._linear(x[pairs // weights.num_chosen], inputs, inner[: len(pairs)])
@@ -143,7 +150,8 @@ class ReferenceKernels:
             if not accumulate:
                 target.zero_()
             for band in pieces(len(matrix.data), max(matrix.spec.weight.shape[1], len(x))):
-                weight = self._dequantize(matrix.data[band], matrix.spec.weight.format).to(x.dtype)
+                weight = self._dequantize(matrix.data[band], matrix.spec.weight.format)
+                weight = (weight if matrix.scales is None else weight * _scales(matrix, band)).to(x.dtype)
                 if matrix.spec.transposed:
                     target.add_(multiply(x[:, band], weight))
                 else:
@@ -153,3 +161,11 @@ class ReferenceKernels:
 
     def _dequantize(self, data: Array, format: Format) -> torch.Tensor:
         return self._dequantizer(data, format)
+
+
+def _scales(matrix: Matrix, band: slice) -> Tensor:
+    """One for each weight of those stored rows."""
+    (height, width), scales = matrix.spec.scales_shape, tensor(matrix.scales)
+    rows = torch.arange(band.start, band.stop, device=scales.device) // SCALE_BLOCK
+    by_row = scales[: height * width].view(height, width)[rows]
+    return by_row.repeat_interleave(SCALE_BLOCK, dim=1)[:, : matrix.spec.weight.shape[1]]

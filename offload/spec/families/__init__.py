@@ -16,6 +16,7 @@ from offload.spec.families.granite import granitemoe
 from offload.spec.families.llama import llama
 from offload.spec.families.mistral import ministral3, mistral, mixtral
 from offload.spec.families.opt import opt
+from offload.spec.families.quantization import check_quantization
 from offload.spec.families.qwen import qwen2, qwen3, qwen3_moe
 from offload.spec.families.qwen4 import qwen4_moe
 from offload.spec.families.qwen_hybrid import qwen3_5, qwen3_5_moe
@@ -61,12 +62,7 @@ def config_architecture(values: Mapping[str, Any]) -> Architecture:
         config = _text_model(config)
         family = _family(config)
     if quantization := config.section("quantization_config"):
-        method = quantization.text("quant_method", "an unnamed method")
-        if (family, method) != ("gpt_oss", "mxfp4"):
-            raise ModelError(
-                f"The model is quantized with {method}, which is not supported. "
-                "Use the original weights or a GGUF file."
-            )
+        check_quantization(quantization, family)
     return _FAMILIES[family](config)
 
 

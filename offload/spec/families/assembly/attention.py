@@ -8,7 +8,7 @@ from offload.spec.families.architecture import AttentionShape, DeltaShape, Index
 from offload.spec.families.assembly.claims import Scope
 from offload.spec.families.assembly.junctions import junction
 from offload.spec.mixers import Attention, ByHead, Heads, Indexer, LatentAttention
-from offload.spec.parts import Linear, Norm
+from offload.spec.parts import SCALE_BLOCK, Linear, Norm
 from offload.spec.rope import Rope
 
 Ropes = Mapping[Rope, Rope]
@@ -103,7 +103,13 @@ def _by_head(scope: Scope, shape: LatentShape) -> tuple[ByHead, ByHead]:
 
     if scope.stores("latent_keys"):
         return stacked("latent_keys", rank, plain_dim), stacked("latent_values", value_dim, rank)
-    both = Linear(weight := scope.tensor("latent_keys_values", num_heads * (plain_dim + value_dim), rank))
+    both = scope.linear("latent_keys_values", num_heads * (plain_dim + value_dim), rank)
+    weight = both.weight
+    if both.scales and (plain_dim % SCALE_BLOCK or value_dim % SCALE_BLOCK):
+        raise ModelError(
+            f"{weight.name} in {weight.path.name} is FP8 in blocks that straddle its heads, which is not "
+            "supported. Use the original weights or a GGUF file."
+        )
     if weight.format.block_size > 1:
         raise ModelError(
             f"{weight.name} in {weight.path.name} is quantized, so its keys' half cannot be transposed. "

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,8 +12,11 @@ from offload.errors import ModelError
 from offload.spec.families.architecture import Architecture
 from offload.spec.families.names import alternates
 from offload.spec.parts import Linear, Norm, Vector
-from offload.spec.tensors import FORMATS, TensorInfo
+from offload.spec.tensors import BF16, F16, F32, FORMATS, FP8, TensorInfo
 
+SELF_CONTAINED = [name for name, format in FORMATS.items() if format != FP8]  # FP8 needs a tensor of scales
+
+_FLOATS = [format.name for format in (F32, BF16, F16)]
 _WEIGHT = (".weight", "")
 # Only a layer that drafts the token after the next has this matrix.
 _DRAFT_LAYER = re.compile(r"(.*\.\d+\.)(nextn\.)?eh_proj\.weight")
@@ -29,15 +32,15 @@ class Claims:
             raise ModelError(f"The checkpoint lacks the tensor {name}. Get the model's files again.")
         return self.tensors[name]
 
-    def claim(self, name: str, *shape: int, formats: Collection[str] = FORMATS) -> TensorInfo:
+    def claim(self, name: str, *shape: int, formats: Collection[str] = SELF_CONTAINED) -> TensorInfo:
         """Dimensions of 1 do not count, since converters drop them. The result has the shape asked for."""
         tensor = self.peek(name)
         if tensor.format.name not in formats:
             raise ModelError(
                 f"{name} in {tensor.path.name} is stored as {tensor.format.name}, which is not supported. "
                 + (
-                    f"Use a copy of the model in {', '.join(FORMATS)}, such as a Q4_K_M or Q8_0 file."
-                    if formats is FORMATS
+                    f"Use a copy of the model in {', '.join(SELF_CONTAINED)}, such as a Q4_K_M or Q8_0 file."
+                    if len(formats) >= len(SELF_CONTAINED)
                     else f"It must be {' or '.join(formats)}."
                 )
             )
@@ -50,6 +53,14 @@ class Claims:
                 f"implies {list(shape)}. They seem to come from different models."
             )
         return replace(tensor, shape=shape)
+
+    def scaled(self, linear: Linear, names: Sequence[str], *stack: int) -> Linear:
+        """With its scales, if it is FP8. The named tensors have its shape, after the dimensions of `stack`."""
+        if linear.weight.format != FP8:
+            return linear
+        shape = *stack, *linear.scales_shape
+        first, *others = (self.claim(f"{name}_scale_inv", *shape, formats=_FLOATS) for name in names)
+        return replace(linear, scales=Vector(first, following=tuple(others)))
 
     def refuse_the_rest(self, family: str, ignored: str) -> None:
         drafts = tuple(match[1] for name in self._unclaimed if (match := _DRAFT_LAYER.fullmatch(name)))
@@ -117,7 +128,12 @@ class Scope:
 
     def linear(self, role: str, num_outputs: int, num_inputs: int) -> Linear:
         shape = (num_inputs, num_outputs) if self.arch.transposed else (num_outputs, num_inputs)
-        return Linear(self.tensor(role, *shape), self.bias(role, num_outputs), self.arch.transposed)
+        weight = self.claims.claim(
+            self.name(role), *shape, formats=SELF_CONTAINED if self.arch.transposed else FORMATS
+        )
+        return self.claims.scaled(
+            Linear(weight, self.bias(role, num_outputs), self.arch.transposed), [weight.name]
+        )
 
     def side_by_side(self, merged: str, num_inputs: int, **outputs: int) -> tuple[Linear, ...]:
         """The matrices of those roles, or the one that holds them all."""

@@ -8,7 +8,7 @@ from offload.errors import ModelError
 from offload.spec.families.assembly.claims import Claims, Scope
 from offload.spec.mixture import Experts, Stored
 from offload.spec.parts import Linear
-from offload.spec.tensors import MXFP4, TensorInfo
+from offload.spec.tensors import FORMATS, FP8, MXFP4, TensorInfo
 from offload.spec.units import Mlp
 
 _QUANTS, _SCALES = "_blocks", "_scales"
@@ -38,16 +38,21 @@ def _linear(
     shape = (num_inputs, num_outputs) if transposed else (num_outputs, num_inputs)
     claim = _split_mxfp4 if name.endswith(_QUANTS) else _one_by_one if "*" in name else _stacked
     first, stored = claim(scope.claims, name, count, shape)
-    return Linear(first, scope.bias(role, count, num_outputs), transposed), stored
+    linear = Linear(first, scope.bias(role, count, num_outputs), transposed)
+    if first.format == FP8 and transposed:
+        raise ModelError(f"{name} is FP8 and transposed, which is not supported. Use the original weights.")
+    if "*" in name:
+        return scope.claims.scaled(linear, [name.replace("*", str(n)) for n in range(count)]), stored
+    return scope.claims.scaled(linear, [name], count), stored
 
 
 def _stacked(claims: Claims, name: str, count: int, shape: tuple[int, int]) -> _Matrix:
-    stack = claims.claim(name, count, *shape)
+    stack = claims.claim(name, count, *shape, formats=FORMATS)
     return replace(stack, shape=shape), (_slices(stack),)
 
 
 def _one_by_one(claims: Claims, name: str, count: int, shape: tuple[int, int]) -> _Matrix:
-    first = claims.claim(name.replace("*", "0"), *shape)
+    first = claims.claim(name.replace("*", "0"), *shape, formats=FORMATS)
     alike = [first.format.name]
     tensors = [claims.claim(name.replace("*", str(n)), *shape, formats=alike) for n in range(count)]
     offsets = np.array([tensor.offset for tensor in tensors], np.int64)
