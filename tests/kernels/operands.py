@@ -2,12 +2,13 @@
 
 import gguf
 import numpy as np
+import torch
 
+from offload.kernels.blocks import LAYOUTS
 from offload.kernels.interface import NormWeights
+from offload.kernels.trials.operands import set_bits
 from offload.spec.parts import Norm
-from offload.spec.tensors import MXFP4
-
-FACTOR_BYTES = {"Q8_0": [0], "Q4_0": [0], "Q5_0": [0], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
+from offload.spec.tensors import FP8, MXFP4
 
 
 def randoms(*shape):
@@ -19,18 +20,34 @@ def random_norm(size, seed=1):
 
 
 def random_weights(format, num_rows, width):
-    """The bytes, at an odd address and between NaNs, and their values according to the `gguf` package."""
-    rng, kind = np.random.default_rng([num_rows, width]), gguf.GGMLQuantizationType[format.name]
-    if format.block_size == 1:
-        blocks = gguf.quantize(rng.standard_normal((num_rows, width), np.float32), kind).view(np.uint8)
-    else:
+    """The bytes, at an odd address and between NaNs, and their values according to `dequantized`."""
+    rng = np.random.default_rng([num_rows, width])
+    if format in LAYOUTS:
         blocks = rng.integers(0, 256, (num_rows * width // format.block_size, format.block_nbytes), np.uint8)
-    for offset in FACTOR_BYTES.get(format.name, ()):
-        factors = rng.uniform(-1e-3, 1e-3, (len(blocks), 1))  # some are subnormal
-        blocks[:, offset : offset + 2] = factors.astype(np.float16).view(np.uint8)
-    if format == MXFP4:
-        blocks[:, 0] = rng.choice([0, *range(122, 130)], len(blocks))
+        set_factors(blocks, format, rng)
+    elif format == FP8:
+        blocks = rng.choice(np.setdiff1d(range(256), [0x7F, 0xFF]), (num_rows, width))
+    else:
+        floats = rng.standard_normal((num_rows, width), np.float32)
+        blocks = gguf.quantize(floats, gguf.GGMLQuantizationType[format.name]).view(np.uint8)
     guarded = np.full(blocks.size + 2002, 0xFF, np.uint8)
     data = guarded[1001:-1001].reshape(num_rows, -1)
     data[:] = blocks.reshape(num_rows, -1)
-    return data, gguf.dequantize(data.copy(), kind)
+    return data, dequantized(data, format)
+
+
+def set_factors(blocks, format, rng):
+    layout = LAYOUTS[format]
+    if format == MXFP4:
+        set_bits(blocks, layout.factor, rng.choice([0, *range(122, 130)], len(blocks)))
+        return
+    for place in (layout.factor, layout.min_factor):
+        factors = rng.uniform(-1e-3, 1e-3, len(blocks))  # some are subnormal
+        set_bits(blocks, place, factors.astype(np.float16).view(np.uint16))
+
+
+def dequantized(data, format):
+    """By the format's makers."""
+    if format == FP8:
+        return torch.from_numpy(data.copy()).view(torch.float8_e4m3fn).float().numpy()
+    return gguf.dequantize(data.copy(), gguf.GGMLQuantizationType[format.name])

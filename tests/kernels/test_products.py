@@ -1,18 +1,27 @@
-"""Every format and kernel against the `gguf` package's dequantizers."""
+"""Every format and kernel against the `gguf` package's dequantizers, and torch's FP8."""
 
+import os
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 
+from offload.kernels.blocks import LAYOUTS
 from offload.kernels.interface import Matrix
 from offload.kernels.reference import ReferenceKernels
 from offload.spec.parts import Linear
-from offload.spec.tensors import BF16, F16, F32, FORMATS, Q4_K, TensorInfo
-from tests.kernels.operands import FACTOR_BYTES, random_weights
+from offload.spec.tensors import BF16, F16, F32, FORMATS, FP8, Q4_K, TensorInfo
+from tests.kernels.operands import dequantized, random_weights, set_factors
 
-every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+# Compiling takes seconds for each format, kernel and target, so the usual run has these and a few more.
+COMMON = {"F32", "F16", "BF16", "Q8_0", "Q5_0", "Q4_K", "Q6_K", "MXFP4"}
+NATIVE = "EXPECTED_TARGET" not in os.environ
+
+
+def sampled(formats, *also):
+    usual = COMMON.union(also)
+    cases = [pytest.param(each, marks=() if each.name in usual else pytest.mark.full) for each in formats]
+    return pytest.mark.parametrize("format", cases, ids=str)
 
 
 def matrix_of(data, weights, format, bias=None, transposed=False):
@@ -30,17 +39,25 @@ def worst_error(result, expected, x, weights):
     return (np.linalg.norm(result - expected, axis=1) / typical).max()
 
 
-@every_format
+@sampled(FORMATS.values(), *(FORMATS if NATIVE else ["IQ2_XS", "F8_E4M3"]))
 def test_decoding_is_exact(kernel_sets, format):
     for kernels in (kernel_sets["exact"], ReferenceKernels()):
         for width in widths(format):
-            data, weights = random_weights(format, 5, width)
+            data, weights = random_weights(format, 400, width)  # enough for every entry of a grid
             out = np.empty_like(weights)
             kernels.decode(data, format, out)
-            np.testing.assert_allclose(out, weights, rtol=2e-7, atol=1e-7 * np.abs(weights).max())
+            # The CPU takes MXFP4's subnormal factors for zero.
+            np.testing.assert_allclose(out, weights, rtol=0, atol=1e-36)
 
 
-@every_format
+def test_every_fp8_code(kernel_sets):
+    """With subnormals, and NaN."""
+    codes, out = np.arange(256, dtype=np.uint8)[None], np.empty((1, 256), np.float32)
+    kernel_sets["exact"].decode(codes, FP8, out)
+    np.testing.assert_array_equal(out, dequantized(codes, FP8))
+
+
+@sampled(FORMATS.values())
 @pytest.mark.parametrize(("mode", "tolerance"), [("exact", 1e-5), ("fast", 0.025)])
 def test_products_at_every_kind_of_edge(kernel_sets, format, mode, tolerance):
     rng = np.random.default_rng(0)
@@ -59,23 +76,19 @@ def test_products_at_every_kind_of_edge(kernel_sets, format, mode, tolerance):
             assert (out[:, -4:] == 5).all()
 
 
-@pytest.mark.parametrize("name", [*FACTOR_BYTES, "MXFP4"])
+@sampled(LAYOUTS, "Q2_K", *(["Q5_1", "IQ2_XS"] if NATIVE else []))
 @pytest.mark.parametrize("num_tokens", [1, 8])
-def test_integer_sums_are_exact_and_never_saturate(kernel_sets, name, num_tokens):
+def test_integer_sums_are_exact_and_never_saturate(kernel_sets, format, num_tokens):
     """Activations that int8 holds exactly, and the largest of them against the largest weights."""
-    format = FORMATS[name]
-    data, _ = random_weights(format, 40, 512)
-    blocks = data[:20].reshape(-1, format.block_nbytes)
-    offsets = FACTOR_BYTES.get(name)
-    factors = blocks[:, offsets[0] : offsets[-1] + 2] if offsets else blocks[:, :1]
-    kept = factors.copy()
-    blocks[:] = {"Q8_0": 0x7F, "MXFP4": 0x77}.get(name, 0xFF)
-    factors[:] = kept
-    weights = gguf.dequantize(data.copy(), gguf.GGMLQuantizationType[name])
+    data, _ = random_weights(format, 300, 512)
+    data[:256] = np.arange(256)[:, None]  # some byte, repeated, makes the largest
+    set_factors(data.reshape(-1, format.block_nbytes), format, np.random.default_rng(0))
+    weights = dequantized(data, format)
     mixed = np.random.default_rng(0).integers(-127, 128, (num_tokens, 512)).astype(np.float32)
     mixed[:, ::32] = 127
-    for x in (mixed, np.full_like(mixed, 127), np.full_like(mixed, -127)):
-        out = np.empty((num_tokens, 40), np.float32)
+    signs = np.where(weights[-num_tokens:] < 0, -1, 1).astype(np.float32)
+    for x in (mixed, np.full_like(mixed, 127), np.full_like(mixed, -127), 127 * signs):
+        out = np.empty((num_tokens, 300), np.float32)
         kernel_sets["fast"].linear(x, [matrix_of(data, weights, format)], out)
         assert worst_error(out, x @ weights.T.astype(np.float64), x, weights) < 1e-5
 

@@ -10,7 +10,7 @@ import pytest
 from offload.kernels.cpu.target import target
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
-SUBJECTS = "products", "layers", "attention", "recurrent", "experts"
+SUBJECTS = "products", "layers", "attention", "recurrent", "experts", "scales"
 # Compiling is slow, so this leaves out what adds no vector code to the other tests.
 REPEATS = "whatever_its_wave or by_head or chosen or selection or bad_scores or (test_attention.py and BF16)"
 
@@ -29,13 +29,14 @@ REPEATS = "whatever_its_wave or by_head or chosen or selection or bad_scores or 
     ],
     ids=["avx2", "avx2-vnni", "portable"],
 )
-def test_other_targets(name, cpu, features, selection):
+def test_other_targets(name, cpu, features, selection, request):
     if not {feature[1:] for feature in features.split(",") if feature} <= target().features:
         pytest.skip(f"this processor cannot run {name}")
     if name == target().name:
         pytest.skip("the other tests run on it")
     files = [Path(__file__).with_name(f"test_{subject}.py") for subject in SUBJECTS]
     env = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "EXPECTED_TARGET": name}
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-k", selection, *files]
+    full = ["--full"] if request.config.getoption("full", False) else []
+    command = [sys.executable, "-m", "pytest", "-q", "-x", *full, "-k", selection, *files]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]

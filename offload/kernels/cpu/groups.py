@@ -11,9 +11,14 @@ from offload.kernels.cpu.memory import address_of, clear, padded
 from offload.kernels.cpu.pool import Body, kernel
 from offload.kernels.cpu.vectors import emitted
 from offload.spec.batch import Indices
+from offload.spec.parts import SCALE_BLOCK
 from offload.spec.recurrence import Table
 
 EXPERT, FIRST, STOP, OFFSETS = range(4)  # the columns of `Wave.groups`
+
+# FP8's scales as [blocks down, blocks across]; which of the rows that they cover is the first matrix's first;
+# and how many rows later the next expert's begins.
+Scales = tuple[Array, int, int]
 
 
 @native
@@ -33,6 +38,16 @@ def slots_of(groups: Table, group: int, step: int) -> tuple[int, int]:
 def row_of(pairs: Indices, index: int) -> int:
     """Without pairs, rows are in order."""
     return pairs[index] if len(pairs) else index
+
+
+@native
+def scales_of(scales: Scales | None, expert: int, row: int, column: int) -> int:
+    """The address of a stored weight's scale. Rows past the end share the last ones."""
+    if scales is None:
+        return 0
+    values, first_row, expert_rows = scales
+    down = min((first_row + expert * expert_rows + row) // SCALE_BLOCK, len(values) - 1)
+    return int(address_of(values) + 4 * (down * values.shape[1] + column // SCALE_BLOCK))
 
 
 @kernel

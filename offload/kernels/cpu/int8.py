@@ -19,6 +19,7 @@ class Int8(Arithmetic):
     # A packed span is 256 values, their 8 scales, and an offset for each of the weights' groups, made from
     # the group's sum: a float for a minimum to multiply, or else the integer that cancels the quants' zero.
     _SCALES, _OFFSETS = 256, 288
+    _COEFFICIENTS = 64  # among a row's words: after the quants come the groups' scales, and any minimums
 
     @property
     def tile_shape(self) -> tuple[int, int]:
@@ -28,11 +29,19 @@ class Int8(Arithmetic):
 
     @property
     def packed_nbytes(self) -> int:
-        return round_up(self._OFFSETS + 4 * QUANTIZED_SPAN // LAYOUTS[self.format].group_size, LINE_NBYTES)
+        return round_up(self._OFFSETS + 4 * self._num_groups, LINE_NBYTES)
 
     @property
     def num_words(self) -> int:
-        return QUANTIZED_SPAN // 4 + 16  # the quants, then 16 scales, or 8 scales and 8 minimums
+        return self._COEFFICIENTS + round_up(self._num_coefficients, 16)
+
+    @property
+    def _num_groups(self) -> int:
+        return QUANTIZED_SPAN // LAYOUTS[self.format].group_size
+
+    @property
+    def _num_coefficients(self) -> int:
+        return self._num_groups * (2 if LAYOUTS[self.format].min_factor else 1)
 
     def pack(self, e: Emitter, floats: Value, packed: Value) -> None:
         layout = LAYOUTS[self.format]
@@ -50,7 +59,7 @@ class Int8(Arithmetic):
 
     def _offset(self, quants: Value, scale: Value) -> Value:
         layout, total = LAYOUTS[self.format], quants.reduce()
-        return (total * -1).to(F32) * scale if layout.minimum else total * -layout.zero
+        return (total * -1).to(F32) * scale if layout.min_factor else total * -layout.zero
 
     def _splat(self, packed: Value, token: int, offset: Value) -> Value:
         return (packed + offset + token * self.packed_nbytes).load(I32).splat(target().lanes)
@@ -66,16 +75,19 @@ class Int8(Arithmetic):
     def words(self, span: Value) -> list[Value]:
         decoded = QuantizedSpan(span, self.format)
         coefficients = decoded.coefficients()
-        tail = coefficients.pick(word % len(coefficients) for word in range(16))
+        tail = coefficients.pick(
+            word % len(coefficients) for word in range(self.num_words - self._COEFFICIENTS)
+        )
         return [*decoded.quants(), *tail.split(target().lanes)]
 
     def multiply_row(self, e: Emitter, span: Value, packed: Value, sums: list[Variable]) -> None:
         layout, lanes, decoded = LAYOUTS[self.format], target().lanes, QuantizedSpan(span, self.format)
-        if layout.minimum:  # one product serves scales and minimums, since the offsets follow the scales
-            scales = decoded.coefficients() * (packed + self._SCALES).load(F32, 16)
-            offsets = scales.pick(range(8, 16))
+        own = [first // 32 for first in range(0, QUANTIZED_SPAN, layout.group_size)]
+        if layout.min_factor:  # one product serves scales and minimums, since the offsets follow the scales
+            floats = (packed + self._SCALES).load(F32, 2 * len(own))
+            scales = decoded.coefficients() * floats.pick([*own, *range(8, 8 + len(own))])
+            offsets = scales.split(len(own))[1]
         else:
-            own = (first // 32 for first in range(0, QUANTIZED_SPAN, layout.group_size))
             scales = decoded.coefficients() * (packed + self._SCALES).load(F32, 8).pick(own)
             offsets = scales * (packed + self._OFFSETS).load(I32, len(scales)).to(F32)
         for index, (quants, total) in enumerate(zip(decoded.quants(), itertools.cycle(sums))):
@@ -90,11 +102,11 @@ class Int8(Arithmetic):
     def multiply_tile(self, e: Emitter, word_at: WordAt, packed: Value, sums: dict[Cell, Variable]) -> None:
         layout, lanes = LAYOUTS[self.format], target().lanes
         steps, splat = layout.group_size // 4, functools.partial(self._splat, packed)
-        with e.loop(QUANTIZED_SPAN // layout.group_size) as group:
+        with e.loop(self._num_groups) as group:
             offsets = {token: splat(token, group * 4 + self._OFFSETS) for token, _ in sums}
             dots = {
                 cell: target().dot(
-                    e.zeros(I32, lanes) if layout.minimum else offsets[cell[0]], layout.quant_width
+                    e.zeros(I32, lanes) if layout.min_factor else offsets[cell[0]], layout.quant_width
                 )
                 for cell in sums
             }
@@ -103,11 +115,12 @@ class Int8(Arithmetic):
                     dots[cell].add(weights, activations)
             own = group * layout.group_size // 32 * 4  # where the activations' group has its floats
             for (token, vector), total in sums.items():
-                products = dots[token, vector].total().to(F32) * word_at(group + 64, vector).view(F32)
+                scales = word_at(group + self._COEFFICIENTS, vector).view(F32)
+                products = dots[token, vector].total().to(F32) * scales
                 total.value = products.fma(splat(token, own + self._SCALES).view(F32), total.value)
-                if layout.minimum:
-                    minimums = word_at(group + 72, vector).view(F32)
-                    total.value = minimums.fma(splat(token, own + self._OFFSETS).view(F32), total.value)
+                if layout.min_factor:
+                    minimums = word_at(group + self._COEFFICIENTS + self._num_groups, vector).view(F32)
+                    total.value = minimums.fma(offsets[token].view(F32), total.value)
 
 
 class ScaledInt8(Int8):
@@ -117,15 +130,27 @@ class ScaledInt8(Int8):
     are then applied once for the span.
     """
 
-    _MULTIPLES, _MINIMUMS, _FACTOR = 64, 72, 80  # among a row's words
-
     @property
     def num_words(self) -> int:
-        return self._FACTOR + 8
+        return self._COEFFICIENTS + self._num_coefficients + 8  # the last hold the factor
+
+    @property
+    def applies(self) -> bool:
+        """The offset that cancels a zero is a whole group's, so a group's sum must then fit in 16 bits."""
+        layout = LAYOUTS[self.format]
+        fits = not layout.zero or self._steps == layout.group_size // 4
+        return target().name == "avx2" and layout.scale is not None and fits
+
+    @property
+    def _steps(self) -> int:
+        """That stay within 16 bits."""
+        layout = LAYOUTS[self.format]
+        largest = layout.zero or 2**layout.quant_width - 1
+        return min(32767 // (2 * 127 * largest), layout.group_size // 4)
 
     def _offset(self, quants: Value, scale: Value) -> Value:
         """Where there is a zero, one for each half of a word: sums may then wrap, as the true ones fit."""
-        if LAYOUTS[self.format].minimum:
+        if LAYOUTS[self.format].min_factor:
             return super()._offset(quants, scale)
         halves = (
             quants.pick(n for n in range(len(quants)) if n // 2 % 2 == half).reduce() for half in (0, 1)
@@ -138,14 +163,12 @@ class ScaledInt8(Int8):
         factors, multiples = decoded.factored()
         assert multiples is not None
         tail = (multiples & 0xFFFF | multiples << 16).split(8)
-        if LAYOUTS[self.format].minimum:
-            tail[1] = (multiples.to(F32) * factors).split(8)[1]
+        if LAYOUTS[self.format].min_factor:
+            tail[len(tail) // 2 :] = (multiples.to(F32) * factors).split(8)[len(tail) // 2 :]
         return [*decoded.quants(), *tail, factors.pick([0] * 8)]
 
     def multiply_tile(self, e: Emitter, word_at: WordAt, packed: Value, sums: dict[Cell, Variable]) -> None:
-        layout, splat = LAYOUTS[self.format], functools.partial(self._splat, packed)
-        largest = layout.zero or 2**layout.quant_width - 1
-        steps = min(32767 // (2 * 127 * largest), layout.group_size // 4)  # that stay within 16 bits
+        layout, splat, steps = LAYOUTS[self.format], functools.partial(self._splat, packed), self._steps
         scaled = {cell: Variable(e.zeros(F32, 8)) for cell in sums}
         with e.loop(QUANTIZED_SPAN // 32) as own:  # the activations' group
             wide = dict.fromkeys(sums, e.zeros(I32, 8))
@@ -161,14 +184,14 @@ class ScaledInt8(Int8):
                     for cell, weights, activations in self._operands(word_at, packed, word):
                         narrow[cell] = (narrow[cell] + byte_pairs(weights, activations)).pinned()
                 for cell in sums:
-                    wide[cell] += word_pairs(narrow[cell], word_at(group + self._MULTIPLES, cell[1]))
+                    wide[cell] += word_pairs(narrow[cell], word_at(group + self._COEFFICIENTS, cell[1]))
             for cell, total in scaled.items():
                 total.value = (
                     wide[cell].to(F32).fma(splat(cell[0], own * 4 + self._SCALES).view(F32), total.value)
                 )
         for cell, total in sums.items():
-            total.value = scaled[cell].value.fma(word_at(self._FACTOR, cell[1]).view(F32), total.value)
-        with e.loop(8 if layout.minimum else 0) as group:
+            total.value = scaled[cell].value.fma(word_at(self.num_words - 1, cell[1]).view(F32), total.value)
+        with e.loop(self._num_groups if layout.min_factor else 0) as group:
             for (token, vector), total in sums.items():
-                minimums = word_at(group + self._MINIMUMS, vector).view(F32)
+                minimums = word_at(group + self._COEFFICIENTS + self._num_groups, vector).view(F32)
                 total.value = minimums.fma(splat(token, group * 4 + self._OFFSETS).view(F32), total.value)

@@ -9,7 +9,7 @@ import numpy as np
 from offload.device import Array
 from offload.kernels.blocks import LAYOUTS
 from offload.kernels.cpu.arithmetic import Arithmetic, BFloat16, Float32
-from offload.kernels.cpu.groups import FIRST, OFFSETS, STOP, pack_activations
+from offload.kernels.cpu.groups import FIRST, OFFSETS, STOP, Scales, pack_activations
 from offload.kernels.cpu.int8 import Int8, ScaledInt8
 from offload.kernels.cpu.memory import or_absent
 from offload.kernels.cpu.pool import GRAIN_NBYTES, Kernel, Pool
@@ -17,12 +17,12 @@ from offload.kernels.cpu.rows import multiply_rows
 from offload.kernels.cpu.target import target
 from offload.kernels.cpu.tiles import band_size, multiply_tiles
 from offload.kernels.interface import ExpertWeights, Matrix, Wave
-from offload.sizes import ceil_div
+from offload.sizes import ceil_div, round_up
 from offload.spec.batch import MAX_CPU_TOKENS, Indices
 from offload.spec.mixers import ByHead
-from offload.spec.parts import Linear
+from offload.spec.parts import SCALE_BLOCK, Linear
 from offload.spec.recurrence import Table
-from offload.spec.tensors import BF16
+from offload.spec.tensors import BF16, FP8
 
 _FEW_ROWS = 3  # up to here, decoding the weights again for each costs less than building a tile
 _IN_ORDER: Indices = np.empty(0, np.int32)
@@ -61,7 +61,8 @@ class _Rows(NamedTuple):
     targets: Indices = _IN_ORDER
 
 
-_Operand = tuple[Linear, Array, int, Array | None]  # with memory, the groups' column of offsets, and biases
+# With its memory, the groups' column of offsets, its scales and its biases.
+_Operand = tuple[Linear, Array, int, Scales | None, Array | None]
 
 
 class Products:
@@ -83,7 +84,10 @@ class Products:
 
     def dense(self, x: Array, matrices: Sequence[Matrix], out: Array, accumulate: bool) -> None:
         assert len(x) == len(out)
-        operands = [(each.spec, each.data.ravel(), OFFSETS, each.bias) for each in matrices]
+        operands = [
+            (each.spec, each.data.ravel(), OFFSETS, _scales(each.spec, each.scales), each.bias)
+            for each in matrices
+        ]
         self._multiply(x, _one_group(len(x)), operands, out, accumulate)
 
     def by_head(self, x: Array, spec: ByHead, stack: Matrix, out: Array) -> None:
@@ -92,14 +96,14 @@ class Products:
         assert out.shape[:2] == x.shape[:2] and spec.first_row + spec.shape[0] <= share
         assert out.flags.c_contiguous and row_nbytes == spec.linear.weight.row_nbytes
         rows = self._by_head(num_tokens, num_heads, share * row_nbytes)
-        operand = spec.linear, stack.data[spec.first_row :].ravel(), OFFSETS, None
+        scales = _scales(stack.spec, stack.scales, spec.first_row, share)
+        operand = spec.linear, stack.data[spec.first_row :].ravel(), OFFSETS, scales, None
         self._multiply(x.reshape(rows.total, -1), rows, [operand], out.reshape(rows.total, -1))
 
     def expand(self, x: Array, weights: ExpertWeights, wave: Wave, inner: Array) -> None:
         """The experts' first matrices, from the tokens' rows to the wave's."""
         operands = [
-            (linear, weights.memory, OFFSETS + index, weights.biases[index])
-            for index, linear in enumerate(weights.spec.mlp.inputs)
+            _of_experts(weights, linear, index) for index, linear in enumerate(weights.spec.mlp.inputs)
         ]
         for groups, many in _by_size(wave):
             self._multiply(
@@ -109,7 +113,7 @@ class Products:
     def contract(self, mixed: Array, weights: ExpertWeights, wave: Wave, results: Array) -> None:
         """Their last, from the wave's rows to the pairs'."""
         mlp = weights.spec.mlp
-        operand = mlp.output, weights.memory, OFFSETS + len(mlp.inputs), weights.biases[-1]
+        operand = _of_experts(weights, mlp.output, len(mlp.inputs))
         for groups, many in _by_size(wave):
             self._multiply(mixed, _Rows(groups, many, len(mixed), targets=wave.pairs), [operand], results)
 
@@ -118,7 +122,7 @@ class Products:
     ) -> None:
         groups, many, total, sources, sharing, targets = rows
         run, scratch, packed_as, column = self._pool.run, self.scratch, None, 0
-        for linear, memory, offsets, bias in operands:
+        for linear, memory, offsets, scales, bias in operands:
             packing, pack, multiply, each, grain, num_inputs, num_outputs, shape = self._product(linear, many)
             assert x.shape[1] == num_inputs and column + num_outputs <= out.shape[1]
             assert shape[0] * shape[1] <= len(memory)
@@ -129,7 +133,8 @@ class Products:
                 run(pack, num_tasks, least, x, groups, sources, sharing, packing.step, scratch)
             run(
                 multiply, len(groups) * each, grain,
-                memory, groups, offsets, *shape, scratch, or_absent(bias), out, targets, column, accumulate,
+                memory, groups, offsets, *shape, scratch,
+                scales, or_absent(bias), out, targets, column, accumulate,
             )  # fmt: skip
             column += num_outputs
 
@@ -155,10 +160,24 @@ class Products:
         if self._exact or linear.transposed:
             return Float32(format)
         if format in LAYOUTS:
-            scaled = many and target().name == "avx2" and LAYOUTS[format].scale
-            return ScaledInt8(format) if scaled else Int8(format)
+            return ScaledInt8(format) if many and ScaledInt8(format).applies else Int8(format)
         has_pairs = target().lanes == 16 and "avx512bf16" in target().features
         return BFloat16(format) if many and format == BF16 and has_pairs else Float32(format)
+
+
+def _of_experts(weights: ExpertWeights, linear: Linear, index: int) -> _Operand:
+    scales = _scales(linear, weights.scales[index])
+    return linear, weights.memory, OFFSETS + index, scales, weights.biases[index]
+
+
+def _scales(linear: Linear, values: Array | None, first_row: int = 0, share: int = 0) -> Scales | None:
+    """Heads each have a `share` of one matrix's rows. Experts each have blocks of their own."""
+    if linear.weight.format != FP8:
+        return None
+    height, width = linear.weight.shape
+    across = ceil_div(width, SCALE_BLOCK)
+    blocks = np.ones((1, across), np.float32) if values is None else values.reshape(-1, across)
+    return blocks, first_row, share or round_up(height, SCALE_BLOCK)
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from numba import types
 
 from offload.device import Array
 from offload.kernels.cpu.arithmetic import Arithmetic
-from offload.kernels.cpu.groups import EXPERT, FIRST, STOP, row_of, share_of
+from offload.kernels.cpu.groups import EXPERT, FIRST, STOP, Scales, row_of, scales_of, share_of
 from offload.kernels.cpu.memory import LINE_NBYTES, address_of, copy, padded
 from offload.kernels.cpu.pool import Body, kernel
 from offload.kernels.cpu.spans import span_floats, span_size
@@ -13,7 +13,7 @@ from offload.kernels.cpu.vectors import F32, Emitter, Value, Variable, emitted
 from offload.sizes import KIB
 from offload.spec.batch import Indices
 from offload.spec.recurrence import Table
-from offload.spec.tensors import Format
+from offload.spec.tensors import FP8, Format
 
 _LOOKAHEAD_NBYTES = 4 * KIB
 
@@ -49,22 +49,29 @@ def decode_rows(format: Format) -> Body:
 def multiply_rows(arithmetic: Arithmetic) -> Body:
     """For a few tokens, where memory is the limit: read each row once, in order. A task is a row."""
     span_nbytes, slot_nbytes = arithmetic.format.nbytes(arithmetic.span_size), arithmetic.packed_nbytes
+    scaled = arithmetic.format == FP8
 
     @emitted(types.float32)
-    def dot(e: Emitter, row: Value, last: Value, num_spans: Value, packed: Value, stride: Value) -> Value:
+    def dot(
+        e: Emitter, row: Value, last: Value, num_spans: Value, scales: Value, packed: Value, stride: Value
+    ) -> Value:
         sums = [Variable(e.zeros(F32, target().lanes)) for _ in range(2)]
         with e.loop(num_spans) as index:
             span = row + index * span_nbytes
             for offset in range(0, span_nbytes, LINE_NBYTES):
                 (span + offset + _LOOKAHEAD_NBYTES).prefetch(level=1)
             span = span.where(index.compare("<", num_spans - 1), last)
-            arithmetic.multiply_row(e, span, packed + index * stride, sums)
+            own = [Variable(e.zeros(F32, target().lanes)) for _ in sums] if scaled else sums
+            arithmetic.multiply_row(e, span, packed + index * stride, own)
+            if scaled:
+                scale = (scales + index * 4).load(F32).splat(target().lanes)
+                sums[0].value = (own[0].value + own[1].value).fma(scale, sums[0].value)
         return (sums[0].value + sums[1].value).reduce()
 
     def body(
         start: int, stop: int, workspace: int,
         memory: Array, groups: Table, offsets: int, num_rows: int, row_nbytes: int, scratch: Array,
-        bias: Array, out: Array, pairs: Indices, column: int, add: bool,
+        scales: Scales | None, bias: Array, out: Array, pairs: Indices, column: int, add: bool,
     ) -> None:  # fmt: skip
         num_spans = (row_nbytes + span_nbytes - 1) // span_nbytes
         last_offset = (num_spans - 1) * span_nbytes
@@ -76,8 +83,9 @@ def multiply_rows(arithmetic: Arithmetic) -> Body:
             for index in range(low, high):
                 row = matrix + index * row_nbytes
                 last = padded(row + last_offset, row_nbytes - last_offset, span_nbytes, workspace)
+                own = scales_of(scales, groups[group, EXPERT], index, 0)
                 for token in range(count):
-                    total = dot(row, last, num_spans, packed + token * slot_nbytes, count * slot_nbytes)
+                    total = dot(row, last, num_spans, own, packed + token * slot_nbytes, count * slot_nbytes)
                     if len(bias):
                         total += bias[groups[group, EXPERT] * num_rows + index]
                     at = row_of(pairs, first + token), column + index

@@ -4,32 +4,37 @@ import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from offload.kernels.blocks import LAYOUTS, Bits, Field
+from offload.kernels.blocks import LAYOUTS, Bits, Field, Grid
 from offload.kernels.cpu.target import target
-from offload.kernels.cpu.vectors import F32, I8, I16, I32, Value, join
-from offload.spec.tensors import Format
+from offload.kernels.cpu.vectors import F32, I1, I8, I16, I32, I64, Value, join
+from offload.spec.parts import SCALE_BLOCK
+from offload.spec.tensors import FP8, Format
 
 QUANTIZED_SPAN = 256
 _DENSE_SPAN = 64
 
 
 def span_size(format: Format) -> int:
-    return QUANTIZED_SPAN if format in LAYOUTS else _DENSE_SPAN
+    return QUANTIZED_SPAN if format in LAYOUTS else SCALE_BLOCK if format == FP8 else _DENSE_SPAN
 
 
 def span_floats(address: Value, format: Format) -> list[Value]:
     """A span's weights, exactly."""
     lanes = target().lanes
     if format not in LAYOUTS:
-        firsts = range(0, _DENSE_SPAN, lanes)
-        return [target().load_floats(address + format.nbytes(first), format, lanes) for first in firsts]
+        step = 2 * lanes if format == FP8 else lanes  # it passes through 16 bits
+        firsts = range(0, span_size(format), step)
+        loaded = (target().load_floats(address + format.nbytes(first), format, step) for first in firsts)
+        return [part for vector in loaded for part in vector.split(lanes)]
     span, layout = QuantizedSpan(address, format), LAYOUTS[format]
-    coefficients = span.coefficients()
+    coefficients, num_groups = span.coefficients(), QUANTIZED_SPAN // layout.group_size
     floats: list[Value] = []
     for quants in (part for vector in span.quants() for part in vector.view(I8).split(lanes)):
         group = len(floats) * lanes // layout.group_size
         weights = (quants.to(I32, signed=False) - layout.zero).to(F32) * coefficients.pick([group] * lanes)
-        floats.append(weights - coefficients.pick([8 + group] * lanes) if layout.minimum else weights)
+        if layout.min_factor:
+            weights -= coefficients.pick([num_groups + group] * lanes)
+        floats.append(weights)
     return floats
 
 
@@ -41,6 +46,8 @@ class QuantizedSpan:
     def quants(self) -> list[Value]:
         """Unsigned bytes, in the order of the weights, as vectors of 32-bit words."""
         layout, step = LAYOUTS[self.format], 4 * target().lanes
+        if layout.grid:
+            return self._from_grid(layout.grid)
         vectors = []
         for first in range(0, QUANTIZED_SPAN, step):
             located = [self._locate(layout.quant, first + n, self.format.block_size) for n in range(step)]
@@ -58,38 +65,86 @@ class QuantizedSpan:
     def factored(self) -> tuple[Value, Value | None]:
         """The coefficients as their blocks' factors and, if the format has them, whole multiples of those."""
         layout, format = LAYOUTS[self.format], self.format
-        kinds = [(layout.scale, layout.factor_offset)]
-        if layout.minimum:
-            kinds.append((layout.minimum, layout.min_factor_offset))
         groups, per_block = range(QUANTIZED_SPAN // layout.group_size), format.block_size // layout.group_size
-        offsets = [
-            offset + group // per_block * format.block_nbytes for _, offset in kinds for group in groups
+        places = [
+            self._in_block(factor, group // per_block)
+            for factor in filter(None, (layout.factor, layout.min_factor))
+            for group in groups
         ]
-        distinct = sorted(set(offsets))
-        element = I16 if layout.exponent_bias is None else I8
-        stored = join([(self.address + offset).load(element, 1) for offset in distinct])
-        factors = self._factors(stored.pick(map(distinct.index, offsets)))
-        located = [self._locate(field, group, per_block) for field, _ in kinds if field for group in groups]
-        if not located:
-            return factors, None
-        parts = []
-        for bits in _by_part(located):
-            lanes = self._gather(bits).to(I32, signed=layout.signed_scales)
-            masks = [b.mask for b in bits]
-            parts.append(lanes if layout.signed_scales else _shift(lanes, bits) & masks)
-        return factors, _union(parts)
+        distinct = sorted(set(places))
+        factors = self._factors(
+            join([self._factor(bits) for bits in distinct]).pick(map(distinct.index, places))
+        )
+        if not layout.scale:
+            return factors * (
+                [1.0] * len(groups) + [-1.0] * len(groups)
+            ) if layout.min_factor else factors, None
+        fields = filter(None, (layout.scale, layout.minimum))
+        located = [self._locate(field, group, per_block) for field in fields for group in groups]
+        if layout.signed_scales:
+            return factors, self._gather([bits for [bits] in located]).to(I32)
+        return factors, self._unsigned(located) - layout.scale_zero
+
+    def _factor(self, place: Sequence[Bits]) -> Value:
+        layout = LAYOUTS[self.format]
+        if layout.scattered_factor:
+            return self._number(place).to(I16).splat(1)
+        return (self.address + place[0].offset).load(I16 if layout.exponent_bias is None else I8, 1)
 
     def _factors(self, stored: Value) -> Value:
-        bias = LAYOUTS[self.format].exponent_bias
-        if bias is None:
-            return target().from_half(stored)
+        layout = LAYOUTS[self.format]
+        if layout.exponent_bias is None:
+            return target().from_half(stored) * float(layout.unit)
         # The two subnormal powers become zero: padding holds one, and multiplying by it is very slow.
-        return ((stored.to(I32, signed=False) + (127 - bias)).at_least(0) << 23).view(F32)
+        return ((stored.to(I32, signed=False) + (127 - layout.exponent_bias)).at_least(0) << 23).view(F32)
 
-    def _locate(self, field: Field, index: int, per_block: int) -> list[Bits]:
+    def _from_grid(self, grid: Grid) -> list[Value]:
+        """With a load for each run: gathers are far slower than that on many processors."""
+        layout, lanes, size = LAYOUTS[self.format], target().lanes, grid.run_size
+        table = self.address.table((grid.entries() + layout.zero).tobytes())
+        signs = self._signs(grid.signs).split(4 * lanes) if grid.signs else []
+        vectors = []
+        for first in range(0, QUANTIZED_SPAN, 4 * lanes):
+            quants = (
+                self._number(layout.quant(run)) for run in range(first // size, (first + 4 * lanes) // size)
+            )
+            levels = join(
+                [(table + quant * size).load(I64 if size == 8 else I32, 1) for quant in quants]
+            ).view(I8)
+            if signs:
+                levels = (levels.like(2 * layout.zero) - levels).where(signs[len(vectors)], levels)
+            vectors.append(levels.view(I32))
+        return vectors
+
+    def _signs(self, field: Field) -> Value:
+        """A bit for each weight."""
+        signs = self._unsigned([field(index) for index in range(QUANTIZED_SPAN // 8)]).to(I8).view(I32)
+        if sum(bits.width for bits in field(0)) == 7:
+            parities = functools.reduce(lambda folded, shift: folded ^ folded << shift, (4, 2, 1), signs)
+            signs |= parities & 0x80808080
+        return signs.view(I1)
+
+    def _number(self, parts: Sequence[Bits]) -> Value:
+        """One value, as a scalar."""
+        stored = ((self.address + bits.offset).load(I8).to(I64, signed=False) for bits in parts)
+        return _union(
+            byte >> bits.shift << bits.to & bits.mask for byte, bits in zip(stored, parts, strict=True)
+        )
+
+    def _unsigned(self, located: Sequence[Sequence[Bits]]) -> Value:
+        """A value in each 32-bit lane."""
+        return _union(
+            _shift(self._gather(bits).to(I32, signed=False), bits) & [b.mask for b in bits]
+            for bits in _by_part(located)
+        )
+
+    def _locate(self, field: Field, index: int, per_block: int) -> tuple[Bits, ...]:
         """Where the value with that index lies in the span."""
         block, index = divmod(index, per_block)
-        return [bits._replace(offset=bits.offset + block * self.format.block_nbytes) for bits in field(index)]
+        return self._in_block(field(index), block)
+
+    def _in_block(self, parts: Iterable[Bits], block: int) -> tuple[Bits, ...]:
+        return tuple(bits._replace(offset=bits.offset + block * self.format.block_nbytes) for bits in parts)
 
     def _bytes(self, bits: Sequence[Bits]) -> Value:
         gathered, first = self._gather(bits), bits[0]

@@ -42,6 +42,8 @@ class Target:
     def load_floats(self, address: Value, format: Format, lanes: int) -> Value:
         if format == tensors.F32:
             return address.load(F32, lanes)
+        if format == tensors.FP8:
+            return self.from_half(_fp8_as_half(address.load(I8, lanes))) * 256.0
         bits = address.load(I16, lanes)
         return self.from_half(bits) if format == tensors.F16 else (bits.to(I32, signed=False) << 16).view(F32)
 
@@ -74,6 +76,12 @@ class Target:
         bits = ((value.view(I32) & 0x7FFFFFFF).view(F32) * 2.0**-112).view(I32)
         magnitude = ((bits + 0xFFF + (bits >> 13 & 1)) >> 13).where(value.compare("==", value), 0x7E00)
         return (magnitude | value.view(I32) >> 16 & 0x8000).to(I16)
+
+
+def _fp8_as_half(codes: Value) -> Value:
+    """A 256th of each, subnormals too."""
+    bits = codes.to(I16) << 7  # with a copy of the sign in the exponent's top bit
+    return bits ^ (bits + 0x80) & 0x4000  # which clears itself, unless NaN's seven ones carry into it
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from typing import Any
 
 from offload.device import Array
 from offload.kernels.cpu.arithmetic import Arithmetic
-from offload.kernels.cpu.groups import EXPERT, FIRST, STOP, row_of, slots_of
+from offload.kernels.cpu.groups import EXPERT, FIRST, STOP, Scales, row_of, scales_of, slots_of
 from offload.kernels.cpu.jit import native
 from offload.kernels.cpu.memory import LINE_NBYTES, address_of, clear, copy, fetch_lines
 from offload.kernels.cpu.pool import Body, kernel
@@ -18,10 +18,12 @@ from offload.kernels.cpu.vectors import F32, I32, Emitter, Value, Variable, emit
 from offload.sizes import KIB
 from offload.spec.batch import Indices
 from offload.spec.recurrence import Table
+from offload.spec.tensors import FP8
 
 _PANEL_OUTPUTS = 512
 _STRIP_NBYTES = 1600  # of one token's packed activations
-_SPARE, _STAGING, _TILE, _SUMS = 0, 32 * KIB, 48 * KIB, 112 * KIB  # offsets in a thread's workspace
+# Offsets in a thread's workspace.
+_SPARE, _SCALES, _STAGING, _TILE, _SUMS = 0, 31 * KIB, 32 * KIB, 48 * KIB, 112 * KIB
 
 
 def band_size(arithmetic: Arithmetic) -> int:
@@ -42,7 +44,7 @@ def multiply_tiles(arithmetic: Arithmetic, transposed: bool) -> Body:
     def body(
         start: int, stop: int, workspace: int,
         memory: Array, groups: Table, offsets: int, num_rows: int, row_nbytes: int, scratch: Array,
-        bias: Array, out: Array, pairs: Indices, column: int, add: bool,
+        scales: Scales | None, bias: Array, out: Array, pairs: Indices, column: int, add: bool,
     ) -> None:  # fmt: skip
         down, across = patch_rows * row_nbytes, patch_nbytes
         band_stride, span_stride = (across, down) if transposed else (down, across)
@@ -86,12 +88,15 @@ def multiply_tiles(arithmetic: Arithmetic, transposed: bool) -> Body:
                         patch, stride = _patch(
                             matrix, num_rows, row_nbytes, corner, patch_rows, patch_nbytes, workspace + _SPARE
                         )
+                        if scales is not None:
+                            top, left = divmod(corner, row_nbytes)
+                            _list_scales(scales, groups[group, EXPERT], top, left, patch_rows, workspace)
                         for phase in range(num_phases):
                             fetch_weights(strip, row_nbytes, width, fetched, min(quota, total - fetched))
                             fetch_lines(next_x, x_lines)
                             fetched, next_x = fetched + quota, next_x + x_lines * LINE_NBYTES
                             if phase < num_vectors:
-                                unpack(patch, stride, phase, workspace + _STAGING, workspace + _TILE)
+                                unpack(patch, stride, phase, workspace)
                             else:
                                 token = (phase - num_vectors) * step
                                 x = packed + span * run_nbytes + token * slot_nbytes
@@ -120,6 +125,19 @@ def _patch(
     for r in range(min(height, num_rows - row)):
         copy(spare + r * nbytes, matrix + corner + r * stride, min(nbytes, stride - offset))
     return spare, nbytes
+
+
+@native
+def _list_scales(scales: Scales, expert: int, top: int, left: int, height: int, workspace: int) -> None:
+    """One for each row of a patch."""
+    for row in range(height):
+        copy(workspace + _SCALES + 4 * row, scales_of(scales, expert, top + row, left), 4)
+
+
+def _scaled(arithmetic: Arithmetic, floats: Value, workspace: Value, row: Value) -> Value:
+    if arithmetic.format != FP8:
+        return floats
+    return floats * (workspace + row * 4 + _SCALES).load(F32).splat(len(floats))
 
 
 @emitted()
@@ -155,13 +173,18 @@ def _row_unpacker(arithmetic: Arithmetic) -> Any:
     lanes, row_nbytes = target().lanes, 4 * arithmetic.num_words
 
     @emitted()
-    def unpack(e: Emitter, patch: Value, stride: Value, vector: Value, staging: Value, tile: Value) -> None:
+    def unpack(e: Emitter, patch: Value, stride: Value, vector: Value, workspace: Value) -> None:
+        staging, tile = workspace + _STAGING, workspace + _TILE
         with e.loop(lanes) as lane:
-            for index, words in enumerate(arithmetic.words(patch + (vector * lanes + lane) * stride)):
+            row = vector * lanes + lane
+            decoded = [
+                _scaled(arithmetic, each, workspace, row) for each in arithmetic.words(patch + row * stride)
+            ]
+            for index, words in enumerate(decoded):
                 (staging + lane * row_nbytes + 4 * lanes * index).store(words)
         with e.loop(arithmetic.num_words // lanes) as square:
             corner = staging + square * (4 * lanes)
-            rows = [(corner + row * row_nbytes).load(I32, lanes) for row in range(lanes)]
+            rows = [(corner + n * row_nbytes).load(I32, lanes) for n in range(lanes)]
             for index, words in enumerate(transpose(rows)):
                 _word_address(arithmetic, tile, square * lanes + index, vector).store(words)
 
@@ -173,12 +196,13 @@ def _column_unpacker(arithmetic: Arithmetic) -> Any:
     lanes, format = target().lanes, arithmetic.format
 
     @emitted()
-    def unpack(e: Emitter, patch: Value, stride: Value, vector: Value, _: Value, tile: Value) -> None:
+    def unpack(e: Emitter, patch: Value, stride: Value, vector: Value, workspace: Value) -> None:
         with e.loop(arithmetic.num_words) as word:
             floats = target().load_floats(
                 patch + word * stride + vector * format.nbytes(lanes), format, lanes
             )
-            _word_address(arithmetic, tile, word, vector).store(floats)
+            home = _word_address(arithmetic, workspace + _TILE, word, vector)
+            home.store(_scaled(arithmetic, floats, workspace, word))
 
     return unpack
 

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-I8, I16, I32, I64 = (ir.IntType(width) for width in (8, 16, 32, 64))
+I1, I8, I16, I32, I64 = (ir.IntType(width) for width in (1, 8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
 
 ROUNDER = 1.5 * 2**23  # adding this to a float32 leaves the nearest integer in its low bits
@@ -148,6 +148,13 @@ class Value:
 
     def store(self, value: "Value") -> None:
         self.builder.store(value.raw, self.pointer(value.raw.type), align=1)
+
+    def table(self, data: bytes) -> "Value":
+        """The address of a copy that is compiled into the kernel."""
+        contents = ir.Constant(ir.ArrayType(I8, len(data)), bytearray(data))
+        variable = cgutils.global_constant(self.builder, "table", contents)
+        variable.align = 64
+        return self.wrap(self.builder.ptrtoint(variable, I64))
 
     def prefetch(self, level: int) -> None:
         """Ask for the line at this address in cache `level`. Any address is safe."""
