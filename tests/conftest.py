@@ -4,6 +4,8 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+from tests import sampling
+
 # Compiled kernels are kept between runs, but out of the developer's own cache.
 os.environ.setdefault("OFFLOAD_CACHE", str(Path(__file__).parents[1] / ".pytest_cache" / "offload"))
 
@@ -24,6 +26,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure(config):
+    sampling.full = config.getoption("--full")
     config.addinivalue_line("markers", "full: too slow for every run, and left to --full")
     if not config.getoption("--cuda"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the same results on a machine that has a card

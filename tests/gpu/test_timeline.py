@@ -56,6 +56,7 @@ def spec(tmp_path_factory):
             1024,
             "compute",
             id="cache and activations in RAM",
+            marks=pytest.mark.full,
         ),
         pytest.param(
             16,

@@ -127,8 +127,8 @@ def test_chunks_and_micro_batches_change_no_bit_of_the_fast_path(tiny_model):
     "name",
     [
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "openai-community/gpt2",
-        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        pytest.param("openai-community/gpt2", marks=pytest.mark.full),
+        pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.full),
     ],
 )
 def test_real_models_give_the_greedy_tokens_of_transformers(name):
