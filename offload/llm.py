@@ -9,7 +9,6 @@ from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Self, Unpack
 
-from offload.checkpoint import open_checkpoint
 from offload.engine.engine import Engine
 from offload.engine.options import Options
 from offload.engine.request import Conventions, Prompt
@@ -19,6 +18,7 @@ from offload.events import Event, Finished, Reply
 from offload.spec.families import build_spec
 from offload.spec.model import ModelSpec
 from offload.startup.launch import launch
+from offload.startup.packing import open_compressed
 from offload.startup.settings import Settings
 from offload.text import load_tokenizer
 from offload.trace import Trace
@@ -40,6 +40,8 @@ class LLM:
         policy: "latency" (the default), "throughput", "low-memory" or a TOML file.
         percent: Six numbers: the GPU's and RAM's percentages of weights, KV cache and activations.
         offload_dir: Where KV cache and activations go that are on disk. Default: the cache folder.
+        compress: "zstd" (lossless), "q8", "q6" or "q4": run a pack, which is made once in the cache folder.
+        compress_kv: "q8" or "q4": quantize the KV cache.
         trace: A file for a Perfetto timeline of reads, copies and compute, complete once closed.
     """
 
@@ -56,14 +58,16 @@ class LLM:
         policy: str | os.PathLike[str] | None = None,
         percent: Iterable[float] | None = None,
         offload_dir: str | os.PathLike[str] | None = None,
+        compress: str | None = None,
+        compress_kv: str | None = None,
         trace: str | os.PathLike[str] | None = None,
     ) -> None:
         start = time.perf_counter()
         settings = Settings.checked(
             ram=ram, vram=vram, context=context, dtype=dtype, threads=threads, device=device,
-            policy=policy, percent=percent, offload_dir=offload_dir,
+            policy=policy, percent=percent, offload_dir=offload_dir, compress=compress, compress_kv=compress_kv,
         )  # fmt: skip
-        spec, self._conventions = _open(model)
+        spec, self._conventions = _open(model, settings)
         with contextlib.ExitStack() as resources:
             timeline = resources.enter_context(contextlib.closing(Trace(Path(trace) if trace else None)))
             runner = launch(spec, settings, timeline, resources)
@@ -141,9 +145,9 @@ class LLM:
         return engine
 
 
-def _open(model: str | os.PathLike[str]) -> tuple[ModelSpec, Conventions]:
+def _open(model: str | os.PathLike[str], settings: Settings) -> tuple[ModelSpec, Conventions]:
     """The checkpoint does not outlive this, since a GGUF file's metadata holds the whole vocabulary."""
-    checkpoint = open_checkpoint(model)
+    checkpoint = open_compressed(model, settings)
     spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
     tokenizer = load_tokenizer(checkpoint.path, checkpoint.config if checkpoint.is_gguf else None)
     return spec, Conventions.of(checkpoint, tokenizer, spec.vocab_size)

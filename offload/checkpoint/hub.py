@@ -13,7 +13,8 @@ from huggingface_hub import constants
 from offload.checkpoint import layout
 from offload.checkpoint.cursor import Cursor
 from offload.checkpoint.json_file import read_json
-from offload.checkpoint.local import Checkpoint, Opener, open_gguf, open_path, read_weights
+from offload.checkpoint.local import Checkpoint, Opener, open_gguf, open_pack, open_path, read_weights
+from offload.checkpoint.manifest import Manifest
 from offload.checkpoint.remote_file import RemoteFile
 from offload.errors import ModelError
 from offload.sizes import MIB, format_size
@@ -24,16 +25,6 @@ logger = logging.getLogger(__name__)
 LISTING_TIMEOUT_S = 30
 SPARE_DISK_NBYTES = 64 * MIB  # a download never takes the last of a disk
 
-_SETTINGS = (
-    layout.GENERATION_CONFIG,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "processor_config.json",
-)
-_TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))  # best first
 _LOG_IN = "set HF_TOKEN to a token that may read it, or run `hf auth login`"
 
 
@@ -59,6 +50,10 @@ def describe(repo: str, quant: str | None) -> Checkpoint:
     if quant is not None:
         root, name = _cache_folder() / repo, _gguf_name(remote, quant)
         return open_gguf(root / name, remote.opener(root, layout.gguf_parts(name)))
+    if layout.MANIFEST in remote.names:
+        snapshot, manifest = _fetch_manifest(remote)
+        remote.download_all(manifest.settings)
+        return open_pack(snapshot, remote.opener(snapshot, manifest.weights))
     snapshot, weights = _fetch_config(remote)
     tensors = read_weights(snapshot / weights, remote.opener(snapshot, _weight_files(snapshot, weights)))
     return Checkpoint(snapshot, False, read_json(snapshot / layout.CONFIG), {}, tensors)
@@ -80,14 +75,12 @@ def _find_cached(repo: str, quant: str | None) -> Path | None:
         models = _matching(names, quant)
         is_whole = len(models) == 1 and names.issuperset(layout.gguf_parts(models[0]))
         return snapshot / models[0] if is_whole else None
+    if layout.MANIFEST in names:
+        return snapshot if names.issuperset(Manifest.read(snapshot).files) else None
     weights = layout.best_weights(names)
-    if weights and layout.CONFIG in names and _tokenizer_files(names):
+    if weights and layout.CONFIG in names and layout.tokenizer_files(names):
         return snapshot if names.issuperset(_weight_files(snapshot, weights)) else None
     return None
-
-
-def _tokenizer_files(names: Collection[str]) -> Sequence[str]:
-    return next((files for files in _TOKENIZERS if all(name in names for name in files)), ())
 
 
 def _weight_files(snapshot: Path, weights: str) -> list[str]:
@@ -104,11 +97,18 @@ def _choices(remote: "_Remote") -> str:
 
 
 def _fetch_folder(remote: "_Remote") -> Path:
+    if layout.MANIFEST in remote.names:
+        return remote.download_all(list(_fetch_manifest(remote)[1].files))
     snapshot, weights = _fetch_config(remote)
-    settings = [name for name in _SETTINGS if name in remote.names]
+    settings = [name for name in layout.SETTINGS if name in remote.names]
     return remote.download_all(
-        [*settings, *_tokenizer_files(remote.names), *_weight_files(snapshot, weights)]
+        [*settings, *layout.tokenizer_files(remote.names), *_weight_files(snapshot, weights)]
     )
+
+
+def _fetch_manifest(remote: "_Remote") -> tuple[Path, Manifest]:
+    snapshot = remote.download(layout.MANIFEST)
+    return snapshot, Manifest.read(snapshot)
 
 
 def _fetch_config(remote: "_Remote") -> tuple[Path, str]:

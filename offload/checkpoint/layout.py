@@ -1,7 +1,7 @@
 """Which files make up a model, judged by their names, in a folder and in a hub repository alike."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from offload.checkpoint.json_file import read_json
@@ -17,6 +17,23 @@ WEIGHTS = (  # best first
     "pytorch_model.bin.index.json",
 )
 
+SETTINGS = (
+    GENERATION_CONFIG,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
+)
+TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))  # best first
+
+MANIFEST = "offload-pack.json"
+PACK_METADATA = "metadata.gguf"  # in place of the other settings, in a pack that was made from GGUF
+PACK_SETTINGS = (CONFIG, *SETTINGS, *(name for files in TOKENIZERS for name in files), PACK_METADATA)
+
+# Named so that no program takes a pack's weights for plain ones.
+_PACK_WEIGHTS = re.compile(r"packed-\d{5}-of-\d{5}\.safetensors", re.ASCII)
 _GGUF_PART = re.compile(r"(.*)-\d{5}-of-(?!00000)(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII)
 _QUANT = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|BF16|FP?16|FP?32|MXFP4|NVFP4)(?:_[A-Z0-9]{1,3})*(?![A-Z0-9])"
@@ -26,6 +43,23 @@ _QUANT = re.compile(
 def best_weights(names: Collection[str]) -> str | None:
     """The file that holds or indexes the weights of a model in the transformers layout."""
     return next((name for name in WEIGHTS if name in names), None)
+
+
+def tokenizer_files(names: Collection[str]) -> Sequence[str]:
+    return next((files for files in TOKENIZERS if all(name in names for name in files)), ())
+
+
+def pack_weights(count: int) -> list[str]:
+    return [f"packed-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+
+
+def is_pack_weights(name: str) -> bool:
+    return _PACK_WEIGHTS.fullmatch(name) is not None
+
+
+def is_pack_content(name: str) -> bool:
+    """Whether a manifest may list that name."""
+    return name in PACK_SETTINGS or is_pack_weights(name)
 
 
 def read_index(path: Path) -> dict[str, list[str]]:

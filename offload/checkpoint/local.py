@@ -11,6 +11,8 @@ from offload.checkpoint import layout
 from offload.checkpoint.cursor import Cursor, is_count, open_model_file
 from offload.checkpoint.gguf_file import MAGIC, parse_gguf
 from offload.checkpoint.json_file import read_json
+from offload.checkpoint.manifest import Manifest
+from offload.checkpoint.pack_file import parse_header
 from offload.checkpoint.safetensors_file import parse_safetensors
 from offload.checkpoint.torch_file import parse_torch
 from offload.errors import ModelError
@@ -31,12 +33,17 @@ class Checkpoint:
     config: Mapping[str, Any] = field(repr=False)
     generation_config: Mapping[str, Any] = field(repr=False)  # empty if there is none
     tensors: Mapping[str, TensorInfo] = field(repr=False)
+    manifest: Manifest | None = field(default=None, repr=False)  # of a pack
 
 
 def open_path(path: Path) -> Checkpoint:
     """Open a model's folder, a GGUF file, or the folder around one of a model's other files."""
     if path.is_dir():
         return _open_folder(path)
+    if (path.name == layout.MANIFEST or layout.is_pack_weights(path.name)) or (
+        path.name in layout.PACK_SETTINGS and (path.parent / layout.MANIFEST).exists()
+    ):
+        return open_pack(path.parent)
     if path.suffix.lower() in (".safetensors", ".bin", ".json") and (path.parent / layout.CONFIG).exists():
         checkpoint = _open_folder(path.parent)
         if path.suffix.lower() != ".json" and all(t.path != path for t in checkpoint.tensors.values()):
@@ -57,6 +64,8 @@ def _open_folder(folder: Path) -> Checkpoint:
     except OSError as error:
         raise ModelError(f"{folder} cannot be read: {error.strerror}. Check its permissions.") from error
     weights, ggufs = layout.best_weights(names), layout.gguf_models(names)
+    if layout.MANIFEST in names or (not weights and any(map(layout.is_pack_weights, names))):
+        return open_pack(folder)
     if weights and (layout.CONFIG in names or not ggufs):
         config = read_json(folder / layout.CONFIG)
         generation = read_json(folder / layout.GENERATION_CONFIG) if layout.GENERATION_CONFIG in names else {}
@@ -69,6 +78,23 @@ def _open_folder(folder: Path) -> Checkpoint:
         f"{folder} holds no weights: it has no .gguf file, and none of {', '.join(layout.WEIGHTS)}. "
         "Give the folder that does, or download them into this one."
     )
+
+
+def open_pack(folder: Path, open_weights: Opener = open_model_file) -> Checkpoint:
+    """Its settings and headers are verified here, and its weights as they are read."""
+    manifest = Manifest.read(folder)
+    manifest.verify_settings(folder)
+    tensors: dict[str, TensorInfo] = {}
+    for name in manifest.weights:
+        with open_weights(folder / name) as cursor:
+            _add_tensors(tensors, parse_header(cursor, manifest.files[name]).tensors)
+    if layout.PACK_METADATA in manifest.files:
+        with open_model_file(folder / layout.PACK_METADATA) as cursor:
+            return Checkpoint(folder, True, parse_gguf(cursor)[0], {}, tensors, manifest)
+    generation = (
+        read_json(folder / layout.GENERATION_CONFIG) if layout.GENERATION_CONFIG in manifest.files else {}
+    )
+    return Checkpoint(folder, False, read_json(folder / layout.CONFIG), generation, tensors, manifest)
 
 
 def read_weights(path: Path, open_file: Opener = open_model_file) -> dict[str, TensorInfo]:

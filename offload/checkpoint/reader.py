@@ -1,93 +1,78 @@
-"""Reading tensor data into the caller's memory."""
+"""Reading tensor data into the caller's memory. A pack's is verified and unpacked on the way."""
 
 import contextlib
-import io
-import logging
-import threading
+import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
-from offload import system
-from offload.errors import ModelError, OffloadError
+from offload.checkpoint import layout
+from offload.checkpoint.chunks import ChunkedFile, Workspace, Workspaces
+from offload.checkpoint.manifest import Manifest, damaged
+from offload.checkpoint.raw_reader import ModelFile, RawReader
 
-logger = logging.getLogger(__name__)
+NUM_DECOMPRESSORS = 8  # enough reads in flight for a drive that is slow enough to be worth it
+_NUM_VERIFIERS = 2  # without zstd, only a chunk that a read ends inside needs a workspace, and only once
+
+
+def workspace_nbytes(*, framed: bool) -> int:
+    """The most that reading a pack adds to the process, once it is open."""
+    return (_num_workspaces(framed) + 1) * Workspace.nbytes(framed=framed)
+
+
+def _num_workspaces(framed: bool) -> int:
+    return NUM_DECOMPRESSORS if framed else _NUM_VERIFIERS
 
 
 class Reader:
-    """Holds a checkpoint's files open. Threads may share it."""
+    """Holds a checkpoint's files open. Threads may share it. `RawReader` has the contracts of its reads."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._plain: dict[Path, io.FileIO] = {}
-        self._direct: dict[Path, io.FileIO] = {}
-        self._refused: set[Path] = set()
-        self._lock = threading.Lock()
-        with contextlib.ExitStack() as files:
-            for path in set(paths):
-                try:
-                    self._plain[path] = files.enter_context(system.open_scattered(path))
-                except OSError as error:
-                    raise ModelError(f"Cannot open {path}: {error.strerror}.") from error
-                try:
-                    self._direct[path] = files.enter_context(system.open_direct(path))
-                except OSError as error:
-                    self._refuse(path, error)
-            self._files = files.pop_all()
+        paths = set(paths)
+        with contextlib.ExitStack() as on_error:
+            self._raw = on_error.enter_context(contextlib.closing(RawReader(paths)))
+            self._packed = _open_packed(paths, self._raw)
+            on_error.pop_all()
+        framed = any(file.framed for file in self._packed.values())
+        self.workspace_nbytes = workspace_nbytes(framed=framed) if self._packed else 0
+        # Rows have their own, since the compute thread must not wait behind reads that run ahead.
+        counts = (1, _num_workspaces(framed)) if self._packed else (0, 0)
+        self._for_rows, self._for_direct = (Workspaces(count, framed=framed) for count in counts)
 
-    def file(self, path: Path) -> "ModelFile":
+    @property
+    def nbytes_read(self) -> int:
+        """As stored."""
+        return self._raw.nbytes_read
+
+    @property
+    def stored_share(self) -> float | None:
+        """Of the weights' size, what zstd leaves. None without zstd."""
+        headers = [file.header for file in self._packed.values() if file.framed]
+        return sum(len(h.stored) for h in headers) / sum(len(h.plain) for h in headers) if headers else None
+
+    def file(self, path: Path) -> ModelFile:
         return ModelFile(self, path)
 
     def close(self) -> None:
-        self._files.close()
+        self._raw.close()
 
     def read(self, path: Path, offset: int, target: memoryview) -> None:
-        """Fill `target` through the page cache: for small reads, at any offset."""
-        done = 0
-        while done < len(target):
-            try:
-                count = system.read_at(self._plain[path], offset + done, target[done:])
-            except OSError as error:
-                raise OffloadError(f"Reading {path} failed: {error.strerror}. Check the drive.") from error
-            if count == 0:
-                raise OffloadError(f"{path} was cut short while in use. Restore the file and start again.")
-            done += count
+        if packed := self._packed.get(path):
+            packed.read(offset, target, self._for_rows)
+        else:
+            self._raw.read(path, offset, target)
 
     def read_direct(self, path: Path, offset: int, target: memoryview, nbytes: int) -> None:
-        """Read at least `nbytes`, past the page cache where the system allows that.
-
-        `offset` and the address and length of `target` are multiples of `IO_ALIGNMENT`. The file may end
-        anywhere after `nbytes`.
-        """
-        done, refusal = 0, None
-        if path not in self._refused:
-            try:
-                done = system.read_at(self._direct[path], offset, target)
-            except OSError as error:
-                refusal = error
-        if done < nbytes:
-            self.read(path, offset + done, target[done:nbytes])
-            system.drop_cached(self._plain[path], offset, len(target))
-        if refusal:  # only now is it known that the drive itself works
-            self._refuse(path, refusal)
-
-    def _refuse(self, path: Path, error: OSError) -> None:
-        with self._lock:
-            if not self._refused:
-                logger.warning(
-                    "Direct I/O is refused for %s (%s); using plain reads.", path, error.strerror or error
-                )
-            self._refused.add(path)
+        if packed := self._packed.get(path):
+            packed.read_direct(offset, target, nbytes, self._for_direct)
+        else:
+            self._raw.read_direct(path, offset, target, nbytes)
 
 
-@dataclass(frozen=True)
-class ModelFile:
-    """One of a reader's files, as a drive's queue takes it."""
-
-    reader: Reader
-    path: Path
-
-    def read(self, offset: int, target: memoryview, nbytes: int) -> None:
-        self.reader.read_direct(self.path, offset, target, nbytes)
-
-    def write(self, offset: int, source: memoryview) -> None:
-        raise TypeError("A model's files are never altered.")
+def _open_packed(paths: Iterable[Path], raw: RawReader) -> dict[Path, ChunkedFile]:
+    manifest_of, files = functools.cache(Manifest.read), {}
+    for path in paths:
+        if layout.is_pack_weights(path.name):
+            if not (entry := manifest_of(path.parent).files.get(path.name)):
+                raise damaged(path, f"{layout.MANIFEST} does not list it")
+            files[path] = ChunkedFile(path, entry, raw)
+    return files

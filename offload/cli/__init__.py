@@ -8,6 +8,7 @@ import typer
 
 from offload.cli.doctor import doctor
 from offload.cli.generate import generate
+from offload.cli.pack import pack
 from offload.cli.plan import plan
 from offload.errors import BudgetError, ModelError, OffloadError, UsageError
 
@@ -18,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, plan, doctor):
+for command in (generate, plan, pack, doctor):
     app.command()(command)
 
 

@@ -31,6 +31,10 @@ def generate(
     policy: options.Policy = None,
     percent: options.Percent = None,
     offload_dir: options.OffloadDir = None,
+    compress: options.Compress = None,
+    compress_kv: options.CompressKv = None,
+    compress_weight: options.CompressWeight = False,
+    compress_cache: options.CompressCache = False,
     system: Annotated[str | None, option("A system message.", "TEXT")] = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")
@@ -70,6 +74,7 @@ def generate(
         seed=seed,
     )
     checked(request)  # before a download of many gigabytes
+    compress, compress_kv = options.with_flexgen_flags(compress, compress_kv, compress_weight, compress_cache)
     if raw and system is not None:
         raise UsageError("--system needs the chat template, which --raw turns off. Leave one of them out.")
     text = _join(read_stdin(), prompt, raw)
@@ -79,6 +84,7 @@ def generate(
         LLM(
             model, ram=ram, vram=vram, context=context, dtype=dtype, threads=threads, device=device,
             policy=policy, percent=percent, offload_dir=offload_dir, trace=trace,
+            compress=compress, compress_kv=compress_kv,
         ) as llm,
     ):  # fmt: skip
         messages = [{"role": "system", "content": system}] if system is not None else []

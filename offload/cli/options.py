@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from offload.errors import UsageError
+
 
 def option(help: str, metavar: str, *names: str) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, show_default=False)
@@ -40,4 +42,23 @@ Percent = Annotated[
 OffloadDir = Annotated[
     Path | None, option("For KV cache and activations on disk. Default: the cache folder.", "DIR")
 ]
+Compress = Annotated[
+    str | None, option("The weights: none, zstd (lossless), q8, q6 or q4. Packed once, in the cache.", "HOW")
+]
+CompressKv = Annotated[str | None, option("The KV cache: none, q8 or q4.", "HOW")]
+CompressWeight = Annotated[bool, typer.Option("--compress-weight", help="FlexGen's name for --compress q4.")]
+CompressCache = Annotated[bool, typer.Option("--compress-cache", help="FlexGen's name for --compress-kv q4.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of the text.")]
+
+
+def with_flexgen_flags(
+    compress: str | None, compress_kv: str | None, compress_weight: bool, compress_cache: bool
+) -> tuple[str | None, str | None]:
+    """The compression of the weights and of the KV cache."""
+    for flag, is_set, own, value in (
+        ("--compress-weight", compress_weight, "--compress", compress),
+        ("--compress-cache", compress_cache, "--compress-kv", compress_kv),
+    ):
+        if is_set and value not in (None, "q4"):
+            raise UsageError(f"{flag} means {own} q4, but {own} is {value!r:.80}. Leave one of them out.")
+    return "q4" if compress_weight else compress, "q4" if compress_cache else compress_kv

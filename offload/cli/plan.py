@@ -19,6 +19,10 @@ def plan(
     policy: options.Policy = None,
     percent: options.Percent = None,
     offload_dir: options.OffloadDir = None,
+    compress: options.Compress = None,
+    compress_kv: options.CompressKv = None,
+    compress_weight: options.CompressWeight = False,
+    compress_cache: options.CompressCache = False,
     sequences: Annotated[int | None, option("Requests in flight. Default: the policy's.", "N")] = None,
     prompt_tokens: Annotated[int | None, option("Of each request. Default: 512.", "N")] = None,
     max_tokens: Annotated[int | None, option("Of each reply. Default: 128.", "N")] = None,
@@ -33,9 +37,10 @@ def plan(
     from offload.startup.preview import preview
     from offload.startup.settings import Settings
 
+    compress, compress_kv = options.with_flexgen_flags(compress, compress_kv, compress_weight, compress_cache)
     settings = Settings.checked(
         ram=ram, vram=vram, context=context, dtype=dtype, threads=threads, device=device,
-        policy=policy, percent=percent, offload_dir=offload_dir,
+        policy=policy, percent=percent, offload_dir=offload_dir, compress=compress, compress_kv=compress_kv,
     )  # fmt: skip
     settings = replace(settings, policy=settings.policy.with_workload(sequences, prompt_tokens, max_tokens))
     with Terminal() as terminal:

@@ -37,6 +37,7 @@ class Terminal(logging.Handler):
     def __enter__(self) -> Self:
         logging.getLogger("offload").addHandler(self)
         logging.getLogger("offload").setLevel(logging.INFO)
+        logging.getLogger("offload.progress").setLevel(logging.DEBUG)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -44,7 +45,10 @@ class Terminal(logging.Handler):
         self._end_line()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._console.print(record.getMessage())
+        if event := getattr(record, "progress", None):
+            self.progress(event)
+        else:
+            self._console.print(record.getMessage())
 
     def note(self, text: str) -> None:
         self._end_line()
@@ -57,11 +61,11 @@ class Terminal(logging.Handler):
         if event.stage == "load":
             count = f"{format_size(event.done)} of {format_size(event.total)}"
         if self._console.is_interactive:
-            if event.stage not in self._tasks:
+            if event.message not in self._tasks:
                 self._hide_bar()
-                self._tasks[event.stage] = self._bar.add_task(event.message.capitalize(), count=count)
+                self._tasks[event.message] = self._bar.add_task(event.message.capitalize(), count=count)
                 self._bar.start()
-            self._bar.update(self._tasks[event.stage], completed=event.done, total=event.total, count=count)
+            self._bar.update(self._tasks[event.message], completed=event.done, total=event.total, count=count)
         elif time.monotonic() - self._logged_at > _LOG_INTERVAL_S:
             self._logged_at = time.monotonic()
             self._console.print(f"{event.message.capitalize()}: {count}")

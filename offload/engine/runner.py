@@ -83,8 +83,7 @@ class Runner:
 
     @property
     def nbytes_read(self) -> int:
-        drives = self._machine.reads, self._machine.spills, self._machine.fetches
-        return sum(drive.nbytes_read for drive in drives) + self._rows.nbytes_read
+        return self._machine.reader.nbytes_read + self._machine.spills.nbytes_read
 
     @property
     def chunk_tokens(self) -> int:

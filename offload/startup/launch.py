@@ -34,7 +34,7 @@ def compiling_nbytes(spec: ModelSpec) -> int:
 
 
 def request_for(spec: ModelSpec, settings: Settings, budgets: dict[Tier, Budget]) -> Request:
-    layout = CacheLayout.of(spec, settings.cache_format)
+    layout = CacheLayout.of(spec, settings.cache_format, bits=settings.cache_bits)
     return Request(
         spec, layout, settings.exact, budgets, settings.spill_nbytes, settings.policy, settings.context
     )
@@ -46,20 +46,22 @@ def checked_gpu(spec: ModelSpec, processors: Processors) -> dict[Tier, Budget]:
         return {}
     from offload.kernels.trials import Needs
 
-    gpu.check(Needs.of(spec, processors.settings.cache_format), processors.cpu)
+    settings = processors.settings
+    gpu.check(Needs.of(spec, settings.cache_format, bits=settings.cache_bits), processors.cpu)
     return {Tier.GPU: gpu.budget()}
 
 
 def launch(spec: ModelSpec, settings: Settings, trace: Trace, resources: contextlib.ExitStack) -> Runner:
     from offload.kernels.cpu import jit, warm_up
 
+    reader = resources.enter_context(contextlib.closing(Reader(spec.paths)))
     processors = Processors(settings, trace, resources)
     gpu, cpu_kernels, on_gpu = processors.gpu, processors.cpu_kernels, checked_gpu(spec, processors)
 
     def budgets(coming_nbytes: int) -> dict[Tier, Budget]:
         gc.collect()
         system.trim_heap()
-        coming_nbytes += cpu_kernels.workspace_nbytes + LATE_RAM_NBYTES * bool(gpu)
+        coming_nbytes += cpu_kernels.workspace_nbytes + reader.workspace_nbytes + LATE_RAM_NBYTES * bool(gpu)
         return {Tier.CPU: Budget(processors.ram_nbytes, system.resident_nbytes() + coming_nbytes), **on_gpu}
 
     # A budget is accepted or refused with the most that compiling can take, whatever the kernel cache holds.
@@ -75,7 +77,6 @@ def launch(spec: ModelSpec, settings: Settings, trace: Trace, resources: context
     _announce(plan, settings, gpu.device.name if gpu else None)
 
     kernels: dict[Tier, Kernels] = {Tier.CPU: cpu_kernels, **({Tier.GPU: gpu.kernels} if gpu else {})}
-    reader = resources.enter_context(contextlib.closing(Reader(spec.paths)))
     spill_file = resources.enter_context(contextlib.closing(SpillFile(settings.spill_folder)))
     reads, spills, fetches = (
         resources.enter_context(contextlib.closing(DriveQueue(n, trace))) for n in ("read", "spill", "fetch")

@@ -11,11 +11,13 @@ from offload import system
 from offload.device.spill import spill_room
 from offload.errors import UsageError
 from offload.inputs import COUNT, Rule, count_up_to, one_of
+from offload.pack.contents import COMPRESSIONS
 from offload.plan import Policy
 from offload.sizes import parse_size
 from offload.spec.tensors import BF16, F16, F32, Format
 
 _CACHE_FORMATS = {"auto": F16, "float32": F32, "bfloat16": BF16, "float16": F16}
+_CACHE_BITS = {"none": None, "q8": 8, "q4": 4}
 _MAX_THREADS = 256
 _DEVICE = Rule(
     "auto, cpu, cuda or cuda:N",
@@ -34,6 +36,8 @@ class Settings:
     policy: Policy
     spill_folder: Path
     spill_nbytes: int
+    compression: str | None = None  # of the weights
+    cache_bits: int | None = None
 
     @classmethod
     def checked(
@@ -48,6 +52,8 @@ class Settings:
         policy: str | os.PathLike[str] | None = None,
         percent: Iterable[float] | None = None,
         offload_dir: str | os.PathLike[str] | None = None,
+        compress: str | None = None,
+        compress_kv: str | None = None,
     ) -> Self:
         ram_nbytes, vram_nbytes = (None if size is None else parse_size(size) for size in (ram, vram))
         for name, rule, count in (
@@ -57,6 +63,9 @@ class Settings:
             if count is not None:
                 rule.check(name, count)
         one_of(*_CACHE_FORMATS).check("dtype", dtype)
+        compress, compress_kv = ("none" if each is None else each for each in (compress, compress_kv))
+        one_of("none", *COMPRESSIONS).check("compress", compress)
+        one_of(*_CACHE_BITS).check("compress_kv", compress_kv)
         _DEVICE.check("device", device)
         wishes = Policy() if policy is None else Policy.load(policy)
         if percent is not None:
@@ -65,7 +74,10 @@ class Settings:
             raise UsageError(f"offload_dir must be a folder's path, not {offload_dir!r:.80}.")
         folder = Path(os.path.expanduser(offload_dir or system.cache_folder())).absolute()  # noqa: PTH111
         spill_nbytes = spill_room(folder, chosen=bool(offload_dir))
-        return cls(ram_nbytes, vram_nbytes, context, dtype, threads, device, wishes, folder, spill_nbytes)
+        return cls(
+            ram_nbytes, vram_nbytes, context, dtype, threads, device, wishes, folder, spill_nbytes,
+            None if compress == "none" else compress, _CACHE_BITS[compress_kv],
+        )  # fmt: skip
 
     @property
     def cache_format(self) -> Format:

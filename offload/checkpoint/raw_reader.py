@@ -1,0 +1,108 @@
+"""Reading a file's bytes, as they are stored, into the caller's memory."""
+
+import contextlib
+import io
+import logging
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from offload import system
+from offload.errors import ModelError, OffloadError
+
+logger = logging.getLogger(__name__)
+
+
+class RawReader:
+    """Holds files open. Threads may share it."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self.nbytes_read = 0
+        self._plain: dict[Path, io.FileIO] = {}
+        self._direct: dict[Path, io.FileIO] = {}
+        self._refused: set[Path] = set()
+        self._lock = threading.Lock()
+        with contextlib.ExitStack() as files:
+            for path in set(paths):
+                try:
+                    self._plain[path] = files.enter_context(system.open_scattered(path))
+                except OSError as error:
+                    raise ModelError(f"Cannot open {path}: {error.strerror}.") from error
+                try:
+                    self._direct[path] = files.enter_context(system.open_direct(path))
+                except OSError as error:
+                    self._refuse(path, error)
+            self._files = files.pop_all()
+
+    def file(self, path: Path) -> "ModelFile":
+        return ModelFile(self, path)
+
+    def close(self) -> None:
+        self._files.close()
+
+    def read(self, path: Path, offset: int, target: memoryview) -> None:
+        """Fill `target` through the page cache: for small reads, at any offset."""
+        self._fill(path, offset, target)
+        self._count(len(target))
+
+    def read_direct(self, path: Path, offset: int, target: memoryview, nbytes: int) -> None:
+        """Read at least `nbytes`, past the page cache where the system allows that.
+
+        `offset` and the address and length of `target` are multiples of `IO_ALIGNMENT`. The file may end
+        anywhere after `nbytes`.
+        """
+        done, refusal = 0, None
+        if path not in self._refused:
+            try:
+                done = system.read_at(self._direct[path], offset, target)
+            except OSError as error:
+                refusal = error
+        if done < nbytes:
+            self._fill(path, offset + done, target[done:nbytes])
+            system.drop_cached(self._plain[path], offset, len(target))
+        if refusal:  # only now is it known that the drive itself works
+            self._refuse(path, refusal)
+        self._count(nbytes)
+
+    def _fill(self, path: Path, offset: int, target: memoryview) -> None:
+        done = 0
+        while done < len(target):
+            try:
+                count = system.read_at(self._plain[path], offset + done, target[done:])
+            except OSError as error:
+                raise OffloadError(f"Reading {path} failed: {error.strerror}. Check the drive.") from error
+            if count == 0:
+                raise OffloadError(f"{path} was cut short while in use. Restore the file and start again.")
+            done += count
+
+    def _count(self, nbytes: int) -> None:
+        with self._lock:
+            self.nbytes_read += nbytes
+
+    def _refuse(self, path: Path, error: OSError) -> None:
+        with self._lock:
+            if not self._refused:
+                logger.warning(
+                    "Direct I/O is refused for %s (%s); using plain reads.", path, error.strerror or error
+                )
+            self._refused.add(path)
+
+
+class DirectReader(Protocol):
+    def read_direct(self, path: Path, offset: int, target: memoryview, nbytes: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """One of a reader's files, as a drive's queue takes it."""
+
+    reader: DirectReader
+    path: Path
+
+    def read(self, offset: int, target: memoryview, nbytes: int) -> None:
+        self.reader.read_direct(self.path, offset, target, nbytes)
+
+    def write(self, offset: int, source: memoryview) -> None:
+        raise TypeError("A model's files are never altered.")

@@ -1,0 +1,126 @@
+"""The folder that a pack goes into. Whenever the process dies, it holds a whole pack or none that loads.
+
+Files are written and synced in a subfolder, which is on the same drive even if the folder is a mount point.
+They are then renamed into place, and the manifest, without which there is no pack, goes last.
+"""
+
+import contextlib
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from offload.checkpoint import layout
+from offload.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+_LOCK, _STAGING = ".offload-lock", ".offload-partial"
+_IGNORED = (_LOCK, _STAGING, "lost+found", ".DS_Store")
+
+
+class Destination:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.staging = folder, folder / _STAGING
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it holds a pack or the remains of one."""
+        return self._has_manifest() or self.staging.is_dir()
+
+    @contextlib.contextmanager
+    def locked(self, *, wait: bool = True) -> Iterator[None]:
+        """Raises `filelock.Timeout` rather than wait. A folder that it made is not left behind empty."""
+        is_new, lock = not self.folder.exists(), filelock.FileLock(self.folder / _LOCK)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            if not wait:
+                raise
+            logger.warning("Waiting for another process, which is packing into %s.", self.folder)
+            lock.acquire()
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # Windows refuses, and filelock then removes it
+                (self.folder / _LOCK).unlink()
+            lock.release()
+            if is_new:
+                with contextlib.suppress(OSError):
+                    self.folder.rmdir()
+
+    def check(self) -> None:
+        """Refuse a folder in which a pack would replace, or mix with, files that are not a pack's."""
+        if os.path.lexists(self.folder) and not self.folder.is_dir():
+            raise UsageError(f"{self.folder} is not a folder. Give -o a new folder, or an empty one.")
+        others = sorted(path.name for path in self._paths() if path.name not in _IGNORED)
+        if others and not self._has_manifest():
+            raise UsageError(
+                f"{self.folder} holds {others[0]}, and is not a pack. Give -o a new folder, or an empty one."
+            )
+
+    @contextlib.contextmanager
+    def staged(self) -> Iterator[Path]:
+        """Yields where to write, with the manifest last. A pack that is there stays until the block ends."""
+        self._reclaim()
+        self.staging.mkdir()
+        try:
+            yield self.staging
+            _sync(self.staging)
+            self._delete_pack()
+            names = [path.name for path in self.staging.iterdir() if path.name != layout.MANIFEST]
+            for group in (names, [layout.MANIFEST]):
+                for name in group:
+                    (self.staging / name).replace(self.folder / name)
+                _sync(self.folder)
+        finally:
+            with contextlib.suppress(OSError):  # the next run tries again
+                self._reclaim()
+
+    def delete(self) -> None:
+        """A pack's files, and no others."""
+        if self._has_manifest():
+            self.staging.mkdir(exist_ok=True)  # until the end, it marks what is left as ours
+            if (manifest := self.folder / layout.MANIFEST).exists():
+                manifest.replace(self.staging / layout.MANIFEST)
+        self._reclaim()
+
+    def _has_manifest(self) -> bool:
+        """One in the subfolder alone means that a process died while it was moving files."""
+        return any((folder / layout.MANIFEST).exists() for folder in (self.folder, self.staging))
+
+    def _reclaim(self) -> None:
+        if self._has_manifest() and not (self.folder / layout.MANIFEST).exists():
+            self._delete_pack()
+        if self.staging.exists():
+            (self.staging / layout.MANIFEST).unlink(missing_ok=True)
+            shutil.rmtree(self.staging)
+
+    def _delete_pack(self) -> None:
+        (self.folder / layout.MANIFEST).unlink(missing_ok=True)
+        _sync(self.folder)
+        for path in self._paths():
+            if layout.is_pack_content(path.name):
+                path.unlink()
+
+    def _paths(self) -> list[Path]:
+        return list(self.folder.iterdir()) if self.folder.is_dir() else []
+
+
+def write_synced(path: Path, data: bytes) -> None:
+    with path.open("xb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # not every system can, and Windows need not
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,83 @@
+"""`--compress`: finding a model's pack in the cache, or making it."""
+
+import hashlib
+import logging
+import os
+import re
+from pathlib import Path
+
+from offload import system
+from offload.checkpoint import Checkpoint, open_checkpoint
+from offload.checkpoint.manifest import Manifest
+from offload.device.limits import host_limits
+from offload.pack import source
+from offload.pack.contents import Contents
+from offload.plan.budget import ram_budget
+from offload.sizes import format_size
+from offload.startup.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_NOTABLE_SHARE = 0.25  # of the weights. Norms and routers, which are never quantized, are far less
+
+
+def packs_folder() -> Path:
+    return system.cache_folder().absolute() / "packs"
+
+
+def cached_folder(contents: Contents) -> Path:
+    """One for each source and compression, so that the pack of a changed source replaces the old one."""
+    checkpoint = contents.checkpoint
+    name = re.sub(r"[^A-Za-z0-9.]+", "-", source.name_of(checkpoint).rpartition("/")[2]).strip("-.")[:60]
+    place = hashlib.sha256(os.fsencode(checkpoint.path.resolve())).hexdigest()[:8]
+    return packs_folder() / f"{name or 'model'}-{contents.compression}-{place}"
+
+
+def wanted_contents(checkpoint: Checkpoint, compression: str | None) -> Contents | None:
+    """None if the model is to be used as it is."""
+    if not compression or (checkpoint.manifest and checkpoint.manifest.compression == compression):
+        return None
+    contents = _contents(checkpoint, compression)
+    return contents if contents.framed or any(item.is_quantized for item in contents.items) else None
+
+
+def open_compressed(model: str | os.PathLike[str], settings: Settings) -> Checkpoint:
+    checkpoint = open_checkpoint(model)
+    if not (contents := wanted_contents(checkpoint, settings.compression)):
+        return checkpoint
+    _pack(contents, folder := cached_folder(contents), settings, reuse=True)
+    del checkpoint, contents  # a GGUF file's metadata is large
+    return open_checkpoint(folder)
+
+
+def pack(model: str | os.PathLike[str], folder: Path, settings: Settings) -> tuple[Contents, Manifest]:
+    from offload.pack.packer import check_destination
+
+    assert settings.compression
+    check_destination(folder)  # before a download of many gigabytes
+    contents = _contents(open_checkpoint(model), settings.compression)
+    return contents, _pack(contents, folder, settings, reuse=False)
+
+
+def _contents(checkpoint: Checkpoint, compression: str) -> Contents:
+    contents = Contents.of(checkpoint, compression)
+    kept = sum(item.nbytes for item in contents.items if not item.is_quantized)
+    if not contents.framed and kept > _NOTABLE_SHARE * contents.source_nbytes:
+        logger.warning(
+            "%s leaves %s of the %s of weights as they are: they are quantized already, or their layout "
+            "suits no block format.",
+            compression,
+            format_size(kept),
+            format_size(contents.source_nbytes),
+        )
+    return contents
+
+
+def _pack(contents: Contents, folder: Path, settings: Settings, *, reuse: bool) -> Manifest:
+    from offload.pack.packer import Allowance, make_pack  # a run without --compress does without filelock
+
+    limits = host_limits()
+    ram_nbytes = ram_budget(settings.ram_nbytes, limits, system.resident_nbytes())
+    return make_pack(
+        contents, folder, Allowance(ram_nbytes, settings.threads or limits.num_cores), reuse=reuse
+    )
