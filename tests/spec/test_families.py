@@ -129,8 +129,8 @@ def test_bad_tensors_are_named(copy_of, edit, named):
             "'mistral4' is not supported",
         ),
         (
-            {"model_type": "mistral3", "text_config": {}, "quantization_config": {"quant_method": "fp8"}},
-            "fp8",
+            {"model_type": "mistral3", "text_config": {}, "quantization_config": {"quant_method": "awq"}},
+            "awq",
         ),
         ({"model_type": "mixtral", "quantization_config": {"quant_method": "mxfp4"}}, "quantized with mxfp4"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok"),

@@ -13,7 +13,8 @@ def check_quantization(settings: Config, family: str) -> None:
         if (block := settings.values.get("weight_block_size", [SCALE_BLOCK] * 2)) != [SCALE_BLOCK] * 2:
             how = f"blocks of {block!r:.40}" if block else "one scale for each matrix"
             raise ModelError(
-                f"The model is FP8 with {how}, and only blocks of {SCALE_BLOCK} by {SCALE_BLOCK} are supported. {_INSTEAD}"
+                f"The model is FP8 with {how}, and only blocks of {SCALE_BLOCK} by {SCALE_BLOCK} are "
+                f"supported. {_INSTEAD}"
             )
     elif (family, method) != ("gpt_oss", "mxfp4"):
         raise ModelError(f"The model is quantized with {method}, which is not supported. {_INSTEAD}")

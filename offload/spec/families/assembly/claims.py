@@ -55,7 +55,7 @@ class Claims:
         return replace(tensor, shape=shape)
 
     def scaled(self, linear: Linear, names: Sequence[str], *stack: int) -> Linear:
-        """With its scales, if it is FP8. The named tensors have its shape, after the dimensions of `stack`."""
+        """With its scales, if it is FP8. The named tensors are `stack` times its shape."""
         if linear.weight.format != FP8:
             return linear
         shape = *stack, *linear.scales_shape
