@@ -80,7 +80,15 @@ def streaming(streamed, num_buffers):
 
 @contextlib.contextmanager
 def open_runner(
-    model, *, exact=True, kernels=None, gpu=None, change=lambda plan: plan, outputs=512, **policy
+    model,
+    *,
+    exact=True,
+    kernels=None,
+    gpu=None,
+    change=lambda plan: plan,
+    outputs=512,
+    kv_bits=None,
+    **policy,
 ):
     """`gpu` is a device and its kernels. The other keywords are those of a `Policy`."""
     spec = load_spec(model)
@@ -94,7 +102,7 @@ def open_runner(
         )
         wishes = Policy(**{"micro_batch_tokens": 128, "sweep_tokens": 512, **policy})
         layout, budgets = (
-            CacheLayout.of(spec, F32 if exact else F16, tree_tokens=128),
+            CacheLayout.of(spec, F32 if exact else F16, tree_tokens=128, bits=kv_bits),
             dict.fromkeys(sites, Budget(4 * GIB, 0)),
         )
         plan = change(

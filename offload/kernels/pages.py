@@ -21,18 +21,19 @@ class PageViews(NamedTuple):
             return _split(heads[..., span], nbytes)
 
         def by_token(panels: Array) -> Array:
-            """From [page, head, panel, bytes], in which tokens follow each other."""
-            return _split(panels, panels.shape[-1] // PAGE_TOKENS, PAGE_TOKENS).swapaxes(2, 3).swapaxes(1, 2)
+            """From [page, head, ..., bytes], in the last of which tokens follow each other."""
+            tokens = _split(panels, panels.shape[-1] // PAGE_TOKENS, PAGE_TOKENS)
+            for axis in range(panels.ndim - 1, 1, -1):
+                tokens = tokens.swapaxes(axis, axis - 1)
+            return tokens
 
-        used = pages.reshape(len(pages), -1)[:, : layout.num_kv_heads * layout.head_nbytes]
+        used = pages[:, : layout.num_kv_heads * layout.head_nbytes]
         heads, row_nbytes = _split(used, layout.head_nbytes), layout.format.nbytes(PAGE_TOKENS)
         start = PAGE_TOKENS * SCALE_NBYTES if layout.bits else 0
         keys = panels(slice(layout.value_bytes.start), layout.panel_nbytes if layout.bits else row_nbytes)
         values = panels(layout.value_bytes, layout.panel_nbytes)
-        if layout.bits:
-            columns = _split(keys[..., start:], PAGE_TOKENS).swapaxes(3, 4).swapaxes(2, 3).swapaxes(1, 2)
         return cls(
-            columns[..., None] if layout.bits else by_token(keys),
+            by_token(_split(keys[..., start:], PAGE_TOKENS) if layout.bits else keys),
             by_token(values[..., start:]),
             by_token(panels(layout.index_bytes, row_nbytes)),
             by_token(keys[..., :start]),

@@ -110,23 +110,9 @@ class PageLayout:
     def page_nbytes(self) -> int:
         return round_up(self.num_kv_heads * self.head_nbytes, _BLOCK_NBYTES)
 
-    @cached_property
-    def shape(self) -> tuple[int, ...]:
-        """Of a page's bytes."""
-        row_nbytes = self.format.nbytes(PAGE_TOKENS)
-        return (
-            (self.page_nbytes,)
-            if self.bits
-            else (self.num_kv_heads, self.head_nbytes // row_nbytes, row_nbytes)
-        )
-
-    @cached_property
-    def value_rows(self) -> slice:
-        return slice(self.head_dim, self.head_dim + round_up(self.head_dim, PAGE_TOKENS) * self.has_values)
-
-    @cached_property
-    def index_rows(self) -> slice:
-        return slice(self.value_rows.stop, self.value_rows.stop + self.index_share)
+    @property
+    def shape(self) -> tuple[int]:
+        return (self.page_nbytes,)
 
 
 LayerLayout = PageLayout | RecurrentLayout

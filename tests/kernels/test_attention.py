@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
+import torch
 
 from offload.kernels.interface import AttentionWeights, IndexWeights, Lookup, PagedBatch
 from offload.kernels.reference import ReferenceKernels
+from offload.kernels.reference.pages import Vectors
 from offload.spec.batch import Batch, Segment
 from offload.spec.mixers import Heads, Indexer
 from offload.spec.pages import PAGE_TOKENS, PageLayout
@@ -15,6 +18,8 @@ from offload.spec.tensors import BF16, F16, F32
 from tests.kernels.operands import random_norm, randoms
 
 TOLERANCES = {F32: 2e-5, F16: 2e-3, BF16: 2e-2}
+NOISE = {8: 0.01, 4: 0.14}  # what compression may add to attention over normal numbers
+BITS = [pytest.param(8, marks=pytest.mark.full), 4]
 TREE = [-1, 0, 0, 1, -1, 3, 2, 5, 4, 7, 9, 10]
 BATCHES = [
     [Segment("a", 0, [0] * 290), Segment("b", 0, [0] * 3)],
@@ -49,17 +54,26 @@ def micro_batches(layout):
     assert (pages[NOBODYS] == 0xFF).all()
 
 
-def check_attention(cpu, weights, format, choose=lambda *_: None):
-    spec, results = weights.spec, []
-    for kernels in (cpu, ReferenceKernels()):
-        outs = []
-        for paged, first, count in micro_batches(PageLayout.of(spec, format)):
-            outs.append(np.empty((count, spec.output_size), np.float32))
-            chosen = choose(paged.batch.positions[first : first + count, None])
-            kernels.attend(randoms(count, spec.input_size), weights, paged, first, outs[-1], chosen)
-        results.append(np.concatenate(outs))
+def attended(kernels, weights, format, bits=None, choose=lambda *_: None, inputs=randoms):
+    spec, outs = weights.spec, []
+    for paged, first, count in micro_batches(PageLayout.of(spec, format, bits)):
+        outs.append(np.empty((count, spec.output_size), np.float32))
+        chosen = choose(paged.batch.positions[first : first + count, None])
+        kernels.attend(inputs(count, spec.input_size), weights, paged, first, outs[-1], chosen)
+    return np.concatenate(outs)
+
+
+def error_of(result, expected):
+    return np.linalg.norm(result - expected) / np.linalg.norm(expected)
+
+
+def check_attention(cpu, weights, format, bits=None, **options):
+    results = [attended(kernels, weights, format, bits, **options) for kernels in (cpu, ReferenceKernels())]
     assert np.isfinite(results[0]).all()
-    np.testing.assert_allclose(*results, atol=TOLERANCES[format])
+    if bits:  # now and then a number lies between two levels
+        assert error_of(*results) < NOISE[bits] / 20
+    else:
+        np.testing.assert_allclose(*results, atol=TOLERANCES[format])
 
 
 CASES = {
@@ -82,7 +96,59 @@ def test_keys_that_are_values(cpu, format):
     check_attention(cpu, weights_of(20, 1, 72, rope={"pairs": 4}, keys_are_values=True), format)
 
 
-def test_only_chosen_groups_are_seen(cpu):
+@pytest.mark.parametrize("bits", BITS)
+@pytest.mark.parametrize("case", CASES)
+def test_compressed_attention(cpu, case, bits):
+    check_attention(cpu, CASES[case], F16, bits)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("bits", NOISE)
+@pytest.mark.parametrize("head_dim", [72, 576])
+def test_compressed_keys_that_are_values(cpu, head_dim, bits):
+    check_attention(cpu, weights_of(20, 1, head_dim, rope={"pairs": 4}, keys_are_values=True), F16, bits)
+
+
+@pytest.mark.parametrize("bits", BITS)
+@pytest.mark.parametrize("head_dim", [48, 64, 80, 128, 256])
+def test_outlier_channels_do_no_harm(cpu, head_dim, bits):
+    """Against the GGUF format of the same size, applied to the keys and values as they are."""
+    weights, kind = AttentionWeights(Heads.sample(2, 2, head_dim)), gguf.GGMLQuantizationType[f"Q{bits}_0"]
+
+    def inputs(count, width):
+        x = randoms(count, width).reshape(count, 3, 2, head_dim)
+        x[:, 1, :, 5::29] += 12
+        return x.reshape(count, width)
+
+    def rounded(count, width):
+        x = inputs(count, width)
+        x[:, width // 3 :] = gguf.dequantize(gguf.quantize(x[:, width // 3 :], kind), kind)
+        return x
+
+    expected = attended(cpu, weights, F16, inputs=inputs)
+    ours = error_of(attended(cpu, weights, F16, bits, inputs=inputs), expected)
+    theirs = error_of(attended(cpu, weights, F16, inputs=rounded), expected)
+    plain = error_of(attended(cpu, weights, F16, bits), attended(cpu, weights, F16))
+    assert plain < NOISE[bits] and ours < 0.7 * theirs
+
+
+@pytest.mark.parametrize("bits", BITS)
+@pytest.mark.parametrize("value", [0, np.nan, np.inf])
+def test_compression_keeps_zeros_and_reports_what_is_not_finite(cpu, value, bits):
+    weights = AttentionWeights(Heads.sample(1, 1, 64))
+
+    def inputs(count, width):
+        x = np.zeros((count, width), np.float32)
+        x[:, -7] = value
+        return x
+
+    for kernels in (cpu, ReferenceKernels()):
+        result = attended(kernels, weights, F16, bits, inputs=inputs)
+        assert not (np.isfinite(result[:, -7]) if value else result).any()
+
+
+@pytest.mark.parametrize("bits", [None, pytest.param(4, marks=pytest.mark.full)])
+def test_only_chosen_groups_are_seen(cpu, bits):
     def choose(positions):
         groups = np.arange(101)
         scattered = (randoms(len(positions), len(groups)) > 1) & (
@@ -90,17 +156,20 @@ def test_only_chosen_groups_are_seen(cpu):
         )  # with whole pages unseen
         return (scattered | (groups >= positions // 3)).astype(np.float32)
 
-    check_attention(cpu, weights_of(4, 2, 16, indexer=Indexer(1, 8, 3, 5, None, None)), F32, choose)
+    check_attention(
+        cpu, weights_of(4, 2, 16, indexer=Indexer(1, 8, 3, 5, None, None)), F32, bits, choose=choose
+    )
 
 
 @pytest.mark.parametrize(("num_heads", "group_tokens"), [(1, 3), (5, 4)], ids=["with ties", "without"])
-def test_selection(cpu, num_heads, group_tokens):
+@pytest.mark.parametrize("bits", [None, 4])
+def test_selection(cpu, num_heads, group_tokens, bits):
     indexer = Indexer(num_heads, 20, group_tokens, 40, None, None)
     spec, results = weights_of(3, 3, 16, indexer=indexer).spec, []
     weights = IndexWeights(indexer, spec.rope, spec.rope.frequencies, random_norm(20, 1), random_norm(20, 2))
     for kernels in (cpu, ReferenceKernels()):
         marks = []
-        for paged, first, count in micro_batches(PageLayout.of(spec, F32)):
+        for paged, first, count in micro_batches(PageLayout.of(spec, F32, bits)):
             marks.append(np.full((count, 101), np.nan, np.float32))
             kernels.select(randoms(count, indexer.width), weights, paged, first, marks[-1])
         results.append(np.concatenate(marks))
@@ -108,11 +177,18 @@ def test_selection(cpu, num_heads, group_tokens):
     np.testing.assert_array_equal(*results)
 
 
+@pytest.mark.parametrize("bits", [None, 8, 4])
 @pytest.mark.parametrize("has_values", [False, True])
-def test_moving_a_slot(cpu, has_values):
-    layout = PageLayout(2, 40, F16, None, has_values, 6)
+def test_moving_a_slot(cpu, has_values, bits):
+    layout = PageLayout(2, 40, F16, None, has_values, 6, bits)
     before = np.random.default_rng(0).integers(0, 100, (3, *layout.shape), np.uint8)
     pages, expected = before.copy(), before.copy()
     cpu.move_slot(layout, pages, 70, 31)
     ReferenceKernels().move_slot(layout, expected, 70, 31)
     assert (pages == expected).all() and (pages != before).any()
+    slots = torch.arange(3 * PAGE_TOKENS)
+    sources = slots.masked_fill(slots == 31, 70)
+    for new, old in zip(Vectors.of(layout, pages), Vectors.of(layout, before), strict=True):
+        assert new[slots // PAGE_TOKENS, slots % PAGE_TOKENS].equal(
+            old[sources // PAGE_TOKENS, sources % PAGE_TOKENS]
+        )

@@ -1,10 +1,11 @@
 """Paged attention over a packed batch. `PageLayout` describes the pages, `Batch` who sees whom."""
 
 from offload.device import Array
+from offload.kernels.cpu.compression import DECODED_ROW_NBYTES, panel_reader, spread
 from offload.kernels.cpu.jit import native
 from offload.kernels.cpu.masks import Sight, add_penalties, first_unchosen, mask, penalize
 from offload.kernels.cpu.memory import address_of, clear, copy, float_pointer
-from offload.kernels.cpu.panels import BLOCK_NBYTES, BLOCK_PAGES, home_of, panel_product, panel_turner
+from offload.kernels.cpu.panels import BLOCK_NBYTES, BLOCK_PAGES, Pages, home_of, panel_product, panel_turner
 from offload.kernels.cpu.pointwise import exp
 from offload.kernels.cpu.pool import WORKSPACE_NBYTES, Body, kernel
 from offload.kernels.cpu.storing import scale_row
@@ -13,7 +14,7 @@ from offload.kernels.cpu.vectors import F32, Emitter, Value, Variable, emitted
 from offload.sizes import ceil_div, round_up
 from offload.spec.batch import Indices
 from offload.spec.mixers import Heads
-from offload.spec.pages import PAGE_TOKENS
+from offload.spec.pages import PAGE_TOKENS, row_nbytes_of
 from offload.spec.tensors import Format
 
 _TILE_QUERIES = 48  # the most that share one pass over a KV head
@@ -23,27 +24,31 @@ _NO_SCORE = -1e30  # finite, so that a block that is wholly hidden gives zeros, 
 
 def tile_size(spec: Heads, num_queries: int, num_threads: int) -> int:
     """Of a KV head's queries: no more than fit the workspace, and few enough that every thread has some."""
-    query_nbytes = BLOCK_NBYTES + 8 * round_up(spec.head_dim, PAGE_TOKENS) + 8
-    most = min(_TILE_QUERIES, (WORKSPACE_NBYTES - _SPARE_NBYTES) // query_nbytes)
+    width = round_up(spec.head_dim, PAGE_TOKENS)
+    room_nbytes = WORKSPACE_NBYTES - _SPARE_NBYTES - width * DECODED_ROW_NBYTES
+    most = min(_TILE_QUERIES, room_nbytes // (BLOCK_NBYTES + 8 * width + 8))
     return min(most, ceil_div(num_queries, ceil_div(num_threads, spec.num_kv_heads)))
 
 
 @kernel
-def attend(format: Format, keys_are_values: bool, sparse: bool) -> Body:
+def attend(format: Format, bits: int | None, keys_are_values: bool, sparse: bool) -> Body:
     """A task is a tile of one KV head's queries, counted token by token over the heads it serves."""
-    row_nbytes, turn = format.nbytes(PAGE_TOKENS), panel_turner(format)
-    score, mix = panel_product(format, mixing=False), panel_product(format, mixing=True)
+    row_nbytes, turn = row_nbytes_of(format, bits), panel_turner(format)
+    score, mix = panel_product(format, bits, mixing=False), panel_product(format, bits, mixing=True)
+    read_keys, read_values = panel_reader(bits, keys=True), panel_reader(bits, keys=False)
+    compressed = bool(bits)
 
     def body(
-        start: int, stop: int, workspace: int, qkv: Array, head_dim: int, tile: int,
-        scale: float, window: int, sinks: Array, sight: Sight, pages: Array, tables: Indices,
+        start: int, stop: int, workspace: int, qkv: Array, head_dim: int, hadamard_order: int, tile: int,
+        scale: float, window: int, sinks: Array, sight: Sight, pages: Pages, tables: Indices,
         owners: Indices, parents: Indices, positions: Indices, slots: Indices, first: int, out: Array,
     ) -> None:  # fmt: skip
-        group = out.shape[1] // (head_dim * pages.shape[1])
+        group = out.shape[1] // (head_dim * pages[1])
         num_queries, width = len(qkv) * group, (head_dim + PAGE_TOKENS - 1) // PAGE_TOKENS * PAGE_TOKENS
         num_tiles = (num_queries + tile - 1) // tile
+        decoded, keys_nbytes = workspace + _SPARE_NBYTES, (width if compressed else head_dim) * row_nbytes
         # For each query: a block of scores, the query, its sum of values, and its softmax's running state.
-        scores, stride = workspace + _SPARE_NBYTES, 4 * width
+        scores, stride = decoded + compressed * width * DECODED_ROW_NBYTES, 4 * width
         queries = scores + tile * BLOCK_NBYTES
         sums = queries + tile * stride
         states = sums + tile * stride
@@ -79,11 +84,12 @@ def attend(format: Format, keys_are_values: bool, sparse: bool) -> Body:
                             continue
                     for page in range(low, high):
                         keys = home_of(pages, tables[owner, page], head)
-                        following = keys + head_dim * row_nbytes
+                        following = keys + keys_nbytes
                         if keys_are_values:
                             following = home_of(pages, tables[owner, min(page + 1, last)], head)
                         block = scores + 4 * PAGE_TOKENS * (page - low)
-                        score(queries, stride, block, count, keys, head_dim, following)
+                        rows = read_keys(keys, width // PAGE_TOKENS, decoded)
+                        score(queries, stride, block, count, rows, head_dim, following)
                     for n in range(count):
                         row, size = scores + n * BLOCK_NBYTES, (high - low) * PAGE_TOKENS
                         token = first + (begin + n) // group
@@ -102,14 +108,18 @@ def attend(format: Format, keys_are_values: bool, sparse: bool) -> Body:
                         for channel in range(0, width, PAGE_TOKENS):
                             at = channel * row_nbytes
                             if keys_are_values:
-                                turn(keys + at, workspace)
-                            values = workspace if keys_are_values else keys + head_dim * row_nbytes + at
+                                values = workspace
+                                turn(read_keys(keys + at, 1, decoded), values)
+                            else:
+                                values = read_values(keys + keys_nbytes + at, 1, decoded)
                             mix(sums + 4 * channel, stride, block, count, values, depth, ahead + at)
                     low = high
 
                 for n in range(count):
                     result = _query(out, head, group, begin + n, head_dim)
                     scale_row(sums + n * stride, head_dim, 1 / state[2 * n + 1], result)
+                    if compressed:
+                        spread(result, head_dim, hadamard_order)
                 begin += count
 
     return body

@@ -1,6 +1,6 @@
 """The indexer, which chooses the groups of tokens that sparse attention sees.
 
-Its keys are shared out among a page's KV heads, `share` channels to each, from row `first_row` on.
+Its keys are shared out among a page's KV heads, `share` channels to each, from byte `offset` of its part on.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from offload.device import Array
 from offload.kernels.cpu.jit import native
 from offload.kernels.cpu.memory import address_of, copy, float_pointer, integer_pointer
-from offload.kernels.cpu.panels import BLOCK_NBYTES, home_of, panel_product
+from offload.kernels.cpu.panels import BLOCK_NBYTES, Pages, home_of, panel_product
 from offload.kernels.cpu.pointwise import NormParts, normalize_row
 from offload.kernels.cpu.pool import Body, kernel
 from offload.kernels.cpu.storing import Rotation, find_turns, narrowing, rotate, scale_row
@@ -40,7 +40,7 @@ def store_index(format: Format) -> Body:
     def body(
         start: int, stop: int, workspace: int, x: Array, head_dim: int, group_tokens: int,
         query_norm: NormParts, key_norm: NormParts, rotation: Rotation,
-        pages: Array, first_row: int, share: int, tables: Indices,
+        pages: Pages, offset: int, share: int, tables: Indices,
         owners: Indices, parents: Indices, positions: Indices, slots: Indices, first: int,
     ) -> None:  # fmt: skip
         for token in range(first + start, first + stop):
@@ -56,7 +56,7 @@ def store_index(format: Format) -> Body:
                     slot = slots[node] if node >= 0 else position - back
                     for channel in range(0, head_dim, share):
                         home = home_of(pages, tables[owners[token], slot // PAGE_TOKENS], channel // share)
-                        column = home + first_row * row_nbytes + slot % PAGE_TOKENS * value_nbytes
+                        column = home + offset + slot % PAGE_TOKENS * value_nbytes
                         add(column, key + 4 * channel, min(share, head_dim - channel))
                 scale_row(key, head_dim, 1 / group_tokens, key)
                 normalize_row(key, key, head_dim, key_norm)
@@ -64,7 +64,7 @@ def store_index(format: Format) -> Body:
                 rotate(key, workspace, len(rotation[0]), rotation[2])
             for channel in range(0, head_dim, share):
                 home = home_of(pages, tables[owners[token], slots[token] // PAGE_TOKENS], channel // share)
-                column = home + first_row * row_nbytes + slots[token] % PAGE_TOKENS * value_nbytes
+                column = home + offset + slots[token] % PAGE_TOKENS * value_nbytes
                 put(column, row_nbytes, key + 4 * channel, min(share, head_dim - channel))
 
     return body
@@ -77,7 +77,7 @@ def choose_groups(format: Format) -> Body:
 
     def body(
         start: int, stop: int, workspace: int, x: Array, head_dim: int, group_tokens: int, num_kept: int,
-        pages: Array, first_row: int, share: int, tables: Indices, owners: Indices, positions: Indices,
+        pages: Pages, offset: int, share: int, tables: Indices, owners: Indices, positions: Indices,
         slots: Indices, pasts: Indices, entries: Indices, exits: Indices, first: int, chosen: Array,
     ) -> None:  # fmt: skip
         num_heads, scores = x.shape[1] // head_dim - 1, float_pointer(workspace)
@@ -94,7 +94,7 @@ def choose_groups(format: Format) -> Body:
                 for channel in range(0, head_dim, share):
                     home = home_of(pages, tables[owners[token], low // PAGE_TOKENS], channel // share)
                     nbytes = min(share, head_dim - channel) * row_nbytes
-                    copy(keys + channel * row_nbytes, home + first_row * row_nbytes, nbytes)
+                    copy(keys + channel * row_nbytes, home + offset, nbytes)
                 score(queries, 4 * head_dim, workspace, num_heads, keys, head_dim, keys)
                 for slot in range(low, min(low + PAGE_TOKENS, slots[token] + 1)):
                     other, past = token - slots[token] + slot, slot < pasts[token]

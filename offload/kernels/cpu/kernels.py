@@ -7,6 +7,7 @@ import numpy as np
 from offload.device import Array
 from offload.kernels.cpu import attention, indexer, joining, pointwise, recurrent, routing, rows, storing
 from offload.kernels.cpu.memory import or_absent
+from offload.kernels.cpu.panels import Pages
 from offload.kernels.cpu.pointwise import RUN, parts_of
 from offload.kernels.cpu.pool import GRAIN_NBYTES, WORKSPACE_NBYTES, Pool
 from offload.kernels.cpu.products import Products
@@ -23,12 +24,13 @@ from offload.kernels.interface import (
     RuleWeights,
     Wave,
 )
+from offload.kernels.pages import PageViews
 from offload.sizes import ceil_div
 from offload.spec.mixers import ByHead
 from offload.spec.pages import PAGE_TOKENS, PageLayout
 from offload.spec.parts import Activation, Linear
 from offload.spec.recurrence import Table
-from offload.spec.tensors import MXFP4, Format
+from offload.spec.tensors import F32, MXFP4, Format
 
 _NO_WINDOW = 1 << 30
 
@@ -82,17 +84,22 @@ class CpuKernels:
         out: Array,
         chosen: Array | None = None,
     ) -> None:
-        spec, lookup, format, rope = weights.spec, paged.lookup, paged.layout.format, weights.spec.rope
+        spec, lookup, layout, rope = weights.spec, paged.lookup, paged.layout, weights.spec.rope
         assert qkv.shape == (len(out), spec.input_size) and out.shape[1] == spec.output_size
         assert first + len(out) <= len(paged.batch)
-        cache, num_threads = (paged.pages, lookup.tables, lookup.owners), self._pool.num_threads
+        # Compressed pages are read as float32, whatever format their indexer has.
+        form, order = (
+            (F32 if layout.bits else layout.format, layout.bits),
+            layout.hadamard_size.bit_length() - 1,
+        )
+        cache, num_threads = (_pages_of(paged), lookup.tables, lookup.owners), self._pool.num_threads
         num_normalized = 2 + spec.normalizes_values if weights.query_norm and weights.key_norm else 0
         growth = (float(rope.query_growth), rope.growth_tokens) if rope else (0.0, 1)
         # One range a thread: a page's rows of keys hold neighbouring tokens.
         num_tasks = len(qkv) * spec.num_kv_heads
         self._pool.run(
-            storing.store_tokens(format), num_tasks, ceil_div(num_tasks, num_threads),
-            qkv, spec.num_heads, spec.head_dim,
+            storing.store_tokens(*form), num_tasks, ceil_div(num_tasks, num_threads),
+            qkv, spec.num_heads, spec.head_dim, order,
             parts_of(weights.query_norm), parts_of(weights.key_norm), num_normalized,
             storing.rotation_of(rope, weights.frequencies), *growth,
             *cache, lookup.positions, lookup.slots, first,
@@ -104,10 +111,11 @@ class CpuKernels:
         num_queries = len(qkv) * spec.num_heads // spec.num_kv_heads
         tile = attention.tile_size(spec, num_queries, num_threads)
         self._pool.run(
-            attention.attend(format, spec.keys_are_values, sight is not None),
+            attention.attend(*form, spec.keys_are_values, sight is not None),
             spec.num_kv_heads * ceil_div(num_queries, tile), 1,
-            qkv, spec.head_dim, tile, float(spec.scale), spec.window or _NO_WINDOW, or_absent(weights.sinks),
-            sight, *cache, lookup.parents, lookup.positions, lookup.slots, first, out,
+            qkv, spec.head_dim, order, tile, float(spec.scale), spec.window or _NO_WINDOW,
+            or_absent(weights.sinks), sight,
+            *cache, lookup.parents, lookup.positions, lookup.slots, first, out,
         )  # fmt: skip
 
     def select(self, x: Array, weights: IndexWeights, paged: PagedBatch, first: int, chosen: Array) -> None:
@@ -115,8 +123,7 @@ class CpuKernels:
         assert x.shape == (len(chosen), spec.width) and indexer.workspace_nbytes(spec) <= WORKSPACE_NBYTES
         num_tokens = int(paged.batch.positions[first : first + len(x)].max()) + 1
         assert num_tokens // spec.group_tokens <= chosen.shape[1] and chosen.dtype == np.float32
-        own = layout.index_rows
-        cache = paged.pages, own.start, own.stop - own.start, lookup.tables, lookup.owners
+        cache = _pages_of(paged), layout.index_bytes.start, layout.index_share, lookup.tables, lookup.owners
         self._pool.run(
             indexer.store_index(layout.format), len(x), len(x),
             x, spec.head_dim, spec.group_tokens, parts_of(weights.query_norm), parts_of(weights.key_norm),
@@ -130,12 +137,10 @@ class CpuKernels:
         )  # fmt: skip
 
     def move_slot(self, layout: PageLayout, pages: Array, source: int, target: int) -> None:
-        values = pages.view(f"V{layout.format.nbytes(1)}")
-        (source_page, i), (target_page, j) = divmod(source, PAGE_TOKENS), divmod(target, PAGE_TOKENS)
-        for keys in (values[:, :, : layout.head_dim], values[:, :, layout.index_rows]):
-            keys[target_page, ..., j] = keys[source_page, ..., i]
-        panels = values[:, :, layout.value_rows]
-        panels[target_page, :, j::PAGE_TOKENS] = panels[source_page, :, i::PAGE_TOKENS]
+        for part in PageViews.of(layout, pages):
+            if part.size:
+                runs = part.view(f"V{part.shape[-1]}")  # numpy is slow along a short axis
+                runs[divmod(target, PAGE_TOKENS)] = runs[divmod(source, PAGE_TOKENS)]
 
     def convolve(self, x: Array, taps: Array, recurrence: Recurrence, out: Array) -> None:
         places, width = recurrence.schedule.taps, taps.shape[1]
@@ -184,6 +189,10 @@ class CpuKernels:
     def join(self, scales: Array, quants: Array, out: Array) -> None:
         assert len(out) == len(scales) + len(quants) == len(scales) * MXFP4.block_nbytes
         joining.joiner()(scales.copy() if np.may_share_memory(scales, out) else scales, quants, out)
+
+
+def _pages_of(paged: PagedBatch) -> Pages:
+    return paged.pages, paged.layout.num_kv_heads, paged.layout.head_nbytes
 
 
 def _grain(num_floats: int) -> int:

@@ -7,24 +7,29 @@ from offload.kernels.cpu.jit import native
 from offload.kernels.cpu.memory import LINE_NBYTES, address_of
 from offload.kernels.cpu.target import target
 from offload.kernels.cpu.vectors import F32, I16, I32, Emitter, Value, Variable, emitted, transpose
-from offload.spec.pages import PAGE_TOKENS
+from offload.spec.pages import PAGE_TOKENS, row_nbytes_of
 from offload.spec.tensors import Format
 
 BLOCK_PAGES = 8  # pages between two steps of the running softmax
 BLOCK_NBYTES = 4 * BLOCK_PAGES * PAGE_TOKENS  # of a query's scores
 
+Pages = tuple[Array, int, int]  # a layer's bytes, its KV heads, and the bytes of a head's part of a page
+
 
 @native
-def home_of(pages: Array, page: int, head: int) -> int:
-    return address_of(pages) + page * pages.strides[0] + head * pages.strides[1]  # type: ignore[no-any-return]
+def home_of(pages: Pages, page: int, head: int) -> int:
+    data, _, head_nbytes = pages
+    return address_of(data) + page * data.strides[0] + head * head_nbytes  # type: ignore[no-any-return]
 
 
-def panel_product(format: Format, *, mixing: bool) -> Any:
+def panel_product(format: Format, bits: int | None = None, *, mixing: bool) -> Any:
     """scores = vectors @ panel or, if mixing, vectors += scores @ panel, while fetching `ahead`.
 
-    A panel is `depth` rows of a page: its keys, or some channels of its values.
+    A panel is `depth` rows of a page: its keys, or some channels of its values. With `bits`, what lies
+    ahead is still compressed.
     """
     lanes, row_nbytes = target().lanes, format.nbytes(PAGE_TOKENS)
+    ahead_nbytes = row_nbytes_of(format, bits)
     num_sums = 16 if target().num_registers == 32 else 12
 
     def emit_rows(
@@ -39,8 +44,8 @@ def panel_product(format: Format, *, mixing: bool) -> Any:
                 for row in homes
             ]
             with e.loop(depth) as k:
-                for offset in range(0, row_nbytes, LINE_NBYTES):
-                    (ahead + k * row_nbytes + offset).prefetch(level=2)
+                for offset in range(0, ahead_nbytes, LINE_NBYTES):
+                    (ahead + k * ahead_nbytes + offset).prefetch(level=2)
                 line = panel + k * row_nbytes
                 vectors = [
                     target().load_floats(line + column * format.nbytes(1), format, lanes)

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from offload.device import Array
+from offload.kernels.cpu.compression import group_writer, spread
 from offload.kernels.cpu.jit import native
-from offload.kernels.cpu.memory import address_of, clear, float_pointer, or_absent
-from offload.kernels.cpu.panels import home_of
+from offload.kernels.cpu.memory import address_of, clear, float_pointer, or_absent, padded
+from offload.kernels.cpu.panels import Pages, home_of
 from offload.kernels.cpu.pointwise import NormParts, normalize_row
 from offload.kernels.cpu.pool import Body, kernel
 from offload.kernels.cpu.target import along, target
 from offload.kernels.cpu.vectors import F32, Emitter, Value, emitted
 from offload.spec.batch import Indices
-from offload.spec.pages import PAGE_TOKENS
+from offload.spec.pages import PAGE_TOKENS, row_nbytes_of
 from offload.spec.rope import Rope
 from offload.spec.tensors import Format
 
@@ -69,21 +70,59 @@ def narrowing(format: Format) -> Any:
     return put
 
 
+def _plain_writer(format: Format) -> Any:
+    value_nbytes, row_nbytes, put = format.nbytes(1), format.nbytes(PAGE_TOKENS), narrowing(format)
+
+    def write(home: int, index: int, key: int, value: int, head_dim: int, order: int, spare: int) -> None:
+        put(home + index * value_nbytes, row_nbytes, key, head_dim)
+        for channel in range(0, head_dim if value else 0, PAGE_TOKENS):
+            line = home + (head_dim + channel + index) * row_nbytes
+            clear(line, row_nbytes)
+            put(line, value_nbytes, value + 4 * channel, min(head_dim - channel, PAGE_TOKENS))
+
+    return write
+
+
+def _compressing_writer(format: Format, bits: int) -> Any:
+    row_nbytes = row_nbytes_of(format, bits)
+    put_keys, put_values = group_writer(bits, keys=True), group_writer(bits, keys=False)
+
+    def write(home: int, index: int, key: int, value: int, head_dim: int, order: int, spare: int) -> None:
+        width = (head_dim + PAGE_TOKENS - 1) // PAGE_TOKENS * PAGE_TOKENS
+        spread(key, head_dim, order)
+        spread(value, head_dim if value else 0, order)
+        for channel in range(0, head_dim, PAGE_TOKENS):
+            panel, nbytes = home + channel * row_nbytes, 4 * (head_dim - channel)
+            put_keys(padded(key + 4 * channel, nbytes, 4 * PAGE_TOKENS, spare), panel, index)
+            if value:
+                floats = padded(value + 4 * channel, nbytes, 4 * PAGE_TOKENS, spare)
+                put_values(floats, panel + width * row_nbytes, index)
+
+    return write
+
+
+def _token_writer(format: Format, bits: int | None) -> Any:
+    """Writes a token's key and value into a head's part of a page. `value` is 0 if there is none."""
+    write = _compressing_writer(format, bits) if bits else _plain_writer(format)
+    write.__qualname__ = f"write_{format}_{bits}"  # symbols from the cache share one namespace
+    return native(write)
+
+
 @kernel
-def store_tokens(format: Format) -> Body:
+def store_tokens(format: Format, bits: int | None) -> Body:
     """Normalize and rotate queries and keys in place, then write keys and values.
 
     A task is a token's KV head. `num_normalized` counts from the queries, through the keys, to the values.
     """
-    value_nbytes, row_nbytes, put = format.nbytes(1), format.nbytes(PAGE_TOKENS), narrowing(format)
+    write, compressed = _token_writer(format, bits), bool(bits)
 
     def body(
-        start: int, stop: int, workspace: int, qkv: Array, num_heads: int, head_dim: int,
+        start: int, stop: int, workspace: int, qkv: Array, num_heads: int, head_dim: int, hadamard_order: int,
         query_norm: NormParts, key_norm: NormParts, num_normalized: int,
         rotation: Rotation, growth: float, growth_tokens: int,
-        pages: Array, tables: Indices, owners: Indices, positions: Indices, slots: Indices, first: int,
+        pages: Pages, tables: Indices, owners: Indices, positions: Indices, slots: Indices, first: int,
     ) -> None:  # fmt: skip
-        num_kv_heads, size = pages.shape[1], 4 * head_dim
+        num_kv_heads, size = pages[1], 4 * head_dim
         group, has_values = num_heads // num_kv_heads, qkv.shape[1] > (num_heads + num_kv_heads) * head_dim
         for task in range(start, stop):
             token, head = first + task // num_kv_heads, task % num_kv_heads
@@ -96,19 +135,16 @@ def store_tokens(format: Format) -> Body:
                 if num_normalized:
                     normalize_row(vector, vector, head_dim, query_norm if member < group else key_norm)
                 rotate(vector, workspace, len(rotation[0]), rotation[2])
+            queries, value = row + size * group * head, key + size * num_kv_heads if has_values else 0
             if growth:
-                queries, factor = row + size * group * head, math.log1p(positions[token] // growth_tokens)
+                factor = math.log1p(positions[token] // growth_tokens)
                 scale_row(queries, group * head_dim, 1 + growth * factor, queries)
+            if compressed:
+                spread(queries, group * head_dim, hadamard_order)
+            if has_values and num_normalized > 2:
+                plain = key_norm[0][:0], key_norm[1][:0], key_norm[2], False
+                normalize_row(value, value, head_dim, plain)
             home = home_of(pages, tables[owners[token], slots[token] // PAGE_TOKENS], head)
-            index, value = slots[token] % PAGE_TOKENS, key + size * num_kv_heads
-            put(home + index * value_nbytes, row_nbytes, key, head_dim)
-            if has_values:
-                if num_normalized > 2:
-                    plain = key_norm[0][:0], key_norm[1][:0], key_norm[2], False
-                    normalize_row(value, value, head_dim, plain)
-                for panel in range(0, head_dim, PAGE_TOKENS):
-                    line, count = home + (head_dim + panel + index) * row_nbytes, head_dim - panel
-                    clear(line, row_nbytes)
-                    put(line, value_nbytes, value + 4 * panel, min(count, PAGE_TOKENS))
+            write(home, slots[token] % PAGE_TOKENS, key, value, head_dim, hadamard_order, workspace + size)
 
     return body

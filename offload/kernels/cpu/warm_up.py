@@ -75,7 +75,7 @@ def _multiply(kernels: CpuKernels, kind: Kind) -> None:
 
 def _attend(kernels: CpuKernels, heads: Heads, layout: PageLayout) -> None:
     heads = replace(heads, num_heads=1, num_kv_heads=1, rope=None)
-    layout, batch, chosen = PageLayout.of(heads, layout.format), _one_token(), _zeros(1, 1)
+    layout, batch, chosen = PageLayout.of(heads, layout.format, layout.bits), _one_token(), _zeros(1, 1)
     pages = np.zeros((1, *layout.shape), np.uint8)
     paged = PagedBatch(batch, layout, pages, Lookup.of(batch, np.zeros((1, 1), np.int32)))
     if heads.indexer:

@@ -23,7 +23,8 @@ _EXACT_ERROR, _ROUNDED_ERROR = 1e-4, 3e-2  # relative; a wrong kernel is off by 
 
 def failures(kernels: Kernels, needs: Needs, cpu: Device, gpu: Gpu | None) -> Iterator[tuple[str, str]]:
     """The name of each kernel that is wrong or does not run, and how."""
-    bench, tolerance = Bench(cpu, gpu), _EXACT_ERROR if needs.cache_format == F32 else _ROUNDED_ERROR
+    exact = needs.cache_format == F32 and not needs.bits
+    bench, tolerance = Bench(cpu, gpu), _EXACT_ERROR if exact else _ROUNDED_ERROR
     kernels.use_scratch(bench.scratch)
     failed = set()
     for name, trial in trials_of(needs, in_ram=gpu is None):
