@@ -65,7 +65,8 @@ class LLM:
         start = time.perf_counter()
         settings = Settings.checked(
             ram=ram, vram=vram, context=context, dtype=dtype, threads=threads, device=device,
-            policy=policy, percent=percent, offload_dir=offload_dir, compress=compress, compress_kv=compress_kv,
+            policy=policy, percent=percent, offload_dir=offload_dir,
+            compress=compress, compress_kv=compress_kv,
         )  # fmt: skip
         spec, self._conventions = _open(model, settings)
         with contextlib.ExitStack() as resources:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import typer
 
+from offload.cli.cache import cache
 from offload.cli.doctor import doctor
 from offload.cli.generate import generate
 from offload.cli.pack import pack
@@ -21,6 +22,7 @@ app = typer.Typer(
 )
 for command in (generate, plan, pack, doctor):
     app.command()(command)
+app.add_typer(cache, name="cache")
 
 
 @app.callback()

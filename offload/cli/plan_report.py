@@ -5,11 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from offload.plan.cost import Cost
+from offload.plan.forecast import zstd_speedup
 from offload.sizes import format_size
 from offload.spec.pages import Fill, pages_for
 from offload.spec.placement import Tier
 from offload.spec.slots import Slots
 from offload.startup.preview import Preview
+from offload.startup.unpacking import verdict
 
 _TIERS = {"gpu": "GPU", "cpu": "RAM", "disk": "Disk"}
 _SHADES = {"gpu": "█", "cpu": "▒", "disk": "·"}
@@ -49,8 +51,20 @@ def as_object(preview: Preview) -> dict[str, Any]:
         },
         "prefill_tokens_per_s": forecast.prefill_tokens_per_s,
         "decode_tokens_per_s": forecast.decode_tokens_per_s,
+        "zstd": _zstd(preview),
         "prefill": _phase(forecast.prefill),
         "decode": _phase(forecast.decode),
+    }
+
+
+def _zstd(preview: Preview) -> dict[str, Any] | None:
+    if not (unpacking := preview.hardware.unpacking):
+        return None
+    return {
+        "stored_share": unpacking.stored_share,
+        "decompress_bytes_per_s": unpacking.core_bytes_per_s * unpacking.num_threads,
+        "disk_bytes_per_s": preview.hardware.disk.bytes_per_s,
+        "decode_speedup": zstd_speedup(preview.plan, preview.hardware),
     }
 
 
@@ -108,6 +122,13 @@ def as_text(report: Mapping[str, Any]) -> str:
             if has_gpu and report[f"{key}_bytes"]["cpu"] + report[f"{key}_bytes"]["disk"]:
                 site = phase["weights_compute" if key == "weight" else "kv_cache_compute"]
                 lines.append(f"{'':10}{what} outside the GPU {verbs[site]}")
+    if zstd := report["zstd"]:
+        disk, decompress = (zstd[f"{name}_bytes_per_s"] / 1e9 for name in ("disk", "decompress"))
+        lines += [
+            f"Pack      {zstd['stored_share']:.0%} of the size, read at {disk:.1f} GB/s "
+            f"and decompressed at {decompress:.1f} GB/s",
+            f"{'':10}{verdict(zstd['decode_speedup'])}",
+        ]
     if experts := report["experts"]:
         places = {"gpu": "on the GPU", "cpu": "in RAM"}
         cached = " and ".join(f"{experts['cached'][tier]} {places[tier]}" for tier in tiers[:-1])

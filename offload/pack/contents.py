@@ -1,4 +1,4 @@
-"""What a pack will hold, and where. It is decided from headers alone, so a plan can be made without packing."""
+"""What a pack will hold, and where. Headers alone decide it, so a plan needs no packing."""
 
 import functools
 import itertools
@@ -15,7 +15,7 @@ from offload.spec.families import build_spec
 from offload.spec.mixture import Mixture, Stored
 from offload.spec.model import ModelSpec
 from offload.spec.parts import Vector
-from offload.spec.tensors import Format, TensorInfo
+from offload.spec.tensors import FP8, Format, TensorInfo
 from offload.spec.units import find
 from offload.system import IO_ALIGNMENT
 
@@ -33,6 +33,7 @@ class Item:
     format: Format
     by_row: bool  # whether a run reads single rows of it
     importance: Vector | None = None
+    scales: TensorInfo | None = None  # of an FP8 source, which quantizing folds in
 
     @property
     def is_quantized(self) -> bool:
@@ -62,10 +63,13 @@ class Contents:
         for name in dict.fromkeys(_used_names(spec)):
             source = checkpoint.tensors[name]
             format = formats.get(name, source.format)
-            if source.shape[-1:] == (1,):  # it was claimed without that dimension, but rows are stored by it
-                format = source.format
-            items.append(Item(source, format, name in by_row, importance.get(name)))
-        return cls(checkpoint, compression, tuple(items))
+            if not _shrinks(source, format):
+                items.append(Item(source, source.format, name in by_row))
+                continue
+            scales = checkpoint.tensors[f"{name}_scale_inv"] if source.format == FP8 else None
+            items.append(Item(source, format, name in by_row, importance.get(name), scales))
+        folded = {item.scales for item in items}
+        return cls(checkpoint, compression, tuple(item for item in items if item.source not in folded))
 
     @property
     def framed(self) -> bool:
@@ -107,6 +111,12 @@ class Contents:
 def plain_offsets(items: list[Item]) -> list[int]:
     """Of each in the plain file's data, and last of its end."""
     return list(itertools.accumulate((item.padded_nbytes for item in items), initial=0))
+
+
+def _shrinks(source: TensorInfo, format: Format) -> bool:
+    """By the stored shape, which may have dimensions of 1 that the spec drops."""
+    width = source.shape[-1] if source.shape else 1
+    return width % format.block_size == 0 and format.nbytes(width) < source.format.nbytes(width)
 
 
 def _used_names(spec: ModelSpec) -> Iterator[str]:

@@ -31,6 +31,15 @@ class Destination:
         """Whether it holds a pack or the remains of one."""
         return self._has_manifest() or self.staging.is_dir()
 
+    def files(self) -> list[Path]:
+        """Those that `delete` removes."""
+        own = [
+            path
+            for path in self._paths()
+            if path.name == layout.MANIFEST or layout.is_pack_content(path.name)
+        ]
+        return [*(own if self._has_manifest() else ()), *self.staging.glob("*")]
+
     @contextlib.contextmanager
     def locked(self, *, wait: bool = True) -> Iterator[None]:
         """Raises `filelock.Timeout` rather than wait. A folder that it made is not left behind empty."""

@@ -1,6 +1,7 @@
 """From a slice's bytes in the source to its bytes in a block format."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,9 @@ from offload.errors import ModelError
 from offload.kernels.cpu import CpuKernels, jit
 from offload.pack.quantize import Quantizer
 from offload.pack.slices import Slice
-from offload.spec.parts import Vector
+from offload.sizes import ceil_div
+from offload.spec.parts import SCALE_BLOCK
+from offload.spec.tensors import TensorInfo
 
 Floats = NDArray[np.float32]
 
@@ -28,7 +31,12 @@ class Encoder:
         out = out[: item.format.nbytes(floats.size)]
         with jit.explained():
             self._kernels.decode(data.reshape(len(floats), -1), source.format, floats)
-        importance = self._values(item.importance) if item.importance else None
+        if item.scales:
+            self._apply_scales(floats, item.scales, slice.weights.start // source.shape[-1], source.shape[-2])
+        importance = None
+        if vector := item.importance:
+            importance = self._values(vector.tensor)
+            importance = vector.adjust(importance) if vector.adjust else importance
         try:
             self._quantizer.encode(floats, item.format, out.reshape(len(floats), -1), importance)
         except ValueError as error:
@@ -42,11 +50,20 @@ class Encoder:
         self._kernels.close()
         self._quantizer.close()
 
-    def _values(self, vector: Vector) -> Floats:
-        tensor = vector.tensor
+    def _apply_scales(self, floats: Floats, scales: TensorInfo, first_row: int, height: int) -> None:
+        """`floats` are rows of a stack of matrices of that height."""
+        bands = ceil_div(height, SCALE_BLOCK)
+        matrices, rows = np.divmod(np.arange(first_row, first_row + len(floats)), height)
+        indices = matrices * bands + rows // SCALE_BLOCK
+        width = ceil_div(floats.shape[1], SCALE_BLOCK)
+        by_band = replace(scales, shape=(math.prod(scales.shape) // width, width))
+        values = self._values(by_band.rows(int(indices[0]), int(indices[-1]) + 1))[indices - indices[0]]
+        for column in range(width):
+            floats[:, column * SCALE_BLOCK : (column + 1) * SCALE_BLOCK] *= values[:, column, None]
+
+    def _values(self, tensor: TensorInfo) -> Floats:
         data, values = np.empty(tensor.nbytes, np.uint8), np.empty(math.prod(tensor.shape), np.float32)
         self._reader.read(tensor.path, tensor.offset, data.data)
         with jit.explained():
             self._kernels.decode(data.reshape(1, -1), tensor.format, values.reshape(1, -1))
-        values = values.reshape(tensor.shape)
-        return vector.adjust(values) if vector.adjust else values
+        return values.reshape(tensor.shape)

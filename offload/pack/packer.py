@@ -44,7 +44,7 @@ def check_destination(folder: Path) -> None:
 
 
 def make_pack(contents: Contents, folder: Path, allowance: Allowance, *, reuse: bool = False) -> Manifest:
-    """A pack that is there is replaced, unless `reuse` is set and it was made from the source as it is now."""
+    """A pack that is there is replaced, unless `reuse` is set and its source has not changed."""
     checkpoint, destination = contents.checkpoint, Destination(folder)
     fingerprint = source.fingerprint(checkpoint)
     if reuse and (manifest := _current(folder, fingerprint)):

@@ -1,4 +1,4 @@
-"""Cutting a tensor into chunks, which are checked or compressed as one, and slices, which are packed as one."""
+"""Cutting a tensor into chunks, which are checked as one, and slices, which are packed as one."""
 
 import math
 from collections.abc import Iterator

@@ -35,7 +35,7 @@ def settings_paths(checkpoint: Checkpoint) -> dict[str, Path]:
     names = [name for name in layout.PACK_SETTINGS if (folder / name).is_file()]
     if not (tokenizer := layout.tokenizer_files(names)):
         raise ModelError(
-            f"{folder} has no tokenizer, so a pack of it could not run. Copy the model's tokenizer.json into it."
+            f"{folder} has no tokenizer, so its pack could not run. Copy the model's tokenizer.json into it."
         )
     return {name: folder / name for name in (layout.CONFIG, *layout.SETTINGS, *tokenizer) if name in names}
 

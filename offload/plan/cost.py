@@ -136,9 +136,14 @@ class CostModel:
         uploaded *= route.weights is GPU
         bus += uploaded
         bus += hidden * (on_gpu * (1 - split.gpu) + (num_units - on_gpu) * split.gpu)
-        disk += self._nbytes[DISK] + routed * self._cached.share(DISK)
+        streamed, unpacking = self._nbytes[DISK] + routed * self._cached.share(DISK), hardware.unpacking
+        disk += streamed * (unpacking.stored_share if unpacking else 1)
         disk += hidden * split.share(DISK) * num_units * (1 + _WRITE_COST)
         disk_s, bus_s = disk / hardware.disk.bytes_per_s, bus / hardware.bus_bytes_per_s
+        if unpacking:  # the readers do it, on cores that would otherwise multiply
+            core_s = streamed / unpacking.core_bytes_per_s
+            disk_s = max(disk_s, core_s / unpacking.num_threads)
+            cpu_s += core_s / unpacking.num_cores * (route.weights is CPU)
 
         num_crossings, num_floats = self._crossings(route)
         cpu_s += num_parts * num_crossings * hardware.crossing_s

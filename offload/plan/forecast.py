@@ -1,5 +1,6 @@
 """What a plan should do for a workload: its speed, and its peak in each tier."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from offload.plan import ledger
@@ -46,6 +47,14 @@ def forecast(plan: Plan, hardware: Hardware, workload: Workload) -> Forecast:
     prefill = costs.cost(Shape(sharing, num_tokens, max(prompt - num_tokens, 0) / 2, sharing))
     decode = costs.cost(Shape(count, count, prompt + reply / 2, count))
     return Forecast(workload, costs.placement, prefill, num_sweeps * prefill.seconds, decode)
+
+
+def zstd_speedup(plan: Plan, hardware: Hardware) -> float | None:
+    """Of decoding, against the same plan with plain weights. None if they are plain."""
+    if not hardware.unpacking:
+        return None
+    plain = forecast(plan, replace(hardware, unpacking=None), plan.workload)
+    return plain.decode.seconds / forecast(plan, hardware, plan.workload).decode.seconds
 
 
 def peak_nbytes(plan: Plan, tier: Tier) -> int:

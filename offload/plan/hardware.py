@@ -62,6 +62,15 @@ class Disk(NamedTuple):
     contention: float = 0.1
 
 
+class Unpacking(NamedTuple):
+    """Of weights that are stored with zstd. Its bytes are the plain ones."""
+
+    stored_share: float
+    core_bytes_per_s: float
+    num_cores: int
+    num_threads: int  # that can be at it together
+
+
 @dataclass(frozen=True)
 class Hardware:
     name: str
@@ -70,6 +79,7 @@ class Hardware:
     gpu: Rates | None = None
     bus_bytes_per_s: float = float("inf")
     crossing_s: float = 0.0  # of a small copy between the sites, waited for
+    unpacking: Unpacking | None = None
 
 
 class Description(NamedTuple):

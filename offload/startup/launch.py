@@ -12,10 +12,12 @@ from offload.device.spill import SpillFile
 from offload.engine.runner import Machine, Runner
 from offload.kernels.interface import Kernels
 from offload.plan import Budget, Plan, Request, fitting_context, make_plan
+from offload.plan.forecast import zstd_speedup
 from offload.sizes import MIB, format_size
 from offload.spec.model import ModelSpec
 from offload.spec.pages import CacheLayout
 from offload.spec.placement import Tier
+from offload.startup import unpacking
 from offload.startup.calibration import Calibration
 from offload.startup.gpu import LATE_RAM_NBYTES
 from offload.startup.processors import Processors
@@ -73,8 +75,12 @@ def launch(spec: ModelSpec, settings: Settings, trace: Trace, resources: context
     ram = budgets(_SLACK_NBYTES)[Tier.CPU]
     calibration = Calibration(processors, int(0.9 * (ram.nbytes - ram.process_nbytes)))
     hardware = calibration.hardware(spec.kinds, calibration.drive_of(spec.paths))
+    if reader.stored_share:
+        hardware = replace(hardware, unpacking=unpacking.measured_unpacking(reader.stored_share))
     plan = make_plan(replace(request, budgets=budgets(0), context_cap=context), hardware)
     _announce(plan, settings, gpu.device.name if gpu else None)
+    if speedup := zstd_speedup(plan, hardware):
+        logger.info("%s.", unpacking.verdict(speedup))
 
     kernels: dict[Tier, Kernels] = {Tier.CPU: cpu_kernels, **({Tier.GPU: gpu.kernels} if gpu else {})}
     spill_file = resources.enter_context(contextlib.closing(SpillFile(settings.spill_folder)))
