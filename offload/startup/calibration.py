@@ -99,12 +99,13 @@ class Calibration:
             )
             return Curve(tuple(figures[::2]), tuple(figures[1::2]))
 
-        format = self._processors.settings.cache_format
+        format, bits = self._processors.settings.cache_format, self._processors.settings.cache_bits
         memory, call_s = self._measured(
             site, "basics", lambda p: [p.memory_bytes_per_s(), p.call_s(kinds[0])]
         )
         products = {kind: curve(str(kind), lambda p, kind=kind: p.products(kind)) for kind in kinds}  # type: ignore[misc]
-        return Rates(memory, call_s, curve(f"attention {format}", lambda p: p.attention(format)), products)
+        attention = curve(f"attention {bits or format}", lambda p: p.attention(format, bits))
+        return Rates(memory, call_s, attention, products)
 
     def _measured(
         self, site: Tier, name: str, measure: Callable[[probes.SiteProbe], list[float]]

@@ -24,7 +24,8 @@ def checkup(settings: Settings) -> Checkup:
     from offload.kernels.cpu import jit
 
     with contextlib.ExitStack() as resources, jit.explained():
-        processors, needs = Processors(settings, Trace(), resources), Needs.all(settings.cache_format)
+        processors = Processors(settings, Trace(), resources)
+        needs = Needs.all(settings.cache_format, settings.cache_bits)
         kernels = processors.cpu_kernels
         names = {
             Tier.CPU: f"{system.processor_name()}, {processors.num_threads} threads, {kernels.target.name}"

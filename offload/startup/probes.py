@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offload.checkpoint import Reader
+from offload.checkpoint import RawReader
 from offload.device import Array, Device, FileSpan, Gpu
 from offload.device.drive import DriveQueue
 from offload.kernels.interface import AttentionWeights, Kernels, Lookup, Matrix, NormWeights, PagedBatch
@@ -82,9 +82,10 @@ class SiteProbe:
             seconds.append(self._seconds(self._product(kind, count, rows, _WIDTH)) / (rows * _WIDTH))
         return Curve(self._scale.token_counts, tuple(seconds))
 
-    def attention(self, format: Format) -> Curve:
+    def attention(self, format: Format, bits: int | None) -> Curve:
         shapes = (1, 1), (1, 8), (self._scale.token_counts[-1] // 4, 4)  # tokens, and heads to a KV head
-        seconds = tuple(self._attention_s(format, *shape) for shape in shapes)
+        layout = PageLayout(_KV_HEADS, _HEAD_DIM, format, bits=bits)
+        seconds = tuple(self._attention_s(layout, *shape) for shape in shapes)
         self._sample[:] = _FILL
         return Curve(tuple(tokens * group for tokens, group in shapes), seconds)
 
@@ -105,8 +106,7 @@ class SiteProbe:
         )
         return lambda: self._kernels.linear(x, next(matrices), out)
 
-    def _attention_s(self, format: Format, num_tokens: int, group: int) -> float:
-        layout = PageLayout(_KV_HEADS, _HEAD_DIM, format)
+    def _attention_s(self, layout: PageLayout, num_tokens: int, group: int) -> float:
         num_pages = min(_KEY_PAGES * (8 if self._gpu else 1), len(self._sample) // layout.page_nbytes)
         batch = Batch.pack([Segment(0, num_pages * PAGE_TOKENS - num_tokens, [0] * num_tokens)])
         lookup = self._placed(Lookup.of(batch, np.arange(num_pages, dtype=np.int32)[None]))
@@ -169,7 +169,7 @@ class DriveProbe:
         """Bytes a second, and if `busy`, how often a second the work was done meanwhile."""
         offsets = range(0, min(self._path.stat().st_size, DRIVE_NBYTES) - self._piece + 1, self._piece)
         with (
-            contextlib.closing(Reader([self._path])) as reader,
+            contextlib.closing(RawReader([self._path])) as reader,
             contextlib.closing(DriveQueue("probe", Trace())) as drive,
         ):
             start, num_works = time.perf_counter(), 0
