@@ -12,12 +12,14 @@ from offload.kernels.cpu.memory import address_of
 from offload.kernels.cpu.pool import Body, Pool, kernel
 from offload.kernels.cpu.target import target
 from offload.kernels.cpu.vectors import Emitter, Value, emitted
-from offload.pack.quantize.search import GRIDS, Search, largest_weight
+from offload.pack.quantize.search import TRIALS, Search, largest_weight
 from offload.pack.quantize.tile import Tile, pieces_of
 from offload.sizes import ceil_div
 from offload.spec.tensors import Format
 
 Floats = NDArray[np.float32]
+
+_LEAST_COST = 0.1  # of a column, beside a mean of 1: a small gain may be there to tame a large input
 
 
 class Quantizer:
@@ -35,7 +37,7 @@ class Quantizer:
         Raises `ValueError` for weights that the format cannot hold.
         """
         num_rows, width = floats.shape
-        if format not in GRIDS or width % format.block_size:
+        if format not in TRIALS or width % format.block_size:
             raise ValueError(f"rows of {width} weights cannot be quantized to {format}")
         _check_array(floats, np.float32, (num_rows, width))
         _check_array(out, np.uint8, (num_rows, format.nbytes(width)))
@@ -63,13 +65,17 @@ def _check_range(floats: Floats, format: Format) -> None:
 
 
 def _costs(importance: Floats | None, width: int) -> Floats:
-    """Of a squared error in each column."""
+    """Of a squared error in each column.
+
+    An input's power goes with the square of its gain. The cube does better, because the channels with the
+    largest gains tend to be large before the norm too.
+    """
     if importance is None:
         return np.ones(width, np.float32)
-    squares = np.square(importance.reshape(width), dtype=np.float64)
-    if not np.isfinite(squares).all():
+    cubes = np.abs(importance.reshape(width), dtype=np.float64) ** 3
+    if not np.isfinite(cubes).all():
         raise ValueError("some weights of the norm before it are NaN or infinite")
-    return np.asarray(squares / (squares.mean() or 1) + 0.1, np.float32)
+    return np.asarray(cubes / (cubes.mean() or 1) + _LEAST_COST, np.float32)
 
 
 @functools.cache

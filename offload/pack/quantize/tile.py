@@ -39,9 +39,9 @@ class Tile:
         self.num_groups = size // LAYOUTS[format].group_size
         # The fields come first, in the order that `pieces_of` counts them.
         self._fields = Vectors(workspace, I32)
-        starts = itertools.accumulate((size, self.num_groups, self.num_groups, 2, size, size), initial=0)
-        kinds = I32, I32, I32, I32, F32, F32, I32
-        self.quants, self.scales, self.minimums, self.factors, self.weights, self.costs, self._words = (
+        starts = itertools.accumulate((size, self.num_groups, self.num_groups, 2, size), initial=0)
+        kinds = I32, I32, I32, I32, F32, I32
+        self.quants, self.scales, self.minimums, self.factors, self.weights, self._words = (
             Vectors(self._fields.at(start), kind) for start, kind in zip(starts, kinds, strict=True)
         )
 
