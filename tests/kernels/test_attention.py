@@ -1,5 +1,6 @@
 """Paged attention and its indexer against the torch reference."""
 
+import os
 from dataclasses import replace
 
 import gguf
@@ -19,7 +20,8 @@ from tests.kernels.operands import random_norm, randoms
 
 TOLERANCES = {F32: 2e-5, F16: 2e-3, BF16: 2e-2}
 NOISE = {8: 0.01, 4: 0.14}  # what compression may add to attention over normal numbers
-BITS = [pytest.param(8, marks=pytest.mark.full), 4]
+_IS_PORTABLE = os.environ.get("EXPECTED_TARGET") == "portable"
+BITS = [pytest.param(8, marks=pytest.mark.full), pytest.param(4, marks=[pytest.mark.full] * _IS_PORTABLE)]
 TREE = [-1, 0, 0, 1, -1, 3, 2, 5, 4, 7, 9, 10]
 BATCHES = [
     [Segment("a", 0, [0] * 290), Segment("b", 0, [0] * 3)],
@@ -97,7 +99,10 @@ def test_keys_that_are_values(cpu, format):
 
 
 @pytest.mark.parametrize("bits", BITS)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    ["plain", "normed", "sinks", *(pytest.param(c, marks=pytest.mark.full) for c in ("wide", "growing"))],
+)
 def test_compressed_attention(cpu, case, bits):
     check_attention(cpu, CASES[case], F16, bits)
 

@@ -13,7 +13,8 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "gemma4-moe", "gpt_oss", "qwen3_5", "qwen4_exp"])
-def test_it_readies_the_kernels_that_a_model_uses_and_no_others(cpu, monkeypatch, name):
+@pytest.mark.parametrize("bits", [None, pytest.param(4, marks=pytest.mark.full)])
+def test_it_readies_the_kernels_that_a_model_uses_and_no_others(cpu, monkeypatch, name, bits):
     launched, run, model = set(), Pool.run, FIXTURES / f"{name}.gguf"
 
     def recorded(pool, kernel, num_tasks, grain, *arguments):
@@ -22,8 +23,8 @@ def test_it_readies_the_kernels_that_a_model_uses_and_no_others(cpu, monkeypatch
 
     monkeypatch.setattr(Pool, "run", recorded)
     spec = rig.load_spec(model)
-    warm_up(cpu, spec, CacheLayout.of(spec, F32))
+    warm_up(cpu, spec, CacheLayout.of(spec, F32, bits=bits))
     readied, launched = launched, set()
-    with rig.open_runner(model) as runner:
+    with rig.open_runner(model, kv_bits=bits) as runner:
         rig.logits_of(runner, list(range(40)))
     assert launched == readied

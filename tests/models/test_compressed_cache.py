@@ -1,19 +1,26 @@
 """Logits with a compressed KV cache."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
+from offload.device.cpu import CpuDevice
+from offload.kernels.cpu import CpuKernels
+from offload.kernels.trials import Needs, failures
+from offload.spec.mixers import Heads
 from offload.spec.pages import PageLayout
 from offload.spec.placement import Split, Tier
-from offload.spec.tensors import F16
+from offload.spec.tensors import F16, F32
+from offload.trace import Trace
 from tests import tiny
 from tests.gpu.conftest import open_gpu, real  # noqa: F401
 from tests.gpu.script import play
 from tests.rig import logits_of, open_runner, run_logits, sweep
 from tests.tiny_cases import MODERN
 
-TOLERANCES = {8: 0.02, 4: 0.25}
-USUAL = ["llama", "mistral-window", "gpt_oss", "qwen3_5"]
+TOLERANCES = {8: 0.025, 4: 0.35}  # random models are touchy, Gemma most of all: its scores are not scaled
+USUAL = ["llama", "mistral-window", "gpt_oss"]
 OTHERS = [pytest.param(name, marks=pytest.mark.full) for name in MODERN if name not in USUAL]
 
 
@@ -35,6 +42,19 @@ def error_of(logits, expected):
 def test_pages_are_the_fewest_blocks_of_a_drive(num_kv_heads, head_dim, has_values, blocks):
     layouts = (PageLayout(num_kv_heads, head_dim, F16, None, has_values, 0, bits) for bits in (None, 8, 4))
     assert tuple(layout.page_nbytes / 4096 for layout in layouts) == blocks
+
+
+@pytest.mark.parametrize("bits", TOLERANCES)
+def test_the_trial_passes_only_kernels_that_read_the_past(bits):
+    class Forgetful(CpuKernels):
+        def attend(self, qkv, weights, paged, *others):
+            paged.pages[:] = 0
+            super().attend(qkv, weights, paged, *others)
+
+    needs = Needs(F32, heads=[Heads.sample(4, 2, 80)], bits=bits)
+    for kind, expected in ((CpuKernels, []), (Forgetful, ["attention"])):
+        with contextlib.closing(kind(1, exact=True)) as kernels:
+            assert list(dict(failures(kernels, needs, CpuDevice(Trace()), None))) == expected
 
 
 @pytest.mark.parametrize("bits", TOLERANCES)
