@@ -19,7 +19,7 @@ from offload.kernels.trials import Needs
 from offload.kernels.trials.bench import trials_of
 from offload.spec.mixers import Heads
 from offload.spec.parts import Kind
-from offload.spec.tensors import BF16, F16, F32, Q6_K
+from offload.spec.tensors import BF16, F16, F32, FORMATS, FP8, IQ2_XS, IQ4_XS, Q6_K
 
 
 class Compiler(TritonKernels):
@@ -49,7 +49,9 @@ def telling_variant(name, constants):
         format, tokens = constants.FORMAT, constants.TOKENS
         return (tokens == 1 or format in ("F32", "Q6_K")) and (name, format, tokens)
     if name == "attend":
-        return name, constants.DIM, constants.QUERIES
+        return name, constants.DIM, constants.QUERIES, constants.BITS
+    if name == "store_tokens":
+        return name, constants.BITS
     return name, getattr(constants, "ACTIVATION", None)
 
 
@@ -68,7 +70,13 @@ def main(capability, everything):
     )
     if capability < 80 and not everything:
         needs = Needs(precision, [Kind(Q6_K)], heads=needs.heads[1:2])
-    runs, compiled = [needs, Needs.all(F32)] if everything else [needs], []
+    formats = FORMATS.values() if everything else (FP8, IQ4_XS, IQ2_XS)
+    rarer = Needs(precision, [Kind(format) for format in formats])
+    if everything:
+        runs = [needs, rarer, Needs.all(F32), *(Needs(precision, heads=needs.heads, bits=b) for b in (8, 4))]
+    else:
+        runs = [needs, rarer, Needs(precision, heads=[Heads.sample(1, 1, 64)], bits=4)]
+    compiled = []
     for needs in runs:
         kernels = Compiler(needs.cache_format, capability, every_variant if everything else telling_variant)
         for _, trial in trials_of(needs, in_ram=False):

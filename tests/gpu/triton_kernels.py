@@ -7,110 +7,55 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
 from offload import LLM
 from offload.device.cpu import CpuDevice
 from offload.kernels import trials
 from offload.kernels.cuda import TritonKernels, attention, pointwise
+from offload.kernels.interface import AttentionWeights, ExpertWeights, Lookup, PagedBatch, Wave
+from offload.kernels.reference import ReferenceKernels
+from offload.kernels.reference.basics import tensor
 from offload.kernels.trials import Needs
-from offload.kernels.trials.needs import sample_expert
-from offload.kernels.trials.operands import PRESENT
-from offload.spec.mixers import ByHead, Convolution, DeltaRule, Heads, Indexer
-from offload.spec.parts import Activation, Kind, Linear, Norm
+from offload.spec.batch import Batch, Segment
+from offload.spec.mixers import ByHead, Heads
+from offload.spec.mixture import Experts
+from offload.spec.pages import PageLayout
+from offload.spec.parts import Activation, Kind, Linear
 from offload.spec.placement import Split, Tier
-from offload.spec.rope import Rope
-from offload.spec.tensors import BF16, F16, F32, FORMATS, MXFP4, Q4_K, Q5_0, Q8_0
+from offload.spec.tensors import BF16, F16, F32, FORMATS, FP8, MXFP4, Q4_K, Q8_0
+from offload.spec.units import Mlp
 from offload.trace import Trace
 from tests import rig, tiny
 from tests.fixtures.make_gguf import HERE
-from tests.kernels.test_products import matrix_of, random_weights, worst_error
+from tests.gpu.triton_interpreter import interpret
+from tests.gpu.triton_parts import LARGE_PARTS, PARTS, SPARSE, heads
+from tests.kernels.operands import dequantized, random_weights
+from tests.kernels.test_products import matrix_of, worst_error
+from tests.kernels.test_scales import scaled_matrix
 from tests.rig import assert_close, open_runner, run_logits, sweep
 from tests.simulator import Simulator
-from tests.simulator.tensors import GpuTensor, access
 from tests.tiny_cases import CASES
 
-RMS, TURNED = Norm(PRESENT, None, 1e-6), Kind(F32, transposed=True)
-
-
-def heads(num_heads, head_dim, pairs, *, interleaved=False, **traits):
-    rope = Rope(np.geomspace(1, 1e-3, pairs, dtype=np.float32), 1.1, interleaved, 0, None, 0.3, 100)
-    return {"heads": [replace(Heads.sample(num_heads, 1, head_dim), rope=rope, **traits)]}
-
-
-def by_head(format, shape, transposed):
-    return {"by_heads": [ByHead(Linear.sample(Kind(format), 1, 1), 3, shape, transposed)]}
-
-
-NORMED = {"query_norm": RMS, "key_norm": RMS, "normalizes_values": True}
-SPARSE = heads(2, 80, 12, indexer=Indexer(4, 24, 4, 8, RMS, RMS), **NORMED)
-PARTS = {
-    "norms": {"norms": [RMS, Norm(PRESENT, PRESENT, 1e-5, centred=True), Norm(None, None, 1e-6)]},
-    "activations": {"activations": list(Activation)},
-    "odd heads": heads(7, 20, 10, interleaved=True, window=1, sinks=PRESENT, **NORMED),
-    "latent heads": heads(1, 160, 8, keys_are_values=True),
-    "by head": by_head(F16, (20, 40), False),
-    "by head, transposed": by_head(Q8_0, (12, 96), True),
-    "convolution": {"convolutions": [Convolution(PRESENT, 4, 1), Convolution(PRESENT, 2, 1, dilation=3)]},
-    "delta rule": {"rules": [DeltaRule(2, 4, 24, 6, tiled, PRESENT, PRESENT) for tiled in (False, True)]},
-    "separate experts": {"experts": [sample_expert([Kind(Q8_0), Kind(F16), Kind(Q5_0)], Activation.SILU)]},
-    "fused experts": {"experts": [sample_expert([Kind(MXFP4), TURNED], Activation.CLAMPED_PAIRS, PRESENT)]},
-}
-# Only for a card.
-LARGE_PARTS = {
-    "sparse heads": SPARSE,
-    "plain heads": heads(8, 128, 64),
-    "heads of 256": heads(8, 256, 32, **NORMED),
-    "heads of 512": heads(8, 512, 256, **NORMED),
-    "heads of 576": heads(20, 576, 32, interleaved=True, keys_are_values=True),
-    "transposed": {"kinds": [TURNED, Kind(BF16, transposed=True)]},
-    **{f"doctor's {name}": {name: getattr(Needs.all(F32), name)} for name in Needs._fields[1:-1]},
-}
+FEW_FORMATS = {"F32", "F16", "BF16", "F8_E4M3", "Q8_0", "Q5_0", "Q4_K", "Q6_K", "MXFP4", "IQ2_XS"}
+TOLERANCES = {F32: 1e-5, F16: 2e-3, BF16: 2e-2}
 FEW_FAMILIES = ["gpt2", "opt-350m", "qwen3_5_moe", "gpt_oss", "deepseek_v3", "gemma4-moe"]
 
 
 def pytest_generate_tests(metafunc):
-    """A card tries every part in every precision, and every family."""
+    """A card tries every part in every precision, and every format and family."""
     real = metafunc.config.getoption("--cuda")
+    everything = real or metafunc.config.getoption("--full")
+    if "multiplied" in metafunc.fixturenames:
+        names = [name for name in FORMATS if everything or name in FEW_FORMATS]
+        metafunc.parametrize("multiplied", [FORMATS[name] for name in names], ids=names)
     if "family" in metafunc.fixturenames:
         metafunc.parametrize("family", CASES if real else FEW_FAMILIES)
     if "part" in metafunc.fixturenames:
-        parts = PARTS | LARGE_PARTS if real else PARTS
+        parts = PARTS | LARGE_PARTS if everything else PARTS
         metafunc.parametrize("part", parts.values(), ids=parts)
     if "precision" in metafunc.fixturenames:
         has_bfloat16 = real and torch.cuda.get_device_capability()[0] >= 8
         metafunc.parametrize("precision", [F32] + [F16] * real + [BF16] * has_bfloat16, ids=str)
-
-
-def interpret(patch, simulator):
-    """Launches go through the simulator, and then to the interpreter with the tensors' values."""
-    prepared, call_slowly = set(), InterpretedFunction.__call__
-
-    def launch(self, kernel, grid, *arguments, **constants):
-        tensors = [each for each in arguments if isinstance(each, torch.Tensor | np.ndarray)]
-        assert all(isinstance(each, GpuTensor) for each in tensors), "wrong device"
-        simulator.launch([access(each, writes=True) for each in tensors], kernel.__name__)
-        if constants.get("DTYPE") is not None and constants["DTYPE"].is_bf16():
-            raise AssertionError("the interpreter cannot multiply bfloat16")
-        prepared.clear()
-        with torch.utils._python_dispatch._disable_current_modes(), np.errstate(all="ignore"):
-            kernel[grid](
-                *(each.values if isinstance(each, GpuTensor) else each for each in arguments), **constants
-            )
-
-    def call(function, *arguments, **constants):
-        """The interpreter patches the language anew for every inner call, which takes most of its time."""
-        if function.fn.__module__ in prepared:
-            return function.rewrite()(*arguments, **constants)
-        prepared.add(function.fn.__module__)
-        return call_slowly(function, *arguments, **constants)
-
-    patch.setattr(TritonKernels, "_launch", launch)
-    patch.setattr(InterpretedFunction, "__call__", call)
-    # It also works out whether each sum overflows, and then ignores the answer.
-    patch.setattr(
-        interpreter_builder, "options", replace(interpreter_builder.options, sanitize_overflow=False)
-    )
 
 
 @pytest.fixture
@@ -134,31 +79,113 @@ def failures(open_triton):
     return run
 
 
-@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
-def test_products_against_the_gguf_package(open_triton, precision, format):
+@pytest.fixture
+def run(open_triton):
+    """A trial's results."""
+
+    def results(trial, precision=F32, **options):
+        with open_triton(precision, **options) as ((device, kernels), _), device.active():
+            bench = trials.Bench(CpuDevice(Trace()), device)
+            kernels.use_scratch(bench.scratch)
+            return bench.run(trial, kernels)
+
+    return results
+
+
+@pytest.mark.parametrize("format", [each for each in FORMATS.values() if each.block_size > 1], ids=str)
+def test_decoding_is_that_of_the_gguf_package(run, format):
+    data, weights = random_weights(format, 9, 768)
+
+    def trial(kernels, put):
+        kernels.decode(put(data), format, out := put(np.zeros_like(weights)))
+        return [out]
+
+    np.testing.assert_allclose(*run(trial), weights, rtol=0, atol=1e-36)
+
+
+@pytest.mark.parametrize("width", [256, 8], ids=["as strips", "as floats"])
+def test_every_fp8_code(run, width):
+    codes = np.arange(256, dtype=np.uint8).reshape(-1, width)
+
+    def trial(kernels, put):
+        kernels.decode(put(codes), FP8, out := put(np.zeros(codes.shape, np.float32)))
+        return [out]
+
+    np.testing.assert_array_equal(*run(trial), dequantized(codes, FP8))
+
+
+def test_products_against_the_gguf_package(run, precision, multiplied):
     """With edges in every dimension, and untouched columns beside the results."""
-    data, weights = random_weights(
-        format, 37, 600 // format.block_size * format.block_size if format.block_size < 256 else 768
-    )
-    bias, tolerance = trials.random_floats(37) * weights.std(), {F32: 1e-5, F16: 2e-3, BF16: 2e-2}[precision]
-    with open_triton(precision) as ((device, kernels), _), device.active():
-        bench = trials.Bench(CpuDevice(Trace()), device)
-        for num_tokens in (2, 7, 70):
-            x = trials.random_floats(num_tokens, weights.shape[1])
+    size = multiplied.block_size
+    data, weights = random_weights(multiplied, 37, 600 // size * size if size < 256 else 768)
+    bias, before = trials.random_floats(37) * weights.std(), 5 * weights.std()
+    xs = [trials.random_floats(num_tokens, weights.shape[1]) for num_tokens in (2, 7, 70)]
 
-            def trial(kernels, put, x=x):
-                out = put(np.full((len(x), 40), 5, np.float32) * weights.std())
-                kernels.linear(
-                    put(x), [matrix_of(put(data), weights, format, put(bias))], out, accumulate=True
-                )
-                return [out]
+    def trial(kernels, put):
+        outs = [put(np.full((len(x), 40), before, np.float32)) for x in xs]
+        for x, out in zip(xs, outs, strict=True):
+            matrix = matrix_of(put(data), weights, multiplied, put(bias))
+            kernels.linear(put(x), [matrix], out, accumulate=True)
+        return outs
 
-            (out,) = bench.run(trial, kernels)
-            out -= 5 * weights.std()
-            assert (
-                worst_error(out[:, :37], x @ weights.T + bias, x, weights) < tolerance
-                and not out[:, 37:].any()
-            )
+    for x, out in zip(xs, run(trial, precision), strict=True):
+        assert worst_error(out[:, :37] - before, x @ weights.T + bias, x, weights) < TOLERANCES[precision]
+        assert (out[:, 37:] == before).all()
+
+
+@pytest.mark.parametrize("num_tokens", [1, 40])
+@pytest.mark.parametrize("width", [144, pytest.param(140, id="ragged")])
+def test_fp8_layers_heads_and_experts_find_their_scales(run, precision, width, num_tokens):
+    (stack, stacked), x = scaled_matrix(2 * 256, width), trials.random_floats(num_tokens, 2, width)
+    by_head, pairs = stacked.reshape(2, 256, width)[:, 128:140], np.arange(num_tokens, dtype=np.int32)
+    experts = [[scaled_matrix(*shape, seed) for seed in range(2)] for shape in ((16, width), (width, 16))]
+    (_, (up, up_weights)), (_, (down, down_weights)) = experts
+    expected = [
+        x[:, 0] @ stacked[:132].T,
+        np.einsum("thi,hoi->tho", x, by_head),
+        np.einsum("thi,hio->tho", x[..., :12], by_head),
+        np.maximum(x[:, 0] @ up_weights.T, 0) @ down_weights.T,
+    ]
+
+    def trial(kernels, put):
+        outs = [put(np.zeros(each.shape, np.float32)) for each in expected]
+        placed, height = replace(stack, data=put(stack.data), scales=put(stack.scales)), outs[0].shape[1]
+        top = replace(placed, spec=Linear.sample(Kind(FP8), height, width), data=placed.data[:height])
+        kernels.linear(put(x[:, 0]), [top], outs[0])
+        kernels.linear_by_head(put(x), ByHead(stack.spec, 128, (12, width), False), placed, outs[1])
+        kernels.linear_by_head(put(x[..., :12]), ByHead(stack.spec, 128, (12, width), True), placed, outs[2])
+        scales = [put(np.concatenate([matrix.scales for matrix, _ in each])) for each in experts]
+        spec = Experts(Mlp((up.spec,), down.spec, Activation.RELU), ())
+        weights = ExpertWeights(spec, 1, put(np.append(up.data, down.data)), [None, None], scales)
+        groups = np.array([[1, 0, num_tokens, 0, up.data.size]], np.int64)
+        inner, mixed = (put(trials.random_floats(num_tokens, 16)) for _ in range(2))
+        kernels.experts(put(x[:, 0]), weights, Wave(groups, put(groups), put(pairs)), inner, mixed, outs[3])
+        return outs
+
+    for result, each in zip(run(trial, precision), expected, strict=True):
+        np.testing.assert_allclose(result, each, rtol=0, atol=TOLERANCES[precision] * np.abs(each).max())
+
+
+@pytest.mark.parametrize(("bits", "head_dim"), [(8, 96), (4, 128)])
+def test_compressed_pages_have_the_bytes_of_the_reference(run, bits, head_dim):
+    """Across the end of a page. One token is all zeros."""
+    spec = Heads.sample(2, 2, head_dim)
+    layout, batch = PageLayout.of(spec, F32, bits), Batch.pack([Segment(0, 29, [0] * 5)])
+    qkv = trials.random_floats(5, spec.input_size) * (np.arange(5) != 2)[:, None]
+
+    def trial(kernels, put):
+        pages, out = (
+            put(np.zeros((2, layout.page_nbytes // 4), np.float32)),
+            put(np.zeros((5, 2 * head_dim), "f4")),
+        )
+        lookup = Lookup(*map(put, Lookup.of(batch, np.array([[1, 0]], np.int32))))
+        paged = PagedBatch(batch, layout, tensor(pages).view(torch.uint8), lookup)
+        kernels.attend(put(qkv), AttentionWeights(spec), paged, 0, out)
+        return [pages, out]
+
+    (pages, out), (expected_pages, expected) = run(trial), trial(ReferenceKernels(), np.copy)
+    np.testing.assert_array_equal(pages.view(np.uint8), expected_pages.view(np.uint8))
+    np.testing.assert_allclose(out, expected, atol=1e-4)
 
 
 def test_the_other_kernels_against_the_reference(failures, precision, part):

@@ -8,17 +8,18 @@ import sys
 import pytest
 
 SHARED_KIB = {86: 99, 75: 64, 89: 99}  # the most for one block
-LARGEST = {"multiply", "dequantize", "store_tokens", "attend", "join_shares"}
+LARGEST = {"multiply", "dequantize", "store_tokens", "attend", "join_shares", "spread_in_place"}
 OTHERS = {"multiply_experts", "combine", "normalize", "activate", "convolve", "keep", "delta_rule"}
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB)
-def test_every_kernel_compiles_within_shared_memory(capability, real):
+def test_every_kernel_compiles_within_shared_memory(capability, real, request):
     """In a process of its own, since the interpreter is chosen as Triton is imported."""
-    if capability == 89 and not real:
-        pytest.skip("as for sm_86; `--cuda` compiles every variant for every card")
+    everything = real or request.config.getoption("--full")
+    if capability == 89 and not everything:
+        pytest.skip("as for sm_86; `--full` compiles every variant for every card")
     env = {**os.environ, "TRITON_INTERPRET": "0"}
-    command = [sys.executable, "-m", "tests.gpu.compile_for", str(capability), *["all"] * real]
+    command = [sys.executable, "-m", "tests.gpu.compile_for", str(capability), *["all"] * everything]
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     kernels = json.loads(result.stdout)

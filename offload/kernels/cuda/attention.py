@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from offload.kernels.cuda.compressed import load_keys, load_values, spread, store_groups
 from offload.kernels.cuda.floats import load_floats, narrow, store_floats
 from offload.kernels.cuda.pointwise import inverse_root_mean_square
 from offload.spec.pages import PAGE_TOKENS
@@ -18,9 +19,10 @@ def store_tokens(
     qkv: tl.tensor, query_norm: tl.tensor, key_norm: tl.tensor, eps: tl.tensor, frequencies: tl.tensor,
     amplitude: tl.tensor, growth: tl.tensor, growth_tokens: tl.tensor, pages: tl.tensor, tables: tl.tensor,
     owners: tl.tensor, positions: tl.tensor, slots: tl.tensor, num_heads: tl.tensor, num_kv_heads: tl.tensor,
-    head_nbytes: tl.tensor, table_width: tl.tensor, first: tl.tensor,
-    FORMAT: tl.constexpr, HAS_VALUES: tl.constexpr, NORMALIZES_VALUES: tl.constexpr, PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    page_nbytes: tl.tensor, head_nbytes: tl.tensor, table_width: tl.tensor, first: tl.tensor,
+    FORMAT: tl.constexpr, BITS: tl.constexpr, SPREAD_STEPS: tl.constexpr, HAS_VALUES: tl.constexpr,
+    NORMALIZES_VALUES: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """Normalize and rotate queries in place, and write keys and values. A program is a token's head."""
     token, head, channels = first + tl.program_id(0), tl.program_id(1), tl.arange(0, WIDTH)
@@ -42,6 +44,7 @@ def store_tokens(
         angles = position.to(tl.float32) * tl.load(frequencies + pairs, rotated, 0.0)
         turned = values * tl.cos(angles) + tl.where(is_second, others, -others) * tl.sin(angles)
         values = tl.where(rotated, turned * amplitude, values)
+    values = spread(values, SPREAD_STEPS)
     if head < num_heads:
         values *= 1 + growth * tl.log(1.0 + position // growth_tokens)
         tl.debug_barrier()  # every thread has its partner
@@ -49,14 +52,20 @@ def store_tokens(
     else:
         slot = tl.load(slots + token)
         page = tl.load(tables + tl.load(owners + token) * table_width + slot // _PAGE)
-        home = pages + (page.to(tl.int64) * num_kv_heads + head - num_heads) * head_nbytes
-        store_floats(home, channels * _PAGE + slot % _PAGE, values, inside, FORMAT)
+        home, lane = pages + page.to(tl.int64) * page_nbytes + (head - num_heads) * head_nbytes, slot % _PAGE
+        if BITS is None:
+            store_floats(home, channels * _PAGE + lane, values, inside, FORMAT)
+        else:
+            store_groups(home, lane, values, False, BITS, DIM)
         if HAS_VALUES:
             values = tl.load(vector + num_kv_heads * DIM + channels, inside, 0.0)
             if NORMALIZES_VALUES:
                 values *= inverse_root_mean_square(values, DIM, eps)
-            written = channels < (DIM + _PAGE - 1) // _PAGE * _PAGE  # the CPU's kernel reads whole panels
-            store_floats(home, _value_index(slot % _PAGE, channels, DIM), values, written, FORMAT)
+            if BITS is None:
+                written = channels < (DIM + _PAGE - 1) // _PAGE * _PAGE  # the CPU's kernel reads whole panels
+                store_floats(home, _value_index(lane, channels, DIM), values, written, FORMAT)
+            else:
+                store_groups(home, lane, spread(values, SPREAD_STEPS), True, BITS, DIM)
 
 
 @triton.jit(
@@ -67,18 +76,20 @@ def attend(
     num_groups: tl.tensor, pages: tl.tensor, tables: tl.tensor, owners: tl.tensor, positions: tl.tensor,
     slots: tl.tensor, pasts: tl.tensor, entries: tl.tensor, exits: tl.tensor, group: tl.tensor,
     num_queries: tl.tensor, tile_queries: tl.tensor, scale: tl.tensor, window: tl.tensor,
-    head_nbytes: tl.tensor, table_width: tl.tensor, first: tl.tensor,
-    FORMAT: tl.constexpr, DTYPE: tl.constexpr, HAS_VALUES: tl.constexpr, GROUP_TOKENS: tl.constexpr,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr,
+    page_nbytes: tl.tensor, head_nbytes: tl.tensor, table_width: tl.tensor, first: tl.tensor,
+    FORMAT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr, HAS_VALUES: tl.constexpr,
+    GROUP_TOKENS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, QUERIES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program is a tile of one KV head's queries, counted token by token, and its share of their pages.
 
-    It makes `WIDTH` channels of their results, so a wider head takes several.
+    It makes `WIDTH` channels of their results, so a wider head takes several. Those of compressed pages are
+    still spread.
     """
     SLICES: tl.constexpr = (DIM + WIDTH - 1) // WIDTH
     head, num_kv_heads = tl.program_id(1) // SLICES, tl.num_programs(1) // SLICES
     share, num_shares = tl.program_id(2), tl.num_programs(2)
-    channels, lanes = tl.program_id(1) % SLICES * WIDTH + tl.arange(0, WIDTH), tl.arange(0, _PAGE)
+    left = tl.program_id(1) % SLICES * WIDTH
+    channels, lanes = left + tl.arange(0, WIDTH), tl.arange(0, _PAGE)
     start = tl.program_id(0) * tile_queries
     stop = tl.minimum(start + tile_queries, num_queries)
     index = tl.minimum(start + tl.arange(0, QUERIES), stop - 1)  # spare rows repeat the last
@@ -99,7 +110,10 @@ def attend(
         low_slot = tl.maximum(tl.min(tl.where(mine[:, None], position, _FAR)) - window + 1, 0)
         for column in range(low_slot // _PAGE + share, tl.cdiv(stop_slot, _PAGE), num_shares):
             page = tl.load(tables + sequence * table_width + column)
-            home = pages + (page.to(tl.int64) * num_kv_heads + head) * head_nbytes
+            if BITS is None:  # no padding, which saves the registers that would otherwise spill
+                home = pages + (page.to(tl.int64) * num_kv_heads + head) * head_nbytes
+            else:
+                home = pages + page.to(tl.int64) * page_nbytes + head * head_nbytes
             others = column * _PAGE + lanes
             written, is_past = others < stop_slot, others < past
             fresh, there = written & (others >= past), last + 1 - stop_slot + others  # in the batch
@@ -115,18 +129,21 @@ def attend(
                 seen &= tl.load(marks) > 0
 
             if SLICES == 1:
-                scores = tl.dot(queries, _keys(home, channels, FORMAT, DTYPE, DIM), input_precision="ieee")
+                keys = _keys(home, left, FORMAT, BITS, DTYPE, DIM, WIDTH)
+                scores = tl.dot(queries, keys, input_precision="ieee")
             else:
-                scores = _wide_scores(vectors, home, FORMAT, DTYPE, DIM)
+                scores = _wide_scores(vectors, home, FORMAT, BITS, DTYPE, DIM)
             scores = tl.where(seen, scores * scale, _NO_SCORE)
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights, decay = tl.where(seen, tl.exp(scores - new_peak[:, None]), 0.0), tl.exp(peak - new_peak)
             # Only written slots: even a zero weight would not cancel a stale NaN.
-            if HAS_VALUES:
+            if HAS_VALUES and BITS is None:
                 places = _value_index(lanes[:, None], channels[None, :], DIM)
                 values = load_floats(home, places, written[:, None] & inside, FORMAT, DTYPE)
+            elif HAS_VALUES:
+                values = load_values(home, left, stop_slot - column * _PAGE, BITS, DTYPE, DIM, WIDTH)
             else:
-                values = _keys(home, channels, FORMAT, DTYPE, DIM)
+                values = _keys(home, left, FORMAT, BITS, DTYPE, DIM, WIDTH)
                 values = tl.trans(tl.where(written[None, :], values, tl.zeros_like(values)))
             sums = tl.dot(weights.to(DTYPE), values, sums * decay[:, None], input_precision="ieee")
             peak, total = new_peak, total * decay + tl.sum(weights, 1)
@@ -144,7 +161,7 @@ def attend(
 @triton.jit(do_not_specialize=["num_shares"])
 def join_shares(
     partials: tl.tensor, out: tl.tensor, num_shares: tl.tensor,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, SHARES: tl.constexpr,
+    SPREAD_STEPS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, SHARES: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program is `WIDTH` channels of one query's result."""
     shares, channels = tl.arange(0, SHARES), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
@@ -153,33 +170,36 @@ def join_shares(
     weights = tl.exp(peaks - tl.max(peaks))
     total = tl.sum(weights * tl.load(partial + DIM + 1, used, 0.0))
     sums = tl.load(partial[:, None] + channels, used[:, None] & (channels[None, :] < DIM), 0.0)
-    tl.store(
-        out + tl.program_id(0) * DIM + channels, tl.sum(sums * weights[:, None], 0) / total, channels < DIM
-    )
+    results = spread(tl.sum(sums * weights[:, None], 0) / total, SPREAD_STEPS)
+    tl.store(out + tl.program_id(0) * DIM + channels, results, channels < DIM)
 
 
 @triton.jit
 def _wide_scores(
     vectors: tl.tensor, home: tl.tensor,
-    FORMAT: tl.constexpr, DTYPE: tl.constexpr, DIM: tl.constexpr,
+    FORMAT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr, DIM: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The queries fit neither registers nor shared memory, so they are read again for each page."""
     scores = tl.full((vectors.shape[0], _PAGE), 0.0, tl.float32)
     for start in range(0, DIM, _CHUNK):
         channels = start + tl.arange(0, _CHUNK)
         queries = narrow(tl.load(vectors + channels, channels[None, :] < DIM, 0.0), DTYPE)
-        scores = tl.dot(queries, _keys(home, channels, FORMAT, DTYPE, DIM), scores, input_precision="ieee")
+        keys = _keys(home, start, FORMAT, BITS, DTYPE, DIM, _CHUNK)
+        scores = tl.dot(queries, keys, scores, input_precision="ieee")
     return scores
 
 
 @triton.jit
 def _keys(
-    home: tl.tensor, channels: tl.tensor,
-    FORMAT: tl.constexpr, DTYPE: tl.constexpr, DIM: tl.constexpr,
+    home: tl.tensor, first: tl.tensor,
+    FORMAT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    return load_floats(
-        home, channels[:, None] * _PAGE + tl.arange(0, _PAGE), channels[:, None] < DIM, FORMAT, DTYPE
-    )
+    if BITS is None:
+        channels = (first + tl.arange(0, WIDTH))[:, None]
+        keys = load_floats(home, channels * _PAGE + tl.arange(0, _PAGE), channels < DIM, FORMAT, DTYPE)
+    else:
+        keys = load_keys(home, first, BITS, DTYPE, DIM, WIDTH)
+    return keys
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """The `Kernels` contract on a GPU: launching each kernel, or the torch form of one that failed."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,10 @@ import triton
 
 from offload.device import Array
 from offload.errors import OffloadError
+from offload.kernels.blocks import LAYOUTS
 from offload.kernels.cuda import paging, pointwise, products, recurrent
-from offload.kernels.cuda.tiles import PLAIN_TILE, tile_for
+from offload.kernels.cuda.grids import grid_words
+from offload.kernels.cuda.tiles import PLAIN_TILE, is_quantized, tile_for
 from offload.kernels.interface import (
     AttentionWeights,
     ExpertWeights,
@@ -24,7 +27,7 @@ from offload.kernels.interface import (
 from offload.kernels.reference import TORCH_DTYPES, ReferenceKernels
 from offload.sizes import ceil_div
 from offload.spec.mixers import ByHead
-from offload.spec.parts import Activation, Linear
+from offload.spec.parts import SCALE_BLOCK, Activation
 from offload.spec.recurrence import Table
 from offload.spec.tensors import F32, Format
 
@@ -44,6 +47,8 @@ class TritonKernels(ReferenceKernels):
         self._tensor_cores = tensor_cores and precision != F32
         self._has_selected = False
         self._scratch: Array = None
+        # An upload waits for the GPU. Each happens in its format's trial at start-up, and so in no sweep.
+        self._grids = functools.cache(lambda grid, device: torch.from_numpy(grid_words(grid)).to(device))
 
     @property
     def workspace_nbytes(self) -> int:
@@ -72,17 +77,18 @@ class TritonKernels(ReferenceKernels):
         column = 0
         for matrix in matrices:
             assert x.shape[1] == matrix.spec.num_inputs and column + matrix.spec.num_outputs <= out.shape[1]
-            self._multiply(x, matrix.spec, matrix.data, matrix.bias, out, accumulate, column)
+            self._multiply(x, matrix, out, accumulate, column)
             column += matrix.spec.num_outputs
         return None
 
     def linear_by_head(self, x: Array, spec: ByHead, stack: Matrix, out: Array) -> None:
         if "by-head product" in self.failed:
             return super().linear_by_head(x, spec, stack, out)
-        num_heads, data = x.shape[1], stack.data[spec.first_row :]
-        return self._multiply(
-            x, spec.linear, data, None, out, False, 0, num_heads, stack.data.numel() // num_heads
-        )
+        num_heads, scales = x.shape[1], stack.scales
+        if scales is not None:
+            scales = scales[spec.first_row // SCALE_BLOCK * spec.linear.scales_shape[1] :]
+        first = Matrix(spec.linear, stack.data[spec.first_row :], None, scales)
+        return self._multiply(x, first, out, False, 0, num_heads, stack.data.numel() // num_heads)
 
     def activate(self, x: Array, activation: Activation, out: Array) -> None:
         if "activation" in self.failed:
@@ -155,12 +161,14 @@ class TritonKernels(ReferenceKernels):
         def multiply(matrix: int, source: Array, target: Array, column: int) -> None:
             linear, bias = weights.spec.linears[matrix], weights.biases[matrix]
             tile = tile_for(usual, linear, tensor_cores=self._tensor_cores)
+            table = self._table(linear.weight.format, weights.memory, weights.scales[matrix])
             self._launch(
                 products.multiply_experts, (tile.num_programs(largest, linear), len(wave.groups)),
-                source, weights.memory, target if bias is None else bias, target, int(bias is not None),
-                wave.placed, wave.pairs, wave.groups.shape[1], matrix, int(matrix == len(mlp.inputs)),
-                weights.num_chosen, ceil_div(largest, tile.tokens), linear.num_inputs, linear.num_outputs,
-                target.shape[1], column, **tile.constants(linear, self.precision),
+                source, weights.memory, table, target if bias is None else bias, target,
+                int(bias is not None), wave.placed, wave.pairs, wave.groups.shape[1], matrix,
+                int(matrix == len(mlp.inputs)), weights.num_chosen, ceil_div(largest, tile.tokens),
+                linear.num_inputs, linear.num_outputs, target.shape[1], column,
+                **tile.constants(linear, self.precision),
             )  # fmt: skip
 
         for matrix in range(len(mlp.inputs)):
@@ -178,26 +186,34 @@ class TritonKernels(ReferenceKernels):
         )  # fmt: skip
 
     def _multiply(
-        self, x: Array, linear: Linear, data: Array, bias: Array | None, out: Array, accumulate: bool,
-        column: int, num_heads: int = 1, head_nbytes: int = 0,
+        self, x: Array, matrix: Matrix, out: Array, accumulate: bool, column: int, num_heads: int = 1,
+        head_nbytes: int = 0,
     ) -> None:  # fmt: skip
         """An absent bias is a flag and any pointer, since `None` would be another kernel to compile."""
+        linear, data, bias = matrix.spec, matrix.data, matrix.bias
         tile = tile_for(len(x), linear, tensor_cores=self._tensor_cores)
         self._launch(
             products.multiply, (tile.num_programs(len(x), linear), num_heads),
-            x, data, out if bias is None else bias, out, int(bias is not None), int(accumulate), len(x),
+            x, data, self._table(linear.weight.format, data, matrix.scales),
+            out if bias is None else bias, out, int(bias is not None), int(accumulate), len(x),
             linear.num_inputs, linear.num_outputs, out.shape[-1], column, head_nbytes,
             **tile.constants(linear, self.precision),
         )  # fmt: skip
 
     def _dequantize(self, data: Array, format: Format) -> torch.Tensor:
-        if format.block_size == 1 or f"{format} product" in self.failed:
+        if format in TORCH_DTYPES or f"{format} product" in self.failed:
             return super()._dequantize(data, format)
         width = data.shape[1] // format.block_nbytes * format.block_size
         out: torch.Tensor = data.new_empty((len(data), width), dtype=TORCH_DTYPES[self.precision])
-        grid = (ceil_div(out.numel(), _BAND_RUN),)
-        self._launch(products.dequantize, grid, data, out, out.numel(), FORMAT=format.name, RUN=_BAND_RUN)
+        self._launch(
+            products.dequantize, (ceil_div(out.numel(), _BAND_RUN),), data, self._table(format, data), out,
+            out.numel(), FORMAT=format.name, QUANTIZED=is_quantized(format, width), RUN=_BAND_RUN,
+        )  # fmt: skip
         return out
+
+    def _table(self, format: Format, data: Array, scales: Array | None = None) -> Array | None:
+        layout = LAYOUTS.get(format)
+        return self._grids(layout.grid, data.device) if layout and layout.grid else scales
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         try:

@@ -2,20 +2,22 @@
 
 A program multiplies `TOKENS` tokens by `ROWS` rows, `STEP` inputs at a time. Neighbouring programs take the
 same rows, and share them through L2.
+
+A `table` is what a format keeps apart from its rows, if anything: FP8's scales, or the grid of IQ1 to IQ3.
 """
 
 import triton
 import triton.language as tl
 
-from offload.kernels.cuda.floats import load_floats, narrow
+from offload.kernels.cuda.floats import count_scales, load_floats, load_scales, narrow
 from offload.kernels.cuda.quants import STRIP, load_beside_strips, load_strips
 
 
-@triton.jit(do_not_specialize=["biased", "accumulate", "num_tokens"])
+@triton.jit(do_not_specialize=["table", "biased", "accumulate", "num_tokens"])
 def multiply(
-    x: tl.tensor, data: tl.tensor, bias: tl.tensor, out: tl.tensor, biased: tl.tensor, accumulate: tl.tensor,
-    num_tokens: tl.tensor, num_inputs: tl.tensor, num_outputs: tl.tensor, out_width: tl.tensor,
-    column: tl.tensor, head_nbytes: tl.tensor,
+    x: tl.tensor, data: tl.tensor, table: tl.tensor, bias: tl.tensor, out: tl.tensor, biased: tl.tensor,
+    accumulate: tl.tensor, num_tokens: tl.tensor, num_inputs: tl.tensor, num_outputs: tl.tensor,
+    out_width: tl.tensor, column: tl.tensor, head_nbytes: tl.tensor,
     FORMAT: tl.constexpr, QUANTIZED: tl.constexpr, TRANSPOSED: tl.constexpr, DTYPE: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -23,19 +25,22 @@ def multiply(
     num_tiles, head = (num_tokens + TOKENS - 1) // TOKENS, tl.program_id(1).to(tl.int64)
     tokens = tl.program_id(0) % num_tiles * TOKENS + tl.arange(0, TOKENS)
     index = tl.minimum(tokens, num_tokens - 1) * tl.num_programs(1) + head
+    if FORMAT == "F8_E4M3" and table is not None:
+        width = num_outputs if TRANSPOSED else num_inputs
+        table += head * count_scales(head_nbytes // width, width)
     _product(
-        x + index * num_inputs, data + head * head_nbytes, bias, out + index * out_width + column, biased,
-        accumulate, tokens < num_tokens, tl.program_id(0) // num_tiles * ROWS, num_inputs, num_outputs,
-        FORMAT, QUANTIZED, TRANSPOSED, DTYPE, ROWS, STEP,
+        x + index * num_inputs, data + head * head_nbytes, table, bias, out + index * out_width + column,
+        biased, accumulate, tokens < num_tokens, tl.program_id(0) // num_tiles * ROWS, num_inputs,
+        num_outputs, FORMAT, QUANTIZED, TRANSPOSED, DTYPE, ROWS, STEP,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["biased", "group_width", "matrix", "is_output", "num_chosen", "num_tiles"])
 def multiply_experts(
-    x: tl.tensor, memory: tl.tensor, biases: tl.tensor, out: tl.tensor, biased: tl.tensor, groups: tl.tensor,
-    pairs: tl.tensor, group_width: tl.tensor, matrix: tl.tensor, is_output: tl.tensor, num_chosen: tl.tensor,
-    num_tiles: tl.tensor, num_inputs: tl.tensor, num_outputs: tl.tensor, out_width: tl.tensor,
-    column: tl.tensor,
+    x: tl.tensor, memory: tl.tensor, table: tl.tensor, biases: tl.tensor, out: tl.tensor, biased: tl.tensor,
+    groups: tl.tensor, pairs: tl.tensor, group_width: tl.tensor, matrix: tl.tensor, is_output: tl.tensor,
+    num_chosen: tl.tensor, num_tiles: tl.tensor, num_inputs: tl.tensor, num_outputs: tl.tensor,
+    out_width: tl.tensor, column: tl.tensor,
     FORMAT: tl.constexpr, QUANTIZED: tl.constexpr, TRANSPOSED: tl.constexpr, DTYPE: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -52,8 +57,10 @@ def multiply_experts(
         source = tl.where(is_output != 0, index, pair // num_chosen)
         target = tl.where(is_output != 0, pair, index)
         data = memory + tl.multiple_of(tl.load(group + 3 + matrix), 16)
+        if FORMAT == "F8_E4M3" and table is not None:
+            table += tl.load(group) * count_scales(num_outputs, num_inputs)
         _product(
-            x + source * num_inputs, data, biases + tl.load(group) * num_outputs,
+            x + source * num_inputs, data, table, biases + tl.load(group) * num_outputs,
             out + target * out_width + column, biased, 0, members < stop,
             tl.program_id(0) // num_tiles * ROWS, num_inputs, num_outputs,
             FORMAT, QUANTIZED, TRANSPOSED, DTYPE, ROWS, STEP,
@@ -62,18 +69,20 @@ def multiply_experts(
 
 @triton.jit
 def dequantize(
-    data: tl.tensor, out: tl.tensor, size: tl.tensor, FORMAT: tl.constexpr, RUN: tl.constexpr
-) -> None:
+    data: tl.tensor, table: tl.tensor, out: tl.tensor, size: tl.tensor,
+    FORMAT: tl.constexpr, QUANTIZED: tl.constexpr, RUN: tl.constexpr,
+) -> None:  # fmt: skip
     """A band of rows, as if it were one, for a product that is not Triton's."""
     start = tl.program_id(0) * RUN
     index = start + tl.arange(0, RUN)[None, :]
-    tl.store(out + index, _tile(data, 0, start, 1, size, FORMAT, True, tl.float32, 1, RUN), index < size)
+    weights = _tile(data, table, 0, start, 1, size, FORMAT, QUANTIZED, tl.float32, 1, RUN)
+    tl.store(out + index, weights, index < size)
 
 
 @triton.jit
 def _product(
-    sources: tl.tensor, data: tl.tensor, bias: tl.tensor, targets: tl.tensor, biased: tl.tensor,
-    accumulate: tl.tensor, used: tl.tensor, first_row: tl.tensor, num_inputs: tl.tensor,
+    sources: tl.tensor, data: tl.tensor, table: tl.tensor, bias: tl.tensor, targets: tl.tensor,
+    biased: tl.tensor, accumulate: tl.tensor, used: tl.tensor, first_row: tl.tensor, num_inputs: tl.tensor,
     num_outputs: tl.tensor,
     FORMAT: tl.constexpr, QUANTIZED: tl.constexpr, TRANSPOSED: tl.constexpr, DTYPE: tl.constexpr,
     ROWS: tl.constexpr, STEP: tl.constexpr,
@@ -85,22 +94,22 @@ def _product(
     TOKENS: tl.constexpr = sources.shape[0]
     rows = first_row + tl.arange(0, ROWS)
     if TOKENS == 1 and QUANTIZED and not TRANSPOSED:
-        sums = _strip_sums(sources, data, first_row, num_outputs, num_inputs, FORMAT, ROWS, STEP)
+        sums = _strip_sums(sources, data, table, first_row, num_outputs, num_inputs, FORMAT, ROWS, STEP)
     else:
         sums = tl.full((ROWS, STEP) if TOKENS == 1 else (TOKENS, ROWS), 0.0, tl.float32)
         for start in range(0, num_inputs, STEP):
             inputs = start + tl.arange(0, STEP)[None, :]
             values = narrow(tl.load(sources[:, None] + inputs, inputs < num_inputs, 0.0), DTYPE)
             if TRANSPOSED:
-                weights = tl.trans(
-                    _tile(
-                        data, start, first_row, num_inputs, num_outputs, FORMAT, QUANTIZED, DTYPE, STEP, ROWS
-                    )
-                )
+                weights = tl.trans(_tile(
+                    data, table, start, first_row, num_inputs, num_outputs,
+                    FORMAT, QUANTIZED, DTYPE, STEP, ROWS,
+                ))  # fmt: skip
             else:
                 weights = _tile(
-                    data, first_row, start, num_outputs, num_inputs, FORMAT, QUANTIZED, DTYPE, ROWS, STEP
-                )
+                    data, table, first_row, start, num_outputs, num_inputs,
+                    FORMAT, QUANTIZED, DTYPE, ROWS, STEP,
+                )  # fmt: skip
             if TOKENS == 1:
                 sums += weights * values
             else:
@@ -118,13 +127,13 @@ def _product(
 
 @triton.jit
 def _strip_sums(
-    source: tl.tensor, data: tl.tensor, top: tl.tensor, height: tl.tensor, width: tl.tensor,
+    source: tl.tensor, data: tl.tensor, table: tl.tensor, top: tl.tensor, height: tl.tensor, width: tl.tensor,
     FORMAT: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A strip's scale and offset act on its sum, which is cheaper than on each weight."""
     sums = tl.full((ROWS, STEP // STRIP), 0.0, tl.float32)
     for start in range(0, width, STEP):
-        quants, scale, offset = load_strips(data, top, start, height, width, FORMAT, ROWS, STEP)
+        quants, scale, offset = load_strips(data, table, top, start, height, width, FORMAT, ROWS, STEP)
         values = load_beside_strips(source, start, width, STEP)
         sums += scale * tl.sum(quants * values, 2) - offset * tl.sum(values, 2)
     return tl.sum(sums, 1)[None, :]
@@ -132,16 +141,18 @@ def _strip_sums(
 
 @triton.jit
 def _tile(
-    data: tl.tensor, top: tl.tensor, left: tl.tensor, height: tl.tensor, width: tl.tensor,
+    data: tl.tensor, table: tl.tensor, top: tl.tensor, left: tl.tensor, height: tl.tensor, width: tl.tensor,
     FORMAT: tl.constexpr, QUANTIZED: tl.constexpr, DTYPE: tl.constexpr, HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A part of a matrix as it is stored. Past the edges, it has any finite numbers."""
     if QUANTIZED:
-        quants, scale, offset = load_strips(data, top, left, height, width, FORMAT, HEIGHT, WIDTH)
+        quants, scale, offset = load_strips(data, table, top, left, height, width, FORMAT, HEIGHT, WIDTH)
         weights = tl.reshape((quants * scale[:, :, None] - offset[:, :, None]).to(DTYPE), (HEIGHT, WIDTH))
     else:
         rows = tl.minimum(top + tl.arange(0, HEIGHT), height - 1).to(tl.int64)[:, None]
         columns = left + tl.arange(0, WIDTH)[None, :]
         weights = load_floats(data, rows * width + columns, columns < width, FORMAT, DTYPE)
+        if FORMAT == "F8_E4M3":
+            weights = (weights * load_scales(table, rows, tl.minimum(columns, width - 1), width)).to(DTYPE)
     return weights

@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from offload.kernels.cuda.quants import STRIP
 from offload.sizes import ceil_div
 from offload.spec.parts import Linear
-from offload.spec.tensors import BF16, F16, F32, Format
+from offload.spec.tensors import BF16, F16, F32, FP8, Format
 
 _FEW_TOKENS = 4  # up to here, decoding a row again for each token costs less than building a tile
 
@@ -27,7 +28,7 @@ class Tile(NamedTuple):
         format = linear.weight.format
         return {
             "FORMAT": format.name,
-            "QUANTIZED": format.block_size > 1,
+            "QUANTIZED": is_quantized(format, linear.weight.shape[1]),
             "TRANSPOSED": linear.transposed,
             "DTYPE": tl.float32 if self.tokens == 1 else operand_dtype(format, precision),
             "TOKENS": self.tokens,
@@ -56,12 +57,18 @@ PLAIN_TILE = Tile(32, 32, 32, 4, 2)
 
 
 def tile_for(num_tokens: int, linear: Linear, *, tensor_cores: bool) -> Tile:
-    single, *tiles = _QUANTIZED_TILES if linear.weight.format.block_size > 1 else _FLOAT_TILES
+    quantized = is_quantized(linear.weight.format, linear.weight.shape[1])
+    single, *tiles = _QUANTIZED_TILES if quantized else _FLOAT_TILES
     if num_tokens <= _FEW_TOKENS:
         return _COLUMNS if linear.transposed else single
     if not tensor_cores:
         return PLAIN_TILE
     return next((tile for tile in tiles if num_tokens <= tile.tokens), tiles[-1])
+
+
+def is_quantized(format: Format, width: int) -> bool:
+    """Whether rows are read as strips. FP8 is read as floats only where they are not whole strips."""
+    return format.block_size > 1 or (format == FP8 and width % STRIP.value == 0)
 
 
 def operand_dtype(stored: Format, precision: Format) -> Any:

@@ -1,0 +1,54 @@
+"""Triton's interpreter as the simulated card's processor."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder
+
+from offload.kernels.cuda import TritonKernels
+from tests.simulator.tensors import GpuTensor, access
+
+
+def interpret(patch, simulator):
+    """Launches go through the simulator, and then to the interpreter with the tensors' values."""
+    prepared, call_slowly = set(), InterpretedFunction.__call__
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        tensors = [each for each in arguments if isinstance(each, torch.Tensor | np.ndarray)]
+        assert all(isinstance(each, GpuTensor) for each in tensors), "wrong device"
+        simulator.launch([access(each, writes=True) for each in tensors], kernel.__name__)
+        if constants.get("DTYPE") is not None and constants["DTYPE"].is_bf16():
+            raise AssertionError("the interpreter cannot multiply bfloat16")
+        prepared.clear()
+        with torch.utils._python_dispatch._disable_current_modes(), np.errstate(all="ignore"):
+            kernel[grid](
+                *(each.values if isinstance(each, GpuTensor) else each for each in arguments), **constants
+            )
+
+    def call(function, *arguments, **constants):
+        """The interpreter patches the language anew for every inner call, which takes most of its time."""
+        if function.fn.__module__ in prepared:
+            return function.rewrite()(*arguments, **constants)
+        prepared.add(function.fn.__module__)
+        return call_slowly(function, *arguments, **constants)
+
+    patch.setattr(TritonKernels, "_launch", launch)
+    patch.setattr(InterpretedFunction, "__call__", call)
+    patch.setattr(interpreter_builder, "create_inline_asm", permute)
+    # It also works out whether each sum overflows, and then ignores the answer.
+    patch.setattr(
+        interpreter_builder, "options", replace(interpreter_builder.options, sanitize_overflow=False)
+    )
+
+
+def permute(assembly, _constraints, operands, types, *_):
+    """The kernels' one instruction of their own, as PTX defines it, with its copying of signs."""
+    assert assembly.startswith("prmt.b32 ")
+    low, high, selector = (each.data for each in operands)
+    sources = np.stack([low, high], -1).astype("<i4").view(np.int8)
+    nibbles = selector[..., None] >> np.arange(0, 16, 4)
+    picked = np.take_along_axis(sources, nibbles & 7, -1)
+    result = np.ascontiguousarray(np.where(nibbles & 8, picked >> 7, picked)).view("<i4")[..., 0]
+    return SimpleNamespace(get_result=lambda _: TensorHandle(result, types[0].scalar))

@@ -1,0 +1,59 @@
+"""Parts of models that take the Triton kernels to their edges, as fields of `Needs`."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from offload.kernels.trials import Needs
+from offload.kernels.trials.needs import sample_expert
+from offload.kernels.trials.operands import PRESENT
+from offload.spec.mixers import ByHead, Convolution, DeltaRule, Heads, Indexer
+from offload.spec.parts import Activation, Kind, Linear, Norm
+from offload.spec.rope import Rope
+from offload.spec.tensors import BF16, F16, F32, IQ2_XS, IQ3_S, MXFP4, Q5_0, Q8_0
+
+RMS, TURNED = Norm(PRESENT, None, 1e-6), Kind(F32, transposed=True)
+
+
+def heads(num_heads, head_dim, pairs, *, interleaved=False, **traits):
+    rope = Rope(np.geomspace(1, 1e-3, pairs, dtype=np.float32), 1.1, interleaved, 0, None, 0.3, 100)
+    return {"heads": [replace(Heads.sample(num_heads, 1, head_dim), rope=rope, **traits)]}
+
+
+def by_head(format, shape, transposed):
+    return {"by_heads": [ByHead(Linear.sample(Kind(format), 1, 1), 3, shape, transposed)]}
+
+
+NORMED = {"query_norm": RMS, "key_norm": RMS, "normalizes_values": True}
+SPARSE = heads(2, 80, 12, indexer=Indexer(4, 24, 4, 8, RMS, RMS), **NORMED)
+PARTS = {
+    "norms": {"norms": [RMS, Norm(PRESENT, PRESENT, 1e-5, centred=True), Norm(None, None, 1e-6)]},
+    "activations": {"activations": list(Activation)},
+    "odd heads": heads(7, 20, 10, interleaved=True, window=1, sinks=PRESENT, **NORMED),
+    "latent heads": heads(1, 160, 8, keys_are_values=True),
+    "4-bit pages": heads(2, 40, 4, window=1) | {"bits": 4},
+    "by head": by_head(F16, (20, 40), False),
+    "by head, transposed": by_head(Q8_0, (12, 96), True),
+    "by head, on a grid": by_head(IQ3_S, (12, 256), False),
+    "convolution": {"convolutions": [Convolution(PRESENT, 4, 1), Convolution(PRESENT, 2, 1, dilation=3)]},
+    "delta rule": {"rules": [DeltaRule(2, 4, 24, 6, tiled, PRESENT, PRESENT) for tiled in (False, True)]},
+    "separate experts": {"experts": [sample_expert([Kind(Q8_0), Kind(F16), Kind(Q5_0)], Activation.SILU)]},
+    "fused experts": {"experts": [sample_expert([Kind(MXFP4), TURNED], Activation.CLAMPED_PAIRS, PRESENT)]},
+}
+# Only for a card, or the full run.
+LARGE_PARTS = {
+    "sparse heads": SPARSE,
+    "plain heads": heads(8, 128, 64),
+    "heads of 256": heads(8, 256, 32, **NORMED),
+    "heads of 512": heads(8, 512, 256, **NORMED),
+    "heads of 576": heads(20, 576, 32, interleaved=True, keys_are_values=True),
+    "experts on grids": {"experts": [sample_expert([Kind(IQ2_XS), Kind(IQ3_S)], Activation.SILU)]},
+    "transposed": {"kinds": [TURNED, Kind(BF16, transposed=True)]},
+    **{f"doctor's {name}": {name: getattr(Needs.all(F32), name)} for name in Needs._fields[1:-1]},
+}
+LARGE_PARTS |= {
+    f"{name}, {bits} bits": part | {"bits": bits}
+    for name, part in (PARTS | LARGE_PARTS).items()
+    for bits in (8, 4)
+    if list(part) == ["heads"]
+}
