@@ -47,7 +47,7 @@ def attend(
 def select(x: Tensor, weights: IndexWeights, paged: PagedBatch, first: int, chosen: Tensor) -> None:
     spec, lookup, size = weights.spec, Lookup(*map(tensor, paged.lookup)), weights.spec.group_tokens
     paged, index = paged._replace(lookup=lookup), PageViews.of(paged.layout, tensor(paged.pages)).index
-    stored = index.view(TORCH_DTYPES[paged.layout.format])[..., 0]
+    stored: Tensor = index.view(TORCH_DTYPES[paged.layout.format])[..., 0]
 
     def load(table: Tensor, slots: Tensor) -> Tensor:
         return stored[_places(table, slots)].flatten(1)[:, : spec.head_dim].float()
