@@ -2,8 +2,8 @@
 
 import contextlib
 import errno
-import gc
 import logging
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from offload import system
 from offload.checkpoint import Reader, layout
+from offload.checkpoint.local import open_pack
 from offload.checkpoint.manifest import Entry, Manifest, hex_checksum
 from offload.errors import BudgetError, ModelError, OffloadError, UsageError
 from offload.events import Progress
@@ -54,8 +55,8 @@ def make_pack(contents: Contents, folder: Path, allowance: Allowance, *, reuse: 
         if folder.exists() and folder.samefile(checkpoint.path):
             raise UsageError(f"{folder} is the model that is to be packed. Give -o another folder.")
         with destination.locked():
-            if reuse and (manifest := _current(folder, fingerprint)):  # another process has just made it
-                return manifest
+            if reuse and (manifest := _current(folder, fingerprint, report=True)):
+                return manifest  # another process has just made it
             destination.check()
             if reuse:
                 destination.delete()  # it is of no use, and takes room
@@ -68,10 +69,19 @@ def make_pack(contents: Contents, folder: Path, allowance: Allowance, *, reuse: 
     return manifest
 
 
-def _current(folder: Path, fingerprint: str) -> Manifest | None:
-    with contextlib.suppress(ModelError, OSError):
-        if (manifest := Manifest.read(folder)).fingerprint == fingerprint:
+def _current(folder: Path, fingerprint: str, *, report: bool = False) -> Manifest | None:
+    """That of the pack in the folder, if it opens and is of this source."""
+    if not os.path.exists(folder / layout.MANIFEST):  # noqa: PTH110 (pathlib's raises if it may not look)
+        return None
+    try:
+        manifest = open_pack(folder).manifest
+        if manifest and manifest.fingerprint == fingerprint:
             return manifest
+        cause = "The model's files have changed since they were packed."
+    except ModelError as error:
+        cause = str(error).rpartition(". ")[0] + "."  # without the remedy, which is about to be applied
+    if report:
+        logger.warning("%s", cause)
     return None
 
 
@@ -114,7 +124,6 @@ def _slice_nbytes(contents: Contents, allowance: Allowance, reader_nbytes: int) 
         coming += _COMPILER_NBYTES + _FORMAT_NBYTES * len(formats)
     if contents.checkpoint.is_gguf:  # its metadata is parsed once more
         coming += 256 * len(contents.checkpoint.config.get("tokenizer.ggml.tokens", ()))
-    gc.collect()
     system.trim_heap()
     held, least = system.resident_nbytes() + coming, max(map(least_slice_nbytes, contents.items))
     fitting = int((allowance.ram_nbytes - held) / BUFFERS_PER_SLICE)

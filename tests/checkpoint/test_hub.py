@@ -4,6 +4,7 @@ import shutil
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -306,3 +307,13 @@ def test_headers_that_cannot_be_read(hub, failure, named):
     hub.failures["w1.safetensors"], hub.files["w1.safetensors"] = failure, hub.files["w1.safetensors"][:-4]
     with pytest.raises(ModelError, match=named):
         describe_checkpoint(REPO)
+
+
+def test_a_pack_is_described_without_its_weights_and_fetched_once(hub):
+    folder = Path(__file__).parents[1] / "fixtures" / "packs" / "v1-gguf"
+    hub.files = {path.name: path.read_bytes() for path in folder.iterdir()} | {"README.md": b"unneeded"}
+    described = describe_checkpoint(REPO)
+    assert sorted(hub.downloads) == ["metadata.gguf", "offload-pack.json"]
+    assert open_checkpoint(REPO).tensors == described.tensors and len(hub.downloads) == 3
+    hub.requests.clear()
+    assert open_checkpoint(REPO).is_gguf and not hub.requests

@@ -1,0 +1,101 @@
+"""Making packs, and running a zstd pack on a slow drive."""
+
+import contextlib
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.bench import MEDIUM, QUESTION, Bench
+from benchmarks.measure import Run, run
+from benchmarks.rows import Row, peak
+from offload.checkpoint import Reader, open_checkpoint
+from offload.sizes import GIB, parse_size
+
+_RAM, _SLOW_BYTES_PER_S = "1G", 500_000_000
+_FLAGS = "--context", 1024, "--max-tokens", 7
+
+
+def packing(bench: Bench) -> Iterator[Row]:
+    """Quantizing the 1.7B to q4 under a cap of 1 GiB, with no kernel cached."""
+    source, name = bench.gguf(MEDIUM, "BF16"), "Packing the 1.7B as q4"
+    with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
+        ours = _pack(bench, "q4", Path(folder, "pack"), {"OFFLOAD_CACHE": folder})
+        command = [bench.peer.tool("llama-quantize"), source, Path(folder, "peer.gguf"), "Q4_K_M"]
+        peer = run([*command, bench.peer.num_threads], cold=source)
+    yield Row(name, "s", ours.seconds, "llama-quantize Q4_K_M", peer.seconds, (None, 0.5))
+    yield Row(
+        f"{name}: peak memory", "GiB", ours.peak_nbytes / GIB, "--ram", parse_size(_RAM) / GIB, (None, 1)
+    )
+
+
+def zstd(bench: Bench) -> Iterator[Row]:
+    """The 1.7B's zstd pack: its size, its bits, and decoding under 1 GiB on this drive and at 500 MB/s."""
+    source = open_checkpoint(MEDIUM).path
+    with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
+        pack = Path(folder, "pack")
+        report = json.loads(_pack(bench, "zstd", pack, {}).stdout)
+        sizes = report["bytes"] / 1e9, report["source_bytes"] / 1e9
+        yield Row("1.7B as zstd, size", "GB", sizes[0], "bfloat16", sizes[1], (None, 0.68))
+        count = len(open_checkpoint(source).tensors)
+        yield Row("1.7B as zstd, identical", "tensors", _num_identical(source, pack), "all", count, (1, None))
+        yield from _decoding(bench, "this drive", source, pack, {}, None)
+        with _throttled(pack, source):
+            # In a cache of its own, or the slow drive's rate would be remembered for the real one.
+            yield from _decoding(bench, "500 MB/s", source, pack, {"OFFLOAD_CACHE": folder}, 1)
+
+
+def _pack(bench: Bench, compression: str, folder: Path, env: dict[str, str]) -> Run:
+    source = open_checkpoint(MEDIUM).path
+    command = [sys.executable, "-m", "offload", "pack", source, "--compress", compression, "-o", folder]
+    flags = "--ram", _RAM, "--threads", bench.peer.num_threads, "--json"
+    return run([*command, *flags], cap_nbytes=parse_size(_RAM), cold=source, env=env)
+
+
+def _decoding(
+    bench: Bench, drive: str, source: Path, pack: Path, env: dict[str, str], least: float | None
+) -> Iterator[Row]:
+    plain, packed = (bench.generate(each, QUESTION, *_FLAGS, ram=_RAM, env=env) for each in (source, pack))
+    if plain.reply["token_ids"] != packed.reply["token_ids"]:
+        raise RuntimeError("The pack's reply differs from the original's.")
+    verdict = next(line for line in packed.notices.splitlines() if line.startswith("zstd"))
+    name = f"1.7B as zstd, 1 GiB cap, {drive}"
+    yield Row(
+        f"{name} ({verdict})", "tok/s", packed.decode_rate, "bfloat16", plain.decode_rate, (least, None)
+    )
+    yield peak(name, packed, _RAM)._replace(target=(None, 1))
+
+
+def _num_identical(source: Path, pack: Path) -> int:
+    originals, packed, count = open_checkpoint(source).tensors, open_checkpoint(pack).tensors, 0
+    with contextlib.closing(Reader(tensor.path for tensor in packed.values())) as reader:
+        for name, tensor in packed.items():
+            reader.read(tensor.path, tensor.offset, memoryview(data := bytearray(tensor.nbytes)))
+            with originals[name].path.open("rb") as file:
+                file.seek(originals[name].offset)
+                count += file.read(originals[name].nbytes) == data
+    return count
+
+
+@contextlib.contextmanager
+def _throttled(*paths: Path) -> Iterator[None]:
+    """Limits this process's reads, and its children's, from the drives of those paths. Needs cgroup v1."""
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    if "blkio" not in groups:
+        raise SystemExit("Throttling reads needs the blkio controller of cgroup v1.")
+    parent = Path("/sys/fs/cgroup/blkio" + groups["blkio"])
+    (group := parent / f"offload-benchmark-{os.getpid()}").mkdir()
+    try:
+        for path in paths:
+            number = path.stat().st_dev
+            device = Path(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}").resolve()
+            drive = (device.parent if (device / "partition").exists() else device) / "dev"
+            limit = f"{drive.read_text().strip()} {_SLOW_BYTES_PER_S}"
+            (group / "blkio.throttle.read_bps_device").write_text(limit)
+        (group / "cgroup.procs").write_text(str(os.getpid()))
+        yield
+    finally:
+        (parent / "cgroup.procs").write_text(str(os.getpid()))
+        group.rmdir()
