@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from offload.kernels.blocks import LAYOUTS, Bits, Field, Grid
+from offload.kernels.cpu.memory import LINE_NBYTES
 from offload.kernels.cpu.target import target
 from offload.kernels.cpu.vectors import F32, I1, I8, I16, I32, I64, Value, join
 from offload.spec.parts import SCALE_BLOCK
@@ -103,7 +104,7 @@ class QuantizedSpan:
         layout, lanes, size = LAYOUTS[self.format], target().lanes, grid.run_size
         table = self.address.table((grid.entries() + layout.zero).tobytes())
         signs = self._signs(grid.signs).split(4 * lanes) if grid.signs else []
-        vectors = []
+        vectors: list[Value] = []
         for first in range(0, QUANTIZED_SPAN, 4 * lanes):
             quants = (
                 self._number(layout.quant(run)) for run in range(first // size, (first + 4 * lanes) // size)
@@ -159,6 +160,9 @@ class QuantizedSpan:
         """Each one's byte, from equal loads that never leave the span."""
         offsets = sorted({b.offset for b in bits})
         run = next((n for n, offset in enumerate(offsets) if offset != offsets[0] + n), len(offsets))
+        extent = offsets[-1] + 1 - offsets[0]
+        if len(offsets) > 4 * run and extent <= LINE_NBYTES:  # one load, in place of many small ones
+            run = extent
         length = 1 << (run - 1).bit_length()
         starts: list[int] = []
         for offset in offsets:

@@ -32,7 +32,7 @@ class Dequantizer:
         if layout.scale:
             stored = self._unsigned(blocks, layout.scale, num_groups)
             scales = scales * (stored.to(torch.int8) - layout.scale_zero)
-        weights = self._levels(blocks, format).unflatten(1, (num_groups, -1))
+        weights: Tensor = self._levels(blocks, format).unflatten(1, (num_groups, -1))
         weights *= scales[..., None]
         if layout.min_factor:
             minimums = self._unsigned(blocks, layout.minimum, num_groups) if layout.minimum else -1

@@ -33,15 +33,16 @@ def random_weights(format: Format, num_rows: int, width: int) -> np.ndarray:
     rng = np.random.default_rng(width)
     blocks = rng.integers(0, 256, (num_rows * width // format.block_size, format.block_nbytes), np.uint8)
     if format == FP8:
-        return (blocks & 0xBF).reshape(num_rows, -1)  # under 2, and so never NaN
+        blocks &= 0xBF  # under 2, and so never NaN
+        return blocks.reshape(num_rows, -1)
     layout = LAYOUTS[format]
     if layout.exponent_bias is not None:
         set_bits(blocks, layout.factor, layout.exponent_bias - rng.integers(2, 5, len(blocks)))
         return blocks.reshape(num_rows, -1)
     num_scales = 2 ** max(bits.to + bits.width for bits in layout.scale(0)) if layout.scale else 1
     largest = 2**layout.quant_width * min(num_scales, 64) * layout.unit
-    for bits in (layout.factor, layout.min_factor):
-        set_bits(blocks, bits, (rng.uniform(1, 2, len(blocks)) / largest).astype(np.float16).view(np.uint16))
+    for place in (layout.factor, layout.min_factor):
+        set_bits(blocks, place, (rng.uniform(1, 2, len(blocks)) / largest).astype(np.float16).view(np.uint16))
     return blocks.reshape(num_rows, -1)
 
 
