@@ -1,0 +1,70 @@
+"""The speed of the CPU's products in each format, beside llama.cpp's on the same bytes."""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from benchmarks.bench import Bench
+from benchmarks.ggml import Ggml
+from benchmarks.rows import Row
+from offload.kernels.cpu import CpuKernels
+from offload.kernels.interface import Matrix
+from offload.kernels.trials.operands import random_floats, random_weights
+from offload.sizes import MIB, ceil_div
+from offload.spec.parts import Kind, Linear
+from offload.spec.tensors import FORMATS, Format
+
+_SIZE = 4096  # of a square matrix
+_DECODE_NBYTES = 256 * MIB  # more than a processor's cache holds, as a model is
+_PROMPT_MATRICES = 4
+_ROUNDS = {1: 7, 32: 3}  # by the number of tokens
+
+
+def kernels(bench: Bench) -> Iterator[Row]:
+    """Products in every format, for 1 token and for 32."""
+    num_threads = bench.peer.num_threads
+    yield from compare(
+        FORMATS.values(), Ggml(bench.peer.tool("llama-bench").parent, num_threads), num_threads
+    )
+
+
+def compare(formats: Iterable[Format], peer: Ggml, num_threads: int) -> Iterator[Row]:
+    with contextlib.closing(CpuKernels(num_threads, exact=False)) as ours:
+        for format in formats:
+            data = np.tile(random_weights(format, _SIZE // 8, _SIZE), (8, 1))
+            matrices = [data.copy() for _ in range(ceil_div(_DECODE_NBYTES, data.nbytes))]
+            for num_tokens, used in ((1, matrices), (32, matrices[:_PROMPT_MATRICES])):
+                mine, theirs = _rates(ours, peer, format, used, num_tokens)
+                has_target = num_tokens == 1 and (format.name.endswith("_K") or format.name.startswith("IQ4"))
+                name = f"{format}, {num_tokens} token{'s' * (num_tokens > 1)}"
+                yield Row(
+                    name, "G products/s", mine, "llama.cpp", theirs, (0.7 if has_target else None, None)
+                )
+
+
+def _rates(
+    ours: CpuKernels, peer: Ggml, format: Format, matrices: list[np.ndarray], num_tokens: int
+) -> list[float]:
+    """Billions of weights times tokens in a second: the best of some rounds, taken in turn."""
+    linear, x = Linear.sample(Kind(format), _SIZE, _SIZE), random_floats(num_tokens, _SIZE)
+    out = np.empty_like(x)
+    ours.use_scratch(np.zeros(ours.scratch_nbytes([linear], num_tokens), np.uint8))
+
+    def multiply() -> np.ndarray:
+        for data in matrices:
+            ours.linear(x, [Matrix(linear, data, None)], out)
+        return out
+
+    with peer.products(format, matrices, x) as multiply_theirs:
+        error = np.linalg.norm(multiply() - multiply_theirs()) / np.linalg.norm(out)
+        assert error < 0.05, f"the two sides' products in {format} differ by {error:.0%}"
+        seconds: list[list[float]] = [[], []]
+        for _ in range(_ROUNDS[num_tokens]):
+            for side, times in zip((multiply, multiply_theirs), seconds, strict=True):
+                time.sleep(0.05)  # until the other side's threads have stopped spinning
+                began = time.perf_counter()
+                side()
+                times.append(time.perf_counter() - began)
+    return [len(matrices) * _SIZE**2 * num_tokens / min(times) / 1e9 for times in seconds]
