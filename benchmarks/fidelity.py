@@ -12,7 +12,6 @@ from benchmarks.bench import MEDIUM, SMALL, TEXT, Bench
 from benchmarks.measure import run
 from benchmarks.rows import Row
 from offload import LLM
-from offload.engine.runner import Runner
 from offload.spec.batch import Batch, Segment
 
 _CONTEXT = 512
@@ -62,18 +61,19 @@ def _peer_log_probabilities(bench: Bench, model: Path, num_chunks: int) -> tuple
 
 def _log_probabilities(model: Path, dtype: str, chunks: np.ndarray) -> np.ndarray:
     with contextlib.closing(LLM(model, device="cpu", dtype=dtype, context=_CONTEXT)) as llm:
-        assert llm._engine is not None
-        return np.concatenate(
-            [_normalized(np.array(list(_logits(llm._engine._runner, chunk)))) for chunk in chunks]
-        )
+        scored = ([row.copy() for row in logits_of(llm, chunk[:-1], _FIRST)] for chunk in chunks)
+        return np.concatenate([_normalized(np.array(rows)) for rows in scored])
 
 
-def _logits(runner: Runner, token_ids: np.ndarray) -> Iterator[np.ndarray]:
-    assert runner.state.tables.admit("text", _CONTEXT)
-    runner.state.tables.grow("text", _CONTEXT)
-    for first in range(0, _CONTEXT - 1, runner.plan.max_outputs):
-        part = token_ids[first : min(first + runner.plan.max_outputs, _CONTEXT - 1)].tolist()
-        outputs = [index for index in range(len(part)) if first + index >= _FIRST]
+def logits_of(llm: LLM, token_ids: np.ndarray, first_scored: int = 0) -> Iterator[np.ndarray]:
+    """After each token from `first_scored` on. A row is good until the next is taken."""
+    assert llm._engine is not None
+    runner = llm._engine._runner
+    assert runner.state.tables.admit("text", len(token_ids))
+    runner.state.tables.grow("text", len(token_ids))
+    for first in range(0, len(token_ids), runner.plan.max_outputs):
+        part = token_ids[first : first + runner.plan.max_outputs].tolist()
+        outputs = [index for index in range(len(part)) if first + index >= first_scored]
         yield from runner.run(Batch.pack([Segment("text", first, part, outputs)]))
         runner.commit("text", range(len(part)))
     runner.state.tables.release("text")

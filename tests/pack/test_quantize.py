@@ -1,11 +1,15 @@
 """The quantizer's blocks, as the `gguf` package reads them."""
 
 import contextlib
+import os
+import subprocess
+import sys
 
 import gguf
 import numpy as np
 import pytest
 
+from offload.kernels.cpu.target import target
 from offload.pack.quantize import Quantizer
 from offload.pack.quantize.search import TRIALS, largest_weight
 from offload.spec.tensors import MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
@@ -108,3 +112,14 @@ def test_refuses_what_it_would_read_or_write_wrongly(quantizer):
         encoded(quantizer, normal(2)[:, :256], Q4_K)
     with pytest.raises(TypeError, match="uint8"):
         quantizer.encode(normal(2), Q4_K, np.empty((1, 288), np.uint8))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("cpu", "features"), [("haswell", "+avx,+avx2,+fma,+f16c"), ("generic", "")])
+def test_other_targets(cpu, features):
+    if features and "avx2" not in target().features:
+        pytest.skip("this processor cannot run AVX2")
+    env = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-m", "not full", __file__]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]

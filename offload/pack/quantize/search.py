@@ -68,7 +68,7 @@ class Search:
     def __init__(self, e: Emitter, tile: Tile, costs: Value) -> None:
         self._e, self._tile, self._costs = e, tile, costs
         self._layout, self._trials = LAYOUTS[tile.format], TRIALS[tile.format]
-        self._top = 2**self._layout.quant_width - 1
+        self._top = (1 << self._layout.quant_width) - 1
         self._zeros = e.zeros(F32, target().lanes)
 
     def run(self) -> None:

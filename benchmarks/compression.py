@@ -1,0 +1,141 @@
+"""What each setting of `--compress` and `--compress-kv` saves, and how far it moves a model's predictions."""
+
+import contextlib
+import hashlib
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.bench import GRANITE, MEDIUM, TEXT, Bench
+from benchmarks.fidelity import logits_of
+from benchmarks.measure import run
+from benchmarks.rows import Row
+from offload import LLM
+from offload.checkpoint import open_checkpoint
+from offload.spec.families import build_spec
+from offload.spec.pages import CacheLayout, Fill, pages_for
+from offload.spec.tensors import F16
+from offload.text import load_tokenizer
+
+_SMALLER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_NUM_CHUNKS, _CHUNK_TOKENS = 8, 1024
+_MOST_KV_KL = 0.005  # with 8 bits
+# A sweep has room for the logits of as many tokens as the plan has sequences.
+_POLICY = "version = 1\n[workload]\nsequences = 256\nprompt_tokens = 1\nmax_tokens = 1\n"
+
+
+class _Score(NamedTuple):
+    nbytes: int
+    divergence: float  # mean KL from the original
+    agreement: float  # on the most likely token
+
+
+def compression(bench: Bench) -> Iterator[Row]:
+    """Size, KL and top-token agreement of every weight and KV setting: the next three cases."""
+    for model in (_SMALLER, MEDIUM, GRANITE):
+        yield from _compression(bench, model)
+
+
+def compression_360m(bench: Bench) -> Iterator[Row]:
+    """On a model whose rows are no multiple of 256."""
+    return _compression(bench, _SMALLER)
+
+
+def compression_1_7b(bench: Bench) -> Iterator[Row]:
+    """On a larger dense model."""
+    return _compression(bench, MEDIUM)
+
+
+def compression_granite(bench: Bench) -> Iterator[Row]:
+    """On a mixture of experts."""
+    return _compression(bench, GRANITE)
+
+
+def _compression(bench: Bench, model: str) -> Iterator[Row]:
+    """offload runs llama.cpp's file too, so that only the weights differ."""
+    name, checkpoint, judge = model.split("/")[1], open_checkpoint(model), _Judge(bench, model)
+    whole_nbytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    path = bench.gguf(model)
+    peer = judge.score(path, path.stat().st_size)
+    yield from _rows(f"{name}, llama.cpp's Q4_K_M", peer, whole_nbytes)
+
+    for level in ("q4", "q6", "q8"):
+        with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
+            pack = Path(folder, level)
+            run([sys.executable, "-m", "offload", "pack", model, "--compress", level, "-o", pack])
+            score = judge.score(pack, sum(file.stat().st_size for file in pack.iterdir()))
+        yield from _rows(case := f"{name}, {level} weights", score, whole_nbytes)
+        if level == "q4":
+            yield Row(f"{case}: size", "MB", score.nbytes / 1e6, "Q4_K_M", peer.nbytes / 1e6, (None, 1.02))
+            yield Row(f"{case}: KL", "nats", score.divergence, "Q4_K_M", peer.divergence, (None, 1))
+
+    spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=False)
+
+    def cache_nbytes(bits: int | None) -> int:
+        """Of one chunk."""
+        fill = Fill(pages_for(_CHUNK_TOKENS))
+        return sum(CacheLayout.of(spec, F16, bits=bits).sizes(fill, _CHUNK_TOKENS))
+
+    for bits in (8, 4):
+        score = judge.score(model, cache_nbytes(bits), compress_kv=f"q{bits}")
+        yield from _rows(case := f"{name}, q{bits} KV", score, cache_nbytes(None))
+        if bits == 8:
+            yield Row(f"{case}: KL", "nats", score.divergence, "limit", _MOST_KV_KL, (None, 1))
+
+
+def _rows(case: str, score: _Score, whole_nbytes: int) -> Iterator[Row]:
+    figures = f"{case} (KL {score.divergence:.3g}, same top token {score.agreement:.1%})"
+    yield Row(figures, "MB", score.nbytes / 1e6, "16 bits", whole_nbytes / 1e6)
+
+
+class _Judge:
+    """The original's predictions in exact mode, which are kept in the bench's folder: 0.8 GB a model."""
+
+    def __init__(self, bench: Bench, model: str) -> None:
+        tokenizer = load_tokenizer(open_checkpoint(model).path, None)
+        token_ids = tokenizer.encode(TEXT, max_tokens=len(TEXT))[: _NUM_CHUNKS * _CHUNK_TOKENS]
+        self._chunks = np.reshape(token_ids, (_NUM_CHUNKS, _CHUNK_TOKENS))
+        digest = hashlib.sha256(self._chunks.tobytes()).hexdigest()[:8]
+        self._path = bench.folder / f"{model.split('/')[1]}-{digest}.logits"
+        if not self._path.exists():
+            self._save(model, partial := self._path.with_suffix(".partial"))
+            partial.rename(self._path)
+
+    def score(self, model: str | Path, nbytes: int, compress_kv: str = "none") -> _Score:
+        divergences, agreements = [], []
+        with self._path.open("rb") as saved:
+            for logits in self._logits(model, "auto", compress_kv):
+                original = np.fromfile(saved, np.float16, len(logits)).astype(np.float32)
+                expected, found = _normalized(original), _normalized(logits)
+                divergences.append(np.sum(np.exp(expected) * (expected - found), dtype=np.float64))
+                agreements.append(original.argmax() == logits.argmax())
+        return _Score(nbytes, float(np.mean(divergences)), float(np.mean(agreements)))
+
+    def _save(self, model: str, path: Path) -> None:
+        with path.open("wb") as saved:
+            for logits in self._logits(model, "float32", "none"):
+                saved.write(logits.astype(np.float16).tobytes())
+
+    def _logits(self, model: str | Path, dtype: str, compress_kv: str) -> Iterator[np.ndarray]:
+        """Of every position, less their largest, so that float16 is finest for the tokens that count most."""
+        with tempfile.TemporaryDirectory() as folder:
+            (policy := Path(folder, "policy.toml")).write_text(_POLICY)
+            llm = LLM(
+                model,
+                device="cpu",
+                dtype=dtype,
+                context=_CHUNK_TOKENS,
+                policy=policy,
+                compress_kv=compress_kv,
+            )
+        with contextlib.closing(llm):
+            for chunk in self._chunks:
+                yield from (logits - logits.max() for logits in logits_of(llm, chunk))
+
+
+def _normalized(logits: np.ndarray) -> np.ndarray:
+    return np.asarray(logits - np.float32(np.log(np.exp(logits).sum(dtype=np.float64))))
