@@ -68,14 +68,13 @@ def main(capability, everything):
     needs = needs._replace(
         heads=[*needs.heads[1:], replace(Heads.sample(4, 1, 256), sinks=needs.heads[0].sinks)]
     )
-    if capability < 80 and not everything:
-        needs = Needs(precision, [Kind(Q6_K)], heads=needs.heads[1:2])
-    formats = FORMATS.values() if everything else (FP8, IQ4_XS, IQ2_XS)
-    rarer = Needs(precision, [Kind(format) for format in formats])
     if everything:
-        runs = [needs, rarer, Needs.all(F32), *(Needs(precision, heads=needs.heads, bits=b) for b in (8, 4))]
+        runs = [needs._replace(kinds=[Kind(format) for format in FORMATS.values()]), Needs.all(F32)]
+        runs += [Needs(precision, heads=needs.heads, bits=bits) for bits in (8, 4)]
+    elif capability < 80:
+        runs = [Needs(precision, [Kind(Q6_K), Kind(FP8), Kind(IQ4_XS)], heads=needs.heads[1:2])]
     else:
-        runs = [needs, rarer, Needs(precision, heads=[Heads.sample(1, 1, 64)], bits=4)]
+        runs = [needs, Needs(precision, [Kind(IQ2_XS)], heads=[Heads.sample(1, 1, 64)], bits=4)]
     compiled = []
     for needs in runs:
         kernels = Compiler(needs.cache_format, capability, every_variant if everything else telling_variant)

@@ -22,7 +22,7 @@ from offload.spec.mixture import Experts
 from offload.spec.pages import PageLayout
 from offload.spec.parts import Activation, Kind, Linear
 from offload.spec.placement import Split, Tier
-from offload.spec.tensors import BF16, F16, F32, FORMATS, FP8, MXFP4, Q4_K, Q8_0
+from offload.spec.tensors import BF16, F16, F32, FORMATS, FP8, IQ2_XS, MXFP4, Q4_K, Q8_0
 from offload.spec.units import Mlp
 from offload.trace import Trace
 from tests import rig, tiny
@@ -48,6 +48,8 @@ def pytest_generate_tests(metafunc):
     if "multiplied" in metafunc.fixturenames:
         names = [name for name in FORMATS if everything or name in FEW_FORMATS]
         metafunc.parametrize("multiplied", [FORMATS[name] for name in names], ids=names)
+    if "banded" in metafunc.fixturenames:
+        metafunc.parametrize("banded", [Q4_K] + [FP8, IQ2_XS] * everything, ids=str)
     if "family" in metafunc.fixturenames:
         metafunc.parametrize("family", CASES if real else FEW_FAMILIES)
     if "part" in metafunc.fixturenames:
@@ -204,8 +206,8 @@ def test_an_indexer_is_given_room_for_its_torch_form(failures):
     assert faults == {} and kernels.workspace_nbytes > 0
 
 
-def test_a_card_whose_tensor_cores_triton_does_not_use(failures):
-    assert failures(Needs(F16, [Kind(Q4_K)]), F16, tensor_cores=False)[0] == {}
+def test_a_card_whose_tensor_cores_triton_does_not_use(failures, banded):
+    assert failures(Needs(F16, [Kind(banded)]), F16, tensor_cores=False)[0] == {}
 
 
 def test_every_kernel_has_a_torch_form_under_the_name_of_its_trial(open_triton):
@@ -229,10 +231,30 @@ def test_families_match_transformers(open_triton, tiny_model, real, family):
 
 
 @pytest.mark.usefixtures("simulated")
-@pytest.mark.parametrize("num_tokens", [1, 20])
-def test_a_resident_layer_takes_at_most_20_launches_and_no_wait(open_triton, num_tokens):
-    model = HERE / "quantized-00001-of-00002.gguf"
-    with open_triton(F16) as (gpu, simulator), open_runner(model, exact=False, gpu=gpu) as runner:
+def test_a_grid_is_uploaded_by_its_trial_and_never_again(open_triton):
+    data, weights = random_weights(IQ2_XS, 1, 256)
+    with open_triton() as ((device, kernels), simulator), device.active():
+        bench = trials.Bench(CpuDevice(Trace()), device)
+        waits = []
+        simulator.implicit_sync = waits.append
+
+        def trial(kernels, put):
+            out = put(np.zeros((1, 1), np.float32))
+            kernels.linear(put(weights), [matrix_of(put(data), weights, IQ2_XS)], out)
+            return [out]
+
+        for _ in range(2):
+            bench.run(trial, kernels)
+            assert len(waits) == 1
+
+
+@pytest.mark.usefixtures("simulated")
+@pytest.mark.parametrize(
+    ("num_tokens", "bits"), [(1, None), (20, None), pytest.param(1, 8, marks=pytest.mark.full)]
+)
+def test_a_resident_layer_takes_at_most_20_launches_and_no_wait(open_triton, num_tokens, bits):
+    model, options = HERE / "quantized-00001-of-00002.gguf", {"exact": False, "kv_bits": bits}
+    with open_triton(F16) as (gpu, simulator), open_runner(model, gpu=gpu, **options) as runner:
         layer = [unit.name for unit in runner.plan.spec.layers[0]]
         simulator.resident = {unit.name for unit in runner.plan.spec.units[1:]}
         assert runner.state.tables.admit("a", 512)

@@ -10,7 +10,7 @@ from offload.kernels.trials.operands import PRESENT
 from offload.spec.mixers import ByHead, Convolution, DeltaRule, Heads, Indexer
 from offload.spec.parts import Activation, Kind, Linear, Norm
 from offload.spec.rope import Rope
-from offload.spec.tensors import BF16, F16, F32, IQ2_XS, IQ3_S, MXFP4, Q5_0, Q8_0
+from offload.spec.tensors import BF16, F16, F32, FP8, IQ2_XS, IQ3_S, MXFP4, Q5_0, Q8_0
 
 RMS, TURNED = Norm(PRESENT, None, 1e-6), Kind(F32, transposed=True)
 
@@ -34,7 +34,6 @@ PARTS = {
     "4-bit pages": heads(2, 40, 4, window=1) | {"bits": 4},
     "by head": by_head(F16, (20, 40), False),
     "by head, transposed": by_head(Q8_0, (12, 96), True),
-    "by head, on a grid": by_head(IQ3_S, (12, 256), False),
     "convolution": {"convolutions": [Convolution(PRESENT, 4, 1), Convolution(PRESENT, 2, 1, dilation=3)]},
     "delta rule": {"rules": [DeltaRule(2, 4, 24, 6, tiled, PRESENT, PRESENT) for tiled in (False, True)]},
     "separate experts": {"experts": [sample_expert([Kind(Q8_0), Kind(F16), Kind(Q5_0)], Activation.SILU)]},
@@ -47,6 +46,9 @@ LARGE_PARTS = {
     "heads of 256": heads(8, 256, 32, **NORMED),
     "heads of 512": heads(8, 512, 256, **NORMED),
     "heads of 576": heads(20, 576, 32, interleaved=True, keys_are_values=True),
+    "by head, on a grid": by_head(IQ3_S, (12, 256), False),
+    "by head, FP8": {"by_heads": [ByHead(Linear.sample(Kind(FP8), 1, 1), 128, (128, 256), True)]},
+    "FP8 experts": {"experts": [sample_expert([Kind(FP8)] * 3, Activation.SILU)]},
     "experts on grids": {"experts": [sample_expert([Kind(IQ2_XS), Kind(IQ3_S)], Activation.SILU)]},
     "transposed": {"kinds": [TURNED, Kind(BF16, transposed=True)]},
     **{f"doctor's {name}": {name: getattr(Needs.all(F32), name)} for name in Needs._fields[1:-1]},

@@ -8,8 +8,17 @@ import sys
 import pytest
 
 SHARED_KIB = {86: 99, 75: 64, 89: 99}  # the most for one block
-LARGEST = {"multiply", "dequantize", "store_tokens", "attend", "join_shares", "spread_in_place"}
-OTHERS = {"multiply_experts", "combine", "normalize", "activate", "convolve", "keep", "delta_rule"}
+LARGEST = {"multiply", "dequantize", "store_tokens", "attend", "join_shares"}
+OTHERS = {
+    "multiply_experts",
+    "combine",
+    "normalize",
+    "activate",
+    "convolve",
+    "keep",
+    "delta_rule",
+    "spread_in_place",
+}
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB)

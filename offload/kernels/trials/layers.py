@@ -1,5 +1,6 @@
 """Trials of the kernels that take each token by itself. Each returns the arrays to compare."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,8 @@ from offload.kernels.trials.operands import Put, random_floats, random_norm, ran
 from offload.sizes import round_up
 from offload.spec.mixers import ByHead
 from offload.spec.mixture import Experts, Routing
-from offload.spec.parts import Activation, Kind, Linear, Norm
+from offload.spec.parts import SCALE_BLOCK, Activation, Kind, Linear, Norm
+from offload.spec.tensors import FP8
 from offload.spec.units import Mlp
 from offload.system import IO_ALIGNMENT
 
@@ -21,7 +23,7 @@ _GROUP_SIZES = (1, 2), (3, 17), (70, 9)
 
 def products(kind: Kind, kernels: Kernels, put: Put) -> list[Array]:
     linear = Linear.sample(kind, 96 if kind.transposed else 80, 768)
-    matrix, outs = Matrix(linear, put(random_weights(kind.format, *linear.weight.shape)), None), []
+    matrix, outs = _matrix(linear, put), []
     biased = replace(matrix, bias=put(random_floats(linear.num_outputs) * 20))
     for count in _TOKEN_COUNTS:
         x = put(random_floats(count, linear.num_inputs))
@@ -32,10 +34,10 @@ def products(kind: Kind, kernels: Kernels, put: Put) -> list[Array]:
 
 def products_by_head(spec: ByHead, kernels: Kernels, put: Put) -> list[Array]:
     format, num_heads, outs = spec.stack.weight.format, 2, []
-    height, width = min(spec.shape[0], 64), min(spec.shape[1], 256)
+    height, width = min(spec.shape[0], SCALE_BLOCK if format == FP8 else 64), min(spec.shape[1], 256)
     stack = Linear.sample(Kind(format), num_heads * (spec.first_row + height), width)
     spec = replace(spec, stack=stack, shape=(height, width))
-    matrix = Matrix(stack, put(random_weights(format, *stack.weight.shape)), None)
+    matrix = _matrix(stack, put)
     for count in _TOKEN_COUNTS:
         x = put(random_floats(count, num_heads, spec.linear.num_inputs))
         outs.append(put(random_floats(count, num_heads, spec.linear.num_outputs)))
@@ -72,7 +74,8 @@ def experts(mlp: Mlp, kernels: Kernels, put: Put) -> list[Array]:
         rooms += [np.resize(data, round_up(data.size, IO_ALIGNMENT)) for data in np.split(both, 2)]
     offsets = np.cumsum([0, *map(len, rooms[:-1])]).reshape(-1, 2).T
     biases = [each.bias and put(random_floats(3 * each.num_outputs)) for each in spec.linears]
-    weights, outs = ExpertWeights(spec, num_chosen, put(np.concatenate(rooms)), biases), []
+    scales = [_scales(each, put, 3) for each in spec.linears]
+    weights, outs = ExpertWeights(spec, num_chosen, put(np.concatenate(rooms)), biases, scales), []
     x = put(random_floats(num_tokens, hidden_size) / hidden_size**0.5)
     for first, second in _GROUP_SIZES:
         pairs = rng.permutation(num_tokens * num_chosen)[: first + second].astype(np.int32)
@@ -94,6 +97,16 @@ def routing(spec: Routing, kernels: Kernels, put: Put) -> list[Array]:
     choices, shares = (put(np.zeros((5, spec.num_chosen), dtype)) for dtype in (np.int32, np.float32))
     kernels.route(put(random_floats(5, spec.num_experts)), weights, choices, shares)
     return [shares]
+
+
+def _matrix(linear: Linear, put: Put) -> Matrix:
+    data = put(random_weights(linear.weight.format, *linear.weight.shape))
+    return Matrix(linear, data, None, _scales(linear, put))
+
+
+def _scales(linear: Linear, put: Put, num_matrices: int = 1) -> Array | None:
+    count = num_matrices * math.prod(linear.scales_shape)
+    return put(np.exp(random_floats(count) / 2)) if linear.weight.format == FP8 else None
 
 
 def _narrowed(mlp: Mlp) -> Mlp:
