@@ -67,6 +67,8 @@ class Decompressor:
     def _join(self, planes: Bytes, words: NDArray[np.int16]) -> None:
         shifted = self._shifted.view(np.int16)[: words.shape[1]]
         for (exponents, rest), word in zip(planes, words, strict=True):
-            np.multiply(exponents, np.int16(1 << 7), out=shifted)
-            np.bitwise_and(rest.view(np.int8), _SIGN_AND_MANTISSA, out=word)  # widening copies the sign up
+            # Plain copies widen faster than arithmetic on mixed types. The second spreads the sign upward.
+            shifted[:], word[:] = exponents, rest.view(np.int8)
+            shifted *= np.int16(1 << 7)
+            word &= _SIGN_AND_MANTISSA
             word |= shifted

@@ -71,6 +71,11 @@ class Manifest:
                     f"{path} is of version {version}, and this offload reads packs up to version {VERSION}. "
                     "Upgrade offload, or pack the model again with this one."
                 )
+        if b"\r\n" in data:
+            raise ModelError(
+                f"The line ends of {path} were converted, as Git does on Windows, so checksums no longer "
+                "match. Copy the pack again unchanged, or clone it with `-c core.autocrlf=false`."
+            )
         if _sealed(data) != data or not _OWN_CHECKSUM.search(data):
             raise damaged(path, "its checksum does not match")
         match values:

@@ -13,8 +13,9 @@ from offload.device.limits import host_limits
 from offload.plan.hardware import Unpacking
 from offload.startup import memo
 
-_NUM_FRAMES = 100
-_ASSUMED_CORE_BYTES_PER_S, _ASSUMED_CORES = 1.5e9, 6  # of a described machine
+_NUM_ROUNDS = 16
+_READER_SHARE = 0.8  # of the bare rate, once system calls, checksums and Python have had theirs
+_ASSUMED_CORE_BYTES_PER_S, _ASSUMED_CORES = 1.2e9, 6  # of a described machine
 _CLEAR_CHANGE = 0.05
 
 
@@ -43,13 +44,17 @@ def verdict(speedup: float) -> str:
 
 
 def _core_bytes_per_s() -> float:
-    """Of bfloat16 weights that are normally distributed."""
+    """Of normally distributed bfloat16. As in a sweep, no buffer is still in the core's caches."""
     floats = np.random.default_rng(0).standard_normal(MAX_CHUNK_NBYTES // 2, np.float32)
-    weights = (floats.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
-    frame, seconds = memoryview(frames.compress(weights, 2)), []
-    decompressor = frames.Decompressor(np.empty(2 * MAX_CHUNK_NBYTES, np.uint8))
-    for _ in range(_NUM_FRAMES):
+    frame = frames.compress((floats.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8), 2)
+    memory = np.frombuffer(system.map_memory(NUM_DECOMPRESSORS * 4 * MAX_CHUNK_NBYTES), np.uint8)
+    turns = []  # in less memory than the reader's workspaces, which are not in use yet
+    for buffers in memory.reshape(NUM_DECOMPRESSORS, 4, -1):
+        (stored := buffers[0, : len(frame)].data)[:] = frame
+        turns.append((frames.Decompressor(buffers[2:].ravel()), stored, buffers[1]))
+    seconds = []
+    for decompressor, stored, out in turns * _NUM_ROUNDS:
         start = time.perf_counter()
-        decompressor.decompress(frame, 2, weights)
+        decompressor.decompress(stored, 2, out)
         seconds.append(time.perf_counter() - start)
-    return len(weights) / float(np.median(seconds))
+    return _READER_SHARE * MAX_CHUNK_NBYTES / float(np.median(seconds))

@@ -95,6 +95,7 @@ def test_a_chunk_is_verified_once(copy, monkeypatch):
     ("harm", "message"),
     [
         (lambda folder: tiny.edit_json(folder / MANIFEST, version=2), "version 2.*Upgrade offload"),
+        (lambda folder: (m := folder / MANIFEST).write_text(m.read_text(), newline="\r\n"), "line ends"),
         (lambda folder: (folder / MANIFEST).unlink(), f"{MANIFEST} is missing"),
         (lambda folder: (folder / WEIGHTS).unlink(), f"{WEIGHTS} is missing"),
         (lambda folder: os.truncate(folder / WEIGHTS, 9000), f"{WEIGHTS} is damaged.*9,000 bytes"),

@@ -96,10 +96,10 @@ def test_the_size_of_the_slices_changes_no_byte(tiny_model, tmp_path, small_piec
 @pytest.mark.full
 def test_fp8_scales_are_folded_in_or_kept(tiny_model, tmp_path, small_pieces):
     plain = to_fp8(source := shutil.copytree(tiny_model("llama-256")[0], tmp_path / "fp8"))
-    stored = stored_tensors(pack(source, "q6", tmp_path / "q6"))
+    stored = stored_tensors(pack(source, "q4", tmp_path / "q4"))
     assert stored.keys() == plain.keys()
     for key, tensor in stored.items():
-        assert np.linalg.norm(dequantized(*tensor) - plain[key].numpy()) <= 0.03 * plain[key].norm()
+        assert np.linalg.norm(dequantized(*tensor) - plain[key].numpy()) <= 0.1 * plain[key].norm()
     assert np.array_equal(run_logits(pack(source, "zstd", tmp_path / "z"), IDS), run_logits(source, IDS))
     assert "F8_E4M3" in {each[0] for each in stored_tensors(pack(source, "q8", tmp_path / "q8")).values()}
 
