@@ -7,7 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
-from benchmarks import cases, experts, planner
+from benchmarks import cases, compression, experts, kernels, packing, planner
 from benchmarks.bench import MEDIUM, Bench
 from benchmarks.fidelity import fidelity
 from benchmarks.llama_cpp import VERSION, LlamaCpp
@@ -19,11 +19,15 @@ from offload.device.limits import host_limits
 _DEFAULT = [cases.start, cases.resident, cases.avx2, cases.accelerate, cases.streamed]
 _PLANNER = [planner.predictions, planner.manual, planner.spill, planner.planning]
 _EXPERTS = [experts.mixture, experts.mixture_prompt, experts.hybrid, experts.granite, experts.hit_rate]
-_CASES = {case.__name__: case for case in (*_DEFAULT, cases.deep, fidelity, *_PLANNER, *_EXPERTS)}
+_QUALITY = [compression.compression_360m, compression.compression_1_7b, compression.compression_granite]
+_COMPRESSION = [*_QUALITY, packing.packing, packing.zstd, kernels.kernels]
+_CASES = {
+    case.__name__: case for case in (*_DEFAULT, cases.deep, fidelity, *_PLANNER, *_EXPERTS, *_COMPRESSION)
+}
 
 
 def main() -> int:
-    listing = "\n".join(f"  {name:16}{case.__doc__}" for name, case in _CASES.items())
+    listing = "\n".join(f"  {name:21}{case.__doc__}" for name, case in _CASES.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         epilog=f"cases:\n{listing}",

@@ -34,24 +34,18 @@ class _Score(NamedTuple):
     agreement: float  # on the most likely token
 
 
-def compression(bench: Bench) -> Iterator[Row]:
-    """Size, KL and top-token agreement of every weight and KV setting: the next three cases."""
-    for model in (_SMALLER, MEDIUM, GRANITE):
-        yield from _compression(bench, model)
-
-
 def compression_360m(bench: Bench) -> Iterator[Row]:
-    """On a model whose rows are no multiple of 256."""
+    """Size, KL and top token of every weight and KV setting, on rows that are no multiple of 256."""
     return _compression(bench, _SMALLER)
 
 
 def compression_1_7b(bench: Bench) -> Iterator[Row]:
-    """On a larger dense model."""
+    """The same on a larger dense model."""
     return _compression(bench, MEDIUM)
 
 
 def compression_granite(bench: Bench) -> Iterator[Row]:
-    """On a mixture of experts."""
+    """The same on a mixture of experts."""
     return _compression(bench, GRANITE)
 
 
