@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Self, Unpack
 
+from offload.checkpoint.manifest import Manifest
 from offload.engine.engine import Engine
 from offload.engine.options import Options
 from offload.engine.request import Conventions, Prompt
@@ -68,10 +69,10 @@ class LLM:
             policy=policy, percent=percent, offload_dir=offload_dir,
             compress=compress, compress_kv=compress_kv,
         )  # fmt: skip
-        spec, self._conventions = _open(model, settings)
+        spec, manifest, self._conventions = _open(model, settings)
         with contextlib.ExitStack() as resources:
             timeline = resources.enter_context(contextlib.closing(Trace(Path(trace) if trace else None)))
-            runner = launch(spec, settings, timeline, resources)
+            runner = launch(spec, manifest, settings, timeline, resources)
             self._release = weakref.finalize(self, resources.pop_all().close)
         self._context = runner.plan.context
         self._lock, self._tokenizing, self._process_id = threading.RLock(), threading.Lock(), os.getpid()
@@ -146,9 +147,11 @@ class LLM:
         return engine
 
 
-def _open(model: str | os.PathLike[str], settings: Settings) -> tuple[ModelSpec, Conventions]:
+def _open(
+    model: str | os.PathLike[str], settings: Settings
+) -> tuple[ModelSpec, Manifest | None, Conventions]:
     """The checkpoint does not outlive this, since a GGUF file's metadata holds the whole vocabulary."""
     checkpoint = open_compressed(model, settings)
     spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
     tokenizer = load_tokenizer(checkpoint.path, checkpoint.config if checkpoint.is_gguf else None)
-    return spec, Conventions.of(checkpoint, tokenizer, spec.vocab_size)
+    return spec, checkpoint.manifest, Conventions.of(checkpoint, tokenizer, spec.vocab_size)

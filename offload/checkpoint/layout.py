@@ -26,7 +26,7 @@ SETTINGS = (
     "chat_template.json",
     "processor_config.json",
 )
-TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))  # best first
+TOKENIZERS = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))  # best first
 
 MANIFEST = "offload-pack.json"
 PACK_METADATA = "metadata.gguf"  # in place of the other settings, in a pack that was made from GGUF

@@ -9,6 +9,7 @@ from offload.checkpoint import layout
 from offload.checkpoint.chunks import ChunkedFile, Workspace, Workspaces
 from offload.checkpoint.manifest import Manifest, damaged
 from offload.checkpoint.raw_reader import ModelFile, RawReader
+from offload.errors import OffloadError
 
 NUM_DECOMPRESSORS = 8  # enough reads in flight for a drive that is slow enough to be worth it
 _NUM_VERIFIERS = 2  # without zstd, only a chunk that a read ends inside needs a workspace, and only once
@@ -26,11 +27,12 @@ def _num_workspaces(framed: bool) -> int:
 class Reader:
     """Holds a checkpoint's files open. Threads may share it. `RawReader` has the contracts of its reads."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    def __init__(self, paths: Iterable[Path], manifest: Manifest | None = None) -> None:
+        """`manifest` is that of the pack whose tensors will be asked for, as it was when they were listed."""
         paths = set(paths)
         with contextlib.ExitStack() as on_error:
             self._raw = on_error.enter_context(contextlib.closing(RawReader(paths)))
-            self._packed = _open_packed(paths, self._raw)
+            self._packed = _open_packed(paths, self._raw, manifest)
             on_error.pop_all()
         framed = any(file.framed for file in self._packed.values())
         self.workspace_nbytes = workspace_nbytes(framed=framed) if self._packed else 0
@@ -68,10 +70,14 @@ class Reader:
             self._raw.read_direct(path, offset, target, nbytes)
 
 
-def _open_packed(paths: Iterable[Path], raw: RawReader) -> dict[Path, ChunkedFile]:
+def _open_packed(paths: Iterable[Path], raw: RawReader, listed: Manifest | None) -> dict[Path, ChunkedFile]:
     manifest_of, files = functools.cache(Manifest.read), {}
     for path in paths:
         if layout.is_pack_weights(path.name):
+            if listed and listed != manifest_of(path.parent):
+                raise OffloadError(
+                    f"The pack in {path.parent} was replaced while it was being opened. Start again."
+                )
             if not (entry := manifest_of(path.parent).files.get(path.name)):
                 raise damaged(path, f"{layout.MANIFEST} does not list it")
             files[path] = ChunkedFile(path, entry, raw)

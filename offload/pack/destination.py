@@ -14,7 +14,8 @@ from pathlib import Path
 import filelock
 
 from offload.checkpoint import layout
-from offload.errors import UsageError
+from offload.checkpoint.manifest import Manifest
+from offload.errors import ModelError, UsageError
 
 logger = logging.getLogger(__name__)
 
@@ -61,21 +62,21 @@ class Destination:
                 with contextlib.suppress(OSError):
                     self.folder.rmdir()
 
-    def check(self) -> None:
+    def check(self, *, is_ours: bool = False) -> None:
         """Refuse a folder in which a pack would replace, or mix with, files that are not a pack's."""
         if os.path.lexists(self.folder) and not self.folder.is_dir():
             raise UsageError(f"{self.folder} is not a folder. Give -o a new folder, or an empty one.")
-        others = sorted(path.name for path in self._paths() if path.name not in _IGNORED)
-        if others and not self._has_manifest():
+        if not is_ours and (others := self._in_the_way()):
             raise UsageError(
-                f"{self.folder} holds {others[0]}, and is not a pack. Give -o a new folder, or an empty one."
+                f"{self.folder} holds {min(others)}, and is not a pack. "
+                "Give -o a new folder, or an empty one."
             )
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[Path]:
         """Yields where to write, with the manifest last. A pack that is there stays until the block ends."""
         self._reclaim()
-        self.staging.mkdir()
+        self.staging.mkdir(exist_ok=True)
         try:
             yield self.staging
             _sync(self.staging)
@@ -95,18 +96,33 @@ class Destination:
             self.staging.mkdir(exist_ok=True)  # until the end, it marks what is left as ours
             if (manifest := self.folder / layout.MANIFEST).exists():
                 manifest.replace(self.staging / layout.MANIFEST)
-        self._reclaim()
+        self._reclaim(forget=True)
+
+    def _in_the_way(self) -> list[str]:
+        names = [path.name for path in self._paths() if path.name not in _IGNORED]
+        replaced = list(filter(layout.is_pack_content, names))
+        if not self._has_manifest():
+            return replaced if self.staging.is_dir() else names
+        try:
+            return [name for name in replaced if name not in Manifest.read(self.folder).files]
+        except ModelError:  # a damaged pack, one that was being moved, or none at all
+            return [] if self.staging.is_dir() or any(map(layout.is_pack_weights, names)) else names
 
     def _has_manifest(self) -> bool:
         """One in the subfolder alone means that a process died while it was moving files."""
         return any((folder / layout.MANIFEST).exists() for folder in (self.folder, self.staging))
 
-    def _reclaim(self) -> None:
+    def _reclaim(self, *, forget: bool = False) -> None:
         if self._has_manifest() and not (self.folder / layout.MANIFEST).exists():
             self._delete_pack()
         if self.staging.exists():
             (self.staging / layout.MANIFEST).unlink(missing_ok=True)
-            shutil.rmtree(self.staging)
+            for path in self.staging.iterdir():
+                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+            is_marked = (self.folder / layout.MANIFEST).exists()
+            # Beside the user's files, it is the only sign that a pack was here and that another may come.
+            if is_marked or forget or all(path.name in _IGNORED for path in self._paths()):
+                self.staging.rmdir()
 
     def _delete_pack(self) -> None:
         (self.folder / layout.MANIFEST).unlink(missing_ok=True)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from offload import system
 from offload.checkpoint import Reader, layout
-from offload.checkpoint.local import open_pack
+from offload.checkpoint.local import open_pack, open_path
 from offload.checkpoint.manifest import Entry, Manifest, hex_checksum
 from offload.errors import BudgetError, ModelError, OffloadError, UsageError
 from offload.events import Progress
@@ -51,22 +51,29 @@ def make_pack(contents: Contents, folder: Path, allowance: Allowance, *, reuse: 
     if reuse and (manifest := _current(folder, fingerprint)):
         return manifest
     with _explained(folder):
-        destination.check()
-        if folder.exists() and folder.samefile(checkpoint.path):
+        destination.check(is_ours=reuse)
+        is_staged = checkpoint.path.resolve().is_relative_to(destination.staging.resolve())
+        if is_staged or (folder.exists() and folder.samefile(checkpoint.path)):
             raise UsageError(f"{folder} is the model that is to be packed. Give -o another folder.")
         with destination.locked():
             if reuse and (manifest := _current(folder, fingerprint, report=True)):
                 return manifest  # another process has just made it
-            destination.check()
+            destination.check(is_ours=reuse)
+            if open_path(checkpoint.path).tensors != checkpoint.tensors:  # since before the fingerprint
+                raise _changed(checkpoint.path)
             if reuse:
                 destination.delete()  # it is of no use, and takes room
             with destination.staged() as staging:
                 files = _write(contents, staging, allowance)
                 if source.fingerprint(checkpoint) != fingerprint:
-                    raise ModelError(f"{checkpoint.path} changed while it was being packed. Pack it again.")
+                    raise _changed(checkpoint.path)
                 manifest = Manifest(contents.compression, source.name_of(checkpoint), fingerprint, files)
                 write_synced(staging / layout.MANIFEST, manifest.encode())
     return manifest
+
+
+def _changed(path: Path) -> ModelError:
+    return ModelError(f"{path} changed while it was being packed. Pack it again.")
 
 
 def _current(folder: Path, fingerprint: str, *, report: bool = False) -> Manifest | None:
@@ -96,7 +103,7 @@ def _write(contents: Contents, staging: Path, allowance: Allowance) -> dict[str,
 
     with contextlib.ExitStack() as resources:
         reader = resources.enter_context(
-            contextlib.closing(Reader(item.source.path for item in contents.items))
+            contextlib.closing(Reader((item.source.path for item in contents.items), checkpoint.manifest))
         )
         slice_nbytes = _slice_nbytes(contents, allowance, reader.workspace_nbytes)
         _require_disk(contents, staging.parent)
@@ -124,6 +131,8 @@ def _slice_nbytes(contents: Contents, allowance: Allowance, reader_nbytes: int) 
         coming += _COMPILER_NBYTES + _FORMAT_NBYTES * len(formats)
     if contents.checkpoint.is_gguf:  # its metadata is parsed once more
         coming += 256 * len(contents.checkpoint.config.get("tokenizer.ggml.tokens", ()))
+    else:  # each is copied whole
+        coming += max(path.stat().st_size for path in source.settings_paths(contents.checkpoint).values())
     system.trim_heap()
     held, least = system.resident_nbytes() + coming, max(map(least_slice_nbytes, contents.items))
     fitting = int((allowance.ram_nbytes - held) / BUFFERS_PER_SLICE)

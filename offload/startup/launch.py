@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from offload import system
 from offload.checkpoint import Reader
+from offload.checkpoint.manifest import Manifest
 from offload.device.drive import DriveQueue
 from offload.device.spill import SpillFile
 from offload.engine.runner import Machine, Runner
@@ -53,10 +54,16 @@ def checked_gpu(spec: ModelSpec, processors: Processors) -> dict[Tier, Budget]:
     return {Tier.GPU: gpu.budget()}
 
 
-def launch(spec: ModelSpec, settings: Settings, trace: Trace, resources: contextlib.ExitStack) -> Runner:
+def launch(
+    spec: ModelSpec,
+    manifest: Manifest | None,
+    settings: Settings,
+    trace: Trace,
+    resources: contextlib.ExitStack,
+) -> Runner:
     from offload.kernels.cpu import jit, warm_up
 
-    reader = resources.enter_context(contextlib.closing(Reader(spec.paths)))
+    reader = resources.enter_context(contextlib.closing(Reader(spec.paths, manifest)))
     processors = Processors(settings, trace, resources)
     gpu, cpu_kernels, on_gpu = processors.gpu, processors.cpu_kernels, checked_gpu(spec, processors)
 

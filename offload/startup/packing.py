@@ -10,6 +10,7 @@ from offload import system
 from offload.checkpoint import Checkpoint, open_checkpoint
 from offload.checkpoint.manifest import Manifest
 from offload.device.limits import host_limits
+from offload.errors import UsageError
 from offload.pack import source
 from offload.pack.contents import Contents
 from offload.plan.budget import ram_budget
@@ -56,6 +57,11 @@ def pack(model: str | os.PathLike[str], folder: Path, settings: Settings) -> tup
     assert settings.compression
     check_destination(folder)  # before a download of many gigabytes
     contents = _contents(open_checkpoint(model), settings.compression)
+    if not contents.framed and not any(item.is_quantized for item in contents.items):
+        raise UsageError(
+            f"{settings.compression} would change no tensor of {model}. "
+            "Use it as it is, or pack the original weights."
+        )
     return contents, _pack(contents, folder, settings, reuse=False)
 
 

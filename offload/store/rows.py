@@ -20,7 +20,6 @@ from offload.spec.tensors import TensorInfo
 
 class RowStore:
     def __init__(self, reader: Reader, kernels: Kernels, staging: Array) -> None:
-        self.nbytes_read = 0
         self._reader, self._kernels, self._staging = reader, kernels, staging
         self._hashes: dict[NgramTable, list[np.ndarray]] = {}
 
@@ -57,7 +56,6 @@ class RowStore:
         data = self._staging[: len(rows) * row_nbytes].reshape(len(rows), row_nbytes)
         for (tensor, row), target in zip(rows, data, strict=True):
             self._reader.read(tensor.path, tensor.offset + row * row_nbytes, memoryview(target))
-        self.nbytes_read += data.nbytes
         self._kernels.decode(data, format, out)
 
     def _constants(self, table: NgramTable) -> list[np.ndarray]:

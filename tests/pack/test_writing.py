@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from offload import ModelError, OffloadError, UsageError, system
-from offload.checkpoint import open_checkpoint
+from offload.checkpoint import Reader, open_checkpoint
 from offload.pack import packer
 from tests import tiny
 from tests.fixtures.make_packs import HERE
@@ -150,3 +150,34 @@ def test_real_kills_at_random_moments(tmp_path):
         assert_whole_or_nothing(folder, whole)
     subprocess.run(command, check=True)
     assert contents_of(folder) == whole[0]
+
+
+def test_a_setting_that_the_manifest_does_not_list_is_not_deleted(tmp_path):
+    (template := pack(SOURCE, "zstd", tmp_path / "pack") / "chat_template.json").write_text("mine")
+    (tmp_path / "model").mkdir()
+    for name in ("offload-pack.json", "config.json"):
+        (tmp_path / "model" / name).write_text("{}")
+    for folder, name in (("pack", template.name), ("model", "config.json")):
+        with pytest.raises(UsageError, match=f"holds {name}"):
+            pack(OTHER, "zstd", tmp_path / folder)
+        assert (tmp_path / folder / name).exists()
+
+
+def test_a_failed_rerun_beside_the_users_files_does_not_block_the_next(tmp_path, whole, monkeypatch):
+    (pack(SOURCE, "zstd", tmp_path) / "README.md").write_text("mine")
+    (tmp_path / ".offload-partial").mkdir()
+    (tmp_path / "offload-pack.json").rename(
+        tmp_path / ".offload-partial/offload-pack.json"
+    )  # as after a kill
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(packer, "_write", lambda *_: 1 / 0)
+        pack(OTHER, "zstd", tmp_path)
+    assert open_checkpoint(pack(OTHER, "zstd", tmp_path)).is_gguf and (tmp_path / "README.md").exists()
+    assert not (tmp_path / ".offload-partial").exists()
+
+
+def test_a_pack_that_is_replaced_while_it_is_opened_is_not_read(tmp_path):
+    first = open_checkpoint(pack(SOURCE, "zstd", tmp_path))
+    pack(OTHER, "zstd", tmp_path)
+    with pytest.raises(OffloadError, match="was replaced"):
+        Reader({tensor.path for tensor in first.tensors.values()}, first.manifest)
