@@ -65,7 +65,9 @@ def main() -> int:
         passed &= report(row for vram in budgets for row in _rows(model, vram))
     if arguments.only in (None, "mixtures"):
         cases = itertools.product(_MIXTURES.items(), budgets)
-        passed &= report(row for mixture, vram in cases for row in _mixture_rows(*mixture, folder, vram))
+        passed &= report(
+            row for (name, shape), vram in cases for row in _mixture_rows(name, shape, folder, vram)
+        )
     return 0 if passed else 1
 
 
