@@ -41,16 +41,16 @@ class Tile(NamedTuple):
 
 # By the most tokens. A small tile waits for memory at every step, so its steps are long.
 _QUANTIZED_TILES = (
-    Tile(1, 4, 512, 1, 1),
+    Tile(1, 4, 1024, 2, 1),
     Tile(16, 16, 256, 2, 1),
-    Tile(64, 64, 128, 4, 1),
-    Tile(128, 128, 32, 8, 3),
+    Tile(64, 64, 64, 4, 3),
+    Tile(128, 64, 32, 4, 3),
 )
 _FLOAT_TILES = (
     Tile(1, 8, 512, 4, 1),
     Tile(16, 32, 256, 4, 2),
     Tile(64, 32, 128, 4, 2),
-    Tile(128, 128, 32, 8, 3),
+    Tile(128, 128, 32, 4, 3),
 )
 _COLUMNS = Tile(1, 64, 64, 4, 1)
 PLAIN_TILE = Tile(32, 32, 32, 4, 2)
