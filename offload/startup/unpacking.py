@@ -14,7 +14,7 @@ from offload.plan.hardware import Unpacking
 from offload.startup import memo
 
 _NUM_ROUNDS = 16
-_READER_SHARE = 0.8  # of the bare rate, once system calls, checksums and Python have had theirs
+_READER_SHARE = 0.55  # of the bare rate, once system calls, checksums and switching threads have had theirs
 _ASSUMED_CORE_BYTES_PER_S, _ASSUMED_CORES = 1.2e9, 6  # of a described machine
 _CLEAR_CHANGE = 0.05
 
