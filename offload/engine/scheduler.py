@@ -23,9 +23,8 @@ class Scheduler:
         while self.waiting and len(self.running) < self._max_running:
             if not self._tables.admit(self.waiting[0], self.waiting[0].max_total_tokens):
                 break
-            self.running.append(
-                self.waiting[0]
-            )  # first, so that an interrupt cannot lose it with its promise
+            # First, so that an interrupt cannot lose it with its promise.
+            self.running.append(self.waiting[0])
             self.waiting.popleft()
         for sequence in self.running:
             self._tables.grow(sequence, sequence.num_tokens)

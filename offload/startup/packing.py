@@ -39,7 +39,7 @@ def wanted_contents(checkpoint: Checkpoint, compression: str | None) -> Contents
     if not compression or (checkpoint.manifest and checkpoint.manifest.compression == compression):
         return None
     contents = _contents(checkpoint, compression)
-    return contents if contents.framed or any(item.is_quantized for item in contents.items) else None
+    return contents if _changes_anything(contents) else None
 
 
 def open_compressed(model: str | os.PathLike[str], settings: Settings) -> Checkpoint:
@@ -57,12 +57,16 @@ def pack(model: str | os.PathLike[str], folder: Path, settings: Settings) -> tup
     assert settings.compression
     check_destination(folder)  # before a download of many gigabytes
     contents = _contents(open_checkpoint(model), settings.compression)
-    if not contents.framed and not any(item.is_quantized for item in contents.items):
+    if not _changes_anything(contents):
         raise UsageError(
             f"{settings.compression} would change no tensor of {model}. "
             "Use it as it is, or pack the original weights."
         )
     return contents, _pack(contents, folder, settings, reuse=False)
+
+
+def _changes_anything(contents: Contents) -> bool:
+    return contents.framed or any(item.is_quantized for item in contents.items)
 
 
 def _contents(checkpoint: Checkpoint, compression: str) -> Contents:

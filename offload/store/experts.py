@@ -71,11 +71,8 @@ class ExpertStore:
         for cache in caches:
             cache.arrange(placement[cache.tier])
         # Slots that are gained later fill on demand, so that no reply under way has to wait for them.
-        self._wanted, self._guessed, self._unfilled = (
-            {},
-            set(),
-            deque(() if self._loaded else self._fillings()),
-        )
+        self._unfilled = deque(() if self._loaded else self._fillings())
+        self._wanted, self._guessed = {}, set()
         self._sound = True
 
     def settle(self, deadline: float) -> bool:
@@ -175,7 +172,7 @@ class ExpertStore:
         layer, wanted = self._layer, self._wanted
         away = self._gpu.lacking(wanted)
         self._upload(layer, [key for key in away if wanted[key] is GPU])
-        if absent := self._ram.lacking(self._gpu.lacking(away)):
+        if absent := self._ram.lacking(away):
             slots = self._ram.cheapest(layer.size, len(absent), self._worth_in_ram)
             for key, slot in zip(absent, slots, strict=False):
                 self._loader.read(layer, key, slot)
@@ -211,10 +208,8 @@ class ExpertStore:
         ):
             if not cache.slots.count:
                 continue
-            layers, present = (
-                [layer for layer in self._layers.values() if layer.size == size],
-                cache.keys(size),
-            )
+            layers = [layer for layer in self._layers.values() if layer.size == size]
+            present = cache.keys(size)
             is_free = (present < 0) | taken[present] if cache is self._ram else present < 0
             in_turn = np.transpose([layer.keys for layer in layers]).ravel()
             chosen = in_turn[~(taken | cache.holds)[in_turn]][: is_free.sum()]
