@@ -67,8 +67,7 @@ def _log_probabilities(model: Path, dtype: str, chunks: np.ndarray) -> np.ndarra
 
 def logits_of(llm: LLM, token_ids: np.ndarray, first_scored: int = 0) -> Iterator[np.ndarray]:
     """After each token from `first_scored` on. A row is good until the next is taken."""
-    assert llm._engine is not None
-    runner = llm._engine._runner
+    runner = llm._runtime.engine._runner
     assert runner.state.tables.admit("text", len(token_ids))
     runner.state.tables.grow("text", len(token_ids))
     for first in range(0, len(token_ids), runner.plan.max_outputs):

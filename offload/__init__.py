@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from offload.errors import BudgetError, ModelError, OffloadError, UsageError
-from offload.events import Finished, Progress, Reply, Text
+from offload.events import Finished, Progress, Reasoning, Reply, Text, ToolCall
 
 if TYPE_CHECKING:
     from offload.llm import LLM
@@ -15,8 +15,10 @@ __all__ = [
     "ModelError",
     "OffloadError",
     "Progress",
+    "Reasoning",
     "Reply",
     "Text",
+    "ToolCall",
     "UsageError",
 ]
 

@@ -1,7 +1,7 @@
 """What a caller gets back: a reply, and the events of a stream."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 FinishReason = Literal["stop", "length"]
 
@@ -26,12 +26,22 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """A whole call, as an event and in `Reply.tool_calls`."""
+
+    name: str
+    arguments: str  # a JSON object
+
+
+@dataclass(frozen=True)
 class Reply:
-    text: str  # without an end token or a stop string
+    text: str  # without an end token, a stop string, reasoning or tool calls
     token_ids: list[int]  # up to and including the token that ended the reply
     finish_reason: FinishReason
     usage: Usage
     stats: Stats
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,27 @@ class Text:
     """More of the reply. Never empty."""
 
     text: str
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """More of the model's reasoning. Never empty."""
+
+    text: str
+
+
+class Score(NamedTuple):
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # the likeliest ids with theirs, the best first
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Only where they were asked for. A prompt's start at its second token, and come before the reply's."""
+
+    of_prompt: bool
+    scores: tuple[Score, ...]
 
 
 @dataclass(frozen=True)
@@ -58,4 +89,5 @@ class Finished:
     reply: Reply
 
 
-Event = Text | Progress | Finished
+Part = Text | Reasoning | ToolCall
+Event = Part | Scores | Progress | Finished

@@ -52,7 +52,16 @@ def tight(monkeypatch):
 
 def test_the_public_names():
     errors = {"OffloadError", "UsageError", "ModelError", "BudgetError"}
-    assert set(offload.__all__) == {"LLM", "Reply", "Text", "Progress", "Finished", *errors}
+    assert set(offload.__all__) == {
+        "LLM",
+        "Reply",
+        "Text",
+        "Reasoning",
+        "ToolCall",
+        "Progress",
+        "Finished",
+        *errors,
+    }
     assert all(getattr(offload, name) for name in offload.__all__)
 
 
@@ -69,7 +78,7 @@ def test_the_three_kinds_of_prompt(llm):
     text = "<|turn|>user: Hi<|turn|>"
     prompts = [
         text,
-        llm._conventions.tokenizer.encode(text, max_tokens=99),
+        llm._runtime.conventions.tokenizer.encode(text, max_tokens=99),
         [{"role": "user", "content": "Hi"}],
     ]
     replies = [llm.generate(prompt, max_tokens=8) for prompt in prompts]
@@ -139,11 +148,11 @@ def test_leaving_the_loop_cancels(llm, leave_at):
     expected = llm.generate(PROMPTS[0], max_tokens=9).token_ids
     for event in llm.stream(PROMPTS[1], **SAMPLED):
         if isinstance(event, leave_at):
-            (left,) = llm._engine._scheduler.running
+            (left,) = llm._runtime.engine._scheduler.running
             break
     num_tokens = left.num_tokens
     assert llm.generate(PROMPTS[0], max_tokens=9).token_ids == expected
-    assert left.num_tokens == num_tokens and llm._engine._runner.state.tables.fill.num_pages == 0
+    assert left.num_tokens == num_tokens and llm._runtime.engine._runner.state.tables.fill.num_pages == 0
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
@@ -221,7 +230,7 @@ def test_threads_files_and_memory_are_given_back(llama_folder, closed_by):
 
     gc.collect()
     before, llm = holdings(), LLM(llama_folder, threads=3)
-    arena = weakref.ref(llm._engine._runner._tiers.arenas[Tier.CPU])
+    arena = weakref.ref(llm._runtime.engine._runner._tiers.arenas[Tier.CPU])
     stream = llm.stream("Hi", ignore_eos=True)
     next(stream)
     assert holdings() != before

@@ -9,6 +9,7 @@ import typer
 from offload.cli.cache import cache
 from offload.cli.doctor import doctor
 from offload.cli.generate import generate
+from offload.cli.groups import spread
 from offload.cli.pack import pack
 from offload.cli.plan import plan
 from offload.errors import BudgetError, ModelError, OffloadError, UsageError
@@ -21,7 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (generate, plan, pack, doctor):
-    app.command()(command)
+    app.command()(spread(command))
 app.add_typer(cache, name="cache")
 
 

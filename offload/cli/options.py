@@ -1,15 +1,27 @@
-"""The arguments that commands share."""
+"""The arguments that commands share. `groups.spread` makes options of a dataclass's fields."""
 
+import re
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
 from offload.errors import UsageError
 
+if TYPE_CHECKING:
+    from offload.engine.options import Options
+    from offload.startup.settings import Settings
+
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
+
 
 def option(help: str, metavar: str, *names: str) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, show_default=False)
+
+
+def flag(name: str, help: str) -> Any:
+    return typer.Option(name, help=help)
 
 
 Model = Annotated[
@@ -22,43 +34,89 @@ Ram = Annotated[
     str | None,
     option("Ceiling on the whole process, such as 8G. Default: what is free, less a margin.", "SIZE"),
 ]
-Vram = Annotated[str | None, option("The same for its memory on the GPU.", "SIZE")]
-Context = Annotated[
-    int | None, option("Tokens in prompt and reply. Default: the model's limit, or what fits.", "N")
-]
 Dtype = Annotated[str, option("auto, float32 (exact), bfloat16 or float16.", "TYPE")]
-Device = Annotated[str, option("auto, cpu, cuda or cuda:N.", "NAME")]
-Threads = Annotated[int | None, option("Compute threads. Default: the physical cores.", "N")]
-Policy = Annotated[
-    str | None, option("latency (the default), throughput, low-memory or a TOML file.", "NAME|FILE")
-]
-Percent = Annotated[
-    tuple[float, float, float, float, float, float] | None,
-    option(
-        "GPU and CPU percentages of weights, KV cache and activations; the rest goes to disk.",
-        "WG WC KG KC AG AC",
-    ),
-]
 OffloadDir = Annotated[
     Path | None, option("For KV cache and activations on disk. Default: the cache folder.", "DIR")
 ]
-Compress = Annotated[
-    str | None, option("The weights: none, zstd (lossless), q8, q6 or q4. Packed once, in the cache.", "HOW")
-]
-CompressKv = Annotated[str | None, option("The KV cache: none, q8 or q4.", "HOW")]
-CompressWeight = Annotated[bool, typer.Option("--compress-weight", help="FlexGen's name for --compress q4.")]
-CompressCache = Annotated[bool, typer.Option("--compress-cache", help="FlexGen's name for --compress-kv q4.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of the text.")]
+Device = Annotated[str, option("auto, cpu, cuda or cuda:N.", "NAME")]
+Threads = Annotated[int | None, option("Compute threads. Default: the physical cores.", "N")]
+Json = Annotated[bool, flag("--json", "Print one JSON object instead of the text.")]
+System = Annotated[str | None, option("A system message.", "TEXT")]
 
 
-def with_flexgen_flags(
-    compress: str | None, compress_kv: str | None, compress_weight: bool, compress_cache: bool
-) -> tuple[str | None, str | None]:
-    """The compression of the weights and of the KV cache."""
-    for flag, is_set, own, value in (
-        ("--compress-weight", compress_weight, "--compress", compress),
-        ("--compress-cache", compress_cache, "--compress-kv", compress_kv),
-    ):
-        if is_set and value not in (None, "q4"):
-            raise UsageError(f"{flag} means {own} q4, but {own} is {value!r:.80}. Leave one of them out.")
-    return "q4" if compress_weight else compress, "q4" if compress_cache else compress_kv
+@dataclass(frozen=True)
+class Planning:
+    """What decides a plan."""
+
+    ram: Ram = None
+    vram: Annotated[str | None, option("The same for its memory on the GPU.", "SIZE")] = None
+    context: Annotated[
+        int | None, option("Tokens in prompt and reply. Default: the model's limit, or what fits.", "N")
+    ] = None
+    dtype: Dtype = "auto"
+    device: Device = "auto"
+    threads: Threads = None
+    policy: Annotated[
+        str | None, option("latency (the default), throughput, low-memory or a TOML file.", "NAME|FILE")
+    ] = None
+    percent: Annotated[
+        tuple[float, float, float, float, float, float] | None,
+        option(
+            "GPU and CPU percentages of weights, KV cache and activations; the rest goes to disk.",
+            "WG WC KG KC AG AC",
+        ),
+    ] = None
+    offload_dir: OffloadDir = None
+    compress: Annotated[
+        str | None,
+        option("The weights: none, zstd (lossless), q8, q6 or q4. Packed once, in the cache.", "HOW"),
+    ] = None
+    compress_kv: Annotated[str | None, option("The KV cache: none, q8 or q4.", "HOW")] = None
+    compress_weight: Annotated[bool, flag("--compress-weight", "FlexGen's name for --compress q4.")] = False
+    compress_cache: Annotated[bool, flag("--compress-cache", "FlexGen's name for --compress-kv q4.")] = False
+
+    def settings(self) -> "Settings":
+        from offload.startup.settings import Settings
+
+        keywords = asdict(self)
+        for alias, own in (("compress_weight", "compress"), ("compress_cache", "compress_kv")):
+            if keywords.pop(alias):
+                if keywords[own] not in (None, "q4"):
+                    alias_flag, own_flag = (f"--{name.replace('_', '-')}" for name in (alias, own))
+                    raise UsageError(
+                        f"{alias_flag} means {own_flag} q4, but {own_flag} is {keywords[own]!r:.80}. "
+                        "Leave one of them out."
+                    )
+                keywords[own] = "q4"
+        return Settings.checked(**keywords)
+
+
+@dataclass(frozen=True)
+class Running(Planning):
+    prompt_cache: Annotated[Path | None, option("Keep cached prefixes there across restarts.", "DIR")] = None
+    prompt_cache_size: Annotated[str | None, option("The most that folder may hold.", "SIZE")] = None
+    trace: Annotated[
+        Path | None, option("Write a Perfetto timeline of reads, copies and compute.", "FILE")
+    ] = None
+
+
+@dataclass(frozen=True)
+class Replying:
+    max_tokens: Annotated[int | None, option("Longest reply. Default: the rest of the context.", "N")] = None
+    stop: Annotated[
+        list[str] | None, option(r"End before this text. Repeatable; \n is a newline.", "TEXT")
+    ] = None
+    ignore_eos: Annotated[bool, flag("--ignore-eos", "Go on past the model's end tokens.")] = False
+    temperature: Annotated[
+        float | None, option("0 is greedy. Sampling defaults are the model's own.", "T")
+    ] = None
+    top_k: Annotated[int | None, option("Sample among the K likeliest tokens. 0 is off.", "K")] = None
+    top_p: Annotated[float | None, option("Sample among the likeliest tokens that add up to P.", "P")] = None
+    min_p: Annotated[float | None, option("Drop tokens under P times as likely as the best.", "P")] = None
+    seed: Annotated[int | None, option("Makes sampling repeatable.", "N")] = None
+
+    def options(self) -> "Options":
+        from offload.engine.options import checked
+
+        stop = [re.sub(r"\\([nrt\\])", lambda match: _ESCAPES[match[1]], each) for each in self.stop or []]
+        return checked(cast("Options", asdict(self) | {"stop": stop}))

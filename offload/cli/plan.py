@@ -9,20 +9,9 @@ from offload.cli.options import option
 
 
 def plan(
+    *,
     model: options.Model,
-    ram: options.Ram = None,
-    vram: options.Vram = None,
-    context: options.Context = None,
-    dtype: options.Dtype = "auto",
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    policy: options.Policy = None,
-    percent: options.Percent = None,
-    offload_dir: options.OffloadDir = None,
-    compress: options.Compress = None,
-    compress_kv: options.CompressKv = None,
-    compress_weight: options.CompressWeight = False,
-    compress_cache: options.CompressCache = False,
+    planning: options.Planning,
     sequences: Annotated[int | None, option("Requests in flight. Default: the policy's.", "N")] = None,
     prompt_tokens: Annotated[int | None, option("Of each request. Default: 512.", "N")] = None,
     max_tokens: Annotated[int | None, option("Of each reply. Default: 128.", "N")] = None,
@@ -35,13 +24,8 @@ def plan(
     from offload.cli.plan_report import as_object, as_text
     from offload.cli.terminal import Terminal
     from offload.startup.preview import preview
-    from offload.startup.settings import Settings
 
-    compress, compress_kv = options.with_flexgen_flags(compress, compress_kv, compress_weight, compress_cache)
-    settings = Settings.checked(
-        ram=ram, vram=vram, context=context, dtype=dtype, threads=threads, device=device,
-        policy=policy, percent=percent, offload_dir=offload_dir, compress=compress, compress_kv=compress_kv,
-    )  # fmt: skip
+    settings = planning.settings()
     settings = replace(settings, policy=settings.policy.with_workload(sequences, prompt_tokens, max_tokens))
     with Terminal() as terminal:
         report = as_object(preview(model, settings, hardware))

@@ -9,7 +9,7 @@ from offload.engine.runner import Abandoned, Runner
 from offload.engine.scheduler import Scheduler
 from offload.engine.sequence import Sequence
 from offload.errors import OffloadError
-from offload.events import Finished, Progress, Reply, Stats, Text, Usage
+from offload.events import Finished, Progress, Reply, Stats, Usage
 from offload.spec.batch import Batch
 
 _LOAD_REPORT_S = 0.2
@@ -23,6 +23,8 @@ class Engine:
         self._vocab_size = vocab_size  # the tokenizer's: ids beyond it only pad the head
         self._load_s = load_s
         self._scheduler = Scheduler(runner.state.tables, runner.plan.max_outputs)
+
+    transcripts = ()
 
     def submit(self, sequence: Sequence) -> None:
         assert sequence.max_total_tokens <= self._runner.plan.context
@@ -105,8 +107,8 @@ class Engine:
         else:
             sequence.first_token_at = time.perf_counter()
             sequence.experts_before = self._runner.experts.num_needed, self._runner.experts.num_held
-        if text := gate.admit(sequence.sampler(logits, sequence.num_tokens)):
-            sequence.outbox.append(Text(text))
+        if events := gate.admit(sequence.chooser(logits, gate)):
+            sequence.outbox += events
         elif not gate.finish_reason:
             sequence.outbox.append(
                 Progress("decode", len(gate.token_ids), gate.stopping.max_tokens, gate.why_silent)

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from offload.events import FinishReason
+from offload.events import FinishReason, Part, Score, Scores, ToolCall
 from offload.text import Detokenizer
+from offload.text.replies import Parser
 
 
 class ReplySoFar(str):
@@ -26,23 +27,31 @@ class Stopping:
 
 
 class Gate:
-    def __init__(self, stopping: Stopping, detokenizer: Detokenizer) -> None:
+    def __init__(self, stopping: Stopping, detokenizer: Detokenizer, parser: Parser) -> None:
         self.stopping = stopping
         self.token_ids: list[int] = []
         self.text = ""  # released
+        self.reasoning = ""
+        self.tool_calls: list[ToolCall] = []
+        self._parser = parser
         self.finish_reason: FinishReason | None = None
         self._detokenizer = detokenizer
         self._held = ""  # could be the start of a stop string
 
-    def admit(self, token_id: int) -> str:
-        """Take the next token and return the text that it releases."""
+    def admit(self, token_id: int, score: Score | None = None) -> list[Part | Scores]:
+        """Take the next token and return what it releases. That may take back some of `token_ids`."""
         assert self.finish_reason is None
         self.token_ids.append(token_id)
         self.finish_reason = self._judge(token_id)
         count = len(self._held) if self.finish_reason else self._num_safe()
         released, self._held = self._held[:count], self._held[count:]
         self.text += released
-        return released
+        return [*self._parser.feed(released), *([Scores(False, (score,))] if score else [])]
+
+    @property
+    def num_settled(self) -> int:
+        """Of `token_ids`, those that can no longer be taken back, and whose text will be in the reply."""
+        return len(self.token_ids)
 
     @property
     def why_silent(self) -> str:

@@ -1,10 +1,12 @@
 """The keywords of a request, and what each may be."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypedDict, cast
 
 from offload.errors import UsageError
 from offload.inputs import COUNT, Rule, is_integer, is_number
+from offload.text.replies import Constraint, Tools
 
 
 class Options(TypedDict, total=False):
@@ -20,6 +22,20 @@ class Options(TypedDict, total=False):
     top_p: float | None
     min_p: float | None
     seed: int | None
+    tools: Tools | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    cache_prompt: bool
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What the front ends may ask for beyond the public options."""
+
+    num_top_logprobs: int | None = None  # unless None, the reply's tokens are scored
+    score_prompt: bool = False  # and the prompt's
+    constraint: Constraint | None = None
+    background: bool = False  # nobody is watching the reply come
+    verbatim: bool = False  # text is tokenized the usual way, even if the model generated it
 
 
 _SHARE = Rule("a number from 0 to 1", lambda value: is_number(value, 1))
@@ -36,6 +52,9 @@ RULES = {
     "top_p": _SHARE,
     "min_p": _SHARE,
     "seed": Rule("a whole number", is_integer),
+    "tools": Rule("a list of tools", lambda value: isinstance(value, list | tuple)),
+    "chat_template_kwargs": Rule("a dict", lambda value: isinstance(value, Mapping)),
+    "cache_prompt": Rule("True or False", lambda value: value in (True, False)),
 }
 
 

@@ -71,6 +71,7 @@ def launch(
         gc.collect()
         system.trim_heap()
         coming_nbytes += cpu_kernels.workspace_nbytes + reader.workspace_nbytes + LATE_RAM_NBYTES * bool(gpu)
+        coming_nbytes += settings.reserved_nbytes
         return {Tier.CPU: Budget(processors.ram_nbytes, system.resident_nbytes() + coming_nbytes), **on_gpu}
 
     # A budget is accepted or refused with the most that compiling can take, whatever the kernel cache holds.

@@ -38,6 +38,11 @@ class Settings:
     spill_nbytes: int
     compression: str | None = None  # of the weights
     cache_bits: int | None = None
+    prompt_folder: Path | None = None
+    prompt_folder_nbytes: int | None = None
+    trace: Path | None = None
+    with_extras: bool = False  # requests may have `Extras`, which take memory
+    reserved_nbytes: int = 0  # of RAM, for what a front end will hold
 
     @classmethod
     def checked(
@@ -54,8 +59,15 @@ class Settings:
         offload_dir: str | os.PathLike[str] | None = None,
         compress: str | None = None,
         compress_kv: str | None = None,
+        prompt_cache: str | os.PathLike[str] | None = None,
+        prompt_cache_size: str | None = None,
+        trace: str | os.PathLike[str] | None = None,
     ) -> Self:
-        ram_nbytes, vram_nbytes = (None if size is None else parse_size(size) for size in (ram, vram))
+        ram_nbytes, vram_nbytes, prompt_folder_nbytes = (
+            None if size is None else parse_size(size) for size in (ram, vram, prompt_cache_size)
+        )
+        if prompt_cache_size is not None and prompt_cache is None:
+            raise UsageError("--prompt-cache-size limits the folder of --prompt-cache. Give that too.")
         for name, rule, count in (
             ("context", COUNT, context),
             ("threads", count_up_to(_MAX_THREADS), threads),
@@ -70,13 +82,12 @@ class Settings:
         wishes = Policy() if policy is None else Policy.load(policy)
         if percent is not None:
             wishes = wishes.with_percent(percent)
-        if not isinstance(offload_dir, str | os.PathLike | None):
-            raise UsageError(f"offload_dir must be a folder's path, not {offload_dir!r:.80}.")
-        folder = Path(os.path.expanduser(offload_dir or system.cache_folder())).absolute()  # noqa: PTH111
+        folder = _path("offload_dir", offload_dir) or system.cache_folder().absolute()
         spill_nbytes = spill_room(folder, chosen=bool(offload_dir))
         return cls(
             ram_nbytes, vram_nbytes, context, dtype, threads, device, wishes, folder, spill_nbytes,
             None if compress == "none" else compress, _CACHE_BITS[compress_kv],
+            _path("prompt_cache", prompt_cache), prompt_folder_nbytes, _path("trace", trace),
         )  # fmt: skip
 
     @property
@@ -91,3 +102,9 @@ class Settings:
         if self.exact or self.dtype == "float16":
             return self.cache_format
         return BF16 if has_bfloat16 else F16
+
+
+def _path(name: str, given: object) -> Path | None:
+    if not isinstance(given, str | os.PathLike | None):
+        raise UsageError(f"{name} must be a path, not {given!r:.80}.")
+    return Path(os.path.expanduser(given)).absolute() if given else None  # noqa: PTH111

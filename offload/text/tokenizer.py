@@ -61,9 +61,18 @@ class Tokenizer:
         return ids
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], *, max_tokens: int, **template_kwargs: Any
-    ) -> list[int]:
-        """A chat, ready for the reply. Control tokens, BOS too, come from the template alone."""
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        max_tokens: int,
+        tools: Sequence[Mapping[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+    ) -> tuple[list[int], int]:
+        """A chat, ready for the reply, and how many of those ids the generation suffix has.
+
+        Control tokens, BOS too, come from the template alone.
+        """
+        template_kwargs = {**(variables or {}), **({"tools": tools} if tools else {})}
         if not self._chat_template:
             raise UsageError(
                 "This model has no chat template, so it cannot take messages. "
@@ -79,7 +88,7 @@ class Tokenizer:
         check_text([text], self._encode, max_tokens)
         ids = self._encode(text)
         check_length(len(ids), max_tokens)
-        return ids
+        return ids, 0
 
     def control_id(self, text: str) -> int | None:
         """The id of the control token that `text` spells, if it is exactly one."""

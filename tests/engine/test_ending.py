@@ -21,7 +21,7 @@ def llm(llama_folder):
 
 
 def ids(llm, text):
-    return llm._conventions.tokenizer.encode(text, max_tokens=99)
+    return llm._runtime.conventions.tokenizer.encode(text, max_tokens=99)
 
 
 def say(llm, script, prompt=(1, 2), **options):
@@ -39,7 +39,7 @@ def say(llm, script, prompt=(1, 2), **options):
         prompt
     )
     assert len(sweeps) == len(reply.token_ids) == reply.stats.decode_sweeps + 1
-    assert llm._engine._runner.state.tables.fill.num_pages == 0
+    assert llm._runtime.engine._runner.state.tables.fill.num_pages == 0
     return reply, events
 
 

@@ -128,7 +128,7 @@ def test_it_needs_nothing_of_its_source(tiny_model, tmp_path, kind):
 
     def reply(model):
         with LLM(model, dtype="float32", threads=1) as llm:
-            conventions = llm._conventions.end_ids, llm._conventions.sampling_defaults
+            conventions = llm._runtime.conventions.end_ids, llm._runtime.conventions.sampling_defaults
             return llm.generate(CHAT, max_tokens=8, seed=1).token_ids, conventions
 
     expected, folder = reply(source), pack(source, "zstd", tmp_path / "pack")

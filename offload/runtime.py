@@ -1,0 +1,115 @@
+"""A loaded model: one engine, and the conventions that make requests of it. Every front end builds on it."""
+
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Generator
+
+from offload.checkpoint.manifest import Manifest
+from offload.engine.conventions import Conventions, Prompt
+from offload.engine.engine import Engine
+from offload.engine.options import Extras, Options, checked
+from offload.engine.request import new_sequence
+from offload.engine.sequence import Sequence
+from offload.errors import UsageError
+from offload.events import Event, Finished
+from offload.spec.families import build_spec
+from offload.spec.model import ModelSpec
+from offload.startup.launch import launch
+from offload.startup.packing import open_compressed
+from offload.startup.settings import Settings
+from offload.text import load_tokenizer
+from offload.trace import Trace
+
+
+class Runtime:
+    """Either one thread steps `engine`, or any number of threads each follow `events`."""
+
+    def __init__(self, model: str | os.PathLike[str], settings: Settings) -> None:
+        start = time.perf_counter()
+        spec, manifest, self.conventions = _open(model, settings)
+        with contextlib.ExitStack() as resources:
+            trace = resources.enter_context(contextlib.closing(Trace(settings.trace)))
+            runner = launch(spec, manifest, settings, trace, resources)
+            self._release = weakref.finalize(self, resources.pop_all().close)
+        self.context = runner.plan.context
+        self._lock, self._tokenizing, self._process_id = threading.RLock(), threading.Lock(), os.getpid()
+        vocab_size = self.conventions.tokenizer.vocab_size
+        self._engine: Engine | None = Engine(runner, vocab_size, load_s=time.perf_counter() - start)
+
+    @property
+    def engine(self) -> Engine:
+        if (engine := self._engine) is None:
+            raise UsageError("This LLM is closed. Create another.")
+        if os.getpid() != self._process_id:
+            raise UsageError("An LLM's threads do not survive a fork. Create it in the process that uses it.")
+        return engine
+
+    def sequences(
+        self, prompt: Prompt, options: Options, extras: Extras | None = None, count: int = 1
+    ) -> list[Sequence]:
+        """So many replies to one prompt, ready to submit. A seed counts up from one to the next."""
+        options, extras, known = checked(options), extras or Extras(), self.engine.transcripts
+        if extras.verbatim or not options.get("cache_prompt", True):
+            known = ()
+        with self._tokenizing:  # the plan has room for one prompt's worth
+            encoded = self.conventions.encode(prompt, self.context, options, known)
+            return [
+                new_sequence(self.conventions, encoded, self.context, _reseeded(options, index), extras)
+                for index in range(count)
+            ]
+
+    def events(self, sequence: Sequence) -> Generator[Event, None, None]:
+        self.engine.submit(sequence)
+        try:
+            while True:
+                while not sequence.outbox:
+                    self._step(sequence)
+                event = sequence.outbox.popleft()
+                if isinstance(event, Exception):
+                    raise event
+                yield event
+                if isinstance(event, Finished):
+                    return
+        finally:
+            if engine := self._engine:
+                engine.cancel(sequence)
+
+    def close(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.cancel_all()
+        with self._lock:
+            try:
+                if engine and os.getpid() == self._process_id:
+                    engine.step()  # in which what was cancelled leaves, and its state is kept
+            finally:
+                del engine  # and with it the arenas, which the GPU can only then give back
+                self._release()
+
+    def _step(self, sequence: Sequence) -> None:
+        """Step the engine, unless another thread is doing that, for this sequence too."""
+        if self._lock.acquire(timeout=0.01):
+            try:
+                if not sequence.outbox:
+                    self.engine.step()
+            finally:
+                self._lock.release()
+
+
+def _reseeded(options: Options, index: int) -> Options:
+    seed = options.get("seed")
+    return options if seed is None else options | Options(seed=seed + index)
+
+
+def _open(
+    model: str | os.PathLike[str], settings: Settings
+) -> tuple[ModelSpec, Manifest | None, Conventions]:
+    """The checkpoint does not outlive this, since a GGUF file's metadata holds the whole vocabulary."""
+    checkpoint = open_compressed(model, settings)
+    spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
+    tokenizer = load_tokenizer(checkpoint.path, checkpoint.config if checkpoint.is_gguf else None)
+    conventions = Conventions.of(checkpoint, tokenizer, spec.vocab_size, with_grammars=settings.with_extras)
+    return spec, checkpoint.manifest, conventions
