@@ -1,7 +1,7 @@
 """Prompts to token ids."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import tokenizers
@@ -32,30 +32,32 @@ class Tokenizer:
         if not isinstance(chat_template, str | None):
             raise TypeError("the chat template is not text")
         added = backend.get_added_tokens_decoder()
+        self._added_ids: dict[str, int] = {token.content: i for i, token in added.items()}
         self._control_ids: dict[str, int] = {token.content: i for i, token in added.items() if token.special}
+        self.control_ids = frozenset(self._control_ids.values())
         self._spell, self._prefix_space = _spelling(backend)
         self._added_bytes = {
-            i: b"" if token.special else token.content.encode()
+            i: token.content.encode()
             for i, token in added.items()
             if token.special or self._spell is bpe.byte_level_bytes  # whose added tokens are plain text
         }
         _match_controls_before_breaks_vanish(backend)
         self._backend = backend
         self._bos_id = bos_id
-        self._chat_template = chat_template
-        self._named_tokens = named_tokens
+        self.chat_template = chat_template
+        self.named_tokens = named_tokens
         self._escape = Escaper(self._control_ids)
         self.vocab_size: int = max(_highest_id(backend), max(added, default=0)) + 1
         self.end_ids = end_ids
         self.has_chat_template = bool(chat_template)
 
-    def encode(self, text: str, *, max_tokens: int) -> list[int]:
+    def encode(self, text: str, *, max_tokens: int, add_bos: bool = True) -> list[int]:
         """A raw prompt. Control tokens are parsed, and BOS is added unless the text starts with it."""
         if not isinstance(text, str):
             raise UsageError(f"The prompt is of type {type(text).__name__}. Pass a string.")
         check_text([text], self._encode, max_tokens)
         ids = self._encode(text)
-        if self._bos_id is not None and ids[:1] != [self._bos_id]:
+        if add_bos and self._bos_id is not None and ids[:1] != [self._bos_id]:
             ids.insert(0, self._bos_id)
         check_length(len(ids), max_tokens)
         return ids
@@ -73,7 +75,7 @@ class Tokenizer:
         Control tokens, BOS too, come from the template alone.
         """
         template_kwargs = {**(variables or {}), **({"tools": tools} if tools else {})}
-        if not self._chat_template:
+        if not self.chat_template:
             raise UsageError(
                 "This model has no chat template, so it cannot take messages. "
                 "Give it a raw prompt, or use its instruct version."
@@ -84,30 +86,52 @@ class Tokenizer:
         if sum(map(len, texts)) > max_chars(max_tokens):
             check_text(sorted(texts, key=len, reverse=True), self._encode, max_tokens)
         chat, template_kwargs = map_strings([chat, template_kwargs], self._escape)
-        text = render_chat(self._chat_template, chat, {**self._named_tokens, **template_kwargs})
+        text = render_chat(self.chat_template, chat, {**self.named_tokens, **template_kwargs})
         check_text([text], self._encode, max_tokens)
         ids = self._encode(text)
         check_length(len(ids), max_tokens)
         return ids, 0
 
+    def encode_text(self, text: str) -> list[int]:
+        """Plain text: there is no BOS, and whatever spells a control token stays text."""
+        return self._encode(self._escape(text))
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """The text of a whole prompt, with its control tokens spelled out."""
+        detokenizer = Detokenizer(self.spelling, (), prefix_space=self._prefix_space)
+        return "".join(map(detokenizer.push, token_ids)) + detokenizer.flush()
+
+    def token_id(self, text: str) -> int | None:
+        """The id of the added token that `text` spells, control or not, if it is exactly one."""
+        return self._added_ids.get(text)
+
     def control_id(self, text: str) -> int | None:
         """The id of the control token that `text` spells, if it is exactly one."""
         return self._control_ids.get(text)
 
-    def detokenizer(self, prompt_ids: Sequence[int]) -> Detokenizer:
-        return Detokenizer(self._token_bytes, prompt_ids, prefix_space=self._prefix_space)
+    def detokenizer(self, prompt_ids: Sequence[int], shown: Collection[str] = ()) -> Detokenizer:
+        """One that continues the prompt. Of the control tokens, it prints those spelled in `shown`."""
+        spelled = {self._control_ids[text]: text.encode() for text in shown if text in self._control_ids}
+        return Detokenizer(
+            lambda i: spelled.get(i) or self.token_bytes(i), prompt_ids, prefix_space=self._prefix_space
+        )
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token prints, which for a control token or an unknown id is nothing."""
+        return b"" if token_id in self.control_ids else self.spelling(token_id)
+
+    def spelling(self, token_id: int) -> bytes:
+        """As `token_bytes`, but a control token is spelled out."""
+        if token_id in self._added_bytes:
+            return self._added_bytes[token_id]
+        token = self._backend.id_to_token(token_id) if 0 <= token_id < self.vocab_size else None
+        return self._spell(token) if token else b""
 
     def _encode(self, text: str) -> list[int]:
         check_unicode(text)
         # The batch calls would start a pool of threads.
         ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
         return ids
-
-    def _token_bytes(self, token_id: int) -> bytes:
-        if token_id in self._added_bytes:
-            return self._added_bytes[token_id]
-        token = self._backend.id_to_token(token_id) if 0 <= token_id < self.vocab_size else None
-        return self._spell(token) if token else b""
 
 
 def _spelling(backend: tokenizers.Tokenizer) -> tuple[Callable[[str], bytes], bool]:
