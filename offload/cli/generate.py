@@ -10,7 +10,7 @@ import typer
 from offload.cli import options
 from offload.cli.stdin import read_stdin
 from offload.errors import UsageError
-from offload.events import Finished, Progress, Text
+from offload.events import Finished, Progress, Reasoning, Reply, Text
 
 
 def generate(
@@ -46,12 +46,22 @@ def generate(
             match event:
                 case Progress():
                     terminal.progress(event)
+                case Reasoning() if not as_json:
+                    terminal.think(event.text)
                 case Text() if not as_json:
                     terminal.write(event.text)
                 case Finished(reply):
                     if as_json:
-                        terminal.write(json.dumps(dataclasses.asdict(reply)))
+                        terminal.write(_as_json(reply))
                     terminal.finish(reply)
+
+
+def _as_json(reply: Reply) -> str:
+    fields = dataclasses.asdict(reply)
+    del fields["tool_calls"]  # the command offers the model no tools
+    if not reply.reasoning:
+        del fields["reasoning"]
+    return json.dumps(fields)
 
 
 def _join(piped: str, prompt: str | None, raw: bool) -> str:

@@ -1,4 +1,4 @@
-"""The answer on stdout; notices, progress and figures on stderr."""
+"""The answer on stdout; reasoning, notices, progress and figures on stderr."""
 
 import logging
 import os
@@ -14,6 +14,13 @@ from offload.events import Progress, Reply
 from offload.sizes import format_size
 
 _LOG_INTERVAL_S = 5  # between lines of progress, where there is no terminal to draw a bar on
+
+# Without its control characters, no text can drive a terminal, however it is split into tokens.
+_DEFUSED = {
+    **{code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\t\n"},  # their pictures: ␛
+    **dict.fromkeys(range(0x7F, 0xA0), "\N{REPLACEMENT CHARACTER}"),
+    ord("\r"): "",
+}
 
 
 class Terminal(logging.Handler):
@@ -32,7 +39,7 @@ class Terminal(logging.Handler):
         )
         self._tasks: dict[str, progress.TaskID] = {}
         self._logged_at = time.monotonic()
-        self._line_open = False
+        self._line_open = self._thinking = False
 
     def __enter__(self) -> Self:
         logging.getLogger("offload").addHandler(self)
@@ -54,6 +61,10 @@ class Terminal(logging.Handler):
         self._end_line()
         self._console.print(text, style="dim")
 
+    def error(self, error: OffloadError) -> None:
+        self._end_line()
+        self._console.print(f"error: {error}".translate(_DEFUSED))
+
     def progress(self, event: Progress) -> None:
         if event.stage == "decode":
             return
@@ -70,10 +81,15 @@ class Terminal(logging.Handler):
             self._logged_at = time.monotonic()
             self._console.print(f"{event.message.capitalize()}: {count}")
 
-    def write(self, text: str) -> None:
+    def think(self, text: str) -> None:
         self._hide_bar()
+        self._console.out(text.translate(_DEFUSED), style="dim", end="")
+        self._thinking = True
+
+    def write(self, text: str) -> None:
+        self._make_way()
         try:
-            sys.stdout.write(text)
+            sys.stdout.write(text.translate(_DEFUSED) if sys.stdout.isatty() else text)
             sys.stdout.flush()
         except OSError as error:
             # Python flushes once more as it exits, and would complain again.
@@ -87,16 +103,24 @@ class Terminal(logging.Handler):
     def finish(self, reply: Reply) -> None:
         usage, stats = reply.usage, reply.stats
         speed = f" at {(usage.completion_tokens - 1) / stats.decode_s:.3g}/s" if stats.decode_s else ""
+        cached = f" ({usage.cached_tokens} cached)" if usage.cached_tokens else ""
         self.note(
-            f"prompt {usage.prompt_tokens} tokens in {stats.prefill_s:.1f} s, "
+            f"prompt {usage.prompt_tokens} tokens{cached} in {stats.prefill_s:.1f} s, "
             f"reply {usage.completion_tokens} tokens{speed} ({reply.finish_reason}), "
             f"read {format_size(stats.disk_bytes)}, peak RAM {format_size(stats.peak_ram_bytes)}"
         )
 
     def _end_line(self) -> None:
-        self._hide_bar()
+        self._make_way()
         if self._line_open:
             self.write("\n")
+
+    def _make_way(self) -> None:
+        """End whatever is under way on stderr."""
+        self._hide_bar()
+        if self._thinking:
+            self._thinking = False
+            self._console.line()
 
     def _hide_bar(self) -> None:
         if self._tasks:
