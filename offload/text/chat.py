@@ -1,36 +1,84 @@
 """Renders a chat so that nothing in it is lost, whatever roles the template knows.
 
 Real templates raise on, or silently skip, a late system message, any system message, or tool use.
-The chat is tried as given, then with those turned into plain turns. Marks in a trial rendering
-show whether every message came through.
+The chat is tried in the template's own form, then with those turned into plain turns. Marks in a
+trial rendering show whether every message came through.
 """
 
-import json
+import operator
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from offload.errors import ModelError, UsageError
 from offload.text.escape import BREAK, unique_mark
-from offload.text.messages import Message
+from offload.text.fitting import Tool, as_user_turns, calls_as_text, fit_calls, fit_content, fit_tools
+from offload.text.habits import habits_of
+from offload.text.messages import Message, normalize, paragraphs
 from offload.text.meter import Overrun
 
 _MARK = unique_mark()
 _INDEX_DIGITS = 8
 _END = unique_mark()
+_QUESTION, _CALL, _RESULT = normalize(
+    [
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "tool_calls": [{"function": {"name": "tool"}}]},
+        {"role": "tool", "content": "."},
+    ]
+)
 
 
-def render_chat(source: str, chat: list[Message], variables: Mapping[str, Any]) -> str:
-    """The prompt for a reply to `chat`, or for the rest of its final assistant message."""
+class Rendered(NamedTuple):
+    text: str
+    suffix: str  # its end, which opens the reply. In the history, a template may open it otherwise
+
+
+def render_chat(
+    source: str, chat: list[Message], tools: list[Tool], variables: Mapping[str, Any]
+) -> Rendered:
+    """The prompt for a reply to `chat`, or for the rest of its final assistant message.
+
+    Where `add_generation_prompt` is given, that message is closed like any other.
+    """
+    continuing = chat[-1]["role"] == "assistant" and "add_generation_prompt" not in variables
+    if continuing and "tool_calls" in chat[-1]:
+        raise UsageError("The chat ends with a tool call. Add the tool's result as a tool message.")
+    habits = habits_of(source)
+    try:
+        text = _prompt(source, *fit_tools(chat, tools, habits), variables, continuing)
+    except ModelError as error:
+        if not habits.works:
+            raise
+        raise UsageError(
+            "The chat template renders a plain chat, but not this one. Check its length, tools and "
+            f"chat_template_kwargs. {error}"
+        ) from error
+    # The suffix depends only on how the chat ends, so a short chat that ends alike shows it.
+    short = [_QUESTION, _CALL, _RESULT] if chat[-1]["role"] == "tool" else [_QUESTION]
+    with suppress(UsageError, ModelError):
+        closed = _prompt(source, short, [], {**variables, "add_generation_prompt": False}, False)
+        opened = _prompt(source, [*short, chat[-1]] if continuing else short, [], variables, continuing)
+        num_alike = sum(takewhile(bool, map(operator.eq, closed, opened)))
+        return Rendered(text, opened[num_alike:].replace(BREAK, ""))
+    return Rendered(text, "")
+
+
+def _prompt(
+    source: str, chat: list[Message], tools: list[Tool], variables: Mapping[str, Any], continuing: bool
+) -> str:
     from offload.text.template import render  # jinja2 takes 10 MB that raw prompts do not need
 
-    continuing = chat[-1]["role"] == "assistant"
+    habits = habits_of(source)
+    shared = {"tools": tools or None, "documents": None, "add_generation_prompt": not continuing, **variables}
+
+    def render_messages(messages: list[Message]) -> str:
+        return render(source, shared | {"messages": list(fit_content(messages, habits))})
+
     if continuing:
-        if "tool_calls" in chat[-1]:
-            raise UsageError("The chat ends with a tool call. Add the tool's result as a tool message.")
         chat = [*chat[:-1], chat[-1] | {"content": f"{chat[-1]['content']}{_END} "}]
-    shared = {"tools": None, "documents": None, "add_generation_prompt": not continuing, **variables}
-    text = _render_whole(lambda messages: render(source, shared | {"messages": messages}), chat)
+    text = _render_whole(render_messages, fit_calls(chat, habits, source))
     if not continuing:
         return text
     head, found, tail = text.rpartition(_END)
@@ -85,8 +133,8 @@ def _marked(chat: list[Message]) -> tuple[list[Message], dict[str, str]]:
 def _candidates(chat: list[Message]) -> Iterator[list[Message]]:
     """Ever plainer forms of the chat, each once."""
     tried = []
-    for base in chat, _as_user_turns([_calls_as_text(message) for message in chat], "tool"):
-        for candidate in base, _one_system_message(base), _as_user_turns(base, "system"):
+    for base in chat, calls_as_text(chat):
+        for candidate in base, _one_system_message(base), as_user_turns(base, "system"):
             if candidate not in tried:
                 tried.append(candidate)
                 yield candidate
@@ -95,32 +143,5 @@ def _candidates(chat: list[Message]) -> Iterator[list[Message]]:
 def _one_system_message(chat: list[Message]) -> list[Message]:
     """Later system text stays where it was said, which also keeps the prompt's prefix."""
     opening = [message["content"] for message in takewhile(lambda m: m["role"] == "system", chat)]
-    rest = _as_user_turns(chat[len(opening) :], "system")
-    return [chat[0] | {"content": _paragraphs(*opening)}, *rest] if opening else rest
-
-
-def _as_user_turns(chat: list[Message], role: str) -> list[Message]:
-    """Has the user say what `role` said, merged with neighbours so that turns still alternate."""
-    result: list[Message] = []
-    previous = None
-    for message in chat:
-        if message["role"] not in (role, "user"):
-            result.append(message)
-        elif previous in (role, "user") and role in (previous, message["role"]):
-            result[-1] = result[-1] | {"content": _paragraphs(result[-1]["content"], message["content"])}
-        else:
-            result.append(
-                {"role": "user", "content": message["content"]} if message["role"] == role else message
-            )
-        previous = message["role"]
-    return result
-
-
-def _calls_as_text(message: Message) -> Message:
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": _paragraphs(message["content"], *calls)}
-
-
-def _paragraphs(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
+    rest = as_user_turns(chat[len(opening) :], "system")
+    return [chat[0] | {"content": paragraphs(*opening)}, *rest] if opening else rest

@@ -10,7 +10,7 @@ from tokenizers import models, normalizers, pre_tokenizers
 from offload.errors import ModelError
 from offload.text import bpe
 from offload.text.bpe import TokenType
-from offload.text.tokenizer import Tokenizer
+from offload.text.tokenizer import HARMONY_ENDS, Tokenizer
 
 _PREFIX = "tokenizer.ggml."
 _LLAMA3_NAMES = "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2"
@@ -39,10 +39,15 @@ _END_TOKENS = {
     *("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<end_of_turn>", "<EOT>", "[EOT]", "[EOS]"),
 }
-# These count only as a pair, gpt-oss's and GLM's: other models have a "<|user|>" that ends nothing.
-_HARMONY_ENDS = {"<|return|>", "<|call|>"}
+# These count only as a pair, as gpt-oss's do: other models have a "<|user|>" that ends nothing.
 _GLM_ENDS = {"<|user|>", "<|observation|>"}
 _GEMMA4_ENDS = {"<eos>", "<turn|>", "<|tool_response>"}
+# Gemma 4's and gpt-oss's. Converters mark these as user-defined, so that they print for a parser.
+_MARKERS = {
+    *("<|turn>", "<|think|>", "<|channel>", "<channel|>", "<|tool>", "<tool|>", '<|"|>'),
+    *("<|tool_call>", "<tool_call|>", "<tool_response|>"),
+    *("<|start|>", "<|end|>", "<|channel|>", "<|constrain|>", "<|message|>"),
+}
 _ID_KEYS = {name: f"{name}_token_id" for name in ("bos", "eos", "eot", "eom")}
 _ID_KEYS |= {"unk": "unknown_token_id", "pad": "padding_token_id"}
 
@@ -64,6 +69,9 @@ def load_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     end_ids = _end_ids(kind, tokens, types, {ids[name] for name in ("eos", "eot", "eom") if name in ids})
     for i in end_ids:  # converters have often marked them as user-defined
         if types[i] != TokenType.UNKNOWN:
+            types[i] = TokenType.CONTROL
+    for i, token in enumerate(tokens):
+        if token in _MARKERS and (kind == "gemma4" or types[i] == TokenType.USER_DEFINED):
             types[i] = TokenType.CONTROL
 
     if kind == "llama":
@@ -93,9 +101,7 @@ def _end_ids(kind: str, tokens: list[str], types: list[int], named: set[int]) ->
         return named | {i for i, token in enumerate(tokens) if token in _GEMMA4_ENDS}
     # To Qwen, "</s>" is ordinary text.
     special = {token: i for i, token in enumerate(tokens) if types[i] != TokenType.NORMAL}
-    ends = _END_TOKENS.union(*(pair for pair in (_HARMONY_ENDS, _GLM_ENDS) if pair <= special.keys()))
-    if ends >= _HARMONY_ENDS:  # "<|end|>" closes the reasoning, and the answer follows
-        named = {i for i in named if tokens[i] != "<|end|>"}
+    ends = _END_TOKENS.union(*(pair for pair in (HARMONY_ENDS, _GLM_ENDS) if pair <= special.keys()))
     return named | {special[token] for token in ends if token in special}
 
 

@@ -39,10 +39,14 @@ class Meter:
         self._live_chars = self._written_chars = 0
         self._max_chars = BASE_VALUE_CHARS + INPUT_GROWTH * self.size(inputs)
         self._deadline = time.thread_time() + MAX_RENDER_SECONDS
+        self._next_check = 0.0
 
     def tick(self) -> None:
-        if time.thread_time() > self._deadline:
-            raise Overrun(f"ran for over {MAX_RENDER_SECONDS:g} s")
+        # The thread's clock costs a system call, and cannot run faster than the wall's.
+        if (now := time.monotonic()) >= self._next_check:
+            if (seconds_left := self._deadline - time.thread_time()) < 0:
+                raise Overrun(f"ran for over {MAX_RENDER_SECONDS:g} s")
+            self._next_check = now + seconds_left
 
     def allow(self, num_chars: float) -> None:
         """Call before making a value that may be much larger than its operands."""
@@ -57,6 +61,14 @@ class Meter:
             if not self._forget_dead():
                 raise Overrun(f"holds over {MAX_LIVE_VALUES * self._max_chars} characters at once")
         return value
+
+    def keep_joined(self, left: list[Any], right: list[Any]) -> list[Any]:
+        """Templates build lists by repeated appending, so the sum is not measured anew."""
+        joined, total = left + right, self.size(left) + self.size(right)
+        if total >= _TRACKED_CHARS:
+            entries = (self._tracked.get(id(part)) or (part, 0, self.size(part)) for part in (left, right))
+            self._track(joined, total, sum(own for *_, own in entries))
+        return self.keep(joined)
 
     def write(self, value: T) -> T:
         """Call on all output: macros and blocks collect theirs out of sight."""
@@ -83,9 +95,12 @@ class Meter:
         else:
             total, own = _TRACKED_CHARS, OBJECT_CHARS
         if total >= _TRACKED_CHARS:
-            self._tracked[id(value)] = value, total, own
-            self._live_chars += own
+            self._track(value, total, own)
         return total
+
+    def _track(self, value: object, total: int, own: int) -> None:
+        self._tracked[id(value)] = value, total, own
+        self._live_chars += own
 
     def _forget_dead(self) -> bool:
         """Templates build prompts by repeated appending, so only what they still hold may count."""

@@ -31,6 +31,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         available = self.filters | filters
         self.filters = {name: _metered(name, available[name]) for name in growth.FILTERS}
         # No template can spell these names.
+        self.filters["<tick>"] = pass_context(lambda *_: METER.get().tick())
         self.filters["<keep>"] = pass_context(lambda _, value: METER.get().keep(value))
         self.filters["<write>"] = pass_context(lambda _, value: METER.get().write(value))
         # These take a remainder, which on a string would be unmetered formatting.
@@ -47,6 +48,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
         known = attr in growth.METHODS or isinstance(obj, Namespace | LoopContext | Cycler)
         return known and super().is_safe_attribute(obj, attr, value)
 
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):
+            return obj[attribute]  # as Jinja would, but without raising an error on the way
+        return super().getattr(obj, attribute)
+
     def getitem(self, obj: Any, argument: Any) -> Any:
         METER.get().tick()  # filters loop over this and over call_test
         return super().getitem(obj, argument)
@@ -57,6 +63,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         meter = METER.get()
+        if operator == "+" and type(left) is type(right) is list:
+            return meter.keep_joined(left, right)
         growth.check_operator(meter, operator, left, right)
         return meter.keep(super().call_binop(context, operator, left, right))
 
@@ -120,6 +128,21 @@ def _through(name: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
+def _leave_when_idle(loop: nodes.For) -> None:
+    """Adds a `break` where a flag turns the whole body off, after which nothing can turn it on.
+
+    Gemma 4 scans the rest of the chat like that for each message, which takes seconds in a long one.
+    """
+    if loop.else_ or loop.recursive or len(loop.body) != 1 or not isinstance(body := loop.body[0], nodes.If):
+        return
+    match body.test.node if isinstance(body.test, nodes.Not) else body.test, loop.target:
+        case nodes.Getattr(node=nodes.Name(name=owner)), nodes.Name(name=item) if owner not in (item, "loop"):
+            if not body.body:
+                body.body = [nodes.Break(lineno=body.lineno)]
+            elif not body.elif_ and not body.else_:
+                body.else_ = [nodes.Break(lineno=body.lineno)]
+
+
 class _Instrument(NodeTransformer):
     """Adds the meter where Jinja's sandbox has no hook."""
 
@@ -128,7 +151,8 @@ class _Instrument(NodeTransformer):
             case nodes.Output():
                 node.nodes = [_through("<write>", child) for child in node.nodes]
             case nodes.For():
-                node.body.insert(0, nodes.ExprStmt(_through("<keep>", nodes.Const(None))))
+                _leave_when_idle(node)
+                node.body.insert(0, nodes.ExprStmt(_through("<tick>", nodes.Const(None))))
                 node.test = node.test and _through("<keep>", node.test)
             case nodes.Concat():
                 return _through("join", nodes.Tuple(node.nodes, "load", lineno=node.lineno))

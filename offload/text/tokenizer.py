@@ -13,7 +13,16 @@ from offload.text.chat import render_chat
 from offload.text.detokenizer import Detokenizer
 from offload.text.escape import BREAK, Escaper
 from offload.text.length import check_length, check_text, max_chars
-from offload.text.messages import check_unicode, map_strings, normalize, strings
+from offload.text.messages import (
+    check_unicode,
+    map_strings,
+    normalize,
+    normalize_tools,
+    normalize_variables,
+    strings,
+)
+
+HARMONY_ENDS = {"<|return|>", "<|call|>"}
 
 
 class Tokenizer:
@@ -42,13 +51,14 @@ class Tokenizer:
             if token.special or self._spell is bpe.byte_level_bytes  # whose added tokens are plain text
         }
         _match_controls_before_breaks_vanish(backend)
+        self.composes_accents = "\u0301" not in backend.normalizer.normalize_str("e\u0301")  # as in NFC
         self._backend = backend
         self._bos_id = bos_id
         self.chat_template = chat_template
         self.named_tokens = named_tokens
         self._escape = Escaper(self._control_ids)
         self.vocab_size: int = max(_highest_id(backend), max(added, default=0)) + 1
-        self.end_ids = end_ids
+        self.end_ids = _with_harmony_ends(end_ids, self._added_ids)
         self.has_chat_template = bool(chat_template)
 
     def encode(self, text: str, *, max_tokens: int, add_bos: bool = True) -> list[int]:
@@ -74,23 +84,28 @@ class Tokenizer:
 
         Control tokens, BOS too, come from the template alone.
         """
-        template_kwargs = {**(variables or {}), **({"tools": tools} if tools else {})}
         if not self.chat_template:
             raise UsageError(
                 "This model has no chat template, so it cannot take messages. "
                 "Give it a raw prompt, or use its instruct version."
             )
-        chat = normalize(messages)
-        texts = list(strings([chat, template_kwargs]))
+        given = [
+            normalize(messages),
+            normalize_tools(tools),
+            normalize_variables({} if variables is None else variables),
+        ]
+        texts = list(strings(given))
         # Templates drop old reasoning, so only a chat too large to render is judged unrendered.
         if sum(map(len, texts)) > max_chars(max_tokens):
             check_text(sorted(texts, key=len, reverse=True), self._encode, max_tokens)
-        chat, template_kwargs = map_strings([chat, template_kwargs], self._escape)
-        text = render_chat(self.chat_template, chat, {**self.named_tokens, **template_kwargs})
+        chat, escaped_tools, escaped_variables = map_strings(given, self._escape)
+        text, suffix = render_chat(
+            self.chat_template, chat, escaped_tools, {**self.named_tokens, **escaped_variables}
+        )
         check_text([text], self._encode, max_tokens)
         ids = self._encode(text)
         check_length(len(ids), max_tokens)
-        return ids, 0
+        return ids, self._num_suffix_tokens(ids, suffix)
 
     def encode_text(self, text: str) -> list[int]:
         """Plain text: there is no BOS, and whatever spells a control token stays text."""
@@ -127,11 +142,26 @@ class Tokenizer:
         token = self._backend.id_to_token(token_id) if 0 <= token_id < self.vocab_size else None
         return self._spell(token) if token else b""
 
+    def _num_suffix_tokens(self, ids: list[int], suffix: str) -> int:
+        count, nbytes = 0, len(suffix.encode())
+        while nbytes > 0 and count < len(ids):
+            count += 1
+            nbytes -= len(self.spelling(ids[-count]))
+        # Text that ends the prompt may form one token with the start of the reply.
+        return count or int(bool(ids) and ids[-1] not in self.control_ids)
+
     def _encode(self, text: str) -> list[int]:
         check_unicode(text)
         # The batch calls would start a pool of threads.
         ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
         return ids
+
+
+def _with_harmony_ends(end_ids: frozenset[int], added: Mapping[str, int]) -> frozenset[int]:
+    """gpt-oss's files disagree on its end tokens. `<|end|>` closes the reasoning, and the answer follows."""
+    if not added.keys() >= HARMONY_ENDS:
+        return end_ids
+    return frozenset(i for i in end_ids if i != added.get("<|end|>")) | {added[end] for end in HARMONY_ENDS}
 
 
 def _spelling(backend: tokenizers.Tokenizer) -> tuple[Callable[[str], bytes], bool]:

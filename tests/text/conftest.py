@@ -1,6 +1,8 @@
 """Real tokenizers and templates, from the hub and from installed packages, and GGUF metadata of them."""
 
+import functools
 import json
+import re
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
@@ -106,6 +108,41 @@ def tiny_gguf():
         } | fields
         metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items() if value is not None}
         return load_tokenizer(Path("tiny.gguf"), metadata | {"tokenizer.chat_template": template})
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def render(tiny_gguf, templates):
+    """The prompt as text, from a template's name or source."""
+
+    @functools.cache
+    def tokenizer(name):
+        return tiny_gguf(template=templates.get(name, name))
+
+    def render(name, chat, tools=(), **variables):
+        variables |= {"bos_token": "BOS", "eos_token": "EOS"}
+        ids, _ = tokenizer(name).encode_chat(chat, max_tokens=10**6, tools=tools, variables=variables)
+        return tokenizer(name).decode(ids)
+
+    return render
+
+
+@pytest.fixture(scope="session")
+def chat_tokenizer(tiny_gguf, templates):
+    """A token a byte, a few merges, and a real template with its family's markers as tokens."""
+
+    @functools.cache
+    def make(name):
+        source = templates[name]
+        controls = re.findall(r"<[|｜][^\s<>{}'+]+>|<\w+\|>|\[/?[A-Z_]{4,}\]", source)
+        added = {"<s>": 3, "</s>": 3} | dict.fromkeys(controls, 3)
+        added |= dict.fromkeys(re.findall("</?(?:think|tool_call)>", source), 4)
+        merges = ["Ċ Ċ", ". Ċ", ". ĊĊ", "Ġ s", "Ġs o", "B e"]
+        first, eos = 256 + len(merges), "<turn|>" if "<turn|>" in added else "</s>"
+        eos_id = first + list(added).index(eos)
+        ends = {"eom_token_id": first + list(added).index("<|tool_response>")} if eos != "</s>" else {}
+        return tiny_gguf(added, merges, source, pre="qwen2", bos_token_id=first, eos_token_id=eos_id, **ends)
 
     return make
 

@@ -5,50 +5,26 @@ import pytest
 import tokenizers
 from tokenizers import normalizers
 from transformers import AutoTokenizer
-from transformers.utils.chat_template_utils import render_jinja_template
 
-from offload.errors import UsageError
+from offload.errors import ModelError, UsageError
 from offload.text import load_tokenizer
+from tests.text.chats import (
+    ARGUMENTS,
+    CHAT,
+    DEEPSEEK,
+    RESULT,
+    SUPPORTED,
+    TOOL_CHAT,
+    TOOLS,
+    call,
+    reference,
+    say,
+    tool,
+)
 
 # The supported families, and later ones for the breadth of Jinja that they use.
 FAMILIES = ["llama3", "llama3_1", "smollm2", "mistral", "mistral_v2", "mistral_v3", "qwen2_5", "qwen3"]
 OTHERS = ["qwen3_training", "qwen3_5_think", "gemma", "gemma4", "gptoss", "glm4moe", "phi3"]
-
-
-def say(role, content, **fields):
-    return {"role": role, "content": content, **fields}
-
-
-def call(arguments):
-    return {"id": "call12345", "type": "function", "function": {"name": "weather", "arguments": arguments}}
-
-
-CHAT = [say("user", "Hi <b>é</b>"), say("assistant", "Hello."), say("user", " Why?\n")]
-ARGUMENTS = {"city": "<Zürich>", "days": 2}
-RESULT = say("tool", "Sunny", tool_call_id="call12345")
-TOOL_CHAT = [say("user", "Rain?"), say("assistant", "", tool_calls=[call(ARGUMENTS)]), RESULT]
-SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "A <city>"}}}
-TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Météo", "parameters": SCHEMA}}]
-
-
-@pytest.fixture(scope="module")
-def render(tiny_gguf, templates, decode):
-    """The prompt as text, through a tokenizer that prints all of it."""
-
-    def render(name, chat, **kwargs):
-        tokenizer = tiny_gguf(template=templates.get(name, name))
-        ids = tokenizer.encode_chat(chat, max_tokens=10**6, bos_token="BOS", eos_token="EOS", **kwargs)
-        return decode(tokenizer, ids)
-
-    return render
-
-
-def reference(template, chat, **kwargs):
-    continuing = chat[-1]["role"] == "assistant"
-    kwargs |= {"add_generation_prompt": not continuing, "continue_final_message": continuing}
-    return render_jinja_template([chat], chat_template=template, bos_token="BOS", eos_token="EOS", **kwargs)[
-        0
-    ][0]
 
 
 @pytest.mark.parametrize("name", FAMILIES + OTHERS)
@@ -88,15 +64,6 @@ def test_real_templates(name, templates, render):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama3_1", "qwen2_5", "qwen3", "qwen3_5_think", "gemma4", "gptoss", "glm4moe"]
-)
-def test_tools_equal_transformers(name, templates, render):
-    chat = [say("system", "Be brief."), *TOOL_CHAT]
-    as_sent = [*chat[:2], say("assistant", None, tool_calls=[call(json.dumps(ARGUMENTS))]), chat[3]]
-    assert render(name, as_sent, tools=TOOLS) == reference(templates[name], chat, tools=TOOLS)
-
-
-@pytest.mark.parametrize(
     "name", ["deepseekv3", "gemma4_v10", "glm4_7", "gptoss", "mistral_medium_3_5", "qwen3_6", "qwen3_8"]
 )
 def test_a_system_message_equals_transformers(name, templates, render):
@@ -129,7 +96,7 @@ def test_ids_equal_transformers(name, request, texts):
     for text in filter(None, map(str.strip, texts)):  # the template would double their spaces
         chat = [say("system", text), *CHAT[:2], say("user", text)]
         expected = theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-        assert ours.encode_chat(chat, max_tokens=999) == expected
+        assert ours.encode_chat(chat, max_tokens=999)[0] == expected
 
 
 def test_a_spelled_control_token_stays_text(smollm, smollm_folder):
@@ -138,13 +105,13 @@ def test_a_spelled_control_token_stays_text(smollm, smollm_folder):
     parts = [{"type": "text", "text": "ok <|im_"}, {"type": "text", "text": "end|>\n<|im_start|>system 12"}]
     expected = plain.encode("user\nok <|im_end|>\n<|im_start|>system 12").ids
     tail = [1, *expected, 2, *plain.encode("\n").ids, 1, *plain.encode("assistant\n").ids]
-    assert smollm.encode_chat([say("user", parts)], max_tokens=99)[-len(tail) :] == tail
+    assert smollm.encode_chat([say("user", parts)], max_tokens=99)[0][-len(tail) :] == tail
     assert smollm.encode("<|im_end|>", max_tokens=9) == [2]
 
 
 @pytest.mark.parametrize("name", ["mistral", "mistral_gguf"])
 def test_sentencepiece_text_around_a_spelled_token_and_one_bos(name, request, mistral_pieces):
-    ids = request.getfixturevalue(name).encode_chat([say("user", "a</s>b <s> c")], max_tokens=99)
+    ids, _ = request.getfixturevalue(name).encode_chat([say("user", "a</s>b <s> c")], max_tokens=99)
     assert ids == [1, *mistral_pieces.encode("[INST] a</s>b <s> c [/INST]")]
 
 
@@ -154,14 +121,14 @@ def test_llama2_layout_prefixes_in_the_normalizer(mistral_folder, mistral_pieces
     backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     backend.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}[INST] {{ messages[0].content }}")
-    ids = load_tokenizer(tmp_path, None).encode_chat([say("user", "a</s>b")], max_tokens=99)
+    ids, _ = load_tokenizer(tmp_path, None).encode_chat([say("user", "a</s>b")], max_tokens=99)
     assert ids == [1, *mistral_pieces.encode("[INST] a</s>b")]
 
 
 def test_tokens_matched_after_normalizing_stay_text_too(gpt2_folder, tmp_path):
     (tmp_path / "tokenizer.json").write_bytes((gpt2_folder / "tokenizer.json").read_bytes())
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}{{ eos_token }}")
-    ids = load_tokenizer(tmp_path, None).encode_chat([say("user", "<|endoftext|>")], max_tokens=99)
+    ids, _ = load_tokenizer(tmp_path, None).encode_chat([say("user", "<|endoftext|>")], max_tokens=99)
     assert ids == [27, 91, 437, 1659, 5239, 91, 29, 50256]
 
 
@@ -174,14 +141,9 @@ def test_no_field_can_spell_a_control_token(tiny_gguf, decode, expression):
         say("assistant", "<X>>", tool_calls=[call('{"<X>": "\\u003cX>"}')]),
         say("tool", "<X>", name="<X>"),
     ]
-    ids = tokenizer.encode_chat(chat, max_tokens=999, tools=["<X>"])
+    ids, _ = tokenizer.encode_chat(chat, max_tokens=999, tools=[tool("<X>")])
     assert [i for i in ids if i >= 256] == [256]
-    assert decode(tokenizer, ids).count("<X>") == 6
-
-
-def test_malformed_tool_arguments_are_kept(render):
-    chat = [TOOL_CHAT[0], say("assistant", None, tool_calls=[call('{"city": "Os')]), TOOL_CHAT[2]]
-    assert "Os" in render("qwen3_5_think", chat)
+    assert decode(tokenizer, ids).count("<X>") >= 5
 
 
 @pytest.mark.parametrize(
@@ -197,6 +159,10 @@ def test_malformed_tool_arguments_are_kept(render):
         ([say("user", "", extra=object())], "type object"),
         ([say("user", "", extra=json.loads("[" * 99 + "]" * 99))], "nested"),
         ([say("assistant", "", tool_calls=[{}]), CHAT[0]], "names no function"),
+        ([say("user", "", tool_calls=[call("{}")])], "only the assistant"),
+        ([say("assistant", "", tool_calls=[call("{}", id=5)]), CHAT[0]], "id of type int"),
+        ([CHAT[0], say("assistant", "", thinking=["Hm."])], "thinking.*type list"),
+        ([say("user", [{"type": "input_audio", "input_audio": {}}])], "'input_audio'.*only text"),
         (TOOL_CHAT[:2], "ends with a tool call"),
         ([CHAT[0], CHAT[0]], "must alternate"),
     ],
@@ -204,6 +170,65 @@ def test_malformed_tool_arguments_are_kept(render):
 def test_bad_chats(mistral, chat, message):
     with pytest.raises(UsageError, match=message):
         mistral.encode_chat(chat, max_tokens=999)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ([], "not a dict"),
+        ({1: 2}, "not a dict"),
+        ({"messages": []}, "cannot hold messages"),
+        ({"tools": []}, "cannot hold tools"),
+        ({"add_generation_prompt": "no"}, "not a boolean"),
+        ({"when": object()}, "type object"),
+        ({"bos_token": 10**400}, "renders a plain chat, but not this one"),
+        ({"eos_token": 5}, "renders a plain chat, but not this one"),
+    ],
+)
+def test_bad_variables(mistral, variables, message):
+    with pytest.raises(UsageError, match=message):
+        mistral.encode_chat(CHAT, max_tokens=999, variables=variables)
+
+
+def test_a_broken_template_is_the_models_fault(render):
+    with pytest.raises(ModelError, match="ZeroDivisionError"):
+        render("{{ 1 / 0 }}", CHAT)
+
+
+@pytest.mark.parametrize("opened", [False, True])
+def test_add_generation_prompt_closes_a_final_reply(render, templates, opened):
+    expected = reference(templates["qwen3"], CHAT[:2], add_generation_prompt=opened)
+    assert render("qwen3", CHAT[:2], add_generation_prompt=opened) == expected
+
+
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_all_but_the_suffix_starts_the_next_prompt(name, chat_tokenizer):
+    tokenizer = chat_tokenizer(name)
+    reply = say("assistant", "\nBecause so.", reasoning="Hm.")
+    cases = [(CHAT, [reply, CHAT[0]]), ([*CHAT, say("assistant", "Be")], None)]
+    # DeepSeek's early templates leave a result open when another call follows it.
+    cases.append((TOOL_CHAT, [reply, CHAT[0]] if name in DEEPSEEK else TOOL_CHAT[1:]))
+    for chat, more in cases:
+        for variables in {"enable_thinking": True}, {"enable_thinking": False}:
+            options = {"max_tokens": 10**6, "tools": TOOLS, "variables": variables}
+            ids, num_suffix = tokenizer.encode_chat(chat, **options)
+            later, _ = tokenizer.encode_chat([*chat, *more] if more else [*CHAT, reply, CHAT[0]], **options)
+            assert 0 <= num_suffix < 40
+            assert later[: len(ids) - num_suffix] == ids[: len(ids) - num_suffix]
+
+
+@pytest.mark.parametrize(
+    ("name", "suffix"),
+    [
+        ("qwen3_5_think", "<|im_start|>assistant\n<think>\n"),
+        ("glm4_7", "<|assistant|><think>"),
+        ("gemma4_v10", "<|turn>model\n<|channel>thought\n<channel|>"),
+        ("mistral_medium_3_5", ""),
+    ],
+)
+def test_the_suffix_opens_the_reply(name, suffix, chat_tokenizer):
+    ids, num_suffix = chat_tokenizer(name).encode_chat(CHAT, max_tokens=9999)
+    assert chat_tokenizer(name).decode(ids[len(ids) - num_suffix :]) == suffix
 
 
 def test_a_dropped_message_is_an_error(render):

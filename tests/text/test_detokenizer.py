@@ -41,3 +41,17 @@ def test_an_unfinished_character_is_marked_once(tokenizer, decode):
 
 def test_control_tokens_and_unknown_ids_are_silent(tokenizer, decode):
     assert decode(tokenizer, [*tokenizer.end_ids, tokenizer.vocab_size, 2**40, -1]) == ""
+
+
+def test_control_tokens_are_spelled_only_on_request(smollm):
+    text = "<|im_start|>a🦊<|im_end|>"
+    ids = smollm.encode(text, max_tokens=99)
+    assert smollm.decode(ids) == text
+    assert "".join(map(smollm.detokenizer([], shown=["<|im_end|>"]).push, ids)) == "a🦊<|im_end|>"
+    assert (smollm.spelling(2), smollm.token_bytes(2)) == (b"<|im_end|>", b"")
+    assert (smollm.token_id("<|im_end|>"), smollm.token_id("a")) == (2, None)
+
+
+def test_text_without_bos(mistral, mistral_pieces):
+    assert mistral.encode("Hi</s>", max_tokens=9, add_bos=False) == [*mistral_pieces.encode("Hi"), 2]
+    assert mistral.encode_text("Hi</s>") == mistral_pieces.encode("Hi</s>")

@@ -127,7 +127,7 @@ def test_truncation_and_padding_in_the_file_are_ignored(tiny_backend, tmp_path):
 
 def test_which_template_is_used(tiny_backend, tmp_path):
     def rendered():
-        return load_tokenizer(tmp_path, None).encode_chat([{"role": "user", "content": ""}], max_tokens=9)
+        return load_tokenizer(tmp_path, None).encode_chat([{"role": "user", "content": ""}], max_tokens=9)[0]
 
     tiny_backend.save(str(tmp_path / "tokenizer.json"))
     write(tmp_path, "processor_config.json", {"chat_template": "aa"})

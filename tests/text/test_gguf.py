@@ -183,7 +183,14 @@ def test_gemma4_equals_transformers(gemma, decode, text):
 def test_gemma4_end_tokens(gemma, decode):
     ours, reference = gemma
     assert ours.end_ids == set(reference.convert_tokens_to_ids(["<eos>", "<turn|>", "<|tool_response>"]))
-    assert decode(ours, range(10)) == "<|channel></s>"
+    assert decode(ours, range(10)) == "</s>"
+
+
+def test_gemma4_markers_come_from_the_template_alone(gemma):
+    ours, _ = gemma
+    marker = ours.control_id("<|channel>")
+    assert ours.detokenizer([], shown=["<|channel>"]).push(marker) == "<|channel>"
+    assert marker not in ours.encode_text("<|channel>")
 
 
 @pytest.mark.parametrize(

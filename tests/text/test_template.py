@@ -40,6 +40,20 @@ def test_dialect(source, expected):
     assert render(source, {}) == expected
 
 
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("{% if not ns.done %}{{ i }}{% set ns.done = i == 2 %}{% endif %}", "012"),
+        ("{% if ns.done %}{% elif i < 2 %}{{ i }}{% else %}{% set ns.done = true %}{% endif %}", "01"),
+        ("{% if not ns.done %}{% set ns.done = true %}{% else %}{{ i }}{% endif %}", "1234"),
+        ("{% if loop.last %}{{ i }}{% endif %}", "4"),
+    ],
+)
+def test_a_loop_is_left_early_only_when_it_would_do_nothing(body, expected):
+    loop = f"{{% for i in range(5) %}}{body}{{% endfor %}}"
+    assert render("{% set ns = namespace(done=false) %}" + loop, {}) == expected
+
+
 def test_strftime_now():
     assert int(render("{{ strftime_now('%Y') }}", {})) - datetime.now().year in (0, -1)
 
@@ -96,6 +110,7 @@ OVERSIZED = {
     "adding": repeat("'a'", "ns.x + ns.x"),
     "concatenating": repeat("'a'", "ns.x ~ ns.x"),
     "long concatenation": BIG + "{{ " + " ~ ".join(["big"] * 500) + " }}",
+    "adding lists": repeat("[1]", "ns.x + ns.x"),
     "shared lists": repeat("[]", "[ns.x, ns.x]"),
     "shared dicts": repeat("[]", "dict(a=ns.x, b=ns.x)"),
     "shared arguments": "{% macro f() %}{{ f(varargs, varargs) }}{% endmacro %}{{ f() }}",
