@@ -7,8 +7,10 @@ from numbers import Real
 from typing import Any, TypedDict, cast
 
 from offload.errors import UsageError
-from offload.inputs import COUNT, Rule, is_integer, is_number
+from offload.inputs import COUNT, Rule, count_up_to, is_integer, is_number
 from offload.text.replies import Constraint, Tools
+
+LONGEST_REPEAT = 64  # tokens. DRY counts a longer one as this long, which bounds its work
 
 
 class Options(TypedDict, total=False):
@@ -91,7 +93,7 @@ RULES = {
     "frequency_penalty": _PENALTY,
     "dry_multiplier": _SCALE,
     "dry_base": _between(1, 100),
-    "dry_allowed_length": COUNT,
+    "dry_allowed_length": count_up_to(LONGEST_REPEAT),
     "dry_range": _WHOLE,
     "dry_sequence_breakers": _STRINGS,
     "temperature": _SCALE,

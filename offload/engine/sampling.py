@@ -8,9 +8,16 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from offload.engine import filters
 from offload.engine.options import RULES
 
-_GGUF_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_FILTERS = ("top_n_sigma", "top_k", "top_p", "min_p", "typical_p", "xtc_probability")
+_GGUF_KEYS = {
+    "temperature": "temp",
+    "repetition_penalty": "penalty_repeat",
+    "repetition_range": "penalty_last_n",
+    **{name: name for name in ("top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold")},
+}
 
 
 class Sampler(Protocol):
@@ -20,50 +27,78 @@ class Sampler(Protocol):
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature, then top-k, top-p and min-p, in the order that transformers applies them."""
+    """Temperature, then the filters in this order, which is transformers' for those that it has."""
 
     temperature: float = 0.0
+    top_n_sigma: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    typical_p: float = 1.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
     seed: int = field(default_factory=lambda: secrets.randbits(64))
 
     def __call__(self, logits: NDArray[np.float32], position: int) -> int:
         if self.temperature == 0:
             return int(logits.argmax())
+        key = [self.seed % 2**64, position]
         with np.errstate(over="ignore"):
-            weights = np.exp((logits - logits.max()).astype(np.float64) / self.temperature)
-        weights[weights < self._threshold(weights)] = 0
-        # A race of exponential clocks, one for each id. Unlike a walk along the cumulative sum, rounding
-        # in the logits changes the winner only in a near-tie.
-        clocks = np.random.default_rng([self.seed % 2**64, position]).standard_exponential(len(weights))
-        return int((weights / np.maximum(clocks, 1e-300)).argmax())
+            ids, weights = self._candidates(logits, key)
+            # A race of exponential clocks, one for each id. Unlike a walk along the cumulative sum, rounding
+            # in the logits changes the winner only in a near-tie.
+            clocks = np.random.default_rng(key).standard_exponential(ids[-1] + 1)
+            weights /= np.maximum(clocks if len(clocks) == len(ids) else clocks[ids], 1e-300)
+        return int(ids[weights.argmax()])
 
-    def _threshold(self, weights: NDArray[np.float64]) -> float:
-        """The least weight that stays in the running. The largest is 1."""
-        least = 0.0
-        if 0 < self.top_k < len(weights):
-            least = np.partition(weights, -self.top_k)[-self.top_k]
+    def _candidates(
+        self, logits: NDArray[np.float32], key: list[int]
+    ) -> tuple[NDArray[np.int32], NDArray[np.float64]]:
+        """The ids that pass every filter, in order, and their weights."""
+        ids = np.arange(len(logits), dtype=np.int32)
+        values: NDArray[Any] = logits - logits.max()
+
+        def keep(mask: filters.Mask) -> None:
+            nonlocal ids, values
+            kept = np.flatnonzero(mask)
+            ids, values = ids[kept], values[kept]
+
+        # The temperature makes no difference to these two, which leave it less to do.
+        if self.top_n_sigma:
+            keep(filters.top_n_sigma(values, self.top_n_sigma))
+        if 0 < self.top_k < len(ids):
+            keep(filters.top_k(values, self.top_k))
+        values = np.divide(values, self.temperature, dtype=np.float64)
+        np.exp(values, out=values)
         if self.top_p < 1:
-            ranked = np.sort(weights[weights >= least])[::-1]
-            mass = ranked.cumsum()
-            least = ranked[mass.searchsorted(self.top_p * mass[-1])]
-        return max(least, self.min_p)
+            keep(filters.top_p(values, self.top_p))
+        if self.min_p:
+            keep(values >= self.min_p)
+        if self.typical_p < 1:
+            keep(filters.typical(values, self.typical_p))
+        if self.xtc_probability and np.random.default_rng([*key, 1]).random() < self.xtc_probability:
+            keep(filters.xtc(values, self.xtc_threshold))
+        return ids, values
 
 
 def model_defaults(generation_config: Mapping[str, Any], gguf_metadata: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the model's makers chose. One that states none is greedy, as in transformers."""
     defaults: dict[str, Any] = {}
     stated = {name: gguf_metadata.get(f"general.sampling.{key}") for name, key in _GGUF_KEYS.items()}
+    if stated["repetition_range"] == 0:  # llama.cpp's "off". Its "all" is -1, which the rule leaves out
+        del stated["repetition_penalty"]
+    names = ["repetition_penalty"]
     if generation_config.get("do_sample") is True:
         defaults["temperature"] = 1.0
-        stated = {name: generation_config.get(name) for name in _GGUF_KEYS}
+        names += ["temperature", "top_k", "top_p", "min_p", "typical_p"]
+    stated |= {name: generation_config[name] for name in names if name in generation_config}
     return defaults | {name: value for name, value in stated.items() if RULES[name].allows(value)}
 
 
 def choose_sampling(defaults: Mapping[str, Any], options: Mapping[str, Any]) -> Sampling:
-    chosen = {**defaults, **{name: options[name] for name in _GGUF_KEYS if name in options}}
-    if chosen:
+    given = {**defaults, **options}
+    chosen = {name: given[name] for name in ("temperature", *_FILTERS, "xtc_threshold") if name in given}
+    if chosen.keys() & _FILTERS:
         chosen.setdefault("temperature", 1.0)  # a filter would do nothing to a greedy choice
     if "seed" in options:
         chosen["seed"] = int(options["seed"])

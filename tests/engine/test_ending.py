@@ -32,7 +32,7 @@ def say(llm, script, prompt=(1, 2), **options):
             request, "choose_sampling", lambda *_: lambda _, position: script[position - len(prompt)]
         )
         patch.setattr(Runner, "run", lambda *arguments: sweeps.append(1) or run(*arguments))
-        *events, last = llm.stream(prompt, **options)
+        *events, last = llm.stream(prompt, cache_prompt=False, **options)
     reply, texts = last.reply, [event.text for event in events if isinstance(event, Text)]
     assert all(texts) and "".join(texts) == reply.text and not any(isinstance(e, Finished) for e in events)
     assert reply.token_ids == script[: reply.usage.completion_tokens] and reply.usage.prompt_tokens == len(
@@ -78,6 +78,11 @@ def test_stop_ids_and_control_tokens_as_stop_strings(llm):
 def test_ignore_eos_goes_on_but_still_stops_for_the_rest(llm):
     reply, _ = say(llm, "a<|end|>bc", ignore_eos=True, stop="c")
     assert (reply.text, len(reply.token_ids)) == ("ab", 4)
+
+
+def test_stop_strings_count_only_after_min_tokens(llm):
+    assert say(llm, "a.b.c.", stop=".", min_tokens=2)[0].text == "a.b"
+    assert say(llm, "a.b.c.", stop=".b", min_tokens=2)[0].text == "a"
 
 
 def test_stop_when_sees_the_reply_so_far(llm):

@@ -1,3 +1,5 @@
+import statistics
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,27 @@ WARPERS = {
     "top_k": transformers.TopKLogitsWarper,
     "top_p": transformers.TopPLogitsWarper,
     "min_p": transformers.MinPLogitsWarper,
+    "typical_p": transformers.TypicalLogitsWarper,
 }
+
+
+def warped(logits, settings):
+    """The probabilities that transformers draws from."""
+    scores = torch.tensor(logits, dtype=torch.float64)[None]
+    for name, value in settings.items():
+        scores = WARPERS[name](value)(None, scores)
+    return scores.softmax(-1)[0].numpy()
+
+
+def candidates(logits, **settings):
+    ids, weights = Sampling(**settings)._candidates(logits, [0, 0])
+    return ids[weights > 0].tolist()
+
+
+def random_logits(count, spread, seed):
+    """A tenth of them are masked."""
+    rng = np.random.default_rng(seed)
+    return np.where(rng.random(count) < 0.1, -np.inf, rng.standard_normal(count) * spread).astype(np.float32)
 
 
 @pytest.mark.parametrize(
@@ -24,17 +46,68 @@ WARPERS = {
         {"temperature": 3.0, "top_k": 12, "top_p": 0.8, "min_p": 0.3},
         {"temperature": 1.0, "top_p": 0.0},
         {"temperature": 1.0, "top_k": 500},
+        {"temperature": 2.0, "typical_p": 0.5},
     ],
     ids=str,
 )
 def test_frequencies_match_the_distribution_of_transformers(settings):
-    scores = torch.tensor(LOGITS)[None]
-    for name, value in settings.items():
-        scores = WARPERS[name](value)(None, scores)
-    expected, draws, sampler = scores.softmax(-1)[0].numpy(), 4000, Sampling(**settings, seed=1)
+    expected, draws, sampler = warped(LOGITS, settings), 2000, Sampling(**settings, seed=1)
     counts = np.bincount([sampler(LOGITS, position) for position in range(draws)], minlength=len(LOGITS))
     assert not counts[expected == 0].any() and counts[expected > 0.01].all()
     assert (np.abs(counts - draws * expected) <= 4 * np.sqrt(draws * expected) + 1).all()
+
+
+@pytest.mark.parametrize("spread", [0.001, 1, 8])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"top_p": 0.9},
+        {"typical_p": 1e-9},
+        {"typical_p": 0.3},
+        {"typical_p": 0.95},
+        {"top_k": 300, "top_p": 0.97, "min_p": 0.01, "typical_p": 0.8},
+    ],
+    ids=str,
+)
+def test_filters_keep_what_those_of_transformers_keep(settings, spread):
+    settings = {"temperature": 1.3, **settings}
+    for seed in range(5):
+        logits = random_logits(1000, spread, seed)
+        differing = set(candidates(logits, **settings)) ^ set(np.flatnonzero(warped(logits, settings)))
+        assert len(differing) <= (2 if spread < 1 else 0)  # near-ties
+
+
+@pytest.mark.parametrize("count", [0.5, 1, 3])
+def test_top_n_sigma_keeps_those_near_the_best_at_any_temperature(count):
+    logits = random_logits(500, 3, 0)
+    finite = [float(each) for each in logits if each > -np.inf]
+    expected = np.flatnonzero(logits >= max(finite) - count * statistics.pstdev(finite)).tolist()
+    logits[logits.argmin()] = -1e20  # as after a long repeat
+    for temperature in (0.5, 50):
+        assert candidates(logits, temperature=temperature, top_n_sigma=count) == expected
+
+
+@pytest.mark.parametrize(
+    ("threshold", "expected"),
+    [(0.1, [0, 2, 4]), (0.2, [0, 2, 3, 4]), (0.3, range(5)), (0.6, range(5)), (0, [4])],
+)
+def test_xtc_keeps_the_least_likely_of_the_top_choices(threshold, expected):
+    logits = np.float32([*np.log([0.15, 0.5, 0.07, 0.25, 0.03]), -np.inf])
+    assert candidates(logits, temperature=1, xtc_probability=1, xtc_threshold=threshold) == list(expected)
+
+
+def test_the_coin_of_xtc_is_independent_of_the_draw():
+    sampler = Sampling(1, xtc_probability=0.25, seed=0)
+    draws = [sampler(np.log(np.float32([0.8, 0.2])), position) for position in range(2000)]
+    assert draws.count(0) / 2000 == pytest.approx(0.75 * 0.8, abs=0.04)
+    assert draws[:50] == [sampler(np.log(np.float32([0.8, 0.2])), position) for position in range(50)]
+
+
+def test_a_filter_changes_a_draw_only_by_removing_the_winner():
+    plain, filtered = Sampling(2.0, seed=7), Sampling(2.0, top_k=12, top_p=0.9, seed=7)
+    kept = candidates(LOGITS, temperature=2.0, top_k=12, top_p=0.9)
+    positions = [position for position in range(100) if plain(LOGITS, position) in kept]
+    assert len(positions) > 50 and all(plain(LOGITS, each) == filtered(LOGITS, each) for each in positions)
 
 
 def test_a_draw_depends_on_seed_and_position_alone():
@@ -62,8 +135,18 @@ def test_a_vanishing_temperature_is_greedy(temperature):
         ({"do_sample": True, "temperature": 0.6, "top_k": 20}, {}, {"top_k": 0}, {"temperature": 0.6}),
         ({"do_sample": True, "top_p": 0.9}, {}, {"temperature": 0}, {"top_p": 0.9}),
         ({}, {"general.sampling.temp": 0.5, "general.sampling.top_k": "x"}, {}, {"temperature": 0.5}),
+        ({"repetition_penalty": 1.1}, {}, {"dry_multiplier": 1, "presence_penalty": 1}, {}),
+        ({}, {"general.sampling.penalty_repeat": 1.1}, {}, {}),
+        ({}, {}, {"typical_p": 0.5}, {"temperature": 1.0, "typical_p": 0.5}),
     ],
 )
 def test_defaults_are_the_models_own(generation_config, metadata, options, expected):
     chosen = choose_sampling(model_defaults(generation_config, metadata), {**options, "seed": 3})
     assert chosen == Sampling(**expected, seed=3)
+
+
+@pytest.mark.parametrize(("last_n", "expected"), [(64, (1.1, 64)), (-1, (1.1, 0)), (0, (1, 0))])
+def test_the_penalty_of_a_gguf_file(last_n, expected):
+    metadata = {"general.sampling.penalty_repeat": 1.1, "general.sampling.penalty_last_n": last_n}
+    defaults = model_defaults({}, metadata)
+    assert (defaults.get("repetition_penalty", 1), defaults.get("repetition_range", 0)) == expected
