@@ -7,11 +7,13 @@ from typing import Any, NoReturn
 import typer
 
 from offload.cli.cache import cache
+from offload.cli.chat import chat
 from offload.cli.doctor import doctor
 from offload.cli.generate import generate
 from offload.cli.groups import spread
 from offload.cli.pack import pack
 from offload.cli.plan import plan
+from offload.cli.serve import serve
 from offload.errors import BudgetError, ModelError, OffloadError, UsageError
 
 app = typer.Typer(
@@ -21,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, plan, pack, doctor):
+for command in (generate, chat, serve, plan, pack, doctor):
     app.command()(spread(command))
 app.add_typer(cache, name="cache")
 

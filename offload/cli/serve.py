@@ -1,0 +1,99 @@
+"""`offload serve`."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from offload.cli import options
+from offload.errors import UsageError
+
+_UNWINDING_S = 3
+
+
+def serve(
+    *,
+    model: options.Model,
+    running: options.Running,
+    host: Annotated[
+        str, options.option("The address to listen on. Default: 127.0.0.1.", "HOST", "--host")
+    ] = "127.0.0.1",
+    port: Annotated[int, options.option("Default: 8000. 0 picks a free one.", "N")] = 8000,
+    api_key: Annotated[
+        str | None, options.option("What clients must send. Default: $OFFLOAD_API_KEY, or none.", "KEY")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, options.option("A web page's origin that may call it. Repeatable.", "ORIGIN")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, options.option("A name by which it may be reached. Repeatable.", "NAME")
+    ] = None,
+) -> None:
+    """Serve OpenAI's API, and a chat page."""
+    with _ended_by_sigterm():
+        # The web stack is imported before memory is measured for the plan.
+        from offload.cli.terminal import Terminal
+        from offload.runtime import Runtime
+        from offload.server.access import Access
+        from offload.server.listening import Server, is_loopback, listen, url_of
+        from offload.server.memory import RESERVED_NBYTES
+        from offload.server.service import Service
+
+        if not 0 <= port <= 65535:
+            raise UsageError(f"--port must be a whole number from 0 to 65535, not {port}.")
+        if api_key is None:
+            api_key = os.environ.get("OFFLOAD_API_KEY") or None
+        access = Access.checked(api_key, allow_origin or [], allow_host or [])
+        access = replace(access, hosts=access.hosts | {host.lower()})
+        settings = replace(running.settings(), with_extras=True, reserved_nbytes=RESERVED_NBYTES)
+
+        with Terminal() as terminal, listen(host, port) as listener:
+            if access.api_key is None and not is_loopback(listener):
+                terminal.note(f"warning: anyone who can reach {host} can use this model. Set --api-key.")
+            with (
+                closing(Runtime(model, settings)) as runtime,
+                closing(Service(runtime, _name_of(model))) as service,
+            ):
+                server = Server(service, access)
+                signal.signal(signal.SIGTERM, server.handle_exit)  # also while the prompt cache is saved
+                terminal.note(f"Serving {service.model_name} at {url_of(listener)}")
+                server.run([listener])
+    if server.signal == signal.SIGINT:
+        raise typer.Exit(130)
+
+
+def _name_of(model: str) -> str:
+    """A local model's, without its path."""
+    path = Path(model).expanduser()
+    return Path(os.path.abspath(path)).name.removesuffix(".gguf") if path.exists() else model  # noqa: PTH100
+
+
+class _Terminated(BaseException):
+    pass
+
+
+@contextmanager
+def _ended_by_sigterm() -> Iterator[None]:
+    """Unwinds as Ctrl-C does, so that a half-made pack is cleared away, but with status 0."""
+
+    def terminate(*_: object) -> None:
+        threading.Timer(
+            _UNWINDING_S, os._exit, [0]
+        ).start()  # a compiler's callback may swallow the exception
+        raise _Terminated
+
+    previous = signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    except _Terminated:
+        sys.stderr.flush()
+        os._exit(0)  # without waiting for download threads
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,35 @@
+"""Errors as a client sees them."""
+
+import re
+from typing import Any
+
+from offload.errors import OffloadError, UsageError
+
+_FOLDERS = re.compile(r"""(?<!\w)(?:[A-Za-z]:|[~.]*)[\\/](?:[^\\/\n:'"]+[\\/])+""")
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class Refusal(OffloadError):
+    """An error with its HTTP status. The message is fit for a client to read."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @staticmethod
+    def of(error: Exception) -> "Refusal":
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, UsageError):
+            return Refusal(400, str(error))
+        cause = str(error) if isinstance(error, OffloadError) else f"{type(error).__name__}: {error}"
+        return Refusal(500, without_folders(cause))
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": None, "code": None}}
+
+
+def without_folders(message: str) -> str:
+    return _FOLDERS.sub("", message)

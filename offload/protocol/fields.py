@@ -1,0 +1,41 @@
+"""Reading one field of a request's body. A null is the same as no field."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from offload.errors import UsageError
+from offload.inputs import Rule, is_integer
+from offload.text.messages import MAX_NESTING
+
+Json = Mapping[str, Any]
+
+FLAG = Rule("true or false", lambda value: isinstance(value, bool))
+STRING = Rule("a string", lambda value: isinstance(value, str))
+LIST = Rule("a list", lambda value: isinstance(value, list))
+OBJECT = Rule("a JSON object", lambda value: isinstance(value, dict))
+
+
+def up_to(most: int) -> Rule:
+    return Rule(f"a whole number from 0 to {most}", lambda value: is_integer(value) and 0 <= value <= most)
+
+
+def optional(body: Json, name: str, rule: Rule, default: Any = None) -> Any:
+    return default if body.get(name) is None else required(body, name, rule)
+
+
+def required(body: Json, name: str, rule: Rule) -> Any:
+    if body.get(name) is None:
+        raise UsageError(f"{name} is missing. It must be {rule.wanted}.")
+    rule.check(name, body[name])
+    return body[name]
+
+
+def checked_body(body: Any) -> Json:
+    """Refuses what is not an object, or is too deep for code that recurses."""
+    OBJECT.check("The request's body", body)
+    level = [body]
+    for _ in range(MAX_NESTING):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [each for some in members for each in some if isinstance(each, dict | list)]):
+            return dict(body)
+    raise UsageError(f"The request's body is nested over {MAX_NESTING} deep. Flatten it.")

@@ -1,0 +1,58 @@
+"""Tools, and the form that a reply must have."""
+
+from typing import Any
+
+from offload.errors import UsageError
+from offload.inputs import Rule, one_of
+from offload.protocol.fields import LIST, OBJECT, STRING, Json, optional, required
+from offload.text.replies import Constraint, Tools
+
+_TOOL_CHOICE = Rule(
+    'none, auto, required or {"type": "function", "function": {"name": ...}}',
+    lambda value: value in ("none", "auto", "required") or _is_function(value),
+)
+_TOOL = Rule('like {"type": "function", "function": {"name": ...}}', lambda value: _is_function(value))
+
+
+def schema_of(body: Json) -> Json | None:
+    """From OpenAI's `response_format`, or the field that llama.cpp and vLLM have for it."""
+    response_format = optional(body, "response_format", OBJECT, {"type": "text"})
+    one_of("text", "json_object", "json_schema").check("response_format's type", response_format.get("type"))
+    schema: Json | None
+    match response_format["type"]:
+        case "json_object":
+            schema = optional(response_format, "schema", OBJECT, {"type": "object"})
+        case "json_schema":
+            schema = optional(required(response_format, "json_schema", OBJECT), "schema", OBJECT, {})
+        case _:
+            schema = optional(body, "json_schema", OBJECT, optional(body, "guided_json", OBJECT))
+    return schema
+
+
+def tools_and_constraint(body: Json, *, parallel_calls: bool) -> tuple[Tools, Constraint | None]:
+    """The tools that the model is shown, and what it is then forced to write."""
+    tools, schema = optional(body, "tools", LIST, []), schema_of(body)
+    for index, tool in enumerate(tools):
+        _TOOL.check(f"tools[{index}]", tool)
+        optional(tool["function"], "description", STRING)
+        optional(tool["function"], "parameters", OBJECT)
+    choice = optional(body, "tool_choice", _TOOL_CHOICE, "auto")
+    if choice == "none":
+        tools = []
+    names = tuple(tool["function"]["name"] for tool in tools)
+    if choice in ("none", "auto"):
+        return tools, None if schema is None else Constraint(schema, names, parallel_calls)
+    if not tools:
+        raise UsageError("tool_choice asks for a call, but there are no tools. Send some.")
+    if choice == "required":
+        return tools, Constraint(None, names, parallel_calls)
+    if (name := choice["function"]["name"]) not in names:
+        raise UsageError(f"tool_choice names {name!r:.80}, which is not among the tools. Send that tool too.")
+    return tools, Constraint(None, (name,), parallel_calls=False)
+
+
+def _is_function(value: Any) -> bool:
+    match value:
+        case {"function": {"name": str(name)}}:
+            return bool(name) and value.get("type", "function") == "function"
+    return False

@@ -1,0 +1,83 @@
+"""What the routes share: the model, its threads, and the room for requests."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import pydantic_core
+from fastapi import Request
+
+from offload.errors import ModelError, UsageError
+from offload.protocol import Refusal
+from offload.runtime import Runtime
+from offload.server.memory import MAX_BODY_NBYTES, Allowance, Share, parsing_nbytes
+from offload.server.worker import Worker
+from offload.sizes import format_size
+
+T = TypeVar("T")
+
+BODY_TIMEOUT_S = 60
+
+
+class Service:
+    def __init__(self, runtime: Runtime, model_name: str) -> None:
+        self.runtime, self.model_name, self.started_at = runtime, model_name, int(time.time())
+        self.tokenizer = runtime.conventions.tokenizer
+        self.worker = Worker(runtime.engine)
+        self.allowance = Allowance(runtime.context)
+        self.num_requests = 0  # for replies: being read, waiting or running
+        # One thread has one malloc arena, and tokenizes one prompt at a time, as the plan expects.
+        self._reader = ThreadPoolExecutor(1, "reader")
+
+    @contextlib.asynccontextmanager
+    async def reading(self, http: Request, read: Callable[[Any, Share], T]) -> AsyncIterator[tuple[T, Share]]:
+        """What `read` makes of the JSON body, away from the event loop, and the memory that it holds."""
+        with contextlib.closing(Share(self.allowance)) as share:
+            body = await _body(http, share)
+            yield await asyncio.wrap_future(self._reader.submit(_parsed, body, share, read)), share
+
+    def close(self) -> None:
+        self.worker.stop()
+        self._reader.shutdown(cancel_futures=True)
+        self.worker.join()
+
+
+async def _body(http: Request, share: Share) -> bytearray:
+    _check_size(int(http.headers.get("content-length", 0)))  # h11 has seen that it is a number
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            async for piece in http.stream():
+                _check_size(len(body) + len(piece))
+                share.take(2 * len(piece))  # and its copy for the parser
+                body += piece
+    except TimeoutError:
+        raise Refusal(408, f"The request's body took over {BODY_TIMEOUT_S} s to arrive.") from None
+    return body
+
+
+def _check_size(nbytes: int) -> None:
+    if nbytes > MAX_BODY_NBYTES:
+        raise Refusal(
+            413,
+            f"The request's body is over {format_size(MAX_BODY_NBYTES)}. "
+            "Send less text, and no images, which are not supported.",
+        )
+
+
+def _parsed(body: bytearray, share: Share, read: Callable[[Any, Share], T]) -> T:
+    share.take(parsing_nbytes(body))
+    try:
+        # Unlike the standard parser, this refuses lone surrogates and deep nesting, and decodes no copy.
+        parsed = pydantic_core.from_json(body, allow_inf_nan=False, cache_strings=False)
+    except ValueError as error:
+        raise UsageError(f"The request's body is not valid JSON: {error}.") from None
+    share.give_back(2 * len(body))
+    body.clear()
+    try:
+        return read(parsed, share)
+    except ModelError as error:  # the chat template cannot render these messages
+        raise UsageError(str(Refusal.of(error))) from None
