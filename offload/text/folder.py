@@ -13,6 +13,7 @@ from offload.checkpoint.json_file import read_json
 from offload.checkpoint.layout import CONFIG
 from offload.errors import ModelError
 from offload.text import bpe
+from offload.text.ends import with_usual_ends
 from offload.text.sentencepiece import parse_pieces
 from offload.text.tokenizer import Tokenizer
 
@@ -44,10 +45,12 @@ def load_folder(folder: Path) -> Tokenizer:
     if adds_bos and "bos_token" in named:
         bos_id = backend.token_to_id(named["bos_token"])
     eos_id = backend.token_to_id(named["eos_token"]) if "eos_token" in named else None
+    end_ids = {i for i in (eos_id, *_wrapped_end_ids(folder)) if type(i) is int}
+    added = {token.content: i for i, token in backend.get_added_tokens_decoder().items()}
     return Tokenizer(
         backend,
         bos_id=bos_id,
-        end_ids=frozenset(i for i in (eos_id, *_wrapped_end_ids(folder)) if type(i) is int),
+        end_ids=frozenset(with_usual_ends(end_ids, added)),
         chat_template=_chat_template(folder, config),
         named_tokens=named,
     )

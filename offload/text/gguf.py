@@ -10,7 +10,8 @@ from tokenizers import models, normalizers, pre_tokenizers
 from offload.errors import ModelError
 from offload.text import bpe
 from offload.text.bpe import TokenType
-from offload.text.tokenizer import HARMONY_ENDS, Tokenizer
+from offload.text.ends import with_usual_ends
+from offload.text.tokenizer import Tokenizer
 
 _PREFIX = "tokenizer.ggml."
 _LLAMA3_NAMES = "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2"
@@ -39,8 +40,6 @@ _END_TOKENS = {
     *("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<end_of_turn>", "<EOT>", "[EOT]", "[EOS]"),
 }
-# These count only as a pair, as gpt-oss's do: other models have a "<|user|>" that ends nothing.
-_GLM_ENDS = {"<|user|>", "<|observation|>"}
 _GEMMA4_ENDS = {"<eos>", "<turn|>", "<|tool_response>"}
 # Gemma 4's and gpt-oss's. Converters mark these as user-defined, so that they print for a parser.
 _MARKERS = {
@@ -101,8 +100,7 @@ def _end_ids(kind: str, tokens: list[str], types: list[int], named: set[int]) ->
         return named | {i for i, token in enumerate(tokens) if token in _GEMMA4_ENDS}
     # To Qwen, "</s>" is ordinary text.
     special = {token: i for i, token in enumerate(tokens) if types[i] != TokenType.NORMAL}
-    ends = _END_TOKENS.union(*(pair for pair in (HARMONY_ENDS, _GLM_ENDS) if pair <= special.keys()))
-    return named | {special[token] for token in ends if token in special}
+    return with_usual_ends(named | {special[token] for token in _END_TOKENS if token in special}, special)
 
 
 def _word_rules(name: str) -> bpe.WordRules:

@@ -22,8 +22,6 @@ from offload.text.messages import (
     strings,
 )
 
-HARMONY_ENDS = {"<|return|>", "<|call|>"}
-
 
 class Tokenizer:
     """One model's tokenizer and chat template. Safe to share between threads."""
@@ -58,7 +56,7 @@ class Tokenizer:
         self.named_tokens = named_tokens
         self._escape = Escaper(self._control_ids)
         self.vocab_size: int = max(_highest_id(backend), max(added, default=0)) + 1
-        self.end_ids = _with_harmony_ends(end_ids, self._added_ids)
+        self.end_ids = end_ids
         self.has_chat_template = bool(chat_template)
 
     def encode(self, text: str, *, max_tokens: int, add_bos: bool = True) -> list[int]:
@@ -155,13 +153,6 @@ class Tokenizer:
         # The batch calls would start a pool of threads.
         ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
         return ids
-
-
-def _with_harmony_ends(end_ids: frozenset[int], added: Mapping[str, int]) -> frozenset[int]:
-    """gpt-oss's files disagree on its end tokens. `<|end|>` closes the reasoning, and the answer follows."""
-    if not added.keys() >= HARMONY_ENDS:
-        return end_ids
-    return frozenset(i for i in end_ids if i != added.get("<|end|>")) | {added[end] for end in HARMONY_ENDS}
 
 
 def _spelling(backend: tokenizers.Tokenizer) -> tuple[Callable[[str], bytes], bool]:

@@ -139,10 +139,8 @@ def chat_tokenizer(tiny_gguf, templates):
         added = {"<s>": 3, "</s>": 3} | dict.fromkeys(controls, 3)
         added |= dict.fromkeys(re.findall("</?(?:think|tool_call)>", source), 4)
         merges = ["Ċ Ċ", ". Ċ", ". ĊĊ", "Ġ s", "Ġs o", "B e"]
-        first, eos = 256 + len(merges), "<turn|>" if "<turn|>" in added else "</s>"
-        eos_id = first + list(added).index(eos)
-        ends = {"eom_token_id": first + list(added).index("<|tool_response>")} if eos != "</s>" else {}
-        return tiny_gguf(added, merges, source, pre="qwen2", bos_token_id=first, eos_token_id=eos_id, **ends)
+        first = 256 + len(merges)
+        return tiny_gguf(added, merges, source, pre="qwen2", bos_token_id=first, eos_token_id=first + 1)
 
     return make
 

@@ -211,3 +211,14 @@ assert psutil.Process().num_threads() == before
 assert not {"jinja2", "torch", "transformers", "gguf", "sentencepiece"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script, smollm_folder], check=True)
+
+
+@pytest.mark.parametrize(
+    "ends", ["<|return|> <|call|>", "<|user|> <|observation|>", "<turn|> <|tool_response>"]
+)
+def test_a_tool_call_ends_a_reply_whatever_the_config_says(tiny_backend, tmp_path, ends):
+    tiny_backend.add_special_tokens(["<|end|>", *ends.split()])
+    tiny_backend.save(str(tmp_path / "tokenizer.json"))
+    write(tmp_path, "tokenizer_config.json", {"eos_token": ends.split()[0]})
+    ours = load_tokenizer(tmp_path, None)
+    assert ours.end_ids == set(map(ours.control_id, ends.split()))
