@@ -40,7 +40,9 @@ def typical(weights: Weights, share: float) -> Mask:
     last = _reaching(masses, wanted)
     edge = np.flatnonzero(bins == last).astype(np.int32)
     edge = edge[distances[edge].argsort()]
-    return distances <= float(distances[edge[_reaching(weights[edge], wanted - masses[:last].sum())]])
+    farthest = edge[_reaching(weights[edge], wanted - masses[:last].sum())]
+    kept: Mask = distances <= distances[farthest]
+    return kept
 
 
 def xtc(weights: Weights, threshold: float) -> Mask:

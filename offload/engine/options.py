@@ -59,10 +59,10 @@ class Extras:
 
 
 def _between(least: float, most: float) -> Rule:
-    return Rule(
-        f"a number from {least} to {most}",
-        lambda value: isinstance(value, Real) and not isinstance(value, bool) and least <= value <= most,
-    )
+    def allows(value: Any) -> bool:
+        return isinstance(value, Real) and not isinstance(value, bool) and least <= cast(float, value) <= most
+
+    return Rule(f"a number from {least} to {most}", allows)
 
 
 _SHARE, _PENALTY, _BIAS = _between(0, 1), _between(-100, 100), _between(-math.inf, 10**6)

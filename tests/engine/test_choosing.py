@@ -1,0 +1,104 @@
+"""The options that steer a reply, through `LLM`, against transformers' models."""
+
+import dataclasses
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from offload import LLM, Text, UsageError
+from offload.engine.grammar import Grammars
+from tests import tiny
+
+PROMPT = tiny.random_ids(45)  # longer than the windows
+NOT_ASCII = [i for i, token in enumerate(tiny.TOKENS) if not token.isascii()]
+PADDING = list(range(len(tiny.TOKENS), tiny.VOCAB_SIZE))
+
+
+@pytest.fixture(scope="module")
+def llm(llama_folder):
+    with LLM(llama_folder, context=96, dtype="float32") as llm:
+        yield llm
+
+
+def generated(model, **options):
+    options = {"suppress_tokens": PADDING, "max_new_tokens": 20, "do_sample": False, **options}
+    return model.generate(torch.tensor([PROMPT]), **options)[0, len(PROMPT) :].tolist()
+
+
+def test_a_models_own_repetition_penalty_applies_as_in_transformers(tiny_model, llm, tmp_path):
+    folder, model = tiny_model("llama")
+    folder = shutil.copytree(folder, tmp_path / "model")
+    tiny.edit_json(folder / "generation_config.json", repetition_penalty=1.5)
+    with LLM(folder, context=96, dtype="float32") as penalized:
+        token_ids = penalized.generate(PROMPT, max_tokens=20).token_ids
+        plain = penalized.generate(PROMPT, max_tokens=20, repetition_penalty=1).token_ids
+    assert generated(model, repetition_penalty=1.5) == token_ids != plain == generated(model)
+
+
+def test_min_tokens_and_logit_bias_equal_transformers(tiny_model, llm):
+    first = llm.generate(PROMPT, max_tokens=1).token_ids[0]
+    reply = llm.generate(PROMPT, min_tokens=5, logit_bias={tiny.END_ID: 50, first: -100})
+    bias = {(tiny.END_ID,): 50.0, (first,): -np.inf}
+    assert reply.token_ids == generated(tiny_model("llama")[1], min_new_tokens=5, sequence_bias=bias)
+    assert len(reply.token_ids) == 6
+
+
+def test_a_banned_string_may_spell_a_control_token(llm):
+    options = {"max_tokens": 2, "logit_bias": {tiny.END_ID: 50}}
+    assert tiny.END_ID not in llm.generate(PROMPT, banned_strings="<|end|>", **options).token_ids
+
+
+def test_a_real_grammar_follows_a_reply_that_goes_back(llm):
+    runtime, words = llm._runtime, ["apple", "apply", "pear"]
+    grammars = Grammars(runtime.conventions.tokenizer, [tiny.END_ID])
+    for word in words:
+        (sequence,) = runtime.sequences(PROMPT, {"banned_strings": set(words) - {word}})
+        grammar = grammars.compile('start: "[" ("apple" | "apply" | "pear") "]"')
+        sequence.chooser = dataclasses.replace(sequence.chooser, grammar=grammar)
+        *_, last = runtime.events(sequence)
+        assert last.reply.text == f"[{word}]"
+
+
+def test_a_bias_for_no_token_is_refused(llm):
+    with pytest.raises(UsageError, match="logit_bias holds 9999"):
+        llm.stream(PROMPT, logit_bias={9999: 1})
+
+
+def recomputed(model, banned, max_tokens):
+    """Greedy, each token from scratch. Returns the reply and how often it went back more than one token."""
+    reply, refused, num_returns = [], {}, 0
+    while len(reply) < max_tokens:
+        logits = tiny.reference_logits(model, PROMPT + reply)[-1]
+        logits[[*NOT_ASCII, *range(tiny.END_ID, tiny.VOCAB_SIZE), *refused.get(tuple(reply), ())]] = -np.inf
+        reply.append(int(logits.argmax()))
+        holding = [n for n in range(len(reply)) if any(each in text(reply[n:]).lower() for each in banned)]
+        if holding:
+            num_returns += len(reply) - holding[-1] > 1
+            refused.setdefault(tuple(reply[: holding[-1]]), []).append(reply[holding[-1]])
+            del reply[holding[-1] :]
+    return reply, num_returns
+
+
+def text(token_ids):
+    return "".join(tiny.TOKENS[each] for each in token_ids)
+
+
+@pytest.mark.parametrize("case", ["llama", "mistral-window", "qwen3_5"])
+def test_banned_strings_equal_recomputing_from_scratch(tiny_model, case):
+    folder, model = tiny_model(case)
+    bias = dict.fromkeys([*NOT_ASCII, tiny.END_ID, tiny.END_ID + 1], -100)
+    with LLM(folder, context=96, dtype="float32") as llm:
+        banned = []
+        # At the very start, in the middle and at the limit: each is what the reply would otherwise say.
+        for where in (slice(0, 3), slice(4, 10), slice(12, 14)):
+            reply = llm.generate(PROMPT, max_tokens=14, logit_bias=bias, banned_strings=banned)
+            banned.append(text(reply.token_ids[where]).lower())
+        *events, last = llm.stream(PROMPT, max_tokens=14, logit_bias=bias, banned_strings=banned)
+        expected, num_returns = recomputed(model, banned, 14)
+        assert last.reply.token_ids == expected and num_returns >= 3
+        assert "".join(each.text for each in events if isinstance(each, Text)) == text(expected)
+        # What stays cached is the reply that was kept.
+        following = llm.generate(PROMPT + expected, max_tokens=4).token_ids
+        assert following == llm.generate(PROMPT + expected, max_tokens=4, cache_prompt=False).token_ids
