@@ -120,6 +120,7 @@ def sweep(runner, *segments):
     packed = []
     for sequence, token_ids, *parents in segments:
         num_past = runner.state.tables[sequence].num_tokens
+        runner.separate(sequence)
         runner.state.tables.grow(sequence, num_past + len(token_ids))
         packed.append(Segment(sequence, num_past, token_ids, range(len(token_ids)), *parents))
     logits = np.array(list(runner.run(Batch.pack(packed))))

@@ -68,7 +68,7 @@ class Conventions:
         transcript = adopt(token_ids, known, self.tokenizer, self.end_ids, meaning)
         if len(transcript.token_ids) >= context:
             transcript = Transcript.of(token_ids)
-        return Encoded(transcript, dialect, len(transcript.token_ids) - num_suffix)
+        return Encoded(transcript, dialect, max(len(transcript.token_ids) - num_suffix, 0))
 
     def token_ids(self, what: str, items: Iterable[Any]) -> list[int]:
         for item in (items := list(items)):

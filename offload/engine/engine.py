@@ -1,37 +1,67 @@
 """The loop itself."""
 
 import time
+from collections import Counter
+from collections.abc import Sequence as SequenceOf
 
 import numpy as np
 
 from offload import system
+from offload.engine.prefixes import PrefixCache
+from offload.engine.prompt_folder import PromptFolder
 from offload.engine.runner import Abandoned, Runner
-from offload.engine.scheduler import Scheduler
+from offload.engine.scheduler import MAX_TAIL_TOKENS, Scheduler
+from offload.engine.scoring import score
 from offload.engine.sequence import Sequence
+from offload.engine.status import Status, tier_uses
 from offload.errors import OffloadError
-from offload.events import Finished, Progress, Reply, Stats, Usage
-from offload.spec.batch import Batch
+from offload.events import Finished, Progress, Reply, Scores, Stats, Usage
+from offload.spec.batch import Batch, Segment
+from offload.text.adoption import Transcript
 
 _LOAD_REPORT_S = 0.2
 
 
 class Engine:
-    """One thread at a time calls `step`. Any thread may `submit` and `cancel`."""
+    """One thread at a time calls `step`. Any thread may use the rest."""
 
-    def __init__(self, runner: Runner, vocab_size: int, load_s: float) -> None:
-        self._runner = runner
+    def __init__(
+        self, runner: Runner, vocab_size: int, load_s: float, folder: PromptFolder | None = None
+    ) -> None:
+        self._runner, self._tables = runner, runner.state.tables
         self._vocab_size = vocab_size  # the tokenizer's: ids beyond it only pad the head
         self._load_s = load_s
-        self._scheduler = Scheduler(runner.state.tables, runner.plan.max_outputs)
+        self._prefixes = PrefixCache(runner, folder)
+        self._scheduler = Scheduler(runner, self._prefixes)
+        self._counts = Counter[str]()
+        self._failure: str | None = None
+        self._use = runner.costs.placement, self._tables.num_used
 
-    transcripts = ()
+    @property
+    def idle(self) -> bool:
+        return not (self._scheduler.waiting or self._scheduler.running)
+
+    @property
+    def transcripts(self) -> list[Transcript]:
+        """Of the replies whose state is cached, or will be."""
+        running = [each.transcript for each in self._scheduler.running[:] if each.cached]
+        return running + self._prefixes.transcripts
+
+    @property
+    def status(self) -> Status:
+        runner, scheduler, counts = self._runner, self._scheduler, self._counts
+        return Status(
+            len(scheduler.running), len(scheduler.waiting), runner.plan.max_running, len(self._prefixes),
+            tier_uses(runner.plan, *self._use), self._failure, scheduler.num_sweeps,
+            counts["computed"], counts["cached"], counts["generated"], runner.nbytes_read,
+        )  # fmt: skip
 
     def submit(self, sequence: Sequence) -> None:
         assert sequence.max_total_tokens <= self._runner.plan.context
-        self._scheduler.waiting.append(sequence)
+        self._scheduler.add(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
-        """A sweep that serves nobody else stops at its next unit. The pages are free for the next step."""
+        """A sweep that serves nobody else stops at its next unit. What earlier ones did stays cached."""
         sequence.cancelled = True
 
     def cancel_all(self) -> None:
@@ -40,22 +70,24 @@ class Engine:
 
     def step(self) -> None:
         """Do one sweep, or the wait before it, and leave what came of it in the sequences' outboxes."""
-        self._scheduler.admit()
-        for sequence in list(self._scheduler.waiting):  # a copy, as another thread may be submitting
-            if not sequence.outbox:
-                sequence.outbox.append(
-                    Progress("queue", 0, len(sequence.prompt_ids), "waiting for other requests")
-                )
-        if not self._scheduler.running:
-            return
+        scheduler = self._scheduler
         try:
-            if self._ready():
+            scheduler.admit()
+            for sequence in scheduler.waiting[:]:
+                if not sequence.outbox:
+                    sequence.outbox.append(
+                        Progress("queue", 0, len(sequence.prompt_ids), "waiting for other requests")
+                    )
+            if scheduler.running and self._ready():
                 self._sweep()
         except Abandoned:
             pass
         except Exception as error:
-            for sequence in list(self._scheduler.running):
+            self._failure = str(error) or type(error).__name__
+            self._prefixes.clear()  # a page that they share may be half written
+            for sequence in scheduler.running[:] or scheduler.waiting[:]:
                 self._end(sequence, error)
+        self._use = self._runner.costs.placement, self._tables.num_used
 
     def _ready(self) -> bool:
         """Whether a sweep can begin. If not, a new sequence has just been told how far things are."""
@@ -69,63 +101,94 @@ class Engine:
             if loading:
                 sequence.outbox.append(Progress("load", *loading, "loading weights"))
             else:
-                sequence.started_at, sequence.nbytes_read_before = (
-                    time.perf_counter(),
-                    self._runner.nbytes_read,
-                )
+                sequence.started_at = time.perf_counter()
+                sequence.nbytes_read_before = self._runner.nbytes_read
+                sequence.cached_tokens = self._tables[sequence].num_tokens
+                self._counts["cached"] += sequence.cached_tokens
                 self._report_prefill(sequence)
         return False
 
     def _sweep(self) -> None:
-        # However many replies are under way, prompts go on too.
-        busy_tokens = min(2 * len(self._scheduler.running), self._runner.plan.tuning.sweep_tokens)
-        segments = self._scheduler.segments(max(self._runner.chunk_tokens, busy_tokens))
+        segments = self._scheduler.segments()
         batch = Batch.pack(list(segments.values()))
         logits = self._runner.run(batch, lambda: all(sequence.cancelled for sequence in segments))
+        self._scheduler.num_sweeps += 1
+        self._failure, first = None, 0
         for sequence, segment in segments.items():
+            own, first = logits[first : first + len(segment.outputs)], first + len(segment.outputs)
             try:
-                self._runner.commit(sequence, range(len(segment.token_ids)))
-                if segment.outputs:
-                    self._advance(sequence, next(logits)[: self._vocab_size])
-                else:
-                    self._report_prefill(sequence)
+                self._advance(sequence, segment, own)
             except Exception as error:  # its own logits or `stop_when`: the others go on
                 self._end(sequence, error)
             except BaseException:
                 self._end(sequence, OffloadError("The reply was interrupted."))
                 raise
 
-    def _advance(self, sequence: Sequence, logits: np.ndarray) -> None:
-        if not np.isfinite(logits).all():
+    def _advance(self, sequence: Sequence, segment: Segment, logits: SequenceOf[np.ndarray]) -> None:
+        prompt_ids, stop = sequence.prompt_ids, segment.num_past + len(segment.token_ids)
+        self._counts["computed"] += max(min(stop, len(prompt_ids)) - segment.num_past, 0)
+        chooses = stop == sequence.num_tokens
+        if scored := prompt_ids[stop + 1 - len(logits) : stop + 1] * (sequence.first_token_at is None):
+            count = sequence.extras.num_top_logprobs or 0
+            scores = (score(self._checked(logits[row]), each, count) for row, each in enumerate(scored))
+            sequence.outbox.append(Scores(True, tuple(scores)))
+            sequence.num_scored += len(scored)
+        if chooses:
+            self._choose(sequence, self._checked(logits[-1]))
+        self._commit(sequence, segment)
+        if reason := sequence.gate.finish_reason:
+            gate = sequence.gate
+            usage = Usage(len(prompt_ids), len(gate.token_ids), sequence.cached_tokens)
+            stats, calls = self._stats(sequence), tuple(gate.tool_calls)
+            reply = Reply(gate.text, gate.token_ids, reason, usage, stats, gate.reasoning, calls)
+            self._end(sequence, Finished(reply))
+        elif sequence.first_token_at is None:
+            self._report_prefill(sequence)
+
+    def _checked(self, logits: np.ndarray) -> np.ndarray:
+        if not np.isfinite(logits := logits[: self._vocab_size]).all():
             raise OffloadError(
                 "The model produced logits that are not finite. Its weights may be damaged; "
                 "if they are not, try --dtype float32."
             )
-        gate = sequence.gate
-        if gate.token_ids:
-            sequence.decode_sweeps += 1
-        else:
+        return logits
+
+    def _choose(self, sequence: Sequence, logits: np.ndarray) -> None:
+        gate, num_top = sequence.gate, sequence.extras.num_top_logprobs
+        if sequence.first_token_at is None:
             sequence.first_token_at = time.perf_counter()
             sequence.experts_before = self._runner.experts.num_needed, self._runner.experts.num_held
-        if events := gate.admit(sequence.chooser(logits, gate)):
-            sequence.outbox += events
-        elif not gate.finish_reason:
+        else:
+            sequence.decode_sweeps += 1
+        token_id = sequence.chooser(logits, gate)
+        self._counts["generated"] += 1
+        events = gate.admit(token_id, None if num_top is None else score(logits, token_id, num_top))
+        sequence.outbox += events
+        if not gate.finish_reason and all(isinstance(event, Scores) for event in events):
             sequence.outbox.append(
                 Progress("decode", len(gate.token_ids), gate.stopping.max_tokens, gate.why_silent)
             )
-        if gate.finish_reason:
-            usage = Usage(len(sequence.prompt_ids), len(gate.token_ids), cached_tokens=0)
-            self._end(
-                sequence,
-                Finished(Reply(gate.text, gate.token_ids, gate.finish_reason, usage, self._stats(sequence))),
-            )
+
+    def _commit(self, sequence: Sequence, segment: Segment) -> None:
+        """Windows and recurrent state cannot go back, so a short tail waits until the gate has settled it."""
+        stop = segment.num_past + len(segment.token_ids)
+        for mark in sorted(sequence.marks):
+            if segment.num_past < mark < stop:
+                self._prefixes.keep(sequence, mark)
+        settled = stop < sequence.num_settled + bool(sequence.gate.finish_reason)
+        may_wait = segment.outputs and sequence.first_token_at and len(segment.token_ids) <= MAX_TAIL_TOKENS
+        if settled or not (may_wait and self._runner.plan.layout.counts_sequences):
+            self._runner.commit(sequence, range(len(segment.token_ids)))
+            if stop in sequence.marks:
+                self._prefixes.keep(sequence, stop)
+        sequence.marks = {mark for mark in sequence.marks if mark > stop}
 
     def _report_prefill(self, sequence: Sequence) -> None:
-        done = self._runner.state.tables[sequence].num_tokens
+        done = self._tables[sequence].num_tokens
         sequence.outbox.append(Progress("prefill", done, len(sequence.prompt_ids), "reading the prompt"))
 
     def _stats(self, sequence: Sequence) -> Stats:
-        assert sequence.started_at is not None
+        assert sequence.started_at is not None and sequence.first_token_at is not None
         experts, (needed, held) = self._runner.experts, sequence.experts_before
         needed, held = experts.num_needed - needed, experts.num_held - held
         return Stats(
@@ -139,5 +202,5 @@ class Engine:
         )
 
     def _end(self, sequence: Sequence, last: Finished | Exception) -> None:
-        self._scheduler.remove(sequence)
+        self._scheduler.remove(sequence, keep=isinstance(last, Finished))
         sequence.outbox.append(last)

@@ -1,21 +1,22 @@
 """One sweep: from a batch to its logits."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from offload.checkpoint import Reader
 from offload.device import Array, Device, FileSpan, Gpu, Storage
 from offload.device.drive import Drive
 from offload.kernels.interface import Kernels, Lease
 from offload.kernels.site import Site, Sites, Staging, Uploads
-from offload.models import Decoder, Hidden, Roaming, Sweep
+from offload.models import Decoder, Hidden, Logits, Roaming, Sweep
 from offload.plan import CostModel, Hardware, Plan, Shape
+from offload.plan.work import ONE_TOKEN
 from offload.spec.batch import Batch, micro_batches
 from offload.spec.mixture import Mixture
+from offload.spec.pages import Fill
 from offload.spec.placement import Route, Tier
 from offload.store import (
     ActivationStore,
@@ -76,7 +77,7 @@ class Runner:
         self._weights = WeightStore(spec, self._tiers, self._sites, machine.reader, machine.reads)
         self.experts = ExpertStore(spec, self._tiers, machine.reader, machine.fetches, kernels, machine.trace)
         self._costs = CostModel(plan, hardware, plan.place(0))
-        with self._working():
+        with self.working():
             if machine.gpu:
                 machine.gpu.queue.copy(parts[GPU]["vectors"], parts[CPU]["vectors"])
             self._arrange()
@@ -86,12 +87,52 @@ class Runner:
         return self._machine.reader.nbytes_read + self._machine.spills.nbytes_read
 
     @property
-    def chunk_tokens(self) -> int:
-        return self._current_costs().chunk_tokens
+    def costs(self) -> CostModel:
+        """Of the placement for the pages now in use."""
+        placement = self.plan.place(*self.state.tables.fill)
+        if placement is not self._costs.placement:
+            self._costs = CostModel(self.plan, self._hardware, placement)
+        return self._costs
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Around all use of the stores. After an error, no queue touches their memory."""
+        with self._machine.gpu.active() if self._machine.gpu else contextlib.nullcontext():
+            try:
+                yield
+            except BaseException:
+                self._tiers.drain()
+                raise
+
+    def slowdown(self, smaller: Fill, larger: Fill) -> float:
+        """Of decoding, with the larger cache. Infinite if that would put more of it on disk."""
+        if smaller == larger:
+            return 1.0
+        before, after = (
+            CostModel(self.plan, self._hardware, self.plan.placer.place(each)) for each in (smaller, larger)
+        )
+        if after.placement.cache.num_layers(DISK) > before.placement.cache.num_layers(DISK):
+            return math.inf
+        return after.cost(ONE_TOKEN).seconds / before.cost(ONE_TOKEN).seconds
+
+    def separate(self, sequence: Hashable) -> None:
+        """Give it a last page that it may write to."""
+        if self.state.tables[sequence].borrows_page:
+            with self.working():
+                if moves := self.state.tables.separation(sequence):
+                    self._arrange()
+                self.state.separate(sequence, moves)
+
+    def compact(self) -> None:
+        """Close the holes in the cache, if they take the room of weights."""
+        tables = self.state.tables
+        if self.state.intact and self.plan.capacity(tables.packed_fill()) != self.plan.capacity(tables.fill):
+            with self.working():
+                self.state.compact()
 
     def prepare(self, timeout_s: float) -> tuple[int, int] | None:
         """Give the weights what the KV cache leaves. While they are loading, return bytes read and in all."""
-        with self._working():
+        with self.working():
             self._arrange()
             deadline = time.monotonic() + timeout_s
             if self._weights.settle(deadline) and self.experts.settle(deadline):
@@ -99,7 +140,7 @@ class Runner:
             done, total = map(sum, zip(self._weights.progress, self.experts.progress, strict=True))
             return done, total
 
-    def run(self, batch: Batch, abandoned: Callable[[], bool] = lambda: False) -> Iterator[np.ndarray]:
+    def run(self, batch: Batch, abandoned: Callable[[], bool] = lambda: False) -> Logits:
         """The logits of each output. The sequences' pages must be grown; nothing is committed."""
         self.state.tables.begin(batch)
         while self.prepare(timeout_s=0.1):
@@ -107,7 +148,7 @@ class Runner:
                 raise Abandoned
         route = self._costs.route(Shape.of(batch))
         size = self.plan.micro_batch_tokens(route)
-        with self._working(), self._machine.trace.span("sweep", "sweep", tokens=len(batch)):
+        with self.working(), self._machine.trace.span("sweep", "sweep", tokens=len(batch)):
             cache = self.state.sweep(batch, route.attention)
             hidden, leases = self._hidden(len(batch), size, route), self._leases(route, abandoned)
             sweep = Sweep(
@@ -119,7 +160,7 @@ class Runner:
         return logits
 
     def commit(self, sequence: Hashable, path: Sequence[int]) -> None:
-        with self._working():
+        with self.working():
             self.state.commit(sequence, path)
 
     def _open_site(self, tier: Tier, parts: Mapping[Tier, Mapping[str, Array]]) -> Site:
@@ -133,23 +174,8 @@ class Runner:
         vectors, arena = vector_views(self.plan.spec, floats["vectors"]), self._tiers.arenas[tier]
         return Site(tier, device.queue, kernels, arena, device.floats, floats, vectors, indices, routes)
 
-    @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
-        with self._machine.gpu.active() if self._machine.gpu else contextlib.nullcontext():
-            try:
-                yield
-            except BaseException:
-                self._tiers.drain()
-                raise
-
-    def _current_costs(self) -> CostModel:
-        placement = self.plan.place(*self.state.tables.fill)
-        if placement is not self._costs.placement:
-            self._costs = CostModel(self.plan, self._hardware, placement)
-        return self._costs
-
     def _arrange(self) -> None:
-        placement = self._current_costs().placement
+        placement = self.costs.placement
         self._weights.arrange(placement.weights)
         self.experts.arrange(placement.experts)
         self.state.arrange(placement.cache)

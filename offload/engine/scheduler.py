@@ -1,56 +1,146 @@
-"""Which tokens go into the next sweep."""
+"""Which requests run, and which of their tokens go into the next sweep."""
 
-from collections import deque
-
+from offload.engine.prefixes import MIN_SHARED_TOKENS, PrefixCache
+from offload.engine.runner import Runner
 from offload.engine.sequence import Sequence
 from offload.sizes import ceil_div
 from offload.spec.batch import Segment
-from offload.store.pages import PageTables
+from offload.spec.pages import PAGE_TOKENS
+from offload.text.adoption import num_shared
+
+MAX_TAIL_TOKENS = 12  # of a reply, that may stay uncommitted and be computed again in each sweep
+
+_PATIENCE_SWEEPS = 64  # for so long, later requests may go ahead of one in the background
+_HEADROOM_TOKENS = 256  # of a reply, promised at a time. Most end long before their limit
 
 
 class Scheduler:
-    """First come, first served. A sequence starts once its longest reply is sure to have room."""
+    """The earliest due goes first. If the cache runs out, the latest gives way, and later resumes from it."""
 
-    def __init__(self, tables: PageTables, max_running: int) -> None:
-        self.waiting: deque[Sequence] = deque()
+    def __init__(self, runner: Runner, prefixes: PrefixCache) -> None:
+        self.waiting: list[Sequence] = []  # any thread may add to it
         self.running: list[Sequence] = []
-        self._tables, self._max_running = tables, max_running
+        self.num_sweeps = 0
+        self._runner, self._tables, self._prefixes = runner, runner.state.tables, prefixes
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.due = self.num_sweeps + _PATIENCE_SWEEPS * sequence.extras.background
+        self.waiting.append(sequence)
 
     def admit(self) -> None:
         """Drop the cancelled, start those that fit, and take the pages for every token known so far."""
         for sequence in [each for each in (*self.waiting, *self.running) if each.cancelled]:
-            self.remove(sequence)
-        while self.waiting and len(self.running) < self._max_running:
-            if not self._tables.admit(self.waiting[0], self.waiting[0].max_total_tokens):
+            self.remove(sequence, keep=True)
+        for sequence in list(self.running):
+            self._follow(sequence)
+        for sequence in sorted(self.waiting[:], key=_due):
+            if not self._start(sequence):
                 break
-            # First, so that an interrupt cannot lose it with its promise.
-            self.running.append(self.waiting[0])
-            self.waiting.popleft()
+        self.running.sort(key=_due)
+        for sequence in self.running:
+            self._runner.separate(sequence)
         for sequence in self.running:
             self._tables.grow(sequence, sequence.num_tokens)
+        self._prefixes.trim()
+        self._runner.compact()
 
-    def remove(self, sequence: Sequence) -> None:
-        self._tables.release(sequence)
-        for queue in (self.running, self.waiting):
-            if sequence in queue:
-                queue.remove(sequence)
+    def remove(self, sequence: Sequence, *, keep: bool) -> None:
+        try:
+            if keep and sequence in self.running:
+                self._prefixes.keep(sequence, self._tables[sequence].resumable(sequence.num_settled))
+        finally:
+            for queue in (self.running, self.waiting):
+                if sequence in queue:
+                    queue.remove(sequence)
+            self._tables.release(sequence)
 
-    def segments(self, chunk_tokens: int) -> dict[Sequence, Segment]:
-        """A token of each reply under way, then chunks of prompts up to `chunk_tokens` in all."""
-        segments = {
-            sequence: Segment(sequence, sequence.num_tokens - 1, sequence.gate.token_ids[-1:], outputs=[0])
-            for sequence in self.running
-            if sequence.gate.token_ids
-        }
-        room = chunk_tokens - len(segments)
-        for sequence in self.running:
-            if sequence not in segments and room > 0:
-                done = self._tables[sequence].num_tokens
-                left = len(sequence.prompt_ids) - done
-                count = ceil_div(left, ceil_div(left, room))  # even chunks leave no short last one
-                outputs = [count - 1] if count == left else []
-                segments[sequence] = Segment(
-                    sequence, done, sequence.prompt_ids[done : done + count], outputs
-                )
-                room -= count
+    def segments(self) -> dict[Sequence, Segment]:
+        """The next token of each reply under way, then chunks of prompts."""
+        plan = self._runner.plan
+        replying = [each for each in self.running if self._is_replying(each)]
+        reading = [each for each in self.running if each not in replying]
+        watched = [each for each in replying if not each.extras.background or _all_background(reading)]
+        chunk_tokens = self._runner.costs.shared_chunk_tokens if watched else self._runner.costs.chunk_tokens
+        segments: dict[Sequence, Segment] = {}
+        room, rows = plan.tuning.sweep_tokens, plan.max_outputs
+        for index, sequence in enumerate((*replying, *reading)):
+            if index == len(replying):  # however many replies are under way, prompts go on too
+                room = min(room, max(chunk_tokens - (plan.tuning.sweep_tokens - room), len(self.running)))
+            if room and rows:
+                segment = segments[sequence] = self._segment(sequence, room, rows)
+                room, rows = room - len(segment.token_ids), rows - len(segment.outputs)
         return segments
+
+    def _segment(self, sequence: Sequence, room: int, rows: int) -> Segment:
+        table = self._tables[sequence]
+        done, stop = table.num_tokens, min(sequence.num_tokens, sequence.first_output + rows)
+        if "state" in table.pages:  # which exists only at the end of a segment
+            stop = min([stop, *(mark for mark in sequence.marks if mark > done)])
+        if sequence.num_tokens - done > MAX_TAIL_TOKENS and done < sequence.num_settled - 1 < stop - 1:
+            stop = sequence.num_settled - 1  # so that the tail may stay uncommitted
+        count = ceil_div(stop - done, ceil_div(stop - done, room))  # even chunks leave no short last one
+        outputs = range(max(sequence.first_output - done, 0), count)
+        return Segment(sequence, done, sequence.token_ids(done, done + count), outputs)
+
+    def _is_replying(self, sequence: Sequence) -> bool:
+        left = sequence.num_tokens - self._tables[sequence].num_tokens
+        return sequence.first_token_at is not None and left <= MAX_TAIL_TOKENS + 1
+
+    def _follow(self, sequence: Sequence) -> None:
+        """Keep its table in step with its tokens, which the gate may have added to or taken back."""
+        if sequence not in self.running:
+            return
+        table = self._tables[sequence]
+        if table.num_tokens >= sequence.num_tokens:
+            if count := table.resumable(sequence.num_tokens - 1):
+                self._tables.rewind(sequence, count)
+            else:
+                self._pause(sequence)
+        elif sequence.num_tokens > table.max_pages * PAGE_TOKENS:
+            while sequence in self.running and not self._tables.promise(sequence, _wanted_tokens(sequence)):
+                self._pause(self.running[-1])
+
+    def _start(self, sequence: Sequence) -> bool:
+        """Returns whether those after it may start too."""
+        while True:
+            if len(self.running) < self._runner.plan.max_running:
+                hit = self._prefixes.find(sequence, self.running)
+                if self._awaits_prefix(sequence, hit.num_tokens):
+                    return True
+                if self._prefixes.start(sequence, hit, _wanted_tokens(sequence)):
+                    self.running.append(sequence)
+                    self.waiting.remove(sequence)
+                    return True
+            later = [each for each in self.running if each.extras.background and each.due > sequence.due]
+            if sequence.extras.background or not later:
+                return False
+            self._pause(max(later, key=_due))
+
+    def _awaits_prefix(self, sequence: Sequence, num_cached: int) -> bool:
+        """Whether another is about to compute the start of its prompt."""
+        wanted = sequence.prompt.token_ids[: sequence.first_output]
+        for other in self.running if sequence.cached else ():
+            if other.cached and other.first_token_at is None and other.due <= sequence.due:
+                shared = min(num_shared(wanted, other.prompt.token_ids), other.num_lasting)
+                if shared >= num_cached + MIN_SHARED_TOKENS and shared > self._tables[other].num_tokens:
+                    self._prefixes.mark(other, shared)
+                    return True
+        return False
+
+    def _pause(self, sequence: Sequence) -> None:
+        try:
+            self.remove(sequence, keep=True)
+        finally:
+            self.waiting.append(sequence)
+
+
+def _due(sequence: Sequence) -> int:
+    return sequence.due
+
+
+def _wanted_tokens(sequence: Sequence) -> int:
+    return min(sequence.num_tokens + _HEADROOM_TOKENS, sequence.max_total_tokens)
+
+
+def _all_background(sequences: list[Sequence]) -> bool:
+    return all(each.extras.background for each in sequences)

@@ -23,8 +23,12 @@ class Sequence:
     cached: bool  # whether it takes from the prefix cache and adds to it
     outbox: deque[Event | Exception] = field(default_factory=deque)
     cancelled: bool = False
+    due: int = 0  # the sweep by which it should have its turn
+    marks: set[int] = field(default_factory=set)  # the lengths at which its state is to be cached
+    num_scored: int = 0  # of the prompt's tokens
+    cached_tokens: int = 0
     started_at: float | None = None
-    first_token_at: float = 0.0
+    first_token_at: float | None = None
     nbytes_read_before: int = 0
     experts_before: tuple[int, int] = (0, 0)  # needed and held, up to its first token
     decode_sweeps: int = 0
@@ -35,9 +39,27 @@ class Sequence:
         return token_ids
 
     @property
+    def transcript(self) -> Transcript:
+        return self.prompt.continued(list(self.gate.token_ids))  # a copy, as other threads ask too
+
+    @property
     def num_tokens(self) -> int:
         return len(self.prompt_ids) + len(self.gate.token_ids)
 
     @property
+    def num_settled(self) -> int:
+        return len(self.prompt_ids) + self.gate.num_settled
+
+    @property
     def max_total_tokens(self) -> int:
         return len(self.prompt_ids) + self.gate.stopping.max_tokens
+
+    @property
+    def first_output(self) -> int:
+        """The position of the first token whose logits it still needs."""
+        scoring = self.extras.score_prompt and self.first_token_at is None
+        return self.num_scored if scoring else self.num_tokens - 1
+
+    def token_ids(self, start: int, stop: int) -> list[int]:
+        count = len(self.prompt_ids)
+        return self.prompt_ids[start:stop] + self.gate.token_ids[max(start - count, 0) : max(stop - count, 0)]

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from offload.spec.placement import Tier
+from offload.plan import Plan
+from offload.spec.placement import Placement, Tier
+from offload.store.table import Pool, pool_of
 
 
 class TierUse(NamedTuple):
@@ -25,3 +27,13 @@ class Status(NamedTuple):
     cached_tokens: int  # of prompts
     generated_tokens: int
     nbytes_read: int
+
+
+def tier_uses(plan: Plan, placement: Placement, num_pages: Mapping[Pool, int]) -> dict[Tier, TierUse]:
+    weights, cache, budgets = placement.weight_nbytes(plan.spec), dict.fromkeys(Tier, 0), plan.request.budgets
+    for layout, home in zip(plan.layout.layers, placement.cache.homes, strict=True):
+        cache[home.tier] += num_pages[pool_of(layout)] * layout.page_nbytes
+    return {
+        tier: TierUse(budgets[tier].nbytes if tier in budgets else None, weights[tier], cache[tier])
+        for tier in plan.ledgers
+    }

@@ -2,6 +2,7 @@
 
 from offload.models.decoder import Decoder
 from offload.models.hidden import Hidden, Roaming
+from offload.models.logits import Logits
 from offload.models.sweep import Sweep
 
-__all__ = ["Decoder", "Hidden", "Roaming", "Sweep"]
+__all__ = ["Decoder", "Hidden", "Logits", "Roaming", "Sweep"]

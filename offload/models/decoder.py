@@ -10,6 +10,7 @@ from offload.device import Array
 from offload.kernels.site import Sites
 from offload.models import attention, recurrent
 from offload.models.hidden import Hidden, Keeping, Roaming
+from offload.models.logits import Logits
 from offload.models.mixture import Mixing
 from offload.models.step import Step
 from offload.models.sweep import Sweep
@@ -39,11 +40,10 @@ class Decoder:
             if other.routing.num_experts == unit.routing.num_experts
         }
 
-    def run(self, sweep: Sweep) -> Iterator[np.ndarray]:
-        """Queue all the work. Once it is done, and until the next sweep, the result yields rows of logits."""
+    def run(self, sweep: Sweep) -> Logits:
+        """Queue all the work. The result may be read once that is done."""
         with np.errstate(all="ignore"):  # what is not finite is reported once it reaches the logits
-            blocks = list(self._blocks(sweep))
-        return (self._finished(np.concatenate(pieces)) for pieces in zip(*blocks, strict=True))
+            return Logits(self._spec, list(self._blocks(sweep)))
 
     def _blocks(self, sweep: Sweep) -> Iterator[np.ndarray]:
         spec, hidden, outputs = self._spec, sweep.hidden, sweep.batch.outputs
@@ -124,16 +124,6 @@ class Decoder:
             _project(step, unit, hidden, logits := step.buffer("logits", num_rows, width))
             step.site.queue.copy(block, logits)
         return block
-
-    def _finished(self, logits: np.ndarray) -> np.ndarray:
-        gain, cap = self._spec.logit_gain, self._spec.logit_cap
-        if gain != 1:
-            logits *= gain
-        if cap:
-            logits /= cap
-            np.tanh(logits, out=logits)
-            logits *= cap
-        return logits
 
 
 def _project(step: Step, unit: Unit, hidden: Hidden, out: Array) -> None:

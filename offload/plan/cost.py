@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from offload.plan.hardware import Hardware
 from offload.plan.plan import Plan
-from offload.plan.work import Products, Routed, Shape, State
+from offload.plan.work import ONE_TOKEN, Products, Routed, Shape, State
 from offload.sizes import ceil_div
 from offload.spec.batch import MAX_CPU_TOKENS
 from offload.spec.mixers import Attention, DeltaNet, LatentAttention, Mixer
@@ -22,6 +22,7 @@ _WRITE_COST = 2  # of a byte, in reads
 _EVENNESS = 4  # of reads and compute, against the exponential times of a textbook queue
 _EXPERT_TOKENS = 64  # for each expert in a chunk. With fewer, decoding its weights outweighs multiplying them
 _CHUNK_SAFETY = 1.5  # a short chunk wastes transfers; a long one only delays the next report of progress
+_SHARED_SLOWDOWN, _SHARED_STEP = 2, 32  # of the replies under way, while a prompt is read in such steps
 
 
 class Cost(NamedTuple):
@@ -111,6 +112,17 @@ class CostModel:
         step = self._plan.micro_batch_tokens(route)
         counts = [*range(step, tuning.sweep_tokens, step), tuning.sweep_tokens]
         return counts[bisect.bisect_left(counts, True, hi=len(counts) - 1, key=hides)]
+
+    @functools.cached_property
+    def shared_chunk_tokens(self) -> int:
+        """The same, while others wait for their next token."""
+        if self._plan.request.policy.goal == "throughput":
+            return self.chunk_tokens
+        most_s = _SHARED_SLOWDOWN * self.cost(ONE_TOKEN).seconds
+        counts = [*range(_SHARED_STEP, self.chunk_tokens, _SHARED_STEP), self.chunk_tokens]
+        return counts[
+            bisect.bisect(counts, most_s, lo=1, key=lambda n: self.cost(Shape(1, n, 0, 1)).seconds) - 1
+        ]
 
     def _cost(self, shape: Shape, route: Route) -> Cost:
         plan, hardware = self._plan, self._hardware

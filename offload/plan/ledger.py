@@ -101,9 +101,9 @@ def _num_pairs(request: Request, tuning: Tuning) -> int:
 
 
 def _indices_nbytes(request: Request, tuning: Tuning, context: int) -> int:
-    tokens, outputs = tuning.sweep_tokens, request.max_outputs(tuning)
-    lookup = 4 * (_INDICES_PER_TOKEN * (tokens + 4) + outputs * pages_for(context) + 4)
-    num_parts = outputs + ceil_div(tokens, min(tuning.micro_batch_tokens, MAX_CPU_TOKENS))
+    tokens, count = tuning.sweep_tokens, request.max_running(tuning)
+    lookup = 4 * (_INDICES_PER_TOKEN * (tokens + 4) + count * pages_for(context) + 4)
+    num_parts = count + ceil_div(tokens, min(tuning.micro_batch_tokens, MAX_CPU_TOKENS))
     recurrent = (each for each in request.layout.distinct if isinstance(each, RecurrentLayout))
     return len(request.layout.windows) * lookup + sum(
         each.table_nbytes(tokens, num_parts) for each in recurrent

@@ -17,6 +17,8 @@ from offload.spec.pages import CacheLayout, Fill, pages_for
 from offload.spec.placement import Placement, Route, Tier
 from offload.system import IO_ALIGNMENT
 
+_SNAPSHOTS = 24  # of windows and recurrent state, beside those of the running sequences
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -62,6 +64,10 @@ class Plan:
         return self.placer.most.num_pages
 
     @property
+    def max_running(self) -> int:
+        return min(self.placer.most.num_sequences, self.request.max_running(self.tuning))
+
+    @property
     def max_outputs(self) -> int:
         return self.request.max_outputs(self.tuning)
 
@@ -76,13 +82,18 @@ class Plan:
         most = self.tuning.micro_batch_tokens
         return most if route.weights is Tier.GPU else min(most, MAX_CPU_TOKENS)
 
-    def place(self, num_pages: int, num_sequences: int = 1) -> Placement:
-        """With room for at least that many pages. The cache moves whenever it grows, so it grows in steps."""
+    def capacity(self, fill: Fill) -> Fill:
+        """What is laid out for that much. The cache moves whenever it grows, so it grows in steps."""
+        (num_pages, num_sequences), free = fill, self._free
         assert num_pages <= self.max_pages and num_sequences <= self.placer.most.num_sequences
+        if num_pages <= free.num_pages and num_sequences <= free.num_sequences:
+            return free
         step = max((1 << num_pages.bit_length()) // 16, 2)
-        capacity = self._free_pages if num_pages <= self._free_pages else round_up(num_pages, step)
-        fill = Fill(min(capacity, self.max_pages), num_sequences)
-        if fill not in self._last_placed:
+        return Fill(min(round_up(max(num_pages, 1), step), self.max_pages), num_sequences)
+
+    def place(self, num_pages: int, num_sequences: int = 1) -> Placement:
+        """With room for at least that many."""
+        if (fill := self.capacity(Fill(num_pages, num_sequences))) not in self._last_placed:
             self._last_placed.clear()
             self._last_placed[fill] = self.placer.place(fill)
         return self._last_placed[fill]
@@ -92,11 +103,11 @@ class Plan:
         return {}
 
     @functools.cached_property
-    def _free_pages(self) -> int:
-        """The most that displace nothing."""
+    def _free(self) -> Fill:
+        """The most that displaces nothing. Pages come before sequences."""
 
-        def rest(num_pages: int) -> object:
-            weights, cache, experts = self.placer.place(Fill(num_pages))
+        def rest(*fill: int) -> object:
+            weights, cache, experts = self.placer.place(Fill(*fill))
             return (
                 weights,
                 experts,
@@ -104,13 +115,16 @@ class Plan:
                 [len(ring) // max(cache.sizes) for ring in cache.rings.values()],
             )
 
-        first = rest(1)
-        return bisect.bisect(range(1, self.max_pages + 1), False, key=lambda count: rest(count) != first)
+        first, count = rest(1), self.placer.most.num_sequences
+        if self.layout.counts_sequences and rest(*self.placer.most) != first:
+            count = bisect.bisect(range(1, count + 1), False, key=lambda n: rest(self.max_pages, n) != first)
+        count, counts = max(count, 1), range(1, self.max_pages + 1)
+        return Fill(bisect.bisect(counts, False, key=lambda pages: rest(pages, count) != first), count)
 
 
 def _roomiest(request: Request, tuning: Tuning, context: int, rooms: Mapping[Tier, range]) -> Placer:
     """Where each sequence holds state of its own, fewer may overlap, down to the workload's number."""
-    most = Fill(_max_pages(request, tuning, context, rooms), request.max_outputs(tuning))
+    most = _most(request, tuning, context, rooms)
     while request.layout.counts_sequences and most.num_sequences > tuning.num_sequences:
         with contextlib.suppress(NoRoom):
             return _trimmed(Placer(request, tuning, rooms, most))
@@ -126,15 +140,19 @@ def _needed_pages(request: Request, tuning: Tuning, context: int) -> int:
     return max(pages_for(context), count * pages_for(prompt + reply))
 
 
-def _max_pages(request: Request, tuning: Tuning, context: int, rooms: Mapping[Tier, range]) -> int:
-    """More than are needed, for overlapping requests, if the best tier has room."""
-    needed, count = _needed_pages(request, tuning, context), request.max_outputs(tuning)
+def _most(request: Request, tuning: Tuning, context: int, rooms: Mapping[Tier, range]) -> Fill:
+    """More than is needed, for overlapping requests and cached prefixes, if the best tier has room."""
+    needed, running = _needed_pages(request, tuning, context), request.max_running(tuning)
     if request.policy.weights or request.policy.kv_cache:
-        return needed
+        return Fill(needed, running)
     placer, order = Placer(request, tuning, rooms, Fill(needed)), request.spec.slots
     room = len(next(iter(rooms.values()))) - 2 * placer.stage_nbytes - order.nbytes(order.least)
-    counts = range(1, count * pages_for(context) + 1)
-    return max(needed, bisect.bisect(counts, room, key=lambda pages: sum(placer.sizes(Fill(pages, count)))))
+    count = running + _SNAPSHOTS * request.layout.counts_sequences
+    if 2 * sum(placer.sizes(Fill(needed, count))) > room:
+        count = running
+    counts = range(1, running * pages_for(context) + 1)
+    num_pages = bisect.bisect(counts, room, key=lambda pages: sum(placer.sizes(Fill(pages, count))))
+    return Fill(max(needed, num_pages), count)
 
 
 def _trimmed(placer: Placer) -> Placer:

@@ -1,6 +1,7 @@
 """Choosing the context, and the tuning that the cost model finds fastest."""
 
 import bisect
+import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -110,7 +111,7 @@ def _consistent(request: Request, tuning: Tuning) -> Tuning:
     """A sweep holds a micro-batch, and a token of every sequence with room for one more."""
     most = 1 << 30 if Tier.GPU in request.budgets else MAX_CPU_TOKENS
     micro_batch = min(tuning.micro_batch_tokens, most, request.policy.sweep_tokens or most)
-    sweep = max(tuning.sweep_tokens, micro_batch, request.max_outputs(tuning) + 1)
+    sweep = max(tuning.sweep_tokens, micro_batch, request.max_running(tuning) + 1)
     return replace(tuning, micro_batch_tokens=micro_batch, sweep_tokens=sweep)
 
 
@@ -139,10 +140,9 @@ def _short_tier(request: Request, tuning: Tuning, context: int) -> Tier | None:
 
 
 def _most_sequences(request: Request, tuning: Tuning, context: int) -> int:
-    try:
-        return Plan.lay_out(request, tuning, context).placer.most.num_sequences
-    except NoRoom:
-        return 0
+    with contextlib.suppress(NoRoom):
+        return Plan.lay_out(request, tuning, context).max_running
+    return 0
 
 
 def _shortfall(request: Request, tuning: Tuning, context: int, tier: Tier) -> BudgetError:

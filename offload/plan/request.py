@@ -54,10 +54,14 @@ class Request:
     policy: Policy = field(default_factory=Policy)
     context: int | None = None  # None is the most that fits, up to the model's limit and `context_cap`
     context_cap: int | None = None
-    min_outputs: int = 8  # rows of logits in one sweep
+    min_running: int = 8  # sequences in one sweep
+    wanted_outputs: int = 0  # rows of logits in one sweep, if it has that many tokens
+
+    def max_running(self, tuning: Tuning) -> int:
+        return max(self.min_running, tuning.num_sequences)
 
     def max_outputs(self, tuning: Tuning) -> int:
-        return max(self.min_outputs, tuning.num_sequences)
+        return max(self.max_running(tuning), min(self.wanted_outputs, tuning.sweep_tokens))
 
     def workload(self, tuning: Tuning, context: int) -> Workload:
         reply = self.policy.max_tokens or min(_REPLY_TOKENS, context // 4)

@@ -31,6 +31,9 @@ class Shape(NamedTuple):
         return cls(len(pasts), len(batch), sum(pasts) / len(pasts), len(batch.outputs))
 
 
+ONE_TOKEN = Shape(1, 1, 0, 1)
+
+
 class Products:
     """Those of some units, and the small kernels between them."""
 

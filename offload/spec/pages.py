@@ -10,11 +10,11 @@ from offload.spec.mixers import DeltaNet, Heads, Mixer, NgramMemory
 from offload.spec.model import ModelSpec
 from offload.spec.recurrence import RecurrentLayout
 from offload.spec.tensors import Format
+from offload.system import IO_ALIGNMENT
 
 PAGE_TOKENS = 32
 SCALE_NBYTES = 2
 
-_BLOCK_NBYTES = 4096  # pages are whole blocks of a drive, so that one can be read or written by itself
 _BLOCK_ROWS = 64  # make whole blocks in any format
 _MAX_HADAMARD = 128
 
@@ -108,7 +108,8 @@ class PageLayout:
 
     @cached_property
     def page_nbytes(self) -> int:
-        return round_up(self.num_kv_heads * self.head_nbytes, _BLOCK_NBYTES)
+        """Whole blocks of a drive, so that a page can be read or written by itself."""
+        return round_up(self.num_kv_heads * self.head_nbytes, IO_ALIGNMENT)
 
     @property
     def shape(self) -> tuple[int]:
@@ -122,7 +123,7 @@ class Fill(NamedTuple):
     """How full the cache is. Each kind of layer derives its own size from this."""
 
     num_pages: int  # in a layer that keeps every token
-    num_sequences: int = 1
+    num_sequences: int = 1  # whose windows and recurrent state there is room for, or their snapshots
 
 
 def window_pages(window: int, num_sequences: int, sweep_tokens: int) -> int:
@@ -165,17 +166,17 @@ class CacheLayout:
             (each.table.ngram_size - 1 for each in self.mixers if isinstance(each, NgramMemory)), default=0
         )
 
+    @staticmethod
+    def num_pages(layer: LayerLayout, fill: Fill, sweep_tokens: int) -> int:
+        if isinstance(layer, RecurrentLayout):
+            return 2 * fill.num_sequences
+        if layer.window:
+            return min(fill.num_pages, window_pages(layer.window, fill.num_sequences, sweep_tokens))
+        return fill.num_pages
+
     def sizes(self, fill: Fill, sweep_tokens: int) -> tuple[int, ...]:
         """The bytes of each layer."""
-
-        def num_pages(layer: LayerLayout) -> int:
-            if isinstance(layer, RecurrentLayout):
-                return 2 * fill.num_sequences
-            if layer.window:
-                return min(fill.num_pages, window_pages(layer.window, fill.num_sequences, sweep_tokens))
-            return fill.num_pages
-
-        sizes = [num_pages(layer) * layer.page_nbytes for layer in self.distinct]
+        sizes = [self.num_pages(layer, fill, sweep_tokens) * layer.page_nbytes for layer in self.distinct]
         return tuple([sizes[index] for index in self._kinds])
 
     @cached_property

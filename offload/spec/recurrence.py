@@ -23,7 +23,7 @@ from offload.system import IO_ALIGNMENT
 NOWHERE = -(1 << 40)
 
 Table = NDArray[np.int64]
-Pages = tuple[int, int]  # the committed one and the other
+Pages = Sequence[int]  # the committed one and the other
 
 
 class Schedule(NamedTuple):

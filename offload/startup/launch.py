@@ -28,6 +28,7 @@ from offload.trace import Trace
 logger = logging.getLogger(__name__)
 
 _SLACK_NBYTES = 4 * MIB  # what measuring adds to the heap
+_SCORED_TOKENS, _SCORING_SHARE = 128, 0.01  # of a prompt in one sweep, and of RAM for their logits
 
 
 def compiling_nbytes(spec: ModelSpec) -> int:
@@ -38,9 +39,11 @@ def compiling_nbytes(spec: ModelSpec) -> int:
 
 def request_for(spec: ModelSpec, settings: Settings, budgets: dict[Tier, Budget]) -> Request:
     layout = CacheLayout.of(spec, settings.cache_format, bits=settings.cache_bits)
-    return Request(
+    request = Request(
         spec, layout, settings.exact, budgets, settings.spill_nbytes, settings.policy, settings.context
     )
+    affordable = int(_SCORING_SHARE * budgets[Tier.CPU].nbytes) // (4 * spec.vocab_size)
+    return replace(request, wanted_outputs=settings.with_extras * min(affordable, _SCORED_TOKENS))
 
 
 def checked_gpu(spec: ModelSpec, processors: Processors) -> dict[Tier, Budget]:

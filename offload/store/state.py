@@ -1,7 +1,7 @@
 """The KV cache and recurrent state, whose layers live on the GPU, in RAM or on disk."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from offload.device import Array
 from offload.errors import OffloadError
@@ -9,12 +9,13 @@ from offload.kernels.interface import Recurrence
 from offload.kernels.site import Site, Sites
 from offload.spec.batch import Batch
 from offload.spec.mixers import DeltaNet
-from offload.spec.pages import CacheLayout, Fill, LayerLayout, PageLayout
-from offload.spec.placement import CachePlacement, Tier
+from offload.spec.pages import CacheLayout, Fill, PageLayout
+from offload.spec.placement import CachePlacement, Home, Tier
 from offload.spec.recurrence import RecurrentLayout, Schedule
 from offload.store.buffers import Buffer
-from offload.store.pages import PageTables, Table
-from offload.store.relocation import relocate
+from offload.store.pages import Moves, PageTables
+from offload.store.relocation import copy, pieces, relocate
+from offload.store.table import Pool, Table, pool_of
 from offload.store.tiers import Tiers
 from offload.store.visits import PagesOf, SweepCache, Visits, staged
 
@@ -26,16 +27,24 @@ class StateStore:
         self, layout: CacheLayout, tables: PageTables, tiers: Tiers, sites: Sites, bounce: Array
     ) -> None:
         self.tables = tables
-        self._layout, self._tiers, self._sites, self._bounce = layout, tiers, sites, bounce
+        self._layout, self._tiers, self._sites = layout, tiers, sites
+        self._bounce = bounce
         self._placement = CachePlacement(Fill(0), (), (), {})
         self._layers: list[Buffer] = []
         self._torn = False
+
+    @property
+    def intact(self) -> bool:
+        """Whether the committed pages still hold their state."""
+        return not self._torn
 
     def arrange(self, placement: CachePlacement) -> None:
         """Move the committed pages there. Nothing else may be using that memory."""
         if not self._torn and (placement is self._placement or placement == self._placement):
             return
-        tops = {layout: self.tables.committed_top(layout) for layout in self._layout.distinct}
+        for key in list(self.tables.kept) if self._torn else ():
+            self.tables.release(key)
+        tops = {layout: self.tables.committed_top(pool_of(layout)) for layout in self._layout.distinct}
         if any(tops.values()):
             if self._torn:
                 raise OffloadError("The KV cache was lost when moving it was interrupted. Ask again.")
@@ -52,8 +61,8 @@ class StateStore:
         tables = [self.tables[segment.sequence] for segment in batch.segments]
         visits = self._visits(
             away_site,
-            lambda layout: (page for table in tables for page in table.committed(layout)),
-            lambda layout: (page for table in tables for page in table.written(layout)),
+            lambda pool: (page for table in tables for page in table.committed(pool)),
+            lambda pool: (page for table in tables for page in table.written(pool)),
         )
         return SweepCache(visits, self._layout, self.tables, self._sites, batch)
 
@@ -67,11 +76,61 @@ class StateStore:
             self._straighten(table, path)
         self.tables.commit(sequence, path)
 
+    def separate(self, sequence: Hashable, moves: Moves) -> None:
+        """Carry out a `PageTables.separation`."""
+        self._copy(moves)
+        self.tables.separate(sequence)
+
+    def compact(self) -> None:
+        moves, live = self.tables.compaction(), dict[Pool, dict[int, int]]()
+        for pool, own in moves.items():
+            live[pool] = {
+                page: own[page] for table in self.tables for page in table.committed(pool) if page in own
+            }
+        self._copy(live)
+        self._torn = True
+        self.tables.renumber(moves)
+        self._torn = False
+
+    def read(self, pool: Pool, page: int) -> Iterator[memoryview]:
+        """Its bytes in each layer of that pool, in pieces. Each lasts until the next is asked for."""
+        for piece, bounce in self._pieces(pool, page):
+            self._tiers.transfer(bounce, piece, [slice(len(piece.data))], "read a page")
+            self._tiers.finish(bounce)
+            yield bounce.data.data
+
+    def write(self, pool: Pool, page: int) -> Iterator[memoryview]:
+        """The same pieces, to be filled. Each is written when the next is asked for, so ask to the end."""
+        for piece, bounce in self._pieces(pool, page):
+            yield bounce.data.data
+            self._tiers.transfer(piece, bounce, [slice(len(piece.data))], "write a page")
+            self._tiers.finish(bounce)
+
+    def _pieces(self, pool: Pool, page: int) -> Iterator[tuple[Buffer, Buffer]]:
+        for home, nbytes in self._homes(pool, page):
+            for piece in pieces(self._tiers, home, nbytes, len(self._bounce)):
+                yield piece, Buffer(Tier.CPU, self._bounce[: len(piece.data)])
+
+    def _homes(self, pool: Pool, page: int) -> Iterator[tuple[Home, int]]:
+        for layout, (tier, offset) in zip(self._layout.layers, self._placement.homes, strict=True):
+            if pool_of(layout) == pool:
+                yield Home(tier, offset + page * layout.page_nbytes), layout.page_nbytes
+
+    def _copy(self, moves: Moves) -> None:
+        for pool, own in moves.items():
+            for old, new in own.items():
+                for (source, nbytes), (target, _) in zip(
+                    self._homes(pool, old), self._homes(pool, new), strict=True
+                ):
+                    copy(self._tiers, source, target, nbytes, Buffer(Tier.CPU, self._bounce))
+
     def _straighten(self, table: Table, path: Sequence[int]) -> None:
         """Leave the state as if the tree had been just that path."""
 
-        def pages(layout: LayerLayout) -> Sequence[int]:
-            return table.written(layout) if isinstance(layout, PageLayout) else table.states
+        assert not (table.shares_state and "state" in table.pages), "the path is replayed in place"
+
+        def pages(pool: Pool) -> Sequence[int]:
+            return table.states if pool == "state" else table.written(pool)
 
         @functools.cache
         def replay(site: Site, layout: RecurrentLayout) -> tuple[Schedule, Schedule]:

@@ -13,11 +13,12 @@ from offload.spec.pages import CacheLayout, LayerLayout, PageLayout
 from offload.spec.placement import CachePlacement, Tier
 from offload.spec.recurrence import RecurrentLayout, Schedule
 from offload.store.buffers import Buffer
-from offload.store.pages import PageTables, Window
+from offload.store.pages import PageTables
 from offload.store.shuttle import Shuttle, Trip
+from offload.store.table import Pool, Window, pool_of
 from offload.store.tiers import Tiers
 
-PagesOf = Callable[[LayerLayout], Iterable[int]]
+PagesOf = Callable[[Pool], Iterable[int]]
 
 
 class Visits:
@@ -36,7 +37,9 @@ class Visits:
         @functools.cache
         def parts(pages: PagesOf, own: LayerLayout) -> list[slice]:
             nbytes = own.page_nbytes
-            return [slice(run.start * nbytes, run.stop * nbytes) for run in runs(sorted(set(pages(own))))]
+            return [
+                slice(run.start * nbytes, run.stop * nbytes) for run in runs(sorted(set(pages(pool_of(own)))))
+            ]
 
         self._tiers, self._layers, self._away_site = tiers, layers, away_site
         self._trips = {

@@ -33,12 +33,12 @@ def interrupt_fetches(runner):
     """The slots are laid out anew while a guess is being read and a busy expert uploaded."""
     store, (first, second) = runner.experts, runner.plan.spec.mixtures
     assert runner.prepare(9) is None and runner.state.tables.admit("c", 32)
-    with runner._working(), store.sweep(1, Tier.CPU):
+    with runner.working(), store.sweep(1, Tier.CPU):
         store.request(first, {store._gpu.lacking(range(6))[0]: 999})
         list(store.arrivals())
         store.guess(second, range(6))
     store._sound = False
-    with runner._working():
+    with runner.working():
         runner._arrange()
         store.request(first, dict.fromkeys(range(6), 1))
         for tier, offsets in store.arrivals():

@@ -118,7 +118,7 @@ def test_experts_run_where_the_route_says_and_busy_ones_move_to_the_gpu(open_gpu
         store, unit, sites = runner.experts, runner.plan.spec.mixtures[0], []
         assert runner.prepare(9) is None
         for _ in range(3):
-            with runner._working(), store.sweep(1, site):
+            with runner.working(), store.sweep(1, site):
                 store.request(unit, {5: 1, 0: 1})
                 sites.append([(tier, *ready) for tier, ready in store.arrivals()])
     together = [(Tier.GPU, 5, 0)]

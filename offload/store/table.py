@@ -1,0 +1,76 @@
+"""The pages that hold the state of some tokens: a sequence's, or a cached prefix's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from offload.spec.batch import Segment
+from offload.spec.pages import PAGE_TOKENS, LayerLayout, pages_for
+from offload.spec.recurrence import RecurrentLayout
+
+Window = int | None
+# Layers with the same window share a pool of page numbers, and so do the recurrent ones.
+Pool = Window | Literal["state"]
+
+
+def pool_of(layout: LayerLayout) -> Pool:
+    return "state" if isinstance(layout, RecurrentLayout) else layout.window
+
+
+def first_page(window: Window, num_tokens: int) -> int:
+    """The first that the token after so many sees."""
+    return max(num_tokens + 1 - window, 0) // PAGE_TOKENS if window else 0
+
+
+@dataclass(eq=False)
+class Table:
+    # By position. Those before `first_page` are no longer its own. Of state: the committed, then the other.
+    pages: dict[Pool, list[int]]
+    num_tokens: int = 0  # committed
+    recent_ids: list[int] = field(default_factory=list)
+    max_pages: int = 0  # promised to it
+    tentative: Segment | None = None  # its part of the last sweep, until that is committed
+    borrows_page: bool = False  # another table may have tokens in the rest of its last page
+    shares_state: bool = False  # another may hold its committed state
+
+    @property
+    def states(self) -> list[int]:
+        return self.pages["state"]
+
+    def held(self, pool: Pool) -> list[int]:
+        return self.pages[pool][0 if pool == "state" else first_page(pool, self.num_tokens) :]
+
+    def committed(self, pool: Pool) -> Sequence[int]:
+        if pool == "state":
+            return self.states[: self.num_tokens > 0]
+        return self.pages[pool][first_page(pool, self.num_tokens) : pages_for(self.num_tokens)]
+
+    def written(self, pool: Pool) -> Sequence[int]:
+        """By the tentative segment."""
+        assert self.tentative
+        if pool == "state":
+            return self.states[1:]
+        stop = self.num_tokens + len(self.tentative.token_ids)
+        return self.pages[pool][self.num_tokens // PAGE_TOKENS : pages_for(stop)]
+
+    def slot(self, window: Window, index: int) -> int:
+        """Among the slots of all pages."""
+        return self.pages[window][index // PAGE_TOKENS] * PAGE_TOKENS + index % PAGE_TOKENS
+
+    def resumable(self, num_tokens: int) -> int:
+        """The most of its first so many tokens that it still has the state after."""
+        count = min(num_tokens, self.num_tokens)
+        for pool in self.pages:
+            if count < self.num_tokens and (
+                pool == "state" or first_page(pool, count) < first_page(pool, self.num_tokens)
+            ):
+                return 0
+        return count
+
+    def prefix(self, num_tokens: int) -> "Table":
+        """One that shares the pages of its first so many tokens."""
+        pages = {
+            pool: own[: 1 if pool == "state" else pages_for(num_tokens)] for pool, own in self.pages.items()
+        }
+        partial = num_tokens % PAGE_TOKENS > 0
+        return Table(pages, num_tokens, self.recent_ids, borrows_page=partial, shares_state=True)

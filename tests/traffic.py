@@ -1,0 +1,97 @@
+"""Requests driven through one engine, step by step, and what each should give."""
+
+import contextlib
+import dataclasses
+import random
+
+import numpy as np
+import pytest
+
+from offload.engine.options import Extras
+from offload.events import Finished, Scores
+from offload.runtime import Runtime
+from offload.spec.pages import Fill, pages_for
+from offload.startup import launch
+from offload.startup.settings import Settings
+from tests import tiny
+
+SAMPLED = {"temperature": 1.0, "seed": 3, "ignore_eos": True}
+
+
+@contextlib.contextmanager
+def open_runtime(model, *, change=None, contexts=None, sequences=8, **keywords):
+    """In float32. `change` alters the plan. With `contexts`, the cache holds just so many."""
+    make_plan = launch.make_plan
+
+    def planned(request, hardware):
+        plan = make_plan(request, hardware)
+        if contexts:
+            most = Fill(int(contexts * pages_for(plan.context)), sequences)
+            plan = dataclasses.replace(plan, placer=dataclasses.replace(plan.placer, most=most))
+        return change(plan) if change else plan
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "make_plan", planned)
+        settings = Settings.checked(**{"dtype": "float32", "context": 256, **keywords})
+        runtime = Runtime(model, dataclasses.replace(settings, with_extras=True))
+    with contextlib.closing(runtime):
+        yield runtime
+
+
+def submit(runtime, prompt, background=False, **options):
+    extras = Extras(num_top_logprobs=0, background=background)
+    (sequence,) = runtime.sequences(prompt, {**SAMPLED, **options}, extras)
+    runtime.engine.submit(sequence)
+    return sequence
+
+
+def finish(runtime, *sequences):
+    """The reply of each, once the engine is idle."""
+    while not runtime.engine.idle:
+        runtime.engine.step()
+    for sequence in sequences:
+        if not isinstance(sequence.outbox[-1], Finished):
+            raise sequence.outbox[-1]
+    return [sequence.outbox[-1].reply for sequence in sequences]
+
+
+def ask(runtime, prompt, **options):
+    return finish(runtime, submit(runtime, prompt, **options))[0]
+
+
+def logprobs(sequence):
+    return [each.logprob for event in sequence.outbox if isinstance(event, Scores) for each in event.scores]
+
+
+def assert_exact(model, sequence):
+    """Its tokens have the probabilities that transformers gives them. Any wrong state would show."""
+    token_ids, count = sequence.transcript.token_ids.tolist(), len(sequence.prompt_ids)
+    logits = tiny.reference_logits(model, token_ids)[count - 1 : -1, : len(tiny.TOKENS)].astype(np.float64)
+    expected = logits[range(len(logits)), token_ids[count:]] - np.log(np.exp(logits).sum(1))
+    found = logprobs(sequence)
+    assert len(found) == len(expected) or sequence.cancelled
+    np.testing.assert_allclose(found, expected[: len(found)], atol=5e-4)
+
+
+def play(runtime, seed, count, **options):
+    """Overlapping requests that repeat, continue and branch from earlier ones. Some are cancelled."""
+    rng, sequences = random.Random(seed), []
+    for number in range(count):
+        prompt = []
+        if sequences and rng.random() < 0.85:
+            earlier = rng.choice(sequences[-4:])
+            prompt = earlier.transcript.token_ids.tolist()
+            prompt = prompt[: rng.choice([len(prompt), len(earlier.prompt_ids), rng.randrange(len(prompt))])]
+        prompt += tiny.random_ids(rng.choice([0, 1, 5, 40, 70]) if prompt else 90, seed=seed + number)
+        limit, background = rng.choice([1, 3, 20, 45]), rng.random() < 0.3
+        sequences.append(
+            submit(
+                runtime, prompt[: runtime.context - 2], background, max_tokens=limit, seed=number, **options
+            )
+        )
+        for _ in range(rng.choice([0, 1, 2, 10, 60])):
+            runtime.engine.step()
+        if rng.random() < 0.2:
+            runtime.engine.cancel(rng.choice(sequences[-3:]))
+    finish(runtime, *(sequence for sequence in sequences if not sequence.cancelled))
+    return sequences
