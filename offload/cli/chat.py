@@ -88,7 +88,7 @@ class _Conversation:
             (sequence,) = self._runtime.sequences(messages, self._request)
         except UsageError as error:
             self._terminal.error(error)
-            advice = " /undo or /clear makes room, and /retry then sends it." if self._turns else ""
+            advice = " After /undo or /clear, /retry sends it." if self._turns else ""
             self._terminal.note(f"The message was not sent.{advice}")
             return
         if reply := self._follow(sequence):
@@ -105,7 +105,8 @@ class _Conversation:
 
     def undo(self) -> None:
         if self._turns:
-            self._terminal.note(f"Forgot {self._turns.pop()[0]['content']!r:.60} and its reply.")
+            message, _ = self._turns.pop()
+            self._terminal.note(f"Forgot the exchange that began {message['content'][:40]!r}.")
         else:
             self._terminal.note("There is nothing to undo.")
 

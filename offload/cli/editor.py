@@ -29,8 +29,8 @@ def _piped() -> Iterator[str]:
 
 def _typed(editor: "PromptSession[str]") -> Iterator[str]:
     while True:
-        print(file=sys.stderr)
         try:
+            print(file=sys.stderr)
             yield editor.prompt()
         except KeyboardInterrupt:  # gives up what was typed, as in a shell
             continue

@@ -34,6 +34,7 @@ def generate(
     request, settings = replying.options(), running.settings()  # before a download of many gigabytes
     if raw and system is not None:
         raise UsageError("--system needs the chat template, which --raw turns off. Leave one of them out.")
+    request["cache_prompt"] = settings.prompt_folder is not None  # otherwise nobody would find it again
     text = _join(read_stdin(), prompt, raw)
 
     with Terminal() as terminal, closing(Runtime(model, settings)) as runtime:

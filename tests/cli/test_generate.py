@@ -13,6 +13,7 @@ import pytest
 
 from offload import LLM
 from offload.sizes import MIB, parse_size
+from tests.reciter import ANSWER, REASONING, save_reciter
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND = [sys.executable, "-m", "offload", "generate"]
@@ -48,6 +49,16 @@ def test_the_answer_alone_goes_to_stdout_whatever_the_locale(llama_folder):
         "peak_ram_bytes",
         "expert_hit_rate",
     ]
+
+
+def test_reasoning_stays_out_of_the_answer_and_a_kept_prefix_is_counted(tmp_path):
+    arguments = save_reciter(tmp_path), "Hi. " * 50, "--prompt-cache", tmp_path / "prefixes"
+    reply = reply_of(*arguments)
+    assert (reply["text"], reply["reasoning"]) == (ANSWER, REASONING) and "tool_calls" not in reply
+    result = generate(*arguments)
+    *_, reasoning, figures = result.stderr.decode().splitlines()
+    assert (result.stdout.decode(), reasoning) == (f"{ANSWER}\n", REASONING)
+    assert re.match(r"prompt \d+ tokens \([1-9]\d+ cached\) in", figures)
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,7 @@ function askForKey() {
   if (!$("#unlock").hidden) return;
   $("#unlock").hidden = false;
   $("#key").focus();
+  $("#key").select();
 }
 
 function showError(message) {
@@ -120,12 +121,13 @@ class Turn {
 
   #showPrefill({ total, cache, processed, time_ms }) {
     const computed = processed - cache;
+    const secondsLeft = computed && Math.ceil(((total - processed) * time_ms) / computed / 1000);
     setShare($(".cached", this.view), cache, total);
     setShare($(".computed", this.view), computed, total);
     this.#say(
       `Reading the prompt: ${count(processed)} of ${count(total)} tokens`,
       cache && `${count(cache)} cached`,
-      computed && processed < total && `${Math.ceil(((total - processed) * time_ms) / computed / 1000)} s left`,
+      secondsLeft && `${secondsLeft} s left`,
     );
   }
 
