@@ -1,0 +1,146 @@
+"""The ways to write a call's arguments. Each can read them, and give their grammar."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from offload.errors import UsageError
+from offload.text.replies import schemas
+from offload.text.replies.calls import Call, Tool, read_literal, read_run
+from offload.text.replies.cursor import Cursor, Reading
+from offload.text.replies.lark import Lark, one_of
+from offload.text.replies.schemas import Schema
+from offload.text.replies.values import BARE_KEY, GEMMA_QUOTE, TAG_KEY, read_value, typed
+
+_MAX_GEMMA_DEPTH = 16
+
+
+class Json:
+    syntax = ""
+
+    def read(self, cursor: Cursor, call: Call) -> Reading[None]:
+        call.arguments = yield from read_value(cursor)
+
+    def rule(self, lark: Lark, tool: Tool) -> str:
+        return lark.json(schemas.closed(tool.parameters))
+
+
+@dataclass(frozen=True)
+class Tags:
+    """`opener` key `middle` value `closer`, for each argument. Strings are bare, other values JSON."""
+
+    opener: str
+    middle: str
+    closer: str
+    end: str  # after them all
+    padding: str = ""  # on each side of a value
+
+    @property
+    def syntax(self) -> str:
+        return f"{self.opener} {self.middle} {self.closer} {self.end}"
+
+    def read(self, cursor: Cursor, call: Call) -> Reading[None]:
+        closer, tag = self.closer.strip(), (yield from cursor.expect(self.opener, self.end))
+        while tag == self.opener:
+            key = (yield from read_run(cursor, TAG_KEY)).strip()
+            yield from read_literal(cursor, self.middle)
+            pieces: list[str] = []
+            tag = ""
+            while not tag:  # nothing is escaped, so a closer that no tag follows is part of the value
+                pieces += [(yield from cursor.until(closer)), closer, (yield from cursor.space())]
+                tag = (yield from cursor.accept(self.opener, self.end)) or ""
+            text = "".join(pieces[:-2]).removeprefix(self.padding).removesuffix(self.padding)
+            call.arguments[key] = typed(text, schemas.member_options(call.tools.get(call.name, {}), key))
+
+    def rule(self, lark: Lark, tool: Tool) -> str:
+        wholes = schemas.alternatives(tool.parameters, tool.parameters)
+        if not all(_has_plain_keys(whole, TAG_KEY) for whole in wholes):
+            raise UsageError(
+                f"The parameters of {tool.name!r:.80} cannot be forced in this model's syntax. "
+                "Give them as `properties` with plain names, and `required`."
+            )
+        members = one_of(self._members(lark, whole, tool.parameters) for whole in wholes)
+        return f"{members} {lark.literal(self.end)}"
+
+    def _members(self, lark: Lark, whole: Schema, root: Schema) -> str:
+        rules = []
+        for key, (schema, required) in schemas.members(whole).items():
+            head = (
+                f"{lark.literal(self.opener)} {lark.string(key)} {lark.literal(self.middle + self.padding)}"
+            )
+            value = one_of(self._value(lark, option, root) for option in schemas.alternatives(schema, root))
+            rules.append(lark.rule(f"{head} {value}") + ("" if required else "?"))
+        return lark.rule(" ".join(rules) or '""')
+
+    def _value(self, lark: Lark, option: Schema, root: Schema) -> str:
+        closer = self.padding + self.closer
+        if schemas.is_text(option):
+            return lark.text(closer, option)
+        if (text := _fixed_text(option, self.closer.strip())) is not None:
+            return f"{lark.string(text)} {lark.literal(closer)}"
+        return f"{lark.json_part(option, root)} {lark.literal(closer)}"
+
+
+class GemmaObject:
+    """`{key:<|"|>text<|"|>,other:[1,2]}`. What a grammar cannot hold to its schema in that form is JSON."""
+
+    syntax = GEMMA_QUOTE
+
+    def read(self, cursor: Cursor, call: Call) -> Reading[None]:
+        call.arguments = yield from read_value(cursor, gemma=True)
+
+    def rule(self, lark: Lark, tool: Tool) -> str:
+        return _GemmaRules(lark, tool.parameters).value(schemas.closed(tool.parameters), 0)
+
+
+class _GemmaRules:
+    def __init__(self, lark: Lark, root: Schema) -> None:
+        self._lark, self._root = lark, root
+        self._names: dict[int, str] = {}  # by the schema's id, so that recursive ones end
+
+    def value(self, schema: Any, depth: int) -> str:
+        if id(schema) not in self._names:
+            name = self._names[id(schema)] = self._lark.new_name()
+            options = schemas.alternatives(schema, self._root)
+            self._lark.define(name, one_of(self._option(option, depth + 1) for option in options))
+        return self._names[id(schema)]
+
+    def _option(self, option: Schema, depth: int) -> str:
+        lark, kind = self._lark, option.get("type")
+        quote = lark.literal(GEMMA_QUOTE)
+        if schemas.is_text(option):
+            text = f"{quote} {lark.text(GEMMA_QUOTE, option)}"
+            return text if kind else f"{text} | {lark.json({})}"
+        if (fixed := _fixed_text(option, GEMMA_QUOTE)) is not None:
+            return f"{quote} {lark.string(fixed)} {quote}"
+        if depth < _MAX_GEMMA_DEPTH:
+            if kind == "array" and schemas.only(option, "type", "items") and option.get("items") is not False:
+                item = self.value(option.get("items"), depth)
+                return f'"[" ({item} ("," {item})*)? "]"'
+            if kind == "object" and "properties" in option and _has_plain_keys(option, BARE_KEY):
+                return f'"{{" {self._members(schemas.members(option), depth)} "}}"'
+        return lark.json_part(option, self._root)
+
+    def _members(self, members: Mapping[str, tuple[Any, bool]], depth: int) -> str:
+        """Sorted, as the template has them. Each tail gets two rules: alone, and after a member."""
+        lark, first, later = self._lark, '""', '""'
+        for key in sorted(members, key=str.lower, reverse=True):
+            schema, required = members[key]
+            member = f'{lark.string(key)} ":" {self.value(schema, depth)}'
+            first = lark.rule(f"{member} {later}" + ("" if required else f" | {first}"))
+            later = lark.rule(f'("," {member}){"" if required else "?"} {later}')
+        return first
+
+
+def _has_plain_keys(whole: Schema, characters: re.Pattern[str]) -> bool:
+    keys = schemas.members(whole)
+    return schemas.has_only_members(whole) and all(
+        k and k == k.strip() and characters.fullmatch(k) for k in keys
+    )
+
+
+def _fixed_text(option: Schema, closer: str) -> str | None:
+    text = option.get("const")
+    is_plain = isinstance(text, str) and schemas.only(option, "const", "type") and closer not in text
+    return text if is_plain and schemas.admits(option, text) else None

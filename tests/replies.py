@@ -1,0 +1,108 @@
+"""Every family's dialect on a tokenizer of single bytes, and replies as real templates write them."""
+
+import functools
+import json
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+from tokenizers.pre_tokenizers import ByteLevel
+
+from offload.events import Reasoning, Text, ToolCall
+from offload.text import load_tokenizer
+from offload.text.replies import Dialect
+
+END = "<end-of-reply>"
+# Families whose templates no installed package has. These hold only what gives the family away.
+SKETCHES = {
+    "mistral_list": "[INST][/INST][TOOL_CALLS]",
+    "mistral_ids": "[INST][/INST][TOOL_CALLS][CALL_ID][ARGS]",
+    "granite": "<|start_of_role|><|tool_call|>",
+    "kimi": "<think></think><|tool_calls_section_begin|><|tool_call_begin|><|tool_call_argument_begin|>"
+    "<|tool_call_end|><|tool_calls_section_end|>",
+}
+FAMILIES = [
+    *("smollm2", "qwen2_5", "qwen3", "qwen3_5_think", "llama3_1", "mistral_medium_3_5", "gemma4_v10"),
+    *("glm4moe", "glm4_7", "gptoss", "deepseekv3", "deepseekv3_v6", *SKETCHES),
+]
+_TEMPLATES = Path(find_spec("trl").submodule_search_locations[0]) / "chat_templates"
+_CONTROL = r"<[|｜][^\s<>{}\'+]+>|<\w+\|>|\[/?[A-Z_]{4,}\]"
+_ADDED = r"</?(?:think|tool_call|arg_key|arg_value)>"
+_ENDS = r"<\|(?:im_end|eot_id|return|call)\|>|<turn\|>|<\|tool_response>|" + END
+
+
+def tool(name, required=(), **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(required)}
+    return {"type": "function", "function": {"name": name, "description": "d", "parameters": parameters}}
+
+
+def template(name):
+    return SKETCHES.get(name) or (_TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def template_names(pattern):
+    names = sorted(path.stem for path in _TEMPLATES.glob("*.jinja") if "training" not in path.stem)
+    return [name for name in names if re.match(pattern, name)]
+
+
+@functools.cache
+def tokenizer(name, *, marker_tokens=True):
+    source = template(name) + ("<|constrain|>" if name == "gptoss" else "")
+    tokens = dict.fromkeys(sorted(ByteLevel.alphabet()), 1) | {END: 3}
+    tokens["</parameter>"] = 1  # ordinary text, which a random walk would never spell
+    if marker_tokens:
+        tokens |= dict.fromkeys(re.findall(_CONTROL, source), 3) | dict.fromkeys(
+            re.findall(_ADDED, source), 4
+        )
+    fields = {"model": "gpt2", "pre": "gpt-2", "tokens": list(tokens), "merges": [], "eos_token_id": 256}
+    fields["token_type"] = np.array(list(tokens.values()), np.int32)
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+    return load_tokenizer(Path("tiny.gguf"), metadata | {"tokenizer.chat_template": source})
+
+
+def encode(name, text):
+    return tokenizer(name).encode(text, max_tokens=10**6)
+
+
+def render(name, messages, tools, **variables):
+    """By transformers."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    variables |= {"bos_token": "", "eos_token": END, "chat_template": template(name)}
+    return render_jinja_template([messages], tools=tools, **variables)[0][0]
+
+
+def rendered_reply(name, tools, reasoning, content, calls):
+    """The prompt, and the rest of the turn as the template writes it, without its end token."""
+    message = {"role": "assistant", "content": content}
+    message |= dict.fromkeys(["reasoning_content", "reasoning", "thinking"], reasoning) if reasoning else {}
+    as_text = name.startswith("deepseek") and "tojson" not in template(name)
+    functions = [{"name": n, "arguments": json.dumps(a) if as_text else a} for n, a in calls]
+    if calls:
+        message["tool_calls"] = [{"id": "abcdefghi", "type": "function", "function": f} for f in functions]
+    chat = [{"role": "user", "content": "Question"}]
+    whole = render(name, [*chat, message], tools).rpartition("Question")[2]
+    for thinking in True, False:
+        prompt = render(name, chat, tools, add_generation_prompt=True, enable_thinking=thinking)
+        if whole.startswith(suffix := prompt.rpartition("Question")[2]):
+            break
+    else:  # the template opens reasoning that it never shows again
+        suffix = suffix.rpartition("<think>")[0]
+        prompt = prompt.rpartition("<think>")[0]
+    return prompt, re.split(_ENDS, whole.removeprefix(suffix))[0]
+
+
+def summary(parts):
+    """Reasoning, content and calls."""
+    assert all(part.text for part in parts if not isinstance(part, ToolCall))
+    texts = ["".join(part.text for part in parts if isinstance(part, kind)) for kind in (Reasoning, Text)]
+    return *texts, [(part.name, json.loads(part.arguments)) for part in parts if isinstance(part, ToolCall)]
+
+
+def read(tokenizer, prompt_ids, reply_ids, tools):
+    """Token by token, as the gate does."""
+    dialect = Dialect.of(tokenizer)
+    detokenizer, parser = dialect.detokenizer(prompt_ids), dialect.parser(prompt_ids, tools)
+    parts = [part for token_id in reply_ids for part in parser.feed(detokenizer.push(token_id))]
+    return summary(parts + parser.feed(detokenizer.flush()) + parser.finish())
