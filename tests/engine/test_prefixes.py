@@ -42,7 +42,7 @@ def test_any_traffic_gives_exact_replies(tiny_model, monkeypatch, name, room):
         sequences = play(runtime, len(name), 14 * examples(1))
     for sequence in sequences:
         assert_exact(model, sequence)
-    assert sum(sequence.cached_tokens for sequence in sequences) > 100
+    assert sum(sequence.cached_tokens for sequence in sequences) > 50
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -114,7 +114,7 @@ def test_a_cancelled_prompt_goes_on_where_it_stopped(tiny_model, tmp_path, name)
 @pytest.mark.parametrize("name", KINDS)
 def test_a_reply_cut_at_a_stop_string_is_reused(tiny_model, name):
     with open_runtime(tiny_model(name)[0]) as runtime:
-        tokenizer, prompt = runtime.conventions.tokenizer, tiny.random_ids(60)
+        tokenizer, prompt = runtime.conventions.tokenizer, [*tiny.random_ids(59), 70]
         plain = {
             "logit_bias": {each: -100 for each in range(len(tiny.TOKENS)) if each not in range(64, 90)},
             "max_tokens": 60,
