@@ -13,7 +13,7 @@ class Refusal(OffloadError):
     """An error with its HTTP status. The message is fit for a client to read."""
 
     def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
+        super().__init__(message.encode(errors="replace").decode())  # a file's name need not be Unicode
         self.status = status
 
     @staticmethod

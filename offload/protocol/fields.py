@@ -7,7 +7,7 @@ from offload.errors import UsageError
 from offload.inputs import Rule, is_integer
 from offload.text.messages import MAX_NESTING
 
-Json = Mapping[str, Any]
+Body = Mapping[str, Any]
 
 FLAG = Rule("true or false", lambda value: isinstance(value, bool))
 STRING = Rule("a string", lambda value: isinstance(value, str))
@@ -19,18 +19,18 @@ def up_to(most: int) -> Rule:
     return Rule(f"a whole number from 0 to {most}", lambda value: is_integer(value) and 0 <= value <= most)
 
 
-def optional(body: Json, name: str, rule: Rule, default: Any = None) -> Any:
+def optional(body: Body, name: str, rule: Rule, default: Any = None) -> Any:
     return default if body.get(name) is None else required(body, name, rule)
 
 
-def required(body: Json, name: str, rule: Rule) -> Any:
+def required(body: Body, name: str, rule: Rule) -> Any:
     if body.get(name) is None:
         raise UsageError(f"{name} is missing. It must be {rule.wanted}.")
     rule.check(name, body[name])
     return body[name]
 
 
-def checked_body(body: Any) -> Json:
+def checked_body(body: Any) -> Body:
     """Refuses what is not an object, or is too deep for code that recurses."""
     OBJECT.check("The request's body", body)
     level = [body]

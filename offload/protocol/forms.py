@@ -1,11 +1,12 @@
 """Tools, and the form that a reply must have."""
 
-from typing import Any
+from typing import Any, cast
 
 from offload.errors import UsageError
 from offload.inputs import Rule, one_of
-from offload.protocol.fields import LIST, OBJECT, STRING, Json, optional, required
+from offload.protocol.fields import LIST, OBJECT, STRING, Body, optional, required
 from offload.text.replies import Constraint, Tools
+from offload.text.replies.schemas import Schema
 
 _TOOL_CHOICE = Rule(
     'none, auto, required or {"type": "function", "function": {"name": ...}}',
@@ -14,11 +15,10 @@ _TOOL_CHOICE = Rule(
 _TOOL = Rule('like {"type": "function", "function": {"name": ...}}', lambda value: _is_function(value))
 
 
-def schema_of(body: Json) -> Json | None:
+def schema_of(body: Body) -> Schema | None:
     """From OpenAI's `response_format`, or the field that llama.cpp and vLLM have for it."""
     response_format = optional(body, "response_format", OBJECT, {"type": "text"})
     one_of("text", "json_object", "json_schema").check("response_format's type", response_format.get("type"))
-    schema: Json | None
     match response_format["type"]:
         case "json_object":
             schema = optional(response_format, "schema", OBJECT, {"type": "object"})
@@ -26,10 +26,10 @@ def schema_of(body: Json) -> Json | None:
             schema = optional(required(response_format, "json_schema", OBJECT), "schema", OBJECT, {})
         case _:
             schema = optional(body, "json_schema", OBJECT, optional(body, "guided_json", OBJECT))
-    return schema
+    return cast(Schema | None, schema)
 
 
-def tools_and_constraint(body: Json, *, parallel_calls: bool) -> tuple[Tools, Constraint | None]:
+def tools_and_constraint(body: Body, *, parallel_calls: bool) -> tuple[Tools, Constraint | None]:
     """The tools that the model is shown, and what it is then forced to write."""
     tools, schema = optional(body, "tools", LIST, []), schema_of(body)
     for index, tool in enumerate(tools):

@@ -8,7 +8,7 @@ from offload.engine.conventions import Conventions, Prompt
 from offload.engine.options import Extras, Options
 from offload.errors import UsageError
 from offload.inputs import Rule, count_up_to, is_integer
-from offload.protocol.fields import FLAG, OBJECT, STRING, Json, checked_body, optional, required, up_to
+from offload.protocol.fields import FLAG, OBJECT, STRING, Body, checked_body, optional, required, up_to
 from offload.protocol.forms import schema_of, tools_and_constraint
 from offload.protocol.sampling import sampling_options
 from offload.text.replies import Constraint
@@ -98,7 +98,7 @@ def completion_request(body: Any, conventions: Conventions) -> Request:
     return Request(False, prompts, options, extras, **shared, echo=echo, prompt_only=prompt_only)
 
 
-def _shared(body: Json) -> dict[str, Any]:
+def _shared(body: Body) -> dict[str, Any]:
     return {
         "count": optional(body, "n", count_up_to(MAX_N), 1),
         "stream": optional(body, "stream", FLAG, False),

@@ -12,12 +12,13 @@ from typing import Any, cast
 from offload.engine.options import RULES, Options, checked
 from offload.errors import UsageError
 from offload.inputs import Rule, is_integer
-from offload.protocol.fields import FLAG, Json, optional
+from offload.protocol.fields import FLAG, Body, optional
 
 logger = logging.getLogger(__name__)
 
 MAX_STRINGS = {"stop": 256, "banned_strings": 2048, "dry_sequence_breakers": 256}
 MAX_STRING_CHARS = 256
+MAX_TOKEN_IDS = 4096
 
 _NOT_SAMPLING = {"stop_when", "tools", "chat_template_kwargs"}
 _ALIASES = {
@@ -38,7 +39,10 @@ _ALIASES = {
     "nsigma": "top_n_sigma",
 }
 _NAMES = _ALIASES | {name: name for name in RULES if name not in _NOT_SAMPLING}  # of two, the later wins
-_UNSET = {"seed": -1, "sampler_seed": -1, "n_predict": -1, "num_predict": -1, "dry_allowed_length": 0}
+_UNSET = {
+    **dict.fromkeys(("seed", "sampler_seed", "n_predict", "num_predict"), -1),
+    **dict.fromkeys(("dry_allowed_length", "dry_base"), 0),
+}
 _MINUS_ONE_IS_ZERO = ("top_k", "top_n_sigma", "repetition_range", "dry_range")
 # What is not implemented, and its value when it would do nothing. An empty or zero value does nothing too.
 _UNSUPPORTED = {
@@ -63,7 +67,7 @@ _STRINGS = Rule(
 _BANS = Rule("a list of token ids, or a string of them", lambda value: isinstance(value, str | list))
 
 
-def sampling_options(body: Json, end_ids: Iterable[int]) -> Options:
+def sampling_options(body: Body, end_ids: Iterable[int]) -> Options:
     for name, neutral in _UNSUPPORTED.items():
         if body.get(name) and body[name] != neutral:
             _warn_once(name)
@@ -75,6 +79,9 @@ def sampling_options(body: Json, end_ids: Iterable[int]) -> Options:
     given["logit_bias"] = _biases(body, end_ids) or None
     if not optional(body, "do_sample", FLAG, True):
         given["temperature"] = 0
+    for name in ("logit_bias", "stop_token_ids"):
+        if isinstance(given.get(name), dict | list) and len(given[name]) > MAX_TOKEN_IDS:
+            raise UsageError(f"{name} may name {MAX_TOKEN_IDS} tokens. Send fewer.")
     return checked(cast(Options, given))
 
 
@@ -103,7 +110,7 @@ def _listed_in(text: str) -> Any:
     return text.split(",")
 
 
-def _biases(body: Json, end_ids: Iterable[int]) -> dict[int, Any]:
+def _biases(body: Body, end_ids: Iterable[int]) -> dict[int, Any]:
     given, banned = optional(body, "logit_bias", _BIASES, {}), optional(body, "custom_token_bans", _BANS, [])
     if isinstance(banned, str):
         banned = [each for each in banned.split(",") if each]

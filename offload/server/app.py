@@ -16,7 +16,7 @@ from offload.server.metrics import Recorded, registry_of
 from offload.server.properties import PAGE_FILES, property_routes
 from offload.server.responses import refused
 from offload.server.service import Service
-from offload.server.tokens import token_routes
+from offload.server.tokens import Conversion, detokenize, tokenize
 
 _WITHOUT_KEY = {*PAGE_FILES, "/health"}
 
@@ -24,9 +24,15 @@ _WITHOUT_KEY = {*PAGE_FILES, "/health"}
 def build_app(service: Service, access: Access) -> ASGIApp:
     # FastAPI's documentation pages would load scripts from elsewhere.
     api, registry = FastAPI(openapi_url=None, redirect_slashes=False), registry_of(service)
-    api.add_route("/v1/chat/completions", Completions(service, chat_request), ["POST"])  # type: ignore[arg-type]
-    api.add_route("/v1/completions", Completions(service, completion_request), ["POST"])  # type: ignore[arg-type]
-    api.include_router(token_routes(service))
+    posts = {
+        "/v1/chat/completions": Completions(service, chat_request),
+        "/v1/completions": Completions(service, completion_request),
+        "/tokenize": Conversion(service, tokenize),
+        "/v1/internal/encode": Conversion(service, tokenize),
+        "/detokenize": Conversion(service, detokenize),
+    }
+    for path, endpoint in posts.items():
+        api.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]  # it takes ASGI applications too
     api.include_router(property_routes(service))
 
     @api.get("/metrics")

@@ -11,22 +11,31 @@ MAX_CONNECTIONS = 256
 CONNECTION_NBYTES = 16 * KIB  # for a request's head, and then for what the socket has not taken
 ALLOWANCE_NBYTES = 32 * MIB
 RESERVED_NBYTES = ALLOWANCE_NBYTES + MAX_CONNECTIONS * CONNECTION_NBYTES
+TOKEN_NBYTES = 64
 
 _GROWTH_NBYTES = 4 * MIB  # new requests leave this to the replies that are under way
-_SEQUENCE_NBYTES, _GRAMMAR_NBYTES, _TOKEN_NBYTES = 16 * KIB, 512 * KIB, 96
-_EVENT_NBYTES = 256
-# For each token that a score names: as an event, in the response's objects, and as JSON.
-_CHAT_SCORE_NBYTES, _TEXT_SCORE_NBYTES = 640, 256
+_MARK_NBYTES = {b",": 48, b'"': 32, b"[": 128, b"{": 128, b":": 128}  # each may stand for an object
+_SEQUENCE_NBYTES, _GRAMMAR_NBYTES, _EVENT_NBYTES = 16 * KIB, 512 * KIB, 256
+# A score, and each of its likeliest tokens: as an event, in the response's objects, and as JSON.
+_SCORE_NBYTES, _CHAT_TOP_NBYTES, _TEXT_TOP_NBYTES = 1024, 640, 288
 
 
 def parsing_nbytes(body: bytes | bytearray) -> int:
-    """An upper bound: a character can take four bytes, and each mark can stand for an object."""
-    return 4 * len(body) + 48 * body.count(b",") + 128 * sum(map(body.count, (b"[", b"{", b":")))
+    """An upper bound. A character can take four bytes."""
+    return 4 * len(body) + sum(nbytes * body.count(mark) for mark, nbytes in _MARK_NBYTES.items())
 
 
 def sequence_nbytes(request: Request, num_tokens: int) -> int:
-    nbytes = _SEQUENCE_NBYTES + _GRAMMAR_NBYTES * bool(request.extras.constraint)
-    return nbytes + num_tokens * (_TOKEN_NBYTES + _score_nbytes(request) * request.extras.score_prompt)
+    options, extras = request.options, request.extras
+    strings = [*(options.get("stop") or ()), *(options.get("banned_strings") or ())]
+    num_ids = num_tokens + len([*(options.get("logit_bias") or ()), *(options.get("stop_token_ids") or ())])
+    return (
+        _SEQUENCE_NBYTES
+        + _GRAMMAR_NBYTES * bool(extras.constraint)
+        + sum(TOKEN_NBYTES + 4 * len(each) for each in strings)
+        + TOKEN_NBYTES * num_ids
+        + _score_nbytes(request) * num_tokens * extras.score_prompt
+    )
 
 
 def event_nbytes(request: Request, event: Event) -> int:
@@ -34,13 +43,13 @@ def event_nbytes(request: Request, event: Event) -> int:
         case Scores(of_prompt=False):  # the prompt's were counted with its sequence
             return len(event.scores) * _score_nbytes(request)
         case Finished(reply):
-            return len(reply.token_ids) * _TOKEN_NBYTES
+            return len(reply.token_ids) * TOKEN_NBYTES
     return _EVENT_NBYTES
 
 
 def _score_nbytes(request: Request) -> int:
-    num_named = 1 + (request.extras.num_top_logprobs or 0)
-    return num_named * (_CHAT_SCORE_NBYTES if request.is_chat else _TEXT_SCORE_NBYTES)
+    each = _CHAT_TOP_NBYTES if request.is_chat else _TEXT_TOP_NBYTES
+    return _SCORE_NBYTES + each * (request.extras.num_top_logprobs or 0)
 
 
 class Allowance:
@@ -48,7 +57,7 @@ class Allowance:
         self.lock = threading.Lock()
         self.held_nbytes = 0
         # The plan has room to tokenize a whole context. A request that is alone may keep its tokens there.
-        self.alone_nbytes = ALLOWANCE_NBYTES + 2 * _TOKEN_NBYTES * context
+        self.alone_nbytes = ALLOWANCE_NBYTES + 3 * TOKEN_NBYTES * context
 
 
 class Share:

@@ -23,7 +23,8 @@ _PAGE_HEADERS = {
 
 
 def property_routes(service: Service) -> APIRouter:
-    router, name, context = APIRouter(), service.model_name, service.runtime.context
+    router, tokenizer = APIRouter(), service.tokenizer
+    name, context = service.model_name, service.runtime.context
     model: dict[str, Any] = {
         "id": name,
         "object": "model",
@@ -48,11 +49,16 @@ def property_routes(service: Service) -> APIRouter:
     async def props() -> Response:
         return Json(
             {
-                "chat_template": service.tokenizer.chat_template or "",
+                "chat_template": tokenizer.chat_template or "",
                 "default_generation_settings": {"n_ctx": context},
                 "total_slots": service.runtime.engine.status.max_running,
             }
         )
+
+    @router.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        named = {each: tokenizer.named_tokens.get(each) for each in ("bos_token", "eos_token", "pad_token")}
+        return Json(named | {"chat_template": tokenizer.chat_template})
 
     @router.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

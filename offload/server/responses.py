@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import pydantic_core
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
@@ -13,6 +14,7 @@ from offload.server.memory import CONNECTION_NBYTES
 RETRY_AFTER_S = 5
 CLIENT_LEFT = 499  # nginx's status, which only the log sees
 
+# Chunks are ASCII, since some clients split lines at U+2028 too.
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
@@ -22,7 +24,7 @@ class Json(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
-        return _encode(content).encode()
+        return pydantic_core.to_json(content)  # in a fraction of the standard encoder's memory
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})

@@ -24,7 +24,8 @@ BODY_TIMEOUT_S = 60
 
 class Service:
     def __init__(self, runtime: Runtime, model_name: str) -> None:
-        self.runtime, self.model_name, self.started_at = runtime, model_name, int(time.time())
+        self.runtime, self.started_at = runtime, int(time.time())
+        self.model_name = model_name.encode(errors="replace").decode()
         self.tokenizer = runtime.conventions.tokenizer
         self.worker = Worker(runtime.engine)
         self.allowance = Allowance(runtime.context)

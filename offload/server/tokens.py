@@ -1,53 +1,47 @@
-"""The tokenizer's routes, in the shapes of llama.cpp, vLLM and text-generation-webui at once."""
+"""Tokenizing for clients, in the shapes of llama.cpp, vLLM and text-generation-webui at once."""
 
+from collections.abc import Callable
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request
+from starlette.types import Receive, Scope, Send
 
-from offload.protocol.fields import FLAG, LIST, STRING, checked_body, optional, required
-from offload.server.memory import Share
+from offload.protocol.fields import FLAG, LIST, STRING, Body, checked_body, optional, required
+from offload.server.memory import TOKEN_NBYTES, Share
 from offload.server.responses import Json
 from offload.server.service import Service
 
 MIN_TOKEN_LIMIT = 8192  # clients count a text's tokens to learn that it is longer than the context
-_NBYTES_PER_TOKEN = 96
+_NBYTES_PER_BYTE = 16  # of decoded text, which is sent twice and may be escaped
 
 
-def token_routes(service: Service) -> APIRouter:
-    router, tokenizer, context = APIRouter(), service.tokenizer, service.runtime.context
+def tokenize(service: Service, body: Body, share: Share) -> Json:
+    name = next((name for name in ("content", "text") if body.get(name) is not None), "prompt")
+    # vLLM's `prompt` gets a BOS unless told otherwise, and llama.cpp's `content` does not.
+    add_bos = optional(body, "add_special", FLAG, name == "prompt")
+    add_bos = optional(body, "add_special_tokens", FLAG, add_bos)
+    context = service.runtime.context
+    text, limit = required(body, name, STRING), max(context, MIN_TOKEN_LIMIT)
+    ids = service.tokenizer.encode(text, max_tokens=limit, add_bos=add_bos)
+    return Json({"tokens": ids, "count": len(ids), "length": len(ids), "max_model_len": context})
 
-    def encode(body: Any, share: Share) -> Response:
-        body = checked_body(body)
-        name = next((name for name in ("content", "text") if body.get(name) is not None), "prompt")
-        # vLLM's `prompt` gets a BOS unless told otherwise, and llama.cpp's `content` does not.
-        add_bos = optional(
-            body, "add_special_tokens", FLAG, optional(body, "add_special", FLAG, name == "prompt")
-        )
-        limit = max(context, MIN_TOKEN_LIMIT)
-        ids = tokenizer.encode(required(body, name, STRING), max_tokens=limit, add_bos=add_bos)
-        return Json({"tokens": ids, "count": len(ids), "length": len(ids), "max_model_len": context})
 
-    def decode(body: Any, share: Share) -> Response:
-        ids = required(checked_body(body), "tokens", LIST)
-        ids = service.runtime.conventions.token_ids("tokens", ids)
-        share.take(sum(_NBYTES_PER_TOKEN + 16 * len(tokenizer.spelling(each)) for each in ids))
-        text = tokenizer.decode(ids)
-        return Json({"prompt": text, "content": text})
+def detokenize(service: Service, body: Body, share: Share) -> Json:
+    ids = service.runtime.conventions.token_ids("tokens", required(body, "tokens", LIST))
+    share.take(sum(TOKEN_NBYTES + _NBYTES_PER_BYTE * len(service.tokenizer.spelling(each)) for each in ids))
+    text = service.tokenizer.decode(ids)
+    return Json({"prompt": text, "content": text})
 
-    @router.post("/tokenize")
-    @router.post("/v1/internal/encode")
-    async def tokenize(http: Request) -> Response:
-        async with service.reading(http, encode) as (response, _):
-            return response
 
-    @router.post("/detokenize")
-    async def detokenize(http: Request) -> Response:
-        async with service.reading(http, decode) as (response, _):
-            return response
+class Conversion:
+    """An ASGI application, so that a request keeps its share of memory until it has been answered."""
 
-    @router.get("/tokenizer_info")
-    async def tokenizer_info() -> Response:
-        named = {name: tokenizer.named_tokens.get(name) for name in ("bos_token", "eos_token", "pad_token")}
-        return Json(named | {"chat_template": tokenizer.chat_template})
+    def __init__(self, service: Service, convert: Callable[[Service, Body, Share], Json]) -> None:
+        self._service, self._convert = service, convert
 
-    return router
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._service.reading(Request(scope, receive), self._read) as (response, _):
+            await response(scope, receive, send)
+
+    def _read(self, body: Any, share: Share) -> Json:
+        return self._convert(self._service, checked_body(body), share)

@@ -1,6 +1,8 @@
 import pytest
 
+from tests.reciter import save_reciter
 from tests.server.processes import SMOL, Served, client_of
+from tests.server.stage import Stage, small_runtime
 
 
 @pytest.fixture(scope="session")
@@ -16,3 +18,20 @@ def server():
 def client(server):
     with client_of(server.url) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def reciter(tmp_path_factory):
+    return save_reciter(tmp_path_factory.mktemp("reciter"))
+
+
+@pytest.fixture(scope="module")
+def runtime(reciter):
+    with small_runtime(reciter) as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def stage(runtime, monkeypatch):
+    with Stage(runtime, monkeypatch) as stage:
+        yield stage
