@@ -23,6 +23,8 @@ class Stats:
     peak_ram_bytes: int  # of the whole process so far
     # Of the experts that decoding needed, the share that was cached, without prefetching. None if none was.
     expert_hit_rate: float | None
+    drafted_tokens: int  # guesses that were checked
+    accepted_tokens: int  # of those, the ones that the model chose too
 
 
 @dataclass(frozen=True)

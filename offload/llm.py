@@ -29,6 +29,7 @@ class LLM:
         offload_dir: Where KV cache and activations go that are on disk. Default: the cache folder.
         compress: "zstd" (lossless), "q8", "q6" or "q4": run a pack, which is made once in the cache folder.
         compress_kv: "q8" or "q4": quantize the KV cache.
+        draft: What guesses the next tokens: "auto", "none", "ngram", "mtp", "self" or a smaller model.
         prompt_cache: A folder in which cached prefixes outlive the process.
         prompt_cache_size: The most that it may hold, such as "20G".
         trace: A file for a Perfetto timeline of reads, copies and compute, complete once closed.
@@ -49,6 +50,7 @@ class LLM:
         offload_dir: str | os.PathLike[str] | None = None,
         compress: str | None = None,
         compress_kv: str | None = None,
+        draft: str | os.PathLike[str] = "auto",
         prompt_cache: str | os.PathLike[str] | None = None,
         prompt_cache_size: str | None = None,
         trace: str | os.PathLike[str] | None = None,
@@ -56,7 +58,7 @@ class LLM:
         settings = Settings.checked(
             ram=ram, vram=vram, context=context, dtype=dtype, threads=threads, device=device,
             policy=policy, percent=percent, offload_dir=offload_dir,
-            compress=compress, compress_kv=compress_kv,
+            compress=compress, compress_kv=compress_kv, draft=draft,
             prompt_cache=prompt_cache, prompt_cache_size=prompt_cache_size, trace=trace,
         )  # fmt: skip
         self._runtime = Runtime(model, settings)

@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 
+from offload.engine.drafting import speculator
 from offload.engine.options import Extras
 from offload.events import Finished, Scores
 from offload.runtime import Runtime
@@ -95,3 +96,9 @@ def play(runtime, seed, count, **options):
             runtime.engine.cancel(rng.choice(sequences[-3:]))
     finish(runtime, *(sequence for sequence in sequences if not sequence.cancelled))
     return sequences
+
+
+@pytest.fixture
+def free_checking(monkeypatch):
+    """As if sweeps waited for the disk, and drafting took next to no time. A tiny model would not speculate."""
+    monkeypatch.setattr(speculator, "checking_s", lambda *most: [1e3 + n for n in range(most[-1] + 1)])

@@ -27,12 +27,12 @@ def _num_workspaces(framed: bool) -> int:
 class Reader:
     """Holds a checkpoint's files open. Threads may share it. `RawReader` has the contracts of its reads."""
 
-    def __init__(self, paths: Iterable[Path], manifest: Manifest | None = None) -> None:
-        """`manifest` is that of the pack whose tensors will be asked for, as it was when they were listed."""
+    def __init__(self, paths: Iterable[Path], *manifests: Manifest | None) -> None:
+        """`manifests` are those of the packs whose tensors will be asked for, as they were when listed."""
         paths = set(paths)
         with contextlib.ExitStack() as on_error:
             self._raw = on_error.enter_context(contextlib.closing(RawReader(paths)))
-            self._packed = _open_packed(paths, self._raw, manifest)
+            self._packed = _open_packed(paths, self._raw, list(filter(None, manifests)))
             on_error.pop_all()
         framed = any(file.framed for file in self._packed.values())
         self.workspace_nbytes = workspace_nbytes(framed=framed) if self._packed else 0
@@ -70,11 +70,11 @@ class Reader:
             self._raw.read_direct(path, offset, target, nbytes)
 
 
-def _open_packed(paths: Iterable[Path], raw: RawReader, listed: Manifest | None) -> dict[Path, ChunkedFile]:
+def _open_packed(paths: Iterable[Path], raw: RawReader, listed: list[Manifest]) -> dict[Path, ChunkedFile]:
     manifest_of, files = functools.cache(Manifest.read), {}
     for path in paths:
         if layout.is_pack_weights(path.name):
-            if listed and listed != manifest_of(path.parent):
+            if listed and manifest_of(path.parent) not in listed:
                 raise OffloadError(
                     f"The pack in {path.parent} was replaced while it was being opened. Start again."
                 )

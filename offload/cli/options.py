@@ -72,6 +72,9 @@ class Planning:
         option("The weights: none, zstd (lossless), q8, q6 or q4. Packed once, in the cache.", "HOW"),
     ] = None
     compress_kv: Annotated[str | None, option("The KV cache: none, q8 or q4.", "HOW")] = None
+    draft: Annotated[
+        str, option("What guesses tokens ahead: auto, none, ngram, mtp, self or a model.", "HOW|MODEL")
+    ] = "auto"
     compress_weight: Annotated[bool, flag("--compress-weight", "FlexGen's name for --compress q4.")] = False
     compress_cache: Annotated[bool, flag("--compress-cache", "FlexGen's name for --compress-kv q4.")] = False
 

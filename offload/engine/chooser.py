@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from offload.engine.gate import Gate
 from offload.engine.grammar import Grammar
 from offload.engine.penalties import Penalties
-from offload.engine.sampling import Sampler
+from offload.engine.sampling import Sampler, Sampling
 from offload.errors import UsageError
 
 _MAX_DRAWS = 8  # of tokens that complete a banned string, before the likeliest are checked all at once
@@ -34,6 +34,16 @@ class Chooser:
                 return token_id
             logits = _without(logits, [token_id])
         return self._draw(_likeliest_permitted(logits, gate), gate)
+
+    def foresee(
+        self, ids: NDArray[np.intp], logits: NDArray[np.float32], position: int
+    ) -> NDArray[np.float64]:
+        """See `Sampling.foresee`."""
+        return (
+            self.sampler.foresee(ids, logits, position)
+            if isinstance(self.sampler, Sampling)
+            else logits.astype(float)
+        )
 
     def _draw(self, logits: NDArray[np.float32], gate: Gate) -> int:
         if logits.max() == -np.inf:

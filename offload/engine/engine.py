@@ -2,20 +2,19 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence as SequenceOf
-
-import numpy as np
 
 from offload import system
+from offload.engine.drafting.speculator import Speculator
+from offload.engine.drafting.tree import Tree
+from offload.engine.harvest import Harvest, Rows
 from offload.engine.prefixes import PrefixCache
 from offload.engine.prompt_folder import PromptFolder
 from offload.engine.runner import Abandoned, Runner
-from offload.engine.scheduler import MAX_TAIL_TOKENS, Scheduler
-from offload.engine.scoring import score
+from offload.engine.scheduler import Scheduler
 from offload.engine.sequence import Sequence
 from offload.engine.status import Status, tier_uses
 from offload.errors import OffloadError
-from offload.events import Finished, Progress, Reply, Scores, Stats, Usage
+from offload.events import Finished, Progress, Reply, Stats, Usage
 from offload.spec.batch import Batch, Segment
 from offload.text.adoption import Transcript
 
@@ -26,14 +25,18 @@ class Engine:
     """One thread at a time calls `step`. Any thread may use the rest."""
 
     def __init__(
-        self, runner: Runner, vocab_size: int, load_s: float, folder: PromptFolder | None = None
+        self,
+        runner: Runner,
+        vocab_size: int,
+        load_s: float,
+        folder: PromptFolder | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
-        self._runner, self._tables = runner, runner.state.tables
-        self._vocab_size = vocab_size  # the tokenizer's: ids beyond it only pad the head
-        self._load_s = load_s
+        self._runner, self._tables, self._speculator = runner, runner.state.tables, speculator
+        self._load_s, self._counts = load_s, Counter[str]()
         self._prefixes = PrefixCache(runner, folder)
-        self._scheduler = Scheduler(runner, self._prefixes)
-        self._counts = Counter[str]()
+        self._scheduler = Scheduler(runner, self._prefixes, speculator)
+        self._harvest = Harvest(runner, self._prefixes, vocab_size, self._counts)
         self._failure: str | None = None
         self._use = runner.costs.placement, self._tables.num_used
 
@@ -54,6 +57,7 @@ class Engine:
             len(scheduler.running), len(scheduler.waiting), runner.plan.max_running, len(self._prefixes),
             tier_uses(runner.plan, *self._use), self._failure, scheduler.num_sweeps,
             counts["computed"], counts["cached"], counts["generated"], runner.nbytes_read,
+            counts["drafted"], counts["accepted"],
         )  # fmt: skip
 
     def submit(self, sequence: Sequence) -> None:
@@ -110,6 +114,10 @@ class Engine:
 
     def _sweep(self) -> None:
         segments = self._scheduler.segments()
+        trees = self._speculator.propose(segments) if self._speculator else {}
+        segments |= {
+            each: tree.segment(segments[each]) for each, tree in trees.items() if len(tree.nodes) > 1
+        }
         batch = Batch.pack(list(segments.values()))
         logits = self._runner.run(batch, lambda: all(sequence.cancelled for sequence in segments))
         self._scheduler.num_sweeps += 1
@@ -117,71 +125,29 @@ class Engine:
         for sequence, segment in segments.items():
             own, first = logits[first : first + len(segment.outputs)], first + len(segment.outputs)
             try:
-                self._advance(sequence, segment, own)
+                self._advance(sequence, segment, own, trees.get(sequence))
             except Exception as error:  # its own logits or `stop_when`: the others go on
                 self._end(sequence, error)
             except BaseException:
                 self._end(sequence, OffloadError("The reply was interrupted."))
                 raise
+        if self._speculator:
+            self._speculator.learn(trees.values())
 
-    def _advance(self, sequence: Sequence, segment: Segment, logits: SequenceOf[np.ndarray]) -> None:
-        prompt_ids, stop = sequence.prompt_ids, segment.num_past + len(segment.token_ids)
-        self._counts["computed"] += max(min(stop, len(prompt_ids)) - segment.num_past, 0)
-        chooses = stop == sequence.num_tokens
-        if scored := prompt_ids[stop + 1 - len(logits) : stop + 1] * (sequence.first_token_at is None):
-            count = sequence.extras.num_top_logprobs or 0
-            scores = (score(self._checked(logits[row]), each, count) for row, each in enumerate(scored))
-            sequence.outbox.append(Scores(True, tuple(scores)))
-            sequence.num_scored += len(scored)
-        if chooses:
-            self._choose(sequence, self._checked(logits[-1]))
-        self._commit(sequence, segment)
-        if reason := sequence.gate.finish_reason:
-            gate = sequence.gate
-            usage = Usage(len(prompt_ids), len(gate.token_ids), sequence.cached_tokens)
+    def _advance(self, sequence: Sequence, segment: Segment, logits: Rows, tree: Tree | None) -> None:
+        sequence.decode_sweeps += sequence.first_token_at is not None
+        if tree and segment.parents:
+            self._harvest.tree(sequence, segment, logits, tree)
+        else:
+            self._harvest.chain(sequence, segment, logits, tree)
+        gate = sequence.gate
+        if gate.finish_reason:
+            usage = Usage(len(sequence.prompt_ids), len(gate.token_ids), sequence.cached_tokens)
             stats, calls = self._stats(sequence), tuple(gate.tool_calls)
-            reply = Reply(gate.text, gate.token_ids, reason, usage, stats, gate.reasoning, calls)
+            reply = Reply(gate.text, gate.token_ids, gate.finish_reason, usage, stats, gate.reasoning, calls)
             self._end(sequence, Finished(reply))
         elif sequence.first_token_at is None:
             self._report_prefill(sequence)
-
-    def _checked(self, logits: np.ndarray) -> np.ndarray:
-        if not np.isfinite(logits := logits[: self._vocab_size]).all():
-            raise OffloadError(
-                "The model produced logits that are not finite. Its weights may be damaged; "
-                "if they are not, try --dtype float32."
-            )
-        return logits
-
-    def _choose(self, sequence: Sequence, logits: np.ndarray) -> None:
-        gate, num_top = sequence.gate, sequence.extras.num_top_logprobs
-        if sequence.first_token_at is None:
-            sequence.first_token_at = time.perf_counter()
-            sequence.experts_before = self._runner.experts.num_needed, self._runner.experts.num_held
-        else:
-            sequence.decode_sweeps += 1
-        token_id = sequence.chooser(logits, gate)
-        self._counts["generated"] += 1
-        events = gate.admit(token_id, None if num_top is None else score(logits, token_id, num_top))
-        sequence.outbox += events
-        if not gate.finish_reason and all(isinstance(event, Scores) for event in events):
-            sequence.outbox.append(
-                Progress("decode", len(gate.token_ids), gate.stopping.max_tokens, gate.why_silent)
-            )
-
-    def _commit(self, sequence: Sequence, segment: Segment) -> None:
-        """Windows and recurrent state cannot go back, so a short tail waits until the gate has settled it."""
-        stop = segment.num_past + len(segment.token_ids)
-        for mark in sorted(sequence.marks):
-            if segment.num_past < mark < stop:
-                self._prefixes.keep(sequence, mark)
-        settled = stop < sequence.num_settled + bool(sequence.gate.finish_reason)
-        may_wait = segment.outputs and sequence.first_token_at and len(segment.token_ids) <= MAX_TAIL_TOKENS
-        if settled or not (may_wait and self._runner.plan.layout.counts_sequences):
-            self._runner.commit(sequence, range(len(segment.token_ids)))
-            if stop in sequence.marks:
-                self._prefixes.keep(sequence, stop)
-        sequence.marks = {mark for mark in sequence.marks if mark > stop}
 
     def _report_prefill(self, sequence: Sequence) -> None:
         done = self._tables[sequence].num_tokens
@@ -199,6 +165,8 @@ class Engine:
             disk_bytes=self._runner.nbytes_read - sequence.nbytes_read_before,
             peak_ram_bytes=system.peak_resident_nbytes(),
             expert_hit_rate=held / needed if needed else None,
+            drafted_tokens=sequence.drafted_tokens,
+            accepted_tokens=sequence.accepted_tokens,
         )
 
     def _end(self, sequence: Sequence, last: Finished | Exception) -> None:

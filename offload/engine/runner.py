@@ -14,7 +14,7 @@ from offload.kernels.site import Site, Sites, Staging, Uploads
 from offload.models import Decoder, Hidden, Logits, Roaming, Sweep
 from offload.plan import CostModel, Hardware, Plan, Shape
 from offload.plan.work import ONE_TOKEN
-from offload.spec.batch import Batch, micro_batches
+from offload.spec.batch import Batch, Segment, micro_batches
 from offload.spec.mixture import Mixture
 from offload.spec.pages import Fill
 from offload.spec.placement import Route, Tier
@@ -72,6 +72,7 @@ class Runner:
         self._rows = RowStore(machine.reader, kernels, parts[CPU]["rows"])
         self._rows.load_vectors(spec, self._sites[CPU].floats["vectors"])
         self._decoder = Decoder(spec, self._sites)
+        self._sidecar = spec.sidecar and Decoder(spec.sidecar.spec, self._sites, spec.sidecar_layers.start)
         tables = PageTables(plan.layout, plan.placer.most, plan.tuning.sweep_tokens)
         self.state = StateStore(plan.layout, tables, self._tiers, self._sites, parts[CPU]["inner"])
         self._weights = WeightStore(spec, self._tiers, self._sites, machine.reader, machine.reads)
@@ -156,6 +157,33 @@ class Runner:
             )
             with self.experts.sweep(len(batch), route.weights):
                 logits = self._decoder.run(sweep)
+            cache.finish()
+        return logits
+
+    @property
+    def max_draft_tokens(self) -> int:
+        """In one pass through the sidecar."""
+        return min(
+            self.plan.micro_batch_tokens(Route(self.plan.request.pinned_tier, CPU)), self.plan.max_outputs
+        )
+
+    def draft(self, segment: Segment, num_done: int) -> Logits:
+        """The sidecar's logits for a tree, whose first `num_done` tokens have been through it already."""
+        assert self._sidecar
+        whole, spec, site = Batch.pack([segment]), self.plan.spec, self.plan.request.pinned_tier
+        self.state.tables.begin(whole)
+        while self.prepare(timeout_s=1):
+            pass
+        batch, resident = whole.after(num_done), self._weights.resident
+        with self.working(), self._machine.trace.span("sweep", "draft", tokens=len(batch)):
+            cache = self.state.sweep(whole, CPU, spec.sidecar_layers, num_done)
+            hidden = Roaming(self._sites, "hidden", [range(len(batch))], spec.residual_size, CPU)
+            leases = (resident[unit] for unit in spec.pinned)
+            sweep = Sweep(
+                batch, self.max_draft_tokens, hidden, cache, leases, resident, self.experts, self._rows
+            )
+            with self.experts.sweep(len(batch), site):
+                logits = self._sidecar.run(sweep)
             cache.finish()
         return logits
 

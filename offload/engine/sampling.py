@@ -51,6 +51,20 @@ class Sampling:
             weights /= np.maximum(clocks if len(clocks) == len(ids) else clocks[ids], 1e-300)
         return int(ids[weights.argmax()])
 
+    def foresee(
+        self, ids: NDArray[np.intp], logits: NDArray[np.float32], position: int
+    ) -> NDArray[np.float64]:
+        """From a guess at the likeliest tokens' logits to scores, of which the highest would be drawn."""
+        scores = logits.astype(np.float64)
+        if self.temperature == 0:
+            return scores
+        key = [self.seed % 2**64, position]
+        clocks = np.random.default_rng(key).standard_exponential(ids.max() + 1)[ids]
+        with np.errstate(over="ignore"):
+            kept = np.isin(np.arange(len(ids)), self._candidates(logits, key)[0])
+        luck = -self.temperature * np.log(np.maximum(clocks, 1e-300))
+        return scores + np.where(kept, luck, np.minimum(luck, 0))
+
     def _candidates(
         self, logits: NDArray[np.float32], key: list[int]
     ) -> tuple[NDArray[np.int32], NDArray[np.float64]]:

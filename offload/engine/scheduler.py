@@ -1,8 +1,10 @@
 """Which requests run, and which of their tokens go into the next sweep."""
 
+from offload.engine.drafting.speculator import Speculator
 from offload.engine.prefixes import MIN_SHARED_TOKENS, PrefixCache
 from offload.engine.runner import Runner
 from offload.engine.sequence import Sequence
+from offload.plan.speculation import MAX_NODES
 from offload.sizes import ceil_div
 from offload.spec.batch import Segment
 from offload.spec.pages import PAGE_TOKENS
@@ -17,11 +19,15 @@ _HEADROOM_TOKENS = 256  # of a reply, promised at a time. Most end long before t
 class Scheduler:
     """The earliest due goes first. If the cache runs out, the latest gives way, and later resumes from it."""
 
-    def __init__(self, runner: Runner, prefixes: PrefixCache) -> None:
+    def __init__(self, runner: Runner, prefixes: PrefixCache, speculator: Speculator | None) -> None:
         self.waiting: list[Sequence] = []  # any thread may add to it
         self.running: list[Sequence] = []
         self.num_sweeps = 0
         self._runner, self._tables, self._prefixes = runner, runner.state.tables, prefixes
+        self._speculator, self._num_guessed = (
+            speculator,
+            min(runner.plan.max_outputs, MAX_NODES) * bool(speculator),
+        )
 
     def add(self, sequence: Sequence) -> None:
         sequence.due = self.num_sweeps + _PATIENCE_SWEEPS * sequence.extras.background
@@ -53,6 +59,8 @@ class Scheduler:
                 if sequence in queue:
                     queue.remove(sequence)
             self._tables.release(sequence)
+            if self._speculator:
+                self._speculator.release(sequence)
 
     def segments(self) -> dict[Sequence, Segment]:
         """The next token of each reply under way, then chunks of prompts."""
@@ -96,9 +104,11 @@ class Scheduler:
                 self._tables.rewind(sequence, count)
             else:
                 self._pause(sequence)
-        elif sequence.num_tokens > table.max_pages * PAGE_TOKENS:
-            while sequence in self.running and not self._tables.promise(sequence, _wanted_tokens(sequence)):
-                self._pause(self.running[-1])
+        elif (left := table.max_pages * PAGE_TOKENS - sequence.num_tokens) < self._num_guessed:
+            wanted = _wanted_tokens(sequence)
+            if not self._tables.promise(sequence, min(wanted + self._num_guessed, self._runner.plan.context)):
+                while left < 0 and sequence in self.running and not self._tables.promise(sequence, wanted):
+                    self._pause(self.running[-1])
 
     def _start(self, sequence: Sequence) -> bool:
         """Returns whether those after it may start too."""

@@ -32,6 +32,8 @@ class Sequence:
     nbytes_read_before: int = 0
     experts_before: tuple[int, int] = (0, 0)  # needed and held, up to its first token
     decode_sweeps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     @cached_property
     def prompt_ids(self) -> list[int]:

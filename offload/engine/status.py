@@ -27,6 +27,8 @@ class Status(NamedTuple):
     cached_tokens: int  # of prompts
     generated_tokens: int
     nbytes_read: int
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 def tier_uses(plan: Plan, placement: Placement, num_pages: Mapping[Pool, int]) -> dict[Tier, TierUse]:

@@ -67,6 +67,7 @@ def _select(step: Step, unit: Attention, beside: Site, paged: PagedBatch, first:
     indexer, rope = unit.heads.indexer, unit.heads.rope
     assert indexer
     x = step.sites.bring(step.linear(normed, unit.index_inputs, "spare"), step.site, beside, "spare")
+    first += step.sweep.num_done
     last = int(paged.batch.positions[first : first + len(x)].max())
     chosen = beside.buffer("chosen", len(x), last // indexer.group_tokens + 1)
     norms = beside.norm(indexer.query_norm), beside.norm(indexer.key_norm)
@@ -88,7 +89,7 @@ def _attend(
         step.sites.bring(qkv, step.site, beside, "inner"),
         beside.buffer("mixed", len(qkv), heads.output_size),
     )
-    beside.kernels.attend(qkv, weights, paged, first, mixed, chosen)
+    beside.kernels.attend(qkv, weights, paged, first + step.sweep.num_done, mixed, chosen)
     return step.sites.bring(mixed, beside, step.site, "mixed")
 
 

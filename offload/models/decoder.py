@@ -30,13 +30,14 @@ _MIXERS: dict[type, Callable[[Step, Any, int, Hidden], None]] = {
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, sites: Sites) -> None:
+    def __init__(self, spec: ModelSpec, sites: Sites, first_layer: int = 0) -> None:
+        """Its mixers have the cache's layers from `first_layer` on."""
         self._spec, self._sites = spec, sites
-        self._layers: dict[Unit, int] = {mixer: layer for layer, mixer in enumerate(spec.mixers)}
-        self._mixings = {unit: Mixing(unit, sites) for unit in spec.mixtures}
+        self._layers: dict[Unit, int] = {mixer: layer for layer, mixer in enumerate(spec.mixers, first_layer)}
+        self._mixings = {unit: Mixing(unit, sites) for unit in spec.units if isinstance(unit, Mixture)}
         self._following = {
             unit: self._mixings[other]
-            for unit, other in itertools.pairwise(spec.mixtures)
+            for unit, other in itertools.pairwise(self._mixings)
             if other.routing.num_experts == unit.routing.num_experts
         }
 

@@ -18,7 +18,7 @@ def delta_net(step: Step, unit: DeltaNet, layer: int, hidden: Hidden) -> None:
     with cache.visit(layer) as data:
         beside = step.sites[cache.site(layer)]
         for first, x in hidden.visit(step.site.tier):
-            state = cache.recurrence(layer, data, range(first, first + len(x)))
+            state = cache.recurrence(layer, data, _tokens(step, first, x))
             normed = step.enter(unit.junction, first, x)
             inputs = _convolve(
                 step, unit.convolution, beside, state, step.linear(normed, unit.inputs, "spare")
@@ -45,7 +45,7 @@ def ngram_memory(step: Step, unit: NgramMemory, layer: int, hidden: Hidden) -> N
     with cache.visit(layer) as data:
         beside = step.sites[cache.site(layer)]
         for first, x in hidden.visit(step.site.tier):
-            tokens, rows = range(first, first + len(x)), host.buffer("normed", len(x), unit.key.num_inputs)
+            tokens, rows = _tokens(step, first, x), host.buffer("normed", len(x), unit.key.num_inputs)
             step.sweep.rows.fetch_ngrams(unit.table, _ngrams(step.sweep, unit.table, tokens), rows)
             rows = step.sites.bring(rows, host, step.site, "normed")
 
@@ -66,6 +66,11 @@ def ngram_memory(step: Step, unit: NgramMemory, layer: int, hidden: Hidden) -> N
             x += step.sites.bring(echo, beside, step.site, "inner")
 
 
+def _tokens(step: Step, first: int, x: Array) -> range:
+    """Of the cache's batch."""
+    return range(first + step.sweep.num_done, first + step.sweep.num_done + len(x))
+
+
 def _convolve(step: Step, spec: Convolution, beside: Site, state: Recurrence, x: Array) -> Array:
     """The result stays `beside` the state."""
     x, out = step.sites.bring(x, step.site, beside, "spare"), beside.buffer("inner", *x.shape)
@@ -76,7 +81,7 @@ def _convolve(step: Step, spec: Convolution, beside: Site, state: Recurrence, x:
 
 def _ngrams(sweep: Sweep, table: NgramTable, tokens: range) -> np.ndarray:
     """Each token, then those before it. From an end token or the start on, all are the end token."""
-    batch, ngrams = sweep.batch, np.full((len(tokens), table.ngram_size), table.end_id, np.int64)
+    batch, ngrams = sweep.cache.batch, np.full((len(tokens), table.ngram_size), table.end_id, np.int64)
     for row, token in zip(ngrams, tokens, strict=True):
         ids, node = list[int](), token
         while node >= 0 and len(ids) < table.ngram_size:

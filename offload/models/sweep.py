@@ -18,6 +18,10 @@ from offload.spec.units import Unit
 
 
 class Cache(Protocol):
+    @property
+    def batch(self) -> Batch:
+        """With the tokens that earlier sweeps have written."""
+
     def site(self, layer: int) -> Tier:
         """Where the work on that layer's state runs."""
 
@@ -64,3 +68,8 @@ class Sweep(NamedTuple):
     resident: Mapping[Unit, Lease]  # those that may be used out of turn
     experts: ExpertSource
     rows: Rows
+
+    @property
+    def num_done(self) -> int:
+        """A token's index in the cache's batch is so much higher than in this one."""
+        return len(self.cache.batch) - len(self.batch)

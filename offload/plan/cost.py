@@ -82,6 +82,28 @@ class CostModel:
         """By the quickest route."""
         return min(self._cost(shape, route) for route in self._routes)
 
+    def draft_s(self, num_tokens: int, num_past: float) -> float:
+        """Of one pass through the sidecar."""
+        plan, hardware, (products, routed, states) = self._plan, self._hardware, self._sidecar
+        on_gpu = plan.request.pinned_tier is GPU
+        rates, shape = (
+            hardware.gpu if hardware.gpu and on_gpu else hardware.cpu,
+            Shape(1, num_tokens, num_past, 0),
+        )
+        busy_s, calling_s = products.seconds(rates, num_tokens, MAX_CPU_TOKENS)
+        for state, count in states.items():
+            kernel_s, call_s = state.seconds(rates, shape, MAX_CPU_TOKENS)
+            busy_s, calling_s = busy_s + count * kernel_s, calling_s + count * call_s
+        busy_s += routed.seconds(rates, num_tokens, MAX_CPU_TOKENS)
+        busy_s += routed.nbytes(num_tokens) * self._cached.share(DISK) / hardware.disk.bytes_per_s
+        return max(busy_s, calling_s) if on_gpu else busy_s + calling_s
+
+    @functools.cached_property
+    def _sidecar(self) -> tuple[Products, Routed, Counter[State]]:
+        spec, layouts = self._plan.spec, self._plan.layout.layers
+        states = Counter(State.of(spec.mixers[layer], layouts[layer]) for layer in spec.sidecar_layers)
+        return Products(spec.pinned), Routed(spec.pinned), states
+
     @functools.cached_property
     def chunk_tokens(self) -> int:
         """Of a prompt in one sweep. For latency, just enough that computing them hides the transfers."""

@@ -35,11 +35,14 @@ class _Ranking:
     stage_nbytes: int
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=2)  # a model and its draft
 def _rank(spec: ModelSpec) -> _Ranking:
-    units = {unit: footprint(unit) for stage in _spread(spec.stages) for unit in stage}
-    stage_nbytes = max(sum(units[unit] for unit in stage) for stage in spec.stages)
-    return _Ranking(_spread(range(len(spec.mixers))), units, max(units.values()), stage_nbytes)
+    pinned, ranked = set(spec.pinned), itertools.chain(*_spread(spec.stages))
+    units = {unit: footprint(unit) for unit in ranked if unit not in pinned}
+    stage_nbytes = max(footprint(*stage) for stage in spec.stages)
+    return _Ranking(
+        _spread(range(len(spec.mixers))), units, max(map(footprint, spec.all_units)), stage_nbytes
+    )
 
 
 def _spread(items: Sequence[T]) -> list[T]:
@@ -50,7 +53,7 @@ def _spread(items: Sequence[T]) -> list[T]:
 
 @dataclass(frozen=True)
 class Placer:
-    """From a room's start lie units, their ring, the cache and its ring. From its end lie the experts.
+    """From a room's start lie a sidecar, units, their ring, the cache and its ring. From its end lie the experts.
 
     Only the cache moves when the sizes change, and it must as it grows.
     """
@@ -64,6 +67,10 @@ class Placer:
     def stage_nbytes(self) -> int:
         return _rank(self.request.spec).stage_nbytes
 
+    def free(self, tier: Tier) -> range:
+        """Its room, after a sidecar's units."""
+        return self.rooms[tier][self._pinned_starts[-1] * (tier is self.request.pinned_tier) :]
+
     def sizes(self, fill: Fill) -> tuple[int, ...]:
         return self.request.layout.sizes(fill, self.tuning.sweep_tokens)
 
@@ -75,9 +82,10 @@ class Placer:
         cache_rings: dict[Tier, range] = {}
         weight_rings: dict[Tier, range] = {}
         experts: dict[Tier, Slots] = {}
-        for tier, room in self.rooms.items():
+        for tier in self.rooms:
             if tier is Tier.DISK:
                 break
+            room = self.free(tier)
             if tier is Tier.CPU:
                 units = dict(reversed(units.items()))
             chosen = self._chosen_units(tier, units) if self.request.policy.weights else None
@@ -92,6 +100,9 @@ class Placer:
                 range, itertools.pairwise(itertools.accumulate(parts, initial=room.start))
             )
             unit_homes |= {unit: Home(tier, next(spans).start) for unit in kept}
+            if tier is self.request.pinned_tier:
+                pinned = zip(self.request.spec.pinned, self._pinned_starts, strict=False)
+                unit_homes |= {unit: Home(tier, self.rooms[tier].start + at) for unit, at in pinned}
             weight_rings[tier] = next(spans)
             layer_homes |= {layer: Home(tier, next(spans).start) for layer in layers[:count]}
             cache_rings[tier], experts[tier] = next(spans), Slots(room.stop, num_slots)
@@ -153,7 +164,7 @@ class Placer:
         staged, short = tier is Tier.CPU or policy.attention_site is not Tier.CPU, tier
         frugal = stops[most] <= self.stage_nbytes  # so small a cache is not worth a file
         for depth, num_buffers in _BUFFERINGS[frugal:]:
-            room = len(self.rooms[tier]) - weights.least_nbytes(depth)
+            room = len(self.free(tier)) - weights.least_nbytes(depth)
             if most == len(sizes) and stops[most] <= room:
                 return most, 0
             ring_nbytes = num_buffers * staged * max(sizes, default=0)
@@ -170,6 +181,10 @@ class Placer:
         if tier is Tier.CPU:
             return bisect.bisect(self._disk_starts, self.rooms[Tier.DISK].stop) - 1
         return len(self.request.spec.mixers) - (self._full_on_gpu if fill != self.most else 0)
+
+    @functools.cached_property
+    def _pinned_starts(self) -> list[int]:
+        return list(itertools.accumulate(map(footprint, self.request.spec.pinned), initial=0))
 
     @functools.cached_property
     def _disk_starts(self) -> list[int]:

@@ -146,7 +146,7 @@ def _most(request: Request, tuning: Tuning, context: int, rooms: Mapping[Tier, r
     if request.policy.weights or request.policy.kv_cache:
         return Fill(needed, running)
     placer, order = Placer(request, tuning, rooms, Fill(needed)), request.spec.slots
-    room = len(next(iter(rooms.values()))) - 2 * placer.stage_nbytes - order.nbytes(order.least)
+    room = len(placer.free(next(iter(rooms)))) - 2 * placer.stage_nbytes - order.nbytes(order.least)
     count = running + _SNAPSHOTS * request.layout.counts_sequences
     if 2 * sum(placer.sizes(Fill(needed, count))) > room:
         count = running

@@ -10,9 +10,10 @@ from offload.spec.mixers import LatentAttention, Mixer
 from offload.spec.mixture import MAX_WAVE_GROUPS
 from offload.spec.model import ModelSpec
 from offload.spec.pages import CacheLayout
-from offload.spec.placement import Split, Tier
+from offload.spec.placement import Split, Tier, footprint
 
 _PROMPT_TOKENS, _REPLY_TOKENS = 512, 128  # of a workload that the policy does not describe
+_PINNED_SHARE = 0.7
 
 
 class Budget(NamedTuple):
@@ -63,6 +64,13 @@ class Request:
     def max_outputs(self, tuning: Tuning) -> int:
         return max(self.max_running(tuning), min(self.wanted_outputs, tuning.sweep_tokens))
 
+    @cached_property
+    def pinned_tier(self) -> Tier:
+        """Where a sidecar's units stay: on the GPU, if they leave it room for the model's."""
+        gpu = self.budgets.get(Tier.GPU)
+        fits = gpu and footprint(*self.spec.pinned) <= _PINNED_SHARE * (gpu.nbytes - gpu.process_nbytes)
+        return Tier.GPU if fits and self.policy.weights_site is not Tier.CPU else Tier.CPU
+
     def workload(self, tuning: Tuning, context: int) -> Workload:
         reply = self.policy.max_tokens or min(_REPLY_TOKENS, context // 4)
         prompt = self.policy.prompt_tokens or min(_PROMPT_TOKENS, context - reply)
@@ -73,7 +81,7 @@ class Request:
     def widths(self) -> dict[tuple[str, bool], int]:
         """The most floats for one token in each working buffer, for mixers and for other units."""
         widths: dict[tuple[str, bool], int] = {}
-        for unit in self.spec.units:
+        for unit in self.spec.all_units:
             for name, width in unit.widths:
                 key = name, isinstance(unit, Mixer)
                 widths[key] = max(widths.get(key, 0), width)
@@ -81,7 +89,7 @@ class Request:
 
     @cached_property
     def product_kinds(self) -> set[ProductKind]:
-        groups = [(unit.linears, 1, 1) for unit in self.spec.units]
+        groups = [(unit.linears, 1, 1) for unit in self.spec.all_units]
         groups += [
             (each.experts.linears, each.routing.num_chosen, MAX_WAVE_GROUPS) for each in self.spec.mixtures
         ]

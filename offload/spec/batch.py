@@ -62,6 +62,14 @@ class Batch:
             next_child[parent] += sizes[token]
         return np.array(entries, np.int32), np.add(entries, sizes[:-1]).astype(np.int32)
 
+    def after(self, count: int) -> "Batch":
+        """Without its first tokens, for work that needs only the ids, positions and outputs of the rest."""
+        if not count:
+            return self
+        rest, outputs = slice(count, None), self.outputs[self.outputs >= count] - count
+        by_token = self.token_ids[rest], self.parents[rest] - count, self.positions[rest], self.slots[rest]
+        return Batch(self.segments, *by_token, self.owners[rest], outputs)
+
     @classmethod
     def pack(cls, segments: Sequence[Segment]) -> "Batch":
         tokens: list[tuple[int, int, int, int, int]] = []

@@ -17,6 +17,15 @@ from offload.spec.units import HeadBlock, Merge, Projection, Unit, find
 
 
 @dataclass(frozen=True, eq=False)
+class Sidecar:
+    """A drafter whose units stay resident, and whose state lies in the model's own pages."""
+
+    spec: "ModelSpec"
+    usual_hit_rate: float  # how often its first choice is taken to be right, until it has been tried
+    shares_cache: bool = False  # it attends over the model's layers. Otherwise its own come after those
+
+
+@dataclass(frozen=True, eq=False)
 class ModelSpec:
     hidden_size: int
     vocab_size: int
@@ -32,6 +41,7 @@ class ModelSpec:
     embedding_gain: float = 1.0
     logit_gain: float = 1.0
     logit_cap: float | None = None  # logits = cap * tanh(logits / cap)
+    sidecar: Sidecar | None = None
 
     @property
     def residual_size(self) -> int:
@@ -50,13 +60,29 @@ class ModelSpec:
         return tuple(unit for stage in self.stages for unit in stage)
 
     @cached_property
+    def pinned(self) -> tuple[Unit, ...]:
+        """The sidecar's units, some of which may be the model's too."""
+        return self.sidecar.spec.units if self.sidecar else ()
+
+    @cached_property
+    def all_units(self) -> tuple[Unit, ...]:
+        return tuple(dict.fromkeys((*self.units, *self.pinned)))
+
+    @cached_property
     def mixers(self) -> tuple[Mixer, ...]:
         """Each has a layer of the cache."""
-        return tuple(unit for unit in self.units if isinstance(unit, Mixer))
+        units = self.units if self.sidecar and self.sidecar.shares_cache else self.all_units
+        return tuple(unit for unit in units if isinstance(unit, Mixer))
+
+    @cached_property
+    def sidecar_layers(self) -> range:
+        """Of the cache."""
+        assert self.sidecar
+        return range(len(self.mixers) - len(self.sidecar.spec.mixers), len(self.mixers))
 
     @cached_property
     def mixtures(self) -> tuple[Mixture, ...]:
-        return tuple(unit for unit in self.units if isinstance(unit, Mixture))
+        return tuple(unit for unit in self.all_units if isinstance(unit, Mixture))
 
     @cached_property
     def indexers(self) -> tuple[Indexer, ...]:
@@ -83,12 +109,13 @@ class ModelSpec:
     @cached_property
     def linears(self) -> tuple[Linear, ...]:
         """Of the units, and of one expert of each mixture."""
-        parts: tuple[Unit | Experts, ...] = (*self.units, *(mixture.experts for mixture in self.mixtures))
+        parts: tuple[Unit | Experts, ...] = (*self.all_units, *(mixture.experts for mixture in self.mixtures))
         return tuple(linear for part in parts for linear in part.linears)
 
     @cached_property
     def vectors(self) -> tuple[Vector, ...]:
-        return tuple(dict.fromkeys(find(Vector, (self.final_norm, self.units, self.linears))))
+        own = find(Vector, (self.final_norm, self.units, self.linears))
+        return tuple(dict.fromkeys((*own, *(self.sidecar.spec.vectors if self.sidecar else ()))))
 
     @cached_property
     def vector_spans(self) -> dict[Vector | Rope, range]:
@@ -96,7 +123,7 @@ class ModelSpec:
         sizes: dict[Vector | Rope, int] = {
             vector: len(vector.tensors) * math.prod(vector.tensor.shape) for vector in self.vectors
         }
-        sizes |= {rope: len(rope.frequencies) for rope in find(Rope, self.mixers)}
+        sizes |= {rope: len(rope.frequencies) for rope in find(Rope, self.all_units)}
         starts = itertools.accumulate((round_up(size, 16) for size in sizes.values()), initial=0)
         return {key: range(start, start + sizes[key]) for key, start in zip(sizes, starts, strict=False)}
 
@@ -108,10 +135,11 @@ class ModelSpec:
         return (
             *(table for table in tables if table),
             *(each for vector in self.vectors for each in vector.tensors),
+            *(self.sidecar.spec.row_tensors if self.sidecar else ()),
         )
 
     @cached_property
     def paths(self) -> frozenset[Path]:
         stored = (part for mixture in self.mixtures for parts in mixture.experts.stored for part in parts)
-        tensors = *self.row_tensors, *find(TensorInfo, self.units)
+        tensors = *self.row_tensors, *find(TensorInfo, self.all_units)
         return frozenset({each.path for each in tensors}.union(*(part.paths for part in stored)))

@@ -159,6 +159,12 @@ class CacheLayout:
         """Whether a sequence costs more than its tokens do."""
         return any(isinstance(each, RecurrentLayout) or each.window for each in self.layers)
 
+    def max_tree_tokens(self, default: int) -> int:
+        """In one sequence's tree. Only recurrent layers set a limit."""
+        return min(
+            (each.tree_tokens for each in self.distinct if isinstance(each, RecurrentLayout)), default=default
+        )
+
     @cached_property
     def num_recent(self) -> int:
         """Of a sequence's tokens, whose ids are part of its state."""

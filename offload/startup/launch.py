@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 from offload import system
@@ -14,6 +15,7 @@ from offload.engine.runner import Machine, Runner
 from offload.kernels.interface import Kernels
 from offload.plan import Budget, Plan, Request, fitting_context, make_plan
 from offload.plan.forecast import zstd_speedup
+from offload.plan.speculation import MAX_NODES
 from offload.sizes import MIB, format_size
 from offload.spec.model import ModelSpec
 from offload.spec.pages import CacheLayout
@@ -22,13 +24,15 @@ from offload.startup import unpacking
 from offload.startup.calibration import Calibration
 from offload.startup.gpu import LATE_RAM_NBYTES
 from offload.startup.processors import Processors
-from offload.startup.settings import Settings
+from offload.startup.settings import DRAFTS, Settings
 from offload.trace import Trace
 
 logger = logging.getLogger(__name__)
 
 _SLACK_NBYTES = 4 * MIB  # what measuring adds to the heap
-_SCORED_TOKENS, _SCORING_SHARE = 128, 0.01  # of a prompt in one sweep, and of RAM for their logits
+_LOGITS_SHARE = 0.01  # of RAM, for rows beyond the least
+_SCORED_TOKENS = 128  # of a prompt in one sweep
+_SMALL_TREE, _RECURRENT_TREE = 16, 32  # tokens: for n-grams, and the most whose inputs a recurrent page keeps
 
 
 def compiling_nbytes(spec: ModelSpec) -> int:
@@ -38,12 +42,19 @@ def compiling_nbytes(spec: ModelSpec) -> int:
 
 
 def request_for(spec: ModelSpec, settings: Settings, budgets: dict[Tier, Budget]) -> Request:
-    layout = CacheLayout.of(spec, settings.cache_format, bits=settings.cache_bits)
+    affordable = int(_LOGITS_SHARE * budgets[Tier.CPU].nbytes) // (4 * spec.vocab_size)
+    tree_tokens = 0 if settings.draft == "none" else _SMALL_TREE
+    if spec.sidecar or settings.draft not in DRAFTS:
+        tree_tokens = min(max(affordable, 2 * _SMALL_TREE), 1 + MAX_NODES)
+    layout = CacheLayout.of(
+        spec, settings.cache_format, min(tree_tokens, _RECURRENT_TREE), settings.cache_bits
+    )
     request = Request(
         spec, layout, settings.exact, budgets, settings.spill_nbytes, settings.policy, settings.context
     )
-    affordable = int(_SCORING_SHARE * budgets[Tier.CPU].nbytes) // (4 * spec.vocab_size)
-    return replace(request, wanted_outputs=settings.with_extras * min(affordable, _SCORED_TOKENS))
+    return replace(
+        request, wanted_outputs=max(settings.with_extras * min(affordable, _SCORED_TOKENS), tree_tokens)
+    )
 
 
 def checked_gpu(spec: ModelSpec, processors: Processors) -> dict[Tier, Budget]:
@@ -59,14 +70,14 @@ def checked_gpu(spec: ModelSpec, processors: Processors) -> dict[Tier, Budget]:
 
 def launch(
     spec: ModelSpec,
-    manifest: Manifest | None,
+    manifests: Sequence[Manifest | None],
     settings: Settings,
     trace: Trace,
     resources: contextlib.ExitStack,
 ) -> Runner:
     from offload.kernels.cpu import jit, warm_up
 
-    reader = resources.enter_context(contextlib.closing(Reader(spec.paths, manifest)))
+    reader = resources.enter_context(contextlib.closing(Reader(spec.paths, *manifests)))
     processors = Processors(settings, trace, resources)
     gpu, cpu_kernels, on_gpu = processors.gpu, processors.cpu_kernels, checked_gpu(spec, processors)
 
@@ -128,7 +139,7 @@ def _announce(plan: Plan, settings: Settings, gpu_name: str | None) -> None:
     if nbytes[Tier.DISK]:
         how = (
             "are read from disk when chosen"
-            if len(placement.weights.homes) == len(plan.spec.units)
+            if len(placement.weights.homes) == len(plan.spec.all_units)
             else "stream from disk"
         )
         logger.info("%s; %s %s.", staying, format_size(nbytes[Tier.DISK]), how)

@@ -18,6 +18,10 @@ from offload.spec.tensors import BF16, F16, F32, Format
 
 _CACHE_FORMATS = {"auto": F16, "float32": F32, "bfloat16": BF16, "float16": F16}
 _CACHE_BITS = {"none": None, "q8": 8, "q4": 4}
+DRAFTS = ("auto", "none", "ngram", "mtp", "self")
+_DRAFT = Rule(
+    f"{', '.join(DRAFTS)} or a model", lambda value: isinstance(value, str | os.PathLike) and value != ""
+)
 _MAX_THREADS = 256
 _DEVICE = Rule(
     "auto, cpu, cuda or cuda:N",
@@ -38,6 +42,7 @@ class Settings:
     spill_nbytes: int
     compression: str | None = None  # of the weights
     cache_bits: int | None = None
+    draft: str = "none"  # one of `DRAFTS`, or a model
     prompt_folder: Path | None = None
     prompt_folder_nbytes: int | None = None
     trace: Path | None = None
@@ -59,6 +64,7 @@ class Settings:
         offload_dir: str | os.PathLike[str] | None = None,
         compress: str | None = None,
         compress_kv: str | None = None,
+        draft: str | os.PathLike[str] = "auto",
         prompt_cache: str | os.PathLike[str] | None = None,
         prompt_cache_size: str | None = None,
         trace: str | os.PathLike[str] | None = None,
@@ -79,6 +85,7 @@ class Settings:
         one_of("none", *COMPRESSIONS).check("compress", compress)
         one_of(*_CACHE_BITS).check("compress_kv", compress_kv)
         _DEVICE.check("device", device)
+        _DRAFT.check("draft", draft)
         wishes = Policy() if policy is None else Policy.load(policy)
         if percent is not None:
             wishes = wishes.with_percent(percent)
@@ -86,7 +93,7 @@ class Settings:
         spill_nbytes = spill_room(folder, chosen=bool(offload_dir))
         return cls(
             ram_nbytes, vram_nbytes, context, dtype, threads, device, wishes, folder, spill_nbytes,
-            None if compress == "none" else compress, _CACHE_BITS[compress_kv],
+            None if compress == "none" else compress, _CACHE_BITS[compress_kv], os.fspath(draft),
             _path("prompt_cache", prompt_cache), prompt_folder_nbytes, _path("trace", trace),
         )  # fmt: skip
 

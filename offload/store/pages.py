@@ -105,12 +105,13 @@ class PageTables:
 
     def begin(self, batch: Batch) -> None:
         """A sweep, which ends the chance to commit the one before."""
-        for table in self._tables.values():
-            table.tentative = None
+        counts = {segment.sequence: len(segment.token_ids) for segment in batch.segments}
+        for sequence, table in self._tables.items():
+            table.tentative, num_pages = None, pages_for(table.num_tokens + counts.get(sequence, 0))
             for window in self._windows:
-                if len(table.pages[window]) > pages_for(table.num_tokens):
+                if len(table.pages[window]) > num_pages:
                     self._vacancies.pop(window, None)
-                    del table.pages[window][pages_for(table.num_tokens) :]
+                    del table.pages[window][num_pages:]
         for segment in batch.segments:
             table, stop = self._tables[segment.sequence], segment.num_past + len(segment.token_ids)
             assert segment.num_past == table.num_tokens and pages_for(stop) <= len(table.pages[None])

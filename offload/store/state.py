@@ -56,15 +56,26 @@ class StateStore:
         self._layers = list(map(self._tiers.buffer, placement.homes, placement.sizes))
         self._placement, self._torn = placement, False
 
-    def sweep(self, batch: Batch, away_site: Tier) -> SweepCache:
-        """After `tables.begin`. Only the batch's own pages travel: the committed there, the written back."""
+    def sweep(
+        self, batch: Batch, away_site: Tier, only: range | None = None, num_done: int = 0
+    ) -> SweepCache:
+        """After `tables.begin`. Only the batch's own pages travel: the committed there, the written back.
+
+        It visits every layer, or `only` some. An earlier sweep has written the first `num_done` tokens.
+        """
         tables = [self.tables[segment.sequence] for segment in batch.segments]
-        visits = self._visits(
-            away_site,
-            lambda pool: (page for table in tables for page in table.committed(pool)),
-            lambda pool: (page for table in tables for page in table.written(pool)),
+
+        def written(pool: Pool) -> list[int]:
+            return [page for table in tables for page in table.written(pool)]
+
+        def read(pool: Pool) -> list[int]:
+            return [page for table in tables for page in table.committed(pool)] + (
+                written(pool) if num_done else []
+            )
+
+        return SweepCache(
+            self._visits(away_site, read, written, only), self._layout, self.tables, self._sites, batch
         )
-        return SweepCache(visits, self._layout, self.tables, self._sites, batch)
 
     def commit(self, sequence: Hashable, path: Sequence[int]) -> None:
         """Keep these tokens of the sequence's last segment: a root, its child, and so on."""
@@ -72,7 +83,7 @@ class StateStore:
         assert table.tentative
         if table.tentative.parents is None:
             assert len(path) == len(table.tentative.token_ids)
-        elif path:
+        elif path and (path[-1] >= len(path) or "state" in table.pages):
             self._straighten(table, path)
         self.tables.commit(sequence, path)
 
@@ -156,7 +167,9 @@ class StateStore:
                     site.kernels.delta_rule(unused, site.rule(mixer.rule), state, out)
         visits.finish()
 
-    def _visits(self, away_site: Tier, read: PagesOf, written: PagesOf) -> Visits:
+    def _visits(self, away_site: Tier, read: PagesOf, written: PagesOf, only: range | None = None) -> Visits:
         for site in self._sites.values():
             site.indices.clear()
-        return Visits(self._tiers, self._layout, self._placement, self._layers, away_site, read, written)
+        return Visits(
+            self._tiers, self._layout, self._placement, self._layers, away_site, read, written, only
+        )

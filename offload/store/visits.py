@@ -33,6 +33,7 @@ class Visits:
         away_site: Tier,
         read: PagesOf,
         written: PagesOf,
+        only: range | None = None,
     ) -> None:
         @functools.cache
         def parts(pages: PagesOf, own: LayerLayout) -> list[slice]:
@@ -51,7 +52,7 @@ class Visits:
                 parts(written, own),
             )
             for index, (layer, own) in enumerate(zip(layers, layout.layers, strict=True))
-            if layer.tier not in (Tier.GPU, away_site)
+            if layer.tier not in (Tier.GPU, away_site) and (only is None or index in only)
         }
         self._shuttle = Shuttle(tiers, tiers.rings(placement.rings), self._trips.values())
 
@@ -80,7 +81,7 @@ class SweepCache:
         self, visits: Visits, layout: CacheLayout, tables: PageTables, sites: Sites, batch: Batch
     ) -> None:
         self.site, self.visit, self.finish = visits.site, visits.visit, visits.finish
-        self._layouts, self._tables, self._sites, self._batch = layout.layers, tables, sites, batch
+        self._layouts, self._tables, self._sites, self.batch = layout.layers, tables, sites, batch
         self._lookups: dict[tuple[Tier, Window], Lookup] = {}
         self._schedules: dict[tuple[Tier, RecurrentLayout, range], tuple[Schedule, Schedule]] = {}
 
@@ -88,16 +89,16 @@ class SweepCache:
         layout, tier = self._layouts[layer], self.site(layer)
         assert isinstance(layout, PageLayout)
         if (key := (tier, layout.window)) not in self._lookups:
-            lookup = Lookup.of(self._batch, self._tables.stacked(self._batch, layout.window))
+            lookup = Lookup.of(self.batch, self._tables.stacked(self.batch, layout.window))
             self._lookups[key] = Lookup(*self._sites[tier].indices.put(*lookup))
-        return PagedBatch(self._batch, layout, data.reshape(-1, *layout.shape), self._lookups[key])
+        return PagedBatch(self.batch, layout, data.reshape(-1, *layout.shape), self._lookups[key])
 
     def recurrence(self, layer: int, data: Array, tokens: range) -> Recurrence:
         layout, site = self._layouts[layer], self._sites[self.site(layer)]
         assert isinstance(layout, RecurrentLayout)
         if (key := (site.tier, layout, tokens)) not in self._schedules:
-            pages = [self._tables[segment.sequence].states for segment in self._batch.segments]
-            self._schedules[key] = staged(site, layout.schedule(self._batch, pages, tokens))
+            pages = [self._tables[segment.sequence].states for segment in self.batch.segments]
+            self._schedules[key] = staged(site, layout.schedule(self.batch, pages, tokens))
         return Recurrence(site.as_floats(data), *self._schedules[key])
 
     def recent_ids(self, sequence: Hashable) -> Sequence[int]:

@@ -23,7 +23,7 @@ class WeightStore:
     def __init__(self, spec: ModelSpec, tiers: Tiers, sites: Sites, reader: Reader, drive: Queue) -> None:
         self._spec, self._tiers, self._sites = spec, tiers, sites
         self._reader, self._drive = reader, drive
-        self._nbytes = {unit: footprint(unit) for unit in spec.units}
+        self._nbytes = {unit: footprint(unit) for unit in spec.all_units}
         self._placement = WeightPlacement({}, {})
         self.resident: dict[Unit, Lease] = {}
         self._arriving: dict[Unit, Buffer] = {}  # homes that have yet to be filled
@@ -57,7 +57,7 @@ class WeightStore:
         if self._running:
             return
         homes, units = self._placement.homes, self._spec.units
-        missing = [unit for unit in units if unit in homes and unit not in self.resident]
+        missing = [unit for unit in self._spec.all_units if unit in homes and unit not in self.resident]
         missing.sort(key=lambda unit: homes[unit].tier is Tier.GPU)
         self._arriving = {unit: self._tiers.buffer(homes[unit], self._nbytes[unit]) for unit in missing}
         for unit, home in self._arriving.items():

@@ -26,7 +26,7 @@ from offload.spec.pages import CacheLayout, PageLayout
 from offload.spec.parts import Activation, Kind, Linear, Norm
 from offload.spec.recurrence import RecurrentLayout
 from offload.spec.tensors import MXFP4
-from offload.spec.units import Block, Unit, find
+from offload.spec.all_units import Block, Unit, find
 
 _SIZE = 256  # whole blocks in every format
 _MANY_TOKENS = 16
@@ -42,7 +42,7 @@ def warm_up(kernels: CpuKernels, spec: ModelSpec, layout: CacheLayout) -> None:
     for format in {tensor.format for tensor in spec.row_tensors}:
         kernels.decode(np.zeros((1, format.nbytes(_SIZE)), np.uint8), format, _zeros(1, _SIZE))
     kernels.normalize(_zeros(1, 1), _NORM, _zeros(1, 1))
-    for activation in {each for unit in spec.units for each in _activations(unit)}:
+    for activation in {each for unit in spec.all_units for each in _activations(unit)}:
         kernels.activate(_zeros(1, 2), activation, _zeros(1, 1))
     for mixer, layer in zip(spec.mixers, layout.layers, strict=True):
         if isinstance(mixer, DeltaNet | NgramMemory):

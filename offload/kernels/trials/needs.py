@@ -14,7 +14,7 @@ from offload.spec.model import ModelSpec
 from offload.spec.parts import Activation, Kind, Linear, Norm, Vector
 from offload.spec.rope import Rope
 from offload.spec.tensors import BF16, F16, F32, MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format, TensorInfo
-from offload.spec.units import Block, Mlp, Unit, find
+from offload.spec.all_units import Block, Mlp, Unit, find
 
 T = TypeVar("T")
 
@@ -40,14 +40,14 @@ class Needs(NamedTuple):
     @classmethod
     def of(cls, spec: ModelSpec, cache_format: Format, bits: int | None = None) -> "Needs":
         def distinct(kind: type[T]) -> list[T]:
-            return _distinct(find(kind, (spec.final_norm, spec.units)))
+            return _distinct(find(kind, (spec.final_norm, spec.all_units)))
 
-        implied = (each for unit in spec.units for each in _gates(unit))
+        implied = (each for unit in spec.all_units for each in _gates(unit))
         return cls(
             cache_format,
             spec.kinds,
             distinct(Norm),
-            _distinct((*find(Activation, spec.units), *implied)),
+            _distinct((*find(Activation, spec.all_units), *implied)),
             distinct(Heads),
             distinct(ByHead),
             distinct(Convolution),

@@ -1,0 +1,194 @@
+"""A draft changes speed only."""
+
+import logging
+
+import numpy as np
+import pytest
+
+from offload.engine.drafting import speculator
+from offload.engine.drafting.drafter import Guess
+from offload.engine.options import Extras
+from offload.errors import UsageError
+from offload.events import Finished, Text
+from offload.text.replies import Constraint
+from tests import tiny
+from tests.fixtures.make_gguf import HERE
+from tests.sampling import examples
+from tests.traffic import ask, assert_exact, finish, free_checking, open_runtime, play, submit
+
+KINDS = ["llama", "gemma4-moe", "qwen3_5", "qwen4_moe"]
+PROMPT = [*tiny.random_ids(44), 70]
+LETTERS = {each: -100 for each in range(len(tiny.TOKENS)) if each not in range(64, 90)}
+
+pytestmark = pytest.mark.usefixtures(free_checking.__name__)
+
+
+class Oracle:
+    """Knows the reply, and puts a decoy first at some positions. At those in `wrong`, only decoys."""
+
+    usual_hit_rate = 0.9
+
+    def __init__(self, token_ids, wrong=()):
+        self.token_ids, self.wrong = token_ids, wrong
+
+    def most_nodes(self, sequence):
+        return 64
+
+    def start_s(self, sequence, num_nodes=1):
+        return 0.0
+
+    usual_start_s = step_s = start_s
+
+    def guess(self, sequence, nodes):
+        return [self._after(len(sequence.gate.token_ids) + node.depth) for node in nodes]
+
+    def _after(self, index):
+        right = self.token_ids[min(index, len(self.token_ids) - 1)]
+        ids = [(right + 1) % 256, (right + 2) % 256 if index in self.wrong else right]
+        return Guess(np.array(ids), np.array([0.1 if index % 5 == 3 else -9, 0], np.float32))
+
+    def release(self, sequence):
+        pass
+
+
+def use(runtime, drafter):
+    engine = runtime.engine
+    engine._speculator = engine._scheduler._speculator = drafter and speculator.Speculator(
+        engine._runner, drafter
+    )
+
+
+def outcome(reply):
+    return reply.text, reply.token_ids, reply.finish_reason, reply.usage.completion_tokens
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_draft_that_is_wrong_at_each_position_in_turn(tiny_model, name):
+    folder, model = tiny_model(name)
+    with open_runtime(folder) as runtime:
+        use(runtime, None)
+        expected = ask(runtime, PROMPT, max_tokens=12, temperature=0).token_ids
+        for wrong in range(12):
+            use(runtime, Oracle(expected, {wrong}))
+            sequence = submit(runtime, PROMPT, max_tokens=12, temperature=0)
+            (reply,) = finish(runtime, sequence)
+            assert reply.token_ids == expected and reply.stats.decode_sweeps <= 5
+            assert reply.stats.decode_sweeps + reply.stats.accepted_tokens == 11 < reply.stats.drafted_tokens
+        assert_exact(model, sequence)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+def test_a_reply_may_end_at_every_place_in_a_block(tiny_model, name):
+    with open_runtime(tiny_model(name)[0]) as runtime:
+        use(runtime, None)
+        options = {"logit_bias": LETTERS, "max_tokens": 14}
+        whole = ask(runtime, PROMPT, cache_prompt=False, **options)
+        for place in range(1, 11):
+            for ending in (
+                {"max_tokens": place},
+                {"stop_token_ids": [whole.token_ids[place]]},
+                {"stop": whole.text[place : place + 2]},
+                {"banned_strings": [whole.text[place : place + 3]]},
+            ):
+                use(runtime, None)
+                expected = ask(runtime, PROMPT, cache_prompt=False, **options | ending)
+                use(runtime, Oracle(whole.token_ids))
+                runtime.engine._prefixes.clear()
+                sequence = submit(runtime, PROMPT, **options | ending)
+                assert outcome(finish(runtime, sequence)[0]) == outcome(expected)
+                assert (
+                    "".join(each.text for each in sequence.outbox if isinstance(each, Text)) == expected.text
+                )
+                assert sum(isinstance(each, Finished) for each in sequence.outbox) == 1
+                cached = max(table.num_tokens for table in runtime.engine._tables.kept.values())
+                assert cached <= len(PROMPT) + len(expected.text)
+        assert runtime.engine.status.accepted_tokens > 100
+
+
+def test_penalties_and_a_grammar_see_each_accepted_token(llama_folder):
+    schema = {"type": "array", "items": {"enum": ["ab", "cd", 12]}, "minItems": 6}
+    options = {"temperature": 1.0, "seed": 1, "max_tokens": 40, "frequency_penalty": 0.5, "dry_multiplier": 1}
+    with open_runtime(llama_folder) as runtime:
+        replies = []
+        for _ in range(2):
+            use(runtime, replies and Oracle(replies[0].token_ids, {7}))
+            (sequence,) = runtime.sequences(PROMPT, options, Extras(constraint=Constraint(schema)))
+            replies.append(list(runtime.events(sequence))[-1].reply)
+    assert outcome(replies[0]) == outcome(replies[1]) and replies[1].stats.accepted_tokens > 10
+
+
+@pytest.mark.parametrize(
+    ("name", "draft", "room"),
+    [
+        ("llama", "ngram", {}),
+        ("llama-256", "self", {"contexts": 1, "percent": [0, 0, 0, 50, 0, 100]}),
+        ("gemma4", "self", {"contexts": 1, "sequences": 2}),
+        ("qwen3_5_moe", "self", {"contexts": 1, "sequences": 3, "percent": [0, 50, 0, 0, 0, 100]}),
+        pytest.param("qwen4_moe", "self", {}, marks=pytest.mark.full),
+        pytest.param("deepseek_v3", "self", {}, marks=pytest.mark.full),
+    ],
+)
+def test_any_traffic_gives_exact_replies(tiny_model, caplog, name, draft, room):
+    folder, model = tiny_model(name)
+    with open_runtime(folder, draft=draft, **room) as runtime:
+        sequences = play(runtime, 5, 8 * examples(1), temperature=0.3)
+        status = runtime.engine.status
+    for sequence in sequences:
+        assert_exact(model, sequence)
+    assert status.drafted_tokens > status.accepted_tokens > (draft == "self") * status.generated_tokens / 4
+    assert "draft failed" not in caplog.text
+
+
+def test_the_samplers_randomness_is_foreseen(tiny_model):
+    """A random model's next token is nearly uniform, so only a draft that knows the draw can hit it."""
+    replies = []
+    for draft in ("none", "self"):
+        with open_runtime(tiny_model("llama-256")[0], draft=draft) as runtime:
+            replies.append(ask(runtime, PROMPT, max_tokens=60, temperature=1.5))
+    assert replies[0].token_ids == replies[1].token_ids and replies[1].stats.decode_sweeps < 20
+
+
+def test_n_grams_repeat_what_came_before(llama_folder):
+    cycle = {each: -100 for each in range(len(tiny.TOKENS)) if each != 70}
+    with open_runtime(llama_folder, draft="ngram") as runtime:
+        reply = ask(runtime, PROMPT, max_tokens=100, logit_bias=cycle)
+    assert reply.token_ids == [70] * 100 and reply.stats.decode_sweeps < 16
+
+
+def test_a_drafter_that_raises_leaves_one_warning(llama_folder, caplog):
+    with open_runtime(llama_folder) as runtime:
+        expected = ask(runtime, PROMPT, max_tokens=9).token_ids
+        use(runtime, Oracle([]))
+        assert [ask(runtime, PROMPT, max_tokens=9).token_ids for _ in range(2)] == [expected] * 2
+    assert [record.levelno for record in caplog.records if "draft" in record.message] == [logging.WARNING]
+
+
+def test_a_useless_drafter_is_seldom_asked_and_a_better_one_is_noticed(llama_folder, monkeypatch):
+    class Slow(Oracle):
+        calls = 0
+
+        def start_s(self, sequence, num_nodes=1):
+            return 0.3 * num_nodes
+
+        usual_start_s = step_s = start_s
+
+        def guess(self, sequence, nodes):
+            self.calls += 1
+            return super().guess(sequence, nodes)
+
+    monkeypatch.setattr(speculator, "checking_s", lambda *most: [1 + n / 20 for n in range(most[-1] + 1)])
+    with open_runtime(llama_folder, context=1024) as runtime:
+        expected = ask(runtime, PROMPT, max_tokens=400).token_ids
+        use(runtime, drafter := Slow(expected, range(400)))
+        ask(runtime, PROMPT, max_tokens=100)
+        drafter.calls = 0
+        assert ask(runtime, PROMPT, max_tokens=200).token_ids == expected[:200]
+        assert 0 < 0.3 * drafter.calls < 0.03 * 200
+        drafter.wrong = ()
+        sweeps = [ask(runtime, PROMPT, max_tokens=400, temperature=1.0).stats.decode_sweeps for _ in range(2)]
+    assert sweeps[-1] < 200
+
+
+def test_a_model_with_four_bits_cannot_draft_for_itself():
+    with pytest.raises(UsageError, match="4 bits or fewer"), open_runtime(HERE / "gpt2.gguf", draft="self"):
+        pass
