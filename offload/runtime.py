@@ -17,6 +17,7 @@ from offload.errors import UsageError
 from offload.events import Event, Finished
 from offload.spec.families import build_spec
 from offload.spec.model import ModelSpec
+from offload.startup.drafting import open_speculator, with_sidecar
 from offload.startup.launch import launch
 from offload.startup.packing import open_compressed
 from offload.startup.settings import Settings
@@ -29,15 +30,21 @@ class Runtime:
 
     def __init__(self, model: str | os.PathLike[str], settings: Settings) -> None:
         start = time.perf_counter()
-        spec, manifest, self.conventions = _open(model, settings)
+        spec, manifests, self.conventions = _open(model, settings)
         with contextlib.ExitStack() as resources:
             trace = resources.enter_context(contextlib.closing(Trace(settings.trace)))
-            runner = launch(spec, manifest, settings, trace, resources)
+            runner = launch(spec, manifests, settings, trace, resources)
             self._release = weakref.finalize(self, resources.pop_all().close)
         self.context = runner.plan.context
         self._lock, self._tokenizing, self._process_id = threading.RLock(), threading.Lock(), os.getpid()
         vocab_size = self.conventions.tokenizer.vocab_size
-        self._engine: Engine | None = Engine(runner, vocab_size, load_s=time.perf_counter() - start)
+        self._engine: Engine | None = Engine(
+            runner,
+            vocab_size,
+            time.perf_counter() - start,
+            None,
+            open_speculator(runner, settings, vocab_size),
+        )
 
     @property
     def engine(self) -> Engine:
@@ -110,6 +117,7 @@ def _open(
     """The checkpoint does not outlive this, since a GGUF file's metadata holds the whole vocabulary."""
     checkpoint = open_compressed(model, settings)
     spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
+    spec, own_manifest = with_sidecar(model, checkpoint, spec, settings)
     tokenizer = load_tokenizer(checkpoint.path, checkpoint.config if checkpoint.is_gguf else None)
     conventions = Conventions.of(checkpoint, tokenizer, spec.vocab_size, with_grammars=settings.with_extras)
-    return spec, checkpoint.manifest, conventions
+    return spec, (checkpoint.manifest, own_manifest), conventions

@@ -20,7 +20,7 @@ Rows = SequenceOf[np.ndarray]
 
 
 class Harvest:
-    """Windows and recurrent state cannot go back, so a short tail is committed once the gate has settled it."""
+    """Windows and recurrent state cannot go back, so a short tail waits until the gate has settled it."""
 
     def __init__(self, runner: Runner, prefixes: PrefixCache, vocab_size: int, counts: Counter[str]) -> None:
         self._runner, self._prefixes, self._counts = runner, prefixes, counts

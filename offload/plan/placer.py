@@ -53,7 +53,7 @@ def _spread(items: Sequence[T]) -> list[T]:
 
 @dataclass(frozen=True)
 class Placer:
-    """From a room's start lie a sidecar, units, their ring, the cache and its ring. From its end lie the experts.
+    """From a room's start lie a sidecar, units, their ring, the cache and its ring. From its end, experts.
 
     Only the cache moves when the sizes change, and it must as it grows.
     """

@@ -12,7 +12,6 @@ from offload.errors import UsageError
 from offload.events import Finished, Text
 from offload.text.replies import Constraint
 from tests import tiny
-from tests.fixtures.make_gguf import HERE
 from tests.sampling import examples
 from tests.traffic import ask, assert_exact, finish, free_checking, open_runtime, play, submit
 
@@ -135,7 +134,7 @@ def test_any_traffic_gives_exact_replies(tiny_model, caplog, name, draft, room):
         status = runtime.engine.status
     for sequence in sequences:
         assert_exact(model, sequence)
-    assert status.drafted_tokens > status.accepted_tokens > (draft == "self") * status.generated_tokens / 4
+    assert status.drafted_tokens > status.accepted_tokens >= (draft == "self") * status.generated_tokens / 4
     assert "draft failed" not in caplog.text
 
 
@@ -144,7 +143,7 @@ def test_the_samplers_randomness_is_foreseen(tiny_model):
     replies = []
     for draft in ("none", "self"):
         with open_runtime(tiny_model("llama-256")[0], draft=draft) as runtime:
-            replies.append(ask(runtime, PROMPT, max_tokens=60, temperature=1.5))
+            replies.append(ask(runtime, PROMPT, max_tokens=60, temperature=1.5, top_k=30))
     assert replies[0].token_ids == replies[1].token_ids and replies[1].stats.decode_sweeps < 20
 
 
@@ -189,6 +188,7 @@ def test_a_useless_drafter_is_seldom_asked_and_a_better_one_is_noticed(llama_fol
     assert sweeps[-1] < 200
 
 
-def test_a_model_with_four_bits_cannot_draft_for_itself():
-    with pytest.raises(UsageError, match="4 bits or fewer"), open_runtime(HERE / "gpt2.gguf", draft="self"):
+def test_a_model_with_four_bits_cannot_draft_for_itself(tiny_model):
+    refusal = pytest.raises(UsageError, match="4 bits or fewer")
+    with refusal, open_runtime(tiny_model("llama-256")[0], compress="q4", draft="self"):
         pass

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from offload.engine.drafting.tree import Node
 from offload.engine.sequence import Sequence
 
-_NUM_LIKELIEST = 16
+_NUM_LIKELIEST = 64
 
 
 class Guess(NamedTuple):

@@ -8,11 +8,10 @@ import numpy as np
 
 from offload.engine.drafting.drafter import Drafter, Guess
 from offload.engine.drafting.ngram import Ngrams
-from offload.engine.drafting.odds import Odds
+from offload.engine.drafting.odds import LEAST_CHANCE, Odds
 from offload.engine.drafting.tree import Node, Tree
 from offload.engine.sequence import Sequence
 
-_LEAST_CHANCE = 0.01
 _BLUR = 0.6  # about how far a drafter's logits are from the model's
 
 
@@ -49,7 +48,7 @@ class Growth:
             if node.offers is None:
                 node.offers = self._odds.offers(None, self._ngrams.echoes(node))
             for token_id, offer in node.offers.items() if node.depth < self._max_depth else ():
-                if (chance := node.chance * offer.chance) >= _LEAST_CHANCE:
+                if (chance := node.chance * offer.chance) >= LEAST_CHANCE:
                     heapq.heappush(heap, (-chance, next(order), node.child(token_id)))
             count = len(nodes)
             if not heap or all(
@@ -78,10 +77,13 @@ class Growth:
         return open_[:best]
 
     def _probabilities(self, node: Node, guess: Guess) -> dict[int, float]:
-        """The sampler's randomness is known in advance, so a sampled token is as predictable as a greedy one."""
+        """The sampler's draws are known in advance, so its token is as predictable as a greedy one."""
         if not len(guess.token_ids):
             return {}
         position = self._sequence.num_tokens + node.depth
         scores = self._sequence.chooser.foresee(guess.token_ids, guess.logits, position)
         weights = np.exp((scores - scores.max()) / _BLUR)
-        return dict(zip(guess.token_ids.tolist(), (weights / weights.sum()).tolist(), strict=True))
+        likely = weights > LEAST_CHANCE * weights.sum()
+        return dict(
+            zip(guess.token_ids[likely].tolist(), (weights[likely] / weights.sum()).tolist(), strict=True)
+        )

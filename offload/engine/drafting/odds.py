@@ -7,7 +7,9 @@ from collections.abc import Hashable, Mapping
 from offload.engine.drafting.ngram import Echo
 from offload.engine.drafting.tree import Node, Offer
 
-_LEAST_CHANCE, _MOST_CHANCE = 0.005, 0.99
+LEAST_CHANCE = 0.005
+
+_MOST_CHANCE = 0.99
 _PRIOR_HITS = 2  # what a source states counts as trials with so many hits
 _MEMORY = 0.99  # of a kind's counts, with each trial
 _HIT_RATE_MEMORY, _HIT_RATE_PRIOR = 0.98, 4
@@ -37,7 +39,7 @@ class Odds:
             if echo:
                 weight = 1 if drafted is None else _ECHO_BESIDE_DRAFT
                 stated += (1 - stated) * weight * echo.share * echo.length / (echo.length + _ECHO_HALF)
-            if stated >= _LEAST_CHANCE:
+            if stated >= LEAST_CHANCE:
                 (hits, trials), prior = self._counts[kind], _PRIOR_HITS / min(stated, 0.5)
                 offers[token_id] = Offer(kind, stated, (hits + prior * stated) / (trials + prior))
         scale = _MOST_CHANCE / max(sum(offer.chance for offer in offers.values()), _MOST_CHANCE)
@@ -56,5 +58,5 @@ class Odds:
 
 
 def _grade(probability: float) -> str:
-    bounded = min(max(probability, _LEAST_CHANCE), 1 - _LEAST_CHANCE)
+    bounded = min(max(probability, LEAST_CHANCE), 1 - LEAST_CHANCE)
     return f"{round(math.log(bounded / (1 - bounded)))}"

@@ -26,7 +26,7 @@ from offload.spec.pages import CacheLayout, PageLayout
 from offload.spec.parts import Activation, Kind, Linear, Norm
 from offload.spec.recurrence import RecurrentLayout
 from offload.spec.tensors import MXFP4
-from offload.spec.all_units import Block, Unit, find
+from offload.spec.units import Block, Unit, find
 
 _SIZE = 256  # whole blocks in every format
 _MANY_TOKENS = 16

@@ -14,7 +14,7 @@ from offload.spec.model import ModelSpec
 from offload.spec.parts import Activation, Kind, Linear, Norm, Vector
 from offload.spec.rope import Rope
 from offload.spec.tensors import BF16, F16, F32, MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format, TensorInfo
-from offload.spec.all_units import Block, Mlp, Unit, find
+from offload.spec.units import Block, Mlp, Unit, find
 
 T = TypeVar("T")
 
