@@ -31,6 +31,7 @@ from offload.store import (
 from offload.trace import Trace
 
 GPU, CPU, DISK = Tier
+Parts = Mapping[Tier, Mapping[str, Array]]  # of each arena, by their names in the ledger
 
 
 class Abandoned(Exception):
@@ -60,13 +61,17 @@ class Machine:
 class Runner:
     """Lays the plan out in one arena for each tier. Weights at home in RAM start loading at once."""
 
-    def __init__(self, plan: Plan, hardware: Hardware, machine: Machine) -> None:
+    def __init__(
+        self, plan: Plan, hardware: Hardware, machine: Machine, host: "Runner | None" = None
+    ) -> None:
+        """A draft model's arenas lie inside those of its `host`."""
         self.plan, self._hardware, self._machine = plan, hardware, machine
-        self._devices, self._tiers = machine.devices, _open_tiers(plan, machine)
+        self._devices, self._tiers = machine.devices, _open_tiers(plan, machine, host and host._parts)
         parts = {
             tier: {name: self._tiers.arenas[tier][span.start : span.stop] for name, span in ledger.items()}
             for tier, ledger in plan.ledgers.items()
         }
+        self._parts: Parts = parts
         self._sites = Sites({tier: self._open_site(tier, parts) for tier in self._devices})
         spec, kernels = plan.spec, machine.kernels[CPU]
         self._rows = RowStore(machine.reader, kernels, parts[CPU]["rows"])
@@ -98,6 +103,8 @@ class Runner:
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """Around all use of the stores. After an error, no queue touches their memory."""
+        for tier, kernels in self._machine.kernels.items():  # which a draft model uses too
+            kernels.use_scratch(self._parts[tier]["scratch"])
         with self._machine.gpu.active() if self._machine.gpu else contextlib.nullcontext():
             try:
                 yield
@@ -191,9 +198,8 @@ class Runner:
         with self.working():
             self.state.commit(sequence, path)
 
-    def _open_site(self, tier: Tier, parts: Mapping[Tier, Mapping[str, Array]]) -> Site:
+    def _open_site(self, tier: Tier, parts: Parts) -> Site:
         device, kernels, own = self._devices[tier], self._machine.kernels[tier], parts[tier]
-        kernels.use_scratch(own["scratch"])
         floats = {name: device.floats(part) for name, part in own.items()}
         indices, routes = (
             Uploads(device, parts[CPU][name], own[name]) if tier is GPU else Staging()
@@ -235,13 +241,17 @@ class Runner:
             yield lease
 
 
-def _open_tiers(plan: Plan, machine: Machine) -> Tiers:
+def _open_tiers(plan: Plan, machine: Machine, host: Parts | None) -> Tiers:
     arenas: dict[Tier, Array] = {
-        tier: device.arena(plan.arena_nbytes(tier)) for tier, device in machine.devices.items()
+        tier: host[tier]["draft"][: plan.arena_nbytes(tier)]
+        if host
+        else device.arena(plan.arena_nbytes(tier))
+        for tier, device in machine.devices.items()
     }
     arenas[DISK] = FileSpan(machine.spill_file, 0, plan.arena_nbytes(DISK), "spill file")
     links = {(CPU, CPU): machine.cpu.queue, (CPU, DISK): machine.spills, (DISK, CPU): machine.spills}
     if gpu := machine.gpu:
-        gpu.attach(arenas[CPU])
+        if not host:
+            gpu.attach(arenas[CPU])
         links |= {(GPU, GPU): gpu.queue, (CPU, GPU): gpu.uploads, (GPU, CPU): gpu.downloads}
     return Tiers(arenas, links)

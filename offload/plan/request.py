@@ -57,6 +57,7 @@ class Request:
     context_cap: int | None = None
     min_running: int = 8  # sequences in one sweep
     wanted_outputs: int = 0  # rows of logits in one sweep, if it has that many tokens
+    draft_nbytes: Mapping[Tier, int] = field(default_factory=dict)  # the arenas of a draft model
 
     def max_running(self, tuning: Tuning) -> int:
         return max(self.min_running, tuning.num_sequences)
