@@ -7,7 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
-from benchmarks import cases, compression, experts, kernels, packing, planner
+from benchmarks import cases, compression, experts, kernels, packing, planner, speculation
 from benchmarks.bench import MEDIUM, Bench
 from benchmarks.fidelity import fidelity
 from benchmarks.llama_cpp import VERSION, LlamaCpp
@@ -21,8 +21,11 @@ _PLANNER = [planner.predictions, planner.manual, planner.spill, planner.planning
 _EXPERTS = [experts.mixture, experts.mixture_prompt, experts.hybrid, experts.granite, experts.hit_rate]
 _QUALITY = [compression.compression_360m, compression.compression_1_7b, compression.compression_granite]
 _COMPRESSION = [*_QUALITY, packing.packing, packing.zstd, kernels.kernels]
+_DRAFTED = [speculation.drafted, speculation.drafted_sampled, speculation.drafted_slow]
+_SPECULATION = [*_DRAFTED, speculation.self_drafted, speculation.translated, speculation.losing]
 _CASES = {
-    case.__name__: case for case in (*_DEFAULT, cases.deep, fidelity, *_PLANNER, *_EXPERTS, *_COMPRESSION)
+    case.__name__: case
+    for case in (*_DEFAULT, cases.deep, fidelity, *_PLANNER, *_EXPERTS, *_COMPRESSION, *_SPECULATION)
 }
 
 

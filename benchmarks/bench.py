@@ -97,7 +97,9 @@ class Bench:
         return json.loads(run(command).stdout)
 
     def _machine_flags(self, ram: str | None) -> list[object]:
-        return ["--device", "cpu", "--threads", self.peer.num_threads, *(["--ram", ram] if ram else [])]
+        """With no draft, as the peers have none."""
+        flags: list[object] = ["--device", "cpu", "--threads", self.peer.num_threads, "--draft", "none"]
+        return flags + (["--ram", ram] if ram else [])
 
 
 def random_model(shape: Shape, folder: Path) -> Path:

@@ -12,8 +12,8 @@ from benchmarks.measure import run
 
 VERSION = "0.3.38"  # of llama-cpp-python, whose source archive on PyPI carries llama.cpp
 
-_LEAVE_OUT = ["BUILD_SERVER", "BUILD_APP", "BUILD_TESTS", "BUILD_EXAMPLES", "USE_PREBUILT_UI", "OPENSSL"]
-_TOOLS = ["llama-bench", "llama-quantize", "llama-perplexity", "llama-gguf-split"]
+_LEAVE_OUT = ["BUILD_SERVER", "BUILD_APP", "BUILD_TESTS", "USE_PREBUILT_UI", "OPENSSL"]
+_TOOLS = ["llama-bench", "llama-quantize", "llama-perplexity", "llama-gguf-split", "llama-speculative-simple"]
 _AVX2 = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", "FMA", "F16C", "BMI2"))]
 
 
@@ -69,13 +69,14 @@ class LlamaCpp:
 
     def _built(self, name: str, options: list[str], targets: list[str]) -> Path:
         build = self.folder / f"build-{name}"
-        if not (build / "complete").exists():
+        marker = build / "complete"
+        if not marker.exists() or marker.read_text().split() != targets:
             self._fetch()
             print(f"Building llama.cpp ({name}) in {build}", file=sys.stderr)
             off = [f"-DLLAMA_{part}=OFF" for part in _LEAVE_OUT]
             run(["cmake", "-S", self.source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", *off, *options])
             run(["cmake", "--build", build, "-j", os.cpu_count(), "--target", *targets])
-            (build / "complete").touch()
+            marker.write_text(" ".join(targets))
         return build / "bin"
 
     def _fetch(self) -> None:

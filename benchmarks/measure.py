@@ -1,4 +1,4 @@
-"""Running a command cold and under a memory cap, and timing the drive. Linux only."""
+"""Running a command cold and under a memory cap, and timing or throttling the drive. Linux only."""
 
 import mmap
 import os
@@ -106,6 +106,28 @@ def _delegate_memory(own: Path) -> Path:
     (own / leaf / "cgroup.procs").write_text(str(os.getpid()))
     (own / "cgroup.subtree_control").write_text("+memory")
     return own
+
+
+@contextmanager
+def throttled(bytes_per_s: int, *paths: Path) -> Iterator[None]:
+    """Limits this process's reads, and its children's, from the drives of those paths. Needs cgroup v1."""
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    if "blkio" not in groups:
+        raise SystemExit("Throttling reads needs the blkio controller of cgroup v1.")
+    parent = Path("/sys/fs/cgroup/blkio" + groups["blkio"])
+    (group := parent / f"offload-benchmark-{os.getpid()}").mkdir()
+    try:
+        for path in paths:
+            number = path.stat().st_dev
+            device = Path(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}").resolve()
+            drive = (device.parent if (device / "partition").exists() else device) / "dev"
+            limit = f"{drive.read_text().strip()} {bytes_per_s}"
+            (group / "blkio.throttle.read_bps_device").write_text(limit)
+        (group / "cgroup.procs").write_text(str(os.getpid()))
+        yield
+    finally:
+        (parent / "cgroup.procs").write_text(str(os.getpid()))
+        group.rmdir()
 
 
 def disk_bytes_per_s(path: Path) -> float:

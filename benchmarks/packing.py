@@ -2,14 +2,13 @@
 
 import contextlib
 import json
-import os
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.bench import MEDIUM, QUESTION, Bench
-from benchmarks.measure import Run, run
+from benchmarks.measure import Run, run, throttled
 from benchmarks.rows import Row, peak
 from offload.checkpoint import Reader, open_checkpoint
 from offload.sizes import GIB, parse_size
@@ -42,7 +41,7 @@ def zstd(bench: Bench) -> Iterator[Row]:
         count = len(open_checkpoint(source).tensors)
         yield Row("1.7B as zstd, identical", "tensors", _num_identical(source, pack), "all", count, (1, None))
         yield from _decoding(bench, "this drive", source, pack, {}, None)
-        with _throttled(pack, source):
+        with throttled(_SLOW_BYTES_PER_S, pack, source):
             # In a cache of its own, or the slow drive's rate would be remembered for the real one.
             yield from _decoding(bench, "500 MB/s", source, pack, {"OFFLOAD_CACHE": folder}, 1)
 
@@ -77,25 +76,3 @@ def _num_identical(source: Path, pack: Path) -> int:
                 file.seek(originals[name].offset)
                 count += file.read(originals[name].nbytes) == data
     return count
-
-
-@contextlib.contextmanager
-def _throttled(*paths: Path) -> Iterator[None]:
-    """Limits this process's reads, and its children's, from the drives of those paths. Needs cgroup v1."""
-    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    if "blkio" not in groups:
-        raise SystemExit("Throttling reads needs the blkio controller of cgroup v1.")
-    parent = Path("/sys/fs/cgroup/blkio" + groups["blkio"])
-    (group := parent / f"offload-benchmark-{os.getpid()}").mkdir()
-    try:
-        for path in paths:
-            number = path.stat().st_dev
-            device = Path(f"/sys/dev/block/{os.major(number)}:{os.minor(number)}").resolve()
-            drive = (device.parent if (device / "partition").exists() else device) / "dev"
-            limit = f"{drive.read_text().strip()} {_SLOW_BYTES_PER_S}"
-            (group / "blkio.throttle.read_bps_device").write_text(limit)
-        (group / "cgroup.procs").write_text(str(os.getpid()))
-        yield
-    finally:
-        (parent / "cgroup.procs").write_text(str(os.getpid()))
-        group.rmdir()
