@@ -50,6 +50,8 @@ class Tokenizer:
         }
         _match_controls_before_breaks_vanish(backend)
         self.composes_accents = "\u0301" not in backend.normalizer.normalize_str("e\u0301")  # as in NFC
+        if resize := getattr(backend.model, "_resize_cache", None):
+            resize(0)  # its cache of words could grow by tens of megabytes, for a tenth more speed
         self._backend = backend
         self._bos_id = bos_id
         self.chat_template = chat_template
