@@ -6,17 +6,21 @@ import threading
 import time
 import weakref
 from collections.abc import Generator
+from dataclasses import replace
 
 from offload.checkpoint.manifest import Manifest
 from offload.engine.conventions import Conventions, Prompt
 from offload.engine.engine import Engine
 from offload.engine.options import Extras, Options, checked
+from offload.engine.prompt_files import PromptFiles
+from offload.engine.prompt_folder import WORKING_NBYTES, PromptFolder
 from offload.engine.request import new_sequence
 from offload.engine.sequence import Sequence
 from offload.errors import UsageError
 from offload.events import Event, Finished
 from offload.spec.families import build_spec
 from offload.spec.model import ModelSpec
+from offload.startup.identity import state_identity
 from offload.startup.launch import launch
 from offload.startup.packing import open_compressed
 from offload.startup.settings import Settings
@@ -29,7 +33,9 @@ class Runtime:
 
     def __init__(self, model: str | os.PathLike[str], settings: Settings) -> None:
         start = time.perf_counter()
-        spec, manifest, self.conventions = _open(model, settings)
+        spec, manifest, self.conventions, folder = _open(model, settings)
+        if folder:
+            settings = replace(settings, reserved_nbytes=settings.reserved_nbytes + WORKING_NBYTES)
         with contextlib.ExitStack() as resources:
             trace = resources.enter_context(contextlib.closing(Trace(settings.trace)))
             runner = launch(spec, manifest, settings, trace, resources)
@@ -37,7 +43,7 @@ class Runtime:
         self.context = runner.plan.context
         self._lock, self._tokenizing, self._process_id = threading.RLock(), threading.Lock(), os.getpid()
         vocab_size = self.conventions.tokenizer.vocab_size
-        self._engine: Engine | None = Engine(runner, vocab_size, load_s=time.perf_counter() - start)
+        self._engine: Engine | None = Engine(runner, vocab_size, time.perf_counter() - start, folder)
 
     @property
     def engine(self) -> Engine:
@@ -106,10 +112,15 @@ def _reseeded(options: Options, index: int) -> Options:
 
 def _open(
     model: str | os.PathLike[str], settings: Settings
-) -> tuple[ModelSpec, Manifest | None, Conventions]:
+) -> tuple[ModelSpec, Manifest | None, Conventions, PromptFolder | None]:
     """The checkpoint does not outlive this, since a GGUF file's metadata holds the whole vocabulary."""
+    files = PromptFiles(settings.prompt_folder) if settings.prompt_folder else None  # before any download
     checkpoint = open_compressed(model, settings)
     spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
     tokenizer = load_tokenizer(checkpoint.path, checkpoint.config if checkpoint.is_gguf else None)
     conventions = Conventions.of(checkpoint, tokenizer, spec.vocab_size, with_grammars=settings.with_extras)
-    return spec, checkpoint.manifest, conventions
+    folder = None
+    if files:
+        identity = state_identity(checkpoint, spec, settings)
+        folder = PromptFolder(files, identity, spec.vocab_size, settings.prompt_folder_nbytes)
+    return spec, checkpoint.manifest, conventions, folder

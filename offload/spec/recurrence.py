@@ -56,6 +56,12 @@ class RecurrentLayout:
         size = self._rule_start + max(self.state_size, self.tree_tokens * self.rule_width)
         return round_up(4 * size, IO_ALIGNMENT)
 
+    @property
+    def state_bytes(self) -> tuple[range, ...]:
+        """What counts of a committed page. Only where it lies depends on `tree_tokens`."""
+        rule = range(4 * self._rule_start, 4 * (self._rule_start + self.state_size))
+        return range(4 * self._reach * self.width), rule
+
     def table_nbytes(self, num_tokens: int, num_parts: int) -> int:
         """The most for a sweep's schedules, where its segments are cut into that many parts."""
         each_token = self.num_taps + 10 + 2 * self.tree_tokens

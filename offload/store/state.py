@@ -1,6 +1,7 @@
 """The KV cache and recurrent state, whose layers live on the GPU, in RAM or on disk."""
 
 import functools
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
 from offload.device import Array
@@ -9,7 +10,7 @@ from offload.kernels.interface import Recurrence
 from offload.kernels.site import Site, Sites
 from offload.spec.batch import Batch
 from offload.spec.mixers import DeltaNet
-from offload.spec.pages import CacheLayout, Fill, PageLayout
+from offload.spec.pages import CacheLayout, Fill, LayerLayout, PageLayout
 from offload.spec.placement import CachePlacement, Home, Tier
 from offload.spec.recurrence import RecurrentLayout, Schedule
 from offload.store.buffers import Buffer
@@ -37,6 +38,14 @@ class StateStore:
     def intact(self) -> bool:
         """Whether the committed pages still hold their state."""
         return not self._torn
+
+    @functools.cached_property
+    def pool_nbytes(self) -> dict[Pool, int]:
+        """What `read` gives of a page, in each pool that has layers."""
+        sizes = Counter[Pool]()
+        for layout in self._layout.layers:
+            sizes[pool_of(layout)] += sum(map(len, _state_bytes(layout)))
+        return dict(sizes)
 
     def arrange(self, placement: CachePlacement) -> None:
         """Move the committed pages there. Nothing else may be using that memory."""
@@ -93,23 +102,31 @@ class StateStore:
         self._torn = False
 
     def read(self, pool: Pool, page: int) -> Iterator[memoryview]:
-        """Its bytes in each layer of that pool, in pieces. Each lasts until the next is asked for."""
-        for piece, bounce in self._pieces(pool, page):
+        """Its state in each layer of that pool, in pieces. Each lasts until the next is asked for."""
+        for piece, bounce, parts in self._pieces(pool, page):
             self._tiers.transfer(bounce, piece, [slice(len(piece.data))], "read a page")
             self._tiers.finish(bounce)
-            yield bounce.data.data
+            yield from parts
 
     def write(self, pool: Pool, page: int) -> Iterator[memoryview]:
         """The same pieces, to be filled. Each is written when the next is asked for, so ask to the end."""
-        for piece, bounce in self._pieces(pool, page):
-            yield bounce.data.data
+        for piece, bounce, parts in self._pieces(pool, page):
+            yield from parts
             self._tiers.transfer(piece, bounce, [slice(len(piece.data))], "write a page")
             self._tiers.finish(bounce)
 
-    def _pieces(self, pool: Pool, page: int) -> Iterator[tuple[Buffer, Buffer]]:
-        for home, nbytes in self._homes(pool, page):
-            for piece in pieces(self._tiers, home, nbytes, len(self._bounce)):
-                yield piece, Buffer(Tier.CPU, self._bounce[: len(piece.data)])
+    def _pieces(self, pool: Pool, page: int) -> Iterator[tuple[Buffer, Buffer, list[memoryview]]]:
+        """Whole blocks travel, as a drive needs. With each come the parts of `bounce` that hold state."""
+        layouts, most = (each for each in self._layout.layers if pool_of(each) == pool), len(self._bounce)
+        for layout, (home, nbytes) in zip(layouts, self._homes(pool, page), strict=True):
+            for index, piece in enumerate(pieces(self._tiers, home, nbytes, most)):
+                bounce, start = self._bounce[: len(piece.data)], index * most
+                spans = (
+                    bounce[max(span.start - start, 0) : max(span.stop - start, 0)]
+                    for span in _state_bytes(layout)
+                )
+                if parts := [span.data for span in spans if len(span)]:
+                    yield piece, Buffer(Tier.CPU, bounce), parts
 
     def _homes(self, pool: Pool, page: int) -> Iterator[tuple[Home, int]]:
         for layout, (tier, offset) in zip(self._layout.layers, self._placement.homes, strict=True):
@@ -160,3 +177,7 @@ class StateStore:
         for site in self._sites.values():
             site.indices.clear()
         return Visits(self._tiers, self._layout, self._placement, self._layers, away_site, read, written)
+
+
+def _state_bytes(layout: LayerLayout) -> tuple[range, ...]:
+    return layout.state_bytes if isinstance(layout, RecurrentLayout) else (range(layout.page_nbytes),)

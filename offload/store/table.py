@@ -1,6 +1,6 @@
 """The pages that hold the state of some tokens: a sequence's, or a cached prefix's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -20,6 +20,14 @@ def pool_of(layout: LayerLayout) -> Pool:
 def first_page(window: Window, num_tokens: int) -> int:
     """The first that the token after so many sees."""
     return max(num_tokens + 1 - window, 0) // PAGE_TOKENS if window else 0
+
+
+def resumable(pools: Iterable[Pool], num_held: int, num_tokens: int) -> int:
+    """The most of the first `num_tokens` that the state after `num_held` also serves."""
+    if num_tokens >= num_held:
+        return num_held
+    lost = (pool == "state" or first_page(pool, num_tokens) < first_page(pool, num_held) for pool in pools)
+    return 0 if any(lost) else num_tokens
 
 
 @dataclass(eq=False)
@@ -59,13 +67,7 @@ class Table:
 
     def resumable(self, num_tokens: int) -> int:
         """The most of its first so many tokens that it still has the state after."""
-        count = min(num_tokens, self.num_tokens)
-        for pool in self.pages:
-            if count < self.num_tokens and (
-                pool == "state" or first_page(pool, count) < first_page(pool, self.num_tokens)
-            ):
-                return 0
-        return count
+        return resumable(self.pages, self.num_tokens, num_tokens)
 
     def prefix(self, num_tokens: int) -> "Table":
         """One that shares the pages of its first so many tokens."""
