@@ -59,7 +59,7 @@ class Runtime:
         """So many replies to one prompt, ready to submit. A seed counts up from one to the next."""
         options, extras, known = checked(options), extras or Extras(), self.engine.transcripts
         if extras.verbatim or not options.get("cache_prompt", True):
-            known = ()
+            known = []
         with self._tokenizing:  # the plan has room for one prompt's worth
             encoded = self.conventions.encode(prompt, self.context, options, known)
             return [
