@@ -1,8 +1,10 @@
 """What the decoder asks of a set of kernels. Activations are contiguous float32, one token a row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from offload.device import Array
 from offload.spec.batch import Batch, Indices
@@ -130,6 +132,18 @@ class PagedBatch(NamedTuple):
     layout: PageLayout
     pages: Array  # bytes: [pages, *layout.shape]
     lookup: Lookup
+    unmasked: Lookup | None = None  # to attend by, where tokens see those after them too
+
+    def without_mask(self, put: Callable[..., Iterable[Array]]) -> "PagedBatch":
+        """For chains in which each token sees all the others. A window must be no shorter than they are.
+
+        To the kernels, a token then lies in its chain's last slot, with every slot in its past and the last
+        token for a parent. It keeps its position, and so its window. `put` takes arrays to the site.
+        """
+        owners, slots = self.batch.owners, self.batch.slots
+        lasts = (owners.searchsorted(owners, "right") - 1).astype(np.int32)
+        parents, slots, pasts = put(lasts, slots[lasts], slots[lasts] + 1)
+        return self._replace(unmasked=self.lookup._replace(parents=parents, slots=slots, pasts=pasts))
 
 
 class Kernels(Protocol):
@@ -156,6 +170,9 @@ class Kernels(Protocol):
         Otherwise `out` may be `x`.
         """
 
+    def store(self, kv: Array, weights: AttentionWeights, paged: PagedBatch, first: int) -> None:
+        """What `attend` does with keys and values, for rows that have no queries. Overwrites `kv`."""
+
     def attend(
         self,
         qkv: Array,
@@ -168,7 +185,7 @@ class Kernels(Protocol):
         """Store the keys and values of the batch's tokens from `first` on, then attend. Overwrites `qkv`.
 
         The tokens before `first` have been through this layer already. Pages that no token's window reaches
-        are not touched. With an indexer, `chosen` is what `select` gave.
+        are not touched. With an indexer, `chosen` is what `select` gave. Unmasked chains must come whole.
         """
 
     def select(self, x: Array, weights: IndexWeights, paged: PagedBatch, first: int, chosen: Array) -> None:

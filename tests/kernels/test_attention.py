@@ -11,6 +11,7 @@ import torch
 from offload.kernels.interface import AttentionWeights, IndexWeights, Lookup, PagedBatch
 from offload.kernels.reference import ReferenceKernels
 from offload.kernels.reference.pages import Vectors
+from offload.kernels.site import Staging
 from offload.spec.batch import Batch, Segment
 from offload.spec.mixers import Heads, Indexer
 from offload.spec.pages import PAGE_TOKENS, PageLayout
@@ -91,6 +92,42 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_attention(cpu, case, format):
     check_attention(cpu, CASES[case], format)
+
+
+@pytest.mark.parametrize("case", ["plain", "normed"])
+def test_storing_leaves_the_pages_that_attending_does(cpu, case):
+    weights, pages = CASES[case], []
+    for attends in (False, True):
+        for paged, first, count in micro_batches(PageLayout.of(spec := weights.spec, F16)):
+            qkv = randoms(count, spec.input_size)
+            if attends:
+                cpu.attend(qkv, weights, paged, first, np.empty((count, spec.output_size), np.float32))
+            else:
+                cpu.store(qkv[:, spec.output_size :].copy(), weights, paged, first)
+        pages.append(paged.pages)
+    np.testing.assert_array_equal(*pages)
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_tokens_of_an_unmasked_chain_see_those_after_them(cpu, window):
+    """Two chains, of which the first crosses the end of a page."""
+    spec, spans = replace(Heads.sample(4, 2, 16), window=window), [(27, 43), (3, 8)]
+    weights, layout, qkv = AttentionWeights(spec), PageLayout.of(spec, F32), randoms(2, 43, spec.input_size)
+    pasts = Batch.pack([Segment(n, 0, [0] * start) for n, (start, _) in enumerate(spans)])
+    blocks = Batch.pack([Segment(n, start, [0] * (stop - start)) for n, (start, stop) in enumerate(spans)])
+    expected = []
+    for rows, (start, stop) in zip(torch.from_numpy(qkv), spans, strict=True):
+        q, k, v = rows[:stop].view(stop, -1, 16).transpose(0, 1).split([4, 2, 2])
+        seen = torch.arange(start, stop)[:, None] - torch.arange(stop) < (window or stop)
+        mixed = torch.nn.functional.scaled_dot_product_attention(q[:, start:], k, v, seen, enable_gqa=True)
+        expected.append(mixed.transpose(0, 1).flatten(1))
+    for kernels in (cpu, ReferenceKernels()):
+        pages, tables = np.full((4, *layout.shape), 0xFF, np.uint8), np.array([[2, 0], [3, 1]], np.int32)
+        past, block = (PagedBatch(each, layout, pages, Lookup.of(each, tables)) for each in (pasts, blocks))
+        kernels.store(qkv[pasts.owners, pasts.positions, spec.output_size :].copy(), weights, past, 0)
+        out, block = np.empty((len(blocks), spec.output_size), np.float32), block.without_mask(Staging().put)
+        kernels.attend(qkv[blocks.owners, blocks.positions], weights, block, 0, out)
+        np.testing.assert_allclose(out, torch.cat(expected), atol=TOLERANCES[F32])
 
 
 @pytest.mark.parametrize("format", [F32, F16], ids=str)

@@ -28,6 +28,9 @@ class TimedKernels:
     def activate(self, x, activation, out):
         self._run([x], [out])
 
+    def store(self, kv, weights, paged, first):
+        self._run([kv, paged.lookup.tables], [kv, paged.pages], nbytes=2 * kv.nbytes)
+
     def attend(self, qkv, weights, paged, first, out, chosen=None):
         tokens = slice(first, first + len(qkv))
         keys, owners = paged.batch.positions[tokens] + 1, paged.batch.owners[tokens]

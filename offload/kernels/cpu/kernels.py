@@ -75,6 +75,10 @@ class CpuKernels:
         num_tasks = num_rows * ceil_div(width, RUN)
         self._pool.run(pointwise.activate(activation), num_tasks, _grain(min(width, RUN)), x, out)
 
+    def store(self, kv: Array, weights: AttentionWeights, paged: PagedBatch, first: int) -> None:
+        assert kv.shape[1] == weights.spec.input_size - weights.spec.output_size
+        self._store(kv, 0, weights, paged, first)
+
     def attend(
         self,
         qkv: Array,
@@ -84,26 +88,9 @@ class CpuKernels:
         out: Array,
         chosen: Array | None = None,
     ) -> None:
-        spec, lookup, layout, rope = weights.spec, paged.lookup, paged.layout, weights.spec.rope
+        spec, lookup, num_threads = weights.spec, paged.unmasked or paged.lookup, self._pool.num_threads
         assert qkv.shape == (len(out), spec.input_size) and out.shape[1] == spec.output_size
-        assert first + len(out) <= len(paged.batch)
-        # Compressed pages are read as float32, whatever format their indexer has.
-        form, order = (
-            (F32 if layout.bits else layout.format, layout.bits),
-            layout.hadamard_size.bit_length() - 1,
-        )
-        cache, num_threads = (_pages_of(paged), lookup.tables, lookup.owners), self._pool.num_threads
-        num_normalized = 2 + spec.normalizes_values if weights.query_norm and weights.key_norm else 0
-        growth = (float(rope.query_growth), rope.growth_tokens) if rope else (0.0, 1)
-        # One range a thread: a page's rows of keys hold neighbouring tokens.
-        num_tasks = len(qkv) * spec.num_kv_heads
-        self._pool.run(
-            storing.store_tokens(*form), num_tasks, ceil_div(num_tasks, num_threads),
-            qkv, spec.num_heads, spec.head_dim, order,
-            parts_of(weights.query_norm), parts_of(weights.key_norm), num_normalized,
-            storing.rotation_of(rope, weights.frequencies), *growth,
-            *cache, lookup.positions, lookup.slots, first,
-        )  # fmt: skip
+        self._store(qkv, spec.num_heads, weights, paged, first)
         sight = None
         if spec.indexer and chosen is not None:
             assert len(chosen) == len(qkv)
@@ -111,11 +98,11 @@ class CpuKernels:
         num_queries = len(qkv) * spec.num_heads // spec.num_kv_heads
         tile = attention.tile_size(spec, num_queries, num_threads)
         self._pool.run(
-            attention.attend(*form, spec.keys_are_values, sight is not None),
+            attention.attend(*_form(paged.layout), spec.keys_are_values, sight is not None),
             spec.num_kv_heads * ceil_div(num_queries, tile), 1,
-            qkv, spec.head_dim, order, tile, float(spec.scale), spec.window or _NO_WINDOW,
-            or_absent(weights.sinks), sight,
-            *cache, lookup.parents, lookup.positions, lookup.slots, first, out,
+            qkv, spec.head_dim, _order(paged.layout), tile, float(spec.scale), spec.window or _NO_WINDOW,
+            or_absent(weights.sinks), sight, _pages_of(paged),
+            lookup.tables, lookup.owners, lookup.parents, lookup.positions, lookup.slots, first, out,
         )  # fmt: skip
 
     def select(self, x: Array, weights: IndexWeights, paged: PagedBatch, first: int, chosen: Array) -> None:
@@ -189,6 +176,33 @@ class CpuKernels:
     def join(self, scales: Array, quants: Array, out: Array) -> None:
         assert len(out) == len(scales) + len(quants) == len(scales) * MXFP4.block_nbytes
         joining.joiner()(scales.copy() if np.may_share_memory(scales, out) else scales, quants, out)
+
+    def _store(
+        self, qkv: Array, num_queries: int, weights: AttentionWeights, paged: PagedBatch, first: int
+    ) -> None:
+        spec, lookup, rope = weights.spec, paged.lookup, weights.spec.rope
+        assert first + len(qkv) <= len(paged.batch)
+        num_normalized = 2 + spec.normalizes_values if weights.query_norm and weights.key_norm else 0
+        growth = (float(rope.query_growth), rope.growth_tokens) if rope else (0.0, 1)
+        # One range a thread: a page's rows of keys hold neighbouring tokens.
+        num_tasks = len(qkv) * spec.num_kv_heads
+        self._pool.run(
+            storing.store_tokens(*_form(paged.layout)),
+            num_tasks, ceil_div(num_tasks, self._pool.num_threads),
+            qkv, num_queries, spec.head_dim, _order(paged.layout),
+            parts_of(weights.query_norm), parts_of(weights.key_norm), num_normalized,
+            storing.rotation_of(rope, weights.frequencies), *growth,
+            _pages_of(paged), lookup.tables, lookup.owners, lookup.positions, lookup.slots, first,
+        )  # fmt: skip
+
+
+def _form(layout: PageLayout) -> tuple[Format, int | None]:
+    """Compressed pages are read as float32, whatever format their indexer has."""
+    return F32 if layout.bits else layout.format, layout.bits
+
+
+def _order(layout: PageLayout) -> int:
+    return layout.hadamard_size.bit_length() - 1
 
 
 def _pages_of(paged: PagedBatch) -> Pages:

@@ -98,6 +98,11 @@ class TritonKernels(ReferenceKernels):
             ACTIVATION=activation.name, GATED=x.shape[1] > out.shape[1], RUN=_RUN,
         )  # fmt: skip
 
+    def store(self, kv: Array, weights: AttentionWeights, paged: PagedBatch, first: int) -> None:
+        if "attention" in self.failed:
+            return super().store(kv, weights, paged, first)
+        return paging.store_tokens(self._launch, kv, 0, weights, paged, first)
+
     def attend(
         self,
         qkv: Array,
@@ -109,7 +114,7 @@ class TritonKernels(ReferenceKernels):
     ) -> None:
         if "attention" in self.failed:
             return super().attend(qkv, weights, paged, first, out, chosen)
-        paging.store_tokens(self._launch, qkv, weights, paged, first)
+        paging.store_tokens(self._launch, qkv, weights.spec.num_heads, weights, paged, first)
         return paging.attend(
             self._launch, qkv, weights, paged, first, out, chosen, self._scratch, self.precision,
             tensor_cores=self._tensor_cores,

@@ -20,7 +20,7 @@ _SPREAD_RUN = 128  # the longest transform, in one warp
 
 
 def store_tokens(
-    launch: Launch, qkv: Array, weights: AttentionWeights, paged: PagedBatch, first: int
+    launch: Launch, qkv: Array, num_queries: int, weights: AttentionWeights, paged: PagedBatch, first: int
 ) -> None:
     spec, lookup, layout, rope = weights.spec, paged.lookup, paged.layout, weights.spec.rope
     query, key, width = weights.query_norm, weights.key_norm, _padded(spec.head_dim)
@@ -29,9 +29,9 @@ def store_tokens(
         (float(rope.amplitude), float(rope.query_growth), rope.growth_tokens) if rope else (1.0, 0.0, 1)
     )
     launch(
-        attention.store_tokens, (len(qkv), spec.num_heads + spec.num_kv_heads),
+        attention.store_tokens, (len(qkv), num_queries + spec.num_kv_heads),
         qkv, *norms, weights.frequencies, *rotation, paged.pages, lookup.tables, lookup.owners,
-        lookup.positions, lookup.slots, spec.num_heads, spec.num_kv_heads, *_sizes(paged), first,
+        lookup.positions, lookup.slots, num_queries, spec.num_kv_heads, *_sizes(paged), first,
         FORMAT=layout.format.name, BITS=layout.bits, SPREAD_STEPS=_spread_steps(layout),
         HAS_VALUES=not spec.keys_are_values, NORMALIZES_VALUES=spec.normalizes_values,
         PAIRS=len(rope.frequencies) if rope else 0, INTERLEAVED=bool(rope and rope.interleaved),
@@ -43,7 +43,7 @@ def attend(
     launch: Launch, qkv: Array, weights: AttentionWeights, paged: PagedBatch, first: int, out: Array,
     chosen: Array | None, scratch: Array, precision: Format, *, tensor_cores: bool,
 ) -> None:  # fmt: skip
-    spec, lookup, layout = weights.spec, paged.lookup, paged.layout
+    spec, lookup, layout = weights.spec, paged.unmasked or paged.lookup, paged.layout
     width = min(_padded(spec.head_dim), 256 if tensor_cores else 128)  # what shared memory holds of a page
     num_slices, window = ceil_div(spec.head_dim, width), spec.window or _NO_WINDOW
     # A tile takes its sequences in turn, so where most have one token, each token gets a tile.

@@ -19,26 +19,36 @@ _QUERY_TOKENS = 128
 _NO_SCORE = -1e30
 
 
+def store(kv: Tensor, weights: AttentionWeights, paged: PagedBatch, first: int) -> None:
+    spec, lookup, layout = weights.spec, Lookup(*map(tensor, paged.lookup)), paged.layout
+    keys, values = Vectors.of(layout, paged.pages)
+    for tokens, rows in _runs(paged.batch, first, len(kv)):
+        k, v = kv[rows].unflatten(1, (-1, spec.head_dim)).tensor_split([spec.num_kv_heads], dim=1)
+        if weights.key_norm:
+            k = normalized(k, weights.key_norm)
+            if spec.normalizes_values:
+                v = v * (v.square().mean(-1, keepdim=True) + weights.key_norm.spec.eps).rsqrt()
+        places = _places(lookup.tables[int(paged.batch.owners[tokens.start])], lookup.slots[tokens])
+        keys[places] = spread(_rotated(k, spec.rope, weights.frequencies, lookup.positions[tokens]), layout)
+        if not spec.keys_are_values:
+            values[places] = spread(v, layout)
+
+
 def attend(
     qkv: Tensor, weights: AttentionWeights, paged: PagedBatch, first: int, out: Tensor, chosen: Tensor | None
 ) -> None:
     spec, lookup, rope = weights.spec, Lookup(*map(tensor, paged.lookup)), weights.spec.rope
     layout = paged.layout
-    keys, values = Vectors.of(layout, paged.pages)
+    store(qkv[:, spec.output_size :], weights, paged, first)
     for tokens, rows in _runs(paged.batch, first, len(qkv)):
-        heads, positions = qkv[rows].unflatten(1, (-1, spec.head_dim)), lookup.positions[tokens]
-        q, k, v = heads.tensor_split([spec.num_heads, spec.num_heads + spec.num_kv_heads], dim=1)
-        if weights.query_norm and weights.key_norm:
-            q, k = normalized(q, weights.query_norm), normalized(k, weights.key_norm)
-            if spec.normalizes_values:
-                v = v * (v.square().mean(-1, keepdim=True) + weights.key_norm.spec.eps).rsqrt()
-        q, k = (_rotated(x, rope, weights.frequencies, positions) for x in (q, k))
+        q, positions = (
+            qkv[rows, : spec.output_size].unflatten(1, (-1, spec.head_dim)),
+            lookup.positions[tokens],
+        )
+        q = normalized(q, weights.query_norm) if weights.query_norm else q
+        q = _rotated(q, rope, weights.frequencies, positions)
         if rope and rope.query_growth:
             q = q * (1 + rope.query_growth * (positions // rope.growth_tokens).log1p())[:, None, None]
-        places = _places(lookup.tables[int(paged.batch.owners[tokens.start])], lookup.slots[tokens])
-        keys[places] = spread(k, layout)
-        if not spec.keys_are_values:
-            values[places] = spread(v, layout)
         groups = None if chosen is None else chosen[rows]
         mixed = _mix(spread(q, layout), weights, paged._replace(lookup=lookup), tokens, groups)
         out[rows].copy_(spread(mixed, layout).flatten(1))
@@ -111,6 +121,8 @@ def _visible(
     """Runs of a sequence's slots, with their positions and which of them each token sees."""
     batch, lookup, past = paged.batch, paged.lookup, int(paged.batch.pasts[tokens.start])
     origin, stop = tokens.start - int(batch.slots[tokens.start]), int(batch.slots[tokens.stop - 1]) + 1
+    if paged.unmasked:
+        past = stop = past + len(batch.segments[batch.owners[tokens.start]].token_ids)
     start = max(int(batch.positions[tokens].min()) + 1 - window, 0) if window else 0
     entries = lookup.entries[tokens, None]
     for run in pieces(stop, max(width, paged.layout.num_kv_heads * paged.layout.head_dim), start):

@@ -77,6 +77,9 @@ class ReferenceKernels:
         for rows in pieces(len(x), x.shape[1]):
             tensor(out)[rows].copy_(activated(tensor(x)[rows], activation, out.shape[1]))
 
+    def store(self, kv: Array, weights: AttentionWeights, paged: PagedBatch, first: int) -> None:
+        attention.store(tensor(kv), weights, paged, first)
+
     def attend(
         self,
         qkv: Array,

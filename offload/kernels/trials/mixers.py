@@ -25,6 +25,8 @@ from offload.spec.tensors import Format
 
 _TREE = [-1, 0, 0, -1, 2, 1]
 _MAX_TOKENS, _WINDOW, _MAX_GROUP = 320, 230, 20
+_LATE = _WINDOW + PAGE_TOKENS + 8
+_TABLES = np.random.default_rng(0).permutation(2 * pages_for(_MAX_TOKENS)).astype(np.int32).reshape(2, -1)
 
 
 def attention(heads: Heads, format: Format, bits: int | None, kernels: Kernels, put: Put) -> list[Array]:
@@ -43,6 +45,13 @@ def attention(heads: Heads, format: Format, bits: int | None, kernels: Kernels, 
             chosen = put((unfinished | (random_floats(*unfinished.shape) > 0)).astype(np.float32))
         outs.append(put(random_floats(count, heads.output_size)))
         kernels.attend(put(random_floats(count, heads.input_size)), weights, paged, 0, outs[-1], chosen)
+    if not heads.indexer:  # as for a block drafter
+        block = _paged(paged.layout, paged.pages, [Segment(0, _LATE + 20, [0] * 5)], put)
+        absorbed = _paged(paged.layout, paged.pages, [Segment(0, _LATE + 17, [0] * 3)], put)
+        kernels.store(put(random_floats(3, heads.input_size - heads.output_size)), weights, absorbed, 0)
+        outs.append(put(random_floats(5, heads.output_size)))
+        block = block.without_mask(lambda *arrays: map(put, arrays))
+        kernels.attend(put(random_floats(5, heads.input_size)), weights, block, 0, outs[-1])
     return outs
 
 
@@ -98,23 +107,25 @@ def _fewer(heads: Heads) -> Heads:
 
 
 def _paged_batches(heads: Heads, format: Format, bits: int | None, put: Put) -> Iterator[PagedBatch]:
-    layout, num_pages = PageLayout.of(heads, format, bits), 2 * pages_for(_MAX_TOKENS)
-    stored = _random_pages(layout, num_pages)
-    tables = np.random.default_rng(0).permutation(num_pages).astype(np.int32).reshape(2, -1)
+    layout = PageLayout.of(heads, format, bits)
+    stored = _random_pages(layout, _TABLES.size)
     if heads.window:
-        stored[tables[0, 0]] = 0xFF  # NaN, in a page that the windows have left
+        stored[_TABLES[0, 0]] = 0xFF  # NaN, in a page that the windows have left
     pages = put(stored.reshape(-1, *layout.shape))
-    late = _WINDOW + PAGE_TOKENS + 8
     for segments in (
         [Segment(1, 9, [0] * 12)],
         [Segment(1, 21, [0])],
-        [Segment(0, late, [0] * 20)],
-        [Segment(0, late + 20, [0])],
-        [Segment(0, late + 21, [0] * len(_TREE), parents=_TREE), Segment(1, 0, [0] * 3)],
+        [Segment(0, _LATE, [0] * 20)],
+        [Segment(0, _LATE + 20, [0])],
+        [Segment(0, _LATE + 21, [0] * len(_TREE), parents=_TREE), Segment(1, 0, [0] * 3)],
     ):
-        batch, owned = Batch.pack(segments), tables[np.array([segment.sequence for segment in segments])]
-        lookup = Lookup.of(batch, owned[:, : pages_for(int(batch.slots.max()) + 1)])
-        yield PagedBatch(batch, layout, pages, Lookup(*map(put, lookup)))
+        yield _paged(layout, pages, segments, put)
+
+
+def _paged(layout: PageLayout, pages: Array, segments: list[Segment], put: Put) -> PagedBatch:
+    batch, owned = Batch.pack(segments), _TABLES[np.array([segment.sequence for segment in segments])]
+    lookup = Lookup.of(batch, owned[:, : pages_for(int(batch.slots.max()) + 1)])
+    return PagedBatch(batch, layout, pages, Lookup(*map(put, lookup)))
 
 
 def _random_pages(layout: PageLayout, num_pages: int) -> np.ndarray:
