@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Generator
 from dataclasses import replace
 
-from offload.checkpoint.manifest import Manifest
 from offload.engine.conventions import Conventions, Prompt
 from offload.engine.engine import Engine
 from offload.engine.options import Extras, Options, checked
@@ -19,8 +18,7 @@ from offload.engine.sequence import Sequence
 from offload.errors import UsageError
 from offload.events import Event, Finished
 from offload.spec.families import build_spec
-from offload.spec.model import ModelSpec
-from offload.startup.drafting import open_speculator, with_sidecar
+from offload.startup.drafting import Lineup, check_draft, open_lineup, open_speculator
 from offload.startup.identity import state_identity
 from offload.startup.launch import launch
 from offload.startup.packing import open_compressed
@@ -34,17 +32,17 @@ class Runtime:
 
     def __init__(self, model: str | os.PathLike[str], settings: Settings) -> None:
         start = time.perf_counter()
-        spec, manifests, self.conventions, folder = _open(model, settings)
+        lineup, self.conventions, folder = _open(model, settings)
         if folder:
             settings = replace(settings, reserved_nbytes=settings.reserved_nbytes + WORKING_NBYTES)
         with contextlib.ExitStack() as resources:
             trace = resources.enter_context(contextlib.closing(Trace(settings.trace)))
-            runner = launch(spec, manifests, settings, trace, resources)
+            runner, draft_runner = launch(lineup, settings, trace, resources)
             self._release = weakref.finalize(self, resources.pop_all().close)
         self.context = runner.plan.context
         self._lock, self._tokenizing, self._process_id = threading.RLock(), threading.Lock(), os.getpid()
         vocab_size = self.conventions.tokenizer.vocab_size
-        speculator = open_speculator(runner, settings, vocab_size)
+        speculator = open_speculator(runner, draft_runner, lineup, self.conventions.tokenizer, settings)
         self._engine: Engine | None = Engine(
             runner, vocab_size, time.perf_counter() - start, folder, speculator
         )
@@ -116,16 +114,16 @@ def _reseeded(options: Options, index: int) -> Options:
 
 def _open(
     model: str | os.PathLike[str], settings: Settings
-) -> tuple[ModelSpec, tuple[Manifest | None, ...], Conventions, PromptFolder | None]:
+) -> tuple[Lineup, Conventions, PromptFolder | None]:
     """The checkpoint does not outlive this, since a GGUF file's metadata holds the whole vocabulary."""
     files = PromptFiles(settings.prompt_folder) if settings.prompt_folder else None  # before any download
+    check_draft(settings)
     checkpoint = open_compressed(model, settings)
     spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
-    spec, own_manifest = with_sidecar(model, checkpoint, spec, settings)
     tokenizer = load_tokenizer(checkpoint.path, checkpoint.config if checkpoint.is_gguf else None)
     conventions = Conventions.of(checkpoint, tokenizer, spec.vocab_size, with_grammars=settings.with_extras)
-    folder = None
+    lineup, folder = open_lineup(model, checkpoint, spec, tokenizer, settings), None
     if files:
-        identity = state_identity(checkpoint, spec, settings)
+        identity = state_identity(checkpoint, lineup.spec, settings)
         folder = PromptFolder(files, identity, spec.vocab_size, settings.prompt_folder_nbytes)
-    return spec, (checkpoint.manifest, own_manifest), conventions, folder
+    return lineup, conventions, folder

@@ -22,7 +22,8 @@ from offload.spec.model import ModelSpec
 from offload.spec.placement import Tier
 from offload.startup import gpu, probes, unpacking
 from offload.startup.calibration import Calibration
-from offload.startup.launch import checked_gpu, compiling_nbytes, request_for
+from offload.startup.drafting import Lineup
+from offload.startup.needs import checked_gpu, compiling_nbytes, request_for
 from offload.startup.packing import cached_folder, wanted_contents
 from offload.startup.processors import Processors
 from offload.startup.settings import Settings
@@ -70,7 +71,11 @@ def preview(
     if pack:
         process_nbytes += workspace_nbytes(framed=pack.framed) + int(_TABLE_SHARE * pack.plain_nbytes)
     worst, usual = (
-        request_for(spec, settings, {Tier.CPU: Budget(ram_nbytes, process_nbytes + kernels_nbytes), **on_gpu})
+        request_for(
+            Lineup(spec, ()),
+            settings,
+            {Tier.CPU: Budget(ram_nbytes, process_nbytes + kernels_nbytes), **on_gpu},
+        )[0]
         for kernels_nbytes in (compiling_nbytes(spec), _CACHED_KERNEL_NBYTES)
     )
     plan = make_plan(replace(usual, context_cap=fitting_context(worst)), hardware)
@@ -114,7 +119,7 @@ def _described(description: Description, settings: Settings) -> tuple[Hardware, 
 def _measured(spec: ModelSpec, settings: Settings, folder: Path) -> tuple[Hardware, int, dict[Tier, Budget]]:
     with contextlib.ExitStack() as resources:
         processors = Processors(settings, Trace(), resources)
-        on_gpu = checked_gpu(spec, processors)
+        on_gpu = checked_gpu(Lineup(spec, ()), processors)
         room_nbytes = (
             processors.ram_nbytes - system.resident_nbytes() - _PROCESS_NBYTES - compiling_nbytes(spec)
         )

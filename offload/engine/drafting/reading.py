@@ -1,0 +1,209 @@
+"""A draft model's state: what it has read of each sequence, and the tree that it is looking down."""
+
+import logging
+from collections.abc import Iterable
+from collections.abc import Sequence as SequenceOf
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offload.engine.runner import Runner
+from offload.engine.sequence import Sequence
+from offload.spec.batch import Batch, Segment
+from offload.store.table import Table
+from offload.text.adoption import num_shared
+
+logger = logging.getLogger(__name__)
+
+_MAX_KEPT = 16
+
+Path = SequenceOf[int]  # the tokens after a text's stable ones
+
+
+@dataclass(frozen=True, eq=False)
+class Text:
+    """A sequence in the draft's own tokens."""
+
+    token_ids: NDArray[np.int32]
+    num_stable: int  # those after them, at least one, may yet be taken back or cut otherwise
+    num_lasting: int  # that the conversation's next prompt will also start with
+
+
+@dataclass
+class _Trie:
+    """The tokens after a sequence's committed ones. They stay in the cache until another's turn comes."""
+
+    sequence: Sequence
+    token_ids: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)
+    num_done: int = 0
+    _indices: dict[tuple[int, int], int] = field(default_factory=dict)
+
+    def find(self, token_ids: Iterable[int]) -> list[int]:
+        """The nodes of as many of them as it has."""
+        nodes = [-1]
+        for token_id in token_ids:
+            if (node := self._indices.get((nodes[-1], token_id))) is None:
+                break
+            nodes.append(node)
+        return nodes[1:]
+
+    def add(self, token_ids: SequenceOf[int], most: int) -> int | None:
+        """The last one's node, if there is room. It is always new, since logits do not last."""
+        known = self.find(token_ids[:-1])
+        if len(self.token_ids) + len(token_ids) - len(known) > most:
+            return None
+        node = known[-1] if known else -1
+        for token_id in token_ids[len(known) :]:
+            self._indices.setdefault((node, token_id), len(self.parents))
+            self.token_ids.append(token_id)
+            self.parents.append(node)
+            node = len(self.parents) - 1
+        return node
+
+
+class Reading:
+    """Running sequences are promised room, and one that finds none sits out. Finished ones give way."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._tables, plan = runner, runner.state.tables, runner.plan
+        self._max_tree_tokens = min(
+            plan.layout.max_tree_tokens(default=plan.context), plan.tuning.sweep_tokens, plan.context // 4
+        )
+        self._texts: dict[Sequence, Text] = {}  # each starts with the tokens of its table
+        self._trie: _Trie | None = None
+        self._warned = False
+
+    def follow(self, sequence: Sequence, text: Text) -> bool:
+        """Bring its table in step with the text, which reads nothing. Returns whether it has one."""
+        text = self._last_part(text)
+        if (trie := self._trie) and trie.num_done:
+            self._commit(trie, text if trie.sequence is sequence else self._texts[trie.sequence])
+        self._trie = None
+        max_tokens = text.num_stable + self._max_tree_tokens
+        if before := self._texts.get(sequence):
+            table = self._tables[sequence]
+            if 0 < (count := _resumable(table, before, text)) < table.num_tokens:
+                self._tables.rewind(sequence, count)
+            if (table.num_tokens and not count) or not self._tables.promise(sequence, max_tokens):
+                self.release(sequence)
+        if sequence not in self._texts and not self._tables.admit(
+            sequence, max_tokens, self._best_start(text) if sequence.cached else None
+        ):
+            return False
+        self._texts[sequence] = text
+        self._runner.separate(sequence)
+        return True
+
+    def num_read(self, sequence: Sequence) -> int:
+        return self._tables[sequence].num_tokens
+
+    def num_unread(self, sequence: Sequence) -> tuple[int, int]:
+        """The tokens that `catch_up` will read, and those that will then go with the first path."""
+        text, table = self._texts[sequence], self._tables[sequence]
+        many = len(text.token_ids) - table.num_tokens > self._max_tree_tokens // 4
+        apart = many or _shares_state(table) or self._mark(sequence) > table.num_tokens
+        stop = text.num_stable if apart else table.num_tokens
+        return stop - table.num_tokens, len(text.token_ids) - stop
+
+    def room(self, sequence: Sequence) -> int:
+        """For tokens after the text's last."""
+        return self._max_tree_tokens - self.num_unread(sequence)[1]
+
+    def catch_up(self, sequence: Sequence) -> None:
+        """Read what is too much for a tree, and start one."""
+        text, table, mark = self._texts[sequence], self._tables[sequence], self._mark(sequence)
+        end = table.num_tokens + self.num_unread(sequence)[0]
+        while (start := table.num_tokens) < end and not sequence.cancelled:
+            stop = min(start + self._runner.plan.tuning.sweep_tokens, mark if mark > start else end)
+            self._tables.grow(sequence, stop)
+            self._runner.run(Batch.pack([Segment(sequence, start, text.token_ids[start:stop].tolist())]))
+            self._runner.commit(sequence, range(stop - start))
+            if stop == mark:
+                self._keep(sequence)
+        self._trie = _Trie(sequence)
+
+    def logits(self, paths: SequenceOf[Path]) -> list[NDArray[np.float32] | None]:
+        """After each, in one pass. None where the tree is full."""
+        trie = self._trie
+        assert trie
+        text, start = self._texts[trie.sequence], self.num_read(trie.sequence)
+        trunk = text.token_ids[start : text.num_stable].tolist()
+        nodes = [trie.add([*trunk, *path], self._max_tree_tokens) for path in paths]
+        if not (outputs := [node for node in nodes if node is not None]):
+            return [None] * len(paths)
+        self._tables.grow(trie.sequence, start + len(trie.token_ids))
+        segment = Segment(trie.sequence, start, trie.token_ids[:], outputs, trie.parents[:])
+        rows = iter(self._runner.run(Batch.pack([segment]), num_done=trie.num_done))
+        trie.num_done = len(trie.token_ids)
+        return [None if node is None else next(rows) for node in nodes]
+
+    def release(self, sequence: Sequence) -> None:
+        if self._trie and self._trie.sequence is sequence:
+            self._trie = None
+        if sequence in self._texts:
+            self._keep(sequence)
+            del self._texts[sequence]
+            self._tables.release(sequence)
+
+    def _commit(self, trie: _Trie, text: Text) -> None:
+        """The part of the last tree that has come true, which therefore need not be read again."""
+        table, before = self._tables[trie.sequence], self._texts[trie.sequence]
+        if (
+            table.tentative
+            and not _shares_state(table)
+            and _resumable(table, before, text) == table.num_tokens
+        ):
+            stable = text.token_ids[table.num_tokens : text.num_stable][: trie.num_done].tolist()
+            path = [node for node in trie.find(stable) if node < trie.num_done]
+            self._texts[trie.sequence] = text
+            self._runner.commit(trie.sequence, path)
+
+    def _last_part(self, text: Text) -> Text:
+        """A long one is cut in large steps. It keeps its first token, which attention rests on."""
+        context = self._runner.plan.context
+        if (excess := text.num_stable - (most := context - self._max_tree_tokens)) <= 0:
+            return text
+        if not self._warned:
+            self._warned = True
+            logger.warning(
+                "The text is over the draft's context of %d tokens. It sees only the end.", context
+            )
+        count = excess + -excess % (most // 2)
+        token_ids = np.append(text.token_ids[:1], text.token_ids[1 + count :])
+        return Text(token_ids, text.num_stable - count, max(text.num_lasting - count, 0))
+
+    def _mark(self, sequence: Sequence) -> int:
+        """Where to keep a snapshot, for layers that cannot go back."""
+        text, wanted = self._texts[sequence], sequence.cached and self._runner.plan.layout.counts_sequences
+        return text.num_lasting if wanted and text.num_lasting <= text.num_stable else 0
+
+    def _best_start(self, text: Text) -> Table | None:
+        sources = list(self._tables.kept.items())
+        for sequence, own in self._texts.items():
+            if sequence.cached and "state" not in self._tables[sequence].pages:
+                sources.append((own, self._tables[sequence]))
+        counts = {table: _resumable(table, own, text) for own, table in sources}
+        best = max(counts, key=counts.__getitem__, default=None)
+        return best.prefix(counts[best]) if best and counts[best] else None
+
+    def _keep(self, sequence: Sequence) -> None:
+        tables, table = self._tables, self._tables[sequence]
+        if not (sequence.cached and (count := table.num_tokens)):
+            return
+        new = Text(self._texts[sequence].token_ids[:count].copy(), count, 0)
+        for age, (old, kept) in enumerate(reversed(list(tables.kept.items())), 1):
+            shared = min(num_shared(old.token_ids, new.token_ids), kept.num_tokens)
+            if table.resumable(shared) == kept.num_tokens or age >= _MAX_KEPT:
+                tables.release(old)
+        tables.keep(new, sequence, count)
+
+
+def _resumable(table: Table, own: Text, wanted: Text) -> int:
+    return table.resumable(num_shared(own.token_ids, wanted.token_ids[: wanted.num_stable]))
+
+
+def _shares_state(table: Table) -> bool:
+    """A tree's path is replayed in place, so then only a chain can be committed."""
+    return table.shares_state and "state" in table.pages

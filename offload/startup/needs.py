@@ -1,0 +1,79 @@
+"""What a model and its draft ask of the budgets."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import replace
+
+from offload.errors import BudgetError
+from offload.plan import Budget, Plan, Request, fitting_context
+from offload.plan.draft import arena_nbytes, draft_plans, heap_nbytes
+from offload.plan.speculation import MAX_NODES
+from offload.sizes import MIB
+from offload.spec.model import ModelSpec
+from offload.spec.pages import CacheLayout
+from offload.spec.placement import Tier
+from offload.startup.drafting import Lineup
+from offload.startup.processors import Processors
+from offload.startup.settings import Settings
+
+_LOGITS_SHARE = 0.01  # of RAM, for rows beyond the least
+_SCORED_TOKENS = 128  # of a prompt in one sweep
+_SMALL_TREE, _RECURRENT_TREE = 16, 32  # tokens: for n-grams, and the most whose inputs a recurrent page keeps
+
+
+def compiling_nbytes(*specs: ModelSpec) -> int:
+    """The most that readying the CPU's kernels adds to the process, which is when none is cached."""
+    others = len({type(mixer) for spec in specs for mixer in spec.mixers}) - 1
+    others += any(spec.mixtures for spec in specs) + 2 * any(spec.indexers for spec in specs)
+    others += len(specs) - 1  # a draft's activations and norms may be other variants
+    return 64 * MIB + 12 * MIB * (len({kind.format for spec in specs for kind in spec.kinds}) + others)
+
+
+def drafting_nbytes(lineup: Lineup) -> int:
+    """What a draft model will add to the process, beside its arenas."""
+    return heap_nbytes(lineup.draft) if lineup.draft else 0
+
+
+def checked_gpu(lineup: Lineup, processors: Processors) -> dict[Tier, Budget]:
+    """Its budget, if there is one, once the models' kernels are known to work on it."""
+    if not (gpu := processors.gpu):
+        return {}
+    from offload.kernels.trials import Needs
+
+    settings = processors.settings
+    for spec in lineup.specs:
+        gpu.check(Needs.of(spec, settings.cache_format, bits=settings.cache_bits), processors.cpu)
+    return {Tier.GPU: gpu.budget()}
+
+
+def request_for(
+    lineup: Lineup, settings: Settings, budgets: Mapping[Tier, Budget]
+) -> tuple[Request, Plan | None]:
+    """With the best plan for a draft model that leaves room. If none does, it has the smallest."""
+    request = _request(lineup.spec, bool(lineup.draft), settings, budgets)
+    if not lineup.draft:
+        return request, None
+    for plan in draft_plans(lineup.draft, _layout(lineup.draft, settings, _RECURRENT_TREE), request):
+        request = replace(request, draft_nbytes=arena_nbytes(plan))
+        with contextlib.suppress(BudgetError):
+            fitting_context(request)
+            break
+    return request, plan
+
+
+def _request(spec: ModelSpec, has_draft: bool, settings: Settings, budgets: Mapping[Tier, Budget]) -> Request:
+    affordable = int(_LOGITS_SHARE * budgets[Tier.CPU].nbytes) // (4 * spec.vocab_size)
+    tree_tokens = 0 if settings.draft == "none" else _SMALL_TREE
+    if spec.sidecar or has_draft:
+        tree_tokens = min(max(affordable, 2 * _SMALL_TREE), 1 + MAX_NODES)
+    layout = _layout(spec, settings, tree_tokens)
+    request = Request(
+        spec, layout, settings.exact, budgets, settings.spill_nbytes, settings.policy, settings.context
+    )
+    return replace(
+        request, wanted_outputs=max(settings.with_extras * min(affordable, _SCORED_TOKENS), tree_tokens)
+    )
+
+
+def _layout(spec: ModelSpec, settings: Settings, tree_tokens: int) -> CacheLayout:
+    return CacheLayout.of(spec, settings.cache_format, min(tree_tokens, _RECURRENT_TREE), settings.cache_bits)
