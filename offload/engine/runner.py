@@ -148,16 +148,19 @@ class Runner:
             done, total = map(sum, zip(self._weights.progress, self.experts.progress, strict=True))
             return done, total
 
-    def run(self, batch: Batch, abandoned: Callable[[], bool] = lambda: False) -> Logits:
-        """The logits of each output. The sequences' pages must be grown; nothing is committed."""
-        self.state.tables.begin(batch)
+    def run(self, whole: Batch, abandoned: Callable[[], bool] = lambda: False, num_done: int = 0) -> Logits:
+        """The logits of each output. The sequences' pages must be grown; nothing is committed.
+
+        The first `num_done` tokens of a tree were in the sweep before, and the cache has not moved since.
+        """
+        self.state.tables.begin(whole)
         while self.prepare(timeout_s=0.1):
             if abandoned():
                 raise Abandoned
-        route = self._costs.route(Shape.of(batch))
+        batch, route = whole.after(num_done), self._costs.route(Shape.of(whole))
         size = self.plan.micro_batch_tokens(route)
         with self.working(), self._machine.trace.span("sweep", "sweep", tokens=len(batch)):
-            cache = self.state.sweep(batch, route.attention)
+            cache = self.state.sweep(whole, route.attention, num_done=num_done)
             hidden, leases = self._hidden(len(batch), size, route), self._leases(route, abandoned)
             sweep = Sweep(
                 batch, size, hidden, cache, leases, self._weights.resident, self.experts, self._rows
