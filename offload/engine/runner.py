@@ -18,6 +18,7 @@ from offload.spec.batch import Batch, Segment, micro_batches
 from offload.spec.mixture import Mixture
 from offload.spec.pages import Fill
 from offload.spec.placement import Route, Tier
+from offload.spec.units import Unit
 from offload.store import (
     ActivationStore,
     ExpertStore,
@@ -28,6 +29,7 @@ from offload.store import (
     WeightStore,
     vector_views,
 )
+from offload.store.taps import TapStore
 from offload.trace import Trace
 
 GPU, CPU, DISK = Tier
@@ -80,6 +82,7 @@ class Runner:
         self._sidecar = spec.sidecar and Decoder(spec.sidecar.spec, self._sites, spec.sidecar_layers.start)
         tables = PageTables(plan.layout, plan.placer.most, plan.tuning.sweep_tokens)
         self.state = StateStore(plan.layout, tables, self._tiers, self._sites, parts[CPU]["inner"])
+        self._taps = TapStore(spec, tables, self._sites[CPU].floats["taps"], plan.tuning.sweep_tokens)
         self._weights = WeightStore(spec, self._tiers, self._sites, machine.reader, machine.reads)
         self.experts = ExpertStore(spec, self._tiers, machine.reader, machine.fetches, kernels, machine.trace)
         self._costs = CostModel(plan, hardware, plan.place(0))
@@ -154,6 +157,7 @@ class Runner:
         The first `num_done` tokens of a tree were in the sweep before, and the cache has not moved since.
         """
         self.state.tables.begin(whole)
+        self._taps.begin(whole)
         while self.prepare(timeout_s=0.1):
             if abandoned():
                 raise Abandoned
@@ -162,20 +166,18 @@ class Runner:
         with self.working(), self._machine.trace.span("sweep", "sweep", tokens=len(batch)):
             cache = self.state.sweep(whole, route.attention, num_done=num_done)
             hidden, leases = self._hidden(len(batch), size, route), self._leases(route, abandoned)
-            sweep = Sweep(
-                batch, size, hidden, cache, leases, self._weights.resident, self.experts, self._rows
-            )
+            sweep = Sweep(batch, size, hidden, cache, leases, *self._stores)
             with self.experts.sweep(len(batch), route.weights):
                 logits = self._decoder.run(sweep)
+            if self._sidecar and self.plan.spec.taps:
+                self._sidecar.absorb(sweep._replace(micro_batch_tokens=self._sidecar_tokens))
             cache.finish()
         return logits
 
     @property
     def max_draft_tokens(self) -> int:
         """In one pass through the sidecar."""
-        return min(
-            self.plan.micro_batch_tokens(Route(self.plan.request.pinned_tier, CPU)), self.plan.max_outputs
-        )
+        return min(self._sidecar_tokens, self.plan.max_outputs)
 
     def draft(self, segment: Segment, num_done: int) -> Logits:
         """The sidecar's logits for a tree, whose first `num_done` tokens have been through it already."""
@@ -189,9 +191,7 @@ class Runner:
             cache = self.state.sweep(whole, CPU, spec.sidecar_layers, num_done)
             hidden = Roaming(self._sites, "hidden", [range(len(batch))], spec.residual_size, CPU)
             leases = (resident[unit] for unit in spec.pinned)
-            sweep = Sweep(
-                batch, self.max_draft_tokens, hidden, cache, leases, resident, self.experts, self._rows
-            )
+            sweep = Sweep(batch, self.max_draft_tokens, hidden, cache, leases, *self._stores)
             with self.experts.sweep(len(batch), site):
                 logits = self._sidecar.run(sweep)
             cache.finish()
@@ -199,7 +199,16 @@ class Runner:
 
     def commit(self, sequence: Hashable, path: Sequence[int]) -> None:
         with self.working():
+            self._taps.commit(sequence, path)
             self.state.commit(sequence, path)
+
+    @property
+    def _sidecar_tokens(self) -> int:
+        return self.plan.micro_batch_tokens(Route(self.plan.request.pinned_tier, CPU))
+
+    @property
+    def _stores(self) -> tuple[Mapping[Unit, Lease], ExpertStore, RowStore, TapStore]:
+        return self._weights.resident, self.experts, self._rows, self._taps
 
     def _open_site(self, tier: Tier, parts: Parts) -> Site:
         device, kernels, own = self._devices[tier], self._machine.kernels[tier], parts[tier]

@@ -1,5 +1,7 @@
 """Blocks that attend. The products run at the weights' site, and attention itself at the cache's."""
 
+from collections.abc import Iterable
+
 from offload.device import Array
 from offload.kernels.interface import AttentionWeights, IndexWeights, PagedBatch
 from offload.kernels.site import Site
@@ -34,12 +36,7 @@ def latent_attention(step: Step, unit: LatentAttention, layer: int, hidden: Hidd
             source = normed = step.enter(unit.junction, first, x)
             qkv = step.buffer("inner", len(x), heads.input_size)
             vectors = qkv.reshape(len(x), -1, heads.head_dim)  # the queries, then the one key
-
-            both, latent = step.linear(normed, (unit.latent,), "spare"), step.buffer("gate", len(x), rank)
-            latent[:] = both[:, :rank]
-            vectors[:, -1, :num_rotated] = both[:, rank:]
-            vectors[:, -1, num_rotated:] = step.normalize(latent, unit.latent_norm, latent)
-
+            _latent_key(step, unit, normed, vectors[:, -1])
             if unit.query_down and unit.query_norm:
                 source = step.linear(normed, (unit.query_down,), "gate")
                 step.normalize(source, unit.query_norm, source)
@@ -50,6 +47,35 @@ def latent_attention(step: Step, unit: LatentAttention, layer: int, hidden: Hidd
             mixed = _attend(step, heads, beside, paged, first, qkv).reshape(len(x), heads.num_heads, -1)
             values = _by_head(step, mixed[:, :, num_rotated:], unit.values)
             step.leave(unit.junction, first, x, values.reshape(len(x), -1), unit.output)
+
+
+def store(
+    step: Step, unit: Attention | LatentAttention, layer: int, inputs: Iterable[tuple[int, Array]]
+) -> None:
+    """Only write keys and values, for each micro-batch of the block's input after its first token's index."""
+    cache, width = step.sweep.cache, unit.heads.input_size - unit.heads.output_size
+    with cache.visit(layer) as data:
+        beside, paged = step.sites[cache.site(layer)], cache.paged(layer, data)
+        for first, normed in inputs:
+            kv = step.buffer("inner", len(normed), width)
+            if isinstance(unit, LatentAttention):
+                _latent_key(step, unit, normed, kv)
+            elif len(unit.inputs) > 1:
+                step.linear(normed, unit.inputs[1:], kv)
+            else:
+                kv[:] = step.linear(normed, unit.inputs, "spare")[:, -width:]
+            if isinstance(unit, Attention) and unit.index_inputs:  # which stores the indexer's keys
+                _select(step, unit, beside, paged, first, normed)
+            kv = step.sites.bring(kv, step.site, beside, "inner")
+            beside.kernels.store(kv, _weights(unit.heads, beside), paged, first + step.sweep.num_done)
+
+
+def _latent_key(step: Step, unit: LatentAttention, normed: Array, out: Array) -> None:
+    rank = unit.keys.linear.num_outputs
+    both, latent = step.linear(normed, (unit.latent,), "spare"), step.buffer("gate", len(normed), rank)
+    latent[:] = both[:, :rank]
+    out[:, :-rank] = both[:, rank:]
+    out[:, -rank:] = step.normalize(latent, unit.latent_norm, latent)
 
 
 def _without_gates(step: Step, heads: Heads, whole: Array) -> tuple[Array, Array]:
@@ -75,21 +101,26 @@ def _select(step: Step, unit: Attention, beside: Site, paged: PagedBatch, first:
     return chosen
 
 
-def _attend(
-    step: Step, heads: Heads, beside: Site, paged: PagedBatch, first: int, qkv: Array, chosen: Array = None
-) -> Array:
-    weights = AttentionWeights(
+def _weights(heads: Heads, beside: Site) -> AttentionWeights:
+    return AttentionWeights(
         heads,
         beside.vector(heads.rope),
         beside.norm(heads.query_norm) if heads.query_norm else None,
         beside.norm(heads.key_norm) if heads.key_norm else None,
         beside.vector(heads.sinks),
     )
+
+
+def _attend(
+    step: Step, heads: Heads, beside: Site, paged: PagedBatch, first: int, qkv: Array, chosen: Array = None
+) -> Array:
+    if not heads.causal:
+        paged = paged.without_mask(beside.indices.put)
     qkv, mixed = (
         step.sites.bring(qkv, step.site, beside, "inner"),
         beside.buffer("mixed", len(qkv), heads.output_size),
     )
-    beside.kernels.attend(qkv, weights, paged, first + step.sweep.num_done, mixed, chosen)
+    beside.kernels.attend(qkv, _weights(heads, beside), paged, first + step.sweep.num_done, mixed, chosen)
     return step.sites.bring(mixed, beside, step.site, "mixed")
 
 

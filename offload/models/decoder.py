@@ -1,15 +1,16 @@
 """The one decoder: units outside, micro-batches inside."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from offload.device import Array
 from offload.kernels.site import Sites
-from offload.models import attention, recurrent
-from offload.models.hidden import Hidden, Keeping, Roaming
+from offload.models import attention, fusion, recurrent
+from offload.models.hidden import Hidden, Roaming, Watched, keeper
 from offload.models.logits import Logits
 from offload.models.mixture import Mixing
 from offload.models.step import Step
@@ -19,13 +20,17 @@ from offload.spec.mixers import Attention, DeltaNet, LatentAttention, NgramMemor
 from offload.spec.mixture import Mixture
 from offload.spec.model import ModelSpec
 from offload.spec.placement import Tier
-from offload.spec.units import FeedForward, HeadBlock, Merge, Projection, Unit
+from offload.spec.units import FeedForward, Fusion, HeadBlock, Merge, Unit
 
 _MIXERS: dict[type, Callable[[Step, Any, int, Hidden], None]] = {
     Attention: attention.attention,
     LatentAttention: attention.latent_attention,
     DeltaNet: recurrent.delta_net,
     NgramMemory: recurrent.ngram_memory,
+}
+# By the type of a sidecar's input unit. Each is given the sidecar's spec and its mixers' layers of the cache.
+_ABSORBERS: dict[type, Callable[[Sweep, Sites, ModelSpec, Mapping[Unit, int]], None]] = {
+    Fusion: fusion.absorb,
 }
 
 
@@ -46,6 +51,13 @@ class Decoder:
         with np.errstate(all="ignore"):  # what is not finite is reported once it reaches the logits
             return Logits(self._spec, list(self._blocks(sweep)))
 
+    def absorb(self, sweep: Sweep) -> None:
+        """As a sidecar, store keys and values for every token that the model has just run, from its taps."""
+        if Tier.GPU in self._sites:  # which may still be sending them
+            self._sites[Tier.CPU].queue.wait(self._sites[Tier.GPU].queue.record())
+        with np.errstate(all="ignore"):
+            _ABSORBERS[type(self._spec.project_in)](sweep, self._sites, self._spec, self._layers)
+
     def _blocks(self, sweep: Sweep) -> Iterator[np.ndarray]:
         spec, hidden, outputs = self._spec, sweep.hidden, sweep.batch.outputs
         parts = micro_batches(len(outputs), sweep.micro_batch_tokens)
@@ -55,9 +67,8 @@ class Decoder:
             with step.site.queue.traced("compute", unit.name):
                 if unit is spec.body[-1]:  # after it, only tokens whose logits are wanted matter
                     final = Roaming(self._sites, "final", parts, spec.residual_size, lease.site)
-                    self._apply(
-                        step, unit, Keeping(hidden, outputs.tolist(), step.site.queue, final.rows[lease.site])
-                    )
+                    keep = keeper(outputs.tolist(), step.site.queue, final.rows[lease.site])
+                    self._apply(step, unit, Watched(hidden, _num_visits(unit), keep))
                     hidden = final
                 elif isinstance(unit, HeadBlock):
                     yield self._head(step, unit, hidden)
@@ -69,22 +80,32 @@ class Decoder:
                     hidden = projected
                 else:
                     self._apply(step, unit, hidden)
-                if unit is spec.tail[0] and spec.final_norm:
+                if unit is spec.layers[-1][-1] and spec.final_norm:
                     for _, x in hidden.visit(lease.site):
                         step.normalize(x, spec.final_norm, x)
 
     def _apply(self, step: Step, unit: Unit, hidden: Hidden) -> None:
         """Change the hidden state in place."""
+        if unit in self._spec.taps:
+            hidden = Watched(hidden, _num_visits(unit), functools.partial(self._tap, step, unit))
         if isinstance(unit, FeedForward):
             for first, x in hidden.visit(step.site.tier):
                 mixed = step.expand(step.enter(unit.junction, first, x), unit.mlp)
                 step.leave(unit.junction, first, x, mixed, unit.mlp.output)
         elif isinstance(unit, Mixture):
             self._mixture(step, unit, hidden)
-        elif isinstance(unit, Projection):
+        elif unit is self._spec.project_in:
             self._project_in(step, unit, hidden)
         else:
             _MIXERS[type(unit)](step, unit, self._layers[unit], hidden)
+
+    def _tap(self, step: Step, unit: Unit, first: int, x: Array) -> None:
+        spec, first = self._spec, first + step.sweep.num_done
+        if unit is spec.layers[-1][-1] and spec.final_norm:
+            x = step.normalize(x, spec.final_norm, "normed")
+        for rows, tapped in zip(step.sweep.taps.rows, spec.taps, strict=True):
+            if tapped is unit:
+                step.site.queue.copy(rows[first : first + len(x)], x)
 
     def _mixture(self, step: Step, unit: Mixture, hidden: Hidden) -> None:
         batch, last, following = step.sweep.batch, self._spec.tail[0], self._following.get(unit)
@@ -98,7 +119,9 @@ class Decoder:
         spec, batch, host = self._spec, sweep.batch, self._sites[Tier.CPU]
         for first, x in sweep.hidden.visit(Tier.CPU):
             tokens, rows = slice(first, first + len(x)), host.buffer("normed", len(x), spec.hidden_size)
-            if spec.project_in:
+            if isinstance(spec.project_in, Fusion):
+                sweep.taps.preceding(sweep.cache.batch, first + sweep.num_done, x)
+            elif spec.project_in:
                 x[:] = 0
             else:
                 sweep.rows.fetch(spec.token_embedding, batch.token_ids[tokens].tolist(), rows)
@@ -107,12 +130,13 @@ class Decoder:
                 sweep.rows.fetch(spec.position_embedding, batch.positions[tokens].tolist(), rows)
                 x += rows
 
-    def _project_in(self, step: Step, unit: Projection, hidden: Hidden) -> None:
-        table, host = self._spec.token_embedding, self._sites[Tier.CPU]
+    def _project_in(self, step: Step, unit: Unit, hidden: Hidden) -> None:
         for first, x in hidden.visit(step.site.tier):
-            rows = host.buffer("normed", len(x), table.shape[1])
-            step.sweep.rows.fetch(table, step.sweep.batch.token_ids[first : first + len(x)].tolist(), rows)
-            step.linear(self._sites.bring(rows, host, step.site, "normed"), (unit.linear,), x, add=True)
+            embedded = step.embedded(self._spec.token_embedding, first, len(x))
+            if isinstance(unit, Fusion):
+                fusion.fuse(step, unit, embedded, x)
+            else:
+                step.linear(embedded, unit.linears, x, add=True)
 
     def _head(self, step: Step, unit: HeadBlock, hidden: Hidden) -> np.ndarray:
         """Each block's logits lie together in RAM, so that those from the GPU come in one copy."""
@@ -125,6 +149,10 @@ class Decoder:
             _project(step, unit, hidden, logits := step.buffer("logits", num_rows, width))
             step.site.queue.copy(block, logits)
         return block
+
+
+def _num_visits(unit: Unit) -> int:
+    return 1 + isinstance(unit, Mixture)
 
 
 def _project(step: Step, unit: Unit, hidden: Hidden, out: Array) -> None:

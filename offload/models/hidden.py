@@ -1,6 +1,6 @@
 """The hidden state of a sweep, as the decoder sees it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from offload.device import Array, Queue
@@ -33,16 +33,27 @@ class Roaming:
         return self._parts[site]
 
 
-class Keeping:
-    """One visit, after which the rows of the batch's outputs are in `final`."""
+class Watched:
+    """Shows each micro-batch to `watcher` as the last of a unit's visits leaves it."""
 
-    def __init__(self, hidden: Hidden, outputs: Sequence[int], queue: Queue, final: Array) -> None:
-        self._hidden, self._queue, self._final = hidden, queue, final
-        self._rows = {token: row for row, token in enumerate(outputs)}
+    def __init__(self, hidden: Hidden, num_visits: int, watcher: Callable[[int, Array], None]) -> None:
+        self._hidden, self._num_visits, self._watcher = hidden, num_visits, watcher
 
     def visit(self, site: Tier) -> Iterator[tuple[int, Array]]:
+        self._num_visits -= 1
         for first, x in self._hidden.visit(site):
             yield first, x
-            for tokens in runs(token for token in self._rows if first <= token < first + len(x)):
-                kept = self._final[self._rows[tokens.start] :][: len(tokens)]
-                self._queue.copy(kept, x[tokens.start - first : tokens.stop - first])
+            if not self._num_visits:
+                self._watcher(first, x)
+
+
+def keeper(outputs: Sequence[int], queue: Queue, final: Array) -> Callable[[int, Array], None]:
+    """A watcher that copies the rows of the batch's outputs to `final`."""
+    rows = {token: row for row, token in enumerate(outputs)}
+
+    def keep(first: int, x: Array) -> None:
+        for tokens in runs(token for token in rows if first <= token < first + len(x)):
+            kept = final[rows[tokens.start] :][: len(tokens)]
+            queue.copy(kept, x[tokens.start - first : tokens.stop - first])
+
+    return keep

@@ -5,6 +5,8 @@ from offload.kernels.interface import Lease
 from offload.kernels.site import Sites
 from offload.models.sweep import Sweep
 from offload.spec.parts import Activation, Linear, Norm, total_outputs
+from offload.spec.placement import Tier
+from offload.spec.tensors import TensorInfo
 from offload.spec.units import Junction, Mlp, Streams
 
 
@@ -14,6 +16,13 @@ class Step:
     def __init__(self, sweep: Sweep, sites: Sites, lease: Lease) -> None:
         self.sweep, self.sites, self.site, self.matrices = sweep, sites, sites[lease.site], lease.matrices
         self.kernels, self.buffer = self.site.kernels, self.site.buffer
+
+    def embedded(self, table: TensorInfo, first: int, num_tokens: int) -> Array:
+        """The table's rows for so many of the batch's tokens."""
+        host = self.sites[Tier.CPU]
+        rows = host.buffer("normed", num_tokens, table.shape[1])
+        self.sweep.rows.fetch(table, self.sweep.batch.token_ids[first : first + num_tokens].tolist(), rows)
+        return self.sites.bring(rows, host, self.site, "normed")
 
     def linear(self, x: Array, linears: tuple[Linear, ...], out: Array | str, *, add: bool = False) -> Array:
         if isinstance(out, str):

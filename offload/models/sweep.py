@@ -59,6 +59,15 @@ class Rows(Protocol):
     def fetch_ngrams(self, table: NgramTable, ngrams: np.ndarray, out: Array) -> None: ...
 
 
+class Taps(Protocol):
+    @property
+    def rows(self) -> np.ndarray:
+        """In RAM: [taps, tokens of the cache's batch and more, channels]."""
+
+    def preceding(self, batch: Batch, first: int, out: np.ndarray) -> None:
+        """The last tap's row for the parent of each token from `first` on, or zeros if that is unknown."""
+
+
 class Sweep(NamedTuple):
     batch: Batch
     micro_batch_tokens: int
@@ -68,6 +77,7 @@ class Sweep(NamedTuple):
     resident: Mapping[Unit, Lease]  # those that may be used out of turn
     experts: ExpertSource
     rows: Rows
+    taps: Taps
 
     @property
     def num_done(self) -> int:

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from offload.plan.request import Request, Tuning
 from offload.sizes import MIB, ceil_div, round_up
 from offload.spec.batch import MAX_CPU_TOKENS
+from offload.spec.mixers import Heads
 from offload.spec.pages import pages_for
 from offload.spec.placement import Tier, activation_slot_nbytes
 from offload.spec.recurrence import RecurrentLayout
+from offload.spec.units import HeadBlock, find
 from offload.system import IO_ALIGNMENT
 
 # What the Python heap may grow by: a fixed part, the sampler's arrays, and a prompt being tokenized.
@@ -20,7 +22,7 @@ _HEAP_NBYTES_PER_PAIR = 96  # of a token and an expert that it chose, with the g
 _PAGE_TABLE_SHARE = 1 / 256  # the system's own bookkeeping, which a cgroup counts
 _GPU_SCRATCH_NBYTES = 8 * MIB  # for partial results of attention
 _STAGED_MICRO_BATCHES = 3  # one arriving, one in use, one leaving
-_INDICES_PER_TOKEN, _GROUP_NBYTES = 7, 96
+_INDICES_PER_TOKEN, _INDICES_PER_UNMASKED, _GROUP_NBYTES = 7, 3, 96
 
 
 def outside_nbytes(request: Request, tuning: Tuning, tier: Tier, context: int) -> int:
@@ -32,6 +34,7 @@ def outside_nbytes(request: Request, tuning: Tuning, tier: Tier, context: int) -
     heap += _HEAP_NBYTES_PER_EXPERT * len(request.spec.slots) + _HEAP_NBYTES_PER_PAIR * _num_pairs(
         request, tuning
     )
+    heap += 4 * request.spec.residual_size * request.max_running(tuning) * bool(request.spec.taps)  # carried
     return budget.process_nbytes + heap + math.ceil(budget.nbytes * _PAGE_TABLE_SHARE)
 
 
@@ -68,13 +71,15 @@ def _working_parts(request: Request, tuning: Tuning, tier: Tier, context: int) -
     # The CPU may attend for a whole micro-batch of the GPU's, but multiplies fewer tokens at a time.
     multiplied = min(tokens, MAX_CPU_TOKENS) if on_cpu else tokens
     widest = max(spec.hidden_size, spec.token_embedding.shape[1], request.widths.get(("normed", True), 0))
+    head_blocks = (unit for unit in spec.all_units if isinstance(unit, HeadBlock))
     words = {
         "vectors": max((span.stop for span in spec.vector_spans.values()), default=1),
         "normed": tokens * widest,
         "final": outputs * spec.residual_size,
         "projected": outputs * widest if spec.project_out else 0,
         "logits": outputs
-        * (spec.vocab_size if on_cpu else max(each.linear.num_outputs for each in spec.head)),
+        * (spec.vocab_size if on_cpu else max(each.linear.num_outputs for each in head_blocks)),
+        "taps": on_cpu * len(spec.taps) * tuning.sweep_tokens * spec.residual_size,
         "rows": on_cpu
         * max(tokens * widest, *(math.prod(each.tensor.shape) for each in spec.vectors), 0),  # encoded
         "feeds": tuning.sweep_tokens * spec.num_streams * (spec.num_streams > 1),
@@ -108,9 +113,10 @@ def _indices_nbytes(request: Request, tuning: Tuning, context: int) -> int:
     lookup = 4 * (_INDICES_PER_TOKEN * (tokens + 4) + count * pages_for(context) + 4)
     num_parts = count + ceil_div(tokens, min(tuning.micro_batch_tokens, MAX_CPU_TOKENS))
     recurrent = (each for each in request.layout.distinct if isinstance(each, RecurrentLayout))
-    return len(request.layout.windows) * lookup + sum(
-        each.table_nbytes(tokens, num_parts) for each in recurrent
-    )
+    num_unmasked = sum(not heads.causal for heads in find(Heads, request.spec.mixers))
+    unmasked = 4 * _INDICES_PER_UNMASKED * (request.max_outputs(tuning) + 4) * num_unmasked
+    schedules = sum(each.table_nbytes(tokens, num_parts) for each in recurrent)
+    return len(request.layout.windows) * lookup + unmasked + schedules
 
 
 def packed_nbytes(request: Request, num_tokens: int) -> int:

@@ -45,6 +45,7 @@ class Heads:
     keys_are_values: bool = False  # so the cache holds only keys
     sinks: Vector | None = None  # for each head, a score that competes in the softmax and has no value
     indexer: Indexer | None = None
+    causal: bool = True  # otherwise each token of a chain sees those after it too
 
     @classmethod
     def sample(cls, num_heads: int, num_kv_heads: int, head_dim: int) -> Self:

@@ -13,7 +13,7 @@ from offload.spec.parts import Kind, Linear, Norm, Vector
 from offload.spec.rope import Rope
 from offload.spec.slots import SlotOrder
 from offload.spec.tensors import TensorInfo
-from offload.spec.units import HeadBlock, Merge, Projection, Unit, find
+from offload.spec.units import Fusion, HeadBlock, Merge, Projection, Unit, find
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +23,8 @@ class Sidecar:
     spec: "ModelSpec"
     usual_hit_rate: float  # how often its first choice is taken to be right, until it has been tried
     shares_cache: bool = False  # it attends over the model's layers. Otherwise its own come after those
+    # The model's layers whose results it absorbs in each sweep. The last's has been through `final_norm`.
+    taps: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +34,7 @@ class ModelSpec:
     max_context: int
     token_embedding: TensorInfo
     position_embedding: TensorInfo | None
-    project_in: Projection | None  # where embeddings are narrower than the hidden state
+    project_in: Unit | None  # where embeddings are narrower than the hidden state, or a sidecar reads taps
     layers: tuple[tuple[Unit, ...], ...]  # each ends with a feed-forward block or a mixture
     final_norm: Norm | None
     project_out: Projection | Merge | None
@@ -93,9 +95,17 @@ class ModelSpec:
         return SlotOrder(self.mixtures)
 
     @cached_property
+    def taps(self) -> tuple[Unit, ...]:
+        """The units after which every token's state is kept. A prediction head reads its own as it drafts."""
+        if isinstance(self.project_in, Fusion):
+            return (self.layers[-1][-1],)
+        return tuple(self.layers[index][-1] for index in self.sidecar.taps) if self.sidecar else ()
+
+    @cached_property
     def tail(self) -> tuple[Unit, ...]:
-        """The units after the last mixer, which only the tokens whose logits are wanted pass through."""
-        return self.units[self.units.index(self.layers[-1][-1]) :]
+        """The units after the last mixer or tap, which only tokens whose logits are wanted pass through."""
+        last = self.layers[-1][-1]
+        return self.units[self.units.index(last) + (last in self.taps) :]
 
     @cached_property
     def body(self) -> tuple[Unit, ...]:

@@ -117,6 +117,21 @@ class Projection(Unit):
 
 
 @dataclass(frozen=True, eq=False)
+class Fusion(Unit):
+    """Makes a prediction head's input from a token's embedding and each stream of the state before it."""
+
+    embedding_norm: Norm
+    norm: Norm  # of one stream, without the weight that follows
+    weight: Vector
+    matrices: tuple[Linear, ...]  # one for the embedding and a stream side by side, or one for each
+
+    @property
+    def widths(self) -> Widths:
+        size = self.matrices[0].num_outputs
+        return [("inner", 2 * size), ("mixed", size)]
+
+
+@dataclass(frozen=True, eq=False)
 class HeadBlock(Projection):
     """A block of rows of the output head."""
 
