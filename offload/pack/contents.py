@@ -1,5 +1,6 @@
 """What a pack will hold, and where. Headers alone decide it, so a plan needs no packing."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -9,9 +10,11 @@ from pathlib import Path
 from typing import Self
 
 from offload.checkpoint import Checkpoint, frames, layout
+from offload.errors import ModelError
 from offload.pack.recipe import LEVELS, choose_formats, choose_importance
 from offload.sizes import GIB, round_up
 from offload.spec.families import build_spec
+from offload.spec.families.mtp import with_mtp
 from offload.spec.mixture import Mixture, Stored
 from offload.spec.model import ModelSpec
 from offload.spec.parts import Vector
@@ -57,6 +60,8 @@ class Contents:
     @classmethod
     def of(cls, checkpoint: Checkpoint, compression: str) -> Self:
         spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
+        with contextlib.suppress(ModelError):  # a head that cannot be used is left out
+            spec = with_mtp(spec, checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf) or spec
         formats = {} if compression == LOSSLESS else choose_formats(spec, compression)
         importance, by_row = choose_importance(spec), {tensor.name for tensor in spec.row_tensors}
         items = []
@@ -98,14 +103,18 @@ class Contents:
             return round(sum(item.nbytes * frames.expected_share(item.format) for item in self.items))
         return sum(item.padded_nbytes for item in self.items)
 
-    def expected_spec(self, folder: Path) -> ModelSpec:
-        """That of the pack, were it made there."""
-        tensors = {
+    def expected_tensors(self, folder: Path) -> dict[str, TensorInfo]:
+        """Those of the pack, were it made there."""
+        return {
             item.source.name: replace(item.source, path=folder / name, offset=offset, format=item.format)
             for name, items in self.files.items()
             for item, offset in zip(items, plain_offsets(items), strict=False)
         }
-        return build_spec(self.checkpoint.config, tensors, is_gguf=self.checkpoint.is_gguf)
+
+    def expected_spec(self, folder: Path) -> ModelSpec:
+        return build_spec(
+            self.checkpoint.config, self.expected_tensors(folder), is_gguf=self.checkpoint.is_gguf
+        )
 
 
 def plain_offsets(items: list[Item]) -> list[int]:
@@ -120,7 +129,7 @@ def _shrinks(source: TensorInfo, format: Format) -> bool:
 
 
 def _used_names(spec: ModelSpec) -> Iterator[str]:
-    for unit in spec.units:
+    for unit in spec.all_units:
         yield from (tensor.name for tensor in find(TensorInfo, unit))
         if isinstance(unit, Mixture):
             yield from (tensor.name for tensor in find(TensorInfo, unit.experts))

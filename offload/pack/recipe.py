@@ -14,7 +14,7 @@ from offload.spec.mixture import Mixture
 from offload.spec.model import ModelSpec
 from offload.spec.parts import Linear, Norm, Vector
 from offload.spec.tensors import Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format
-from offload.spec.units import Block, FeedForward, Mlp, Streams, Unit, find
+from offload.spec.units import Block, FeedForward, Fusion, Mlp, Streams, Unit, find
 
 
 class _Need(IntEnum):
@@ -68,6 +68,10 @@ def _uses_by_name(spec: ModelSpec) -> dict[str, _Use]:
 
 
 def _uses(spec: ModelSpec) -> Iterator[_Use]:
+    if spec.sidecar:  # first, so that the model has the last word on what they share
+        yield from _uses(spec.sidecar.spec)
+    if isinstance(spec.project_in, Fusion):
+        yield from (_Use(each, MOST) for each in spec.project_in.matrices)
     yield _Use(Linear(spec.token_embedding), USUAL)
     for streams in find(Streams, spec.units):
         yield from (_Use(each, FULL) for each in (streams.down, streams.up))

@@ -52,7 +52,13 @@ def check_supported(config: Mapping[str, Any]) -> None:
 
 
 def build_spec(config: Mapping[str, Any], tensors: Mapping[str, TensorInfo], *, is_gguf: bool) -> ModelSpec:
-    return assemble(gguf_architecture(config, tensors) if is_gguf else config_architecture(config), tensors)
+    return assemble(architecture_of(config, tensors, is_gguf=is_gguf), tensors)
+
+
+def architecture_of(
+    config: Mapping[str, Any], tensors: Mapping[str, TensorInfo], *, is_gguf: bool
+) -> Architecture:
+    return gguf_architecture(config, tensors) if is_gguf else config_architecture(config)
 
 
 def config_architecture(values: Mapping[str, Any]) -> Architecture:

@@ -1,6 +1,6 @@
 """The assembly of a `ModelSpec` from an `Architecture` and the stored tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from offload.sizes import MIB, ceil_div, round_up
 from offload.spec.families.architecture import Architecture, AttentionShape, LatentShape, Layer, MixtureShape
@@ -17,13 +17,10 @@ _MIN_HEAD_BLOCK_NBYTES = 4 * MIB
 
 
 def assemble(arch: Architecture, tensors: Mapping[str, TensorInfo]) -> ModelSpec:
-    claims = Claims(tensors)
-    prefix = next((each for each in arch.prefixes if any(name.startswith(each) for name in tensors)), "")
-    model = Scope(arch, claims, prefix)
+    model = model_scope(arch, tensors)
     embedding, head = _tables(model)
     ropes = attention.stored_ropes(model)
-    layers = tuple(_layer(model.at(index), layer, ropes) for index, layer in enumerate(arch.layers))
-    layer_nbytes = min(sum(each.weight.nbytes for unit in layer for each in unit.linears) for layer in layers)
+    layers = tuple(layer_units(model.at(index), layer, ropes) for index, layer in enumerate(arch.layers))
     project_out = _projection(model, "project_out", arch.embedding_size, arch.hidden_size)
     spec = ModelSpec(
         hidden_size=arch.hidden_size,
@@ -35,17 +32,22 @@ def assemble(arch: Architecture, tensors: Mapping[str, TensorInfo]) -> ModelSpec
         layers=layers,
         final_norm=model.optional_norm("final_norm", arch.hidden_size),
         project_out=merge(model) if arch.num_streams > 1 else project_out,
-        head=_head_blocks(head, max(layer_nbytes, _MIN_HEAD_BLOCK_NBYTES)),
+        head=head_blocks(head, layers),
         num_streams=arch.num_streams,
         embedding_gain=arch.embedding_gain,
         logit_gain=arch.logit_gain,
         logit_cap=arch.logit_cap,
     )
-    claims.refuse_the_rest(arch.family, arch.ignored)
+    model.claims.refuse_the_rest(arch.family, arch.ignored)
     return spec
 
 
-def _layer(scope: Scope, layer: Layer, ropes: attention.Ropes) -> tuple[Unit, ...]:
+def model_scope(arch: Architecture, tensors: Mapping[str, TensorInfo]) -> Scope:
+    prefix = next((each for each in arch.prefixes if any(name.startswith(each) for name in tensors)), "")
+    return Scope(arch, Claims(tensors), prefix)
+
+
+def layer_units(scope: Scope, layer: Layer, ropes: attention.Ropes) -> tuple[Unit, ...]:
     units: list[Unit] = [recurrent.ngram_memory(scope, layer.ngrams)] if layer.ngrams else []
     match layer.mixer:
         case AttentionShape() as shape:
@@ -79,9 +81,10 @@ def _projection(model: Scope, role: str, num_outputs: int, num_inputs: int) -> P
     return Projection(role, model.linear(role, num_outputs, num_inputs)) if role in model else None
 
 
-def _head_blocks(head: TensorInfo, block_nbytes: int) -> tuple[HeadBlock, ...]:
+def head_blocks(head: TensorInfo, layers: Iterable[Iterable[Unit]]) -> tuple[HeadBlock, ...]:
     """Blocks no larger than a layer, so that the head never decides the size of a buffer."""
-    num_rows = head.shape[0]
+    layer_nbytes = min(sum(each.weight.nbytes for unit in layer for each in unit.linears) for layer in layers)
+    num_rows, block_nbytes = head.shape[0], max(layer_nbytes, _MIN_HEAD_BLOCK_NBYTES)
     most = max(block_nbytes // head.row_nbytes // 32 * 32, 32)
     step = round_up(ceil_div(num_rows, ceil_div(num_rows, most)), 32)
     return tuple(

@@ -18,8 +18,8 @@ SELF_CONTAINED = [name for name, format in FORMATS.items() if format != FP8]  # 
 
 _FLOATS = [format.name for format in (F32, BF16, F16)]
 _WEIGHT = (".weight", "")
-# Only a layer that drafts the token after the next has this matrix.
-_DRAFT_LAYER = re.compile(r"(.*\.\d+\.)(nextn\.)?eh_proj\.weight")
+# Only a layer that drafts the token after the next has these.
+_DRAFT_LAYER = re.compile(r"(.*\.\d+\.)(nextn\.)?(eh_proj|enorm|hnorm)\.weight")
 
 
 class Claims:
