@@ -43,8 +43,8 @@ def tight(monkeypatch):
     """Leaves one full context and one buffer, so that the cache displaces every weight as it grows."""
     make_plan = launch.make_plan
 
-    def plan_tightly(request, hardware):
-        plan = make_plan(dataclasses.replace(request, spill_nbytes=0), hardware)
+    def plan_tightly(request, *rest):
+        plan = make_plan(dataclasses.replace(request, spill_nbytes=0), *rest)
         return with_rooms(plan, cpu=cache_nbytes(plan, plan.context) + plan.placer.stage_nbytes)
 
     monkeypatch.setattr(launch, "make_plan", plan_tightly)

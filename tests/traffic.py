@@ -24,8 +24,8 @@ def open_runtime(model, *, change=None, contexts=None, sequences=8, **keywords):
     """In float32. `change` alters the plan. With `contexts`, the cache holds just so many."""
     make_plan = launch.make_plan
 
-    def planned(request, hardware):
-        plan = make_plan(request, hardware)
+    def planned(*arguments):
+        plan = make_plan(*arguments)
         if contexts:
             most = Fill(int(contexts * pages_for(plan.context)), sequences)
             plan = dataclasses.replace(plan, placer=dataclasses.replace(plan.placer, most=most))
