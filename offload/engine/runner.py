@@ -76,8 +76,8 @@ class Runner:
         self._parts: Parts = parts
         self._sites = Sites({tier: self._open_site(tier, parts) for tier in self._devices})
         spec, kernels = plan.spec, machine.kernels[CPU]
-        self._rows = RowStore(machine.reader, kernels, parts[CPU]["rows"])
-        self._rows.load_vectors(spec, self._sites[CPU].floats["vectors"])
+        self.rows = RowStore(machine.reader, kernels, parts[CPU]["rows"])
+        self.rows.load_vectors(spec, self._sites[CPU].floats["vectors"])
         self._decoder = Decoder(spec, self._sites)
         self._sidecar = spec.sidecar and Decoder(spec.sidecar.spec, self._sites, spec.sidecar_layers.start)
         tables = PageTables(plan.layout, plan.placer.most, plan.tuning.sweep_tokens)
@@ -208,7 +208,7 @@ class Runner:
 
     @property
     def _stores(self) -> tuple[Mapping[Unit, Lease], ExpertStore, RowStore, TapStore]:
-        return self._weights.resident, self.experts, self._rows, self._taps
+        return self._weights.resident, self.experts, self.rows, self._taps
 
     def _open_site(self, tier: Tier, parts: Parts) -> Site:
         device, kernels, own = self._devices[tier], self._machine.kernels[tier], parts[tier]

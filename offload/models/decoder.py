@@ -9,13 +9,14 @@ import numpy as np
 
 from offload.device import Array
 from offload.kernels.site import Sites
-from offload.models import attention, fusion, recurrent
+from offload.models import attention, block, fusion, recurrent
 from offload.models.hidden import Hidden, Roaming, Watched, keeper
 from offload.models.logits import Logits
 from offload.models.mixture import Mixing
 from offload.models.step import Step
 from offload.models.sweep import Sweep
 from offload.spec.batch import micro_batches
+from offload.spec.block import BlockInput
 from offload.spec.mixers import Attention, DeltaNet, LatentAttention, NgramMemory
 from offload.spec.mixture import Mixture
 from offload.spec.model import ModelSpec
@@ -31,6 +32,7 @@ _MIXERS: dict[type, Callable[[Step, Any, int, Hidden], None]] = {
 # By the type of a sidecar's input unit. Each is given the sidecar's spec and its mixers' layers of the cache.
 _ABSORBERS: dict[type, Callable[[Sweep, Sites, ModelSpec, Mapping[Unit, int]], None]] = {
     Fusion: fusion.absorb,
+    BlockInput: block.absorb,
 }
 
 
@@ -94,10 +96,10 @@ class Decoder:
                 step.leave(unit.junction, first, x, mixed, unit.mlp.output)
         elif isinstance(unit, Mixture):
             self._mixture(step, unit, hidden)
-        elif unit is self._spec.project_in:
-            self._project_in(step, unit, hidden)
-        else:
+        elif unit in self._layers:
             _MIXERS[type(unit)](step, unit, self._layers[unit], hidden)
+        elif not isinstance(unit, BlockInput):  # which only absorbs
+            self._project_in(step, unit, hidden)
 
     def _tap(self, step: Step, unit: Unit, first: int, x: Array) -> None:
         spec, first = self._spec, first + step.sweep.num_done
@@ -121,7 +123,7 @@ class Decoder:
             tokens, rows = slice(first, first + len(x)), host.buffer("normed", len(x), spec.hidden_size)
             if isinstance(spec.project_in, Fusion):
                 sweep.taps.preceding(sweep.cache.batch, first + sweep.num_done, x)
-            elif spec.project_in:
+            elif spec.project_in and not isinstance(spec.project_in, BlockInput):
                 x[:] = 0
             else:
                 sweep.rows.fetch(spec.token_embedding, batch.token_ids[tokens].tolist(), rows)

@@ -7,7 +7,7 @@ from offload.models.sweep import Sweep
 from offload.spec.parts import Activation, Linear, Norm, total_outputs
 from offload.spec.placement import Tier
 from offload.spec.tensors import TensorInfo
-from offload.spec.units import Junction, Mlp, Streams
+from offload.spec.units import Filter, Junction, Mlp, Streams
 
 
 class Step:
@@ -55,7 +55,11 @@ class Step:
         """A block's input, from the hidden state of the tokens from `first` on."""
         if junction.streams:
             return self._blend(junction, junction.streams, first, x, out)
-        return x if junction.post_norm else self.normalize(x, junction.norm, out)
+        normed = x if junction.post_norm else self.normalize(x, junction.norm, out)
+        if junction.filter:
+            self.linear(normed, (junction.filter.changes,), "changes")
+            self._filter(junction.filter, 0, normed)
+        return normed
 
     def leave(self, junction: Junction, first: int, x: Array, mixed: Array, output: Linear) -> None:
         """Join the product of `mixed` and `output` to the hidden state."""
@@ -67,6 +71,8 @@ class Step:
 
     def join(self, junction: Junction, first: int, x: Array, result: Array) -> None:
         """Overwrites `result`."""
+        if junction.filter:
+            self._filter(junction.filter, 1, result)
         if junction.output_norm:
             self.normalize(result, junction.output_norm, result)
         if junction.gain != 1:
@@ -103,6 +109,22 @@ class Step:
             mean += normed[:, start : start + size]
         mean *= 1 / count
         return mean
+
+    def _filter(self, spec: Filter, side: int, x: Array) -> None:
+        """In place, over a whole chain. `side` is 0 for the block's input and 1 for its result."""
+        count = len(x)
+        changes = self.buffer("changes", count, spec.changes.num_outputs).reshape(count, 2, spec.num_taps, -1)
+        shape = count, changes.shape[-1], -1  # by groups of channels
+        taps = self.site.vectors[spec.taps].reshape(2, spec.num_taps, *shape[1:])
+        before, terms = (self.buffer(name, *x.shape).reshape(shape) for name in ("gate", "spare"))
+        before[:] = sums = x.reshape(shape)
+        sums[:] = 0
+        for back in range(min(spec.num_taps, count)):
+            term = terms[back:]
+            term[:] = changes[back:, side, back, :, None]
+            term += taps[side, back]
+            term *= before[: count - back]
+            sums[back:] += term
 
     def _finish(self, junction: Junction, x: Array) -> None:
         if junction.post_norm:

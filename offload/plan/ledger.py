@@ -78,7 +78,7 @@ def _working_parts(request: Request, tuning: Tuning, tier: Tier, context: int) -
         "final": outputs * spec.residual_size,
         "projected": outputs * widest if spec.project_out else 0,
         "logits": outputs
-        * (spec.vocab_size if on_cpu else max(each.linear.num_outputs for each in head_blocks)),
+        * max(on_cpu * each.first_token_id + each.linear.num_outputs for each in head_blocks),
         "taps": on_cpu * len(spec.taps) * tuning.sweep_tokens * spec.residual_size,
         "rows": on_cpu
         * max(tokens * widest, *(math.prod(each.tensor.shape) for each in spec.vectors), 0),  # encoded

@@ -58,6 +58,20 @@ class Streams:
 
 
 @dataclass(frozen=True, eq=False)
+class Filter:
+    """Convolves a block's input, and then its result, along one chain. Nothing precedes its first token."""
+
+    num_taps: int
+    taps: Vector  # [input or result, taps, channels], newest first
+    changes: Linear  # of the taps, from each token's input, for groups of channels
+
+    @property
+    def widths(self) -> Widths:
+        size = self.changes.num_inputs
+        return [("changes", self.changes.num_outputs), ("spare", size), ("gate", size)]
+
+
+@dataclass(frozen=True, eq=False)
 class Junction:
     """hidden = (hidden + gain * output_norm(block(norm(hidden)))) * sum_gain"""
 
@@ -67,10 +81,11 @@ class Junction:
     gain: float = 1.0
     sum_gain: Vector | None = None
     streams: Streams | None = None
+    filter: Filter | None = None
 
     @cached_property
     def only_adds(self) -> bool:
-        return self.gain == 1 and not self.output_norm and not self.streams
+        return self.gain == 1 and not self.output_norm and not self.streams and not self.filter
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +94,8 @@ class Block(Unit):
 
     @property
     def widths(self) -> Widths:
-        return self.junction.streams.widths if self.junction.streams else []
+        parts = self.junction.streams, self.junction.filter
+        return [width for part in parts if part for width in part.widths]
 
 
 @dataclass(frozen=True, eq=False)
