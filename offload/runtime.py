@@ -18,7 +18,8 @@ from offload.engine.sequence import Sequence
 from offload.errors import UsageError
 from offload.events import Event, Finished
 from offload.spec.families import build_spec
-from offload.startup.drafting import Lineup, check_draft, open_lineup, open_speculator
+from offload.spec.model import ModelSpec
+from offload.startup.drafting import Drafting, check_draft, open_drafting
 from offload.startup.identity import state_identity
 from offload.startup.launch import launch
 from offload.startup.packing import open_compressed
@@ -32,19 +33,19 @@ class Runtime:
 
     def __init__(self, model: str | os.PathLike[str], settings: Settings) -> None:
         start = time.perf_counter()
-        lineup, self.conventions, folder = _open(model, settings)
-        if folder:
+        drafting, self.conventions, folders = _open(model, settings)
+        if folders:
             settings = replace(settings, reserved_nbytes=settings.reserved_nbytes + WORKING_NBYTES)
         with contextlib.ExitStack() as resources:
             trace = resources.enter_context(contextlib.closing(Trace(settings.trace)))
-            runner, draft_runner = launch(lineup, settings, trace, resources)
+            runner, draft_runner = launch(drafting.lineup, settings, trace, resources)
             self._release = weakref.finalize(self, resources.pop_all().close)
         self.context = runner.plan.context
         self._lock, self._tokenizing, self._process_id = threading.RLock(), threading.Lock(), os.getpid()
         vocab_size = self.conventions.tokenizer.vocab_size
-        speculator = open_speculator(runner, draft_runner, lineup, self.conventions.tokenizer, settings)
+        speculator = drafting.speculator(runner, draft_runner)
         self._engine: Engine | None = Engine(
-            runner, vocab_size, time.perf_counter() - start, folder, speculator
+            runner, vocab_size, time.perf_counter() - start, folders.get(runner.plan.spec), speculator
         )
 
     @property
@@ -114,16 +115,17 @@ def _reseeded(options: Options, index: int) -> Options:
 
 def _open(
     model: str | os.PathLike[str], settings: Settings
-) -> tuple[Lineup, Conventions, PromptFolder | None]:
+) -> tuple[Drafting, Conventions, dict[ModelSpec, PromptFolder]]:
     """The checkpoint does not outlive this, since a GGUF file's metadata holds the whole vocabulary."""
     files = PromptFiles(settings.prompt_folder) if settings.prompt_folder else None  # before any download
-    check_draft(settings)
+    check_draft(model, settings)
     checkpoint = open_compressed(model, settings)
     spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
     tokenizer = load_tokenizer(checkpoint.path, checkpoint.config if checkpoint.is_gguf else None)
     conventions = Conventions.of(checkpoint, tokenizer, spec.vocab_size, with_grammars=settings.with_extras)
-    lineup, folder = open_lineup(model, checkpoint, spec, tokenizer, settings), None
+    drafting, folders = open_drafting(model, checkpoint, spec, tokenizer, settings), {}
     if files:
-        identity = state_identity(checkpoint, lineup.spec, settings)
-        folder = PromptFolder(files, identity, spec.vocab_size, settings.prompt_folder_nbytes)
-    return lineup, conventions, folder
+        for each in drafting.lineup.candidates:  # a prediction head's state is stored too
+            identity = state_identity(checkpoint, each, settings)
+            folders[each] = PromptFolder(files, identity, spec.vocab_size, settings.prompt_folder_nbytes)
+    return drafting, conventions, folders

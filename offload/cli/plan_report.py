@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from offload.plan.cost import Cost
-from offload.plan.forecast import zstd_speedup
+from offload.plan.forecast import draft_nbytes, drafted, zstd_speedup
 from offload.sizes import format_size
 from offload.spec.pages import Fill, pages_for
 from offload.spec.placement import Tier
@@ -51,9 +51,25 @@ def as_object(preview: Preview) -> dict[str, Any]:
         },
         "prefill_tokens_per_s": forecast.prefill_tokens_per_s,
         "decode_tokens_per_s": forecast.decode_tokens_per_s,
+        "draft": _draft(preview),
         "zstd": _zstd(preview),
         "prefill": _phase(forecast.prefill),
         "decode": _phase(forecast.decode),
+    }
+
+
+def _draft(preview: Preview) -> dict[str, Any] | None:
+    if preview.lineup.method == "none":
+        return None
+    gain = drafted(preview.plan, preview.hardware, preview.forecast, preview.draft)
+    return {
+        "method": preview.lineup.method,
+        "name": preview.draft_title,
+        "bytes": draft_nbytes(preview.plan),
+        "context": preview.draft.plan.context if preview.draft else preview.plan.context,
+        "assumed_hit_rate": gain and gain.hit_rate,
+        "tokens_per_sweep": gain and gain.tokens_per_sweep,
+        "tokens_per_s": gain and gain.tokens_per_s,
     }
 
 
@@ -87,12 +103,13 @@ def as_text(report: Mapping[str, Any]) -> str:
     hardware, workload, sweep = report["hardware"], report["workload"], report["sweep"]
     has_gpu, count = report["budget_bytes"]["gpu"] > 0, workload["sequences"]
     tiers = list(_TIERS)[not has_gpu :]
+    draft = report["draft"] if report["draft"] and report["draft"]["tokens_per_s"] else None
 
     def row(title: str, cells: list[str], end: str = "") -> str:
         return f"{title:12}{''.join(f'{cell:>11}' for cell in cells)}  {end}".rstrip()
 
-    def sizes(key: str) -> list[str]:
-        return [format_size(nbytes) if (nbytes := report[key].get(tier)) else "-" for tier in tiers]
+    def sizes(nbytes: Mapping[str, int]) -> list[str]:
+        return [format_size(nbytes[tier]) if nbytes.get(tier) else "-" for tier in tiers]
 
     lines = [
         f"Machine   {hardware['name']} ({hardware['source']} figures)",
@@ -104,14 +121,14 @@ def as_text(report: Mapping[str, Any]) -> str:
             [_TIERS[tier] for tier in tiers],
             "  ".join(f"{_SHADES[tier]} {_TIERS[tier]}" for tier in tiers),
         ),
-        *(row(title, sizes(key), _bar(report[key])) for key, title in _PARTS.items()),
-        row("Peak", sizes("peak_bytes"), "with the context full"),
-        row("Budget", sizes("budget_bytes")),
+        *(row(title, sizes(report[key]), _bar(report[key])) for key, title in _PARTS.items()),
+        *([row("Draft", sizes(draft["bytes"]), draft["name"])] if draft else []),
+        row("Peak", sizes(report["peak_bytes"]), "with the context full"),
+        row("Budget", sizes(report["budget_bytes"])),
         "",
     ]
     for name in ("prefill", "decode"):
-        phase, rate = report[name], report[f"{name}_tokens_per_s"]
-        speed = f"{rate:.0f}" if rate >= 100 else f"{rate:.3g}"
+        phase, speed = report[name], _speed(report[f"{name}_tokens_per_s"])
         lines.append(
             f"{name.capitalize():10}{speed} tokens/s predicted, limited by {_LIMITS[phase['bottleneck']]}"
         )
@@ -122,6 +139,10 @@ def as_text(report: Mapping[str, Any]) -> str:
             if has_gpu and report[f"{key}_bytes"]["cpu"] + report[f"{key}_bytes"]["disk"]:
                 site = phase["weights_compute" if key == "weight" else "kv_cache_compute"]
                 lines.append(f"{'':10}{what} outside the GPU {verbs[site]}")
+    if draft:
+        gained, speed = draft["tokens_per_sweep"], _speed(draft["tokens_per_s"])
+        gain = f"{speed} tokens/s predicted, at {gained:.1f} tokens a sweep" if gained > 1 else "no faster"
+        lines.append(f"Drafted   {gain}, assuming that {draft['assumed_hit_rate']:.0%} of guesses are right")
     if zstd := report["zstd"]:
         disk, decompress = (zstd[f"{name}_bytes_per_s"] / 1e9 for name in ("disk", "decompress"))
         lines += [
@@ -139,6 +160,10 @@ def as_text(report: Mapping[str, Any]) -> str:
         f"Sweeps    up to {sweep['max_tokens']} tokens, in micro-batches of {sweep['micro_batch_tokens']}"
     )
     return "\n".join(lines)
+
+
+def _speed(rate: float) -> str:
+    return f"{rate:.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
 def _bar(nbytes: Mapping[str, int]) -> str:

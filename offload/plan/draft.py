@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from offload.plan.plan import Plan
 from offload.plan.policy import Policy
@@ -12,7 +13,7 @@ from offload.spec.model import ModelSpec
 from offload.spec.pages import PAGE_TOKENS, CacheLayout, Fill, pages_for
 from offload.spec.placement import Split, Tier
 
-MAX_TREE_TOKENS = MAX_CPU_TOKENS
+SAME_HIT_RATE, TRANSLATED_HIT_RATE = 0.7, 0.5  # of its first choice, until it has been tried
 
 _CACHE_SHARE = 0.03  # of the budget of its site
 _GPU_SHARE = 0.5  # the most that it may take of the room there
@@ -24,17 +25,18 @@ _UNBOUNDED = Budget(1 << 50, 0)
 _HEAP_NBYTES, _HEAP_NBYTES_PER_WORD, _HEAP_NBYTES_PER_EXPERT = 4 * MIB, 32, 1024
 
 
+class Draft(NamedTuple):
+    plan: Plan
+    hit_rate: float
+
+    @property
+    def arena_nbytes(self) -> dict[Tier, int]:
+        return {tier: self.plan.arena_nbytes(tier) for tier in self.plan.request.budgets}
+
+
 def heap_nbytes(spec: ModelSpec) -> int:
     """What drafting adds to the process beside the arenas."""
     return _HEAP_NBYTES + _HEAP_NBYTES_PER_WORD * spec.vocab_size + _HEAP_NBYTES_PER_EXPERT * len(spec.slots)
-
-
-def arena_nbytes(plan: Plan) -> dict[Tier, int]:
-    return {tier: plan.arena_nbytes(tier) for tier in plan.request.budgets}
-
-
-def site_of(plan: Plan) -> Tier:
-    return Tier.GPU if Tier.GPU in plan.ledgers else Tier.CPU
 
 
 def draft_plans(spec: ModelSpec, layout: CacheLayout, host: Request) -> Iterator[Plan]:
@@ -49,7 +51,7 @@ def draft_plans(spec: ModelSpec, layout: CacheLayout, host: Request) -> Iterator
 
 def _resident(spec: ModelSpec, layout: CacheLayout, host: Request, site: Tier, cache_nbytes: float) -> Plan:
     def nbytes(num_tokens: int, count: int) -> int:
-        return sum(layout.sizes(Fill(pages_for(num_tokens), count), MAX_TREE_TOKENS))
+        return sum(layout.sizes(Fill(pages_for(num_tokens), count), MAX_CPU_TOKENS))
 
     most = min(spec.max_context, max(_CONTEXTS * (host.context or host.spec.max_context), _MIN_CONTEXT))
     contexts = [*range(_MIN_CONTEXT, most, PAGE_TOKENS), most]
@@ -62,4 +64,4 @@ def _resident(spec: ModelSpec, layout: CacheLayout, host: Request, site: Tier, c
     policy = Policy(weights=split, kv_cache=split, weights_site=site, attention_site=site)
     budgets = dict.fromkeys((Tier.CPU, site), _UNBOUNDED)
     request = Request(spec, layout, host.exact, budgets, 0, policy, context, None, count, _NUM_OUTPUTS)
-    return Plan.lay_out(request, Tuning(1, MAX_TREE_TOKENS, MAX_TREE_TOKENS, 1, 1, split, 1), context)
+    return Plan.lay_out(request, Tuning(1, MAX_CPU_TOKENS, MAX_CPU_TOKENS, 1, 1, split, 1), context)

@@ -5,15 +5,19 @@ from typing import NamedTuple
 
 from offload.plan import ledger
 from offload.plan.cost import Cost, CostModel
+from offload.plan.draft import Draft
 from offload.plan.hardware import Hardware
 from offload.plan.plan import Plan
 from offload.plan.request import Workload
+from offload.plan.speculation import best_chain
 from offload.plan.work import Shape
 from offload.sizes import MIB, ceil_div
+from offload.spec.block import BlockInput
 from offload.spec.pages import Fill, pages_for
-from offload.spec.placement import Placement, Tier
+from offload.spec.placement import Placement, Tier, footprint
 
 _HUGE_PAGE_NBYTES = 2 * MIB
+_LONGEST_CHAIN = 20  # more guesses add next to nothing, at the hit rates that are assumed
 
 
 class Forecast(NamedTuple):
@@ -21,11 +25,15 @@ class Forecast(NamedTuple):
     placement: Placement  # halfway through the replies
     prefill: Cost  # of the middle sweep
     prefill_s: float
-    decode: Cost
+    decode: Cost  # without a draft
+
+    def seconds_with(self, drafted: "Drafted | None") -> float:
+        token_s = self.workload.num_sequences / drafted.tokens_per_s if drafted else self.decode.seconds
+        return self.prefill_s + (self.workload.max_tokens - 1) * token_s
 
     @property
     def seconds(self) -> float:
-        return self.prefill_s + (self.workload.max_tokens - 1) * self.decode.seconds
+        return self.seconds_with(None)
 
     @property
     def prefill_tokens_per_s(self) -> float:
@@ -35,6 +43,12 @@ class Forecast(NamedTuple):
     def decode_tokens_per_s(self) -> float:
         """Of all sequences together."""
         return self.workload.num_sequences / self.decode.seconds
+
+
+class Drafted(NamedTuple):
+    hit_rate: float  # assumed
+    tokens_per_sweep: float  # of each sequence
+    tokens_per_s: float  # of all together
 
 
 def forecast(plan: Plan, hardware: Hardware, workload: Workload) -> Forecast:
@@ -47,6 +61,46 @@ def forecast(plan: Plan, hardware: Hardware, workload: Workload) -> Forecast:
     prefill = costs.cost(Shape(sharing, num_tokens, max(prompt - num_tokens, 0) / 2, sharing))
     decode = costs.cost(Shape(count, count, prompt + reply / 2, count))
     return Forecast(workload, costs.placement, prefill, num_sweeps * prefill.seconds, decode)
+
+
+def drafted(plan: Plan, hardware: Hardware, plain: Forecast, draft: Draft | None) -> Drafted | None:
+    """Decoding with a draft model or a sidecar. What n-grams gain depends on the text alone."""
+    (count, prompt, reply), costs = plain.workload, CostModel(plan, hardware, plain.placement)
+    num_past = prompt + reply / 2
+    tree_tokens = min(plan.max_outputs // count, plan.layout.max_tree_tokens(default=plan.max_outputs))
+    if draft:
+        own = CostModel(draft.plan, hardware, draft.plan.place(0))
+        start_s = step_s = own.cost(Shape(1, 1, min(num_past, draft.plan.context), 1)).seconds
+        hit_rate = draft.hit_rate
+    elif sidecar := plan.spec.sidecar:
+        start_s = step_s = costs.draft_s(1, num_past)
+        hit_rate = sidecar.usual_hit_rate
+        if isinstance(block := sidecar.spec.project_in, BlockInput):
+            tree_tokens = min(tree_tokens, block.block_tokens)
+            start_s, step_s = costs.draft_s(block.block_tokens, num_past), 0
+    else:
+        return None
+    weights = plain.placement.weights
+    ahead_nbytes = min(len(weights.rings[Tier.CPU]), weights.tensor_nbytes(plan.spec.units)[Tier.DISK])
+
+    def checking_s(length: int) -> float:
+        """While the draft runs, reads fill the ring. The sweep then has that much less to wait for."""
+        cost = costs.cost(Shape(count, count * (1 + length), num_past, count * (1 + length)))
+        spare_s = max(cost.seconds - max(cost.cpu_s + cost.gpu_s, cost.bus_s), 0)
+        drafting_s = count * (start_s + (length - 1) * step_s) if length else 0
+        hidden_s = min(drafting_s, ahead_nbytes / hardware.disk.bytes_per_s, spare_s)
+        return (cost.seconds - hidden_s) / count
+
+    lengths = range(min(tree_tokens, 1 + _LONGEST_CHAIN))
+    gain = best_chain(hit_rate, list(map(checking_s, lengths)), start_s, step_s)
+    return Drafted(hit_rate, gain.num_tokens, gain.tokens_per_s)
+
+
+def draft_nbytes(plan: Plan) -> dict[Tier, int]:
+    """What a draft model or a sidecar's own units hold in each arena."""
+    nbytes = {tier: plan.request.draft_nbytes.get(tier, 0) for tier in (Tier.GPU, Tier.CPU)}
+    nbytes[plan.request.pinned_tier] += footprint(*set(plan.spec.pinned).difference(plan.spec.units))
+    return nbytes
 
 
 def zstd_speedup(plan: Plan, hardware: Hardware) -> float | None:

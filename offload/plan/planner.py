@@ -9,11 +9,13 @@ from typing import Any
 
 from offload.errors import BudgetError, UsageError
 from offload.plan import ledger
-from offload.plan.forecast import forecast
+from offload.plan.draft import Draft
+from offload.plan.forecast import drafted, forecast
 from offload.plan.hardware import Hardware
 from offload.plan.placer import NoRoom
 from offload.plan.plan import Plan
 from offload.plan.request import Request, Tuning, Workload
+from offload.plan.speculation import MAX_NODES
 from offload.sizes import MIB, format_size, round_up
 from offload.spec.batch import MAX_CPU_TOKENS
 from offload.spec.pages import PAGE_TOKENS, Fill, pages_for
@@ -26,6 +28,7 @@ _DRIFT_NBYTES = 8 * MIB  # between two runs, added to a suggested budget
 _MICRO_BATCHES = (16, 32, 64, 128, 256, 512, 1024)
 _SWEEPS = tuple(16 << n for n in range(11))
 _DEPTHS = (1, 2, 3, 4, 6)
+_DRAFTING_DEPTHS = (*_DEPTHS, 8, 12)  # reads go on while the draft runs
 _SEQUENCES = tuple(1 << n for n in range(9))
 _MIN_GAIN = 0.002  # less is not worth memory
 _CLEAR_GAIN = 0.05  # what is worth making each reply wait for more others, or the host wait for each layer
@@ -69,7 +72,7 @@ def fitting_context(request: Request) -> int:
     return contexts[bisect.bisect(contexts, False, key=too_long) - 1]
 
 
-def make_plan(request: Request, hardware: Hardware) -> Plan:
+def make_plan(request: Request, hardware: Hardware, draft: Draft | None = None) -> Plan:
     """From the leanest tuning, change one choice at a time for as long as that helps."""
     context = fitting_context(request)
 
@@ -80,17 +83,21 @@ def make_plan(request: Request, hardware: Hardware) -> Plan:
         except NoRoom:
             return float("inf")
         long = Workload(1, min(context, _LONG_PROMPT_TOKENS), 1)
-        usual_s = forecast(plan, hardware, plan.workload).seconds / tuning.num_sequences
+        usual = forecast(plan, hardware, plan.workload)
+        usual_s = usual.seconds_with(drafted(plan, hardware, usual, draft)) / tuning.num_sequences
         return float(usual_s * forecast(plan, hardware, long).seconds ** _LONG_PROMPT_WEIGHT)
 
-    best, before = _leanest(request), None
+    best, before = _with_trees(request, context), None
+    least_tokens = best.sweep_tokens
     while best != before:
         before = best
         for name, values in _choices(request, context):
             gain = _CLEAR_GAIN if name in ("num_sequences", "gpu_cache_share") else _MIN_GAIN
             for value in values:
                 candidate = _consistent(request, replace(best, **{name: value}))
-                if slowness(candidate) < slowness(best) * (1 - gain):
+                if candidate.sweep_tokens >= least_tokens and slowness(candidate) < slowness(best) * (
+                    1 - gain
+                ):
                     best = candidate
     return Plan.lay_out(request, best, context)
 
@@ -107,6 +114,21 @@ def _leanest(request: Request) -> Tuning:
     return _consistent(request, Tuning(**counts, **depths, activations=split, gpu_cache_share=1))
 
 
+def _with_trees(request: Request, context: int) -> Tuning:
+    """The leanest whose sweep holds a drafter's whole tree, or as much of it as there is room for."""
+    lean = _leanest(request)
+    if _has_drafter(request) and not request.policy.sweep_tokens:
+        for count in reversed([each for each in _SWEEPS if each <= 1 + MAX_NODES]):
+            tuning = _consistent(request, replace(lean, sweep_tokens=count))
+            if count // 2 < request.wanted_outputs and not _short_tier(request, tuning, context):
+                return tuning
+    return lean
+
+
+def _has_drafter(request: Request) -> bool:
+    return bool(request.draft_nbytes or request.spec.sidecar)
+
+
 def _consistent(request: Request, tuning: Tuning) -> Tuning:
     """A sweep holds a micro-batch, and a token of every sequence with room for one more."""
     most = 1 << 30 if Tier.GPU in request.budgets else MAX_CPU_TOKENS
@@ -120,7 +142,7 @@ def _choices(request: Request, context: int) -> Iterator[tuple[str, tuple[Any, .
     choices: dict[str, tuple[Any, ...]] = {
         "sweep_tokens": _SWEEPS,
         "micro_batch_tokens": _MICRO_BATCHES,
-        "read_ahead": _DEPTHS,
+        "read_ahead": _DRAFTING_DEPTHS if _has_drafter(request) else _DEPTHS,
         "upload_ahead": _DEPTHS if has_gpu else (),
         "activations": (Split(1, 0), Split(0, 1), Split(0, 0))[not has_gpu :],
         "gpu_cache_share": (1, 0.5, 0) if has_gpu and not policy.kv_cache else (),
@@ -168,6 +190,7 @@ def _shortfall(request: Request, tuning: Tuning, context: int, tier: Tier) -> Bu
     remedies = {
         "Allow more": True,
         f"lower --context: its KV cache takes {kv_size}": request.context,
+        "use a smaller --draft": _has_drafter(request),
         "put less there": fixed,
         "plan for fewer sequences": tuning.num_sequences > 1,
         "lower the sizes in the policy's [sweep]": max(

@@ -1,93 +1,71 @@
-"""`--draft`: what it adds to the model, and the drafter that uses that."""
+"""`--draft`: opening what it names, and making the drafter that uses that."""
 
-import difflib
-import logging
 import os
-import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from offload.checkpoint import Checkpoint, open_checkpoint
-from offload.checkpoint.manifest import Manifest
+from offload.checkpoint import Checkpoint, describe_checkpoint, open_checkpoint
+from offload.engine.drafting.block import BlockDrafter
 from offload.engine.drafting.drafter import Drafter
-from offload.engine.drafting.model import ModelDrafter, SameVocabulary
+from offload.engine.drafting.model import ModelDrafter, SameVocabulary, Vocabulary
 from offload.engine.drafting.sidecar import SidecarDrafter
 from offload.engine.drafting.speculator import Speculator
+from offload.engine.drafting.translation import Translation
 from offload.engine.runner import Runner
-from offload.errors import UsageError
-from offload.spec.families import build_spec
-from offload.spec.model import ModelSpec, Sidecar
+from offload.spec.model import ModelSpec
+from offload.startup.lineup import SELF_COMPRESSION, Lineup, check_copy, open_draft, spec_of
 from offload.startup.packing import open_compressed
 from offload.startup.settings import DRAFTS, Settings
 from offload.text import Tokenizer, load_tokenizer
-from offload.text.vocabulary import same_vocabulary
-
-logger = logging.getLogger(__name__)
-
-_SELF_COMPRESSION, _SELF_HIT_RATE = "q4", 0.9
+from offload.text.vocabulary import Speller, same_vocabulary
 
 
 @dataclass(frozen=True)
-class Lineup:
-    """The model, and what drafts for it."""
+class Drafting:
+    lineup: Lineup
+    vocab_size: int  # of the model's tokenizer
+    vocabulary: Vocabulary | None = None  # of a draft model
 
-    spec: ModelSpec  # with its sidecar, if it has one
-    manifests: tuple[Manifest | None, ...]  # of the packs that they lie in
-    draft: ModelSpec | None = None  # a model with its own runner
-    draft_tokenizer: Tokenizer | None = None  # if that is not the model's
-
-    @property
-    def specs(self) -> tuple[ModelSpec, ...]:
-        return (self.spec, self.draft) if self.draft else (self.spec,)
-
-
-def check_draft(settings: Settings) -> None:
-    """Before anything large is downloaded."""
-    draft = settings.draft
-    if draft in DRAFTS or not re.fullmatch(r"[\w-]+", draft) or Path(draft).exists():
-        return
-    if close := difflib.get_close_matches(draft.lower(), DRAFTS, 1):
-        raise UsageError(f"There is no --draft {draft}. Did you mean {close[0]}?")
+    def speculator(self, runner: Runner, draft_runner: Runner | None) -> Speculator | None:
+        if self.lineup.method == "none":
+            return None
+        drafter: Drafter | None = None
+        if draft_runner and self.vocabulary:
+            drafter = ModelDrafter(draft_runner, self.vocabulary)
+        elif self.lineup.method == "dflash":
+            drafter = BlockDrafter(runner, self.vocab_size)
+        elif runner.plan.spec.sidecar:
+            drafter = SidecarDrafter(runner, self.vocab_size)
+        return Speculator(runner, drafter)
 
 
-def open_lineup(
+def check_draft(model: str | os.PathLike[str], settings: Settings) -> None:
+    """By headers, before anything large is downloaded or packed."""
+    if settings.draft == "self":
+        check_copy(spec_of(describe_checkpoint(model)), settings)
+    elif settings.draft == "mtp":
+        Lineup.of(checkpoint := describe_checkpoint(model), spec_of(checkpoint), settings)
+    elif settings.draft not in DRAFTS:
+        open_draft(settings.draft, describe_checkpoint)
+
+
+def open_drafting(
     model: str | os.PathLike[str],
     checkpoint: Checkpoint,
     spec: ModelSpec,
     tokenizer: Tokenizer,
     settings: Settings,
-) -> Lineup:
+) -> Drafting:
+    lineup = Lineup.of(checkpoint, spec, settings)
     if settings.draft == "self":
-        copy = open_compressed(model, replace(settings, compression=_SELF_COMPRESSION))
-        if copy.path == checkpoint.path:
-            raise UsageError(
-                "--draft self drafts with a 4-bit copy of the model, but this one has 4 bits or fewer "
-                "already. Give --draft a smaller model, or ngram."
-            )
-        sidecar = Sidecar(_spec_of(copy), _SELF_HIT_RATE, shares_cache=True)
-        return Lineup(replace(spec, sidecar=sidecar), (checkpoint.manifest, copy.manifest))
-    if settings.draft in DRAFTS:
-        return Lineup(spec, (checkpoint.manifest,))
-    draft = open_checkpoint(settings.draft)
-    draft_spec, own = _spec_of(draft), load_tokenizer(draft.path, draft.config if draft.is_gguf else None)
-    manifests = checkpoint.manifest, draft.manifest
-    return Lineup(spec, manifests, draft_spec, None if same_vocabulary(tokenizer, own) else own)
-
-
-def open_speculator(
-    runner: Runner, draft_runner: Runner | None, lineup: Lineup, tokenizer: Tokenizer, settings: Settings
-) -> Speculator | None:
-    if settings.draft == "none":
-        return None
-    drafter: Drafter | None = None
-    if draft_runner:
-        drafter = ModelDrafter(
-            draft_runner, SameVocabulary(tokenizer.vocab_size, draft_runner.plan.spec.vocab_size)
-        )
-    elif runner.plan.spec.sidecar:
-        drafter = SidecarDrafter(runner, tokenizer.vocab_size)
-    return Speculator(runner, drafter)
-
-
-def _spec_of(checkpoint: Checkpoint) -> ModelSpec:
-    return build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
+        copy = open_compressed(model, replace(settings, compression=SELF_COMPRESSION))
+        lineup = lineup.with_copy(spec_of(copy), copy.manifest)
+    elif settings.draft not in DRAFTS:
+        lineup = lineup.with_model(draft := open_draft(settings.draft, open_checkpoint))
+    if not lineup.draft:
+        return Drafting(lineup, tokenizer.vocab_size)
+    own = load_tokenizer(draft.path, draft.config if draft.is_gguf else None)
+    if same_vocabulary(tokenizer, own):
+        vocab_size = min(tokenizer.vocab_size, spec.vocab_size)
+        return Drafting(lineup, tokenizer.vocab_size, SameVocabulary(vocab_size, lineup.draft.vocab_size))
+    translation = Translation(Speller(tokenizer, spec.vocab_size), Speller(own, lineup.draft.vocab_size))
+    return Drafting(replace(lineup, translated=True), tokenizer.vocab_size, translation)

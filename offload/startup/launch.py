@@ -12,15 +12,17 @@ from offload.device.drive import DriveQueue
 from offload.device.spill import SpillFile
 from offload.engine.runner import Machine, Runner
 from offload.kernels.interface import Kernels
+from offload.pack.contents import LOSSLESS
 from offload.plan import Budget, Plan, fitting_context, make_plan
-from offload.plan.forecast import zstd_speedup
+from offload.plan.draft import Draft
+from offload.plan.forecast import draft_nbytes, zstd_speedup
 from offload.sizes import MIB, format_size
 from offload.spec.placement import Tier
 from offload.startup import unpacking
 from offload.startup.calibration import Calibration
-from offload.startup.drafting import Lineup
 from offload.startup.gpu import LATE_RAM_NBYTES
-from offload.startup.needs import checked_gpu, compiling_nbytes, drafting_nbytes, request_for
+from offload.startup.lineup import Lineup
+from offload.startup.needs import checked_gpu, compiling_nbytes, drafting_nbytes, fit
 from offload.startup.processors import Processors
 from offload.startup.settings import Settings
 from offload.trace import Trace
@@ -50,19 +52,19 @@ def launch(
 
     # A budget is accepted or refused with the most that compiling can take, whatever the kernel cache holds.
     # The plan then goes by what it did take, so that the rest holds weights.
-    request, draft = request_for(lineup, settings, budgets(compiling_nbytes(*lineup.specs)))
-    context, requests = fitting_context(request), (request, draft.request) if draft else (request,)
+    lineup, request, draft = fit(lineup, settings, budgets(compiling_nbytes(*lineup.specs)))
+    context, drafts = fitting_context(request), [draft] if draft else []
     with jit.explained():
-        for each in requests:
+        for each in (request, *(each.plan.request for each in drafts)):
             warm_up.warm_up(cpu_kernels, each.spec, each.layout)
     ram = budgets(_SLACK_NBYTES)[Tier.CPU]
     calibration = Calibration(processors, int(0.9 * (ram.nbytes - ram.process_nbytes)))
-    kinds = list(dict.fromkeys(kind for each in requests for kind in each.spec.kinds))
-    hardware = calibration.hardware(kinds, calibration.drive_of(request.spec.paths))
-    if reader.stored_share:
+    hardware = calibration.hardware(lineup.kinds, calibration.drive_of(request.spec.paths))
+    if reader.stored_share and (own := lineup.manifests[0]) and own.compression == LOSSLESS:
         hardware = replace(hardware, unpacking=unpacking.measured_unpacking(reader.stored_share))
-    plan = make_plan(replace(request, budgets=budgets(0), context_cap=context), hardware)
+    plan = make_plan(replace(request, budgets=budgets(0), context_cap=context), hardware, *drafts)
     _announce(plan, settings, gpu.device.name if gpu else None)
+    _announce_draft(lineup, plan, draft, settings)
     if speedup := zstd_speedup(plan, hardware):
         logger.info("%s.", unpacking.verdict(speedup))
 
@@ -82,7 +84,7 @@ def launch(
     runner = Runner(plan, hardware, machine(plan))
     if not draft:
         return runner, None
-    draft_runner = Runner(draft, hardware, machine(draft, "draft "), host=runner)
+    draft_runner = Runner(draft.plan, hardware, machine(draft.plan, "draft "), host=runner)
     draft_runner.prepare(timeout_s=math.inf)
     return runner, draft_runner
 
@@ -109,3 +111,11 @@ def _announce(plan: Plan, settings: Settings, gpu_name: str | None) -> None:
         logger.info("%s; %s %s.", staying, format_size(nbytes[Tier.DISK]), how)
     else:
         logger.info("%s.", staying if others else f"All {size} of weights stay {place}")
+
+
+def _announce_draft(lineup: Lineup, plan: Plan, draft: Draft | None, settings: Settings) -> None:
+    places = {Tier.GPU: "on the GPU", Tier.CPU: "in RAM"}
+    nbytes = draft_nbytes(plan)
+    if held := [f"{format_size(nbytes[tier])} {place}" for tier, place in places.items() if nbytes[tier]]:
+        context = f", with a context of {draft.plan.context} tokens" if draft else ""
+        logger.info("Drafting with %s: %s%s.", lineup.title(settings), " and ".join(held), context)

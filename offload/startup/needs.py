@@ -1,24 +1,35 @@
 """What a model and its draft ask of the budgets."""
 
 import contextlib
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from offload.errors import BudgetError
-from offload.plan import Budget, Plan, Request, fitting_context
-from offload.plan.draft import arena_nbytes, draft_plans, heap_nbytes
+from offload.plan import Budget, Request, fitting_context
+from offload.plan.draft import SAME_HIT_RATE, TRANSLATED_HIT_RATE, Draft, draft_plans, heap_nbytes
 from offload.plan.speculation import MAX_NODES
 from offload.sizes import MIB
 from offload.spec.model import ModelSpec
 from offload.spec.pages import CacheLayout
 from offload.spec.placement import Tier
-from offload.startup.drafting import Lineup
+from offload.startup.lineup import Lineup
 from offload.startup.processors import Processors
 from offload.startup.settings import Settings
 
+logger = logging.getLogger(__name__)
+
+_KEPT_CONTEXT = 0.75  # of what fits without a sidecar that nobody asked for
 _LOGITS_SHARE = 0.01  # of RAM, for rows beyond the least
 _SCORED_TOKENS = 128  # of a prompt in one sweep
 _SMALL_TREE, _RECURRENT_TREE = 16, 32  # tokens: for n-grams, and the most whose inputs a recurrent page keeps
+
+
+class Fit(NamedTuple):
+    lineup: Lineup
+    request: Request
+    draft: Draft | None = None
 
 
 def compiling_nbytes(*specs: ModelSpec) -> int:
@@ -46,25 +57,35 @@ def checked_gpu(lineup: Lineup, processors: Processors) -> dict[Tier, Budget]:
     return {Tier.GPU: gpu.budget()}
 
 
-def request_for(
-    lineup: Lineup, settings: Settings, budgets: Mapping[Tier, Budget]
-) -> tuple[Request, Plan | None]:
-    """With the best plan for a draft model that leaves room. If none does, it has the smallest."""
-    request = _request(lineup.spec, bool(lineup.draft), settings, budgets)
+def fit(lineup: Lineup, settings: Settings, budgets: Mapping[Tier, Budget]) -> Fit:
+    """With the best draft that leaves the model room. If none does, with the smallest."""
+    request = _request(lineup, settings, budgets)
+    if lineup.fallback:
+        lesser = fit(lineup.fallback, settings, budgets)
+        wanted = _KEPT_CONTEXT * fitting_context(lesser.request)
+        if _context(request) < wanted:
+            logger.info("The model's prediction head would take too much memory, so n-grams draft alone.")
+            return lesser
     if not lineup.draft:
-        return request, None
+        return Fit(lineup, request)
     for plan in draft_plans(lineup.draft, _layout(lineup.draft, settings, _RECURRENT_TREE), request):
-        request = replace(request, draft_nbytes=arena_nbytes(plan))
-        with contextlib.suppress(BudgetError):
-            fitting_context(request)
+        draft = Draft(plan, TRANSLATED_HIT_RATE if lineup.translated else SAME_HIT_RATE)
+        if _context(request := replace(request, draft_nbytes=draft.arena_nbytes)):
             break
-    return request, plan
+    return Fit(lineup, request, draft)
 
 
-def _request(spec: ModelSpec, has_draft: bool, settings: Settings, budgets: Mapping[Tier, Budget]) -> Request:
+def _context(request: Request) -> int:
+    with contextlib.suppress(BudgetError):
+        return fitting_context(request)
+    return 0
+
+
+def _request(lineup: Lineup, settings: Settings, budgets: Mapping[Tier, Budget]) -> Request:
+    spec = lineup.spec
     affordable = int(_LOGITS_SHARE * budgets[Tier.CPU].nbytes) // (4 * spec.vocab_size)
-    tree_tokens = 0 if settings.draft == "none" else _SMALL_TREE
-    if spec.sidecar or has_draft:
+    tree_tokens = 0 if lineup.method == "none" else _SMALL_TREE
+    if spec.sidecar or lineup.draft:
         tree_tokens = min(max(affordable, 2 * _SMALL_TREE), 1 + MAX_NODES)
     layout = _layout(spec, settings, tree_tokens)
     request = Request(

@@ -14,24 +14,25 @@ from offload.device.spill import spill_room
 from offload.pack.contents import LOSSLESS
 from offload.plan import Budget, Hardware, Plan, fitting_context, make_plan
 from offload.plan.budget import ram_budget, vram_budget
+from offload.plan.draft import Draft
 from offload.plan.forecast import Forecast, forecast, peak_nbytes
 from offload.plan.hardware import Description, load_description
 from offload.sizes import GIB, MIB
-from offload.spec.families import build_spec
-from offload.spec.model import ModelSpec
 from offload.spec.placement import Tier
 from offload.startup import gpu, probes, unpacking
 from offload.startup.calibration import Calibration
-from offload.startup.drafting import Lineup
-from offload.startup.needs import checked_gpu, compiling_nbytes, request_for
+from offload.startup.lineup import SELF_COMPRESSION, Lineup, check_copy, open_draft, spec_of
+from offload.startup.needs import checked_gpu, compiling_nbytes, drafting_nbytes, fit
 from offload.startup.packing import cached_folder, wanted_contents
 from offload.startup.processors import Processors
-from offload.startup.settings import Settings
+from offload.startup.settings import DRAFTS, Settings
 from offload.trace import Trace
 
 # The command's own memory, which a real run measures: Python and numba, the tokenizer, and kernels.
 _PROCESS_NBYTES, _PROCESS_NBYTES_PER_WORD, _CACHED_KERNEL_NBYTES = 132 * MIB, 900, 20 * MIB
 _THREAD_NBYTES = MIB // 2
+_SPELLER_NBYTES_PER_WORD = 64
+_MOST_PADDING = 512  # of an embedding. Sizes that differ by more are taken to be those of two tokenizers
 _TABLE_SHARE = 1 / 8192  # of a pack's weights: where its chunks lie, and their checksums
 # On a described machine: what the system and the desktop are assumed to hold, and to leave on disk.
 _SYSTEM_RAM_NBYTES, _DESKTOP_VRAM_NBYTES, _FREE_DISK_NBYTES = 3 * GIB, 400 * MIB, 200 * GIB
@@ -43,6 +44,9 @@ class Preview(NamedTuple):
     measured: bool  # or else from datasheets
     forecast: Forecast
     peak_nbytes: dict[Tier, int]
+    lineup: Lineup
+    draft_title: str
+    draft: Draft | None
 
 
 class _Pack(NamedTuple):
@@ -55,48 +59,69 @@ def preview(
     model: str | os.PathLike[str], settings: Settings, described: str | os.PathLike[str] | None
 ) -> Preview:
     description = None if described is None else load_description(described)
-    spec, pack, folder = _to_run(describe_checkpoint(model), settings)
+    lineup, pack, folder = _lined_up(model, settings)
     if description:
         settings = replace(settings, spill_nbytes=_FREE_DISK_NBYTES)
         hardware, ram_nbytes, on_gpu = _described(description, settings)
     else:
-        hardware, ram_nbytes, on_gpu = _measured(spec, settings, folder)
+        hardware, ram_nbytes, on_gpu = _measured(lineup, settings, folder)
     if pack and pack.framed:
         rates = unpacking.assumed_unpacking if description else unpacking.measured_unpacking
         hardware = replace(hardware, unpacking=rates(pack.nbytes / pack.plain_nbytes))
 
-    process_nbytes = _PROCESS_NBYTES + _PROCESS_NBYTES_PER_WORD * spec.vocab_size
-    process_nbytes += _THREAD_NBYTES * (settings.threads or system.usable_cores())
-    process_nbytes += (gpu.LIBRARY_RAM_NBYTES + gpu.LATE_RAM_NBYTES) * bool(on_gpu)
-    if pack:
-        process_nbytes += workspace_nbytes(framed=pack.framed) + int(_TABLE_SHARE * pack.plain_nbytes)
+    process_nbytes = _process_nbytes(lineup, pack, settings, has_gpu=bool(on_gpu))
+    compiling = compiling_nbytes(*lineup.specs)
     worst, usual = (
-        request_for(
-            Lineup(spec, ()),
-            settings,
-            {Tier.CPU: Budget(ram_nbytes, process_nbytes + kernels_nbytes), **on_gpu},
-        )[0]
-        for kernels_nbytes in (compiling_nbytes(spec), _CACHED_KERNEL_NBYTES)
+        {Tier.CPU: Budget(ram_nbytes, process_nbytes + kernels_nbytes), **on_gpu}
+        for kernels_nbytes in (compiling, _CACHED_KERNEL_NBYTES)
     )
-    plan = make_plan(replace(usual, context_cap=fitting_context(worst)), hardware)
+    lineup, request, draft = fit(lineup, settings, worst)
+    plan = make_plan(replace(request, budgets=usual, context_cap=fitting_context(request)), hardware, draft)
     peaks = {tier: peak_nbytes(plan, tier) for tier in Tier}
     # A first run also compiles kernels, and measures the machine before there is an arena.
-    first_run = max(peaks[Tier.CPU], process_nbytes + probes.SAMPLE_NBYTES) + compiling_nbytes(spec)
+    first_run = max(peaks[Tier.CPU], process_nbytes + probes.SAMPLE_NBYTES) + compiling
     peaks[Tier.CPU] = min(first_run, ram_nbytes)
-    return Preview(plan, hardware, not description, forecast(plan, hardware, plan.workload), peaks)
+    plain = forecast(plan, hardware, plan.workload)
+    return Preview(plan, hardware, not description, plain, peaks, lineup, lineup.title(settings), draft)
 
 
-def _to_run(checkpoint: Checkpoint, settings: Settings) -> tuple[ModelSpec, _Pack | None, Path]:
+def _process_nbytes(lineup: Lineup, pack: _Pack | None, settings: Settings, *, has_gpu: bool) -> int:
+    nbytes = _PROCESS_NBYTES + _PROCESS_NBYTES_PER_WORD * lineup.spec.vocab_size + drafting_nbytes(lineup)
+    nbytes += _THREAD_NBYTES * (settings.threads or system.usable_cores())
+    nbytes += (gpu.LIBRARY_RAM_NBYTES + gpu.LATE_RAM_NBYTES) * has_gpu
+    if lineup.draft and lineup.translated:
+        nbytes += _PROCESS_NBYTES_PER_WORD * lineup.draft.vocab_size
+        nbytes += _SPELLER_NBYTES_PER_WORD * sum(spec.vocab_size for spec in lineup.specs)
+    if pack:
+        return nbytes + workspace_nbytes(framed=pack.framed) + int(_TABLE_SHARE * pack.plain_nbytes)
+    return nbytes + workspace_nbytes(framed=False) * (lineup.method == "self" or any(lineup.manifests))
+
+
+def _lined_up(model: str | os.PathLike[str], settings: Settings) -> tuple[Lineup, _Pack | None, Path]:
     """With a folder on the drive to time, in case the weights are not there yet."""
-    if contents := wanted_contents(checkpoint, settings.compression):
+    source = describe_checkpoint(model)
+    checkpoint, pack = _to_run(source, settings.compression)
+    lineup = Lineup.of(checkpoint, spec_of(checkpoint), settings)
+    if settings.draft == "self":
+        check_copy(spec_of(source), settings)
+        lineup = lineup.with_copy(spec_of(_to_run(source, SELF_COMPRESSION)[0]), None)
+    elif settings.draft not in DRAFTS:
+        lineup = lineup.with_model(open_draft(settings.draft, describe_checkpoint))
+    if draft := lineup.draft:
+        lineup = replace(lineup, translated=abs(draft.vocab_size - lineup.spec.vocab_size) > _MOST_PADDING)
+    return lineup, pack, settings.spill_folder if checkpoint is source else system.cache_folder()
+
+
+def _to_run(checkpoint: Checkpoint, compression: str | None) -> tuple[Checkpoint, _Pack | None]:
+    """A pack need not have been made."""
+    if contents := wanted_contents(checkpoint, compression):
         pack = _Pack(contents.framed, contents.expected_nbytes, sum(item.nbytes for item in contents.items))
-        return contents.expected_spec(cached_folder(contents)), pack, system.cache_folder()
-    spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
+        return replace(checkpoint, tensors=contents.expected_tensors(cached_folder(contents))), pack
     if not (manifest := checkpoint.manifest):
-        return spec, None, settings.spill_folder
+        return checkpoint, None
     nbytes = sum(manifest.files[name].nbytes for name in manifest.weights)
     plain_nbytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
-    return spec, _Pack(manifest.compression == LOSSLESS, nbytes, plain_nbytes), settings.spill_folder
+    return checkpoint, _Pack(manifest.compression == LOSSLESS, nbytes, plain_nbytes)
 
 
 def _described(description: Description, settings: Settings) -> tuple[Hardware, int, dict[Tier, Budget]]:
@@ -116,16 +141,20 @@ def _described(description: Description, settings: Settings) -> tuple[Hardware, 
     return replace(hardware, gpu=None), ram_nbytes, {}
 
 
-def _measured(spec: ModelSpec, settings: Settings, folder: Path) -> tuple[Hardware, int, dict[Tier, Budget]]:
+def _measured(lineup: Lineup, settings: Settings, folder: Path) -> tuple[Hardware, int, dict[Tier, Budget]]:
     with contextlib.ExitStack() as resources:
         processors = Processors(settings, Trace(), resources)
-        on_gpu = checked_gpu(Lineup(spec, ()), processors)
+        on_gpu = checked_gpu(lineup, processors)
         room_nbytes = (
-            processors.ram_nbytes - system.resident_nbytes() - _PROCESS_NBYTES - compiling_nbytes(spec)
+            processors.ram_nbytes
+            - system.resident_nbytes()
+            - _PROCESS_NBYTES
+            - compiling_nbytes(*lineup.specs)
         )
         calibration = Calibration(processors, room_nbytes)
-        if all(path.is_file() for path in spec.paths):
-            disk = calibration.drive_of(spec.paths)
+        paths = replace(lineup.spec, sidecar=None).paths
+        if all(path.is_file() for path in paths):
+            disk = calibration.drive_of(paths)
         else:
             disk = calibration.drive_at(folder, spill_room(folder, chosen=False))
-        return calibration.hardware(spec.kinds, disk), processors.ram_nbytes, on_gpu
+        return calibration.hardware(lineup.kinds, disk), processors.ram_nbytes, on_gpu

@@ -15,8 +15,8 @@ from offload.engine.drafting.tree import Node
 from offload.engine.runner import Runner
 from offload.engine.sequence import Sequence
 from offload.plan import Shape
+from offload.plan.draft import SAME_HIT_RATE
 
-SAME_HIT_RATE = 0.7
 MAX_UNSETTLED = 4  # tokens that are kept out of the draft's state, in case they are taken back
 NO_GUESS = Guess(np.empty(0, np.intp), np.empty(0, np.float32))
 
@@ -29,8 +29,10 @@ class Vocabulary(Protocol):
     """Stands between the model's tokens and the draft's."""
 
     usual_hit_rate: float
+    rows_per_node: int  # of the draft's logits, at most
 
-    def text(self, sequence: Sequence) -> Text: ...
+    def text(self, sequence: Sequence) -> Text | None:
+        """None if its end is nothing that the draft can read."""
 
     def guess(self, sequence: Sequence, nodes: SequenceOf[Node], ask: Ask) -> list[Guess]:
         """After `text`."""
@@ -41,7 +43,7 @@ class Vocabulary(Protocol):
 class SameVocabulary:
     """Only the padding and a few added tokens may differ."""
 
-    usual_hit_rate = SAME_HIT_RATE
+    usual_hit_rate, rows_per_node = SAME_HIT_RATE, 1
 
     def __init__(self, vocab_size: int, num_embeddings: int) -> None:
         """Of the model's tokenizer, and of the draft."""
@@ -72,7 +74,8 @@ class ModelDrafter:
         self._cost = functools.lru_cache(maxsize=1024)(runner.costs.cost)
 
     def most_nodes(self, sequence: Sequence) -> int:
-        if not self._reading.follow(sequence, self._vocabulary.text(sequence)):
+        text = self._vocabulary.text(sequence)
+        if not text or not self._reading.follow(sequence, text):
             return 0
         return max(1 + self._reading.room(sequence), 0)
 
@@ -90,7 +93,7 @@ class ModelDrafter:
         return self._pass_s(_USUAL_UNREAD, min(sequence.num_tokens, self._plan.context), 1)
 
     def step_s(self, sequence: Sequence, num_nodes: int) -> float:
-        if num_nodes > self._plan.max_outputs:
+        if num_nodes * self._vocabulary.rows_per_node > self._plan.max_outputs:
             return math.inf
         return self._pass_s(num_nodes, min(sequence.num_tokens, self._plan.context), num_nodes)
 

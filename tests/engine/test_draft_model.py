@@ -1,0 +1,206 @@
+"""A draft model guesses what it would itself reply, and changes speed only."""
+
+import logging
+import shutil
+
+import numpy as np
+import pytest
+import tokenizers
+
+from offload.engine.drafting.model import ModelDrafter
+from offload.engine.drafting.reading import Reading
+from offload.errors import ModelError, UsageError
+from offload.plan import draft as draft_plan
+from tests import tiny
+from tests.sampling import examples
+from tests.traffic import ask, assert_exact, finish, free_checking, open_runtime, play, submit
+
+PROMPT = [*tiny.random_ids(69), 70]
+LETTERS = {each: -100 for each in range(len(tiny.TOKENS)) if each not in range(64, 90)}
+FULL = pytest.mark.full
+
+pytestmark = pytest.mark.usefixtures(free_checking.__name__)
+
+
+@pytest.fixture(autouse=True)
+def no_failure(caplog):
+    yield
+    assert not [each.message for each in caplog.get_records("call") if "draft failed" in each.message]
+
+
+@pytest.fixture
+def guesses(monkeypatch):
+    """The last of each pass, after the tokens that it follows."""
+    seen, guess = [], ModelDrafter.guess
+
+    def noted(self, sequence, nodes):
+        result = guess(self, sequence, nodes)
+        seen.append((sequence.transcript.token_ids.tolist() + nodes[-1].path, result[-1]))
+        return result
+
+    monkeypatch.setattr(ModelDrafter, "guess", noted)
+    return seen
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """How many tokens the draft had to catch up on for each tree."""
+    counts, catch_up = [], Reading.catch_up
+
+    def counted(self, sequence):
+        counts.append(sum(self.num_unread(sequence)))
+        catch_up(self, sequence)
+
+    monkeypatch.setattr(Reading, "catch_up", counted)
+    return counts
+
+
+def assert_own_logits(model, guesses, count=25):
+    assert len(guesses) > 5
+    for token_ids, guess in guesses[:: max(len(guesses) // count, 1)]:
+        expected = tiny.reference_logits(model, token_ids)[-1]
+        assert len(guess.token_ids) and guess.token_ids.max() < len(tiny.TOKENS)
+        np.testing.assert_allclose(guess.logits, expected[guess.token_ids], atol=1e-3)
+
+
+def with_other_tokenizer(folder, target):
+    """SentencePiece, with ids beyond the other's vocabulary and another control token."""
+    shutil.copytree(folder, target)
+    pieces = [*(f"<0x{each:02X}>" for each in range(256)), "▁", "a", "b", "c", "d", "e", "f", "g", "h"]
+    merges = [("a", "b"), ("ab", "c"), ("▁", "a"), ("d", "e")]
+    vocabulary = {piece: index for index, piece in enumerate([*pieces, *map("".join, merges)])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer.add_special_tokens(["<|end|>", "</s>"])
+    tokenizer.save(str(target / "tokenizer.json"))
+    return target
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama",
+        "gemma4-moe",
+        "qwen3_5",
+        pytest.param("qwen4_moe", marks=FULL),
+        pytest.param("gpt2", marks=FULL),
+    ],
+)
+def test_in_any_traffic_its_guesses_are_its_own_logits(tiny_model, guesses, name):
+    folder, model = tiny_model(name)
+    with open_runtime(folder, draft=folder) as runtime:
+        sequences = play(runtime, 5, 8 * examples(1), temperature=0.3)
+        status = runtime.engine.status
+    for sequence in sequences:
+        assert_exact(model, sequence)
+    assert_own_logits(model, guesses)
+    assert status.accepted_tokens > status.generated_tokens / 2
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+def test_it_follows_take_backs(tiny_model, guesses, name):
+    folder, model = tiny_model(name)
+    options = {"logit_bias": LETTERS, "max_tokens": 30}
+    with open_runtime(folder, draft="none") as runtime:
+        text = ask(runtime, PROMPT, **options).text
+        options["banned_strings"] = [text[3:6], text[12:22]]
+        expected = ask(runtime, PROMPT, **options)
+    with open_runtime(folder, draft=folder) as runtime:
+        reply = ask(runtime, PROMPT, **options)
+    assert reply.text == expected.text != text and reply.stats.accepted_tokens > 3
+    assert_own_logits(model, guesses)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma4-moe", "qwen3_5"])
+def test_a_swipe_or_a_next_turn_is_not_read_again(tiny_model, llama_folder, reads, name):
+    with open_runtime(llama_folder, draft=tiny_model(name)[0], ram="2G") as runtime:
+        first = ask(runtime, PROMPT, max_tokens=50)
+        for prompt, seed in ((PROMPT + first.token_ids + [1, 2], 1), (PROMPT, 2)):
+            assert reads[0] > len(PROMPT) or seed == 2
+            reads.clear()
+            ask(runtime, prompt, max_tokens=9, seed=seed)
+            assert 0 < max(reads) < 20
+        reads.clear()
+        ask(runtime, PROMPT, max_tokens=9, cache_prompt=False)
+        assert reads[0] > len(PROMPT)
+
+
+def test_beyond_its_context_it_reads_the_end_and_warns_once(llama_folder, tmp_path, caplog, guesses):
+    short = shutil.copytree(llama_folder, tmp_path / "short")
+    tiny.edit_json(short / "config.json", max_position_embeddings=96)
+    with open_runtime(llama_folder, draft="none") as runtime:
+        expected = ask(runtime, PROMPT, max_tokens=60).token_ids
+    with open_runtime(llama_folder, draft=short) as runtime:
+        replies = finish(runtime, *(submit(runtime, PROMPT, max_tokens=60) for _ in range(3)))
+    assert [reply.token_ids for reply in replies] == [expected] * 3
+    assert max(len(token_ids) for token_ids, guess in guesses if len(guess.token_ids)) > 120
+    assert [each.levelno for each in caplog.records if "draft's context" in each.message] == [logging.WARNING]
+
+
+def test_sequences_sit_out_while_its_cache_is_full(tiny_model, monkeypatch, guesses):
+    folder, model = tiny_model("llama")
+    monkeypatch.setattr(draft_plan, "_MIN_CONTEXT", 512)
+    monkeypatch.setattr(draft_plan, "_CACHE_SHARE", 0)
+    with open_runtime(folder, draft=folder) as runtime:
+        sequences = [submit(runtime, tiny.random_ids(90, seed), max_tokens=40) for seed in range(4)]
+        sweeps = [reply.stats.decode_sweeps for reply in finish(runtime, *sequences)]
+    assert max(sweeps[:2]) < min(sweeps[2:]) and max(sweeps) < 39
+    assert_own_logits(model, guesses)
+
+
+@pytest.mark.parametrize("size", [len(tiny.TOKENS) - 9, 400])
+def test_embeddings_of_different_sizes_pair_up(tiny_model, tmp_path, guesses, size):
+    folder, model = tiny_model("llama")
+    draft = tiny.build("llama")
+    draft.resize_token_embeddings(size, mean_resizing=False)
+    draft.lm_head.weight.data[len(tiny.TOKENS) :] = (
+        9 * draft.lm_head.weight.data[: max(size - len(tiny.TOKENS), 0)]
+    )
+    with open_runtime(folder, draft=tiny.save(draft, tmp_path)) as runtime:
+        sequence = submit(runtime, [tiny.VOCAB_SIZE - 1, tiny.END_ID, *PROMPT], max_tokens=30)
+        (reply,) = finish(runtime, sequence)
+    assert_exact(model, sequence)
+    assert reply.stats.accepted_tokens > 10
+    assert max(guess.token_ids.max() for _, guess in guesses) < len(tiny.TOKENS)
+
+
+@pytest.mark.parametrize(("name", "other"), [("llama", "qwen3_5"), ("qwen3_5", "llama")])
+def test_twenty_swipes_with_another_tokenizer(tiny_model, tmp_path, guesses, name, other):
+    folder, model = tiny_model(name)
+    with open_runtime(
+        folder, draft=with_other_tokenizer(tiny_model(other)[0], tmp_path / "draft")
+    ) as runtime:
+        sequences = []
+        for seed in range(20):
+            sequences.append(submit(runtime, PROMPT, max_tokens=8, seed=seed))
+            if seed % 3 == 1:
+                while len(sequences[-1].gate.token_ids) < 2 + seed % 4:
+                    runtime.engine.step()
+                runtime.engine.cancel(sequences[-1])
+            else:
+                finish(runtime, sequences[-1])
+    for sequence in sequences:
+        assert_exact(model, sequence)
+    proposed = np.concatenate([guess.token_ids for _, guess in guesses])
+    assert len(proposed) > 1000 and proposed.max() < len(tiny.TOKENS)
+
+
+@pytest.mark.parametrize(
+    ("draft", "error", "words"),
+    [
+        ("ngrams", UsageError, "Did you mean ngram"),
+        ("None", UsageError, "Did you mean none"),
+        ("off", UsageError, "Did you mean none"),
+        ("./nowhere", ModelError, "--draft takes auto, none, ngram, mtp, self or a model. No such path"),
+    ],
+)
+def test_a_bad_draft_is_refused_before_the_model_is_looked_for(tmp_path, draft, error, words):
+    with pytest.raises(error, match=words), open_runtime(tmp_path / "missing", draft=draft):
+        pass
+
+
+def test_a_draft_that_the_weights_cannot_give_is_refused(llama_folder, request):
+    quantized = request.config.rootpath / "tests/fixtures/quantized-00001-of-00002.gguf"
+    for model, draft, words in ((llama_folder, "mtp", "have none"), (quantized, "self", "quantized already")):
+        with pytest.raises(UsageError, match=words), open_runtime(model, draft=draft):
+            pass
