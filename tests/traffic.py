@@ -17,6 +17,7 @@ from offload.startup.settings import Settings
 from tests import tiny
 
 SAMPLED = {"temperature": 1.0, "seed": 3, "ignore_eos": True}
+LETTERS = {each: -100 for each in range(len(tiny.TOKENS)) if each not in range(64, 90)}  # as a logit bias
 
 
 @contextlib.contextmanager

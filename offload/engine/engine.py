@@ -13,7 +13,7 @@ from offload.engine.runner import Abandoned, Runner
 from offload.engine.scheduler import Scheduler
 from offload.engine.sequence import Sequence
 from offload.engine.status import Status, tier_uses
-from offload.errors import OffloadError
+from offload.errors import OffloadError, UsageError
 from offload.events import Finished, Progress, Reply, Stats, Usage
 from offload.spec.batch import Batch, Segment
 from offload.text.adoption import Transcript
@@ -89,6 +89,7 @@ class Engine:
         except Exception as error:
             self._failure = str(error) or type(error).__name__
             self._prefixes.clear()  # a page that they share may be half written
+            # With none running, it was starting one that failed, and would fail again.
             for sequence in scheduler.running[:] or scheduler.waiting[:]:
                 self._end(sequence, error)
         self._use = self._runner.costs.placement, self._tables.num_used
@@ -170,5 +171,6 @@ class Engine:
         )
 
     def _end(self, sequence: Sequence, last: Finished | Exception) -> None:
-        self._scheduler.remove(sequence, keep=isinstance(last, Finished))
+        """Its state is sound unless the model or the machine has failed."""
+        self._scheduler.remove(sequence, keep=isinstance(last, Finished | UsageError))
         sequence.outbox.append(last)

@@ -1,10 +1,10 @@
 """The prefix cache: which states outlive their requests, and which of them a new request starts from."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from offload.engine.prompt_folder import PromptFolder
+from offload.engine.ranking import Prefix, Ranking
 from offload.engine.runner import Runner
 from offload.engine.sequence import Sequence
 from offload.spec.pages import PAGE_TOKENS, Fill
@@ -16,27 +16,13 @@ MIN_SHARED_TOKENS = 2 * PAGE_TOKENS  # fewer are not worth a sweep, nor reading 
 _MAX_PREFIXES = 64
 _MAX_TOKENS, _MAX_CONTEXTS = 1 << 18, 8  # in all their transcripts, which lie on the heap
 _MAX_SLOWDOWN = 1.1  # of decoding, through the weights that prefixes displace
-_LIFETIME = 4  # a prefix outranks newer ones until this many times its worth has been computed
-_FOREGROUND_WORTH = 16  # of a token that someone waited for
-
-
-@dataclass(eq=False)
-class _Prefix:
-    transcript: Transcript  # which may go on past the tokens of its table
-    expires: int  # on the cache's clock
-    num_hits: int = 0
-    outgrown: bool = False  # its conversation has two later snapshots
-
-    @property
-    def rank(self) -> tuple[bool, int]:
-        return not self.outgrown, self.expires
 
 
 class Hit(NamedTuple):
     num_tokens: int  # that need not be computed
     num_shared: int  # with any prefix, even if it lacks the state after them
     table: Table | None  # None if they are in the folder
-    prefix: _Prefix | None = None
+    prefix: Prefix | None = None
 
 
 class PrefixCache:
@@ -47,7 +33,7 @@ class PrefixCache:
     def __init__(self, runner: Runner, folder: PromptFolder | None) -> None:
         self._runner, self._tables, self._folder = runner, runner.state.tables, folder
         self._snapshots = runner.plan.layout.counts_sequences
-        self._clock = 0  # the worth of all that was computed
+        self._ranking = Ranking()
         self._checked: Fill | None = None
 
     def __len__(self) -> int:
@@ -84,7 +70,8 @@ class PrefixCache:
         elif hit.num_tokens and not hit.table and not self._read(sequence, hit.num_tokens):
             self._tables.release(sequence)
             return self.start(sequence, self.find(sequence, ()), max_tokens)
-        self._clock += _worth(sequence, sequence.num_tokens - hit.num_tokens)
+        self._ranking.start(sequence, hit.num_tokens, self._tables.kept)
+        self._sort()
         self.mark(sequence, min(sequence.num_lasting, len(sequence.prompt_ids) - 1))
         if hit.num_tokens + MIN_SHARED_TOKENS <= hit.num_shared < sequence.num_lasting:
             self.mark(sequence, hit.num_shared)  # where two prompts part, others will
@@ -92,36 +79,24 @@ class PrefixCache:
 
     def mark(self, sequence: Sequence, num_tokens: int) -> None:
         """Have its state after so many tokens kept, if that cannot be had from a later one."""
-        if self._snapshots and sequence.cached and num_tokens > self._tables[sequence].num_tokens:
+        table = self._tables[sequence]
+        has_room = self._runner.plan.placer.most.num_sequences > 1 or "state" not in table.pages
+        if self._snapshots and has_room and sequence.cached and num_tokens > table.num_tokens:
             sequence.marks.add(num_tokens)
 
     def keep(self, sequence: Sequence, num_tokens: int) -> None:
-        """See `PageTables.keep`."""
+        """Cache its state after so many tokens, which `PageTables.keep` must be able to give."""
         if not (num_tokens and sequence.cached and self._runner.state.intact):
             return
-        tables, transcript = self._tables, sequence.transcript
-        new = _Prefix(transcript, self._clock + _LIFETIME * _worth(sequence, num_tokens))
+        tables, new = self._tables, self._ranking.new(sequence, num_tokens)
         tables.keep(new, sequence, num_tokens)
-        earlier = [
-            prefix
-            for prefix, table in tables.kept.items()
-            if prefix is not new
-            and table.num_tokens
-            <= min(num_shared(prefix.transcript.token_ids, transcript.token_ids), num_tokens)
-        ]
-        earlier.sort(key=lambda prefix: -tables.kept[prefix].num_tokens)
-        for age, prefix in enumerate(earlier):
-            if tables.kept[new].resumable(tables.kept[prefix].num_tokens):
-                tables.release(prefix)
-            elif age == 0 or prefix.num_hits > 1:
-                prefix.expires, prefix.outgrown = max(prefix.expires, new.expires - 1), False
-            else:
-                prefix.outgrown = True
-        tables.kept = dict(sorted(tables.kept.items(), key=lambda item: item[0].rank))
+        for prefix in self._ranking.place(new, sequence, tables.kept):
+            tables.release(prefix)
+        self._sort()
         self._checked = None
         if self._folder:
             with self._runner.working():
-                self._folder.save(transcript, tables.kept[new], self._runner.state)
+                self._folder.save(new.transcript, tables.kept[new], self._runner.state)
 
     def trim(self) -> None:
         """Drop prefixes while they take too much. The best conversation stays, whatever that costs."""
@@ -129,7 +104,7 @@ class PrefixCache:
         if not tables.kept or (fill := runner.plan.capacity(tables.packed_fill())) == self._checked:
             return
         prefixes, most_tokens = list(tables.kept), _MAX_TOKENS + _MAX_CONTEXTS * runner.plan.context
-        best = prefixes[-1 - self._snapshots :]
+        best = prefixes[-2:] if self._snapshots else prefixes[-1:]
         needed = runner.plan.capacity(tables.packed_fill(only=best))
         for prefix in prefixes[: -len(best)]:
             num_tokens = sum(len(each.transcript.token_ids) for each in tables.kept)
@@ -144,6 +119,9 @@ class PrefixCache:
         for prefix in list(self._tables.kept):
             self._tables.release(prefix)
 
+    def _sort(self) -> None:
+        self._tables.kept = dict(sorted(self._tables.kept.items(), key=lambda item: item[0].rank))
+
     def _read(self, sequence: Sequence, num_tokens: int) -> bool:
         assert self._folder
         table, token_ids = self._tables[sequence], sequence.transcript.token_ids[: sequence.first_output]
@@ -157,7 +135,3 @@ class PrefixCache:
         )
         table.num_tokens = num_tokens
         return True
-
-
-def _worth(sequence: Sequence, num_tokens: int) -> int:
-    return num_tokens * (1 if sequence.extras.background else _FOREGROUND_WORTH)

@@ -37,6 +37,8 @@ class Scheduler:
         """Drop the cancelled, start those that fit, and take the pages for every token known so far."""
         for sequence in [each for each in (*self.waiting, *self.running) if each.cancelled]:
             self.remove(sequence, keep=True)
+        if not self._runner.state.intact:
+            self._prefixes.clear()
         for sequence in list(self.running):
             self._follow(sequence)
         for sequence in sorted(self.waiting[:], key=_due):
@@ -67,6 +69,8 @@ class Scheduler:
         plan = self._runner.plan
         replying = [each for each in self.running if self._is_replying(each)]
         reading = [each for each in self.running if each not in replying]
+        if not _all_background(reading):  # which would only delay a first token
+            reading = [each for each in reading if each.due <= self.num_sweeps]
         watched = [each for each in replying if not each.extras.background or _all_background(reading)]
         chunk_tokens = self._runner.costs.shared_chunk_tokens if watched else self._runner.costs.chunk_tokens
         segments: dict[Sequence, Segment] = {}
@@ -100,9 +104,8 @@ class Scheduler:
             return
         table = self._tables[sequence]
         if table.num_tokens >= sequence.num_tokens:
-            if count := table.resumable(sequence.num_tokens - 1):
-                self._tables.rewind(sequence, count)
-            else:
+            count = table.resumable(sequence.num_tokens - 1)
+            if not (count and self._tables.rewind(sequence, count)):
                 self._pause(sequence)
         elif (left := table.max_pages * PAGE_TOKENS - sequence.num_tokens) < self._num_guessed:
             wanted = _wanted_tokens(sequence)
@@ -113,14 +116,14 @@ class Scheduler:
     def _start(self, sequence: Sequence) -> bool:
         """Returns whether those after it may start too."""
         while True:
-            if len(self.running) < self._runner.plan.max_running:
-                hit = self._prefixes.find(sequence, self.running)
-                if self._awaits_prefix(sequence, hit.num_tokens):
-                    return True
-                if self._prefixes.start(sequence, hit, _wanted_tokens(sequence)):
-                    self.running.append(sequence)
-                    self.waiting.remove(sequence)
-                    return True
+            hit = self._prefixes.find(sequence, self.running)
+            if self._awaits_prefix(sequence, hit.num_tokens):
+                return True
+            has_place = len(self.running) < self._runner.plan.max_running
+            if has_place and self._prefixes.start(sequence, hit, _wanted_tokens(sequence)):
+                self.running.append(sequence)
+                self.waiting.remove(sequence)
+                return True
             later = [each for each in self.running if each.extras.background and each.due > sequence.due]
             if sequence.extras.background or not later:
                 return False

@@ -136,12 +136,12 @@ class PageTables:
                 self._vacancies.pop(window, None)
         table.num_tokens += len(path)
 
-    def rewind(self, sequence: Hashable, num_tokens: int) -> None:
-        """To a `Table.resumable` length."""
-        table = self._tables[sequence].prefix(num_tokens)
-        table.max_pages = self._tables[sequence].max_pages
+    def rewind(self, sequence: Hashable, num_tokens: int) -> bool:
+        """To a `Table.resumable` length. Returns whether its promise holds, as it may now share less."""
+        old = self._tables[sequence]
         self._vacancies.clear()
-        self._tables[sequence] = table
+        self._tables[sequence] = old.prefix(num_tokens)
+        return self.promise(sequence, old.max_pages * PAGE_TOKENS)
 
     def keep(self, key: Hashable, sequence: Hashable, num_tokens: int) -> None:
         """So many tokens: a `Table.resumable` number or, with no recurrent layer, some tentative ones."""
@@ -233,18 +233,21 @@ class PageTables:
             table.pages[pool] += (self._vacant(pool).take() for _ in range(count))
 
     def _shed(self, pool: Pool, num_pages: int) -> bool:
-        """Shorten, or drop, the first kept table that holds a page which no sequence does."""
-        busy = _held(self._tables.values(), pool)
-        for key, table in self.kept.items():
-            if not busy.issuperset(table.held(pool)):
-                self._vacancies.clear()
-                count = max(pages_for(table.num_tokens) - num_pages, 0) * PAGE_TOKENS
-                if table.resumable(count):
-                    self.kept[key] = table.prefix(count)
-                else:
-                    del self.kept[key]
-                return True
-        return False
+        """Shorten, or drop, the first kept table with a page that no sequence or later table holds."""
+        busy, victim = _held(self._tables.values(), pool), None
+        for key, table in reversed(self.kept.items()):
+            if not busy.issuperset(pages := table.held(pool)):
+                busy.update(pages)
+                victim = key
+        if victim is None:
+            return False
+        self._vacancies.clear()
+        table = self.kept[victim]
+        if table.resumable(count := max(pages_for(table.num_tokens) - num_pages, 0) * PAGE_TOKENS):
+            self.kept[victim] = table.prefix(count)
+        else:
+            del self.kept[victim]
+        return True
 
     def _vacant(self, pool: Pool) -> _Vacancies:
         if pool not in self._vacancies:

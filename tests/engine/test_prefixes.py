@@ -10,7 +10,7 @@ from offload.spec.placement import Tier
 from tests import tiny
 from tests.rig import cache_nbytes, with_rooms
 from tests.sampling import examples
-from tests.traffic import ask, assert_exact, finish, open_runtime, play, submit
+from tests.traffic import LETTERS, ask, assert_exact, finish, open_runtime, play, submit
 
 KINDS = ["llama", "gemma4", "qwen3_5"]
 # Like Qwen3.5's, it opens the reasoning, and drops it from earlier turns.
@@ -42,7 +42,7 @@ def test_any_traffic_gives_exact_replies(tiny_model, monkeypatch, name, room):
         sequences = play(runtime, len(name), 14 * examples(1))
     for sequence in sequences:
         assert_exact(model, sequence)
-    assert sum(sequence.cached_tokens for sequence in sequences) > 50
+    assert sum(sequence.cached_tokens for sequence in sequences) > 32
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -115,10 +115,7 @@ def test_a_cancelled_prompt_goes_on_where_it_stopped(tiny_model, tmp_path, name)
 def test_a_reply_cut_at_a_stop_string_is_reused(tiny_model, name):
     with open_runtime(tiny_model(name)[0]) as runtime:
         tokenizer, prompt = runtime.conventions.tokenizer, [*tiny.random_ids(59), 70]
-        plain = {
-            "logit_bias": {each: -100 for each in range(len(tiny.TOKENS)) if each not in range(64, 90)},
-            "max_tokens": 60,
-        }
+        plain = {"logit_bias": LETTERS, "max_tokens": 60}
         whole = ask(runtime, prompt, cache_prompt=False, **plain).text
         text = ask(runtime, prompt, stop=whole[50:55], **plain).text
         reply = ask(runtime, prompt + tokenizer.encode(text + " ", max_tokens=99), max_tokens=1)
@@ -154,3 +151,50 @@ def test_without_cache_prompt_nothing_is_taken_or_left(llama_folder):
             for cached in (False, True, False, True)
         ]
     assert counts == [0, 0, 0, 49]
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_titles_evict_an_old_long_chat_before_the_new_one(tiny_model, name):
+    with open_runtime(tiny_model(name)[0], contexts=1, sequences=4) as runtime:
+        ask(runtime, tiny.random_ids(150), max_tokens=5)
+        history = tiny.random_ids(60, 1)
+        for turn in range(3):
+            reply = ask(runtime, history, max_tokens=10)
+            assert reply.usage.prompt_tokens - reply.usage.cached_tokens == (11 if turn else 60)
+            history += reply.token_ids + tiny.random_ids(10, 50 + turn)
+            ask(runtime, tiny.random_ids(90, 99 + turn), max_tokens=5, background=True)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_long_reply_that_was_dropped_does_not_outrank_its_conversation(tiny_model, name):
+    with open_runtime(tiny_model(name)[0], context=320, contexts=1, sequences=4) as runtime:
+        history, cached = tiny.random_ids(40), []
+        for turn, limit in enumerate([250, 10, 10, 10]):
+            cached.append(ask(runtime, [*history, 7], max_tokens=limit).usage.cached_tokens)
+            history += [8, *tiny.random_ids(39, 50 + turn)]
+            ask(runtime, tiny.random_ids(70, 99 + turn), max_tokens=5, background=True)
+    assert cached == [0, 40, 80, 120]
+
+
+def test_going_back_into_a_shared_page_of_a_full_cache(llama_folder):
+    options = {"logit_bias": LETTERS, "max_tokens": 30}
+    with open_runtime(llama_folder, context=128, contexts=1, draft="none") as runtime:
+        prompt = [*tiny.random_ids(63), 70]
+        options["banned_strings"] = [ask(runtime, prompt, cache_prompt=False, **options).text[:6]]
+        expected = ask(runtime, prompt, cache_prompt=False, **options).text
+        first = submit(runtime, prompt, **options)
+        while not first.gate.token_ids:
+            runtime.engine.step()
+        second = submit(runtime, [*prompt, 1, 2, 3], max_tokens=20)
+        replies = finish(runtime, first, second)
+    assert replies[0].text == expected and replies[1].usage.cached_tokens == 64
+
+
+def test_prefixes_that_an_interrupt_tore_are_not_used(tiny_model):
+    folder, model = tiny_model("llama")
+    with open_runtime(folder) as runtime:
+        ask(runtime, tiny.random_ids(50), max_tokens=2)
+        runtime.engine._runner.state._torn = True
+        sequence = submit(runtime, tiny.random_ids(50), max_tokens=2)
+        assert finish(runtime, sequence)[0].usage.cached_tokens == 0
+    assert_exact(model, sequence)

@@ -13,11 +13,10 @@ from offload.events import Finished, Text
 from offload.text.replies import Constraint
 from tests import tiny
 from tests.sampling import examples
-from tests.traffic import ask, assert_exact, finish, free_checking, open_runtime, play, submit
+from tests.traffic import LETTERS, ask, assert_exact, finish, free_checking, open_runtime, play, submit
 
 KINDS = ["llama", "gemma4-moe", "qwen3_5", "qwen4_moe"]
 PROMPT = [*tiny.random_ids(44), 70]
-LETTERS = {each: -100 for each in range(len(tiny.TOKENS)) if each not in range(64, 90)}
 
 pytestmark = pytest.mark.usefixtures(free_checking.__name__)
 
