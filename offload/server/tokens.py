@@ -6,12 +6,15 @@ from typing import Any
 from fastapi import Request
 from starlette.types import Receive, Scope, Send
 
+from offload.errors import UsageError
+from offload.plan.ledger import HEAP_NBYTES_PER_TOKEN
 from offload.protocol.fields import FLAG, LIST, STRING, Body, checked_body, optional, required
 from offload.server.memory import TOKEN_NBYTES, Share
 from offload.server.responses import Json
 from offload.server.service import Service
 
 MIN_TOKEN_LIMIT = 8192  # clients count a text's tokens to learn that it is longer than the context
+MAX_EXTRA_TOKENS = 32768  # lm-eval tokenizes a whole document, and then scores it in windows
 _NBYTES_PER_BYTE = 16  # of decoded text, which is sent twice and may be escaped
 
 
@@ -22,7 +25,11 @@ def tokenize(service: Service, body: Body, share: Share) -> Json:
     add_bos = optional(body, "add_special_tokens", FLAG, add_bos)
     context = service.runtime.context
     text, limit = required(body, name, STRING), max(context, MIN_TOKEN_LIMIT)
-    ids = service.tokenizer.encode(text, max_tokens=limit, add_bos=add_bos)
+    try:
+        ids = service.tokenizer.encode(text, max_tokens=limit, add_bos=add_bos)
+    except UsageError:  # longer than the plan has room for, so the request pays for the rest
+        share.take(MAX_EXTRA_TOKENS * HEAP_NBYTES_PER_TOKEN)
+        ids = service.tokenizer.encode(text, max_tokens=limit + MAX_EXTRA_TOKENS, add_bos=add_bos)
     return Json({"tokens": ids, "count": len(ids), "length": len(ids), "max_model_len": context})
 
 

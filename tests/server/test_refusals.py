@@ -1,5 +1,6 @@
 """Bad input and unwelcome callers get an error in OpenAI's shape, never a 500."""
 
+import contextlib
 import json
 
 import openai
@@ -10,7 +11,9 @@ from hypothesis import strategies as st
 from offload.engine.options import RULES
 from offload.errors import UsageError
 from offload.server.access import Access
-from offload.server.memory import MAX_BODY_NBYTES
+from offload.server.memory import MAX_BODY_NBYTES, Share
+from offload.server.tokens import MAX_EXTRA_TOKENS, MIN_TOKEN_LIMIT
+from offload.sizes import MIB
 from tests import sampling
 from tests.server.processes import client_of
 from tests.server.stage import CHAT, HELLO, TEXT, Stage, call, chunks_in
@@ -41,6 +44,19 @@ def test_what_is_too_large(stage):
     assert status_of(stage.post(TEXT, {"prompt": "x", "unknown": [{}] * 400_000})) == 413
     scored = {"prompt": "x" * 1000, "echo": True, "logprobs": 20, "n": 16, "max_tokens": 0}
     assert status_of(stage.post(TEXT, scored)) == 413
+
+
+def test_a_long_document_is_tokenized_with_memory_of_its_own(stage):
+    def tokenize(num_tokens):
+        return stage.post("/tokenize", {"content": "x" * num_tokens})
+
+    planned = max(stage.service.runtime.context, MIN_TOKEN_LIMIT)
+    most = planned + MAX_EXTRA_TOKENS
+    assert tokenize(most)[2]["count"] == most and status_of(tokenize(most + 1)) == 400
+    stage.settle()
+    with contextlib.closing(Share(stage.service.allowance)) as other:
+        other.take(16 * MIB)
+        assert (status_of(tokenize(planned)), status_of(tokenize(planned + 1))) == (200, 429)
 
 
 def test_unknown_routes_and_methods(stage):
