@@ -71,6 +71,8 @@ def sampling_options(body: Body, end_ids: Iterable[int]) -> Options:
     for name, neutral in _UNSUPPORTED.items():
         if body.get(name) and body[name] != neutral:
             _warn_once(name)
+    if isinstance(target := body.get("adaptive_target"), int | float) and target > 0:  # any negative is off
+        _warn_once("adaptive_target")
     given = {
         own: body[name] for name, own in _NAMES.items() if body.get(name) not in (None, _UNSET.get(name))
     }

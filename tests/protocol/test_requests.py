@@ -21,6 +21,7 @@ NEUTRAL = {
     **dict.fromkeys(("top_a", "skew", "mirostat_mode", "smoothing_factor", "eta_cutoff", "penalty_alpha"), 0),
     **dict.fromkeys(("negative_prompt", "grammar_string", "custom_token_bans"), ""),
     **{"mirostat_tau": 5, "seed": -1, "n_predict": -1, "do_sample": True, "ban_eos_token": False},
+    **{"adaptive_target": -0.01, "adaptive_decay": 0.9},
 }
 
 
@@ -36,7 +37,8 @@ def test_only_an_unsupported_sampler_that_is_on_is_warned_of(caplog):
     sampling._warn_once.cache_clear()
     assert text(**NEUTRAL).options == {} and not caplog.records
     text(mirostat_mode=2), text(mirostat_mode=1)
-    assert ["mirostat_mode" in record.message for record in caplog.records] == [True]
+    text(adaptive_target=-1), text(adaptive_target=0.5)
+    assert [record.args for record in caplog.records] == [("mirostat_mode",), ("adaptive_target",)]
 
 
 @pytest.mark.parametrize(
