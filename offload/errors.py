@@ -9,6 +9,10 @@ class UsageError(OffloadError, ValueError):
     """An argument or a prompt cannot be used."""
 
 
+class TooLong(UsageError):
+    """A prompt does not fit the context."""
+
+
 class ModelError(OffloadError):
     """A model is missing, damaged or unsupported."""
 

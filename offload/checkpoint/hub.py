@@ -78,9 +78,13 @@ def _find_cached(repo: str, quant: str | None) -> Path | None:
     if layout.MANIFEST in names:
         return snapshot if names.issuperset(Manifest.read(snapshot).files) else None
     weights = layout.best_weights(names)
-    if weights and layout.CONFIG in names and layout.tokenizer_files(names):
+    if weights and layout.CONFIG in names and (layout.tokenizer_files(names) or _borrows_tokenizer(snapshot)):
         return snapshot if names.issuperset(_weight_files(snapshot, weights)) else None
     return None
+
+
+def _borrows_tokenizer(snapshot: Path) -> bool:
+    return "dflash_config" in read_json(snapshot / layout.CONFIG)
 
 
 def _weight_files(snapshot: Path, weights: str) -> list[str]:

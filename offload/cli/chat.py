@@ -137,6 +137,9 @@ class _Conversation:
                     self._terminal.note("Stopped before the reply began. /retry sends the message again.")
                     return None
                 self._terminal.note("Stopped.")
+            except UsageError as error:
+                self._terminal.error(error)
+                return None
         thought = {"reasoning_content": reasoning} if reasoning else {}
         return {"role": "assistant", "content": content, **thought}
 

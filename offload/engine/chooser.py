@@ -1,6 +1,6 @@
 """A reply's next token."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from offload.engine.gate import Gate
 from offload.engine.grammar import Grammar
-from offload.engine.penalties import Penalties
+from offload.engine.penalties import BAN, Penalties
 from offload.engine.sampling import Sampler, Sampling
 from offload.errors import UsageError
 
@@ -36,14 +36,18 @@ class Chooser:
         return self._draw(_likeliest_permitted(logits, gate), gate)
 
     def foresee(
-        self, ids: NDArray[np.intp], logits: NDArray[np.float32], position: int
+        self, ids: NDArray[np.intp], logits: NDArray[np.float32], reply_ids: Sequence[int]
     ) -> NDArray[np.float64]:
-        """See `Sampling.foresee`."""
-        return (
-            self.sampler.foresee(ids, logits, position)
-            if isinstance(self.sampler, Sampling)
-            else logits.astype(float)
-        )
+        """From a guess at some tokens' logits to scores, of which the highest would follow `reply_ids`."""
+        if self.penalties:
+            spread = np.zeros(ids.max() + 1, np.float32)
+            spread[ids] = logits
+            logits = self.penalties(spread, reply_ids)[ids]
+        if self.banned_ids:
+            logits = logits + BAN * np.isin(ids, list(self.banned_ids)).astype(np.float32)
+        if not isinstance(self.sampler, Sampling):
+            return logits.astype(np.float64)
+        return self.sampler.foresee(ids, logits, self.num_prompt_tokens + len(reply_ids))
 
     def _draw(self, logits: NDArray[np.float32], gate: Gate) -> int:
         if logits.max() == -np.inf:

@@ -9,7 +9,7 @@ from offload.checkpoint import Checkpoint
 from offload.engine.grammar import Grammars
 from offload.engine.options import Options, as_list
 from offload.engine.sampling import model_defaults
-from offload.errors import UsageError
+from offload.errors import TooLong, UsageError
 from offload.inputs import is_integer
 from offload.text import Tokenizer, check_length
 from offload.text.adoption import Transcript, adopt
@@ -84,7 +84,7 @@ def _check_room(num_tokens: int, context: int) -> None:
         raise UsageError("The prompt is empty. Give the model at least one token to continue.")
     check_length(num_tokens, context)
     if num_tokens == context:
-        raise UsageError(
+        raise TooLong(
             f"The prompt's {num_tokens} tokens fill the context of {context} and leave no room for a "
             "reply. Shorten it, or raise --context."
         )

@@ -131,6 +131,9 @@ class Penalties:
             )
             self._penalties.append(dry)
 
+    def __len__(self) -> int:
+        return len(self._penalties)
+
     def __call__(self, logits: Logits, reply_ids: Sequence[int]) -> Logits:
         """`logits` stay as they are, and what is returned is finite."""
         if not self._penalties:

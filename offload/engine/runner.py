@@ -85,7 +85,7 @@ class Runner:
         self._taps = TapStore(spec, tables, self._sites[CPU].floats["taps"], plan.tuning.sweep_tokens)
         self._weights = WeightStore(spec, self._tiers, self._sites, machine.reader, machine.reads)
         self.experts = ExpertStore(spec, self._tiers, machine.reader, machine.fetches, kernels, machine.trace)
-        self._costs = CostModel(plan, hardware, plan.place(0))
+        self._costs = self._steady_costs = CostModel(plan, hardware, plan.place(0))
         with self.working():
             if machine.gpu:
                 machine.gpu.queue.copy(parts[GPU]["vectors"], parts[CPU]["vectors"])
@@ -102,6 +102,15 @@ class Runner:
         if placement is not self._costs.placement:
             self._costs = CostModel(self.plan, self._hardware, placement)
         return self._costs
+
+    @property
+    def steady_costs(self) -> CostModel:
+        """The same in `Plan.steady`."""
+        plan = self.plan.steady
+        placement = plan.place(*map(min, self.state.tables.fill, plan.placer.most))
+        if placement is not self._steady_costs.placement:
+            self._steady_costs = CostModel(plan, self._hardware, placement)
+        return self._steady_costs
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from typing import Self
 
 from offload.plan import ledger
 from offload.plan.placer import NoRoom, Placer
-from offload.plan.request import Request, Tuning, Workload
+from offload.plan.request import Budget, Request, Tuning, Workload
 from offload.sizes import round_up
 from offload.spec.batch import MAX_CPU_TOKENS
 from offload.spec.model import ModelSpec
@@ -74,6 +74,18 @@ class Plan:
     @property
     def workload(self) -> Workload:
         return self.request.workload(self.tuning, self.context)
+
+    @functools.cached_property
+    def steady(self) -> "Plan":
+        """Without the noise of measuring the process, for choices that should be the same in every run."""
+        budgets = {
+            tier: Budget(each.nbytes, each.usual_nbytes or each.process_nbytes)
+            for tier, each in self.request.budgets.items()
+        }
+        with contextlib.suppress(NoRoom):
+            if budgets != self.request.budgets:
+                return Plan.lay_out(replace(self.request, budgets=budgets), self.tuning, self.context)
+        return self
 
     def arena_nbytes(self, tier: Tier) -> int:
         return self.ledgers[tier]["shared"].stop

@@ -19,6 +19,7 @@ _PINNED_SHARE = 0.7
 class Budget(NamedTuple):
     nbytes: int
     process_nbytes: int  # of those, held outside the arena: libraries, kernels, the tokenizer
+    usual_nbytes: int | None = None  # if that was measured, an estimate of it that is the same in every run
 
 
 class Workload(NamedTuple):

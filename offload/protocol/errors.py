@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from offload.errors import OffloadError, UsageError
+from offload.errors import OffloadError, TooLong, UsageError
 
 _FOLDERS = re.compile(r"""(?<!\w)(?:[A-Za-z]:|[~.]*)[\\/](?:[^\\/\n:'"]+[\\/])+""")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -12,23 +12,23 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 class Refusal(OffloadError):
     """An error with its HTTP status. The message is fit for a client to read."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message.encode(errors="replace").decode())  # a file's name need not be Unicode
-        self.status = status
+        self.status, self._code = status, code
 
     @staticmethod
     def of(error: Exception) -> "Refusal":
         if isinstance(error, Refusal):
             return error
         if isinstance(error, UsageError):
-            return Refusal(400, str(error))
+            return Refusal(400, str(error), "context_length_exceeded" if isinstance(error, TooLong) else None)
         cause = str(error) if isinstance(error, OffloadError) else f"{type(error).__name__}: {error}"
         return Refusal(500, without_folders(cause))
 
     @property
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": None, "code": None}}
+        return {"error": {"message": str(self), "type": kind, "param": None, "code": self._code}}
 
 
 def without_folders(message: str) -> str:

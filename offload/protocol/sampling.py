@@ -22,7 +22,6 @@ MAX_TOKEN_IDS = 4096
 
 _NOT_SAMPLING = {"stop_when", "tools", "chat_template_kwargs"}
 _ALIASES = {
-    "max_completion_tokens": "max_tokens",
     "max_new_tokens": "max_tokens",
     "n_predict": "max_tokens",
     "num_predict": "max_tokens",
@@ -38,9 +37,13 @@ _ALIASES = {
     "typical": "typical_p",
     "nsigma": "top_n_sigma",
 }
-_NAMES = _ALIASES | {name: name for name in RULES if name not in _NOT_SAMPLING}  # of two, the later wins
+_NAMES = {  # of two, the later wins
+    **_ALIASES,
+    **{name: name for name in RULES if name not in _NOT_SAMPLING},
+    "max_completion_tokens": "max_tokens",
+}
 _UNSET = {
-    **dict.fromkeys(("seed", "sampler_seed", "n_predict", "num_predict"), -1),
+    **dict.fromkeys(("seed", "sampler_seed", "max_tokens", "n_predict", "num_predict"), -1),
     **dict.fromkeys(("dry_allowed_length", "dry_base"), 0),
 }
 _MINUS_ONE_IS_ZERO = ("top_k", "top_n_sigma", "repetition_range", "dry_range")
@@ -49,8 +52,10 @@ _UNSUPPORTED = {
     **dict.fromkeys(("top_a", "epsilon_cutoff", "eta_cutoff", "smoothing_factor", "skew"), 0),
     **dict.fromkeys(("mirostat", "mirostat_mode", "dynamic_temperature", "dynatemp_range"), 0),
     **dict.fromkeys(("penalty_alpha", "no_repeat_ngram_size"), 0),
-    **dict.fromkeys(("grammar", "grammar_string", "guided_grammar"), ""),
-    **dict.fromkeys(("tfs", "tfs_z", "num_beams", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("grammar", "grammar_string", "guided_grammar", "functions"), ""),
+    **dict.fromkeys(
+        ("tfs", "tfs_z", "num_beams", "best_of", "guidance_scale", "encoder_repetition_penalty"), 1
+    ),
 }
 _TOKEN_ID = re.compile(r"\s*[0-9]{1,9}\s*")
 _BIASES = Rule(

@@ -134,7 +134,8 @@ def _candidates(chat: list[Message]) -> Iterator[list[Message]]:
     """Ever plainer forms of the chat, each once."""
     tried = []
     for base in chat, calls_as_text(chat):
-        for candidate in base, _one_system_message(base), as_user_turns(base, "system"):
+        plainer = _one_system_message(base), as_user_turns(base, "system")
+        for candidate in base, *plainer, *(as_user_turns(each, "user") for each in plainer):
             if candidate not in tried:
                 tried.append(candidate)
                 yield candidate

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from offload.errors import UsageError
+from offload.errors import TooLong, UsageError
 
 # Tokenizing takes a few hundred bytes a character, so longer text is first counted in pieces.
 PIECE_CHARS = 1 << 15
@@ -49,4 +49,4 @@ def check_text(texts: Sequence[str], encode: Callable[[str], list[int]], max_tok
 
 
 def _too_long(count: str, max_tokens: int) -> UsageError:
-    return UsageError(f"The prompt has {count} tokens, but the context holds {max_tokens}. {_REMEDY}")
+    return TooLong(f"The prompt has {count} tokens, but the context holds {max_tokens}. {_REMEDY}")

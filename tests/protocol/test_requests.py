@@ -142,3 +142,8 @@ def test_logprobs_stay_json_and_offsets_skip_what_the_tokenizer_added():
     columns = TextLogprobs(tokenizer, "red é", [0, 1, 2, 3]).columns(scores)
     assert columns["text_offset"] == [0, 0, 3, 4, 5] and columns["tokens"][3] == "bytes:\\xa9"
     assert "-9999" in json.dumps([columns, chat_logprobs(tokenizer, scores)], allow_nan=False)
+
+
+def test_the_newer_limit_wins_and_minus_one_is_none():
+    assert chat(max_tokens=2, max_completion_tokens=1).options["max_tokens"] == 1
+    assert "max_tokens" not in text(max_tokens=-1).options

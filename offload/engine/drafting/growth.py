@@ -80,8 +80,8 @@ class Growth:
         """The sampler's draws are known in advance, so its token is as predictable as a greedy one."""
         if not len(guess.token_ids):
             return {}
-        position = self._sequence.num_tokens + node.depth
-        scores = self._sequence.chooser.foresee(guess.token_ids, guess.logits, position)
+        reply_ids = self._sequence.gate.token_ids + node.path
+        scores = self._sequence.chooser.foresee(guess.token_ids, guess.logits, reply_ids)
         weights = np.exp((scores - scores.max()) / _BLUR)
         likely = weights > LEAST_CHANCE * weights.sum()
         return dict(

@@ -38,7 +38,7 @@ class SidecarDrafter:
     def step_s(self, sequence: Sequence, num_nodes: int) -> float:
         if num_nodes > self._runner.max_draft_tokens:
             return math.inf
-        return self._runner.costs.draft_s(num_nodes, sequence.num_tokens)
+        return self._runner.steady_costs.draft_s(num_nodes, sequence.num_tokens)
 
     def guess(self, sequence: Sequence, nodes: SequenceOf[Node]) -> list[Guess]:
         num_past, num_pending = self._tables[sequence].num_tokens, self._num_pending(sequence)

@@ -39,7 +39,7 @@ class Speculator:
         most = min(min(plan.max_outputs - len(segments), spare_tokens) // len(segments), MAX_NODES)
         for sequence, trunk in segments.items():
             if (count := min(most, self._room(sequence, trunk))) > 0:
-                seconds = self._checking_s(self._runner.costs, len(segments), 0.75 * num_past, most)
+                seconds = self._checking_s(self._runner.steady_costs, len(segments), 0.75 * num_past, most)
                 trees[sequence] = tree = self._grow(sequence, seconds[: count + 1])
                 self._tables.grow(sequence, sequence.num_tokens + len(tree.nodes) - 1)
         return trees
