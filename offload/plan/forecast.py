@@ -20,6 +20,12 @@ _HUGE_PAGE_NBYTES = 2 * MIB
 _LONGEST_CHAIN = 20  # more guesses add next to nothing, at the hit rates that are assumed
 
 
+class Drafted(NamedTuple):
+    hit_rate: float  # assumed
+    tokens_per_sweep: float  # of each sequence
+    tokens_per_s: float  # of all together
+
+
 class Forecast(NamedTuple):
     workload: Workload
     placement: Placement  # halfway through the replies
@@ -27,7 +33,7 @@ class Forecast(NamedTuple):
     prefill_s: float
     decode: Cost  # without a draft
 
-    def seconds_with(self, drafted: "Drafted | None") -> float:
+    def seconds_with(self, drafted: Drafted | None) -> float:
         token_s = self.workload.num_sequences / drafted.tokens_per_s if drafted else self.decode.seconds
         return self.prefill_s + (self.workload.max_tokens - 1) * token_s
 
@@ -43,12 +49,6 @@ class Forecast(NamedTuple):
     def decode_tokens_per_s(self) -> float:
         """Of all sequences together."""
         return self.workload.num_sequences / self.decode.seconds
-
-
-class Drafted(NamedTuple):
-    hit_rate: float  # assumed
-    tokens_per_sweep: float  # of each sequence
-    tokens_per_s: float  # of all together
 
 
 def forecast(plan: Plan, hardware: Hardware, workload: Workload) -> Forecast:

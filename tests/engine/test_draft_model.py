@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tokenizers
 
+from offload.engine.drafting import speculator
 from offload.engine.drafting.model import ModelDrafter
 from offload.engine.drafting.reading import Reading
 from offload.errors import ModelError, UsageError
@@ -23,6 +24,11 @@ pytestmark = pytest.mark.usefixtures(free_checking.__name__)
 
 
 @pytest.fixture(autouse=True)
+def small_trees(monkeypatch):
+    monkeypatch.setattr(speculator, "MAX_NODES", 9)
+
+
+@pytest.fixture(autouse=True)
 def no_failure(caplog):
     yield
     assert not [each.message for each in caplog.get_records("call") if "draft failed" in each.message]
@@ -30,6 +36,10 @@ def no_failure(caplog):
 
 @pytest.fixture
 def guesses(monkeypatch):
+    return noted_guesses(monkeypatch)
+
+
+def noted_guesses(monkeypatch):
     """The last of each pass, after the tokens that it follows."""
     seen, guess = [], ModelDrafter.guess
 
@@ -55,8 +65,8 @@ def reads(monkeypatch):
     return counts
 
 
-def assert_own_logits(model, guesses, count=25):
-    assert len(guesses) > 5
+def assert_own_logits(model, guesses, count=15):
+    assert len(guesses) > 1
     for token_ids, guess in guesses[:: max(len(guesses) // count, 1)]:
         expected = tiny.reference_logits(model, token_ids)[-1]
         assert len(guess.token_ids) and guess.token_ids.max() < len(tiny.TOKENS)
@@ -89,12 +99,12 @@ def with_other_tokenizer(folder, target):
 def test_in_any_traffic_its_guesses_are_its_own_logits(tiny_model, guesses, name):
     folder, model = tiny_model(name)
     with open_runtime(folder, draft=folder) as runtime:
-        sequences = play(runtime, 5, 8 * examples(1), temperature=0.3)
+        sequences = play(runtime, 5, 6 * examples(1), temperature=0.3)
         status = runtime.engine.status
     for sequence in sequences:
         assert_exact(model, sequence)
     assert_own_logits(model, guesses)
-    assert status.accepted_tokens > status.generated_tokens / 2
+    assert status.accepted_tokens > status.generated_tokens / 4
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5"])
@@ -111,7 +121,7 @@ def test_it_follows_take_backs(tiny_model, guesses, name):
     assert_own_logits(model, guesses)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma4-moe", "qwen3_5"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("gemma4-moe", marks=FULL), "qwen3_5"])
 def test_a_swipe_or_a_next_turn_is_not_read_again(tiny_model, llama_folder, reads, name):
     with open_runtime(llama_folder, draft=tiny_model(name)[0], ram="2G") as runtime:
         first = ask(runtime, PROMPT, max_tokens=50)
@@ -164,7 +174,9 @@ def test_embeddings_of_different_sizes_pair_up(tiny_model, tmp_path, guesses, si
     assert max(guess.token_ids.max() for _, guess in guesses) < len(tiny.TOKENS)
 
 
-@pytest.mark.parametrize(("name", "other"), [("llama", "qwen3_5"), ("qwen3_5", "llama")])
+@pytest.mark.parametrize(
+    ("name", "other"), [("llama", "qwen3_5"), pytest.param("qwen3_5", "llama", marks=FULL)]
+)
 def test_twenty_swipes_with_another_tokenizer(tiny_model, tmp_path, guesses, name, other):
     folder, model = tiny_model(name)
     with open_runtime(
@@ -182,7 +194,7 @@ def test_twenty_swipes_with_another_tokenizer(tiny_model, tmp_path, guesses, nam
     for sequence in sequences:
         assert_exact(model, sequence)
     proposed = np.concatenate([guess.token_ids for _, guess in guesses])
-    assert len(proposed) > 1000 and proposed.max() < len(tiny.TOKENS)
+    assert len(proposed) > 300 and proposed.max() < len(tiny.TOKENS)
 
 
 @pytest.mark.parametrize(

@@ -124,9 +124,9 @@ class Translation:
         if before and (start := pieces[path[-1]]):
             longer = (each for each in before if pieces[each].startswith(start) and each != path[-1])
             texts += ((before[each], pieces[each][len(start) :], None) for each in longer)
-        for chance, text, draft_id in heapq.nlargest(_NUM_CANDIDATES, texts, key=lambda each: each[0]):
+        for chance, text, whole_id in heapq.nlargest(_NUM_CANDIDATES, texts, key=lambda each: each[0]):
             if first := self._first(last_id, text):
-                seen = self._recent.get(draft_id, [])
+                seen = self._recent.get(whole_id, [])
                 share = chance * first[1] / (len(seen) + _UNSEEN_COUNT)
                 chances[first[0]] += _UNSEEN_COUNT * share
                 for token_id in seen:

@@ -1,0 +1,104 @@
+"""GPT-2 drafts for SmolLM2, and the reverse."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from offload.checkpoint import open_checkpoint
+from offload.engine.drafting.translation import Translation
+from offload.engine.drafting.tree import Node
+from offload.text import load_tokenizer
+from offload.text.adoption import Transcript
+from offload.text.vocabulary import Speller, same_vocabulary
+from tests.server.stage import Stage
+from tests.traffic import ask, free_checking, open_runtime
+
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+TEXT = (
+    "In 1987 the rainbow trout's photosynthesis failed.\n\nA 🦊 wrote 龘 and café:\n\n"
+    "def f(x):\n    y = x ** 2\n    z = y + 1024\n    return z\n\nSo photosynthesis is unbelievably hard."
+)
+
+
+@pytest.fixture(scope="module")
+def tokenizers():
+    return {name: load_tokenizer(open_checkpoint(name).path, None) for name in (SMOL, GPT2)}
+
+
+@pytest.fixture(scope="module")
+def spellers(tokenizers):
+    return {name: Speller(each, each.vocab_size) for name, each in tokenizers.items()}
+
+
+class Growing:
+    """As much of a sequence as translation looks at."""
+
+    num_lasting = 0
+
+    def cut(self, token_ids):
+        self.transcript, self.num_tokens = Transcript.of(token_ids), len(token_ids)
+        self.num_settled, self.token_ids = len(token_ids), lambda start, stop: token_ids[start:stop]
+        return self
+
+
+def test_vocabularies_are_told_apart_by_their_tokens(tokenizers):
+    smol = tokenizers[SMOL]
+    shifted = SimpleNamespace(vocab_size=smol.vocab_size, token_bytes=lambda each: smol.token_bytes(each ^ 1))
+    extended = SimpleNamespace(vocab_size=smol.vocab_size + 9, token_bytes=smol.token_bytes)
+    assert [same_vocabulary(smol, each) for each in (extended, shifted, tokenizers[GPT2])] == [
+        True,
+        False,
+        False,
+    ]
+
+
+@pytest.mark.parametrize(("model", "draft"), [(SMOL, GPT2), (GPT2, SMOL)])
+def test_a_draft_that_knows_the_text_is_understood(tokenizers, spellers, model, draft):
+    """At every token, the draft has the text so far. It continues as its tokenizer cuts the whole."""
+    ours, theirs = (tokenizers[name].encode_text(TEXT) for name in (model, draft))
+    translation, sequence, hits = Translation(spellers[model], spellers[draft]), Growing(), []
+    for count in range(3, len(ours)):
+        text = translation.text(sequence.cut(ours[:count]))
+        assert spellers[draft].spell(text.token_ids) == spellers[model].spell(ours[:count])
+        stable = text.token_ids[: text.num_stable].tolist()
+        assert stable == theirs[: len(stable)] and len(text.token_ids) - len(stable) < 12
+
+        def ask_oracle(paths, stable=stable):
+            rows = np.zeros((len(paths), tokenizers[draft].vocab_size), np.float32)
+            for row, path in zip(rows, paths, strict=True):
+                if [*stable, *path] == theirs[: (place := len(stable) + len(path))]:
+                    row[theirs[place]] = 20
+            return rows
+
+        (guess,) = translation.guess(sequence, [Node(ours[count - 1])], ask_oracle)
+        hits.append(ours[count] in guess.token_ids[np.argsort(-guess.logits)[:2]])
+    assert np.mean(hits) > 0.85
+    rewritten = [*ours[:9], *ours[30:40]]
+    text = translation.text(sequence.cut(rewritten))
+    assert spellers[draft].spell(text.token_ids) == spellers[model].spell(rewritten)
+
+
+def test_control_tokens_cross_only_if_both_have_them(tokenizers, spellers):
+    token_ids = tokenizers[SMOL].encode("<|im_start|>user\nHi<|endoftext|>there<|im_end|>", max_tokens=99)
+    text = Translation(spellers[SMOL], spellers[GPT2]).text(Growing().cut(token_ids))
+    assert tokenizers[GPT2].decode(text.token_ids.tolist()) == "user\nHi<|endoftext|>there"
+
+
+@pytest.mark.usefixtures(free_checking.__name__)
+@pytest.mark.parametrize(("model", "draft"), [(SMOL, GPT2), pytest.param(GPT2, SMOL, marks=pytest.mark.full)])
+def test_replies_are_the_plain_ones_through_the_server_too(monkeypatch, caplog, model, draft):
+    prompt, options = "In 1969, Neil Armstrong became the first", {"max_tokens": 12, "temperature": 0}
+    with open_runtime(model, draft=draft) as runtime:
+        drafted = ask(runtime, prompt, **options)
+        stop = drafted.text.split()[3]
+        with Stage(runtime, monkeypatch) as stage:
+            _, _, served = stage.post("/v1/completions", {"prompt": prompt, "stop": stop, **options})
+        runtime.engine._speculator = None
+        plain, stopped = (
+            ask(runtime, prompt, cache_prompt=False, **options, stop=each) for each in ([], stop)
+        )
+    assert drafted.token_ids == plain.token_ids and drafted.stats.decode_sweeps <= 6
+    assert served["choices"][0]["text"] == stopped.text != plain.text
+    assert served["usage"]["completion_tokens"] == stopped.usage.completion_tokens
+    assert "draft failed" not in caplog.text

@@ -1,0 +1,37 @@
+"""A draft model beside a model that uses the GPU."""
+
+import pytest
+
+from offload.plan import draft
+from offload.spec.placement import Tier
+from offload.startup.calibration import Calibration
+from tests import tiny
+from tests.engine.test_draft_model import assert_own_logits, noted_guesses
+from tests.rig import HARDWARE
+from tests.traffic import assert_exact, finish, free_checking, open_runtime, submit
+
+
+@pytest.mark.usefixtures("card", free_checking.__name__)
+@pytest.mark.parametrize(
+    ("name", "site"),
+    [
+        ("llama", Tier.GPU),
+        pytest.param("llama", Tier.CPU, marks=pytest.mark.full),
+        pytest.param("qwen3_5_moe", Tier.GPU, marks=pytest.mark.full),
+        pytest.param("gemma4", Tier.GPU, marks=pytest.mark.full),
+    ],
+)
+def test_it_is_on_the_gpu_if_it_leaves_room(tiny_model, monkeypatch, caplog, name, site):
+    folder, model = tiny_model(name)
+    guesses = noted_guesses(monkeypatch)
+    monkeypatch.setattr(Calibration, "hardware", lambda *_: HARDWARE)
+    if site is Tier.CPU:
+        monkeypatch.setattr(draft, "_GPU_SHARE", 1e-6)
+    with open_runtime(folder, draft=folder, percent=[50, 0, 70, 0, 100, 0]) as runtime:
+        assert (Tier.GPU in runtime.engine._runner.plan.request.draft_nbytes) == (site is Tier.GPU)
+        (reply,) = finish(
+            runtime, sequence := submit(runtime, tiny.random_ids(40), max_tokens=5, temperature=0)
+        )
+    assert_exact(model, sequence)
+    assert_own_logits(model, guesses)
+    assert reply.stats.accepted_tokens >= 2 and "draft failed" not in caplog.text
