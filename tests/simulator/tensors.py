@@ -41,11 +41,11 @@ class GpuTensor(torch.Tensor):
 
 
 def access(tensor, writes):
-    """From its first byte to its last."""
-    values = tensor.values if isinstance(tensor, GpuTensor) else tensor
+    """From its first byte to its last. The card is a space apart: the host reuses its freed addresses."""
+    space, values = ("card", tensor.values) if isinstance(tensor, GpuTensor) else ("memory", tensor)
     last = sum((size - 1) * stride for size, stride in zip(values.shape, values.stride(), strict=True))
     nbytes = (last + 1) * values.element_size() * bool(values.numel())
-    return Access("memory", values.data_ptr(), values.data_ptr() + nbytes, writes)
+    return Access(space, values.data_ptr(), values.data_ptr() + nbytes, writes)
 
 
 def _view(func, args, kwargs):
