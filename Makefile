@@ -43,10 +43,10 @@ $(VENV)/.run: pyproject.toml constraints.txt
 	$(PIP) --editable .
 	touch $@
 
-# Tests only read real chat templates and SentencePiece models out of the last two, so they come bare.
+# These come bare: tests only read chat templates and SentencePiece models out of two, and run dflash's model.
 $(VENV)/.dev: $(VENV)/.run
 	$(PIP) --editable '.[dev]'
-	$(PIP) --no-deps trl==1.20.0 mistral-common==1.13.1
+	$(PIP) --no-deps trl==1.20.0 mistral-common==1.13.1 dflash==0.1.0
 	touch $@
 
 $(VENV)/.triton: $(VENV)/.dev
