@@ -179,6 +179,7 @@ class Runner:
             with self.experts.sweep(len(batch), route.weights):
                 logits = self._decoder.run(sweep)
             if self._sidecar and self.plan.spec.taps:
+                cache.finish()  # the GPU may still be sending the taps
                 self._sidecar.absorb(sweep._replace(micro_batch_tokens=self._sidecar_tokens))
             cache.finish()
         return logits

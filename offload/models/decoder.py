@@ -55,8 +55,6 @@ class Decoder:
 
     def absorb(self, sweep: Sweep) -> None:
         """As a sidecar, store keys and values for every token that the model has just run, from its taps."""
-        if Tier.GPU in self._sites:  # which may still be sending them
-            self._sites[Tier.CPU].queue.wait(self._sites[Tier.GPU].queue.record())
         with np.errstate(all="ignore"):
             _ABSORBERS[type(self._spec.project_in)](sweep, self._sites, self._spec, self._layers)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from offload.plan.hardware import Hardware
 from offload.plan.plan import Plan
-from offload.plan.work import ONE_TOKEN, Products, Routed, Shape, State
+from offload.plan.work import ONE_TOKEN, Products, Routed, Shape, State, absorbing
 from offload.sizes import ceil_div
 from offload.spec.batch import MAX_CPU_TOKENS
 from offload.spec.mixers import Attention, DeltaNet, LatentAttention, Mixer
@@ -55,13 +55,12 @@ class CostModel:
         self._nbytes = weights.tensor_nbytes(spec.units)
         self._routed = Routed(spec.body), Routed(spec.tail)
         self._cached = placement.expert_shares(len(spec.slots))
-        self._layers = Counter(
-            zip(
-                (home.tier for home in placement.cache.homes),
-                map(State.of, spec.mixers, plan.layout.layers),
-                strict=True,
-            )
-        )
+        tiers = (home.tier for home in placement.cache.homes)
+        layers = list(zip(tiers, map(State.of, spec.mixers, plan.layout.layers), strict=True))
+        self._layers = Counter(layers)
+        self._sidecar_layers = Counter(layers[spec.sidecar_layers.start :] if spec.sidecar else ())
+        self._attending = self._layers - self._sidecar_layers if spec.taps else self._layers
+        self._absorbing = absorbing(spec)
         self._routes = [Route(CPU, CPU)]
         if GPU in plan.ledgers:
             weights_away = len(self._on_gpu) < len(spec.units) or placement.experts[GPU].count < len(
@@ -72,6 +71,8 @@ class CostModel:
                 ([site] if site else [CPU, GPU]) if any_away else [GPU]
                 for site, any_away in zip((policy.weights_site, policy.attention_site), away, strict=True)
             )
+            if len(self._on_gpu) < len(spec.units) and not weights.rings[GPU]:
+                weight_sites = [CPU]  # all that is away is what a sidecar keeps in RAM
             self._routes = list(itertools.starmap(Route, itertools.product(weight_sites, attention_sites)))
         self._crossings = functools.cache(self._count_crossings)
 
@@ -84,25 +85,26 @@ class CostModel:
 
     def draft_s(self, num_tokens: int, num_past: float) -> float:
         """Of one pass through the sidecar."""
-        plan, hardware, (products, routed, states) = self._plan, self._hardware, self._sidecar
+        plan, hardware, (products, routed) = self._plan, self._hardware, self._sidecar
         on_gpu = plan.request.pinned_tier is GPU
         rates, shape = (
             hardware.gpu if hardware.gpu and on_gpu else hardware.cpu,
             Shape(1, num_tokens, num_past, 0),
         )
         busy_s, calling_s = products.seconds(rates, num_tokens, MAX_CPU_TOKENS)
-        for state, count in states.items():
+        read = routed.nbytes(num_tokens) * self._cached.share(DISK)
+        for (tier, state), count in self._sidecar_layers.items():
+            read += count * state.traffic(shape)[0] * (tier is DISK)
             kernel_s, call_s = state.seconds(rates, shape, MAX_CPU_TOKENS)
             busy_s, calling_s = busy_s + count * kernel_s, calling_s + count * call_s
         busy_s += routed.seconds(rates, num_tokens, MAX_CPU_TOKENS)
-        busy_s += routed.nbytes(num_tokens) * self._cached.share(DISK) / hardware.disk.bytes_per_s
+        busy_s += read / hardware.disk.bytes_per_s
+        busy_s += on_gpu * routed.nbytes(num_tokens) * (1 - self._cached.gpu) / hardware.bus_bytes_per_s
         return max(busy_s, calling_s) if on_gpu else busy_s + calling_s
 
     @functools.cached_property
-    def _sidecar(self) -> tuple[Products, Routed, Counter[State]]:
-        spec, layouts = self._plan.spec, self._plan.layout.layers
-        states = Counter(State.of(spec.mixers[layer], layouts[layer]) for layer in spec.sidecar_layers)
-        return Products(spec.pinned), Routed(spec.pinned), states
+    def _sidecar(self) -> tuple[Products, Routed]:
+        return Products(self._plan.spec.pinned), Routed(self._plan.spec.pinned)
 
     @functools.cached_property
     def chunk_tokens(self) -> int:
@@ -204,7 +206,11 @@ class CostModel:
                 busy[site] += share * routed.seconds(rates[site], num_tokens, MAX_CPU_TOKENS)
             if route.weights is GPU:
                 calling[GPU] += (1 - self._cached.gpu) * routed.num_copies(num_tokens) * rates[GPU].call_s
-        for (tier, state), count in self._layers.items():
+        site = self._plan.request.pinned_tier
+        kernel_s, call_s = self._absorbing.seconds(rates[site], shape.num_tokens, size)
+        busy[site] += kernel_s
+        calling[site] += call_s
+        for (tier, state), count in self._attending.items():
             site = GPU if tier is GPU else route.attention
             kernel_s, call_s = state.seconds(rates[site], shape, size)
             busy[site] += count * kernel_s

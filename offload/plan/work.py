@@ -9,10 +9,11 @@ from offload.sizes import ceil_div
 from offload.spec.batch import Batch
 from offload.spec.mixers import Attention, LatentAttention, Mixer
 from offload.spec.mixture import Experts, Mixture
+from offload.spec.model import ModelSpec
 from offload.spec.pages import PAGE_TOKENS, LayerLayout
 from offload.spec.parts import Kind
 from offload.spec.recurrence import RecurrentLayout
-from offload.spec.units import Block, Unit
+from offload.spec.units import Block, Projection, Unit
 
 _MIXTURE_CALLS = 16  # routing, finding the experts and running them take as long as so many
 
@@ -56,6 +57,16 @@ class Products:
         )
         between = 4 * num_tokens * self._num_floats / rates.memory_bytes_per_s
         return count * products + between, count * self._num_calls * rates.call_s
+
+
+def absorbing(spec: ModelSpec) -> Products:
+    """What a sidecar that has taps multiplies each of the model's tokens by."""
+    if not (spec.sidecar and spec.taps and spec.sidecar.spec.project_in):
+        return Products(())
+    mixers = spec.sidecar.spec.mixers
+    linears = [each.latent for each in mixers if isinstance(each, LatentAttention)]
+    linears += (kv for each in mixers if isinstance(each, Attention) for kv in each.inputs[-2:])
+    return Products((spec.sidecar.spec.project_in, *(Projection("keys", each) for each in linears)))
 
 
 class Routed:

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from offload.errors import ModelError
+from offload.errors import ModelError, UsageError
 from offload.spec.config import Config
 from offload.spec.families.architecture import Architecture
 from offload.spec.families.assembly import assemble
 from offload.spec.families.deepseek import deepseek_v3, glm4_moe_lite
+from offload.spec.families.dflash import is_dflash
 from offload.spec.families.gemma import gemma4
 from offload.spec.families.gguf import gguf_architecture
 from offload.spec.families.gpt2 import gpt2
@@ -52,6 +53,8 @@ def check_supported(config: Mapping[str, Any]) -> None:
 
 
 def build_spec(config: Mapping[str, Any], tensors: Mapping[str, TensorInfo], *, is_gguf: bool) -> ModelSpec:
+    if is_dflash(config):
+        raise UsageError("This is a DFlash draft. Give it as --draft, with the model that it was made for.")
     return assemble(architecture_of(config, tensors, is_gguf=is_gguf), tensors)
 
 

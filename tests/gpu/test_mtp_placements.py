@@ -1,0 +1,52 @@
+"""Wherever things are, and whoever computes, a prediction head proposes the same."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from offload.plan import Request
+from offload.spec.placement import Tier
+from tests import heads, tiny
+from tests.gpu.test_placements import SETTINGS, SITES, SPLITS
+from tests.heads import headed
+from tests.sampling import examples
+from tests.traffic import assert_exact, finish, free_checking, open_runtime, submit
+
+
+@settings(max_examples=examples(2), **SETTINGS)
+@given(
+    st.sampled_from(["qwen3_5", "glm4_moe_lite", "qwen4_exp"]),
+    st.sampled_from([Tier.GPU, Tier.CPU]),
+    st.fixed_dictionaries(
+        {
+            **dict.fromkeys(("weights", "kv_cache", "activations"), SPLITS),
+            **dict.fromkeys(("weights_site", "attention_site"), SITES),
+            "micro_batch_tokens": st.sampled_from([16, 256]),
+        }
+    ),
+)
+def test_any_split_gives_llama_cpps_proposals(open_gpu, name, pinned_tier, policy):
+    with pytest.MonkeyPatch.context() as patch, open_gpu() as (gpu, _):
+        patch.setattr(Request, "pinned_tier", pinned_tier)
+        with heads.open_runner(heads.FIXTURES / f"{name}.gguf", gpu=gpu, outputs=80, **policy) as runner:
+            runner._tiers.drain()  # the vectors' upload: the simulator takes a convolution to write its taps
+            heads.assert_like_llama_cpp(runner, name)
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("card", free_checking.__name__)
+@pytest.mark.parametrize(
+    ("name", "percent"),
+    [
+        ("qwen3_5_moe", [40, 30, 40, 60, 50, 50]),
+        ("glm4_moe_lite", [100, 0, 100, 0, 100, 0]),
+        ("qwen4_exp", [30, 0, 0, 0, 0, 0]),
+    ],
+)
+def test_replies_are_exact(caplog, name, percent):
+    folder, model = headed(name)
+    with open_runtime(folder, draft="mtp", device="cuda", percent=percent) as runtime:
+        sequence = submit(runtime, tiny.random_ids(40), max_tokens=8, temperature=5.0)
+        (reply,) = finish(runtime, sequence)
+    assert_exact(model, sequence)
+    assert reply.stats.drafted_tokens > 20 and "draft failed" not in caplog.text
