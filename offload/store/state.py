@@ -78,9 +78,8 @@ class StateStore:
             return [page for table in tables for page in table.written(pool)]
 
         def read(pool: Pool) -> list[int]:
-            return [page for table in tables for page in table.committed(pool)] + (
-                written(pool) if num_done else []
-            )
+            done = [page for table in tables for page in table.written(pool, num_done)] if num_done else []
+            return [page for table in tables for page in table.committed(pool)] + done
 
         return SweepCache(
             self._visits(away_site, read, written, only), self._layout, self.tables, self._sites, batch

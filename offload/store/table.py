@@ -53,12 +53,12 @@ class Table:
             return self.states[: self.num_tokens > 0]
         return self.pages[pool][first_page(pool, self.num_tokens) : pages_for(self.num_tokens)]
 
-    def written(self, pool: Pool) -> Sequence[int]:
-        """By the tentative segment."""
+    def written(self, pool: Pool, num_tokens: int | None = None) -> Sequence[int]:
+        """By the tentative segment, or by its first so many tokens."""
         assert self.tentative
         if pool == "state":
             return self.states[1:]
-        stop = self.num_tokens + len(self.tentative.token_ids)
+        stop = self.num_tokens + (num_tokens or len(self.tentative.token_ids))
         return self.pages[pool][self.num_tokens // PAGE_TOKENS : pages_for(stop)]
 
     def slot(self, window: Window, index: int) -> int:

@@ -13,6 +13,7 @@ from offload.spec.placement import Split, Tier
 from tests.gpu.script import play
 from tests.rig import open_runner, page_nbytes, run_logits, sweep, with_rooms
 from tests.simulator import Violation
+from tests.simulator.machine import array_access
 from tests.simulator.timed import TimedKernels
 
 pytestmark = pytest.mark.usefixtures("simulated")
@@ -48,6 +49,18 @@ def interrupt_fetches(runner):
     sweep(runner, ("c", [1]))
 
 
+def store_a_page(runner, simulator):
+    """And bring it back, as the prompt cache does."""
+    assert runner.state.tables.admit("p", 32)
+    sweep(runner, ("p", [1]))
+    with runner.working():
+        for part in runner.state.read(None, 0):
+            simulator.host_reads(np.asarray(part))
+        for part in runner.state.write(None, 0):
+            simulator.host_work([array_access(np.asarray(part), True)])
+    runner.state.tables.release("p")
+
+
 SCENARIOS = [
     ("llama", {**SPREAD, "weights_site": Tier.GPU, "attention_site": Tier.GPU}),
     ("llama", {**SPREAD, "weights_site": Tier.CPU, "attention_site": Tier.CPU}),
@@ -67,6 +80,7 @@ def test_each_wait_is_needed_and_its_loss_is_caught(open_gpu, tiny_model):
                 tiny_model(name)[0], kernels=kernels, gpu=(device, kernels), outputs=80, **options
             ) as runner:
                 play(runner, simulator)
+                store_a_page(runner, simulator)
                 if name == "mixtral":
                     interrupt_fetches(runner)
             return simulator.waits.copy()

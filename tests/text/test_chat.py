@@ -164,12 +164,17 @@ def test_no_field_can_spell_a_control_token(tiny_gguf, decode, expression):
         ([CHAT[0], say("assistant", "", thinking=["Hm."])], "thinking.*type list"),
         ([say("user", [{"type": "input_audio", "input_audio": {}}])], "'input_audio'.*only text"),
         (TOOL_CHAT[:2], "ends with a tool call"),
-        ([CHAT[0], CHAT[0]], "must alternate"),
+        ([CHAT[0], say("assistant", "a"), say("assistant", "b"), CHAT[0]], "must alternate"),
     ],
 )
 def test_bad_chats(mistral, chat, message):
     with pytest.raises(UsageError, match=message):
         mistral.encode_chat(chat, max_tokens=999)
+
+
+def test_two_user_turns_in_a_row_are_merged_if_they_must_be(mistral):
+    apart, merged = [say("user", "a"), say("user", "b")], [say("user", "a\n\nb")]
+    assert mistral.encode_chat(apart, max_tokens=99) == mistral.encode_chat(merged, max_tokens=99)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ class BlockDrafter:
         return (1 + MAX_NODES) * (is_ready and self._block_tokens(sequence) > 1)
 
     def start_s(self, sequence: Sequence) -> float:
-        return self._runner.costs.draft_s(self._block_tokens(sequence), sequence.num_tokens)
+        return self._runner.steady_costs.draft_s(self._block_tokens(sequence), sequence.num_tokens)
 
     usual_start_s = start_s
 
