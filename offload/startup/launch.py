@@ -22,7 +22,14 @@ from offload.startup import unpacking
 from offload.startup.calibration import Calibration
 from offload.startup.gpu import LATE_RAM_NBYTES
 from offload.startup.lineup import Lineup
-from offload.startup.needs import checked_gpu, compiling_nbytes, drafting_nbytes, fit
+from offload.startup.needs import (
+    CACHED_KERNEL_NBYTES,
+    checked_gpu,
+    compiling_nbytes,
+    drafting_nbytes,
+    fit,
+    usual_nbytes,
+)
 from offload.startup.processors import Processors
 from offload.startup.settings import Settings
 from offload.trace import Trace
@@ -48,7 +55,15 @@ def launch(
         system.trim_heap()
         coming_nbytes += cpu_kernels.workspace_nbytes + reader.workspace_nbytes + LATE_RAM_NBYTES * bool(gpu)
         coming_nbytes += settings.reserved_nbytes + drafting_nbytes(lineup)
-        return {Tier.CPU: Budget(processors.ram_nbytes, system.resident_nbytes() + coming_nbytes), **on_gpu}
+        usual = (
+            usual_nbytes(lineup, settings, has_gpu=bool(gpu))
+            + CACHED_KERNEL_NBYTES
+            + settings.reserved_nbytes
+        )
+        return {
+            Tier.CPU: Budget(processors.ram_nbytes, system.resident_nbytes() + coming_nbytes, usual),
+            **on_gpu,
+        }
 
     # A budget is accepted or refused with the most that compiling can take, whatever the kernel cache holds.
     # The plan then goes by what it did take, so that the rest holds weights.

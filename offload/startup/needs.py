@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from offload import system
 from offload.errors import BudgetError
 from offload.plan import Budget, Request, fitting_context
 from offload.plan.draft import SAME_HIT_RATE, TRANSLATED_HIT_RATE, Draft, draft_plans, heap_nbytes
@@ -14,12 +15,17 @@ from offload.sizes import MIB
 from offload.spec.model import ModelSpec
 from offload.spec.pages import CacheLayout
 from offload.spec.placement import Tier
+from offload.startup.gpu import LATE_RAM_NBYTES, LIBRARY_RAM_NBYTES
 from offload.startup.lineup import Lineup
 from offload.startup.processors import Processors
 from offload.startup.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+# The command's own memory, which a real run measures: Python and numba, the tokenizer, and kernels.
+PROCESS_NBYTES, _PROCESS_NBYTES_PER_WORD, CACHED_KERNEL_NBYTES = 132 * MIB, 900, 20 * MIB
+_THREAD_NBYTES = MIB // 2
+_SPELLER_NBYTES_PER_WORD = 64
 _KEPT_CONTEXT = 0.75  # of what fits without a sidecar that nobody asked for
 _LOGITS_SHARE = 0.01  # of RAM, for rows beyond the least
 _SCORED_TOKENS = 128  # of a prompt in one sweep
@@ -43,6 +49,17 @@ def compiling_nbytes(*specs: ModelSpec) -> int:
 def drafting_nbytes(lineup: Lineup) -> int:
     """What a draft model will add to the process, beside its arenas."""
     return heap_nbytes(lineup.draft) if lineup.draft else 0
+
+
+def usual_nbytes(lineup: Lineup, settings: Settings, *, has_gpu: bool) -> int:
+    """An estimate of the process, without its kernels, its arenas and what reads a pack."""
+    nbytes = PROCESS_NBYTES + _PROCESS_NBYTES_PER_WORD * lineup.spec.vocab_size + drafting_nbytes(lineup)
+    nbytes += _THREAD_NBYTES * (settings.threads or system.usable_cores())
+    nbytes += (LIBRARY_RAM_NBYTES + LATE_RAM_NBYTES) * has_gpu
+    if lineup.draft and lineup.translated:
+        nbytes += _PROCESS_NBYTES_PER_WORD * lineup.draft.vocab_size
+        nbytes += _SPELLER_NBYTES_PER_WORD * sum(spec.vocab_size for spec in lineup.specs)
+    return nbytes
 
 
 def checked_gpu(lineup: Lineup, processors: Processors) -> dict[Tier, Budget]:

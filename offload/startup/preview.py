@@ -22,16 +22,19 @@ from offload.spec.placement import Tier
 from offload.startup import gpu, probes, unpacking
 from offload.startup.calibration import Calibration
 from offload.startup.lineup import SELF_COMPRESSION, Lineup, check_copy, open_draft, spec_of
-from offload.startup.needs import checked_gpu, compiling_nbytes, drafting_nbytes, fit
+from offload.startup.needs import (
+    CACHED_KERNEL_NBYTES,
+    PROCESS_NBYTES,
+    checked_gpu,
+    compiling_nbytes,
+    fit,
+    usual_nbytes,
+)
 from offload.startup.packing import cached_folder, wanted_contents
 from offload.startup.processors import Processors
 from offload.startup.settings import DRAFTS, Settings
 from offload.trace import Trace
 
-# The command's own memory, which a real run measures: Python and numba, the tokenizer, and kernels.
-_PROCESS_NBYTES, _PROCESS_NBYTES_PER_WORD, _CACHED_KERNEL_NBYTES = 132 * MIB, 900, 20 * MIB
-_THREAD_NBYTES = MIB // 2
-_SPELLER_NBYTES_PER_WORD = 64
 _MOST_PADDING = 512  # of an embedding. Sizes that differ by more are taken to be those of two tokenizers
 _TABLE_SHARE = 1 / 8192  # of a pack's weights: where its chunks lie, and their checksums
 # On a described machine: what the system and the desktop are assumed to hold, and to leave on disk.
@@ -73,7 +76,7 @@ def preview(
     compiling = compiling_nbytes(*lineup.specs)
     worst, usual = (
         {Tier.CPU: Budget(ram_nbytes, process_nbytes + kernels_nbytes), **on_gpu}
-        for kernels_nbytes in (compiling, _CACHED_KERNEL_NBYTES)
+        for kernels_nbytes in (compiling, CACHED_KERNEL_NBYTES)
     )
     lineup, request, draft = fit(lineup, settings, worst)
     plan = make_plan(replace(request, budgets=usual, context_cap=fitting_context(request)), hardware, draft)
@@ -86,12 +89,7 @@ def preview(
 
 
 def _process_nbytes(lineup: Lineup, pack: _Pack | None, settings: Settings, *, has_gpu: bool) -> int:
-    nbytes = _PROCESS_NBYTES + _PROCESS_NBYTES_PER_WORD * lineup.spec.vocab_size + drafting_nbytes(lineup)
-    nbytes += _THREAD_NBYTES * (settings.threads or system.usable_cores())
-    nbytes += (gpu.LIBRARY_RAM_NBYTES + gpu.LATE_RAM_NBYTES) * has_gpu
-    if lineup.draft and lineup.translated:
-        nbytes += _PROCESS_NBYTES_PER_WORD * lineup.draft.vocab_size
-        nbytes += _SPELLER_NBYTES_PER_WORD * sum(spec.vocab_size for spec in lineup.specs)
+    nbytes = usual_nbytes(lineup, settings, has_gpu=has_gpu)
     if pack:
         return nbytes + workspace_nbytes(framed=pack.framed) + int(_TABLE_SHARE * pack.plain_nbytes)
     return nbytes + workspace_nbytes(framed=False) * (lineup.method == "self" or any(lineup.manifests))
@@ -148,7 +146,7 @@ def _measured(lineup: Lineup, settings: Settings, folder: Path) -> tuple[Hardwar
         room_nbytes = (
             processors.ram_nbytes
             - system.resident_nbytes()
-            - _PROCESS_NBYTES
+            - PROCESS_NBYTES
             - compiling_nbytes(*lineup.specs)
         )
         calibration = Calibration(processors, room_nbytes)

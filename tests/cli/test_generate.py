@@ -48,6 +48,8 @@ def test_the_answer_alone_goes_to_stdout_whatever_the_locale(llama_folder):
         "disk_bytes",
         "peak_ram_bytes",
         "expert_hit_rate",
+        "drafted_tokens",
+        "accepted_tokens",
     ]
 
 
