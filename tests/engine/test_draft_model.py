@@ -1,6 +1,5 @@
 """A draft model guesses what it would itself reply, and changes speed only."""
 
-import functools
 import logging
 import shutil
 
@@ -13,15 +12,13 @@ from offload.engine.drafting.model import ModelDrafter
 from offload.engine.drafting.reading import Reading
 from offload.errors import ModelError, UsageError
 from offload.plan import draft as draft_plan
-from tests import tiny, traffic
+from tests import tiny
 from tests.sampling import examples
-from tests.traffic import ask, assert_exact, finish, free_checking, play, submit
+from tests.traffic import ask, assert_exact, finish, free_checking, open_runtime, play, submit
 
 PROMPT = [*tiny.random_ids(69), 70]
 LETTERS = {each: -100 for each in range(len(tiny.TOKENS)) if each not in range(64, 90)}
 FULL = pytest.mark.full
-
-open_runtime = functools.partial(traffic.open_runtime, threads=1)  # more only wait for each other here
 
 pytestmark = pytest.mark.usefixtures(free_checking.__name__)
 
@@ -92,7 +89,7 @@ def with_other_tokenizer(folder, target):
 @pytest.mark.parametrize(
     "name",
     [
-        "llama",
+        pytest.param("llama", marks=FULL),
         pytest.param("gemma4-moe", marks=FULL),
         "qwen3_5",
         pytest.param("qwen4_moe", marks=FULL),
@@ -110,7 +107,8 @@ def test_in_any_traffic_its_guesses_are_its_own_logits(tiny_model, guesses, name
     assert status.accepted_tokens > status.generated_tokens / 4
 
 
-@pytest.mark.parametrize("name", [pytest.param("llama", marks=FULL), "qwen3_5"])
+@FULL
+@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
 def test_it_follows_take_backs(tiny_model, guesses, name):
     folder, model = tiny_model(name)
     options = {"logit_bias": LETTERS, "max_tokens": 30}
@@ -150,6 +148,7 @@ def test_beyond_its_context_it_reads_the_end_and_warns_once(llama_folder, tmp_pa
     assert [each.levelno for each in caplog.records if "draft's context" in each.message] == [logging.WARNING]
 
 
+@FULL
 def test_sequences_sit_out_while_its_cache_is_full(tiny_model, monkeypatch, guesses):
     folder, model = tiny_model("llama")
     monkeypatch.setattr(draft_plan, "_MIN_CONTEXT", 512)

@@ -11,15 +11,11 @@ from tests.rig import HARDWARE
 from tests.traffic import assert_exact, finish, free_checking, open_runtime, submit
 
 
+@pytest.mark.full
 @pytest.mark.usefixtures("card", free_checking.__name__)
 @pytest.mark.parametrize(
     ("name", "site"),
-    [
-        ("llama", Tier.GPU),
-        pytest.param("llama", Tier.CPU, marks=pytest.mark.full),
-        pytest.param("qwen3_5_moe", Tier.GPU, marks=pytest.mark.full),
-        pytest.param("gemma4", Tier.GPU, marks=pytest.mark.full),
-    ],
+    [("llama", Tier.GPU), ("llama", Tier.CPU), ("qwen3_5_moe", Tier.GPU), ("gemma4", Tier.GPU)],
 )
 def test_it_is_on_the_gpu_if_it_leaves_room(tiny_model, monkeypatch, caplog, name, site):
     folder, model = tiny_model(name)
