@@ -21,7 +21,7 @@ _NUM_TOKENS, _PLAIN_TOKENS = 64, 9  # the first comes from prefill
 _CONTEXT, _PEER_PROMPTS, _PEER_DRAFTED = 1024, 3, 12
 _ONE_OF_EACH = 4
 _ORDINARY_BYTES_PER_S = 2_000_000_000
-_ON_DISK = {"percent": [0, 0, 0, 100, 0, 100], "ram": "2G"}
+_ON_DISK: dict[str, Any] = {"percent": [0, 0, 0, 100, 0, 100], "ram": "2G"}
 
 
 class Replies(NamedTuple):

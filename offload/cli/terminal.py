@@ -103,6 +103,8 @@ class Terminal(logging.Handler):
     def finish(self, reply: Reply) -> None:
         usage, stats = reply.usage, reply.stats
         speed = f" at {(usage.completion_tokens - 1) / stats.decode_s:.3g}/s" if stats.decode_s else ""
+        if stats.accepted_tokens:
+            speed += f", {(usage.completion_tokens - 1) / stats.decode_sweeps:.1f} a sweep"
         cached = f" ({usage.cached_tokens} cached)" if usage.cached_tokens else ""
         self.note(
             f"prompt {usage.prompt_tokens} tokens{cached} in {stats.prefill_s:.1f} s, "

@@ -68,7 +68,10 @@ class Runner:
     ) -> None:
         """A draft model's arenas lie inside those of its `host`."""
         self.plan, self._hardware, self._machine = plan, hardware, machine
-        self._devices, self._tiers = machine.devices, _open_tiers(plan, machine, host and host._parts)
+        self._devices, self._tiers = (
+            machine.devices,
+            _open_tiers(plan, machine, host._parts if host else None),
+        )
         parts = {
             tier: {name: self._tiers.arenas[tier][span.start : span.stop] for name, span in ledger.items()}
             for tier, ledger in plan.ledgers.items()

@@ -63,7 +63,8 @@ class Sampling:
         with np.errstate(over="ignore"):
             kept = np.isin(np.arange(len(ids)), self._candidates(logits, key)[0])
         luck = -self.temperature * np.log(np.maximum(clocks, 1e-300))
-        return scores + np.where(kept, luck, np.minimum(luck, 0))
+        scores += np.where(kept, luck, np.minimum(luck, 0))
+        return scores
 
     def _candidates(
         self, logits: NDArray[np.float32], key: list[int]
