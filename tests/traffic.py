@@ -101,5 +101,5 @@ def play(runtime, seed, count, **options):
 
 @pytest.fixture
 def free_checking(monkeypatch):
-    """As if sweeps waited for the disk, and drafting took next to no time. A tiny model would not speculate."""
+    """As if sweeps waited for the disk, and drafting took next to no time."""
     monkeypatch.setattr(speculator, "checking_s", lambda *most: [1e3 + n for n in range(most[-1] + 1)])

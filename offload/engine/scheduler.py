@@ -4,10 +4,8 @@ from offload.engine.drafting.speculator import Speculator
 from offload.engine.prefixes import MIN_SHARED_TOKENS, PrefixCache
 from offload.engine.runner import Runner
 from offload.engine.sequence import Sequence
-from offload.plan.speculation import MAX_NODES
 from offload.sizes import ceil_div
 from offload.spec.batch import Segment
-from offload.spec.pages import PAGE_TOKENS
 from offload.text.adoption import num_shared
 
 MAX_TAIL_TOKENS = 12  # of a reply, that may stay uncommitted and be computed again in each sweep
@@ -24,10 +22,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.num_sweeps = 0
         self._runner, self._tables, self._prefixes = runner, runner.state.tables, prefixes
-        self._speculator, self._num_guessed = (
-            speculator,
-            min(runner.plan.max_outputs, MAX_NODES) * bool(speculator),
-        )
+        self._speculator = speculator
 
     def add(self, sequence: Sequence) -> None:
         sequence.due = self.num_sweeps + _PATIENCE_SWEEPS * sequence.extras.background
@@ -45,6 +40,8 @@ class Scheduler:
             if not self._start(sequence):
                 break
         self.running.sort(key=_due)
+        if self._speculator and self.running and not self.waiting:  # whose room that would take
+            self._promise_guesses(self._speculator.most_nodes(len(self.running)))
         for sequence in self.running:
             self._runner.separate(sequence)
         for sequence in self.running:
@@ -107,11 +104,16 @@ class Scheduler:
             count = table.resumable(sequence.num_tokens - 1)
             if not (count and self._tables.rewind(sequence, count)):
                 self._pause(sequence)
-        elif (left := table.max_pages * PAGE_TOKENS - sequence.num_tokens) < self._num_guessed:
-            wanted = _wanted_tokens(sequence)
-            if not self._tables.promise(sequence, min(wanted + self._num_guessed, self._runner.plan.context)):
-                while left < 0 and sequence in self.running and not self._tables.promise(sequence, wanted):
-                    self._pause(self.running[-1])
+        elif sequence.num_tokens > table.max_tokens:
+            while sequence in self.running and not self._tables.promise(sequence, _wanted_tokens(sequence)):
+                self._pause(self.running[-1])
+
+    def _promise_guesses(self, num_nodes: int) -> None:
+        for sequence in self.running:
+            wanted = min(sequence.num_tokens + num_nodes, self._runner.plan.context)
+            short = self._is_replying(sequence) and wanted > self._tables[sequence].max_tokens
+            if short and not self._tables.promise(sequence, wanted):
+                return
 
     def _start(self, sequence: Sequence) -> bool:
         """Returns whether those after it may start too."""

@@ -8,6 +8,7 @@ from offload.plan.work import Shape
 
 MAX_NODES = 63  # guessed for one sequence in one sweep
 _CAUTION = 1.15  # on the cost of checking guesses. A gain that small could be the model's error
+_TREE_S, _NODE_S = 200e-6, 50e-6  # in Python: growing a tree, and committing a path
 
 
 class Gain(NamedTuple):
@@ -25,7 +26,13 @@ def checking_s(costs: CostModel, num_sequences: int, num_past: float, most_nodes
     plain_s, *others = (
         costs.cost(Shape(num_sequences, n, num_past, n)).seconds / num_sequences for n in counts
     )
-    return [plain_s, *(plain_s + _CAUTION * max(seconds - plain_s, 0) for seconds in others)]
+    extras = (max(seconds - plain_s, 0) + _TREE_S + n * _NODE_S for n, seconds in enumerate(others, 1))
+    return [plain_s, *(plain_s + _CAUTION * seconds for seconds in extras)]
+
+
+def roughly(num_past: int) -> float:
+    """So that few shapes are ever costed."""
+    return 0.75 * (1 << num_past.bit_length())
 
 
 def best_chain(hit_rate: float, checking_s: Sequence[float], start_s: float, step_s: float) -> Gain:

@@ -25,7 +25,10 @@ _IDLE_KEYS = "tokenizer.", "split.", "_name_or_path", "transformers_version"  # 
 
 
 def state_identity(checkpoint: Checkpoint, spec: ModelSpec, settings: Settings) -> bytes:
-    """It depends on no path, budget or device. `checkpoint` is the pack, if the weights are compressed."""
+    """It depends on no path, budget or device, but on a sidecar's layers.
+
+    `checkpoint` is the pack, if the weights are compressed.
+    """
     layout = CacheLayout.of(spec, settings.cache_format, bits=settings.cache_bits)
     config = {key: value for key, value in checkpoint.config.items() if not key.startswith(_IDLE_KEYS)}
     if manifest := checkpoint.manifest:  # whose checksums cover every byte

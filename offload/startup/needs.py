@@ -14,7 +14,7 @@ from offload.plan.speculation import MAX_NODES
 from offload.sizes import MIB
 from offload.spec.model import ModelSpec
 from offload.spec.pages import CacheLayout
-from offload.spec.placement import Tier
+from offload.spec.placement import Tier, footprint
 from offload.startup.gpu import LATE_RAM_NBYTES, LIBRARY_RAM_NBYTES
 from offload.startup.lineup import Lineup
 from offload.startup.processors import Processors
@@ -80,7 +80,7 @@ def fit(lineup: Lineup, settings: Settings, budgets: Mapping[Tier, Budget]) -> F
     if lineup.fallback:
         lesser = fit(lineup.fallback, settings, budgets)
         wanted = _KEPT_CONTEXT * fitting_context(lesser.request)
-        if _context(request) < wanted:
+        if _context(request) < wanted or _fits_whole(lesser.request) > _fits_whole(request):
             logger.info("The model's prediction head would take too much memory, so n-grams draft alone.")
             return lesser
     if not lineup.draft:
@@ -90,6 +90,13 @@ def fit(lineup: Lineup, settings: Settings, budgets: Mapping[Tier, Budget]) -> F
         if _context(request := replace(request, draft_nbytes=draft.arena_nbytes)):
             break
     return Fit(lineup, request, draft)
+
+
+def _fits_whole(request: Request) -> bool:
+    """In the fastest tier, about. A head is not worth making such a model stream."""
+    spec, budget = request.spec, request.budgets.get(Tier.GPU) or request.budgets[Tier.CPU]
+    nbytes = footprint(*spec.all_units) + spec.slots.nbytes(len(spec.slots))
+    return nbytes <= budget.nbytes - (budget.usual_nbytes or budget.process_nbytes)
 
 
 def _context(request: Request) -> int:

@@ -89,7 +89,7 @@ class PageTables:
     def grow(self, sequence: Hashable, num_tokens: int) -> None:
         """Take the pages for that many tokens in all. Those of windowed layers wait for their sweep."""
         table = self._tables[sequence]
-        assert num_tokens <= table.max_pages * PAGE_TOKENS and not table.borrows_page
+        assert num_tokens <= table.max_tokens and not table.borrows_page
         self._extend(table, None, pages_for(num_tokens))
         if "state" in table.pages:
             self._extend(table, "state", 2)
@@ -141,7 +141,7 @@ class PageTables:
         old = self._tables[sequence]
         self._vacancies.clear()
         self._tables[sequence] = old.prefix(num_tokens)
-        return self.promise(sequence, old.max_pages * PAGE_TOKENS)
+        return self.promise(sequence, old.max_tokens)
 
     def keep(self, key: Hashable, sequence: Hashable, num_tokens: int) -> None:
         """So many tokens: a `Table.resumable` number or, with no recurrent layer, some tentative ones."""

@@ -154,7 +154,7 @@ class StateStore:
     def _straighten(self, table: Table, path: Sequence[int]) -> None:
         """Leave the state as if the tree had been just that path."""
 
-        assert not (table.shares_state and "state" in table.pages), "the path is replayed in place"
+        assert table.takes_tree
 
         def pages(pool: Pool) -> Sequence[int]:
             return table.states if pool == "state" else table.written(pool)

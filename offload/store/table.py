@@ -45,6 +45,15 @@ class Table:
     def states(self) -> list[int]:
         return self.pages["state"]
 
+    @property
+    def max_tokens(self) -> int:
+        return self.max_pages * PAGE_TOKENS
+
+    @property
+    def takes_tree(self) -> bool:
+        """A tree's path is replayed onto the committed state itself."""
+        return not (self.shares_state and "state" in self.pages)
+
     def held(self, pool: Pool) -> list[int]:
         return self.pages[pool][0 if pool == "state" else first_page(pool, self.num_tokens) :]
 

@@ -5,9 +5,11 @@ import logging
 import numpy as np
 import pytest
 
+from offload.engine.chooser import Chooser
 from offload.engine.drafting import speculator
 from offload.engine.drafting.drafter import Guess
 from offload.engine.options import Extras
+from offload.engine.runner import Runner
 from offload.errors import UsageError
 from offload.events import Finished, Text
 from offload.text.replies import Constraint
@@ -191,3 +193,47 @@ def test_a_model_with_four_bits_cannot_draft_for_itself(tiny_model):
     refusal = pytest.raises(UsageError, match="4 bits or fewer")
     with refusal, open_runtime(tiny_model("llama-256")[0], compress="q4", draft="self"):
         pass
+
+
+def test_a_draft_that_is_cancelled_leaves_nothing_in_a_cached_prefix(tiny_model, monkeypatch):
+    """The prompt's last chunk waits uncommitted, as the first token is held, but a snapshot shares it."""
+    (folder, model), prompt, draft = tiny_model("gemma4"), PROMPT[-9:], Runner.draft
+    options = {"temperature": 0, "logit_bias": LETTERS, "max_tokens": 8}
+    with open_runtime(folder, draft="self") as runtime:
+        first = ask(runtime, prompt, cache_prompt=False, **options).text[0]
+        left = submit(runtime, prompt, stop=first + "@@", **options)
+        with monkeypatch.context() as patch:
+            patch.setattr(Runner, "draft", lambda *given: runtime.engine.cancel(left) or draft(*given))
+            finish(runtime)
+        again = submit(runtime, prompt, **options)
+        assert finish(runtime, again)[0].usage.cached_tokens == 8
+    assert_exact(model, again)
+
+
+def test_guesses_take_no_room_from_waiting_requests(llama_folder):
+    sweeps = []
+    for draft in ("none", "ngram"):
+        with open_runtime(llama_folder, contexts=1, draft=draft) as runtime:
+            finish(runtime, *(submit(runtime, tiny.random_ids(30, n), max_tokens=8 + n) for n in range(16)))
+            sweeps.append(runtime.engine.status.num_sweeps)
+    assert sweeps[1] <= sweeps[0]
+
+
+def test_a_tool_call_after_a_stop_in_the_block_is_never_parsed(llama_folder, monkeypatch):
+    tools, chat = [{"type": "function", "function": {"name": "f"}}], [{"role": "user", "content": "Hi"}]
+    with open_runtime(llama_folder, context=1024) as runtime:
+        call = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
+        script = runtime.conventions.tokenizer.encode(f"abc!{call}<|end|>", max_tokens=99)
+        use(runtime, Oracle(script))
+        monkeypatch.setattr(Chooser, "__call__", lambda _, logits, gate: script[len(gate.token_ids)])
+        whole, cut = (
+            ask(runtime, chat, tools=tools, stop=stop, temperature=0, ignore_eos=False)
+            for stop in (None, "!")
+        )
+    assert [each.name for each in whole.tool_calls] == ["f"] and whole.stats.decode_sweeps < 12
+    assert (cut.text, cut.tool_calls, cut.usage.completion_tokens, cut.stats.decode_sweeps) == (
+        "abc",
+        (),
+        4,
+        1,
+    )

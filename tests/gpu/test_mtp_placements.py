@@ -38,7 +38,7 @@ def test_any_split_gives_llama_cpps_proposals(open_gpu, name, pinned_tier, polic
 @pytest.mark.parametrize(
     ("name", "percent"),
     [
-        ("qwen3_5_moe", [40, 30, 40, 60, 50, 50]),
+        ("qwen3_5_moe", [40, 30, 40, 30, 50, 50]),
         ("glm4_moe_lite", [100, 0, 100, 0, 100, 0]),
         ("qwen4_exp", [30, 0, 0, 0, 0, 0]),
     ],

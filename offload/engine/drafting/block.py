@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from offload.engine.drafting.drafter import Guess
+from offload.engine.drafting.drafter import NO_GUESS, Guess
 from offload.engine.drafting.tree import Node
 from offload.engine.runner import Runner
 from offload.engine.sequence import Sequence
@@ -15,10 +15,7 @@ from offload.models import Logits
 from offload.plan.speculation import MAX_NODES
 from offload.spec.batch import Segment
 from offload.spec.block import BlockInput, Selector
-from offload.spec.pages import PAGE_TOKENS
 from offload.spec.tensors import TensorInfo
-
-_NOTHING = Guess(np.empty(0, np.intp), np.empty(0, np.float32))
 
 
 class BlockDrafter:
@@ -56,16 +53,14 @@ class BlockDrafter:
             logits = self._runner.draft(Segment(sequence, num_past, token_ids, range(count)), 0)
             self._positions = [self._position(logits, row) for row in range(1, count)]
         positions = self._positions
-        return [positions[n.depth](n.token_id) if n.depth < len(positions) else _NOTHING for n in nodes]
+        return [positions[n.depth](n.token_id) if n.depth < len(positions) else NO_GUESS for n in nodes]
 
     def release(self, sequence: Sequence) -> None:
         pass
 
     def _block_tokens(self, sequence: Sequence) -> int:
         """Fewer than it was trained with only where the room ends."""
-        return min(
-            self._most_tokens, self._tables[sequence].max_pages * PAGE_TOKENS - sequence.num_tokens + 1
-        )
+        return min(self._most_tokens, self._tables[sequence].max_tokens - sequence.num_tokens + 1)
 
     def _position(self, logits: Logits, row: int) -> Callable[[int], Guess]:
         """From the token before it to the guess. Lazy, since a tree seldom reaches the later ones."""

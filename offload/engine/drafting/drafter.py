@@ -26,6 +26,9 @@ class Guess(NamedTuple):
         return cls(token_ids, logits[token_ids])
 
 
+NO_GUESS = Guess(np.empty(0, np.intp), np.empty(0, np.float32))
+
+
 class Drafter(Protocol):
     """It is asked about one tree at a time: first the root alone, then nodes whose parents it has seen.
 

@@ -9,16 +9,16 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from offload.engine.drafting.drafter import Guess
+from offload.engine.drafting.drafter import NO_GUESS, Guess
 from offload.engine.drafting.reading import Path, Reading, Text
 from offload.engine.drafting.tree import Node
 from offload.engine.runner import Runner
 from offload.engine.sequence import Sequence
 from offload.plan import Shape
 from offload.plan.draft import SAME_HIT_RATE
+from offload.plan.speculation import roughly
 
 MAX_UNSETTLED = 4  # tokens that are kept out of the draft's state, in case they are taken back
-NO_GUESS = Guess(np.empty(0, np.intp), np.empty(0, np.float32))
 
 _USUAL_UNREAD = 2  # the model's own token, and a last guess that the draft was not asked about
 
@@ -107,5 +107,4 @@ class ModelDrafter:
         self._vocabulary.release(sequence)
 
     def _pass_s(self, num_tokens: int, num_past: int, num_outputs: int) -> float:
-        about = 0.75 * (1 << num_past.bit_length())  # so that few shapes are ever costed
-        return self._cost(Shape(1, num_tokens, about, num_outputs)).seconds if num_tokens else 0.0
+        return self._cost(Shape(1, num_tokens, roughly(num_past), num_outputs)).seconds if num_tokens else 0.0

@@ -33,7 +33,7 @@ class Odds:
         for token_id in {**(drafted or {}), **echoes}:
             stated, echo = (drafted or {}).get(token_id, 0.0), echoes.get(token_id)
             kind = (
-                drafted is not None and _grade(stated),
+                None if drafted is None else _grade(stated),
                 echo and (echo.length.bit_length(), echo.share > 0.6),
             )
             if echo:
@@ -57,6 +57,6 @@ class Odds:
             self._first_choices = hits + (first == token_id), trials + 1
 
 
-def _grade(probability: float) -> str:
+def _grade(probability: float) -> int:
     bounded = min(max(probability, LEAST_CHANCE), 1 - LEAST_CHANCE)
-    return f"{round(math.log(bounded / (1 - bounded)))}"
+    return round(math.log(bounded / (1 - bounded)))

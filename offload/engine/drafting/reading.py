@@ -103,7 +103,7 @@ class Reading:
         """The tokens that `catch_up` will read, and those that will then go with the first path."""
         text, table = self._texts[sequence], self._tables[sequence]
         many = len(text.token_ids) - table.num_tokens > self._max_tree_tokens // 4
-        apart = many or _shares_state(table) or self._mark(sequence) > table.num_tokens
+        apart = many or not table.takes_tree or self._mark(sequence) > table.num_tokens
         stop = text.num_stable if apart else table.num_tokens
         return stop - table.num_tokens, len(text.token_ids) - stop
 
@@ -150,11 +150,7 @@ class Reading:
     def _commit(self, trie: _Trie, text: Text) -> None:
         """The part of the last tree that has come true, which therefore need not be read again."""
         table, before = self._tables[trie.sequence], self._texts[trie.sequence]
-        if (
-            table.tentative
-            and not _shares_state(table)
-            and _resumable(table, before, text) == table.num_tokens
-        ):
+        if table.tentative and table.takes_tree and _resumable(table, before, text) == table.num_tokens:
             stable = text.token_ids[table.num_tokens : text.num_stable][: trie.num_done].tolist()
             path = [node for node in trie.find(stable) if node < trie.num_done]
             self._texts[trie.sequence] = text
@@ -202,8 +198,3 @@ class Reading:
 
 def _resumable(table: Table, own: Text, wanted: Text) -> int:
     return table.resumable(num_shared(own.token_ids, wanted.token_ids[: wanted.num_stable]))
-
-
-def _shares_state(table: Table) -> bool:
-    """A tree's path is replayed in place, so then only a chain can be committed."""
-    return table.shares_state and "state" in table.pages

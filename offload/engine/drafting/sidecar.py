@@ -9,7 +9,6 @@ from offload.engine.runner import Runner
 from offload.engine.sequence import Sequence
 from offload.plan.speculation import MAX_NODES
 from offload.spec.batch import Segment
-from offload.spec.pages import PAGE_TOKENS
 
 
 class SidecarDrafter:
@@ -26,9 +25,7 @@ class SidecarDrafter:
         if num_pending > self._runner.max_draft_tokens:
             return 0
         most = min(plan.layout.max_tree_tokens(default=num_pending + MAX_NODES), plan.tuning.sweep_tokens)
-        return 1 + min(
-            self._tables[sequence].max_pages * PAGE_TOKENS - sequence.num_tokens, most - num_pending
-        )
+        return 1 + min(self._tables[sequence].max_tokens - sequence.num_tokens, most - num_pending)
 
     def start_s(self, sequence: Sequence) -> float:
         return self.step_s(sequence, 1)

@@ -28,6 +28,7 @@ class Node:
     _children: dict[int, "Node"] = field(default_factory=dict)
 
     def child(self, token_id: int) -> "Node":
+        """With its chance by the present offers."""
         assert self.offers
         if token_id not in self._children:
             self._children[token_id] = Node(token_id, self, self.depth + 1)
@@ -37,9 +38,8 @@ class Node:
     def among(self, nodes: set["Node"]) -> Iterator["Node"]:
         """Itself and those of its descendants, depth first and the likeliest first."""
         yield self
-        for child in sorted(
-            nodes.intersection(self._children.values()), key=lambda n: (-n.chance, n.token_id)
-        ):
+        children = nodes.intersection(self._children.values())
+        for child in sorted(children, key=lambda each: (-each.chance, each.token_id)):
             yield from child.among(nodes)
 
     @property
