@@ -7,12 +7,13 @@ from pathlib import Path
 
 import platformdirs
 
-from benchmarks import cases, compression, experts, kernels, packing, planner
+from benchmarks import cases, compression, experts, kernels, packing, planner, serving
 from benchmarks.bench import MEDIUM, Bench
 from benchmarks.fidelity import fidelity
 from benchmarks.llama_cpp import VERSION, LlamaCpp
 from benchmarks.measure import disk_bytes_per_s
 from benchmarks.rows import report
+from benchmarks.storm import storm
 from offload import system
 from offload.device.limits import host_limits
 
@@ -21,8 +22,10 @@ _PLANNER = [planner.predictions, planner.manual, planner.spill, planner.planning
 _EXPERTS = [experts.mixture, experts.mixture_prompt, experts.hybrid, experts.granite, experts.hit_rate]
 _QUALITY = [compression.compression_360m, compression.compression_1_7b, compression.compression_granite]
 _COMPRESSION = [*_QUALITY, packing.packing, packing.zstd, kernels.kernels]
+_SERVER = [serving.clients, serving.turns, serving.resume, storm]
 _CASES = {
-    case.__name__: case for case in (*_DEFAULT, cases.deep, fidelity, *_PLANNER, *_EXPERTS, *_COMPRESSION)
+    case.__name__: case
+    for case in (*_DEFAULT, cases.deep, fidelity, *_PLANNER, *_EXPERTS, *_COMPRESSION, *_SERVER)
 }
 
 
