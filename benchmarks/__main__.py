@@ -7,12 +7,13 @@ from pathlib import Path
 
 import platformdirs
 
-from benchmarks import cases, compression, experts, kernels, packing, planner, speculation
+from benchmarks import cases, compression, experts, kernels, packing, planner, serving, speculation
 from benchmarks.bench import MEDIUM, Bench
 from benchmarks.fidelity import fidelity
 from benchmarks.llama_cpp import VERSION, LlamaCpp
 from benchmarks.measure import disk_bytes_per_s
 from benchmarks.rows import report
+from benchmarks.storm import storm
 from offload import system
 from offload.device.limits import host_limits
 
@@ -21,12 +22,11 @@ _PLANNER = [planner.predictions, planner.manual, planner.spill, planner.planning
 _EXPERTS = [experts.mixture, experts.mixture_prompt, experts.hybrid, experts.granite, experts.hit_rate]
 _QUALITY = [compression.compression_360m, compression.compression_1_7b, compression.compression_granite]
 _COMPRESSION = [*_QUALITY, packing.packing, packing.zstd, kernels.kernels]
+_SERVER = [serving.clients, serving.turns, serving.resume, storm]
 _DRAFTED = [speculation.drafted, speculation.drafted_sampled, speculation.drafted_slow]
 _SPECULATION = [*_DRAFTED, speculation.self_drafted, speculation.translated, speculation.losing]
-_CASES = {
-    case.__name__: case
-    for case in (*_DEFAULT, cases.deep, fidelity, *_PLANNER, *_EXPERTS, *_COMPRESSION, *_SPECULATION)
-}
+_OTHERS = [cases.deep, fidelity, *_PLANNER, *_EXPERTS, *_COMPRESSION, *_SERVER, *_SPECULATION]
+_CASES = {case.__name__: case for case in (*_DEFAULT, *_OTHERS)}
 
 
 def main() -> int:

@@ -33,7 +33,7 @@ def run(
     if cold:
         evict(cold)
     with (
-        _memory_cap(cap_nbytes) if cap_nbytes else nullcontext() as members,
+        memory_cap(cap_nbytes) if cap_nbytes else nullcontext() as members,
         tempfile.TemporaryFile() as stdout,
         tempfile.TemporaryFile() as stderr,
     ):
@@ -69,7 +69,7 @@ def evict(path: Path) -> None:
 
 
 @contextmanager
-def _memory_cap(nbytes: int) -> Iterator[Path]:
+def memory_cap(nbytes: int) -> Iterator[Path]:
     """A cgroup inside this process's own, in which the page cache counts. Yields its list of members."""
     groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
     if "memory" in groups:
