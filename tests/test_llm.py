@@ -34,7 +34,7 @@ SAMPLED = {"temperature": 1.0, "seed": 7, "ignore_eos": True, "cache_prompt": Fa
 def llm(llama_folder, tmp_path):
     policy = tmp_path / "policy.toml"
     policy.write_text("sweep.micro_batch_tokens = 128")
-    with LLM(llama_folder, dtype="float32", policy=policy) as llm:
+    with LLM(llama_folder, dtype="float32", policy=policy, draft="none") as llm:
         yield llm
 
 
@@ -119,7 +119,7 @@ def test_more_replies_than_a_micro_batch_has_tokens_run_together(llama_folder, t
     monkeypatch.setattr(
         Runner, "run", lambda self, batch, *rest: sizes.append(len(batch.outputs)) or run(self, batch, *rest)
     )
-    with LLM(llama_folder, policy=policy) as llm:
+    with LLM(llama_folder, policy=policy, draft="none") as llm:
         streams = [llm.stream([1, 2], max_tokens=30, ignore_eos=True) for _ in range(12)]
         assert all(next(stream) for stream in streams) and all(list(stream) for stream in streams)
     assert max(sizes) == 12
@@ -136,7 +136,7 @@ def test_threads_share_a_model_and_wait_for_room(llama_folder, tight):
 def test_weights_give_way_to_a_growing_cache_and_return(llm, llama_folder, request):
     expected = llm.generate(PROMPTS[0], max_tokens=507, **SAMPLED)
     request.getfixturevalue("tight")
-    with LLM(llama_folder, dtype="float32", context=512) as tight_llm:
+    with LLM(llama_folder, dtype="float32", context=512, draft="none") as tight_llm:
         short_before = tight_llm.generate(PROMPTS[0], max_tokens=9)
         reply = tight_llm.generate(PROMPTS[0], **SAMPLED)
         short_after = tight_llm.generate(PROMPTS[0], max_tokens=9)
@@ -279,7 +279,7 @@ def test_a_context_that_had_to_be_lowered_is_announced(llama_folder, monkeypatch
 
 
 def test_a_request_without_room_says_that_it_waits(llama_folder, tight):
-    with LLM(llama_folder, context=64) as llm:
+    with LLM(llama_folder, context=64, dtype="float32") as llm:
         first = llm.stream("Hi", ignore_eos=True)
         next(first)
         *events, last = llm.stream("Hi", ignore_eos=True)
@@ -287,7 +287,7 @@ def test_a_request_without_room_says_that_it_waits(llama_folder, tight):
 
 
 def test_the_trace_shows_reads_and_compute(llama_folder, tmp_path, tight):
-    with LLM(llama_folder, context=32, trace=tmp_path / "trace.json") as llm:
+    with LLM(llama_folder, context=32, draft="none", trace=tmp_path / "trace.json") as llm:
         llm.generate("Hi", max_tokens=3, ignore_eos=True)
     events = [
         event

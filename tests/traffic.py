@@ -22,7 +22,7 @@ LETTERS = {each: -100 for each in range(len(tiny.TOKENS)) if each not in range(6
 
 @contextlib.contextmanager
 def open_runtime(model, *, change=None, contexts=None, sequences=8, **keywords):
-    """In float32. `change` alters the plan. With `contexts`, the cache holds just so many."""
+    """In float32, and with no draft unless one is named. `change` alters the plan. With `contexts`, the cache holds just so many."""
     make_plan = launch.make_plan
 
     def planned(*arguments):
@@ -34,7 +34,7 @@ def open_runtime(model, *, change=None, contexts=None, sequences=8, **keywords):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launch, "make_plan", planned)
-        settings = Settings.checked(**{"dtype": "float32", "context": 256, **keywords})
+        settings = Settings.checked(**{"dtype": "float32", "context": 256, "draft": "none", **keywords})
         runtime = Runtime(model, dataclasses.replace(settings, with_extras=True))
     with contextlib.closing(runtime):
         yield runtime

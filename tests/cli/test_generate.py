@@ -176,7 +176,7 @@ def test_the_smallest_budget_holds_with_a_full_context_and_no_kernel_cache(tmp_p
 
 
 def test_a_budget_changes_no_token_and_keeps_the_context():
-    arguments = SMOL, "Name three colours.", "--max-tokens", 12
+    arguments = SMOL, "Name three colours.", "--max-tokens", 12, "--draft", "none"
     result = generate(*arguments, "--ram", "400M", "--json")
     streamed, resident = json.loads(result.stdout), reply_of(*arguments)
     assert streamed["token_ids"] == resident["token_ids"] and b"lowered" not in result.stderr
@@ -184,6 +184,7 @@ def test_a_budget_changes_no_token_and_keeps_the_context():
     assert streamed["stats"]["disk_bytes"] > 100 * resident["stats"]["disk_bytes"]
 
 
+@pytest.mark.full
 def test_an_unwritable_cache_folder_only_costs_time(llama_folder, tmp_path):
     (tmp_path / "file").touch()
     result = generate(llama_folder, "Hi", "--max-tokens", 2, OFFLOAD_CACHE=str(tmp_path / "file"))

@@ -85,6 +85,7 @@ def test_a_bad_call_gets_one_message_and_status_2(llama_folder, flags, named):
     )
 
 
+@pytest.mark.full
 def test_the_doctors_figures_are_the_ones_that_plans_use(llama_folder):
     result = offload("doctor")
     assert result.returncode == 0 and "all agree with the reference" in result.stdout, result.stderr

@@ -16,7 +16,7 @@ END = tiny.END_ID
 
 @pytest.fixture(scope="module")
 def llm(llama_folder):
-    with LLM(llama_folder, context=64) as llm:
+    with LLM(llama_folder, context=64, draft="none") as llm:
         yield llm
 
 
@@ -102,7 +102,7 @@ def test_end_tokens_are_the_union_of_every_source(llama_folder, tmp_path):
     tiny.edit_json(folder / "config.json", eos_token_id=10)
     tiny.edit_json(folder / "generation_config.json", eos_token_id=[11, 12])
     tiny.edit_json(folder / "tokenizer_config.json", eos_token="<|turn|>")
-    with LLM(folder) as llm:
+    with LLM(folder, draft="none") as llm:
         for end in (10, 11, 12, END + 1):
             reply, _ = say(llm, [*ids(llm, "a"), end, 0])
             assert (reply.text, reply.finish_reason, len(reply.token_ids)) == ("a", "stop", 2)

@@ -101,7 +101,7 @@ def test_the_heads_state_follows_accepted_paths_and_cached_prefixes(monkeypatch,
 
     monkeypatch.setattr(SidecarDrafter, "guess", recorded)
     folder, _ = headed(name)
-    with open_runtime(folder) as runtime, heads.open_runner(folder) as runner:
+    with open_runtime(folder, draft="auto") as runtime, heads.open_runner(folder) as runner:
         reply = ask(runtime, PROMPT, max_tokens=30, temperature=HOT)
         assert reply.stats.accepted_tokens > 3 and error(*firsts[-1]) < 2e-4
         again = ask(runtime, [*PROMPT, *reply.token_ids, 7, 8], max_tokens=3)
@@ -136,7 +136,7 @@ def test_a_malformed_head_is_left_out(tmp_path, name, tensor, value):
     with pytest.raises(ModelError, match=tensor):
         heads.load_spec(folder)
     assert not heads.load_spec(open_compressed(folder, Settings.checked(compress="q8")).path)
-    with open_runtime(folder) as runtime:
+    with open_runtime(folder, draft="auto") as runtime:
         assert len(ask(runtime, PROMPT, max_tokens=3).token_ids) == 3
 
 

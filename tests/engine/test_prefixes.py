@@ -25,7 +25,10 @@ def tight(plan):
     return with_rooms(plan, cpu=cache_nbytes(plan, plan.context) * 3 + plan.placer.stage_nbytes)
 
 
-@pytest.mark.parametrize("name", [*KINDS, "mistral-window", "qwen4_moe"])
+@pytest.mark.parametrize(
+    "name",
+    [*KINDS, *(pytest.param(each, marks=pytest.mark.full) for each in ("mistral-window", "qwen4_moe"))],
+)
 @pytest.mark.parametrize(
     "room",
     [

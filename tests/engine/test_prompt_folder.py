@@ -27,7 +27,6 @@ from offload.engine.prompt_folder import PromptFolder
 from offload.errors import UsageError
 from offload.runtime import Runtime
 from offload.spec.families import build_spec
-from offload.spec.pages import CacheLayout
 from offload.startup.identity import state_identity
 from offload.startup.settings import Settings
 from offload.text.adoption import Transcript
@@ -146,13 +145,13 @@ def test_compressed_pages_come_back_as_they_were(llama_folder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "tree_tokens"), [("gemma4.gguf", 0), ("qwen3_5.gguf", 24), full("qwen3_5.gguf", 0)]
+    ("name", "draft"), [("gemma4.gguf", "none"), ("qwen3_5.gguf", "ngram"), full("qwen3_5.gguf", "none")]
 )
-def test_the_first_version_still_opens(tmp_path, monkeypatch, notices, name, tree_tokens):
-    monkeypatch.setattr(CacheLayout, "of", functools.partial(CacheLayout.of, tree_tokens=tree_tokens))
+def test_the_first_version_still_opens(tmp_path, notices, name, draft):
+    """A draft changes the layout of a recurrent page."""
     root = shutil.copytree(FIXTURES / "prompt-cache", tmp_path / "é ü")
     model = shutil.copy(FIXTURES / name, tmp_path)
-    with open_runtime(model, prompt_cache=root) as runtime:
+    with open_runtime(model, prompt_cache=root, draft=draft) as runtime:
         stored, cold = (run(runtime, make_prompt_cache.PROMPT, cache_prompt=each) for each in (True, False))
     assert stored.cached_tokens == len(stored.prompt_ids) - 1 > 32 and not notices()
     np.testing.assert_allclose(logprobs(stored), logprobs(cold), atol=5e-4)

@@ -65,7 +65,7 @@ def outcome(reply):
 @pytest.mark.parametrize("name", KINDS)
 def test_a_draft_that_is_wrong_at_each_position_in_turn(tiny_model, name):
     folder, model = tiny_model(name)
-    with open_runtime(folder) as runtime:
+    with open_runtime(folder, draft="auto") as runtime:
         use(runtime, None)
         expected = ask(runtime, PROMPT, max_tokens=12, temperature=0).token_ids
         for wrong in range(12):
@@ -79,7 +79,7 @@ def test_a_draft_that_is_wrong_at_each_position_in_turn(tiny_model, name):
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5"])
 def test_a_reply_may_end_at_every_place_in_a_block(tiny_model, name):
-    with open_runtime(tiny_model(name)[0]) as runtime:
+    with open_runtime(tiny_model(name)[0], draft="auto") as runtime:
         use(runtime, None)
         options = {"logit_bias": LETTERS, "max_tokens": 14}
         whole = ask(runtime, PROMPT, cache_prompt=False, **options)
@@ -108,7 +108,7 @@ def test_a_reply_may_end_at_every_place_in_a_block(tiny_model, name):
 def test_penalties_and_a_grammar_see_each_accepted_token(llama_folder):
     schema = {"type": "array", "items": {"enum": ["ab", "cd", 12]}, "minItems": 6}
     options = {"temperature": 1.0, "seed": 1, "max_tokens": 40, "frequency_penalty": 0.5, "dry_multiplier": 1}
-    with open_runtime(llama_folder) as runtime:
+    with open_runtime(llama_folder, draft="auto") as runtime:
         replies = []
         for _ in range(2):
             use(runtime, replies and Oracle(replies[0].token_ids, {7}))
@@ -156,7 +156,7 @@ def test_n_grams_repeat_what_came_before(llama_folder):
 
 
 def test_a_drafter_that_raises_leaves_one_warning(llama_folder, caplog):
-    with open_runtime(llama_folder) as runtime:
+    with open_runtime(llama_folder, draft="auto") as runtime:
         expected = ask(runtime, PROMPT, max_tokens=9).token_ids
         use(runtime, Oracle([]))
         assert [ask(runtime, PROMPT, max_tokens=9).token_ids for _ in range(2)] == [expected] * 2
@@ -177,7 +177,7 @@ def test_a_useless_drafter_is_seldom_asked_and_a_better_one_is_noticed(llama_fol
             return super().guess(sequence, nodes)
 
     monkeypatch.setattr(speculator, "checking_s", lambda *most: [1 + n / 20 for n in range(most[-1] + 1)])
-    with open_runtime(llama_folder, context=1024) as runtime:
+    with open_runtime(llama_folder, context=1024, draft="auto") as runtime:
         expected = ask(runtime, PROMPT, max_tokens=400).token_ids
         use(runtime, drafter := Slow(expected, range(400)))
         ask(runtime, PROMPT, max_tokens=100)
@@ -221,7 +221,7 @@ def test_guesses_take_no_room_from_waiting_requests(llama_folder):
 
 def test_a_tool_call_after_a_stop_in_the_block_is_never_parsed(llama_folder, monkeypatch):
     tools, chat = [{"type": "function", "function": {"name": "f"}}], [{"role": "user", "content": "Hi"}]
-    with open_runtime(llama_folder, context=1024) as runtime:
+    with open_runtime(llama_folder, context=1024, draft="auto") as runtime:
         call = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
         script = runtime.conventions.tokenizer.encode(f"abc!{call}<|end|>", max_tokens=99)
         use(runtime, Oracle(script))

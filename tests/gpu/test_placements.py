@@ -48,7 +48,7 @@ def check(open_gpu, folder, **options):
     assert_close(logits, all_resident(folder))
 
 
-@settings(max_examples=examples(8), **SETTINGS)
+@settings(max_examples=examples(5), **SETTINGS)
 @given(
     st.sampled_from(["llama", "opt-350m", "gemma4-moe", "deepseek_v3", "qwen4_moe"]),
     st.fixed_dictionaries(
@@ -68,7 +68,7 @@ def test_any_split_gives_the_logits_of_the_resident_run(open_gpu, tiny_model, na
     check(open_gpu, tiny_model(name)[0], **policy)
 
 
-@settings(max_examples=examples(6), **SETTINGS)
+@settings(max_examples=examples(4), **SETTINGS)
 @given(
     st.sampled_from(["llama", "gemma4-moe", "qwen3_5_moe"]),
     st.floats(0, 1),

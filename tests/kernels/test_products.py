@@ -14,7 +14,7 @@ from offload.spec.tensors import BF16, F16, F32, FORMATS, FP8, Q4_K, TensorInfo
 from tests.kernels.operands import dequantized, random_weights, set_factors
 
 # Compiling takes seconds for each format, kernel and target, so the usual run has these and a few more.
-COMMON = {"F32", "F16", "BF16", "Q8_0", "Q5_0", "Q4_K", "Q6_K", "MXFP4"}
+COMMON = {"F32", "F16", "BF16", "Q8_0", "Q4_K", "Q6_K", "MXFP4"}
 NATIVE = "EXPECTED_TARGET" not in os.environ
 
 

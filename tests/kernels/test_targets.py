@@ -20,14 +20,16 @@ REPEATS = "whatever_its_wave or by_head or chosen or selection or bad_scores or 
     [
         ("avx2", "haswell", AVX2, f"not ({REPEATS})"),
         ("avx2-vnni", "haswell", AVX2 + ",+avxvnni", "integer_sums"),  # nothing else differs from AVX2
-        (
+        pytest.param(
             "portable",
             "generic",
             "",
             f"not ({REPEATS} or exact- or transposed or (test_attention.py and F32))",
+            marks=pytest.mark.full,
         ),
+        ("portable", "generic", "", "every_kind_of_edge and fast and Q4_K"),
     ],
-    ids=["avx2", "avx2-vnni", "portable"],
+    ids=["avx2", "avx2-vnni", "portable", "portable-sample"],
 )
 def test_other_targets(name, cpu, features, selection, request):
     if not {feature[1:] for feature in features.split(",") if feature} <= target().features:

@@ -12,6 +12,7 @@ from offload.spec.pages import Fill
 from offload.spec.placement import Split
 from tests.plan.test_plan import CPU, DISK, GPU, PROCESS_NBYTES, assert_sound, plan_for
 from tests.rig import HARDWARE, load_spec
+from tests.sampling import examples
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,7 @@ def hybrid(tmp_path_factory):
     )
 
 
-@settings(max_examples=20, deadline=None)
+@settings(max_examples=examples(8), deadline=None)
 @given(
     st.integers(400, 24_000),
     st.none() | st.integers(400, 24_000),

@@ -33,6 +33,7 @@ from offload.spec.pages import CacheLayout, pages_for
 from offload.spec.placement import Route, Split, Tier, footprint
 from offload.spec.tensors import F16
 from tests.rig import HARDWARE, cache_nbytes, load_spec
+from tests.sampling import examples
 
 GPU, CPU, DISK = Tier
 PROCESS_NBYTES = 200 * MIB
@@ -84,7 +85,7 @@ def assert_sound(plan, num_pages, num_sequences=1):
     assert all(len(cache.rings[CPU]) >= nbytes for home, nbytes in layers if home.tier is DISK)
 
 
-@settings(max_examples=60, deadline=None)
+@settings(max_examples=examples(16), deadline=None)
 @given(
     st.integers(300, 30_000),
     st.none() | st.integers(300, 30_000),

@@ -116,7 +116,7 @@ def test_constraints(body, constraint):
         (text, {"prompt": HELLO}, "prompt must be"),
         (text, {"prompt": ["a"] * 9, "n": 16}, "144 choices"),
         (text, {"suffix": "a"}, "suffix"),
-        (text, {"max_tokens": -1}, "max_tokens"),
+        (text, {"max_tokens": -2}, "max_tokens"),
         (text, {"stop": list(map(str, range(257)))}, "256 strings"),
         (text, {"banned_strings": ["a" * 257]}, "256 characters"),
         (text, {"stop_token_ids": list(range(4097))}, "4096"),

@@ -21,7 +21,9 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def small_runtime(folder):
-    return contextlib.closing(Runtime(folder, replace(Settings.checked(dtype="float32"), with_extras=True)))
+    return contextlib.closing(
+        Runtime(folder, replace(Settings.checked(dtype="float32", draft="none"), with_extras=True))
+    )
 
 
 def call(url, method, path, body=None, headers=None):

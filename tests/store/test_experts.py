@@ -135,7 +135,7 @@ def test_a_failed_read_is_reported_and_leaves_no_half_expert(tmp_path, monkeypat
 
 def test_the_hit_rate_is_that_of_the_trace(tiny_model, llama_folder, tmp_path):
     def hit_rate(folder, **options):
-        with LLM(folder, **options) as llm:
+        with LLM(folder, draft="none", **options) as llm:
             return llm.generate([1, 2, 3], max_tokens=20, ignore_eos=True).stats.expert_hit_rate
 
     folder, trace = tiny_model("mixtral")[0], tmp_path / "trace.json"
