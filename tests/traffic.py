@@ -22,7 +22,10 @@ LETTERS = {each: -100 for each in range(len(tiny.TOKENS)) if each not in range(6
 
 @contextlib.contextmanager
 def open_runtime(model, *, change=None, contexts=None, sequences=8, **keywords):
-    """In float32, and with no draft unless one is named. `change` alters the plan. With `contexts`, the cache holds just so many."""
+    """In float32, and with no draft unless one is named.
+
+    `change` alters the plan. With `contexts`, the cache holds just so many.
+    """
     make_plan = launch.make_plan
 
     def planned(*arguments):

@@ -88,7 +88,7 @@ class Runner:
         self._taps = TapStore(spec, tables, self._sites[CPU].floats["taps"], plan.tuning.sweep_tokens)
         self._weights = WeightStore(spec, self._tiers, self._sites, machine.reader, machine.reads)
         self.experts = ExpertStore(spec, self._tiers, machine.reader, machine.fetches, kernels, machine.trace)
-        self._costs = self._steady_costs = CostModel(plan, hardware, plan.place(0))
+        self._cost_models: dict[int, CostModel] = {}
         with self.working():
             if machine.gpu:
                 machine.gpu.queue.copy(parts[GPU]["vectors"], parts[CPU]["vectors"])
@@ -100,20 +100,23 @@ class Runner:
 
     @property
     def costs(self) -> CostModel:
-        """Of the placement for the pages now in use."""
-        placement = self.plan.place(*self.state.tables.fill)
-        if placement is not self._costs.placement:
-            self._costs = CostModel(self.plan, self._hardware, placement)
-        return self._costs
+        return self.costs_of(self.plan)
 
     @property
     def steady_costs(self) -> CostModel:
-        """The same in `Plan.steady`."""
-        plan = self.plan.steady
+        return self.costs_of(self.plan.steady)
+
+    def costs_of(self, plan: Plan) -> CostModel:
+        """With its placement for the pages now in use."""
         placement = plan.place(*map(min, self.state.tables.fill, plan.placer.most))
-        if placement is not self._steady_costs.placement:
-            self._steady_costs = CostModel(plan, self._hardware, placement)
-        return self._steady_costs
+        known = self._cost_models.get(id(plan))  # which keeps that plan alive
+        if not known or known.placement is not placement:
+            known = self._cost_models[id(plan)] = CostModel(plan, self._hardware, placement)
+        return known
+
+    def evict_draft(self) -> None:
+        """Its runner must not be used again. The weights are laid out anew before the next sweep."""
+        self.plan = self.plan.without_draft
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
@@ -173,7 +176,7 @@ class Runner:
         while self.prepare(timeout_s=0.1):
             if abandoned():
                 raise Abandoned
-        batch, route = whole.after(num_done), self._costs.route(Shape.of(whole))
+        batch, route = whole.after(num_done), self.costs.route(Shape.of(whole))
         size = self.plan.micro_batch_tokens(route)
         with self.working(), self._machine.trace.span("sweep", "sweep", tokens=len(batch)):
             cache = self.state.sweep(whole, route.attention, num_done=num_done)
@@ -245,7 +248,7 @@ class Runner:
         parts = micro_batches(num_tokens, micro_batch_tokens)
         if len(parts) == 1:
             return Roaming(self._sites, "hidden", parts, spec.residual_size, CPU)
-        weights = self._costs.placement.weights
+        weights = self.costs.placement.weights
         visitors = (unit for unit in spec.body for _ in range(1 + isinstance(unit, Mixture)))
         sites = [GPU if weights.tier(unit) is GPU else route.weights for unit in visitors]
         return ActivationStore(

@@ -39,12 +39,10 @@ def outside_nbytes(request: Request, tuning: Tuning, tier: Tier, context: int) -
 
 
 def fixed_parts(request: Request, tuning: Tuning, tier: Tier, context: int) -> dict[str, int]:
-    parts = {
-        "activations": _activations_nbytes(request, tuning, tier),
-        "draft": request.draft_nbytes.get(tier, 0),
-    }
+    parts = {"activations": _activations_nbytes(request, tuning, tier)}
     if tier is not Tier.DISK:
         parts |= _working_parts(request, tuning, tier, context)
+    parts["draft"] = request.draft_nbytes.get(tier, 0)  # last, so that the shared room can take it over
     return {name: round_up(nbytes, IO_ALIGNMENT) for name, nbytes in parts.items()}
 
 

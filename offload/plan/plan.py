@@ -17,6 +17,7 @@ from offload.spec.pages import CacheLayout, Fill, pages_for
 from offload.spec.placement import Placement, Route, Tier
 from offload.system import IO_ALIGNMENT
 
+_PLAIN_READ_AHEAD = 2
 _SNAPSHOTS = 24  # of windows and recurrent state, beside those of the running sequences
 
 
@@ -86,6 +87,17 @@ class Plan:
             if budgets != self.request.budgets:
                 return Plan.lay_out(replace(self.request, budgets=budgets), self.tuning, self.context)
         return self
+
+    @functools.cached_property
+    def without_draft(self) -> "Plan":
+        """In the same arenas, with a draft model's memory, and that of reading ahead, left to weights."""
+        rooms = {tier: range(each["draft"].start, each["shared"].stop) for tier, each in self.ledgers.items()}
+        ledgers = {
+            tier: {**self.ledgers[tier], "draft": room[:0], "shared": room} for tier, room in rooms.items()
+        }
+        read_ahead = self.request.policy.read_ahead or min(self.tuning.read_ahead, _PLAIN_READ_AHEAD)
+        request, tuning = replace(self.request, draft_nbytes={}), replace(self.tuning, read_ahead=read_ahead)
+        return Plan(self.context, ledgers, Placer(request, tuning, rooms, self.placer.most))
 
     def arena_nbytes(self, tier: Tier) -> int:
         return self.ledgers[tier]["shared"].stop

@@ -12,12 +12,13 @@ from offload.engine.drafting.model import ModelDrafter
 from offload.engine.drafting.reading import Reading
 from offload.errors import ModelError, UsageError
 from offload.plan import draft as draft_plan
+from offload.spec.placement import Tier
 from tests import tiny
+from tests.rig import cache_nbytes, with_rooms
 from tests.sampling import examples
-from tests.traffic import ask, assert_exact, finish, free_checking, open_runtime, play, submit
+from tests.traffic import LETTERS, ask, assert_exact, finish, free_checking, open_runtime, play, submit
 
 PROMPT = [*tiny.random_ids(69), 70]
-LETTERS = {each: -100 for each in range(len(tiny.TOKENS)) if each not in range(64, 90)}
 FULL = pytest.mark.full
 
 pytestmark = pytest.mark.usefixtures(free_checking.__name__)
@@ -218,3 +219,25 @@ def test_a_draft_that_the_weights_cannot_give_is_refused(llama_folder, request):
     for model, draft, words in ((llama_folder, "mtp", "have none"), (quantized, "self", "quantized already")):
         with pytest.raises(UsageError, match=words), open_runtime(model, draft=draft):
             pass
+
+
+def test_a_draft_that_only_displaces_weights_gives_them_its_memory(tiny_model, monkeypatch, caplog):
+    def by_bytes(costs, *rest):
+        streamed = costs.placement.weights.tensor_nbytes(costs._plan.spec.units)[Tier.DISK]
+        return [(1 + streamed) * (1 + 0.9 * n) for n in range(rest[-1] + 1)]
+
+    def tight(plan):
+        plan = with_rooms(plan, cpu=cache_nbytes(plan, plan.context) + 2 * plan.placer.stage_nbytes)
+        vars(plan)["steady"] = plan
+        return plan
+
+    monkeypatch.setattr(speculator, "checking_s", by_bytes)
+    folder, model = tiny_model("llama")
+    with open_runtime(folder, draft=tiny_model("qwen2")[0], change=tight) as runtime:
+        sequence, streamed = submit(runtime, tiny.random_ids(190), max_tokens=50), []
+        while not runtime.engine.idle:
+            runtime.engine.step()
+            streamed.append(runtime.engine.status.tiers[Tier.DISK].weight_nbytes)
+    assert streamed[20] > 0 == streamed[-2]
+    assert_exact(model, sequence)
+    assert caplog.text.count("now holds weights") == 1

@@ -120,5 +120,5 @@ def test_a_sweep_takes_little_more_than_its_longest_part(
     parts = {"disk": busy["disk"], "up": busy["up"], "compute": busy["cpu"] + busy["gpu"]}
     assert max(parts, key=parts.get) == limit and seconds <= 1.15 * parts[limit]
     weights = sum(simulator.uploaded[unit.name] for unit in spec.units)
-    assert weights == runner._costs.cost(Shape.of(batch)).uploaded_nbytes
+    assert weights == runner.costs.cost(Shape.of(batch)).uploaded_nbytes
     assert (weights > 10e9) == (tokens * sequences > 1 or policy == UPLOADED)

@@ -17,6 +17,7 @@ from offload.spec.batch import Segment
 logger = logging.getLogger(__name__)
 
 _TRIAL_SHARE = 0.02  # of the time, for seeing whether a drafter that was losing has got better
+_LEAST_SPEED, _PATIENCE_SWEEPS = 0.96, 32  # against decoding with the draft's memory, and in a row
 _BEST_HIT_RATE = 0.85  # a drafter that would lose even so is never tried
 _LEAST_HORIZON, _USUAL_GAIN = 48, 3  # tokens: that a reply is expected to go on for, and of a sweep
 
@@ -28,7 +29,7 @@ class Speculator:
         self._runner, self._tables, self._drafter = runner, runner.state.tables, drafter
         self._odds = Odds(drafter.usual_hit_rate if drafter else 0)
         self._curves = functools.lru_cache(maxsize=16)(checking_s)
-        self._credit_s = 0.0
+        self._credit_s, self._num_losses = 0.0, 0
 
     def most_nodes(self, num_sequences: int) -> int:
         """For each of so many in one sweep."""
@@ -53,6 +54,8 @@ class Speculator:
         for sequence, trunk in segments.items():
             if (room := min(most, self._room(sequence, trunk))) > 0:
                 curve = self._curves(runner.steady_costs, count, num_past, most)[: room + 1]
+                if count == 1 and self._drafter and runner.plan.request.draft_nbytes:
+                    self._review(self._drafter, sequence, curve, num_past)
                 if tree := self._grow(sequence, curve):
                     trees[sequence] = tree
                     self._tables.grow(sequence, sequence.num_tokens + len(tree.nodes) - 1)
@@ -74,6 +77,17 @@ class Speculator:
             return 0
         most = self._runner.plan.layout.max_tree_tokens(default=len(trunk.token_ids) + MAX_NODES)
         return min(table.max_tokens - sequence.num_tokens, most - len(trunk.token_ids))
+
+    def _review(self, drafter: Drafter, sequence: Sequence, curve: list[float], num_past: float) -> None:
+        """A draft model that has long gained less than its memory would, as weights, is dropped for good."""
+        runner, usual_s, step_s = self._runner, drafter.usual_start_s(sequence), drafter.step_s(sequence, 1)
+        (plain_s,) = self._curves(runner.costs_of(runner.plan.steady.without_draft), 1, num_past, 0)
+        gain = best_chain(self._odds.hit_rate, curve, usual_s, step_s)
+        self._num_losses = self._num_losses + 1 if gain.tokens_per_s * plain_s < _LEAST_SPEED else 0
+        if self._num_losses == _PATIENCE_SWEEPS:
+            self._drafter = None
+            runner.evict_draft()
+            logger.warning("The draft gains less than its memory costs, so that now holds weights instead.")
 
     def _grow(self, sequence: Sequence, curve: list[float]) -> Tree | None:
         if all(seconds >= curve[0] * (1 + num_nodes) for num_nodes, seconds in enumerate(curve)):
