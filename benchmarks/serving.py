@@ -94,7 +94,7 @@ def turns(bench: Bench) -> Iterator[Row]:
     encode = functools.partial(tokenizer.encode, max_tokens=4096)
     sampling = {"temperature": 1, "top_k": 0, "top_p": 1, "max_tokens": 150, "logprobs": True}
     messages, surpluses, unusual = [], [], []
-    with serve(model, settings_of(bench, context=4096, draft="auto")) as server:
+    with serve(model, settings_of(bench, context=4096)) as server:
         for seed, topic in enumerate(_TOPICS):
             messages.append(question := _asking_about(topic))
             chunks = list(server.chunks(CHAT, {"messages": messages, "seed": seed, **sampling}))

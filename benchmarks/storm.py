@@ -48,9 +48,7 @@ def storm(bench: Bench) -> Iterator[Row]:
     plan = [(_act(rng), rng.choice(requests)) for _ in range(_NUM_REQUESTS)]
     outcomes: list[_Said | Exception | None] = []
     resident = []
-    with serve(
-        open_checkpoint(SMALL).path, settings_of(bench, draft="auto", dtype="float32", ram=_RAM)
-    ) as server:
+    with serve(open_checkpoint(SMALL).path, settings_of(bench, dtype="float32", ram=_RAM)) as server:
         for half in plan[: len(plan) // 2], plan[len(plan) // 2 :]:
             with ThreadPoolExecutor(_NUM_CLIENTS) as threads:
                 outcomes += threads.map(lambda step: _outcome(server, *step), half)

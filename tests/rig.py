@@ -10,7 +10,8 @@ import numpy as np
 from offload.checkpoint import Reader, open_checkpoint
 from offload.device.cpu import CpuDevice
 from offload.device.spill import SpillFile
-from offload.engine.runner import Machine, Runner
+from offload.engine.machine import Machine
+from offload.engine.runner import Runner
 from offload.kernels.cpu import CpuKernels
 from offload.plan import Budget, Policy, Request, make_plan
 from offload.plan.hardware import load_description

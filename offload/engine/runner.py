@@ -4,13 +4,10 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
-from offload.checkpoint import Reader
-from offload.device import Array, Device, FileSpan, Gpu, Storage
-from offload.device.drive import Drive
-from offload.kernels.interface import Kernels, Lease
-from offload.kernels.site import Site, Sites, Staging, Uploads
+from offload.engine.machine import Machine, Parts
+from offload.kernels.interface import Lease
+from offload.kernels.site import Sites
 from offload.models import Decoder, Hidden, Logits, Roaming, Sweep
 from offload.plan import CostModel, Hardware, Plan, Shape
 from offload.plan.work import ONE_TOKEN
@@ -25,39 +22,15 @@ from offload.store import (
     PageTables,
     RowStore,
     StateStore,
-    Tiers,
     WeightStore,
-    vector_views,
 )
 from offload.store.taps import TapStore
-from offload.trace import Trace
 
 GPU, CPU, DISK = Tier
-Parts = Mapping[Tier, Mapping[str, Array]]  # of each arena, by their names in the ledger
 
 
 class Abandoned(Exception):
     """Nobody wants the rest of this sweep."""
-
-
-@dataclass(frozen=True)
-class Machine:
-    """Everything that a runner touches."""
-
-    cpu: Device
-    gpu: Gpu | None
-    kernels: Mapping[Tier, Kernels]
-    reader: Reader
-    spill_file: Storage
-    # Apart, so that what this sweep needs now does not queue behind the next sweep's weights.
-    reads: Drive
-    spills: Drive
-    fetches: Drive  # of experts
-    trace: Trace
-
-    @property
-    def devices(self) -> dict[Tier, Device]:
-        return {CPU: self.cpu, GPU: self.gpu} if self.gpu else {CPU: self.cpu}
 
 
 class Runner:
@@ -68,16 +41,18 @@ class Runner:
     ) -> None:
         """A draft model's arenas lie inside those of its `host`."""
         self.plan, self._hardware, self._machine = plan, hardware, machine
-        self._devices, self._tiers = (
-            machine.devices,
-            _open_tiers(plan, machine, host._parts if host else None),
-        )
+        self._devices, self._tiers = machine.devices, machine.open_tiers(plan, host._parts if host else None)
         parts = {
             tier: {name: self._tiers.arenas[tier][span.start : span.stop] for name, span in ledger.items()}
             for tier, ledger in plan.ledgers.items()
         }
         self._parts: Parts = parts
-        self._sites = Sites({tier: self._open_site(tier, parts) for tier in self._devices})
+        self._sites = Sites(
+            {
+                tier: machine.open_site(tier, plan.spec, self._tiers.arenas[tier], parts)
+                for tier in self._devices
+            }
+        )
         spec, kernels = plan.spec, machine.kernels[CPU]
         self.rows = RowStore(machine.reader, kernels, parts[CPU]["rows"])
         self.rows.load_vectors(spec, self._sites[CPU].floats["vectors"])
@@ -226,16 +201,6 @@ class Runner:
     def _stores(self) -> tuple[Mapping[Unit, Lease], ExpertStore, RowStore, TapStore]:
         return self._weights.resident, self.experts, self.rows, self._taps
 
-    def _open_site(self, tier: Tier, parts: Parts) -> Site:
-        device, kernels, own = self._devices[tier], self._machine.kernels[tier], parts[tier]
-        floats = {name: device.floats(part) for name, part in own.items()}
-        indices, routes = (
-            Uploads(device, parts[CPU][name], own[name]) if tier is GPU else Staging()
-            for name in ("indices", "routes")
-        )
-        vectors, arena = vector_views(self.plan.spec, floats["vectors"]), self._tiers.arenas[tier]
-        return Site(tier, device.queue, kernels, arena, device.floats, floats, vectors, indices, routes)
-
     def _arrange(self) -> None:
         placement = self.costs.placement
         self._weights.arrange(placement.weights)
@@ -267,19 +232,3 @@ class Runner:
             if abandoned():
                 raise Abandoned
             yield lease
-
-
-def _open_tiers(plan: Plan, machine: Machine, host: Parts | None) -> Tiers:
-    arenas: dict[Tier, Array] = {
-        tier: host[tier]["draft"][: plan.arena_nbytes(tier)]
-        if host
-        else device.arena(plan.arena_nbytes(tier))
-        for tier, device in machine.devices.items()
-    }
-    arenas[DISK] = FileSpan(machine.spill_file, 0, plan.arena_nbytes(DISK), "spill file")
-    links = {(CPU, CPU): machine.cpu.queue, (CPU, DISK): machine.spills, (DISK, CPU): machine.spills}
-    if gpu := machine.gpu:
-        if not host:
-            gpu.attach(arenas[CPU])
-        links |= {(GPU, GPU): gpu.queue, (CPU, GPU): gpu.uploads, (GPU, CPU): gpu.downloads}
-    return Tiers(arenas, links)

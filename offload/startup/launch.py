@@ -10,7 +10,8 @@ from offload import system
 from offload.checkpoint import Reader
 from offload.device.drive import DriveQueue
 from offload.device.spill import SpillFile
-from offload.engine.runner import Machine, Runner
+from offload.engine.machine import Machine
+from offload.engine.runner import Runner
 from offload.kernels.interface import Kernels
 from offload.pack.contents import LOSSLESS
 from offload.plan import Budget, Plan, fitting_context, make_plan

@@ -7,7 +7,8 @@ import pytest
 from benchmarks import shaped
 from offload.checkpoint import Reader
 from offload.device.cpu import CpuDevice
-from offload.engine.runner import Machine, Runner
+from offload.engine.machine import Machine
+from offload.engine.runner import Runner
 from offload.plan import Budget, Policy, Request, Shape, make_plan
 from offload.plan.hardware import load_description
 from offload.sizes import GIB
