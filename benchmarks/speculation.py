@@ -162,7 +162,7 @@ def _peer(bench: Bench, model: Path, draft: Path) -> float:
         "draft-simple",
     ]
     command += ["--spec-draft-n-max", _PEER_DRAFTED, "--temp", 0, "-n", _NUM_TOKENS, "-c", _CONTEXT]
-    command += ["-t", bench.peer.num_threads, "--no-repack", "-fa", "on", "--no-warmup"]
+    command += ["-t", bench.peer.num_threads, "--no-repack", "-fa", "on"]
     for prompt in PROMPTS[:_PEER_PROMPTS]:
         token_ids, _ = tokenizer.encode_chat([{"role": "user", "content": prompt}], max_tokens=_CONTEXT)
         done = run([*command, "-p", tokenizer.decode(token_ids)], cap_nbytes=8 * GIB, cold=model)
