@@ -14,7 +14,7 @@ run: $(VENV)/.run
 	$(BIN)/offload generate "$(MODEL)" "$(PROMPT)" --ram $(RAM) --context 1024 --max-tokens 100 </dev/null
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-triton: $(VENV)/.triton
 	$(BIN)/python -m pytest --quiet --numprocesses 2 tests/gpu/triton_kernels.py tests/gpu/triton_targets.py

@@ -23,6 +23,8 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+    # The longest goes first, or it would run alone at the end.
+    items.sort(key=lambda item: item.path.name != "test_targets.py")
 
 
 def pytest_configure(config):

@@ -303,7 +303,13 @@ def test_the_trace_shows_reads_and_compute(llama_folder, tmp_path, tight):
 
 
 @pytest.mark.parametrize(
-    "model", ["quantized-00001-of-00002.gguf", "llama-llama3.gguf", "qwen3.gguf", "gpt2.gguf"]
+    "model",
+    [
+        pytest.param("quantized-00001-of-00002.gguf", marks=pytest.mark.full),
+        "llama-llama3.gguf",
+        "qwen3.gguf",
+        "gpt2.gguf",
+    ],
 )
 def test_nothing_is_compiled_after_the_memory_is_planned(model, monkeypatch):
     used, run = [], Pool.run

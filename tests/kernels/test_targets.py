@@ -13,23 +13,19 @@ AVX2 = "+avx,+avx2,+fma,+f16c"
 SUBJECTS = "products", "layers", "attention", "recurrent", "experts", "scales"
 # Compiling is slow, so this leaves out what adds no vector code to the other tests.
 REPEATS = "whatever_its_wave or by_head or chosen or selection or bad_scores or (test_attention.py and BF16)"
+FAST_PATHS = f"not ({REPEATS} or exact- or transposed or (test_attention.py and F32))"
 
 
 @pytest.mark.parametrize(
     ("name", "cpu", "features", "selection"),
     [
-        ("avx2", "haswell", AVX2, f"not ({REPEATS})"),
+        pytest.param("avx2", "haswell", AVX2, f"not ({REPEATS})", marks=pytest.mark.full),
+        ("avx2", "haswell", AVX2, FAST_PATHS),
         ("avx2-vnni", "haswell", AVX2 + ",+avxvnni", "integer_sums"),  # nothing else differs from AVX2
-        pytest.param(
-            "portable",
-            "generic",
-            "",
-            f"not ({REPEATS} or exact- or transposed or (test_attention.py and F32))",
-            marks=pytest.mark.full,
-        ),
+        pytest.param("portable", "generic", "", FAST_PATHS, marks=pytest.mark.full),
         ("portable", "generic", "", "every_kind_of_edge and fast and Q4_K"),
     ],
-    ids=["avx2", "avx2-vnni", "portable", "portable-sample"],
+    ids=["avx2", "avx2-sample", "avx2-vnni", "portable", "portable-sample"],
 )
 def test_other_targets(name, cpu, features, selection, request):
     if not {feature[1:] for feature in features.split(",") if feature} <= target().features:

@@ -29,7 +29,7 @@ def test_the_reference_kernels_match(tiny_model, name):
     )
 
 
-@pytest.mark.parametrize("name", ["llama", "opt", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "opt", pytest.param("gpt2", marks=pytest.mark.full)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_checkpoints(tmp_path, name, dtype):
     token_ids = tiny.random_ids(50)
