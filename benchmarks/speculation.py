@@ -41,10 +41,14 @@ def drafted(bench: Bench) -> Iterator[Row]:
     plain = (plain_before + _plain(bench, model, ram="8G")) / 2
     yield from _gain(name, ours, plain, 4.5, 2.5)
     yield Row(f"{name}: peak memory", "GiB", ours.peak_nbytes / GIB, "--ram", 8, (0.9, 1))
-    same = ours.rate(part=slice(_PEER_PROMPTS))
-    yield Row(
-        f"{name}, {_PEER_PROMPTS} prompts", "tok/s", same, "llama.cpp", _peer(bench, model, draft), (3, None)
-    )
+
+
+def drafted_peer(bench: Bench) -> Iterator[Row]:
+    """The same beside llama.cpp with that draft, on three prompts."""
+    model, draft = bench.grown(), bench.gguf(SMALL, "Q8_0")
+    ours = _replies(bench, model, draft, _PEER_PROMPTS, ram="8G").rate()
+    name = f"32B, 8 GiB cap, 135M drafting, {_PEER_PROMPTS} prompts"
+    yield Row(name, "tok/s", ours, "llama.cpp", _peer(bench, model, draft), (3, None))
 
 
 def drafted_sampled(bench: Bench) -> Iterator[Row]:
