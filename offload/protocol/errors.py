@@ -1,9 +1,11 @@
 """Errors as a client sees them."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any
 
-from offload.errors import OffloadError, TooLong, UsageError
+from offload.errors import ModelError, OffloadError, TooLong, UsageError
 
 _FOLDERS = re.compile(r"""(?<!\w)(?:[A-Za-z]:|[~.]*)[\\/](?:[^\\/\n:'"]+[\\/])+""")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -14,7 +16,7 @@ class Refusal(OffloadError):
 
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message.encode(errors="replace").decode())  # a file's name need not be Unicode
-        self.status, self._code = status, code
+        self.status, self.code = status, code
 
     @staticmethod
     def of(error: Exception) -> "Refusal":
@@ -28,7 +30,16 @@ class Refusal(OffloadError):
     @property
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": None, "code": self._code}}
+        return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
+
+
+@contextlib.contextmanager
+def blaming_the_request() -> Iterator[None]:
+    """For reading one, where a model's error means that the chat template cannot render its messages."""
+    try:
+        yield
+    except ModelError as error:
+        raise UsageError(without_folders(str(error))) from None
 
 
 def without_folders(message: str) -> str:

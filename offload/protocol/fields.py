@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import pydantic_core
+
 from offload.errors import UsageError
 from offload.inputs import Rule, is_integer
 from offload.text.messages import MAX_NESTING
@@ -28,6 +30,14 @@ def required(body: Body, name: str, rule: Rule) -> Any:
         raise UsageError(f"{name} is missing. It must be {rule.wanted}.")
     rule.check(name, body[name])
     return body[name]
+
+
+def parsed_json(data: bytes | bytearray, what: str) -> Any:
+    """Unlike the standard parser, this refuses lone surrogates and deep nesting, and decodes no copy."""
+    try:
+        return pydantic_core.from_json(data, allow_inf_nan=False, cache_strings=False)
+    except ValueError as error:
+        raise UsageError(f"{what} is not valid JSON: {error}.") from None
 
 
 def checked_body(body: Any) -> Body:

@@ -1,10 +1,10 @@
 """From a request's body to the arguments of `Runtime.sequences`. Unknown fields are ignored."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from offload.engine.conventions import Conventions, Prompt
+from offload.engine.conventions import Prompt
 from offload.engine.options import Extras, Options
 from offload.errors import UsageError
 from offload.inputs import Rule, count_up_to, is_integer
@@ -47,7 +47,7 @@ class Request:
     parallel_calls: bool = True
 
 
-def chat_request(body: Any, conventions: Conventions) -> Request:
+def chat_request(body: Any, end_ids: Iterable[int]) -> Request:
     body = checked_body(body)
     messages = required(body, "messages", _MESSAGES)
     parallel_calls = optional(body, "parallel_tool_calls", FLAG, True)
@@ -57,7 +57,7 @@ def chat_request(body: Any, conventions: Conventions) -> Request:
         for name, rule in (("reasoning_effort", STRING), ("enable_thinking", FLAG))
         if body.get(name) is not None
     } | optional(body, "chat_template_kwargs", OBJECT, {})
-    options = sampling_options(body, conventions.end_ids)
+    options = sampling_options(body, end_ids)
     options |= Options(tools=tools, chat_template_kwargs=variables)
 
     num_top = optional(body, "top_logprobs", up_to(MAX_TOP_LOGPROBS))
@@ -70,7 +70,7 @@ def chat_request(body: Any, conventions: Conventions) -> Request:
     return Request(True, [messages], options, extras, **shared, parallel_calls=parallel_calls)
 
 
-def completion_request(body: Any, conventions: Conventions) -> Request:
+def completion_request(body: Any, end_ids: Iterable[int]) -> Request:
     body = checked_body(body)
     prompt, shared = required(body, "prompt", _PROMPT), _shared(body)
     prompts = [prompt] if _is_prompt(prompt) else prompt
@@ -84,7 +84,7 @@ def completion_request(body: Any, conventions: Conventions) -> Request:
             "suffix is not supported. Write the model's fill-in-the-middle tokens into the prompt."
         )
     prompt_only = is_integer(body.get("max_tokens")) and body["max_tokens"] == 0
-    options = sampling_options({**body, "max_tokens": 1} if prompt_only else body, conventions.end_ids)
+    options = sampling_options({**body, "max_tokens": 1} if prompt_only else body, end_ids)
 
     echo, schema = optional(body, "echo", FLAG, False), schema_of(body)
     logprobs = optional(body, "logprobs", _LOGPROBS, False)

@@ -1,17 +1,17 @@
 """The two routes that generate. One task owns a request, from its body to its last byte."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import fastapi
 from starlette.types import Receive, Scope, Send
 
-from offload.engine.conventions import Conventions
 from offload.engine.sequence import Sequence
 from offload.protocol import Answer, Refusal, Request
+from offload.protocol.intake import take_in
 from offload.server.jobs import Job
-from offload.server.memory import Share, sequence_nbytes
+from offload.server.memory import Share
 from offload.server.responses import CLIENT_LEFT, Json, server_sent, write
 from offload.server.service import Service
 
@@ -28,7 +28,7 @@ _STREAM_HEADERS = [
 class Completions:
     """An ASGI application. It leaves its figures for the log in the scope's `outcome`."""
 
-    def __init__(self, service: Service, parse: Callable[[Any, Conventions], Request]) -> None:
+    def __init__(self, service: Service, parse: Callable[[Any, Iterable[int]], Request]) -> None:
         self._service, self._parse = service, parse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -55,17 +55,9 @@ class Completions:
             service.num_requests -= 1
 
     def _prepare(self, body: Any, share: Share) -> tuple[Request, list[Sequence], Answer]:
-        service, runtime = self._service, self._service.runtime
-        request, sequences = self._parse(body, runtime.conventions), []
-        for prompt in request.prompts:
-            # One first, since only that tells how much they will all take.
-            made = runtime.sequences(prompt, request.options, request.extras)
-            share.take(request.count * sequence_nbytes(request, len(made[0].prompt_ids)))
-            if request.count > 1:
-                made = runtime.sequences(prompt, request.options, request.extras, request.count)
-            sequences += made
-        prompt_ids = [sequence.prompt_ids for sequence in sequences]
-        return request, sequences, Answer(request, prompt_ids, service.tokenizer, service.model_name)
+        runtime = self._service.runtime
+        request = self._parse(body, runtime.conventions.end_ids)
+        return request, *take_in(runtime, request, self._service.model_name, share.take)
 
 
 async def _watch(receive: Receive, job: Job) -> None:

@@ -9,7 +9,8 @@ from offload.engine.sequence import Sequence
 from offload.errors import OffloadError
 from offload.events import Event, Finished, Progress, Scores
 from offload.protocol import Refusal, Request
-from offload.server.memory import Share, event_nbytes
+from offload.protocol.memory import event_nbytes
+from offload.server.memory import Share
 from offload.sizes import MIB
 
 logger = logging.getLogger(__name__)

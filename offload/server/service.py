@@ -7,13 +7,14 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-import pydantic_core
 from fastapi import Request
 
-from offload.errors import ModelError, UsageError
 from offload.protocol import Refusal
+from offload.protocol.errors import blaming_the_request
+from offload.protocol.fields import parsed_json
+from offload.protocol.memory import MAX_BODY_NBYTES, parsing_nbytes
 from offload.runtime import Runtime
-from offload.server.memory import MAX_BODY_NBYTES, Allowance, Share, parsing_nbytes
+from offload.server.memory import Allowance, Share
 from offload.server.worker import Worker
 from offload.sizes import format_size
 
@@ -71,14 +72,8 @@ def _check_size(nbytes: int) -> None:
 
 def _parsed(body: bytearray, share: Share, read: Callable[[Any, Share], T]) -> T:
     share.take(parsing_nbytes(body))
-    try:
-        # Unlike the standard parser, this refuses lone surrogates and deep nesting, and decodes no copy.
-        parsed = pydantic_core.from_json(body, allow_inf_nan=False, cache_strings=False)
-    except ValueError as error:
-        raise UsageError(f"The request's body is not valid JSON: {error}.") from None
+    parsed = parsed_json(body, "The request's body")
     share.give_back(2 * len(body))
     body.clear()
-    try:
+    with blaming_the_request():
         return read(parsed, share)
-    except ModelError as error:  # the chat template cannot render these messages
-        raise UsageError(str(Refusal.of(error))) from None

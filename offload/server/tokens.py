@@ -9,7 +9,8 @@ from starlette.types import Receive, Scope, Send
 from offload.errors import UsageError
 from offload.plan.ledger import HEAP_NBYTES_PER_TOKEN
 from offload.protocol.fields import FLAG, LIST, STRING, Body, checked_body, optional, required
-from offload.server.memory import TOKEN_NBYTES, Share
+from offload.protocol.memory import TOKEN_NBYTES
+from offload.server.memory import Share
 from offload.server.responses import Json
 from offload.server.service import Service
 

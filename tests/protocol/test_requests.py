@@ -12,7 +12,7 @@ from offload.protocol import chat_request, completion_request, sampling
 from offload.protocol.logprobs import TextLogprobs, chat_logprobs
 from offload.text.replies import Constraint
 
-MODEL = SimpleNamespace(end_ids=frozenset({2}))
+END_IDS = {2}
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
 # What SillyTavern's text mode sends for samplers that are off.
@@ -26,11 +26,11 @@ NEUTRAL = {
 
 
 def text(**body):
-    return completion_request({"prompt": "x", **body}, MODEL)
+    return completion_request({"prompt": "x", **body}, END_IDS)
 
 
 def chat(**body):
-    return chat_request({"messages": HELLO, **body}, MODEL)
+    return chat_request({"messages": HELLO, **body}, END_IDS)
 
 
 def test_only_an_unsupported_sampler_that_is_on_is_warned_of(caplog):

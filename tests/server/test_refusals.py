@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from offload.engine.options import RULES
 from offload.errors import UsageError
+from offload.protocol.memory import MAX_BODY_NBYTES
 from offload.server.access import Access
-from offload.server.memory import MAX_BODY_NBYTES, Share
+from offload.server.memory import Share
 from offload.server.tokens import MAX_EXTRA_TOKENS, MIN_TOKEN_LIMIT
 from offload.sizes import MIB
 from tests import sampling
