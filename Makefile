@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Most of what these packages hold is never imported, and compiling it all would double the time.
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 RAM ?= 400M

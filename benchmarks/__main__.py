@@ -7,7 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
-from benchmarks import cases, compression, experts, kernels, packing, planner, serving, speculation
+from benchmarks import batches, cases, compression, experts, kernels, packing, planner, serving, speculation
 from benchmarks.bench import MEDIUM, Bench
 from benchmarks.fidelity import fidelity
 from benchmarks.llama_cpp import VERSION, LlamaCpp
@@ -23,9 +23,15 @@ _EXPERTS = [experts.mixture, experts.mixture_prompt, experts.hybrid, experts.gra
 _QUALITY = [compression.compression_360m, compression.compression_1_7b, compression.compression_granite]
 _COMPRESSION = [*_QUALITY, packing.packing, packing.zstd, kernels.kernels]
 _SERVER = [serving.clients, serving.turns, serving.resume, storm]
-_DRAFTED = [speculation.drafted, speculation.drafted_peer, speculation.drafted_sampled, speculation.drafted_slow]
+_DRAFTED = [
+    speculation.drafted,
+    speculation.drafted_peer,
+    speculation.drafted_sampled,
+    speculation.drafted_slow,
+]
 _SPECULATION = [*_DRAFTED, speculation.self_drafted, speculation.translated, speculation.losing]
-_OTHERS = [cases.deep, fidelity, *_PLANNER, *_EXPERTS, *_COMPRESSION, *_SERVER, *_SPECULATION]
+_BATCH = [batches.batch_32b, batches.batch_flexgen, batches.batch_decoding, batches.batch_scale]
+_OTHERS = [cases.deep, fidelity, *_PLANNER, *_EXPERTS, *_COMPRESSION, *_SERVER, *_SPECULATION, *_BATCH]
 _CASES = {case.__name__: case for case in (*_DEFAULT, *_OTHERS)}
 
 

@@ -1,8 +1,8 @@
 """The second peer: transformers with accelerate's offloading. Prints its rates of prefill and decoding.
 
-python -m benchmarks.accelerate_peer MODEL PROMPT_TOKENS TOKENS RAM_BYTES [VRAM_BYTES]
+python -m benchmarks.accelerate_peer MODEL PROMPT_TOKENS TOKENS RAM_BYTES [VRAM_BYTES [SEQUENCES]]
 
-The sizes are those allowed for weights.
+The sizes are those allowed for weights. The rates are of one of the sequences.
 """
 
 import sys
@@ -14,14 +14,17 @@ import torch
 from transformers import AutoModelForCausalLM
 
 
-def main(path: str, prompt_tokens: int, num_tokens: int, ram_nbytes: int, vram_nbytes: int = 0) -> None:
+def main(
+    path: str, prompt_tokens: int, num_tokens: int, ram_nbytes: int, vram_nbytes: int = 0, count: int = 1
+) -> None:
     device = "cuda" if vram_nbytes else "cpu"
     memory = {0: vram_nbytes, "cpu": ram_nbytes} if vram_nbytes else {"cpu": ram_nbytes}
     with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder, torch.inference_mode():
         model = AutoModelForCausalLM.from_pretrained(
             path, dtype=torch.bfloat16, device_map="auto", max_memory=memory, offload_folder=folder
         )
-        times, token_ids, cache = [time.perf_counter()], torch.arange(prompt_tokens)[None] + 100, None
+        token_ids = torch.arange(count * prompt_tokens).reshape(count, -1) + 100
+        times, cache = [time.perf_counter()], None
         for _ in range(1 + num_tokens):
             output = model(token_ids.to(device), past_key_values=cache, use_cache=True, logits_to_keep=1)
             token_ids, cache = output.logits.argmax(-1).cpu(), output.past_key_values

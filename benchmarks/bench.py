@@ -3,7 +3,8 @@
 import json
 import pydoc_data.topics
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,16 @@ class Bench:
         done = run(
             command, cap_nbytes=parse_size(ram) if ram else None, cold=model if cold else None, env=env
         )
+        return Outcome(json.loads(done.stdout), done.stderr, done.seconds, done.peak_nbytes)
+
+    def batch(self, model: Path, prompts: Iterable[list[int]], *flags: object, ram: str) -> Outcome:
+        """Its reply is the job's summary."""
+        with tempfile.TemporaryDirectory(dir=self.folder) as folder:
+            source, target = Path(folder) / "in.jsonl", Path(folder) / "out.jsonl"
+            source.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+            command = [sys.executable, "-m", "offload", "batch", model, "-i", source, "-o", target, "--json"]
+            command += ["--ignore-eos", *flags, *self._machine_flags(ram)]
+            done = run(command, cap_nbytes=parse_size(ram), cold=model)
         return Outcome(json.loads(done.stdout), done.stderr, done.seconds, done.peak_nbytes)
 
     def plan(self, model: Path, *flags: object, ram: str | None = None) -> Any:

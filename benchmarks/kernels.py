@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+import timeit
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from offload.kernels.cpu import CpuKernels
 from offload.kernels.interface import Matrix
 from offload.kernels.trials.operands import random_floats, random_weights
 from offload.sizes import MIB, ceil_div
+from offload.spec.batch import MAX_CPU_TOKENS
 from offload.spec.parts import Kind, Linear
 from offload.spec.tensors import FORMATS, Format
 
@@ -44,21 +46,36 @@ def compare(formats: Iterable[Format], peer: Ggml, num_threads: int) -> Iterator
                 )
 
 
-def _rates(
-    ours: CpuKernels, peer: Ggml, format: Format, matrices: list[np.ndarray], num_tokens: int
-) -> list[float]:
-    """Billions of weights times tokens in a second: the best of some rounds, taken in turn."""
-    linear, x = Linear.sample(Kind(format), _SIZE, _SIZE), random_floats(num_tokens, _SIZE)
-    out = np.empty_like(x)
-    ours.use_scratch(np.zeros(ours.scratch_nbytes([linear], num_tokens), np.uint8))
+def products_per_s(format: Format, num_threads: int) -> float:
+    """Weights times tokens, for a whole micro-batch: the best of some rounds."""
+    data, x = np.tile(random_weights(format, _SIZE // 8, _SIZE), (8, 1)), random_floats(MAX_CPU_TOKENS, _SIZE)
+    with contextlib.closing(CpuKernels(num_threads, exact=False)) as ours:
+        multiply = _multiplier(ours, format, [data.copy() for _ in range(_PROMPT_MATRICES)], x)
+        return _PROMPT_MATRICES * _SIZE**2 * len(x) / min(timeit.repeat(multiply, number=4, repeat=6)) * 4
+
+
+def _multiplier(
+    ours: CpuKernels, format: Format, matrices: list[np.ndarray], x: np.ndarray
+) -> Callable[[], np.ndarray]:
+    linear, out = Linear.sample(Kind(format), _SIZE, _SIZE), np.empty_like(x)
+    ours.use_scratch(np.zeros(ours.scratch_nbytes([linear], len(x)), np.uint8))
 
     def multiply() -> np.ndarray:
         for data in matrices:
             ours.linear(x, [Matrix(linear, data, None)], out)
         return out
 
+    return multiply
+
+
+def _rates(
+    ours: CpuKernels, peer: Ggml, format: Format, matrices: list[np.ndarray], num_tokens: int
+) -> list[float]:
+    """Billions of weights times tokens in a second: the best of some rounds, taken in turn."""
+    x = random_floats(num_tokens, _SIZE)
+    multiply = _multiplier(ours, format, matrices, x)
     with peer.products(format, matrices, x) as multiply_theirs:
-        error = np.linalg.norm(multiply() - multiply_theirs()) / np.linalg.norm(out)
+        error = np.linalg.norm((out := multiply()) - multiply_theirs()) / np.linalg.norm(out)
         assert error < 0.05, f"the two sides' products in {format} differ by {error:.0%}"
         seconds: list[list[float]] = [[], []]
         for _ in range(_ROUNDS[num_tokens]):

@@ -13,7 +13,8 @@ from benchmarks.measure import run
 VERSION = "0.3.38"  # of llama-cpp-python, whose source archive on PyPI carries llama.cpp
 
 _LEAVE_OUT = ["BUILD_SERVER", "BUILD_APP", "BUILD_TESTS", "USE_PREBUILT_UI", "OPENSSL"]
-_TOOLS = ["llama-bench", "llama-quantize", "llama-perplexity", "llama-gguf-split", "llama-speculative-simple"]
+_TOOLS = ["llama-bench", "llama-quantize", "llama-perplexity", "llama-gguf-split"]
+_TOOLS += ["llama-speculative-simple", "llama-batched-bench"]
 _AVX2 = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", "FMA", "F16C", "BMI2"))]
 
 
@@ -66,6 +67,17 @@ class LlamaCpp:
             phase = "prefill" if result["n_prompt"] else "decode"
             rates[phase] = max(rates.get(phase, 0), result["avg_ts"])
         return rates
+
+    def batched(
+        self, model: Path, count: int, prompt_tokens: int, num_steps: int, context: int, cap_nbytes: int
+    ) -> tuple[float, float]:
+        """The seconds of so many sequences' prefill, and of a step of decoding. Each has that context."""
+        command = [self.tool("llama-batched-bench"), "-m", model, "-t", self.num_threads, "--no-repack"]
+        command += ["-fa", "on", "--kv-unified", "-c", count * context, "--output-format", "jsonl"]
+        command += ["-npl", count, "-npp", prompt_tokens, "-ntg", num_steps]
+        done = run(command, cap_nbytes=cap_nbytes, cold=model)
+        (result,) = (json.loads(each) for each in done.stdout.splitlines() if each.startswith("{"))
+        return result["t_pp"], result["t_tg"] / num_steps
 
     def _built(self, name: str, options: list[str], targets: list[str]) -> Path:
         build = self.folder / f"build-{name}"

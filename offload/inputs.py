@@ -44,11 +44,15 @@ def one_of(*choices: str) -> Rule:
 COUNT = Rule("a whole number of 1 or more", lambda value: is_integer(value) and value >= 1)
 
 
+def encoding_of(start: bytes) -> str:
+    """UTF-8, or what a byte-order mark names."""
+    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+
+
 def decode_text(data: bytes, source: str) -> str:
-    """UTF-8, or what a byte-order mark names. Line ends become `\\n`."""
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    """Line ends become `\\n`."""
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         raise UsageError(
             f"{source} is not {error.encoding.upper()} text (at byte {error.start}). Save it as UTF-8."

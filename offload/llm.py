@@ -1,12 +1,17 @@
 """The public API: requests over one engine."""
 
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing
 from typing import Self, Unpack
 
 from offload.engine.conventions import Prompt
-from offload.engine.options import Options
+from offload.engine.options import Extras, Options, checked
+from offload.engine.sequence import Sequence
+from offload.errors import ModelError, UsageError
 from offload.events import Event, Finished, Reply
+from offload.feed import Feed, Order
+from offload.protocol.memory import tokens_nbytes
 from offload.runtime import Runtime
 from offload.startup.settings import Settings
 
@@ -26,6 +31,8 @@ class LLM:
         device: "auto", "cpu", "cuda" or "cuda:N".
         policy: "latency" (the default), "throughput", "low-memory" or a TOML file.
         percent: Six numbers: the GPU's and RAM's percentages of weights, KV cache and activations.
+        gpu_batch_size: FlexGen's: the sequences in a micro-batch.
+        num_gpu_batches: FlexGen's: the micro-batches in flight.
         offload_dir: Where KV cache and activations go that are on disk. Default: the cache folder.
         compress: "zstd" (lossless), "q8", "q6" or "q4": run a pack, which is made once in the cache folder.
         compress_kv: "q8" or "q4": quantize the KV cache.
@@ -47,6 +54,8 @@ class LLM:
         device: str = "auto",
         policy: str | os.PathLike[str] | None = None,
         percent: Iterable[float] | None = None,
+        gpu_batch_size: int | None = None,
+        num_gpu_batches: int | None = None,
         offload_dir: str | os.PathLike[str] | None = None,
         compress: str | None = None,
         compress_kv: str | None = None,
@@ -57,8 +66,8 @@ class LLM:
     ) -> None:
         settings = Settings.checked(
             ram=ram, vram=vram, context=context, dtype=dtype, threads=threads, device=device,
-            policy=policy, percent=percent, offload_dir=offload_dir,
-            compress=compress, compress_kv=compress_kv, draft=draft,
+            policy=policy, percent=percent, gpu_batch_size=gpu_batch_size, num_gpu_batches=num_gpu_batches,
+            offload_dir=offload_dir, compress=compress, compress_kv=compress_kv, draft=draft,
             prompt_cache=prompt_cache, prompt_cache_size=prompt_cache_size, trace=trace,
         )  # fmt: skip
         self._runtime = Runtime(model, settings)
@@ -77,6 +86,27 @@ class LLM:
         """The whole reply to a raw string, a list of token ids or a list of messages."""
         return next(event.reply for event in self.stream(prompt, **options) if isinstance(event, Finished))
 
+    def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Reply]:
+        """A reply to each, in their order. As many share each sweep as the policy has planned for."""
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise UsageError("generate_many takes a list of prompts. For one, use generate.")
+        prompts, options, replies = list(prompts), checked(options), dict[int, Reply]()
+        for index, prompt in enumerate(prompts):  # so that a bad one costs no work
+            self._unwatched(index, prompt, options)
+        waiting = enumerate(prompts)
+        with closing(Feed[int](self._runtime)) as feed:
+            while len(replies) < len(prompts):
+                while feed.has_room and (pair := next(waiting, None)):
+                    sequence = self._unwatched(*pair, options)
+                    feed.add(Order(pair[0], [sequence], tokens_nbytes(len(sequence.prompt_ids))))
+                for order in feed.step():
+                    if order.error:
+                        raise order.error
+                    ((_, finished),) = order.events
+                    assert isinstance(finished, Finished)
+                    replies[order.tag] = finished.reply
+        return [replies[index] for index in range(len(prompts))]
+
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Event, None, None]:
         """The reply as it comes, then one `Finished`. Leaving the loop cancels it."""
         (sequence,) = self._runtime.sequences(prompt, options)
@@ -91,3 +121,9 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _unwatched(self, index: int, prompt: Prompt, options: Options) -> Sequence:
+        try:
+            return self._runtime.sequences(prompt, options, Extras(background=True, verbatim=True))[0]
+        except (UsageError, ModelError) as error:
+            raise type(error)(f"Prompt {index}: {error}") from None

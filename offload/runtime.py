@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import replace
 
 from offload.engine.conventions import Conventions, Prompt
@@ -17,6 +17,7 @@ from offload.engine.request import new_sequence
 from offload.engine.sequence import Sequence
 from offload.errors import UsageError
 from offload.events import Event, Finished
+from offload.plan import Policy
 from offload.spec.families import build_spec
 from offload.spec.model import ModelSpec
 from offload.startup.drafting import Drafting, check_draft, open_drafting
@@ -27,20 +28,26 @@ from offload.startup.settings import Settings
 from offload.text import load_tokenizer
 from offload.trace import Trace
 
+# Fits a policy to the requests that will come, once they can be tokenized. It is told the most context.
+Tune = Callable[[Policy, Conventions, int], Policy]
+
 
 class Runtime:
-    """Either one thread steps `engine`, or any number of threads each follow `events`."""
+    """Either one thread steps `engine`, or any number of threads each follow `events` or call `step`."""
 
-    def __init__(self, model: str | os.PathLike[str], settings: Settings) -> None:
+    def __init__(self, model: str | os.PathLike[str], settings: Settings, tune: Tune | None = None) -> None:
         start = time.perf_counter()
         drafting, self.conventions, folders = _open(model, settings)
+        if tune:
+            context = settings.context or drafting.lineup.spec.max_context
+            settings = replace(settings, policy=tune(settings.policy, self.conventions, context))
         if folders:
             settings = replace(settings, reserved_nbytes=settings.reserved_nbytes + WORKING_NBYTES)
         with contextlib.ExitStack() as resources:
             trace = resources.enter_context(contextlib.closing(Trace(settings.trace)))
             runner, draft_runner = launch(drafting.lineup, settings, trace, resources)
             self._release = weakref.finalize(self, resources.pop_all().close)
-        self.context = runner.plan.context
+        self.context, self.backlog_nbytes = runner.plan.context, runner.plan.backlog_nbytes
         self._lock, self._tokenizing, self._process_id = threading.RLock(), threading.Lock(), os.getpid()
         vocab_size = self.conventions.tokenizer.vocab_size
         speculator = drafting.speculator(runner, draft_runner)
@@ -60,9 +67,8 @@ class Runtime:
         self, prompt: Prompt, options: Options, extras: Extras | None = None, count: int = 1
     ) -> list[Sequence]:
         """So many replies to one prompt, ready to submit. A seed counts up from one to the next."""
-        options, extras, known = checked(options), extras or Extras(), self.engine.transcripts
-        if extras.verbatim or not options.get("cache_prompt", True):
-            known = []
+        options, extras, engine = checked(options), extras or Extras(), self.engine
+        known = engine.transcripts if options.get("cache_prompt", True) and not extras.verbatim else []
         with self._tokenizing:  # the plan has room for one prompt's worth
             encoded = self.conventions.encode(prompt, self.context, options, known)
             return [
@@ -75,7 +81,7 @@ class Runtime:
         try:
             while True:
                 while not sequence.outbox:
-                    self._step(sequence)
+                    self.step(unless=lambda: bool(sequence.outbox))
                 event = sequence.outbox.popleft()
                 if isinstance(event, Exception):
                     raise event
@@ -85,6 +91,15 @@ class Runtime:
         finally:
             if engine := self._engine:
                 engine.cancel(sequence)
+
+    def step(self, unless: Callable[[], bool]) -> None:
+        """Step the engine, unless another thread is doing that, or has just given the caller its news."""
+        if self._lock.acquire(timeout=0.01):
+            try:
+                if not unless():
+                    self.engine.step()
+            finally:
+                self._lock.release()
 
     def close(self) -> None:
         engine, self._engine = self._engine, None
@@ -97,15 +112,6 @@ class Runtime:
             finally:
                 del engine  # and with it the arenas, which the GPU can only then give back
                 self._release()
-
-    def _step(self, sequence: Sequence) -> None:
-        """Step the engine, unless another thread is doing that, for this sequence too."""
-        if self._lock.acquire(timeout=0.01):
-            try:
-                if not sequence.outbox:
-                    self.engine.step()
-            finally:
-                self._lock.release()
 
 
 def _reseeded(options: Options, index: int) -> Options:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import typer
 
+from offload.cli.batch import batch
 from offload.cli.cache import cache
 from offload.cli.chat import chat
 from offload.cli.doctor import doctor
@@ -23,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, chat, serve, plan, pack, doctor):
+for command in (generate, chat, serve, batch, plan, pack, doctor):
     app.command()(spread(command))
 app.add_typer(cache, name="cache")
 

@@ -32,8 +32,7 @@ def generate(
     from offload.runtime import Runtime
 
     request, settings = replying.options(), running.settings()  # before a download of many gigabytes
-    if raw and system is not None:
-        raise UsageError("--system needs the chat template, which --raw turns off. Leave one of them out.")
+    options.check_raw(raw, system)
     request["cache_prompt"] = settings.prompt_folder is not None  # otherwise nobody would find it again
     text = _join(read_stdin(), prompt, raw)
 

@@ -1,5 +1,6 @@
 """The arguments that commands share. `groups.spread` makes options of a dataclass's fields."""
 
+import os
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -22,6 +23,22 @@ def option(help: str, metavar: str, *names: str) -> Any:
 
 def flag(name: str, help: str) -> Any:
     return typer.Option(name, help=help)
+
+
+def check_raw(raw: bool, system: str | None) -> None:
+    if raw and system is not None:
+        raise UsageError("--system needs the chat template, which --raw turns off. Leave one of them out.")
+
+
+def local_path(model: str) -> Path | None:
+    """Absolute, if the model is no hub id."""
+    path = os.path.expanduser(model)  # noqa: PTH111 (pathlib's raises on an unknown user)
+    return Path(os.path.abspath(path)) if os.path.exists(path) else None  # noqa: PTH100, PTH110
+
+
+def name_of(model: str) -> str:
+    """What responses call it: a local model's name, without its path."""
+    return path.name.removesuffix(".gguf") if (path := local_path(model)) else model
 
 
 Model = Annotated[
@@ -66,6 +83,8 @@ class Planning:
             "WG WC KG KC AG AC",
         ),
     ] = None
+    gpu_batch_size: Annotated[int | None, option("FlexGen's: the sequences in a micro-batch.", "N")] = None
+    num_gpu_batches: Annotated[int | None, option("FlexGen's: the micro-batches in flight.", "N")] = None
     offload_dir: OffloadDir = None
     compress: Annotated[
         str | None,
@@ -78,7 +97,7 @@ class Planning:
     compress_weight: Annotated[bool, flag("--compress-weight", "FlexGen's name for --compress q4.")] = False
     compress_cache: Annotated[bool, flag("--compress-cache", "FlexGen's name for --compress-kv q4.")] = False
 
-    def settings(self) -> "Settings":
+    def settings(self, goal: str = "latency") -> "Settings":
         from offload.startup.settings import Settings
 
         keywords = asdict(self)
@@ -91,7 +110,7 @@ class Planning:
                         "Leave one of them out."
                     )
                 keywords[own] = "q4"
-        return Settings.checked(**keywords)
+        return Settings.checked(**keywords, goal=goal)
 
 
 @dataclass(frozen=True)

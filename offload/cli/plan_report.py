@@ -1,11 +1,10 @@
 """A plan as JSON, and that as a page of text."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from offload.plan.cost import Cost
-from offload.plan.forecast import draft_nbytes, drafted, zstd_speedup
+from offload.plan.forecast import draft_nbytes, drafted, sustained_s, zstd_speedup
 from offload.sizes import format_size
 from offload.spec.pages import Fill, pages_for
 from offload.spec.placement import Tier
@@ -23,7 +22,7 @@ _BAR_WIDTH = 30
 def as_object(preview: Preview) -> dict[str, Any]:
     plan, forecast = preview.plan, preview.forecast
     placement, (count, prompt, reply) = forecast.placement, forecast.workload
-    cache = replace(placement.cache, sizes=plan.placer.sizes(Fill(count * pages_for(prompt + reply), count)))
+    cache = plan.placer.place(Fill(min(count * pages_for(prompt + reply), plan.max_pages), count)).cache
     slots = {tier: placement.experts.get(tier, Slots(0, 0)).count for tier in (Tier.GPU, Tier.CPU)}
     hidden_nbytes, budgets = 4 * plan.spec.residual_size * plan.tuning.sweep_tokens, plan.request.budgets
     return {
@@ -51,6 +50,7 @@ def as_object(preview: Preview) -> dict[str, Any]:
         },
         "prefill_tokens_per_s": forecast.prefill_tokens_per_s,
         "decode_tokens_per_s": forecast.decode_tokens_per_s,
+        "sustained_tokens_per_s": count * reply / sustained_s(plan, forecast),
         "draft": _draft(preview),
         "zstd": _zstd(preview),
         "prefill": _phase(forecast.prefill),
@@ -139,6 +139,9 @@ def as_text(report: Mapping[str, Any]) -> str:
             if has_gpu and report[f"{key}_bytes"]["cpu"] + report[f"{key}_bytes"]["disk"]:
                 site = phase["weights_compute" if key == "weight" else "kv_cache_compute"]
                 lines.append(f"{'':10}{what} outside the GPU {verbs[site]}")
+    if count > 1:
+        speed = _speed(report["sustained_tokens_per_s"])
+        lines.append(f"Batch     {speed} tokens/s generated, predicted for a long job, prompts included")
     if draft:
         gained, speed = draft["tokens_per_sweep"], _speed(draft["tokens_per_s"])
         gain = f"{speed} tokens/s predicted, at {gained:.1f} tokens a sweep" if gained > 1 else "no faster"

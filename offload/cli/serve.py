@@ -7,7 +7,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -59,7 +58,7 @@ def serve(
                 terminal.note(f"warning: anyone who can reach {host} can use this model. Set --api-key.")
             with (
                 closing(Runtime(model, settings)) as runtime,
-                closing(Service(runtime, _name_of(model))) as service,
+                closing(Service(runtime, options.name_of(model))) as service,
             ):
                 server = Server(service, access)
                 signal.signal(signal.SIGTERM, server.handle_exit)  # also while the prompt cache is saved
@@ -67,12 +66,6 @@ def serve(
                 server.run([listener])
     if server.signal == signal.SIGINT:
         raise typer.Exit(130)
-
-
-def _name_of(model: str) -> str:
-    """A local model's, without its path."""
-    path = Path(model).expanduser()
-    return Path(os.path.abspath(path)).name.removesuffix(".gguf") if path.exists() else model  # noqa: PTH100
 
 
 class _Terminated(BaseException):

@@ -21,6 +21,11 @@ _DEFUSED = {
     **dict.fromkeys(range(0x7F, 0xA0), "\N{REPLACEMENT CHARACTER}"),
     ord("\r"): "",
 }
+_COLUMNS = (
+    progress.TextColumn("{task.description}"),
+    progress.BarColumn(),
+    progress.TextColumn("{task.fields[count]}"),
+)
 
 
 class Terminal(logging.Handler):
@@ -28,10 +33,6 @@ class Terminal(logging.Handler):
         super().__init__()
         self._console = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
         self._bar = progress.Progress(
-            progress.TextColumn("{task.description}"),
-            progress.BarColumn(),
-            progress.TextColumn("{task.fields[count]}"),
-            progress.TimeRemainingColumn(),
             console=self._console,
             transient=True,
             refresh_per_second=2,
@@ -55,7 +56,7 @@ class Terminal(logging.Handler):
         if event := getattr(record, "progress", None):
             self.progress(event)
         else:
-            self._console.print(record.getMessage())
+            self._console.print(record.getMessage().translate(_DEFUSED))
 
     def note(self, text: str) -> None:
         self._end_line()
@@ -71,15 +72,20 @@ class Terminal(logging.Handler):
         count = f"{event.done} of {event.total} tokens"
         if event.stage == "load":
             count = f"{format_size(event.done)} of {format_size(event.total)}"
+        self.show(event.message, event.done, event.total, count, timed=True)
+
+    def show(self, title: str, done: int, total: int, count: str, *, timed: bool = False) -> None:
+        """A bar, or where none can be drawn, a line now and then. If `timed`, the bar gives the time left."""
         if self._console.is_interactive:
-            if event.message not in self._tasks:
+            if title not in self._tasks:
                 self._hide_bar()
-                self._tasks[event.message] = self._bar.add_task(event.message.capitalize(), count=count)
+                self._bar.columns = (*_COLUMNS, progress.TimeRemainingColumn()) if timed else _COLUMNS
+                self._tasks[title] = self._bar.add_task(title.capitalize(), count=count)
                 self._bar.start()
-            self._bar.update(self._tasks[event.message], completed=event.done, total=event.total, count=count)
+            self._bar.update(self._tasks[title], completed=done, total=total, count=count)
         elif time.monotonic() - self._logged_at > _LOG_INTERVAL_S:
             self._logged_at = time.monotonic()
-            self._console.print(f"{event.message.capitalize()}: {count}")
+            self._console.print(f"{title.capitalize()}: {count}")
 
     def think(self, text: str) -> None:
         self._hide_bar()

@@ -45,6 +45,10 @@ class Engine:
         return not (self._scheduler.waiting or self._scheduler.running)
 
     @property
+    def max_running(self) -> int:
+        return self._runner.plan.max_running
+
+    @property
     def transcripts(self) -> list[Transcript]:
         """Of the replies whose state is cached, or will be."""
         running = [each.transcript for each in self._scheduler.running[:] if each.cached]
@@ -54,7 +58,7 @@ class Engine:
     def status(self) -> Status:
         runner, scheduler, counts = self._runner, self._scheduler, self._counts
         return Status(
-            len(scheduler.running), len(scheduler.waiting), runner.plan.max_running, len(self._prefixes),
+            len(scheduler.running), len(scheduler.waiting), self.max_running, len(self._prefixes),
             tier_uses(runner.plan, *self._use), self._failure, scheduler.num_sweeps,
             counts["computed"], counts["cached"], counts["generated"], runner.nbytes_read,
             counts["drafted"], counts["accepted"],

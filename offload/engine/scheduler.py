@@ -65,11 +65,10 @@ class Scheduler:
         """The next token of each reply under way, then chunks of prompts."""
         plan = self._runner.plan
         replying = [each for each in self.running if self._is_replying(each)]
-        reading = [each for each in self.running if each not in replying]
+        reading = [each for each in self.running if not self._is_replying(each)]
         if not _all_background(reading):  # which would only delay a first token
             reading = [each for each in reading if each.due <= self.num_sweeps]
-        watched = [each for each in replying if not each.extras.background or _all_background(reading)]
-        chunk_tokens = self._runner.costs.shared_chunk_tokens if watched else self._runner.costs.chunk_tokens
+        chunk_tokens = self._chunk_tokens(replying, reading) if reading else 0
         segments: dict[Sequence, Segment] = {}
         room, rows = plan.tuning.sweep_tokens, plan.max_outputs
         for index, sequence in enumerate((*replying, *reading)):
@@ -79,6 +78,17 @@ class Scheduler:
                 segment = segments[sequence] = self._segment(sequence, room, rows)
                 room, rows = room - len(segment.token_ids), rows - len(segment.outputs)
         return segments
+
+    def _chunk_tokens(self, replying: list[Sequence], reading: list[Sequence]) -> int:
+        """In a sweep that has prompts to read, with the replies' tokens."""
+        costs = self._runner.costs
+        if self.waiting and self._runner.plan.request.policy.goal == "throughput":
+            # More prompts will come. Spread over many sweeps, they leave none waiting for its transfers.
+            served = [*replying, reading[0]]
+            num_past = sum(self._tables[each].num_tokens for each in served) / len(served)
+            return costs.hiding_tokens(len(served), num_past)
+        watched = any(not each.extras.background or _all_background(reading) for each in replying)
+        return costs.shared_chunk_tokens if watched else costs.chunk_tokens
 
     def _segment(self, sequence: Sequence, room: int, rows: int) -> Segment:
         table = self._tables[sequence]
@@ -117,11 +127,18 @@ class Scheduler:
 
     def _start(self, sequence: Sequence) -> bool:
         """Returns whether those after it may start too."""
+        if sequence.awaited:
+            other, num_tokens = sequence.awaited
+            if other in self.running and self._tables[other].num_tokens < num_tokens:
+                return True
+            sequence.awaited = None
         while True:
+            has_place = len(self.running) < self._runner.plan.max_running
+            if not has_place and sequence.extras.background:
+                return False
             hit = self._prefixes.find(sequence, self.running)
             if self._awaits_prefix(sequence, hit.num_tokens):
                 return True
-            has_place = len(self.running) < self._runner.plan.max_running
             if has_place and self._prefixes.start(sequence, hit, _wanted_tokens(sequence)):
                 self.running.append(sequence)
                 self.waiting.remove(sequence)
@@ -139,6 +156,7 @@ class Scheduler:
                 shared = min(num_shared(wanted, other.prompt.token_ids), other.num_lasting)
                 if shared >= num_cached + MIN_SHARED_TOKENS and shared > self._tables[other].num_tokens:
                     self._prefixes.mark(other, shared)
+                    sequence.awaited = other, shared
                     return True
         return False
 

@@ -25,6 +25,7 @@ class Sequence:
     cancelled: bool = False
     due: int = 0  # the sweep by which it should have its turn
     marks: set[int] = field(default_factory=set)  # the lengths at which its state is to be cached
+    awaited: "tuple[Sequence, int] | None" = None  # another that will compute so many of its tokens
     num_scored: int = 0  # of the prompt's tokens
     cached_tokens: int = 0
     started_at: float | None = None

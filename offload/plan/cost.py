@@ -118,23 +118,21 @@ class CostModel:
             / 2
             * bool(self.placement.cache.num_layers(DISK))
         )
-        route = self.route(Shape(1, tuning.sweep_tokens, num_past, 0))
+        return self.hiding_tokens(1, num_past)
 
-        least = (
-            _EXPERT_TOKENS
-            * self._routed[0].num_experts
-            / self._routed[0].num_chosen
-            * bool(self._plan.spec.mixtures)
-        )
+    def hiding_tokens(self, num_sequences: int, num_past: float) -> int:
+        """The fewest in a sweep of so many sequences, in whole micro-batches, that hide its transfers."""
+        most, routed = self._plan.tuning.sweep_tokens, self._routed[0]
+        route = self.route(Shape(num_sequences, most, num_past, 0))
+        least = _EXPERT_TOKENS * routed.num_experts / routed.num_chosen * bool(self._plan.spec.mixtures)
 
         def hides(num_tokens: int) -> bool:
-            cost = self._cost(Shape(1, num_tokens, num_past, 0), route)
-            return num_tokens >= least and cost.cpu_s + cost.gpu_s >= _CHUNK_SAFETY * max(
-                cost.disk_s, cost.bus_s
-            )
+            cost = self._cost(Shape(num_sequences, num_tokens, num_past, 0), route)
+            transfers_s = _CHUNK_SAFETY * max(cost.disk_s, cost.bus_s)
+            return num_tokens >= max(least, num_sequences) and cost.cpu_s + cost.gpu_s >= transfers_s
 
         step = self._plan.micro_batch_tokens(route)
-        counts = [*range(step, tuning.sweep_tokens, step), tuning.sweep_tokens]
+        counts = [*range(step, most, step), most]
         return counts[bisect.bisect_left(counts, True, hi=len(counts) - 1, key=hides)]
 
     @functools.cached_property

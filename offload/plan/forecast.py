@@ -1,5 +1,6 @@
 """What a plan should do for a workload: its speed, and its peak in each tier."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -28,10 +29,14 @@ class Drafted(NamedTuple):
 
 class Forecast(NamedTuple):
     workload: Workload
-    placement: Placement  # halfway through the replies
+    costs: CostModel  # halfway through the replies
     prefill: Cost  # of the middle sweep
     prefill_s: float
     decode: Cost  # without a draft
+
+    @property
+    def placement(self) -> Placement:
+        return self.costs.placement
 
     def seconds_with(self, drafted: Drafted | None) -> float:
         token_s = self.workload.num_sequences / drafted.tokens_per_s if drafted else self.decode.seconds
@@ -60,12 +65,27 @@ def forecast(plan: Plan, hardware: Hardware, workload: Workload) -> Forecast:
     sharing = ceil_div(num_tokens, prompt)
     prefill = costs.cost(Shape(sharing, num_tokens, max(prompt - num_tokens, 0) / 2, sharing))
     decode = costs.cost(Shape(count, count, prompt + reply / 2, count))
-    return Forecast(workload, costs.placement, prefill, num_sweeps * prefill.seconds, decode)
+    return Forecast(workload, costs, prefill, num_sweeps * prefill.seconds, decode)
+
+
+def sustained_s(plan: Plan, plain: Forecast) -> float:
+    """Of the workload amid many more requests, whose prompts then share the sweeps of its replies."""
+    (count, prompt, reply), costs = plain.workload, plain.costs
+    if count == 1:
+        return plain.seconds
+    num_past = prompt + reply / 2
+    room = min(max(costs.hiding_tokens(count, num_past) - count, count), plan.tuning.sweep_tokens - count)
+    num_mixed = count * prompt / room
+    num_sweeps = max(num_mixed, reply - 1 + ceil_div(prompt, room))
+    replying = math.ceil(count * (reply - 1) / num_sweeps)
+    mixed = costs.cost(Shape(replying + 1, replying + room, num_past, replying + 1))
+    unmixed_s = costs.cost(Shape(replying, replying, num_past, replying)).seconds if replying else 0
+    return min(num_mixed * mixed.seconds + (num_sweeps - num_mixed) * unmixed_s, plain.seconds)
 
 
 def drafted(plan: Plan, hardware: Hardware, plain: Forecast, draft: Draft | None) -> Drafted | None:
     """Decoding with a draft model or a sidecar. What n-grams gain depends on the text alone."""
-    (count, prompt, reply), costs = plain.workload, CostModel(plan, hardware, plain.placement)
+    (count, prompt, reply), costs = plain.workload, plain.costs
     num_past = prompt + reply / 2
     tree_tokens = min(plan.max_outputs // count, plan.layout.max_tree_tokens(default=plan.max_outputs))
     if draft:

@@ -7,11 +7,10 @@ from collections.abc import Mapping
 from offload.plan.request import Request, Tuning
 from offload.sizes import MIB, ceil_div, round_up
 from offload.spec.batch import MAX_CPU_TOKENS
-from offload.spec.mixers import Heads
 from offload.spec.pages import pages_for
 from offload.spec.placement import Tier, activation_slot_nbytes
 from offload.spec.recurrence import RecurrentLayout
-from offload.spec.units import HeadBlock, find
+from offload.spec.units import HeadBlock
 from offload.system import IO_ALIGNMENT
 
 # What the Python heap may grow by: a fixed part, the sampler's arrays, and a prompt being tokenized.
@@ -20,6 +19,9 @@ _HEAP_NBYTES, _HEAP_NBYTES_PER_WORD = 12 * MIB, 48
 _HEAP_NBYTES_PER_EXPERT = 1024  # the records of a cache's slot
 _HEAP_NBYTES_PER_PAIR = 96  # of a token and an expert that it chose, with the guess at the next layer
 _PAGE_TABLE_SHARE = 1 / 256  # the system's own bookkeeping, which a cgroup counts
+# Of RAM, for many sequences' prompts, and again for their replies, whose KV cache is over 256 times as large.
+_TOKENS_SHARE = 1 / 256
+_BACKLOG_SAFETY, _FEW_REQUESTS_NBYTES = 1.25, 2 * MIB  # the fixed part of the heap has room for a few
 _GPU_SCRATCH_NBYTES = 8 * MIB  # for partial results of attention
 _STAGED_MICRO_BATCHES = 3  # one arriving, one in use, one leaving
 _INDICES_PER_TOKEN, _INDICES_PER_UNMASKED, _GROUP_NBYTES = 7, 3, 96
@@ -35,7 +37,20 @@ def outside_nbytes(request: Request, tuning: Tuning, tier: Tier, context: int) -
         request, tuning
     )
     heap += 4 * request.spec.residual_size * request.max_running(tuning) * bool(request.spec.taps)  # carried
+    heap += backlog_nbytes(request, tuning) - _FEW_REQUESTS_NBYTES + _tokens_nbytes(request, tuning)
     return budget.process_nbytes + heap + math.ceil(budget.nbytes * _PAGE_TABLE_SHARE)
+
+
+def backlog_nbytes(request: Request, tuning: Tuning) -> int:
+    """What requests that are submitted together may hold on the heap, before they have replies."""
+    measured = _BACKLOG_SAFETY * tuning.num_sequences * request.policy.sequence_nbytes
+    return max(
+        int(measured) * (tuning.num_sequences > 1), _tokens_nbytes(request, tuning), _FEW_REQUESTS_NBYTES
+    )
+
+
+def _tokens_nbytes(request: Request, tuning: Tuning) -> int:
+    return int(_TOKENS_SHARE * request.budgets[Tier.CPU].nbytes) * (tuning.num_sequences > 1)
 
 
 def fixed_parts(request: Request, tuning: Tuning, tier: Tier, context: int) -> dict[str, int]:
@@ -111,8 +126,7 @@ def _indices_nbytes(request: Request, tuning: Tuning, context: int) -> int:
     lookup = 4 * (_INDICES_PER_TOKEN * (tokens + 4) + count * pages_for(context) + 4)
     num_parts = count + ceil_div(tokens, min(tuning.micro_batch_tokens, MAX_CPU_TOKENS))
     recurrent = (each for each in request.layout.distinct if isinstance(each, RecurrentLayout))
-    num_unmasked = sum(not heads.causal for heads in find(Heads, request.spec.mixers))
-    unmasked = 4 * _INDICES_PER_UNMASKED * (request.max_outputs(tuning) + 4) * num_unmasked
+    unmasked = 4 * _INDICES_PER_UNMASKED * (request.max_outputs(tuning) + 4) * request.num_unmasked
     schedules = sum(each.table_nbytes(tokens, num_parts) for each in recurrent)
     return len(request.layout.windows) * lookup + unmasked + schedules
 

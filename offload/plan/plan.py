@@ -73,6 +73,10 @@ class Plan:
         return self.request.max_outputs(self.tuning)
 
     @property
+    def backlog_nbytes(self) -> int:
+        return ledger.backlog_nbytes(self.request, self.tuning)
+
+    @property
     def workload(self) -> Workload:
         return self.request.workload(self.tuning, self.context)
 

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,10 +11,11 @@ from typing import Any
 from offload.errors import BudgetError, UsageError
 from offload.plan import ledger
 from offload.plan.draft import Draft
-from offload.plan.forecast import drafted, forecast
+from offload.plan.forecast import drafted, forecast, sustained_s
 from offload.plan.hardware import Hardware
 from offload.plan.placer import NoRoom
 from offload.plan.plan import Plan
+from offload.plan.policy import LARGEST_MICRO_BATCH, Policy
 from offload.plan.request import Request, Tuning, Workload
 from offload.plan.speculation import MAX_NODES
 from offload.sizes import MIB, format_size, round_up
@@ -25,13 +27,14 @@ _MIN_DEFAULT_CONTEXT = 256
 _CONTEXT_SHARE = 0.05  # of RAM, the most that a default context may set aside for prompts that may never come
 _DRIFT_NBYTES = 8 * MIB  # between two runs, added to a suggested budget
 
-_MICRO_BATCHES = (16, 32, 64, 128, 256, 512, 1024)
+_MICRO_BATCHES = (16, 32, 64, 128, 256, 512, LARGEST_MICRO_BATCH)
 _SWEEPS = tuple(16 << n for n in range(11))
 _DEPTHS = (1, 2, 3, 4, 6)
 _DRAFTING_DEPTHS = (*_DEPTHS, 8, 12)  # reads go on while the draft runs
-_SEQUENCES = tuple(1 << n for n in range(9))
+_SEQUENCES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _MIN_GAIN = 0.002  # less is not worth memory
 _CLEAR_GAIN = 0.05  # what is worth making each reply wait for more others, or the host wait for each layer
+_JOB_GAIN = 0.01  # nobody waits for one reply of a job, but those in flight are lost if it is stopped
 # Whatever the workload, long prompts come too: reading them 5% faster is worth 1% of its time.
 _LONG_PROMPT_TOKENS, _LONG_PROMPT_WEIGHT = 8192, 0.2
 
@@ -46,7 +49,7 @@ def fitting_context(request: Request) -> int:
             f"A context of {request.context} tokens is over the model's limit of {spec.max_context}."
         )
     limit = request.context or request.context_cap or spec.max_context
-    wanted = (policy.prompt_tokens or 1) + (policy.max_tokens or 1)
+    wanted = 0 if policy.num_requests else (policy.prompt_tokens or 1) + (policy.max_tokens or 1)
     if wanted > limit and (policy.prompt_tokens or policy.max_tokens):
         raise UsageError(
             f"The workload's {wanted} tokens of prompt and reply are over the context of {limit}."
@@ -82,24 +85,40 @@ def make_plan(request: Request, hardware: Hardware, draft: Draft | None = None) 
             plan = Plan.lay_out(request, tuning, context)
         except NoRoom:
             return float("inf")
-        long = Workload(1, min(context, _LONG_PROMPT_TOKENS), 1)
-        usual = forecast(plan, hardware, plan.workload)
-        usual_s = usual.seconds_with(drafted(plan, hardware, usual, draft)) / tuning.num_sequences
-        return float(usual_s * forecast(plan, hardware, long).seconds ** _LONG_PROMPT_WEIGHT)
+        return _slowness(plan, hardware, draft)
 
     best, before = _with_trees(request, context), None
     least_tokens = best.sweep_tokens
     while best != before:
         before = best
-        for name, values in _choices(request, context):
-            gain = _CLEAR_GAIN if name in ("num_sequences", "gpu_cache_share") else _MIN_GAIN
-            for value in values:
-                candidate = _consistent(request, replace(best, **{name: value}))
-                if candidate.sweep_tokens >= least_tokens and slowness(candidate) < slowness(best) * (
-                    1 - gain
-                ):
-                    best = candidate
+        for change, gain in _changes(request, context):
+            candidate = _consistent(request, replace(best, **change))
+            if candidate.sweep_tokens >= least_tokens and slowness(candidate) < slowness(best) * (1 - gain):
+                best = candidate
     return Plan.lay_out(request, best, context)
+
+
+def _slowness(plan: Plan, hardware: Hardware, draft: Draft | None) -> float:
+    """In proportion to the time that each request takes."""
+    policy, count, usual = (
+        plan.request.policy,
+        plan.tuning.num_sequences,
+        forecast(plan, hardware, plan.workload),
+    )
+    seconds = usual.seconds_with(drafted(plan, hardware, usual, draft))
+    if policy.goal == "throughput":  # only the last requests have none behind them
+        last_share = min(count / (policy.num_requests or math.inf), 1)
+        seconds = last_share * seconds + (1 - last_share) * min(sustained_s(plan, usual), seconds)
+    if not policy.num_requests:
+        long = Workload(1, min(plan.context, _LONG_PROMPT_TOKENS), 1)
+        seconds *= forecast(plan, hardware, long).seconds ** _LONG_PROMPT_WEIGHT
+    return seconds / count
+
+
+def _sequence_counts(policy: Policy) -> tuple[int, ...]:
+    if policy.goal != "throughput":
+        return ()
+    return tuple(dict.fromkeys(min(count, policy.num_requests or count) for count in _SEQUENCES))
 
 
 def _fixed(request: Request, **defaults: Any) -> dict[str, Any]:
@@ -137,7 +156,8 @@ def _consistent(request: Request, tuning: Tuning) -> Tuning:
     return replace(tuning, micro_batch_tokens=micro_batch, sweep_tokens=sweep)
 
 
-def _choices(request: Request, context: int) -> Iterator[tuple[str, tuple[Any, ...]]]:
+def _changes(request: Request, context: int) -> Iterator[tuple[dict[str, Any], float]]:
+    """Each that is worth trying on a tuning, with the share of the time that it must save."""
     policy, has_gpu = request.policy, Tier.GPU in request.budgets
     choices: dict[str, tuple[Any, ...]] = {
         "sweep_tokens": _SWEEPS,
@@ -146,11 +166,22 @@ def _choices(request: Request, context: int) -> Iterator[tuple[str, tuple[Any, .
         "upload_ahead": _DEPTHS if has_gpu else (),
         "activations": (Split(1, 0), Split(0, 1), Split(0, 0))[not has_gpu :],
         "gpu_cache_share": (1, 0.5, 0) if has_gpu and not policy.kv_cache else (),
-        "num_sequences": _SEQUENCES if policy.goal == "throughput" else (),
+        "num_sequences": _sequence_counts(policy),
     }
     if policy.goal == "latency":  # an ordinary reply writes nothing to disk
         choices["activations"] = choices["activations"][:-1]
-    return ((name, values) for name, values in choices.items() if getattr(policy, name, None) is None)
+    gains = {
+        "num_sequences": _JOB_GAIN if policy.num_requests else _CLEAR_GAIN,
+        "gpu_cache_share": _CLEAR_GAIN,
+    }
+    free = {name: values for name, values in choices.items() if getattr(policy, name, None) is None}
+    for name, values in free.items():
+        yield from (({name: value}, gains.get(name, _MIN_GAIN)) for value in values)
+    if "sweep_tokens" in free:  # more sequences need longer sweeps, and often neither helps alone
+        _, prompt, reply = request.workload(_leanest(request), context)
+        for count in free.get("num_sequences", ()):
+            index = bisect.bisect(_SWEEPS, count * (prompt + reply) / reply, hi=len(_SWEEPS) - 1)
+            yield {"num_sequences": count, "sweep_tokens": _SWEEPS[index]}, gains["num_sequences"]
 
 
 def _short_tier(request: Request, tuning: Tuning, context: int) -> Tier | None:

@@ -11,7 +11,10 @@ from offload.plan.toml_file import read_settings
 from offload.spec.placement import Split, Tier
 
 MAX_SEQUENCES = 4096
+USUAL_PROMPT_TOKENS = 512
+LARGEST_MICRO_BATCH = 1024  # in tokens. More gain nothing
 
+_FLEXGEN_BATCH_SIZE = 4  # its default
 _PERCENT = Rule("a percentage from 0 to 100", lambda value: is_number(value, 100))
 _SITE = one_of("auto", "cpu", "gpu")
 _SPLIT_NAMES = ("weights", "kv_cache", "activations")
@@ -47,16 +50,20 @@ class Policy:
     sweep_tokens: int | None = None
     read_ahead: int | None = None
     upload_ahead: int | None = None
+    # No file has these.
+    gpu_batch_size: int | None = None  # sequences, whose prompts make a micro-batch
+    num_requests: int | None = None  # in all, if the work is a job. Its lengths are then only a guide
+    sequence_nbytes: int = 0  # that each of a job's holds on the heap
 
     @classmethod
-    def load(cls, source: str | os.PathLike[str]) -> Self:
-        """A preset's name, or a file."""
+    def load(cls, source: str | os.PathLike[str], goal: str = "latency") -> Self:
+        """A preset's name, or a file, which may name another goal."""
         values = read_settings(source, "policy", ".", RULES)
         sites = (values.get(f"{name}.compute", "auto") for name in _SPLIT_NAMES[:2])
         weights_site, attention_site = (None if site == "auto" else Tier(site) for site in sites)
         weights, kv_cache, activations = (_split(values, name, str(source)) for name in _SPLIT_NAMES)
         policy = cls(
-            goal=values.get("goal", "latency"),
+            goal=values.get("goal", goal),
             num_sequences=values.get("workload.sequences"),
             prompt_tokens=values.get("workload.prompt_tokens"),
             max_tokens=values.get("workload.max_tokens"),
@@ -86,6 +93,20 @@ class Policy:
         weights, kv_cache, activations = (_split(values, name, "--percent") for name in _SPLIT_NAMES)
         return replace(self, weights=weights, kv_cache=kv_cache, activations=activations)
 
+    def with_batches(self, gpu_batch_size: int | None, num_gpu_batches: int | None) -> Self:
+        """FlexGen's two numbers, whose product is in flight."""
+        given = {"gpu_batch_size": gpu_batch_size, "num_gpu_batches": num_gpu_batches}
+        given = {name: count for name, count in given.items() if count is not None}
+        if not given:
+            return self
+        for name, count in given.items():
+            COUNT.check(name, count)
+        size = gpu_batch_size or _FLEXGEN_BATCH_SIZE
+        count = size * (num_gpu_batches or 1)
+        count_up_to(MAX_SEQUENCES).check("gpu_batch_size times num_gpu_batches", count)
+        policy = replace(self, goal="throughput", gpu_batch_size=size)
+        return policy.with_workload(count, None, None)
+
     def with_workload(
         self, num_sequences: int | None, prompt_tokens: int | None, max_tokens: int | None
     ) -> Self:
@@ -93,11 +114,15 @@ class Policy:
         for name, count in given.items():
             if count is not None:
                 RULES[f"workload.{name}"].check(name, count)
+        prompt_tokens, micro_batch_tokens = prompt_tokens or self.prompt_tokens, self.micro_batch_tokens
+        if size := self.gpu_batch_size:
+            micro_batch_tokens = min(size * (prompt_tokens or USUAL_PROMPT_TOKENS), LARGEST_MICRO_BATCH)
         return replace(
             self,
             num_sequences=num_sequences or self.num_sequences,
-            prompt_tokens=prompt_tokens or self.prompt_tokens,
+            prompt_tokens=prompt_tokens,
             max_tokens=max_tokens or self.max_tokens,
+            micro_batch_tokens=micro_batch_tokens,
         )
 
     def gpu_uses(self) -> Iterator[str]:

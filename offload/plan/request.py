@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from offload.plan.policy import Policy
-from offload.spec.mixers import LatentAttention, Mixer
+from offload.plan.policy import USUAL_PROMPT_TOKENS, Policy
+from offload.spec.mixers import Heads, LatentAttention, Mixer
 from offload.spec.mixture import MAX_WAVE_GROUPS
 from offload.spec.model import ModelSpec
 from offload.spec.pages import CacheLayout
 from offload.spec.placement import Split, Tier, footprint
+from offload.spec.units import find
 
-_PROMPT_TOKENS, _REPLY_TOKENS = 512, 128  # of a workload that the policy does not describe
+_REPLY_TOKENS = 128  # of a workload that the policy does not describe
 _PINNED_SHARE = 0.7
 
 
@@ -61,7 +62,7 @@ class Request:
     draft_nbytes: Mapping[Tier, int] = field(default_factory=dict)  # the arenas of a draft model
 
     def max_running(self, tuning: Tuning) -> int:
-        return max(self.min_running, tuning.num_sequences)
+        return max(1 if self.policy.gpu_batch_size else self.min_running, tuning.num_sequences)
 
     def max_outputs(self, tuning: Tuning) -> int:
         return max(self.max_running(tuning), min(self.wanted_outputs, tuning.sweep_tokens))
@@ -75,9 +76,14 @@ class Request:
 
     def workload(self, tuning: Tuning, context: int) -> Workload:
         reply = self.policy.max_tokens or min(_REPLY_TOKENS, context // 4)
-        prompt = self.policy.prompt_tokens or min(_PROMPT_TOKENS, context - reply)
+        prompt = self.policy.prompt_tokens or min(USUAL_PROMPT_TOKENS, context - reply)
         prompt = max(min(prompt, context - 1), 1)
         return Workload(tuning.num_sequences, prompt, max(min(reply, context - prompt), 1))
+
+    @cached_property
+    def num_unmasked(self) -> int:
+        """Of the layers, those in which a token sees later ones."""
+        return sum(not heads.causal for heads in find(Heads, self.spec.mixers))
 
     @cached_property
     def widths(self) -> dict[tuple[str, bool], int]:

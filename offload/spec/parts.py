@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -73,7 +74,7 @@ class Linear:
         shape = (num_inputs, num_outputs) if kind.transposed else (num_outputs, num_inputs)
         return cls(TensorInfo("sample", Path(), 0, shape, kind.format), transposed=kind.transposed)
 
-    @property
+    @cached_property
     def kind(self) -> Kind:
         return Kind(self.weight.format, self.transposed)
 

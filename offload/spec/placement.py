@@ -65,7 +65,7 @@ class WeightPlacement:
         """By tier: the matrices' own bytes, without the rest of the blocks that they lie in."""
         nbytes = dict.fromkeys(Tier, 0)
         for unit in units:
-            nbytes[self.tier(unit)] += sum(linear.weight.nbytes for linear in unit.linears)
+            nbytes[self.tier(unit)] += unit.weight_nbytes
         return nbytes
 
 

@@ -23,6 +23,10 @@ class Unit:
     def linears(self) -> tuple[Linear, ...]:
         return tuple(dict.fromkeys(find(Linear, self)))
 
+    @cached_property
+    def weight_nbytes(self) -> int:
+        return sum(linear.weight.nbytes for linear in self.linears)
+
     @property
     def widths(self) -> Widths:
         return []

@@ -1,6 +1,6 @@
 """What tells the states of one model and its settings from those of any other.
 
-Stored prompts are found by it, so a change to what is hashed loses them all.
+Stored prompts are found by it, and batch jobs resumed, so a change to what is hashed loses them all.
 """
 
 import hashlib
@@ -14,6 +14,7 @@ import numpy as np
 from offload import system
 from offload.checkpoint import Checkpoint
 from offload.errors import ModelError
+from offload.pack.contents import LOSSLESS
 from offload.spec.model import ModelSpec
 from offload.spec.pages import PAGE_TOKENS, CacheLayout, LayerLayout, PageLayout
 from offload.spec.tensors import TensorInfo
@@ -30,12 +31,22 @@ def state_identity(checkpoint: Checkpoint, spec: ModelSpec, settings: Settings) 
     `checkpoint` is the pack, if the weights are compressed.
     """
     layout = CacheLayout.of(spec, settings.cache_format, bits=settings.cache_bits)
+    return _digest(*_facts(checkpoint), settings.dtype, PAGE_TOKENS, list(map(_geometry, layout.layers)))
+
+
+def model_identity(source: Checkpoint, compression: str | None) -> bytes:
+    """Of the weights that a run computes with. No pack need have been made."""
+    return _digest(*_facts(source), None if compression == LOSSLESS else compression)
+
+
+def _facts(checkpoint: Checkpoint) -> tuple[object, object]:
     config = {key: value for key, value in checkpoint.config.items() if not key.startswith(_IDLE_KEYS)}
     if manifest := checkpoint.manifest:  # whose checksums cover every byte
-        weights: object = [manifest.files[name].checksum for name in sorted(manifest.weights)]
-    else:
-        weights = _sampled(checkpoint.tensors)
-    facts = config, weights, settings.dtype, PAGE_TOKENS, list(map(_geometry, layout.layers))
+        return config, [manifest.files[name].checksum for name in sorted(manifest.weights)]
+    return config, _sampled(checkpoint.tensors)
+
+
+def _digest(*facts: object) -> bytes:
     text = json.dumps(facts, sort_keys=True, default=np.ndarray.tolist)
     return hashlib.blake2b(text.encode(), digest_size=16).digest()
 

@@ -61,6 +61,9 @@ class Settings:
         device: str = "auto",
         policy: str | os.PathLike[str] | None = None,
         percent: Iterable[float] | None = None,
+        goal: str = "latency",  # unless the policy names one
+        gpu_batch_size: int | None = None,
+        num_gpu_batches: int | None = None,
         offload_dir: str | os.PathLike[str] | None = None,
         compress: str | None = None,
         compress_kv: str | None = None,
@@ -86,11 +89,11 @@ class Settings:
         one_of(*_CACHE_BITS).check("compress_kv", compress_kv)
         _DEVICE.check("device", device)
         _DRAFT.check("draft", draft)
-        wishes = Policy() if policy is None else Policy.load(policy)
+        wishes = Policy(goal) if policy is None else Policy.load(policy, goal)
         if percent is not None:
             wishes = wishes.with_percent(percent)
-        folder = _path("offload_dir", offload_dir) or system.cache_folder().absolute()
-        spill_nbytes = spill_room(folder, chosen=bool(offload_dir))
+        wishes = wishes.with_batches(gpu_batch_size, num_gpu_batches)
+        folder, spill_nbytes = spill_place(_path("offload_dir", offload_dir))
         return cls(
             ram_nbytes, vram_nbytes, context, dtype, threads, device, wishes, folder, spill_nbytes,
             None if compress == "none" else compress, _CACHE_BITS[compress_kv], os.fspath(draft),
@@ -109,6 +112,12 @@ class Settings:
         if self.exact or self.dtype == "float16":
             return self.cache_format
         return BF16 if has_bfloat16 else F16
+
+
+def spill_place(offload_dir: Path | None) -> tuple[Path, int]:
+    """A folder of this machine, and the room there."""
+    folder = offload_dir or system.cache_folder().absolute()
+    return folder, spill_room(folder, chosen=bool(offload_dir))
 
 
 def _path(name: str, given: object) -> Path | None:

@@ -1,0 +1,138 @@
+"""The cases of offline jobs. Throughput is generated tokens over the time of prefill and decoding."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.bench import MEDIUM, SMALL, Bench
+from benchmarks.kernels import products_per_s
+from benchmarks.measure import run
+from benchmarks.rows import Outcome, Row, peak
+from offload.checkpoint import open_checkpoint
+from offload.sizes import GIB, MIB
+from offload.startup.lineup import spec_of
+
+_PEER_STEPS = 4  # of decoding, which stand for all. Later ones have a longer cache, and are no quicker
+_CONTEXT = "--context", 1024
+_KV_NBYTES, _ACTIVATION_NBYTES = 196_608, 49_152  # for a token of the 1.7B, in bfloat16
+
+
+class Work(NamedTuple):
+    prompt_tokens: int
+    max_tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.prompt_tokens} in, {self.max_tokens} out"
+
+    @property
+    def context(self) -> int:
+        return self.prompt_tokens + self.max_tokens
+
+    def seconds(self, prefill_s: float, step_s: float) -> float:
+        return prefill_s + (self.max_tokens - 1) * step_s
+
+
+def batch_32b(bench: Bench) -> Iterator[Row]:
+    """32 prompts for the grown 32B under a cap of 8 GiB."""
+    model, work, count = bench.grown(), Work(32, 32), 32
+    name, num_generated = f"32B, 8 GiB cap, {count} prompts of {work}", count * work.max_tokens
+    before_s = _multiplying_s(bench, model, work, count)
+    ours = _ours(bench, model, work, count, *_CONTEXT, ram="8G")
+    ceiling = num_generated / min(before_s, _multiplying_s(bench, model, work, count))
+    rate = num_generated / ours.reply["stats"]["run_s"]
+    yield Row(name, "tok/s", rate, "ceiling", ceiling, (0.75, None))
+    yield peak(name, ours, "8G")
+    times = bench.peer.batched(model, count, work.prompt_tokens, _PEER_STEPS, work.context, 8 * GIB)
+    other = "llama.cpp ({:.0f} s of prefill, {:.1f} s a step)".format(*times)
+    yield Row(name, "tok/s", rate, other, num_generated / work.seconds(*times), (3, None))
+
+
+def batch_flexgen(bench: Bench) -> Iterator[Row]:
+    """The 1.7B in bfloat16 under a cap of 2 GiB, on FlexGen's workload."""
+    yield from _frontier(bench, Work(512, 32), (1, 4, 8), least_ratio=1)
+
+
+def batch_decoding(bench: Bench) -> Iterator[Row]:
+    """The same, with short prompts and long replies."""
+    yield from _frontier(bench, Work(32, 128), (1, 8, 40), least_ratio=3)
+
+
+def batch_scale(bench: Bench) -> Iterator[Row]:
+    """Ten times the prompts, for the 135M with memory to spare."""
+    model, flags = bench.gguf(SMALL, "Q8_0"), (*_CONTEXT, "--gpu-batch-size", 32)
+    before, many, after = (_ours(bench, model, Work(16, 8), n, *flags, ram="4G") for n in (160, 1600, 160))
+    few_s = (before.reply["stats"]["run_s"] + after.reply["stats"]["run_s"]) / 2
+    name, few_nbytes = "135M, 1,600 prompts", max(before.peak_nbytes, after.peak_nbytes)
+    yield Row(name, "s", many.reply["stats"]["run_s"], "160 prompts", few_s, (None, 11))
+    yield Row(
+        f"{name}: peak memory", "MiB", many.peak_nbytes / MIB, "160 prompts", few_nbytes / MIB, (None, 1.02)
+    )
+
+
+def _frontier(bench: Bench, work: Work, counts: tuple[int, ...], least_ratio: float) -> Iterator[Row]:
+    """One batch of each size. Our largest is the planner's. The points are kept for `benchmarks.plot`."""
+    folder, gguf, name = (
+        open_checkpoint(MEDIUM).path,
+        bench.gguf(MEDIUM, "BF16"),
+        f"1.7B bf16, 2 GiB cap, {work}",
+    )
+    flags = "--policy", "throughput", "--prompt-tokens", work.prompt_tokens, "--max-tokens", work.max_tokens
+    planned = bench.plan(folder, *_CONTEXT, *flags, ram="2G")["workload"]["sequences"]
+    ours = {
+        count: _ours(bench, folder, work, count, *_CONTEXT, ram="2G") for count in (*counts[:-1], planned)
+    }
+    yield peak(f"{name}, {planned} prompts", ours[planned], "2G")
+
+    peers: dict[str, Callable[[int], tuple[float, float]]] = {
+        "accelerate": lambda count: _accelerate(folder, work, count),
+        "llama.cpp": lambda n: bench.peer.batched(
+            gguf, n, work.prompt_tokens, _PEER_STEPS, work.context, 2 * GIB
+        ),
+    }
+    points = {"offload": {count: each.reply["stats"]["run_s"] for count, each in ours.items()}}
+
+    def best(system: str) -> tuple[float, int]:
+        return max((count * work.max_tokens / seconds, count) for count, seconds in points[system].items())
+
+    for system, times in peers.items():
+        points[system] = {count: work.seconds(*times(count)) for count in counts}
+        (rate, count), (other, size) = best("offload"), best(system)
+        target = least_ratio if system == "accelerate" else None
+        yield Row(
+            f"{name}, batch of {count}", "tok/s", rate, f"{system}, batch of {size}", other, (target, None)
+        )
+    (bench.folder / f"frontier-{work.prompt_tokens}-{work.max_tokens}.json").write_text(json.dumps(points))
+
+
+def _ours(bench: Bench, model: Path, work: Work, count: int, *flags: object, ram: str) -> Outcome:
+    """On random tokens, as the peers are, so that no prefix is shared."""
+    prompts = np.random.default_rng(0).integers(100, 49_000, (count, work.prompt_tokens)).tolist()
+    outcome = bench.batch(model, prompts, "--max-tokens", work.max_tokens, *flags, ram=ram)
+    assert outcome.reply["usage"]["completion_tokens"] == count * work.max_tokens
+    return outcome
+
+
+def _accelerate(model: Path, work: Work, count: int) -> tuple[float, float]:
+    """Its weights get what the whole reply's cache, and the prompt's activations, leave of the cap."""
+    held_nbytes = count * (work.context * _KV_NBYTES + work.prompt_tokens * _ACTIVATION_NBYTES)
+    command = [sys.executable, "-m", "benchmarks.accelerate_peer", model, work.prompt_tokens, _PEER_STEPS]
+    done = run([*command, max(1300 * MIB - held_nbytes, 256 * MIB), 0, count], cap_nbytes=2 * GIB, cold=model)
+    prefill_rate, decode_rate = map(float, done.stdout.split())
+    return work.prompt_tokens / prefill_rate, 1 / decode_rate
+
+
+def _multiplying_s(bench: Bench, model: Path, work: Work, count: int) -> float:
+    """The job's products alone, at the best rate of our kernels on weights in memory."""
+    spec = spec_of(open_checkpoint(model))
+    needs = [
+        (linear.weight.format, count * num_tokens * linear.num_inputs * linear.num_outputs)
+        for units, num_tokens in ((spec.body, work.context - 1), (spec.tail, work.max_tokens))
+        for unit in units
+        for linear in unit.linears
+    ]
+    rates = {format: products_per_s(format, bench.peer.num_threads) for format in dict(needs)}
+    return sum(num_products / rates[format] for format, num_products in needs)

@@ -1,0 +1,131 @@
+"""A job's output file: one writer, whole lines, and nothing lost."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from io import FileIO
+from pathlib import Path
+from typing import Self
+
+import filelock
+
+from offload.batch.records import OPENING, Stamp
+from offload.errors import OffloadError, UsageError
+from offload.sizes import MIB
+
+MAX_RECORD_NBYTES = 64 * MIB
+
+_SYNC_INTERVAL_S = 1.0
+
+
+class Output:
+    """Nothing in the file changes before `keep`, `mend` or `append`."""
+
+    def __init__(self, path: Path) -> None:
+        self.name, self._path = path, Path(os.path.realpath(path))  # so that links share one lock
+        self._lock = filelock.FileLock(self._beside("lock"))
+        self._file: FileIO | None = None
+        self._torn_at: int | None = None
+        self._lacks_newline, self._synced_at = False, 0.0
+
+    def __enter__(self) -> Self:
+        try:
+            if self._path.exists() and not self._path.is_file():
+                raise UsageError(f"{self.name} is not a file, so a job could not resume. Give -o a file.")
+            self._lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise UsageError(f"Another run is writing {self.name}. Wait for it, or stop it.") from None
+        except OSError as error:
+            raise UsageError(f"{self.name} cannot be written: {error.strerror}. Give -o another.") from error
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self._file:
+                with self._writing(), self._file:
+                    os.fsync(self._file.fileno())
+        finally:
+            with contextlib.suppress(OSError):  # Windows refuses, and filelock then removes it
+                self._beside("lock").unlink()
+            self._lock.release()
+
+    def stamps(self) -> Iterator[Stamp]:
+        """Refuses a file that holds anything but records, and perhaps the start of a last one."""
+        return (stamp for stamp, _ in self._records())
+
+    def keep(self, wanted: Callable[[Stamp], bool]) -> None:
+        """The file is replaced at once, or not at all."""
+        partial = self._beside("partial")
+        with self._writing():
+            try:
+                with partial.open("wb") as file:
+                    file.writelines(text.rstrip() + b"\n" for stamp, text in self._records() if wanted(stamp))
+                    file.flush()
+                    os.fsync(file.fileno())
+                shutil.copymode(self._path, partial)
+                partial.replace(self._path)
+            finally:
+                partial.unlink(missing_ok=True)
+        self._torn_at, self._lacks_newline = None, False
+
+    def mend(self) -> None:
+        """Cut off a torn record, so that the next starts on a line of its own."""
+        if self._torn_at is not None:
+            with self._writing():
+                os.truncate(self._path, self._torn_at)
+        elif self._lacks_newline:
+            self.append(b"\n")
+
+    def append(self, record: bytes) -> None:
+        with self._writing():
+            file = self._file = self._file or FileIO(self._path, "a")
+            while record:
+                record = record[file.write(record) :]
+            if time.monotonic() - self._synced_at > _SYNC_INTERVAL_S:  # against a loss of power
+                os.fsync(file.fileno())
+                self._synced_at = time.monotonic()
+
+    def _records(self) -> Iterator[tuple[Stamp, bytes]]:
+        offset = 0
+        for number, text in enumerate(self._texts(), 1):
+            is_last = not text.endswith(b"\n") and len(text) < MAX_RECORD_NBYTES
+            if stamp := Stamp.of(text):
+                self._lacks_newline = is_last
+                yield stamp, text
+            elif is_last and _is_torn(text, alone=not offset):
+                self._torn_at = offset
+            elif text.strip():
+                remedy = "Delete that line, or give" if offset else "Give"
+                raise UsageError(
+                    f"Line {number} of {self.name} is no result of offload batch. {remedy} -o another file."
+                )
+            offset += len(text)
+
+    def _texts(self) -> Iterator[bytes]:
+        try:
+            with self._path.open("r+b") as file:  # one that cannot be written is refused before any work
+                yield from iter(lambda: file.readline(MAX_RECORD_NBYTES), b"")
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise UsageError(f"{self.name} cannot be opened: {error.strerror}. Give -o another.") from error
+
+    def _beside(self, suffix: str) -> Path:
+        return self._path.parent / f".{self._path.name}.{suffix}"
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OffloadError(
+                f"{self.name} cannot be written: {error.strerror}. Mend that, and run the command again."
+            ) from error
+
+
+def _is_torn(text: bytes, *, alone: bool) -> bool:
+    """A loss of power can leave zeros. With no record before it, it could be anybody's file."""
+    text, opening = text.rstrip(b"\0"), OPENING if alone else OPENING[:1]
+    return opening.startswith(text[: len(opening)])

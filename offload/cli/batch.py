@@ -1,0 +1,137 @@
+"""`offload batch`."""
+
+import json
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from offload.cli import options
+from offload.errors import UsageError
+from offload.events import Progress
+from offload.sizes import format_size
+
+if TYPE_CHECKING:
+    from offload.batch.answerer import Job
+    from offload.batch.crew import Crew
+    from offload.batch.figures import Figures
+
+
+def batch(
+    *,
+    model: options.Model,
+    source: Annotated[
+        Path, options.option("Requests as JSON Lines, or text with a prompt a line.", "FILE", "-i", "--input")
+    ],
+    target: Annotated[
+        Path,
+        options.option("Results, in OpenAI's batch format. Resumed if it exists.", "FILE", "-o", "--output"),
+    ],
+    running: options.Running,
+    ray: Annotated[
+        str | None, options.option("Run on that Ray cluster, such as auto or HOST:6379.", "ADDRESS")
+    ] = None,
+    system: options.System = None,
+    raw: Annotated[bool, options.flag("--raw", "Continue lines of text, with no chat template.")] = False,
+    replying: options.Replying,
+    as_json: Annotated[bool, options.flag("--json", "Print the summary as one JSON object.")] = False,
+) -> None:
+    """Answer a file of requests, as many at a time as is quickest. Run it again to resume."""
+    from offload.batch.answerer import Job
+    from offload.batch.defaults import Defaults
+    from offload.batch.run import run_job
+    from offload.cli.terminal import Terminal
+
+    options.check_raw(raw, system)
+    if ray is not None and (running.trace or running.device.startswith("cuda:")):
+        raise UsageError("--trace and --device cuda:N are for one engine. Leave them out with --ray.")
+    defaults, place = Defaults(replying.options(), system, raw), options.local_path(model) or model
+    job = Job(place, options.name_of(model), running.settings("throughput"), defaults)
+    offload_dir = running.offload_dir and job.settings.spill_folder
+
+    figures = None
+    with Terminal() as terminal:
+        try:
+            with closing(run_job(job, source, target, lambda: _crew(job, ray, offload_dir))) as run:
+                for news in run:
+                    if isinstance(news, Progress):
+                        terminal.progress(news)
+                    else:
+                        figures = news
+                        terminal.show("answering", figures.num_done, figures.num_lines, _progress(figures))
+        except KeyboardInterrupt:
+            if figures:
+                terminal.note(f"{figures.num_done} of {figures.num_lines} are done. Run it again to resume.")
+            raise
+        assert figures
+        if as_json:
+            terminal.write(json.dumps(_as_object(figures)))
+        terminal.note(_summary(figures, target))
+
+
+@contextmanager
+def _crew(job: "Job", address: str | None, offload_dir: Path | None) -> Iterator["Crew"]:
+    from offload.batch.crew import Local
+
+    if address is None:
+        yield Local(job)
+        return
+    try:
+        from offload.batch.cluster import Cluster, connected
+    except ImportError as error:
+        raise UsageError(f"--ray needs Ray ({error}). Install offload with its ray extra.") from error
+    with connected(address):
+        yield Cluster(job, offload_dir)
+
+
+def _progress(figures: "Figures") -> str:
+    text = f"{figures.num_done} of {figures.num_lines} requests"
+    if (left_s := figures.left_s) is None:
+        return text
+    read, generated = figures.rates
+    return f"{text}, {generated:.1f} tokens/s out and {read:.1f} in, {_clock(left_s)} left"
+
+
+def _summary(figures: "Figures", target: Path) -> str:
+    text = f"{target} has {figures.num_done - figures.num_failed} results"
+    if figures.num_failed:
+        text += f" and {figures.num_failed} error record{'s' * (figures.num_failed > 1)}"
+    if figures.num_earlier:
+        text += f", {figures.num_earlier} of them from before"
+    if not figures.run_s:
+        return f"{text}."
+    return (
+        f"{text}. In {_clock(figures.run_s)}: prompts {figures.prompt_tokens} tokens "
+        f"({figures.cached_tokens} cached), replies {figures.completion_tokens} tokens at "
+        f"{figures.completion_tokens / figures.run_s:.1f}/s, peak RAM {format_size(_peak_nbytes(figures))}"
+    )
+
+
+def _as_object(figures: "Figures") -> dict[str, Any]:
+    return {
+        "requests": {
+            "total": figures.num_lines,
+            "failed": figures.num_failed,
+            "resumed": figures.num_earlier,
+        },
+        "usage": {
+            "prompt_tokens": figures.prompt_tokens,
+            "completion_tokens": figures.completion_tokens,
+            "cached_tokens": figures.cached_tokens,
+        },
+        "stats": {
+            "load_s": figures.load_s,
+            "run_s": figures.run_s,
+            "sequences": sum(each.max_running for each in figures.tallies),
+            "peak_ram_bytes": _peak_nbytes(figures),
+        },
+    }
+
+
+def _peak_nbytes(figures: "Figures") -> int:
+    return max((each.peak_ram_nbytes for each in figures.tallies), default=0)
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
