@@ -3,6 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 # Most of what these packages hold is never imported, and compiling it all would double the time.
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# So what is imported must be cached, or each of the tests' processes would compile it again.
+unexport PYTHONDONTWRITEBYTECODE
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 RAM ?= 400M

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -33,6 +34,13 @@ def pytest_configure(config):
     if not config.getoption("--cuda"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the same results on a machine that has a card
         os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def settled_heap():
+    """Each start of a model collects garbage, which would otherwise walk all of torch and transformers."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -57,11 +57,11 @@ def connected(address: str) -> Iterator[None]:
         raise UsageError(
             f"No Ray cluster can be joined at {address}: {error}. Start one with `ray start --head`."
         ) from error
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # where Ray would print its warnings
+    with contextlib.redirect_stdout(sys.stderr):  # where Ray prints its warnings, the last as it shuts down
+        try:
             yield
-    finally:
-        ray.shutdown()  # which ends the engines
+        finally:
+            ray.shutdown()  # which ends the engines
 
 
 class Cluster:

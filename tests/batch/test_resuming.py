@@ -28,7 +28,7 @@ from tests.batch.jobs import (
     texts,
     write_lines,
 )
-from tests.server.processes import until
+from tests.server.processes import heed_sigint, until
 
 ITEMS = prompts(4)
 
@@ -66,15 +66,17 @@ def test_after_ten_kills_at_random_moments_every_id_is_there_once(source, target
 
 
 def test_ctrl_c_says_how_to_go_on_and_a_pipe_will_do_as_input(source, target):
-    write_lines(source, [{"prompt": [n % 200], "max_tokens": 100, "ignore_eos": True} for n in range(3000)])
+    write_lines(source, [{"prompt": [n % 200], "max_tokens": 100, "ignore_eos": True} for n in range(200)])
     command = jobs.command("/dev/stdin", target, "--gpu-batch-size", 2)
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=heed_sigint
+    ) as process:
         with process.stdin:
             process.stdin.write(source.read_bytes())
         until(lambda: num_lines(target) or process.poll() is not None)
         process.send_signal(signal.SIGINT)
         said = process.stderr.read().decode()
-    assert process.returncode == 130 and "of 3000 are done. Run it again" in said and records(target)
+    assert process.returncode == 130 and "of 200 are done. Run it again" in said and records(target)
 
 
 @pytest.mark.usefixtures("done")

@@ -1,6 +1,5 @@
 """The command, in a process of its own."""
 
-import functools
 import json
 import os
 import re
@@ -14,6 +13,7 @@ import pytest
 from offload import LLM
 from offload.sizes import MIB, parse_size
 from tests.reciter import ANSWER, REASONING, save_reciter
+from tests.server.processes import heed_sigint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND = [sys.executable, "-m", "offload", "generate"]
@@ -125,9 +125,9 @@ def test_a_failure_while_running_is_status_1(llama_folder, tmp_path):
 @pytest.mark.parametrize(("ending", "status"), [("interrupt", 130), ("closed pipe", 1)])
 def test_a_reply_can_be_cut_off(ending, status):
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    # A shell starts background jobs with SIGINT ignored, and children inherit that.
-    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen([*COMMAND, SMOL, "Count.", "--ignore-eos"], preexec_fn=heed, **pipes) as process:
+    with subprocess.Popen(
+        [*COMMAND, SMOL, "Count.", "--ignore-eos"], preexec_fn=heed_sigint, **pipes
+    ) as process:
         try:
             assert process.stdout.read(1)
             process.send_signal(signal.SIGINT) if ending == "interrupt" else process.stdout.close()

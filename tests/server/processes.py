@@ -1,6 +1,7 @@
 """`offload serve` in a process of its own."""
 
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -17,6 +18,11 @@ def until(condition, timeout_s=300):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)
     return result
+
+
+def heed_sigint():
+    """For a child. A shell starts background jobs with it ignored, and children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def client_of(url, api_key="none"):
