@@ -1,8 +1,10 @@
 """The cases of offline jobs. Throughput is generated tokens over the time of prefill and decoding."""
 
+import contextlib
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +12,7 @@ import numpy as np
 
 from benchmarks.bench import MEDIUM, SMALL, Bench
 from benchmarks.kernels import products_per_s
-from benchmarks.measure import run
+from benchmarks.measure import Killed, run
 from benchmarks.rows import Outcome, Row, peak
 from offload.checkpoint import open_checkpoint
 from offload.sizes import GIB, MIB
@@ -19,6 +21,7 @@ from offload.startup.lineup import spec_of
 _PEER_STEPS = 4  # of decoding, which stand for all. Later ones have a longer cache, and are no quicker
 _CONTEXT = "--context", 1024
 _KV_NBYTES, _ACTIVATION_NBYTES = 196_608, 49_152  # for a token of the 1.7B, in bfloat16
+_LEAST_NBYTES = 256 * MIB  # for accelerate's weights: its largest module
 
 
 class Work(NamedTuple):
@@ -75,37 +78,33 @@ def batch_scale(bench: Bench) -> Iterator[Row]:
 
 def _frontier(bench: Bench, work: Work, counts: tuple[int, ...], least_ratio: float) -> Iterator[Row]:
     """One batch of each size. Our largest is the planner's. The points are kept for `benchmarks.plot`."""
-    folder, gguf, name = (
-        open_checkpoint(MEDIUM).path,
-        bench.gguf(MEDIUM, "BF16"),
-        f"1.7B bf16, 2 GiB cap, {work}",
-    )
-    flags = "--policy", "throughput", "--prompt-tokens", work.prompt_tokens, "--max-tokens", work.max_tokens
-    planned = bench.plan(folder, *_CONTEXT, *flags, ram="2G")["workload"]["sequences"]
-    ours = {
-        count: _ours(bench, folder, work, count, *_CONTEXT, ram="2G") for count in (*counts[:-1], planned)
-    }
-    yield peak(f"{name}, {planned} prompts", ours[planned], "2G")
+    folder, gguf = open_checkpoint(MEDIUM).path, bench.gguf(MEDIUM, "BF16")
+    name, points = f"1.7B bf16, 2 GiB cap, {work}", defaultdict[str, dict[int, float]](dict)
 
-    peers: dict[str, Callable[[int], tuple[float, float]]] = {
-        "accelerate": lambda count: _accelerate(folder, work, count),
-        "llama.cpp": lambda n: bench.peer.batched(
-            gguf, n, work.prompt_tokens, _PEER_STEPS, work.context, 2 * GIB
-        ),
-    }
-    points = {"offload": {count: each.reply["stats"]["run_s"] for count, each in ours.items()}}
+    def note(system: str, count: int, seconds: float) -> None:
+        points[system][count] = seconds
+        (bench.folder / f"frontier-{work.prompt_tokens}-{work.max_tokens}.json").write_text(
+            json.dumps(points)
+        )
 
     def best(system: str) -> tuple[float, int]:
         return max((count * work.max_tokens / seconds, count) for count, seconds in points[system].items())
 
-    for system, times in peers.items():
-        points[system] = {count: work.seconds(*times(count)) for count in counts}
+    for count in counts:
+        note("accelerate", count, work.seconds(*_accelerate(folder, work, count)))
+        times = bench.peer.batched(gguf, count, work.prompt_tokens, _PEER_STEPS, work.context, 2 * GIB)
+        note("llama.cpp", count, work.seconds(*times))
+    flags = "--policy", "throughput", "--prompt-tokens", work.prompt_tokens, "--max-tokens", work.max_tokens
+    planned = bench.plan(folder, *_CONTEXT, *flags, ram="2G")["workload"]["sequences"]
+    for count in sorted({*counts[:-1], planned}):
+        ours = _ours(bench, folder, work, count, *_CONTEXT, ram="2G")
+        note("offload", count, ours.reply["stats"]["run_s"])
+    for system, target in (("accelerate", least_ratio), ("llama.cpp", None)):
         (rate, count), (other, size) = best("offload"), best(system)
-        target = least_ratio if system == "accelerate" else None
         yield Row(
             f"{name}, batch of {count}", "tok/s", rate, f"{system}, batch of {size}", other, (target, None)
         )
-    (bench.folder / f"frontier-{work.prompt_tokens}-{work.max_tokens}.json").write_text(json.dumps(points))
+    yield peak(name, ours, "2G")
 
 
 def _ours(bench: Bench, model: Path, work: Work, count: int, *flags: object, ram: str) -> Outcome:
@@ -117,12 +116,15 @@ def _ours(bench: Bench, model: Path, work: Work, count: int, *flags: object, ram
 
 
 def _accelerate(model: Path, work: Work, count: int) -> tuple[float, float]:
-    """Its weights get what the whole reply's cache, and the prompt's activations, leave of the cap."""
+    """Its weights get what the whole reply's cache and the activations leave, or less if it is killed."""
     held_nbytes = count * (work.context * _KV_NBYTES + work.prompt_tokens * _ACTIVATION_NBYTES)
     command = [sys.executable, "-m", "benchmarks.accelerate_peer", model, work.prompt_tokens, _PEER_STEPS]
-    done = run([*command, max(1300 * MIB - held_nbytes, 256 * MIB), 0, count], cap_nbytes=2 * GIB, cold=model)
-    prefill_rate, decode_rate = map(float, done.stdout.split())
-    return work.prompt_tokens / prefill_rate, 1 / decode_rate
+    for nbytes in (*range(1300 * MIB - held_nbytes, _LEAST_NBYTES, -_LEAST_NBYTES), _LEAST_NBYTES):
+        with contextlib.suppress(Killed):
+            done = run([*command, nbytes, 0, count], cap_nbytes=2 * GIB, cold=model)
+            prefill_rate, decode_rate = map(float, done.stdout.split())
+            return work.prompt_tokens / prefill_rate, 1 / decode_rate
+    raise Killed(f"accelerate cannot run a batch of {count} under the cap")
 
 
 def _multiplying_s(bench: Bench, model: Path, work: Work, count: int) -> float:

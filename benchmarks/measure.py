@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import signal
 import subprocess
 import tempfile
 import time
@@ -12,6 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _READ_NBYTES = 8 << 20
+
+
+class Killed(RuntimeError):
+    """As a process is that passes its cap."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,8 @@ def run(
         stderr.seek(0)
         said = stderr.read().decode(errors="replace")
         if process.returncode:
-            raise RuntimeError(f"{command[0]} ended with status {process.returncode}:\n{said[-2000:]}")
+            kind = Killed if process.returncode == -signal.SIGKILL else RuntimeError
+            raise kind(f"{command[0]} ended with status {process.returncode}:\n{said[-2000:]}")
         return Run(stdout.read().decode(), said, seconds, usage.ru_maxrss * 1024)
 
 

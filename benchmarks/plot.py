@@ -14,7 +14,9 @@ _WORKLOADS = (512, 32), (32, 128)
 def main(folder: Path, target: Path) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     for axes, (prompt, reply) in zip(figure.subplots(1, len(_WORKLOADS)), _WORKLOADS, strict=True):
-        for system, points in json.loads((folder / f"frontier-{prompt}-{reply}.json").read_text()).items():
+        for system, points in sorted(
+            json.loads((folder / f"frontier-{prompt}-{reply}.json").read_text()).items()
+        ):
             rates = [int(count) * reply / seconds for count, seconds in points.items()]
             axes.plot(list(points.values()), rates, "o-", label=system)
             for (count, seconds), rate in zip(points.items(), rates, strict=True):
