@@ -26,6 +26,8 @@ from tests.traffic import assert_exact, finish, free_checking, open_runtime, sub
     ),
 )
 def test_any_split_gives_llama_cpps_proposals(open_gpu, name, pinned_tier, policy):
+    if pinned_tier is Tier.GPU and policy["weights_site"] is Tier.CPU:
+        policy = policy | {"weights_site": None}  # no plan has both: the head's experts would have no slots
     with pytest.MonkeyPatch.context() as patch, open_gpu() as (gpu, _):
         patch.setattr(Request, "pinned_tier", pinned_tier)
         with heads.open_runner(heads.FIXTURES / f"{name}.gguf", gpu=gpu, outputs=80, **policy) as runner:
