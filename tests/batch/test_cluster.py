@@ -47,13 +47,13 @@ def engines():
 
 @pytest.mark.parametrize("victim", ["engine", pytest.param("node", marks=pytest.mark.full)])
 def test_a_killed_worker_loses_nothing(cluster, source, target, solo, victim):
-    items = prompts(240, most_tokens=40)
+    items = prompts(240, most_tokens=21)
     run(write_lines(source, items[:5]), target)  # what was begun here goes on there
     flags = "--ray", cluster.address, "--ram", "1G", "--gpu-batch-size", 2, "--json"
     command = jobs.command(write_lines(source, items), target, *flags)
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
-            until(lambda: num_lines(target) > 25 or process.poll() is not None)
+            until(lambda: (num_lines(target) > 25 and len(engines()) == 2) or process.poll() is not None)
             before = engines()
             assert len(before) == 2 and num_lines(target) < 240
             if victim == "engine":

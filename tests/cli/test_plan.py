@@ -54,7 +54,12 @@ def test_budgets_and_workloads_change_the_plan(large):
 
 @pytest.mark.parametrize(
     "flags",
-    [[], ["--ram", "400M"], ["--policy", "low-memory"], ["--percent", 0, 50, 0, 50, 0, 0]],
+    [
+        [],
+        ["--ram", "400M"],
+        pytest.param(["--policy", "low-memory"], marks=pytest.mark.full),
+        ["--percent", 0, 50, 0, 50, 0, 0],
+    ],
     ids=["all resident", "a budget", "low-memory", "percent"],
 )
 def test_the_measured_peak_never_passes_the_plans(flags):
