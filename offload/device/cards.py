@@ -21,8 +21,10 @@ def nvidia_cards() -> dict[str, Card]:
     with contextlib.suppress(pynvml.NVMLError), contextlib.ExitStack() as stack:
         pynvml.nvmlInit()
         stack.callback(pynvml.nvmlShutdown)
-        for handle in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
-            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-            name = pynvml.nvmlDeviceGetName(handle)
-            cards[pynvml.nvmlDeviceGetUUID(handle)] = Card(name, memory.total, memory.free)
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            # The count includes cards that are forbidden or lost, and under WSL a name may not be text.
+            with contextlib.suppress(pynvml.NVMLError, UnicodeDecodeError):
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                memory, name = pynvml.nvmlDeviceGetMemoryInfo(handle), pynvml.nvmlDeviceGetName(handle)
+                cards[pynvml.nvmlDeviceGetUUID(handle)] = Card(name, memory.total, memory.free)
     return cards

@@ -24,9 +24,10 @@ _PIN_NBYTES = 64 * MIB
 def unavailable() -> str | None:
     """Why torch cannot use a GPU, with the remedy, or None if it can."""
     if torch.version.cuda is None:
+        # Not --force-reinstall, which would also replace torch's dependencies with that index's copies.
         return (
-            "this build of torch has no CUDA. Replace it: pip install --force-reinstall torch "
-            "--index-url https://download.pytorch.org/whl/cu128"
+            "this build of torch has no CUDA. Replace it: pip uninstall torch, then pip install torch "
+            "--index-url https://download.pytorch.org/whl/cu130"
         )
     if not torch.cuda.is_available():
         return f"torch finds no GPU that CUDA {torch.version.cuda} can use. Update the NVIDIA driver"
