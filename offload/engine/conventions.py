@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from offload.checkpoint import Checkpoint
 from offload.engine.grammar import Grammars
 from offload.engine.options import Options, as_list
@@ -32,6 +34,7 @@ class Conventions:
     num_embeddings: int
     end_ids: frozenset[int]
     sampling_defaults: Mapping[str, Any]
+    suppressed_ids: frozenset[int]
 
     @classmethod
     def of(
@@ -43,7 +46,10 @@ class Conventions:
         )
         defaults = model_defaults(checkpoint.generation_config, checkpoint.config)
         grammars = Grammars(tokenizer, end_ids) if with_grammars else None
-        return cls(tokenizer, Dialect.of(tokenizer), grammars, num_embeddings, end_ids, defaults)
+        suppressed_ids = _suppressed_ids(checkpoint, num_embeddings)
+        return cls(
+            tokenizer, Dialect.of(tokenizer), grammars, num_embeddings, end_ids, defaults, suppressed_ids
+        )
 
     def encode(self, prompt: Prompt, context: int, options: Options, known: Iterable[Transcript]) -> Encoded:
         """Text that was generated in one of the `known` transcripts keeps the ids that it had there."""
@@ -77,6 +83,14 @@ class Conventions:
                     f"{what} holds {item!r:.60}, but token ids run from 0 to {self.num_embeddings - 1}."
                 )
         return [int(item) for item in items]
+
+
+def _suppressed_ids(checkpoint: Checkpoint, num_embeddings: int) -> frozenset[int]:
+    """Those that the model's makers keep out of replies, such as the marks around an image."""
+    in_gguf = checkpoint.config.get("tokenizer.ggml.suppress_tokens")
+    stated = checkpoint.generation_config.get("suppress_tokens", in_gguf)
+    listed = stated if isinstance(stated, list | np.ndarray) else ()
+    return frozenset(int(each) for each in listed if is_integer(each) and 0 <= each < num_embeddings)
 
 
 def _check_room(num_tokens: int, context: int) -> None:

@@ -48,6 +48,7 @@ def _new_chooser(
     bias = options.get("logit_bias") or {}
     conventions.token_ids("logit_bias", bias)
     banned_ids = [token_id for token_id, amount in bias.items() if amount <= BAN]
+    banned_ids += conventions.suppressed_ids
     banned_ids += _control_ids(tokenizer, options.get("banned_strings") or ())
     penalties = Penalties({**defaults, **options}, prompt_ids, conventions.num_embeddings, tokenizer.spelling)
     return Chooser(choose_sampling(defaults, options), len(prompt_ids), penalties, banned_ids, grammar)

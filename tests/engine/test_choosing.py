@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from offload import LLM, Text, UsageError
+from offload.checkpoint import Checkpoint
+from offload.engine.conventions import Conventions
 from offload.engine.grammar import Grammars
 from tests import tiny
 
@@ -43,6 +45,18 @@ def test_min_tokens_and_logit_bias_equal_transformers(tiny_model, llm):
     bias = {(tiny.END_ID,): 50.0, (first,): -np.inf}
     assert reply.token_ids == generated(tiny_model("llama")[1], min_new_tokens=5, sequence_bias=bias)
     assert len(reply.token_ids) == 6
+
+
+@pytest.mark.parametrize("is_gguf", [False, True])
+def test_a_model_may_suppress_tokens(tiny_model, llm, monkeypatch, is_gguf):
+    (folder, model), runtime = tiny_model("llama"), llm._runtime
+    ids = [llm.generate(PROMPT, max_tokens=1).token_ids[0], 2**31 - 1]
+    in_gguf, in_json = {"tokenizer.ggml.suppress_tokens": np.array(ids, np.int32)}, {"suppress_tokens": ids}
+    checkpoint = Checkpoint(folder, is_gguf, *((in_gguf, {}) if is_gguf else ({}, in_json)), {})
+    stated = Conventions.of(checkpoint, runtime.conventions.tokenizer, tiny.VOCAB_SIZE, with_grammars=False)
+    monkeypatch.setattr(runtime, "conventions", stated)
+    expected = generated(model, max_new_tokens=3, suppress_tokens=[ids[0], *PADDING])
+    assert llm.generate(PROMPT, max_tokens=3).token_ids == expected
 
 
 def test_a_banned_string_may_spell_a_control_token(llm):
