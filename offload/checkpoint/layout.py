@@ -38,6 +38,8 @@ _GGUF_PART = re.compile(r"(.*)-\d{5}-of-(?!00000)(\d{5})(\.gguf)", re.IGNORECASE
 _QUANT = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|BF16|FP?16|FP?32|MXFP4|NVFP4)(?:_[A-Z0-9]{1,3})*(?![A-Z0-9])"
 )
+# macOS's "._" files, and llama.cpp's names for the drafts that are published beside a model.
+_COMPANION_PREFIXES = (".", "mtp-", "dflash-", "eagle3-", "dspark-")
 
 
 def best_weights(names: Collection[str]) -> str | None:
@@ -96,14 +98,20 @@ def gguf_models(names: Iterable[str]) -> list[str]:
     """One file for each GGUF model. A model that is there both whole and in parts counts once."""
     models: dict[str, str] = {}
     for name in sorted(names):
-        base = name.rpartition("/")[2].lower()
-        # Neither a vision projector nor one of macOS's "._" companion files is a model.
-        if base.endswith(".gguf") and "mmproj" not in base and not base.startswith("."):
+        if _is_gguf_model(name):
             if part := _GGUF_PART.fullmatch(name):
                 models.setdefault(part[1] + part[3], name)
             else:
                 models[name] = name
     return list(models.values())
+
+
+def _is_gguf_model(name: str) -> bool:
+    """Not a vision projector or an importance matrix, though a quantization may be named after one."""
+    base = name.rpartition("/")[2].lower()
+    if "mmproj" in base or ("imatrix" in base and not _QUANT.search(name.upper())):
+        return False
+    return base.endswith(".gguf") and not base.startswith(_COMPANION_PREFIXES)
 
 
 def quant_of(name: str) -> str:
