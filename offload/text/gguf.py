@@ -39,6 +39,7 @@ _USUALLY_ADD_BOS = {*_LLAMA3_NAMES.split(), "tekken", "pixtral", "tekken-num3"}
 _END_TOKENS = {
     *("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<end_of_turn>", "<EOT>", "[EOT]", "[EOS]"),
+    "<|end|>",
 }
 _GEMMA4_ENDS = {"<eos>", "<turn|>", "<|tool_response>"}
 # Gemma 4's and gpt-oss's. Converters mark these as user-defined, so that they print for a parser.

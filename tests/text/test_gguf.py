@@ -209,8 +209,9 @@ def test_whole_words_and_bos_are_separate_choices(tiny_gguf, pre, expected):
         ("<|end_of_text|>", "<|start_of_role|> <|end_of_role|>"),
         ("<｜end▁of▁sentence｜>", "<｜User｜> <｜Assistant｜>"),
         ("</s>", "<|user|> <|call|>"),
+        ("<|end|> <|endoftext|>", "<|user|> <|assistant|>"),
     ],
-    ids=["gpt-oss", "glm", "granite", "deepseek", "halves of pairs"],
+    ids=["gpt-oss", "glm", "granite", "deepseek", "halves of pairs", "phi as llama"],
 )
 def test_end_tokens_that_the_file_does_not_name(tiny_gguf, ends, others):
     ours = tiny_gguf(dict.fromkeys(f"{ends} {others}".split(), 3))
