@@ -52,13 +52,8 @@ def chat_request(body: Any, end_ids: Iterable[int]) -> Request:
     messages = required(body, "messages", _MESSAGES)
     parallel_calls = optional(body, "parallel_tool_calls", FLAG, True)
     tools, constraint = tools_and_constraint(body, parallel_calls=parallel_calls)
-    variables = {
-        name: required(body, name, rule)
-        for name, rule in (("reasoning_effort", STRING), ("enable_thinking", FLAG))
-        if body.get(name) is not None
-    } | optional(body, "chat_template_kwargs", OBJECT, {})
     options = sampling_options(body, end_ids)
-    options |= Options(tools=tools, chat_template_kwargs=variables)
+    options |= Options(tools=tools, chat_template_kwargs=_template_variables(body))
 
     num_top = optional(body, "top_logprobs", up_to(MAX_TOP_LOGPROBS))
     if logprobs := optional(body, "logprobs", _LOGPROBS):  # some clients give the number here
@@ -96,6 +91,17 @@ def completion_request(body: Any, end_ids: Iterable[int]) -> Request:
         verbatim=echo,
     )
     return Request(False, prompts, options, extras, **shared, echo=echo, prompt_only=prompt_only)
+
+
+def _template_variables(body: Body) -> dict[str, Any]:
+    variables = {
+        name: required(body, name, rule)
+        for name, rule in (("reasoning_effort", STRING), ("enable_thinking", FLAG))
+        if body.get(name) is not None
+    }
+    if variables.get("reasoning_effort") == "none":  # most templates know only the switch
+        variables.setdefault("enable_thinking", False)
+    return {**variables, **optional(body, "chat_template_kwargs", OBJECT, {})}
 
 
 def _shared(body: Body) -> dict[str, Any]:

@@ -43,7 +43,7 @@ _NAMES = {  # of two, the later wins
     "max_completion_tokens": "max_tokens",
 }
 _UNSET = {
-    **dict.fromkeys(("seed", "sampler_seed", "max_tokens", "n_predict", "num_predict"), -1),
+    **{name: -1 for name, own in _NAMES.items() if own in ("seed", "max_tokens")},
     **dict.fromkeys(("dry_allowed_length", "dry_base"), 0),
 }
 _MINUS_ONE_IS_ZERO = ("top_k", "top_n_sigma", "repetition_range", "dry_range")
@@ -56,7 +56,10 @@ _UNSUPPORTED = {
     **dict.fromkeys(
         ("tfs", "tfs_z", "num_beams", "best_of", "guidance_scale", "encoder_repetition_penalty"), 1
     ),
+    "verbosity": "medium",
 }
+# OpenAI's services around a model. Even an empty object asks for one.
+_SERVICES = ("audio", "moderation", "web_search_options")
 _TOKEN_ID = re.compile(r"\s*[0-9]{1,9}\s*")
 _BIASES = Rule(
     "an object of token ids and biases, or a list of such pairs",
@@ -75,6 +78,9 @@ _BANS = Rule("a list of token ids, or a string of them", lambda value: isinstanc
 def sampling_options(body: Body, end_ids: Iterable[int]) -> Options:
     for name, neutral in _UNSUPPORTED.items():
         if body.get(name) and body[name] != neutral:
+            _warn_once(name)
+    for name in _SERVICES:
+        if body.get(name) is not None:
             _warn_once(name)
     if isinstance(target := body.get("adaptive_target"), int | float) and target > 0:  # any negative is off
         _warn_once("adaptive_target")

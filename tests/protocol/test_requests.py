@@ -1,10 +1,13 @@
 """Bodies as real clients send them, to options."""
 
+import contextlib
 import json
 import math
 from types import SimpleNamespace
 
 import pytest
+from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatFields
+from openai.types.completion_create_params import CompletionCreateParamsStreaming as TextFields
 
 from offload.errors import UsageError
 from offload.events import Score
@@ -39,6 +42,21 @@ def test_only_an_unsupported_sampler_that_is_on_is_warned_of(caplog):
     text(mirostat_mode=2), text(mirostat_mode=1)
     text(adaptive_target=-1), text(adaptive_target=0.5)
     assert [record.args for record in caplog.records] == [("mirostat_mode",), ("adaptive_target",)]
+
+
+@pytest.mark.parametrize(("read", "fields"), [(chat, ChatFields), (text, TextFields)])
+def test_each_of_openais_fields_is_checked_warned_of_or_harmless(read, fields, caplog):
+    sampling._warn_once.cache_clear()
+    passed = set()
+    for name in fields.__annotations__:
+        with contextlib.suppress(UsageError):
+            read(**{name: [[0.5]]})
+            passed.add(name)
+    assert passed - {record.args[0] for record in caplog.records} <= {
+        *("model", "user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        *("modalities", "function_call"),  # these come with `audio` and `functions`
+    }
 
 
 @pytest.mark.parametrize(
@@ -95,6 +113,12 @@ def test_template_variables():
     assert options["chat_template_kwargs"] == {"reasoning_effort": "low", "enable_thinking": False}
 
 
+@pytest.mark.parametrize(("stated", "expected"), [(None, False), (True, True)])
+def test_no_effort_turns_thinking_off(stated, expected):
+    variables = chat(reasoning_effort="none", enable_thinking=stated).options["chat_template_kwargs"]
+    assert variables == {"reasoning_effort": "none", "enable_thinking": expected}
+
+
 @pytest.mark.parametrize(
     ("body", "constraint"),
     [
@@ -146,4 +170,4 @@ def test_logprobs_stay_json_and_offsets_skip_what_the_tokenizer_added():
 
 def test_the_newer_limit_wins_and_minus_one_is_none():
     assert chat(max_tokens=2, max_completion_tokens=1).options["max_tokens"] == 1
-    assert "max_tokens" not in text(max_tokens=-1).options
+    assert "max_tokens" not in text(max_tokens=-1, max_new_tokens=-1, max_completion_tokens=-1).options
