@@ -72,7 +72,7 @@ class PrefixCache:
             return self.start(sequence, self.find(sequence, ()), max_tokens)
         self._ranking.start(sequence, hit.num_tokens, self._tables.kept)
         self._sort()
-        self.mark(sequence, min(sequence.num_lasting, len(sequence.prompt_ids) - 1))
+        self.mark(sequence, sequence.num_reusable)
         if hit.num_tokens + MIN_SHARED_TOKENS <= hit.num_shared < sequence.num_lasting:
             self.mark(sequence, hit.num_shared)  # where two prompts part, others will
         return True
@@ -106,12 +106,13 @@ class PrefixCache:
         prefixes, most_tokens = list(tables.kept), _MAX_TOKENS + _MAX_CONTEXTS * runner.plan.context
         best = prefixes[-2:] if self._snapshots else prefixes[-1:]
         needed = runner.plan.capacity(tables.packed_fill(only=best))
+        num_tokens = sum(len(each.transcript.token_ids) for each in prefixes)
         for prefix in prefixes[: -len(best)]:
-            num_tokens = sum(len(each.transcript.token_ids) for each in tables.kept)
             few = len(tables.kept) <= _MAX_PREFIXES and num_tokens <= most_tokens
             if few and runner.slowdown(needed, fill) <= _MAX_SLOWDOWN:
                 break
             tables.release(prefix)
+            num_tokens -= len(prefix.transcript.token_ids)
             fill = runner.plan.capacity(tables.packed_fill())
         self._checked = fill
 
@@ -120,7 +121,7 @@ class PrefixCache:
             self._tables.release(prefix)
 
     def _sort(self) -> None:
-        self._tables.kept = dict(sorted(self._tables.kept.items(), key=lambda item: item[0].rank))
+        self._tables.reorder(lambda prefix: prefix.rank)
 
     def _read(self, sequence: Sequence, num_tokens: int) -> bool:
         assert self._folder
@@ -130,8 +131,5 @@ class PrefixCache:
         with self._runner.working():
             if not self._folder.load(token_ids, table.prefix(num_tokens), self._runner.state):
                 return False
-        table.recent_ids = sequence.token_ids(
-            max(num_tokens - self._runner.plan.layout.num_recent, 0), num_tokens
-        )
-        table.num_tokens = num_tokens
+        self._tables.restore(sequence, sequence.token_ids(0, num_tokens))
         return True

@@ -45,22 +45,23 @@ class Ranking:
             self._watched = []
 
     def new(self, sequence: Sequence, num_tokens: int) -> Prefix:
-        num_prompt, expires = len(sequence.prompt_ids), self._clock + _LIFETIME * _worth(sequence, num_tokens)
-        return Prefix(sequence.transcript, num_prompt, min(sequence.num_lasting, num_prompt - 1), expires)
+        expires = self._clock + _LIFETIME * _worth(sequence, num_tokens)
+        return Prefix(sequence.transcript, len(sequence.prompt_ids), sequence.num_reusable, expires)
 
     def place(self, new: Prefix, sequence: Sequence, kept: Mapping[Prefix, Table]) -> list[Prefix]:
         """Rank a new prefix and its relatives. Returns those that it makes needless."""
-        table, needless, ancestors = kept[new], list[Prefix](), list[Prefix]()
+        table, top, needless, ancestors = kept[new], _top(kept), list[Prefix](), list[Prefix]()
         for old, own in kept.items():
             if old is new:
                 continue
             shared = num_shared(old.transcript.token_ids, new.transcript.token_ids)
-            if related := shared >= max(old.num_lasting, 1):
-                goes_on = new.num_prompt > old.num_prompt
-                new.expires = max(new.expires, _top(kept) + 2 if goes_on else old.expires)
+            related = shared >= max(old.num_lasting, 1)
+            goes_on = related and new.num_prompt > old.num_prompt
+            if related:
+                new.expires = max(new.expires, top + 2 if goes_on else old.expires)
             if own.num_tokens <= min(shared, table.num_tokens):
                 (needless if table.resumable(own.num_tokens) else ancestors).append(old)
-            elif related and goes_on:
+            elif goes_on:
                 old.outgrown = True
         ancestors.sort(key=lambda old: -kept[old].num_tokens)
         for age, old in enumerate(ancestors):

@@ -54,6 +54,11 @@ class Sequence:
         return len(self.prompt_ids) + self.gate.num_settled
 
     @property
+    def num_reusable(self) -> int:
+        """Of its lasting tokens, those that can spare a request work: a prompt's last is computed."""
+        return min(self.num_lasting, len(self.prompt_ids) - 1)
+
+    @property
     def max_total_tokens(self) -> int:
         return len(self.prompt_ids) + self.gate.stopping.max_tokens
 

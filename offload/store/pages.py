@@ -1,7 +1,7 @@
 """Which pages of the cache belong to which sequences and cached prefixes."""
 
 import heapq
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -103,6 +103,12 @@ class PageTables:
             self._extend(table, window, pages_for(num_tokens) - first)
             table.pages[window][:0] = table.pages[window][:1] * first
 
+    def restore(self, sequence: Hashable, token_ids: list[int]) -> None:
+        """The state after those tokens has been read into the pages of `prepare`."""
+        table = self._tables[sequence]
+        table.recent_ids = token_ids[max(len(token_ids) - self._layout.num_recent, 0) :]
+        table.num_tokens = len(token_ids)
+
     def begin(self, batch: Batch) -> None:
         """A sweep, which ends the chance to commit the one before."""
         counts = {segment.sequence: len(segment.token_ids) for segment in batch.segments}
@@ -147,6 +153,10 @@ class PageTables:
         """So many tokens: a `Table.resumable` number or, with no recurrent layer, some tentative ones."""
         self._tables[sequence].shares_state = True
         self.kept[key] = self._tables[sequence].prefix(num_tokens)
+
+    def reorder(self, rank: Callable[[Any], tuple[int, ...]]) -> None:
+        """The kept tables, by their keys. The lowest gives way first."""
+        self.kept = {key: self.kept[key] for key in sorted(self.kept, key=rank)}
 
     def release(self, key: Hashable) -> None:
         """A sequence's table, or a kept one."""

@@ -53,9 +53,7 @@ class Tree:
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.nodes = nodes
-        self.outcomes: list[
-            tuple[Node, int]
-        ] = []  # the token that the model chose after each node on its path
+        self.outcomes: list[tuple[Node, int]] = []  # what the model chose after each node on its path
         self._indices = {(node.parent, node.token_id): index for index, node in enumerate(nodes)}
 
     def follow(self, index: int, token_id: int) -> int | None:
