@@ -12,7 +12,6 @@ from offload.models import Decoder, Hidden, Logits, Roaming, Sweep
 from offload.plan import CostModel, Hardware, Plan, Shape
 from offload.plan.work import ONE_TOKEN
 from offload.spec.batch import Batch, Segment, micro_batches
-from offload.spec.mixture import Mixture
 from offload.spec.pages import Fill
 from offload.spec.placement import Route, Tier
 from offload.spec.units import Unit
@@ -214,7 +213,7 @@ class Runner:
         if len(parts) == 1:
             return Roaming(self._sites, "hidden", parts, spec.residual_size, CPU)
         weights = self.costs.placement.weights
-        visitors = (unit for unit in spec.body for _ in range(1 + isinstance(unit, Mixture)))
+        visitors = (unit for unit in spec.body for _ in range(unit.num_visits))
         sites = [GPU if weights.tier(unit) is GPU else route.weights for unit in visitors]
         return ActivationStore(
             self._tiers,

@@ -68,7 +68,7 @@ class Decoder:
                 if unit is spec.body[-1]:  # after it, only tokens whose logits are wanted matter
                     final = Roaming(self._sites, "final", parts, spec.residual_size, lease.site)
                     keep = keeper(outputs.tolist(), step.site.queue, final.rows[lease.site])
-                    self._apply(step, unit, Watched(hidden, _num_visits(unit), keep))
+                    self._apply(step, unit, Watched(hidden, unit.num_visits, keep))
                     hidden = final
                 elif isinstance(unit, HeadBlock):
                     yield self._head(step, unit, hidden)
@@ -87,7 +87,7 @@ class Decoder:
     def _apply(self, step: Step, unit: Unit, hidden: Hidden) -> None:
         """Change the hidden state in place."""
         if unit in self._spec.taps:
-            hidden = Watched(hidden, _num_visits(unit), functools.partial(self._tap, step, unit))
+            hidden = Watched(hidden, unit.num_visits, functools.partial(self._tap, step, unit))
         if isinstance(unit, FeedForward):
             for first, x in hidden.visit(step.site.tier):
                 mixed = step.expand(step.enter(unit.junction, first, x), unit.mlp)
@@ -149,10 +149,6 @@ class Decoder:
             _project(step, unit, hidden, logits := step.buffer("logits", num_rows, width))
             step.site.queue.copy(block, logits)
         return block
-
-
-def _num_visits(unit: Unit) -> int:
-    return 1 + isinstance(unit, Mixture)
 
 
 def _project(step: Step, unit: Unit, hidden: Hidden, out: Array) -> None:

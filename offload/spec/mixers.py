@@ -76,6 +76,10 @@ class Attention(Block):
         own += [("spare", heads.input_size + heads.output_size), ("gate", heads.output_size)] * self.gated
         return super().widths + own + ([("spare", heads.indexer.width)] if heads.indexer else [])
 
+    @property
+    def activations(self) -> list[Activation]:
+        return super().activations + [Activation.SIGMOID] * self.gated
+
 
 @dataclass(frozen=True, eq=False)
 class ByHead:
@@ -192,6 +196,10 @@ class NgramMemory(Unit):
     def widths(self) -> Widths:
         wide = [(name, self.convolution.width) for name in ("inner", "spare", "mixed", "gate")]
         return [("normed", self.key.num_inputs), *wide]
+
+    @property
+    def activations(self) -> list[Activation]:
+        return [*super().activations, Activation.ROOT_SIGMOID]
 
 
 Mixer = Attention | LatentAttention | DeltaNet | NgramMemory

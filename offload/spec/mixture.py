@@ -4,12 +4,13 @@ import itertools
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from offload.sizes import round_up
-from offload.spec.parts import Linear, Norm, Vector
+from offload.spec.parts import Activation, Linear, Norm, Vector
 from offload.spec.units import Block, Mlp, Widths
 from offload.system import IO_ALIGNMENT
 
@@ -83,8 +84,14 @@ class Mixture(Block):
     shared_norm: Norm | None = None
     shared_output_norm: Norm | None = None
     experts_output_norm: Norm | None = None
+    num_visits: ClassVar[int] = 2
 
     @property
     def widths(self) -> Widths:
         routed = [(name, width * self.routing.num_chosen) for name, width in self.experts.mlp.widths]
         return [*super().widths, *routed, *(self.shared.widths if self.shared else []), ("gate", 1)]
+
+    @property
+    def activations(self) -> list[Activation]:
+        gates = [Activation.SIGMOID] * bool(self.shared_gate)
+        return [*super().activations, self.experts.mlp.activation, *gates]

@@ -75,6 +75,11 @@ class PageLayout:
         return math.gcd(self.head_dim, _MAX_HADAMARD)
 
     @cached_property
+    def hadamard_order(self) -> int:
+        """Its steps, each of which doubles the size."""
+        return self.hadamard_size.bit_length() - 1
+
+    @cached_property
     def num_panels(self) -> int:
         """Of a head's values, and of its keys if they are compressed."""
         return ceil_div(self.head_dim, PAGE_TOKENS)

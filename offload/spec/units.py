@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from offload.spec.parts import Activation, Linear, Norm, Vector, total_outputs
 from offload.spec.tensors import TensorInfo
@@ -18,6 +18,7 @@ class Unit:
     """What is placed and moved as one: the matrices in `linears`. Its vectors are always resident."""
 
     name: str
+    num_visits: ClassVar[int] = 1  # to the hidden state, in a sweep
 
     @cached_property
     def linears(self) -> tuple[Linear, ...]:
@@ -30,6 +31,11 @@ class Unit:
     @property
     def widths(self) -> Widths:
         return []
+
+    @property
+    def activations(self) -> list[Activation]:
+        """Those that it names, and those of its gates."""
+        return list(find(Activation, self))
 
 
 def find(kind: type[T], part: object) -> Iterator[T]:
@@ -100,6 +106,10 @@ class Block(Unit):
     def widths(self) -> Widths:
         parts = self.junction.streams, self.junction.filter
         return [width for part in parts if part for width in part.widths]
+
+    @property
+    def activations(self) -> list[Activation]:
+        return super().activations + [Activation.SILU, Activation.SIGMOID] * bool(self.junction.streams)
 
 
 @dataclass(frozen=True, eq=False)

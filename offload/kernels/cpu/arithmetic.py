@@ -59,9 +59,9 @@ class Arithmetic(ABC):
     def multiply_tile(self, e: Emitter, word_at: WordAt, packed: Value, sums: dict[Cell, Variable]) -> None:
         """Add the products of a tile and consecutive tokens' spans."""
 
+    @abstractmethod
     def multiply_row(self, e: Emitter, span: Value, packed: Value, sums: list[Variable]) -> None:
         """Add the products of two spans to any lanes of `sums`."""
-        raise NotImplementedError
 
 
 class Float32(Arithmetic):

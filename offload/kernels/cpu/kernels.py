@@ -44,9 +44,9 @@ class CpuKernels:
         self._pool = Pool(num_threads)
         self._products = Products(self._pool, exact=exact)
 
-    def scratch_nbytes(self, linears: Iterable[Linear], num_rows: int, num_groups: int = 1) -> int:
-        """What `use_scratch` must be given for that many rows, among that many experts or heads."""
-        return self._products.scratch_nbytes(linears, num_rows, num_groups)
+    def scratch_nbytes(self, linears: Iterable[Linear], num_rows: int) -> int:
+        """What `use_scratch` must be given for a dense product of that many rows."""
+        return self._products.scratch_nbytes(linears, num_rows)
 
     def use_scratch(self, scratch: Array) -> None:
         self._products.scratch = scratch
@@ -100,8 +100,8 @@ class CpuKernels:
         self._pool.run(
             attention.attend(*_form(paged.layout), spec.keys_are_values, sight is not None),
             spec.num_kv_heads * ceil_div(num_queries, tile), 1,
-            qkv, spec.head_dim, _order(paged.layout), tile, float(spec.scale), spec.window or _NO_WINDOW,
-            or_absent(weights.sinks), sight, _pages_of(paged),
+            qkv, spec.head_dim, paged.layout.hadamard_order, tile, float(spec.scale),
+            spec.window or _NO_WINDOW, or_absent(weights.sinks), sight, _pages_of(paged),
             lookup.tables, lookup.owners, lookup.parents, lookup.positions, lookup.slots, first, out,
         )  # fmt: skip
 
@@ -189,7 +189,7 @@ class CpuKernels:
         self._pool.run(
             storing.store_tokens(*_form(paged.layout)),
             num_tasks, ceil_div(num_tasks, self._pool.num_threads),
-            qkv, num_queries, spec.head_dim, _order(paged.layout),
+            qkv, num_queries, spec.head_dim, paged.layout.hadamard_order,
             parts_of(weights.query_norm), parts_of(weights.key_norm), num_normalized,
             storing.rotation_of(rope, weights.frequencies), *growth,
             _pages_of(paged), lookup.tables, lookup.owners, lookup.positions, lookup.slots, first,
@@ -199,10 +199,6 @@ class CpuKernels:
 def _form(layout: PageLayout) -> tuple[Format, int | None]:
     """Compressed pages are read as float32, whatever format their indexer has."""
     return F32 if layout.bits else layout.format, layout.bits
-
-
-def _order(layout: PageLayout) -> int:
-    return layout.hadamard_size.bit_length() - 1
 
 
 def _pages_of(paged: PagedBatch) -> Pages:

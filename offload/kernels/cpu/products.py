@@ -76,11 +76,9 @@ class Products:
         self._product.cache_clear()
         self.scratch = np.empty(0, np.uint8)
 
-    def scratch_nbytes(self, linears: Iterable[Linear], num_rows: int, num_groups: int) -> int:
+    def scratch_nbytes(self, linears: Iterable[Linear], num_rows: int) -> int:
         sizes = {False, num_rows > _FEW_ROWS}
-        return max(
-            self._packing(each, many).nbytes(num_rows, num_groups) for each in linears for many in sizes
-        )
+        return max(self._packing(each, many).nbytes(num_rows, 1) for each in linears for many in sizes)
 
     def dense(self, x: Array, matrices: Sequence[Matrix], out: Array, accumulate: bool) -> None:
         assert len(x) == len(out)

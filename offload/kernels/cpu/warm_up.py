@@ -1,6 +1,5 @@
 """Compiling, or loading from the cache, every kernel that a model will use, so that its memory is known."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -19,14 +18,14 @@ from offload.kernels.interface import (
     RuleWeights,
 )
 from offload.spec.batch import Batch, Segment
-from offload.spec.mixers import Attention, ByHead, DeltaNet, Heads, NgramMemory
+from offload.spec.mixers import ByHead, DeltaNet, Heads, NgramMemory
 from offload.spec.mixture import Mixture
 from offload.spec.model import ModelSpec
 from offload.spec.pages import CacheLayout, PageLayout
-from offload.spec.parts import Activation, Kind, Linear, Norm
+from offload.spec.parts import Kind, Linear, Norm
 from offload.spec.recurrence import RecurrentLayout
 from offload.spec.tensors import MXFP4
-from offload.spec.units import Block, Unit, find
+from offload.spec.units import find
 
 _SIZE = 256  # whole blocks in every format
 _MANY_TOKENS = 16
@@ -42,7 +41,7 @@ def warm_up(kernels: CpuKernels, spec: ModelSpec, layout: CacheLayout) -> None:
     for format in {tensor.format for tensor in spec.row_tensors}:
         kernels.decode(np.zeros((1, format.nbytes(_SIZE)), np.uint8), format, _zeros(1, _SIZE))
     kernels.normalize(_zeros(1, 1), _NORM, _zeros(1, 1))
-    for activation in {each for unit in spec.all_units for each in _activations(unit)}:
+    for activation in {each for unit in spec.all_units for each in unit.activations}:
         kernels.activate(_zeros(1, 2), activation, _zeros(1, 1))
     for mixer, layer in zip(spec.mixers, layout.layers, strict=True):
         if isinstance(mixer, DeltaNet | NgramMemory):
@@ -52,17 +51,6 @@ def warm_up(kernels: CpuKernels, spec: ModelSpec, layout: CacheLayout) -> None:
             _attend(kernels, mixer.heads, layer)
     for mixture in spec.mixtures:
         _route(kernels, mixture)
-
-
-def _activations(unit: Unit) -> Iterator[Activation]:
-    """Those that it names, and those of its gates."""
-    yield from find(Activation, (unit, unit.experts.mlp) if isinstance(unit, Mixture) else unit)
-    if (isinstance(unit, Attention) and unit.gated) or (isinstance(unit, Mixture) and unit.shared_gate):
-        yield Activation.SIGMOID
-    if isinstance(unit, Block) and unit.junction.streams:
-        yield from (Activation.SILU, Activation.SIGMOID)
-    if isinstance(unit, NgramMemory):
-        yield Activation.ROOT_SIGMOID
 
 
 def _multiply(kernels: CpuKernels, kind: Kind) -> None:

@@ -81,7 +81,7 @@ def attend(
 
 
 def _spread_steps(layout: PageLayout) -> int:
-    return layout.hadamard_size.bit_length() - 1 if layout.bits else 0
+    return layout.hadamard_order if layout.bits else 0
 
 
 def _padded(head_dim: int) -> int:

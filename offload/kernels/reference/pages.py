@@ -45,7 +45,7 @@ def spread(x: Tensor, layout: PageLayout) -> Tensor:
     """The Hadamard transform of a compressed cache, along the last axis. A second one undoes the first."""
     if not layout.bits:
         return x
-    for step in range(layout.hadamard_size.bit_length() - 1):
+    for step in range(layout.hadamard_order):
         a, b = x.unflatten(-1, (-1, 2, 1 << step)).unbind(-2)
         x = torch.stack([a + b, a - b], dim=-2).flatten(-3)
     return x * float(layout.hadamard_size**-0.5)

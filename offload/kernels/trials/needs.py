@@ -1,20 +1,20 @@
 """Which kernels to try."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from offload.kernels.trials.operands import PRESENT
-from offload.spec.mixers import Attention, ByHead, Convolution, DeltaRule, Heads, Indexer, NgramMemory
-from offload.spec.mixture import Mixture, Routing
+from offload.spec.mixers import ByHead, Convolution, DeltaRule, Heads, Indexer
+from offload.spec.mixture import Routing
 from offload.spec.model import ModelSpec
 from offload.spec.parts import Activation, Kind, Linear, Norm, Vector
 from offload.spec.rope import Rope
 from offload.spec.tensors import BF16, F16, F32, MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format, TensorInfo
-from offload.spec.units import Block, Mlp, Unit, find
+from offload.spec.units import Mlp, find
 
 T = TypeVar("T")
 
@@ -42,12 +42,11 @@ class Needs(NamedTuple):
         def distinct(kind: type[T]) -> list[T]:
             return _distinct(find(kind, (spec.final_norm, spec.all_units)))
 
-        implied = (each for unit in spec.all_units for each in _gates(unit))
         return cls(
             cache_format,
             spec.kinds,
             distinct(Norm),
-            _distinct((*find(Activation, spec.all_units), *implied)),
+            _distinct(each for unit in spec.all_units for each in unit.activations),
             distinct(Heads),
             distinct(ByHead),
             distinct(Convolution),
@@ -89,16 +88,6 @@ def sample_expert(kinds: Sequence[Kind], activation: Activation, bias: Vector | 
     *inputs, output = kinds
     first = (replace(Linear.sample(kind, 512 // len(inputs), 256), bias=bias) for kind in inputs)
     return Mlp(tuple(first), replace(Linear.sample(output, 256, 256), bias=bias), activation)
-
-
-def _gates(unit: Unit) -> Iterator[Activation]:
-    """The activations that a unit uses without naming them."""
-    if isinstance(unit, NgramMemory):
-        yield Activation.ROOT_SIGMOID
-    if isinstance(unit, Block) and unit.junction.streams:
-        yield from (Activation.SILU, Activation.SIGMOID)
-    if (isinstance(unit, Attention) and unit.gated) or (isinstance(unit, Mixture) and unit.shared_gate):
-        yield Activation.SIGMOID
 
 
 def _distinct(parts: Iterable[T]) -> list[T]:
