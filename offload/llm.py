@@ -126,4 +126,5 @@ class LLM:
         try:
             return self._runtime.sequences(prompt, options, Extras(background=True, verbatim=True))[0]
         except (UsageError, ModelError) as error:
-            raise type(error)(f"Prompt {index}: {error}") from None
+            error.args = (f"Prompt {index}: {error}",)
+            raise

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 def doctor(
     dtype: options.Dtype = "auto",
+    compress_kv: options.CompressKv = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
     offload_dir: options.OffloadDir = None,
@@ -24,7 +25,9 @@ def doctor(
     from offload.cli.terminal import Terminal
     from offload.startup.settings import Settings
 
-    settings = Settings.checked(dtype=dtype, threads=threads, device=device, offload_dir=offload_dir)
+    settings = Settings.checked(
+        dtype=dtype, compress_kv=compress_kv, threads=threads, device=device, offload_dir=offload_dir
+    )
     from offload.startup.checkup import checkup
 
     with Terminal() as terminal:

@@ -52,6 +52,7 @@ Ram = Annotated[
     option("Ceiling on the whole process, such as 8G. Default: what is free, less a margin.", "SIZE"),
 ]
 Dtype = Annotated[str, option("auto, float32 (exact), bfloat16 or float16.", "TYPE")]
+CompressKv = Annotated[str | None, option("The KV cache: none, q8 or q4.", "HOW")]
 OffloadDir = Annotated[
     Path | None, option("For KV cache and activations on disk. Default: the cache folder.", "DIR")
 ]
@@ -74,7 +75,8 @@ class Planning:
     device: Device = "auto"
     threads: Threads = None
     policy: Annotated[
-        str | None, option("latency (the default), throughput, low-memory or a TOML file.", "NAME|FILE")
+        str | None,
+        option("latency, throughput (the default of batch), low-memory or a TOML file.", "NAME|FILE"),
     ] = None
     percent: Annotated[
         tuple[float, float, float, float, float, float] | None,
@@ -90,7 +92,7 @@ class Planning:
         str | None,
         option("The weights: none, zstd (lossless), q8, q6 or q4. Packed once, in the cache.", "HOW"),
     ] = None
-    compress_kv: Annotated[str | None, option("The KV cache: none, q8 or q4.", "HOW")] = None
+    compress_kv: CompressKv = None
     draft: Annotated[
         str, option("What guesses tokens ahead: auto, none, ngram, mtp, self or a model.", "HOW|MODEL")
     ] = "auto"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from offload import system
+from offload.device.limits import host_limits
 from offload.errors import BudgetError
 from offload.plan import Budget, Request, fitting_context
 from offload.plan.draft import SAME_HIT_RATE, TRANSLATED_HIT_RATE, Draft, draft_plans, heap_nbytes
@@ -54,7 +54,7 @@ def drafting_nbytes(lineup: Lineup) -> int:
 def usual_nbytes(lineup: Lineup, settings: Settings, *, has_gpu: bool) -> int:
     """An estimate of the process, without its kernels, its arenas and what reads a pack."""
     nbytes = PROCESS_NBYTES + _PROCESS_NBYTES_PER_WORD * lineup.spec.vocab_size + drafting_nbytes(lineup)
-    nbytes += _THREAD_NBYTES * (settings.threads or system.usable_cores())
+    nbytes += _THREAD_NBYTES * (settings.threads or host_limits().num_cores)
     nbytes += (LIBRARY_RAM_NBYTES + LATE_RAM_NBYTES) * has_gpu
     if lineup.draft and lineup.translated:
         nbytes += _PROCESS_NBYTES_PER_WORD * lineup.draft.vocab_size

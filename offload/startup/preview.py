@@ -74,8 +74,9 @@ def preview(
 
     process_nbytes = _process_nbytes(lineup, pack, settings, has_gpu=bool(on_gpu))
     compiling = compiling_nbytes(*lineup.specs)
+    steady_nbytes = usual_nbytes(lineup, settings, has_gpu=bool(on_gpu)) + CACHED_KERNEL_NBYTES
     worst, usual = (
-        {Tier.CPU: Budget(ram_nbytes, process_nbytes + kernels_nbytes), **on_gpu}
+        {Tier.CPU: Budget(ram_nbytes, process_nbytes + kernels_nbytes, steady_nbytes), **on_gpu}
         for kernels_nbytes in (compiling, CACHED_KERNEL_NBYTES)
     )
     lineup, request, draft = fit(lineup, settings, worst)

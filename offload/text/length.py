@@ -42,7 +42,7 @@ def check_text(texts: Sequence[str], encode: Callable[[str], list[int]], max_tok
     estimate = seen_tokens * num_chars // seen_chars
     if estimate > max_tokens:
         raise _too_long(f"about {estimate}", max_tokens)
-    raise UsageError(
+    raise TooLong(
         f"The prompt has {num_chars} characters, and a context of {max_tokens} tokens allows "
         f"{max_chars(max_tokens)}. {_REMEDY}"
     )
