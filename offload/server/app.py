@@ -46,7 +46,7 @@ def build_app(service: Service, access: Access) -> ASGIApp:
         )
         return refused(Refusal(error.status_code, message), error.headers)
 
-    api.add_middleware(_Keyed, access)
+    api.add_middleware(_Keyed, access=access)  # older starlettes take only keywords
     app: ASGIApp = api
     if access.origins:
         app = CORSMiddleware(
