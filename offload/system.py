@@ -2,14 +2,19 @@
 
 import contextlib
 import ctypes
+import errno
 import io
 import mmap
 import os
 import platform
+import re
 import sys
+import tempfile
 import threading
 import weakref
+from datetime import datetime
 from pathlib import Path
+from typing import IO
 
 import platformdirs
 import psutil
@@ -22,7 +27,8 @@ _SEEK_LOCKS: weakref.WeakKeyDictionary[io.FileIO, threading.Lock] = weakref.Weak
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("OFFLOAD_CACHE") or platformdirs.user_cache_dir("offload")).expanduser()
+    folder = os.environ.get("OFFLOAD_CACHE") or platformdirs.user_cache_dir("offload")
+    return Path(os.path.expanduser(folder))  # noqa: PTH111 (pathlib's raises on an unknown user)
 
 
 def open_direct(path: Path) -> io.FileIO:
@@ -77,6 +83,21 @@ def open_scattered(path: Path) -> io.FileIO:
     return file
 
 
+def unique_name() -> str:
+    """On Windows, `tempfile` takes a folder's refusal for a clash of names, and tries others for hours."""
+    return f"offload-{os.urandom(8).hex()}"
+
+
+def open_temporary(folder: Path) -> io.FileIO:
+    """A new file, which the system deletes when it is closed, or when the process ends in any way."""
+    if _PLATFORM != "win32":
+        return tempfile.TemporaryFile(buffering=0, prefix="offload-", dir=folder)
+    delete_on_close = os.O_TEMPORARY  # type: ignore[attr-defined]
+    return io.FileIO(
+        folder / unique_name(), "x+", opener=lambda name, flags: os.open(name, flags | delete_on_close, 0o600)
+    )
+
+
 def read_at(file: io.FileIO, offset: int, target: memoryview) -> int:
     """One read, which may be short. Threads may share the file."""
     if _PLATFORM != "win32" and hasattr(os, "preadv"):
@@ -93,6 +114,33 @@ def write_at(file: io.FileIO, offset: int, source: memoryview) -> int:
     with _SEEK_LOCKS.setdefault(file, threading.Lock()):
         file.seek(offset)
         return file.write(source)
+
+
+def sync(file: IO[bytes]) -> None:
+    """Return once what was written would outlast a loss of power."""
+    file.flush()
+    os.fsync(file.fileno())
+    if _PLATFORM == "darwin":  # whose fsync leaves it in the drive's own cache
+        import fcntl
+
+        f_fullfsync = 51
+        with contextlib.suppress(OSError):  # not every file system can
+            fcntl.fcntl(file, f_fullfsync)
+
+
+def sync_folder(folder: Path) -> None:
+    """The same for the names in it."""
+    with contextlib.suppress(OSError):  # not every system can, and Windows need not
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def is_broken_pipe(error: OSError) -> bool:
+    """Whether a write failed because nobody reads any more."""
+    return error.errno == errno.EPIPE or (_PLATFORM == "win32" and error.errno == errno.EINVAL)
 
 
 def mount_of(path: Path) -> tuple[str, str]:
@@ -151,6 +199,13 @@ def peak_resident_nbytes() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if _PLATFORM == "darwin" else 1024)
+
+
+def format_time(moment: datetime, format: str) -> str:
+    """As glibc's `strftime`, in which `%-d` is a day with no padding."""
+    if _PLATFORM == "win32":
+        format = re.sub(r"%[%-]", lambda match: match[0].replace("-", "#"), format)
+    return moment.strftime(format)
 
 
 def processor_name() -> str:

@@ -11,6 +11,7 @@ from typing import Self
 
 import filelock
 
+from offload import system
 from offload.batch.records import OPENING, Stamp
 from offload.errors import OffloadError, UsageError
 from offload.sizes import MIB
@@ -45,7 +46,7 @@ class Output:
         try:
             if self._file:
                 with self._writing(), self._file:
-                    os.fsync(self._file.fileno())
+                    system.sync(self._file)
         finally:
             with contextlib.suppress(OSError):  # Windows refuses, and filelock then removes it
                 self._beside("lock").unlink()
@@ -62,8 +63,7 @@ class Output:
             try:
                 with partial.open("wb") as file:
                     file.writelines(text.rstrip() + b"\n" for stamp, text in self._records() if wanted(stamp))
-                    file.flush()
-                    os.fsync(file.fileno())
+                    system.sync(file)
                 shutil.copymode(self._path, partial)
                 partial.replace(self._path)
             finally:
@@ -84,7 +84,7 @@ class Output:
             while record:
                 record = record[file.write(record) :]
             if time.monotonic() - self._synced_at > _SYNC_INTERVAL_S:  # against a loss of power
-                os.fsync(file.fileno())
+                system.sync(file)
                 self._synced_at = time.monotonic()
 
     def _records(self) -> Iterator[tuple[Stamp, bytes]]:

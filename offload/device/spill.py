@@ -4,7 +4,6 @@ import contextlib
 import errno
 import io
 import shutil
-import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -20,7 +19,7 @@ def spill_room(folder: Path, *, chosen: bool) -> int:
     """How much may be spilled there. A folder that is of no use is an error only if the user chose it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        system.open_temporary(folder).close()
         if system.mount_of(folder)[1] not in ("tmpfs", "ramfs", "devtmpfs"):
             return max(shutil.disk_usage(folder).free - _SPARE_NBYTES, 0)
         cause = "its files are kept in RAM"
@@ -79,7 +78,7 @@ class SpillFile:
     def _open(self) -> io.FileIO:
         with self._lock:
             if self._file is None:
-                self._file = tempfile.TemporaryFile(buffering=0, prefix="offload-", dir=self._folder)  # noqa: SIM115
+                self._file = system.open_temporary(self._folder)
                 with contextlib.suppress(OSError):
                     system.set_direct(self._file, True)
                     self._direct = True

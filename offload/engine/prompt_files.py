@@ -8,11 +8,11 @@ import os
 import re
 import shutil
 import stat
-import tempfile
 from array import array
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from offload import system
 from offload.engine.prompt_entry import (
     MAX_ENTRY_NBYTES,
     SIGNATURE,
@@ -34,7 +34,7 @@ class PromptFiles:
         self.folder = root / f"offload-prompts-v{VERSION}"
         try:
             self._make()
-            tempfile.TemporaryFile(dir=self.folder).close()
+            system.open_temporary(self.folder).close()
         except (OSError, ValueError) as error:
             raise UsageError(
                 f"Cannot keep prompts in {root}: {getattr(error, 'strerror', None) or error}. "

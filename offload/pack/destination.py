@@ -13,6 +13,7 @@ from pathlib import Path
 
 import filelock
 
+from offload import system
 from offload.checkpoint import layout
 from offload.checkpoint.manifest import Manifest
 from offload.errors import ModelError, UsageError
@@ -76,16 +77,16 @@ class Destination:
     def staged(self) -> Iterator[Path]:
         """Yields where to write, with the manifest last. A pack that is there stays until the block ends."""
         self._reclaim()
-        self.staging.mkdir(exist_ok=True)
         try:
+            self.staging.mkdir(exist_ok=True)
             yield self.staging
-            _sync(self.staging)
+            system.sync_folder(self.staging)
             self._delete_pack()
             names = [path.name for path in self.staging.iterdir() if path.name != layout.MANIFEST]
             for group in (names, [layout.MANIFEST]):
                 for name in group:
                     (self.staging / name).replace(self.folder / name)
-                _sync(self.folder)
+                system.sync_folder(self.folder)
         finally:
             with contextlib.suppress(OSError):  # the next run tries again
                 self._reclaim()
@@ -126,7 +127,7 @@ class Destination:
 
     def _delete_pack(self) -> None:
         (self.folder / layout.MANIFEST).unlink(missing_ok=True)
-        _sync(self.folder)
+        system.sync_folder(self.folder)
         for path in self._paths():
             if layout.is_pack_content(path.name):
                 path.unlink()
@@ -138,14 +139,4 @@ class Destination:
 def write_synced(path: Path, data: bytes) -> None:
     with path.open("xb") as file:
         file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _sync(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # not every system can, and Windows need not
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        system.sync(file)

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
@@ -60,7 +59,7 @@ class WeightsFile:
         text = self._header(self._stored_nbytes, len(self._table)).ljust(self._header_nbytes - 8)
         header = len(text).to_bytes(8, "little") + text
         self._put(0, memoryview(header))
-        os.fsync(self._file.fileno())
+        system.sync(self._file)
         system.drop_cached(self._file, 0, nbytes)
         return Entry(nbytes, hex_checksum(header))
 

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +26,14 @@ _ASSUMED_DISK = Disk(1e9)  # for a drive with no file on it that is large enough
 
 def _sample_nbytes(room_nbytes: int, least_nbytes: int) -> int:
     return min(max(room_nbytes // MIB * MIB, least_nbytes), probes.SAMPLE_NBYTES)
+
+
+def _size(path: Path) -> int:
+    """A model's file may lose its name once it is open."""
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
 
 
 class Calibration:
@@ -56,8 +63,8 @@ class Calibration:
 
     def drive_of(self, paths: Iterable[Path]) -> Disk:
         """The one that holds the largest of these files."""
-        path, processors = max(paths, key=lambda path: path.stat().st_size), self._processors
-        if path.stat().st_size < _MIN_FILE_NBYTES:
+        (file_nbytes, path), processors = max((_size(path), path) for path in paths), self._processors
+        if file_nbytes < _MIN_FILE_NBYTES:
             return self._known_drive(path) or _ASSUMED_DISK
 
         def measure() -> list[float]:
@@ -66,20 +73,21 @@ class Calibration:
             ).figures()
             return [rate, max(contention, 1e-3)]
 
-        nbytes = min(path.stat().st_size, probes.DRIVE_NBYTES) * self._sample_nbytes // probes.SAMPLE_NBYTES
+        nbytes = min(file_nbytes, probes.DRIVE_NBYTES) * self._sample_nbytes // probes.SAMPLE_NBYTES
         return Disk(*self._figures(self._drive_key(path), nbytes, measure))
 
     def drive_at(self, folder: Path, free_nbytes: int) -> Disk:
         """That folder's. If it has not been timed, a file is written there for the purpose."""
         if not self._afresh and (known := self._known_drive(folder)):
             return known
-        with contextlib.suppress(OSError), tempfile.TemporaryDirectory(prefix="offload-", dir=folder) as own:
-            with (path := Path(own) / "sample").open("wb") as file:
+        path = folder / system.unique_name()
+        with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
+            cleanup.callback(path.unlink, missing_ok=True)
+            with path.open("xb") as file:
                 block = os.urandom(MIB)  # a drive may compress zeros
                 file.writelines(block for _ in range(min(_OWN_FILE_NBYTES, free_nbytes) // MIB))
-                file.flush()
-                os.fsync(file.fileno())
-            if path.stat().st_size >= _MIN_FILE_NBYTES:
+                system.sync(file)
+            if _size(path) >= _MIN_FILE_NBYTES:
                 return self.drive_of([path])
         logger.warning(
             "There is no room in %s to time a drive, so 1 GB/s is assumed. Use --offload-dir.", folder

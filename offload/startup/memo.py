@@ -4,8 +4,6 @@ import contextlib
 import hashlib
 import json
 import math
-import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -29,13 +27,12 @@ def remember(key: object, sample_nbytes: int, figures: Sequence[float]) -> None:
     entry = {"version": _VERSION, "of": repr(key), "sample_nbytes": sample_nbytes, "figures": figures}
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor, temporary = tempfile.mkstemp(dir=path.parent)
+        temporary = path.with_name(system.unique_name())
         try:
-            with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-                json.dump(entry, file)
-            Path(temporary).replace(path)
+            temporary.write_text(json.dumps(entry), "utf-8")
+            temporary.replace(path)
         finally:
-            Path(temporary).unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 def _path(key: object) -> Path:

@@ -10,6 +10,7 @@ from jinja2 import Template, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
+from offload import system
 from offload.errors import ModelError, OffloadError, UsageError
 from offload.text.growth import MAX_PATTERN_CHARS
 from offload.text.meter import Meter, Overrun
@@ -97,4 +98,4 @@ def _raise_exception(message: object) -> NoReturn:
 def _strftime_now(format: str) -> str:
     if len(format) > MAX_PATTERN_CHARS:
         raise Overrun(f"passes strftime_now an argument of over {MAX_PATTERN_CHARS} characters")
-    return datetime.now().strftime(format)
+    return system.format_time(datetime.now(), format)

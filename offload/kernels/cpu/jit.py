@@ -5,7 +5,6 @@ import functools
 import hashlib
 import logging
 import pickle
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -82,7 +81,7 @@ def _cache_folder() -> Path | None:
     folder = system.cache_folder() / "kernels" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        system.open_temporary(folder).close()
     except OSError as error:
         logger.warning(
             "Cannot write to %s (%s), so kernels are compiled at every start. "
