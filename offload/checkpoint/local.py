@@ -1,9 +1,9 @@
 """Opening a model that is on disk: its headers, gathered across shards or parts."""
 
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from offload.checkpoint.json_file import read_json
 from offload.checkpoint.manifest import Manifest
 from offload.checkpoint.pack_file import parse_header
 from offload.checkpoint.safetensors_file import parse_safetensors
+from offload.checkpoint.stamp import Stamp
 from offload.checkpoint.torch_file import parse_torch
 from offload.errors import ModelError
 from offload.spec.tensors import TensorInfo
@@ -34,31 +35,45 @@ class Checkpoint:
     generation_config: Mapping[str, Any] = field(repr=False)  # empty if there is none
     tensors: Mapping[str, TensorInfo] = field(repr=False)
     manifest: Manifest | None = field(default=None, repr=False)  # of a pack
+    # Of any other model's files of weights, from before their headers were read.
+    stamps: Mapping[Path, Stamp] = field(default_factory=dict, repr=False, compare=False)
 
 
 def open_path(path: Path) -> Checkpoint:
     """Open a model's folder, a GGUF file, or the folder around one of a model's other files."""
+    stamps: dict[Path, Stamp] = {}
+
+    @contextmanager
+    def open_weights(file: Path) -> Iterator[Cursor]:
+        with open_model_file(file) as cursor:
+            stamps[file] = Stamp.of(cursor.stream)
+            yield cursor
+
+    return replace(_open_path(path, open_weights), stamps=stamps)
+
+
+def _open_path(path: Path, open_weights: Opener) -> Checkpoint:
     if path.is_dir():
-        return _open_folder(path)
+        return _open_folder(path, open_weights)
     if (path.name == layout.MANIFEST or layout.is_pack_weights(path.name)) or (
         path.name in layout.PACK_SETTINGS and (path.parent / layout.MANIFEST).exists()
     ):
         return open_pack(path.parent)
     if path.suffix.lower() in (".safetensors", ".bin", ".json") and (path.parent / layout.CONFIG).exists():
-        checkpoint = _open_folder(path.parent)
+        checkpoint = _open_folder(path.parent, open_weights)
         if path.suffix.lower() != ".json" and all(t.path != path for t in checkpoint.tensors.values()):
             logger.warning("Using the model in %s, whose weights do not include %s.", path.parent, path.name)
         return checkpoint
     with open_model_file(path) as cursor:
         has_magic = cursor.stream.read(len(MAGIC)) == MAGIC  # Ollama's files, for one, have no suffix
     if has_magic or path.suffix.lower() == ".gguf":
-        return open_gguf(path)
+        return open_gguf(path, open_weights)
     raise ModelError(
         f"{path} is not a model by itself. Give a .gguf file, or a folder with {layout.CONFIG} and weights."
     )
 
 
-def _open_folder(folder: Path) -> Checkpoint:
+def _open_folder(folder: Path, open_weights: Opener) -> Checkpoint:
     try:
         names = {path.name for path in folder.iterdir()}
     except OSError as error:
@@ -69,9 +84,9 @@ def _open_folder(folder: Path) -> Checkpoint:
     if weights and (layout.CONFIG in names or not ggufs):
         config = read_json(folder / layout.CONFIG)
         generation = read_json(folder / layout.GENERATION_CONFIG) if layout.GENERATION_CONFIG in names else {}
-        return Checkpoint(folder, False, config, generation, read_weights(folder / weights))
+        return Checkpoint(folder, False, config, generation, read_weights(folder / weights, open_weights))
     if len(ggufs) == 1:
-        return open_gguf(folder / ggufs[0])
+        return open_gguf(folder / ggufs[0], open_weights)
     if ggufs:
         raise ModelError(f"{folder} holds several GGUF models: {', '.join(ggufs)}. Give the path of one.")
     raise ModelError(

@@ -4,22 +4,27 @@ import contextlib
 import io
 import logging
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from offload import system
+from offload.checkpoint.stamp import Changed, Stamp
 from offload.errors import ModelError, OffloadError
 
 logger = logging.getLogger(__name__)
 
 
 class RawReader:
-    """Holds files open. Threads may share it."""
+    """Holds files open, so they may be renamed, replaced or deleted. Threads may share it.
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    A read fails if its file has been written to since it was opened, or since it had its stamp in `stamps`.
+    """
+
+    def __init__(self, paths: Iterable[Path], stamps: Mapping[Path, Stamp] | None = None) -> None:
         self.nbytes_read = 0
+        self._stamps = dict(stamps or {})
         self._plain: dict[Path, io.FileIO] = {}
         self._direct: dict[Path, io.FileIO] = {}
         self._refused: set[Path] = set()
@@ -28,12 +33,15 @@ class RawReader:
             for path in set(paths):
                 try:
                     self._plain[path] = files.enter_context(system.open_scattered(path))
+                    self._stamps.setdefault(path, Stamp.of(self._plain[path]))
                 except OSError as error:
-                    raise ModelError(f"Cannot open {path}: {error.strerror}.") from error
+                    raise ModelError(f"Cannot open {path}: {error.strerror}. Restore it.") from error
                 try:
                     self._direct[path] = files.enter_context(system.open_direct(path))
+                    self._check(path, self._direct[path])
                 except OSError as error:
                     self._refuse(path, error)
+                self._check(path, self._plain[path])
             self._files = files.pop_all()
 
     def file(self, path: Path) -> "ModelFile":
@@ -45,6 +53,7 @@ class RawReader:
     def read(self, path: Path, offset: int, target: memoryview) -> None:
         """Fill `target` through the page cache: for small reads, at any offset."""
         self._fill(path, offset, target)
+        self._check(path, self._plain[path])
         self._count(len(target))
 
     def read_direct(self, path: Path, offset: int, target: memoryview, nbytes: int) -> None:
@@ -62,6 +71,7 @@ class RawReader:
         if done < nbytes:
             self._fill(path, offset + done, target[done:nbytes])
             system.drop_cached(self._plain[path], offset, len(target))
+        self._check(path, self._plain[path])
         if refusal:  # only now is it known that the drive itself works
             self._refuse(path, refusal)
         self._count(nbytes)
@@ -72,10 +82,19 @@ class RawReader:
             try:
                 count = system.read_at(self._plain[path], offset + done, target[done:])
             except OSError as error:
-                raise OffloadError(f"Reading {path} failed: {error.strerror}. Check the drive.") from error
+                raise _failed(path, error) from error
             if count == 0:
-                raise OffloadError(f"{path} was cut short while in use. Restore the file and start again.")
+                raise Changed.of(path, shorter=True)
             done += count
+
+    def _check(self, path: Path, file: io.FileIO) -> None:
+        """After a read, since a write moves the file's time before it changes any byte."""
+        try:
+            now = Stamp.of(file)
+        except OSError as error:
+            raise _failed(path, error) from error
+        if now != (before := self._stamps[path]):
+            raise Changed.of(path, shorter=now.inode == before.inode and now.nbytes < before.nbytes)
 
     def _count(self, nbytes: int) -> None:
         with self._lock:
@@ -88,6 +107,10 @@ class RawReader:
                     "Direct I/O is refused for %s (%s); using plain reads.", path, error.strerror or error
                 )
             self._refused.add(path)
+
+
+def _failed(path: Path, error: OSError) -> OffloadError:
+    return OffloadError(f"Reading {path} failed: {error.strerror}. Check the drive.")
 
 
 class DirectReader(Protocol):

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from offload.checkpoint import layout
 from offload.checkpoint.chunks import ChunkedFile, Workspace, Workspaces
 from offload.checkpoint.manifest import Manifest, damaged
 from offload.checkpoint.raw_reader import ModelFile, RawReader
+from offload.checkpoint.stamp import Stamp
 from offload.errors import OffloadError
 
 NUM_DECOMPRESSORS = 8  # enough reads in flight for a drive that is slow enough to be worth it
@@ -27,11 +28,13 @@ def _num_workspaces(framed: bool) -> int:
 class Reader:
     """Holds a checkpoint's files open. Threads may share it. `RawReader` has the contracts of its reads."""
 
-    def __init__(self, paths: Iterable[Path], *manifests: Manifest | None) -> None:
-        """`manifests` are those of the packs whose tensors will be asked for, as they were when listed."""
+    def __init__(
+        self, paths: Iterable[Path], *manifests: Manifest | None, stamps: Mapping[Path, Stamp] | None = None
+    ) -> None:
+        """`manifests` are those of the packs, and `stamps` of the other files, as they were when listed."""
         paths = set(paths)
         with contextlib.ExitStack() as on_error:
-            self._raw = on_error.enter_context(contextlib.closing(RawReader(paths)))
+            self._raw = on_error.enter_context(contextlib.closing(RawReader(paths, stamps)))
             self._packed = _open_packed(paths, self._raw, list(filter(None, manifests)))
             on_error.pop_all()
         framed = any(file.framed for file in self._packed.values())

@@ -13,6 +13,7 @@ from offload import system
 from offload.checkpoint import Reader, layout
 from offload.checkpoint.local import open_pack, open_path
 from offload.checkpoint.manifest import Entry, Manifest, hex_checksum
+from offload.checkpoint.stamp import Changed
 from offload.errors import BudgetError, ModelError, OffloadError, UsageError
 from offload.events import Progress
 from offload.pack import source
@@ -64,7 +65,10 @@ def make_pack(contents: Contents, folder: Path, allowance: Allowance, *, reuse: 
             if reuse:
                 destination.delete()  # it is of no use, and takes room
             with destination.staged() as staging:
-                files = _write(contents, staging, allowance)
+                try:
+                    files = _write(contents, staging, allowance)
+                except Changed as error:
+                    raise _changed(checkpoint.path) from error
                 if source.fingerprint(checkpoint) != fingerprint:
                     raise _changed(checkpoint.path)
                 manifest = Manifest(contents.compression, source.name_of(checkpoint), fingerprint, files)

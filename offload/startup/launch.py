@@ -47,7 +47,8 @@ def launch(
     from offload.kernels.cpu import jit, warm_up
 
     paths = (path for spec in lineup.specs for path in spec.paths)
-    reader = resources.enter_context(contextlib.closing(Reader(paths, *lineup.manifests)))
+    reader = Reader(paths, *lineup.manifests, stamps=lineup.stamps)
+    resources.callback(reader.close)
     processors = Processors(settings, trace, resources)
     gpu, cpu_kernels, on_gpu = processors.gpu, processors.cpu_kernels, checked_gpu(lineup, processors)
 

@@ -4,13 +4,14 @@ import difflib
 import logging
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
 from offload.checkpoint import Checkpoint
 from offload.checkpoint.manifest import Manifest
+from offload.checkpoint.stamp import Stamp
 from offload.errors import ModelError, UsageError
 from offload.pack.recipe import choose_formats
 from offload.spec.families import build_spec
@@ -34,6 +35,7 @@ class Lineup:
     method: Method
     spec: ModelSpec  # with its sidecar, if it has one
     manifests: tuple[Manifest | None, ...]  # of the packs that they lie in
+    stamps: Mapping[Path, Stamp]  # of the other files
     draft: ModelSpec | None = None  # a model with its own runner
     translated: bool = False  # that has another tokenizer
     fallback: "Lineup | None" = None  # for when a sidecar that nobody asked for takes too much
@@ -41,7 +43,8 @@ class Lineup:
     @classmethod
     def of(cls, checkpoint: Checkpoint, spec: ModelSpec, settings: Settings) -> Self:
         """With what the checkpoint itself can draft."""
-        plain = cls("none" if settings.draft == "none" else "ngram", spec, (checkpoint.manifest,))
+        method: Method = "none" if settings.draft == "none" else "ngram"
+        plain = cls(method, spec, (checkpoint.manifest,), checkpoint.stamps)
         if settings.draft not in ("auto", "mtp"):
             return plain
         try:
@@ -54,7 +57,9 @@ class Lineup:
             )
             return plain
         if headed:
-            return cls("mtp", headed, plain.manifests, fallback=plain if settings.draft == "auto" else None)
+            return replace(
+                plain, method="mtp", spec=headed, fallback=plain if settings.draft == "auto" else None
+            )
         if settings.draft == "mtp":
             raise UsageError(
                 "--draft mtp drafts with the model's own prediction head, but these weights have none. "
@@ -90,11 +95,12 @@ class Lineup:
         return replace(self, method="self", spec=spec, manifests=(*self.manifests, manifest))
 
     def with_model(self, draft: Checkpoint) -> Self:
-        manifests = (*self.manifests, draft.manifest)
+        both = replace(
+            self, manifests=(*self.manifests, draft.manifest), stamps={**draft.stamps, **self.stamps}
+        )
         if is_dflash(draft.config):
-            spec = with_dflash(self.spec, draft.config, draft.tensors)
-            return replace(self, method="dflash", spec=spec, manifests=manifests)
-        return replace(self, method="model", draft=spec_of(draft), manifests=manifests)
+            return replace(both, method="dflash", spec=with_dflash(self.spec, draft.config, draft.tensors))
+        return replace(both, method="model", draft=spec_of(draft))
 
 
 def spec_of(checkpoint: Checkpoint) -> ModelSpec:
