@@ -158,9 +158,10 @@ class ExpertStore:
             ram.pinned.difference_update(ready)
             if wanted:
                 self._fetch()
-                assert any(key in gpu.slot_of or key in ram.slot_of for key in wanted), (
-                    "the plan leaves a slot"
-                )
+                assert any(
+                    key in self._loader.arriving or key in (gpu if site is GPU else ram).slot_of
+                    for key, site in wanted.items()
+                ), "the plan leaves a slot at each site"
 
     def _want(self, layer: Layer, wanted: dict[int, Tier]) -> None:
         self._layer, self._wanted = layer, wanted
