@@ -2,11 +2,10 @@
 
 import re
 import signal
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing
 from typing import TYPE_CHECKING
 
-from offload.cli import options
+from offload.cli import options, signals
 from offload.errors import UsageError
 from offload.events import Finished, Progress, Reasoning, Text
 
@@ -50,7 +49,7 @@ def chat(
         conversation = _Conversation(runtime, request, terminal, system)
         terminal.note(f"Context: {runtime.context} tokens. /help lists the commands, and Ctrl-D leaves.")
         for text in typed:
-            with suppress(KeyboardInterrupt):  # one that comes just before or after the reply
+            with signals.surviving_ctrl_c():  # one that comes just before or after the reply
                 match text.strip():
                     case "":
                         pass
@@ -143,19 +142,14 @@ class _Conversation:
         thought = {"reasoning_content": reasoning} if reasoning else {}
         return {"role": "assistant", "content": content, **thought}
 
-    @contextmanager
-    def _stoppable(self, sequence: "Sequence") -> Iterator[None]:
+    def _stoppable(self, sequence: "Sequence") -> AbstractContextManager[None]:
         """Ctrl-C cancels it. A KeyboardInterrupt could land anywhere in an engine that has to go on."""
 
         def stop(*_: object) -> None:
             self._runtime.engine.cancel(sequence)
             sequence.outbox.append(_Stopped())
 
-        usual = signal.signal(signal.SIGINT, stop)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, usual)
+        return signals.handled([signal.SIGINT], stop)
 
 
 class _Stopped(Exception):

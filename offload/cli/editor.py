@@ -4,7 +4,8 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from offload.cli.stdin import MAX_NBYTES
+from offload.cli import signals
+from offload.cli.stdin import MAX_NBYTES, piped
 from offload.errors import UsageError
 from offload.inputs import decode_text
 from offload.sizes import format_size
@@ -21,21 +22,23 @@ def user_messages() -> Iterator[str]:
 
 
 def _piped() -> Iterator[str]:
-    while line := sys.stdin.buffer.readline(MAX_NBYTES + 1):
-        if len(line) > MAX_NBYTES:
-            raise UsageError(f"A line is over {format_size(MAX_NBYTES)}, more than any context holds.")
-        yield decode_text(line, "Standard input").removesuffix("\n")
+    with piped() as stream:
+        while line := stream.readline(MAX_NBYTES + 1):
+            if len(line) > MAX_NBYTES:
+                raise UsageError(f"A line is over {format_size(MAX_NBYTES)}, more than any context holds.")
+            yield decode_text(line, "Standard input").removesuffix("\n")
 
 
 def _typed(editor: "PromptSession[str]") -> Iterator[str]:
     while True:
+        text = ""
         try:
-            print(file=sys.stderr)
-            yield editor.prompt()
-        except KeyboardInterrupt:  # gives up what was typed, as in a shell
-            continue
+            with signals.surviving_ctrl_c():  # which gives up what was typed, as in a shell
+                print(file=sys.stderr)
+                text = editor.prompt()
         except EOFError:
             return
+        yield text
 
 
 def _editor() -> "PromptSession[str]":

@@ -2,19 +2,12 @@
 
 import os
 import signal
-import sys
-import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from typing import Annotated
 
-import typer
-
-from offload.cli import options
+from offload.cli import options, signals
 from offload.errors import UsageError
-
-_UNWINDING_S = 3
 
 
 def serve(
@@ -36,57 +29,35 @@ def serve(
     ] = None,
 ) -> None:
     """Serve OpenAI's API, and a chat page."""
-    with _ended_by_sigterm():
-        # The web stack is imported before memory is measured for the plan.
-        from offload.cli.terminal import Terminal
-        from offload.runtime import Runtime
-        from offload.server.access import Access
-        from offload.server.listening import Server, is_loopback, listen, url_of
-        from offload.server.memory import RESERVED_NBYTES
-        from offload.server.service import Service
+    signals.expect(signal.SIGTERM)
+    # The web stack is imported before memory is measured for the plan.
+    from offload.cli.terminal import Terminal
+    from offload.runtime import Runtime
+    from offload.server.access import Access
+    from offload.server.listening import Server, is_loopback, listen, url_of
+    from offload.server.memory import RESERVED_NBYTES
+    from offload.server.service import Service
 
-        if not 0 <= port <= 65535:
-            raise UsageError(f"--port must be a whole number from 0 to 65535, not {port}.")
-        if api_key is None:
-            api_key = os.environ.get("OFFLOAD_API_KEY") or None
-        access = Access.checked(api_key, allow_origin or [], allow_host or [])
-        access = replace(access, hosts=access.hosts | {host.lower()})
-        settings = replace(running.settings(), with_extras=True, reserved_nbytes=RESERVED_NBYTES)
+    if not 0 <= port <= 65535:
+        raise UsageError(f"--port must be a whole number from 0 to 65535, not {port}.")
+    if api_key is None:
+        api_key = os.environ.get("OFFLOAD_API_KEY") or None
+    access = Access.checked(api_key, allow_origin or [], allow_host or [])
+    access = replace(access, hosts=access.hosts | {host.lower()})
+    settings = replace(running.settings(), with_extras=True, reserved_nbytes=RESERVED_NBYTES)
 
-        with Terminal() as terminal, listen(host, port) as listener:
-            if access.api_key is None and not is_loopback(listener):
-                terminal.note(f"warning: anyone who can reach {host} can use this model. Set --api-key.")
-            with (
-                closing(Runtime(model, settings)) as runtime,
-                closing(Service(runtime, options.name_of(model))) as service,
-            ):
-                server = Server(service, access)
-                signal.signal(signal.SIGTERM, server.handle_exit)  # also while the prompt cache is saved
+    with Terminal() as terminal, listen(host, port) as listener:
+        if access.api_key is None and not is_loopback(listener):
+            terminal.note(f"warning: anyone who can reach {host} can use this model. Set --api-key.")
+        with (
+            closing(Runtime(model, settings)) as runtime,
+            closing(Service(runtime, options.name_of(model))) as service,
+        ):
+            server = Server(service, access)
+            # These stay while the prompt cache is saved, which only another Ctrl-C breaks off.
+            signals.handle(set(signals.ENDING) - {signal.SIGINT}, server.handle_exit)
+            with signals.handled([signal.SIGINT], server.handle_exit):
                 terminal.note(f"Serving {service.model_name} at {url_of(listener)}")
                 server.run([listener])
-    if server.signal == signal.SIGINT:
-        raise typer.Exit(130)
-
-
-class _Terminated(BaseException):
-    pass
-
-
-@contextmanager
-def _ended_by_sigterm() -> Iterator[None]:
-    """Unwinds as Ctrl-C does, so that a half-made pack is cleared away, but with status 0."""
-
-    def terminate(*_: object) -> None:
-        threading.Timer(
-            _UNWINDING_S, os._exit, [0]
-        ).start()  # a compiler's callback may swallow the exception
-        raise _Terminated
-
-    previous = signal.signal(signal.SIGTERM, terminate)
-    try:
-        yield
-    except _Terminated:
-        sys.stderr.flush()
-        os._exit(0)  # without waiting for download threads
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    if server.signal:
+        signals.leave(server.signal)

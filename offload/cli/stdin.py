@@ -1,10 +1,15 @@
 """A prompt on standard input, as editors and shells save it."""
 
+import contextlib
+import errno
 import logging
+import os
 import sys
 import threading
+from collections.abc import Iterator
+from typing import BinaryIO
 
-from offload.errors import UsageError
+from offload.errors import OffloadError, UsageError
 from offload.inputs import decode_text
 from offload.sizes import MIB, format_size
 
@@ -19,13 +24,27 @@ def read_stdin() -> str:
     if sys.stdin is None or sys.stdin.isatty():
         return ""
     reminder = threading.Timer(_PATIENCE_S, logger.warning, ["Waiting for standard input to end."])
-    reminder.start()
+    data = b""
     try:
-        data = sys.stdin.buffer.read(MAX_NBYTES + 1)
-    except OSError:  # as under nohup, which leaves it open for writing only
-        return ""
+        reminder.start()
+        with piped() as stream:
+            data = stream.read(MAX_NBYTES + 1)
     finally:
         reminder.cancel()
     if len(data) > MAX_NBYTES:
         raise UsageError(f"Standard input is over {format_size(MAX_NBYTES)}, more than any context holds.")
     return decode_text(data, "Standard input")
+
+
+@contextlib.contextmanager
+def piped() -> Iterator[BinaryIO]:
+    """The block ends quietly if it is open for writing only, as under nohup."""
+    with contextlib.suppress(AttributeError, OSError):  # Windows has no such mode, or only for pipes
+        os.set_blocking(sys.stdin.fileno(), True)  # or a pause would pass for its end
+    try:
+        yield sys.stdin.buffer
+    except OSError as error:
+        if error.errno != errno.EBADF:
+            raise OffloadError(
+                f"Standard input cannot be read: {error.strerror}. Check its source."
+            ) from error

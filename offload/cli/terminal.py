@@ -1,7 +1,6 @@
 """The answer on stdout; reasoning, notices, progress and figures on stderr."""
 
 import logging
-import os
 import sys
 import time
 from typing import Self
@@ -94,17 +93,9 @@ class Terminal(logging.Handler):
 
     def write(self, text: str) -> None:
         self._make_way()
-        try:
-            sys.stdout.write(text.translate(_DEFUSED) if sys.stdout.isatty() else text)
-            sys.stdout.flush()
-        except OSError as error:
-            # Python flushes once more as it exits, and would complain again.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            self._line_open = False
-            if isinstance(error, BrokenPipeError):  # the reader has had enough
-                raise SystemExit(1) from None
-            raise OffloadError(f"Cannot write the reply: {error.strerror}.") from error
         self._line_open = not text.endswith("\n")
+        sys.stdout.write(text.translate(_DEFUSED) if sys.stdout.isatty() else text)
+        sys.stdout.flush()
 
     def finish(self, reply: Reply) -> None:
         usage, stats = reply.usage, reply.stats

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from benchmarks import shaped
 from offload import LLM, BudgetError, UsageError
-from offload.cli import app
+from offload.cli.commands import app
 from offload.pack.destination import Destination
 from offload.sizes import parse_size
 from offload.startup.packing import open_compressed
