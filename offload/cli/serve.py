@@ -2,7 +2,7 @@
 
 import os
 import signal
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Annotated
 
@@ -46,7 +46,7 @@ def serve(
     access = replace(access, hosts=access.hosts | {host.lower()})
     settings = replace(running.settings(), with_extras=True, reserved_nbytes=RESERVED_NBYTES)
 
-    with Terminal() as terminal, listen(host, port) as listener:
+    with ExitStack() as handlers, Terminal() as terminal, listen(host, port) as listener:
         if access.api_key is None and not is_loopback(listener):
             terminal.note(f"warning: anyone who can reach {host} can use this model. Set --api-key.")
         with (
@@ -55,7 +55,7 @@ def serve(
         ):
             server = Server(service, access)
             # These stay while the prompt cache is saved, which only another Ctrl-C breaks off.
-            signals.handle(set(signals.ENDING) - {signal.SIGINT}, server.handle_exit)
+            handlers.enter_context(signals.handled(set(signals.ENDING) - {signal.SIGINT}, server.handle_exit))
             with signals.handled([signal.SIGINT], server.handle_exit):
                 terminal.note(f"Serving {service.model_name} at {url_of(listener)}")
                 server.run([listener])

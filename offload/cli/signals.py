@@ -28,11 +28,11 @@ _received: int | None = None
 def ending() -> Iterator[None]:
     """Around all that the process does."""
     sys.unraisablehook = _on_unraisable
-    handle(ENDING, _unwind)
+    _handle(ENDING, _unwind)
     try:
         yield
     finally:
-        handle(ENDING, lambda number, _: leave(_received or number))
+        _handle(ENDING, lambda number, _: leave(_received or number))
         if _received:  # whatever the exception has been turned into on its way, such as an ImportError
             leave(_received)
 
@@ -47,7 +47,7 @@ def leave(number: int) -> NoReturn:
     os._exit(_statuses[number])
 
 
-def handle(numbers: Iterable[int], handler: Handler) -> None:
+def _handle(numbers: Iterable[int], handler: Handler) -> None:
     for number in numbers:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup, or in a shell's background job
             signal.signal(number, handler)
@@ -58,7 +58,7 @@ def handled(numbers: Iterable[int], handler: Handler) -> Iterator[None]:
     with ExitStack() as restore:
         for number in numbers:
             restore.callback(signal.signal, number, signal.getsignal(number))
-            handle([number], handler)
+            _handle([number], handler)
         yield
 
 
