@@ -114,6 +114,13 @@ class Runtime:
                 self._release()
 
 
+def check_early(model: str | os.PathLike[str], settings: Settings) -> PromptFiles | None:
+    """Refuse what can be refused before any download. Returns the prompt cache's folder, ready for use."""
+    files = PromptFiles(settings.prompt_folder) if settings.prompt_folder else None
+    check_draft(model, settings)
+    return files
+
+
 def _reseeded(options: Options, index: int) -> Options:
     seed = options.get("seed")
     return options if seed is None else options | Options(seed=seed + index)
@@ -123,8 +130,7 @@ def _open(
     model: str | os.PathLike[str], settings: Settings
 ) -> tuple[Drafting, Conventions, dict[ModelSpec, PromptFolder]]:
     """The checkpoint does not outlive this, since a GGUF file's metadata holds the whole vocabulary."""
-    files = PromptFiles(settings.prompt_folder) if settings.prompt_folder else None  # before any download
-    check_draft(model, settings)
+    files = check_early(model, settings)
     checkpoint = open_compressed(model, settings)
     spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
     tokenizer = load_tokenizer(checkpoint.path, checkpoint.config if checkpoint.is_gguf else None)

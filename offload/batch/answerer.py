@@ -22,7 +22,7 @@ from offload.protocol import Answer, Refusal
 from offload.protocol.errors import blaming_the_request
 from offload.protocol.intake import take_in
 from offload.protocol.memory import TOKEN_NBYTES, score_nbytes, scores_nbytes
-from offload.runtime import Runtime
+from offload.runtime import Runtime, check_early
 from offload.startup.identity import model_identity
 from offload.startup.settings import Settings
 
@@ -38,6 +38,7 @@ class Job:
 
     def identity(self) -> bytes:
         """Downloads the model if need be, but reads next to none of it."""
+        check_early(self.model, self.settings)
         return model_identity(open_checkpoint(self.model), self.settings.compression)
 
 

@@ -19,6 +19,7 @@ from offload.checkpoint.remote_file import RemoteFile
 from offload.errors import ModelError
 from offload.sizes import MIB, format_size
 from offload.spec import families
+from offload.spec.families.dflash import is_dflash
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +85,7 @@ def _find_cached(repo: str, quant: str | None) -> Path | None:
 
 
 def _borrows_tokenizer(snapshot: Path) -> bool:
-    return "dflash_config" in read_json(snapshot / layout.CONFIG)
+    return is_dflash(read_json(snapshot / layout.CONFIG))
 
 
 def _weight_files(snapshot: Path, weights: str) -> list[str]:
@@ -225,6 +226,10 @@ def _explain(repo: str, error: BaseException) -> str:
             return f"The hub has no public model {repo}. Check the spelling. If it is private, {_LOG_IN}."
         if status == 401:
             return f"The hub did not accept your token for {repo} (401). To go on, {_LOG_IN}."
+        if status == 402:
+            return (
+                f"Your allowance at the hub is used up (402), so {repo} cannot be fetched. See your account."
+            )
         if status == 403:
             return f"Access to {repo} is forbidden (403). Check any proxy or mirror, and {_LOG_IN}."
         return f"The hub answered {status} when asked for {repo}. Try again later."

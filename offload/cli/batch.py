@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -41,12 +42,16 @@ def batch(
     from offload.batch.defaults import Defaults
     from offload.batch.run import run_job
     from offload.cli.terminal import Terminal
+    from offload.startup.settings import DRAFTS
 
     options.check_raw(raw, system)
     if ray is not None and (running.trace or running.device.startswith("cuda:")):
         raise UsageError("--trace and --device cuda:N are for one engine. Leave them out with --ray.")
     defaults, place = Defaults(replying.options(), system, raw), options.local_path(model) or model
-    job = Job(place, options.name_of(model), running.settings("throughput"), defaults)
+    settings = running.settings("throughput")
+    if settings.draft not in DRAFTS:  # Ray's engines start in another folder
+        settings = replace(settings, draft=str(options.local_path(settings.draft) or settings.draft))
+    job = Job(place, options.name_of(model), settings, defaults)
     offload_dir = running.offload_dir and job.settings.spill_folder
 
     figures = None

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -147,6 +147,11 @@ class ModelSpec:
             *(each for vector in self.vectors for each in vector.tensors),
             *(self.sidecar.spec.row_tensors if self.sidecar else ()),
         )
+
+    @property
+    def own_paths(self) -> frozenset[Path]:
+        """Without the sidecar's, which never streams."""
+        return replace(self, sidecar=None).paths
 
     @cached_property
     def paths(self) -> frozenset[Path]:

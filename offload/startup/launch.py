@@ -76,7 +76,7 @@ def launch(
             warm_up.warm_up(cpu_kernels, each.spec, each.layout)
     ram = budgets(_SLACK_NBYTES)[Tier.CPU]
     calibration = Calibration(processors, int(0.9 * (ram.nbytes - ram.process_nbytes)))
-    hardware = calibration.hardware(lineup.kinds, calibration.drive_of(request.spec.paths))
+    hardware = calibration.hardware(lineup.kinds, calibration.drive_of(request.spec.own_paths))
     if reader.stored_share and (own := lineup.manifests[0]) and own.compression == LOSSLESS:
         hardware = replace(hardware, unpacking=unpacking.measured_unpacking(reader.stored_share))
     plan = make_plan(replace(request, budgets=budgets(0), context_cap=context), hardware, *drafts)

@@ -151,7 +151,7 @@ def _measured(lineup: Lineup, settings: Settings, folder: Path) -> tuple[Hardwar
             - compiling_nbytes(*lineup.specs)
         )
         calibration = Calibration(processors, room_nbytes)
-        paths = replace(lineup.spec, sidecar=None).paths
+        paths = lineup.spec.own_paths
         if all(path.is_file() for path in paths):
             disk = calibration.drive_of(paths)
         else:
