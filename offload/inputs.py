@@ -44,6 +44,16 @@ def one_of(*choices: str) -> Rule:
 COUNT = Rule("a whole number of 1 or more", lambda value: is_integer(value) and value >= 1)
 
 
+def nests_within(value: object, most: int) -> bool:
+    """Whether parsed JSON has no more than so many objects and lists inside each other."""
+    level: list[Any] = [[value]]
+    for _ in range(most + 1):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [each for some in members for each in some if isinstance(each, dict | list)]):
+            return True
+    return False
+
+
 def encoding_of(start: bytes) -> str:
     """UTF-8, or what a byte-order mark names."""
     return next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")

@@ -89,9 +89,16 @@ def open_model_file(path: Path) -> Iterator[Cursor]:
             file_nbytes = stream.seek(0, os.SEEK_END)
             stream.seek(0)
             yield Cursor(stream, file_nbytes, path)
+    except UnicodeEncodeError:
+        raise ModelError(f"{path} cannot be named in this locale. Set PYTHONUTF8=1.") from None
     except FileNotFoundError:
         raise ModelError(f"{path} is missing. Download it into that folder.") from None
     except OSError as error:
         raise ModelError(
             f"{path} cannot be read: {error.strerror or error}. Check its permissions and its disk."
         ) from error
+
+
+def read_file(path: Path) -> bytes:
+    with open_model_file(path) as cursor:
+        return cursor.read(cursor.file_nbytes)

@@ -12,7 +12,7 @@ from offload.spec.tensors import Format, TensorInfo
 
 MAGIC = b"GGUF"
 MAX_ENTRIES = 1 << 16  # metadata keys in one file, and tensors likewise
-MAX_ARRAY_ITEMS = 1 << 22
+MAX_ARRAY_ITEMS = 1 << 22  # in all of a file's arrays. Gemma 4's tokenizer has 1.3 million
 
 GGML_TYPES = {
     0: formats.F32,
@@ -75,11 +75,13 @@ def parse_gguf(cursor: Cursor) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
     _check_version(cursor)
     num_tensors = _count(cursor, MAX_ENTRIES, "tensors")
     metadata: dict[str, Any] = {}
+    num_items = 0
     for _ in range(_count(cursor, MAX_ENTRIES, "metadata keys")):
         [key] = _strings(cursor, 1)
         if key in metadata:
             raise cursor.damaged(f"its header lists {key!r:.200} twice")
-        metadata[key] = _value(cursor, key)
+        value = metadata[key] = _value(cursor, key, num_items)
+        num_items += len(value) if isinstance(value, list | np.ndarray) else 0
     table = [_table_row(cursor) for _ in range(num_tensors)]
 
     alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
@@ -106,17 +108,18 @@ def _check_version(cursor: Cursor) -> None:
         raise ModelError(f"{cursor.path} is GGUF version {version}. Use a file of version 2 or 3.")
 
 
-def _count(cursor: Cursor, limit: int, what: str) -> int:
+def _count(cursor: Cursor, limit: int, what: str, num_earlier: int = 0) -> int:
     count = cursor.uint(8)
-    if count > limit:
-        raise cursor.damaged(f"it declares {count:,} {what}, over the limit of {limit:,}")
+    if (total := num_earlier + count) > limit:
+        raise cursor.damaged(f"it declares {total:,} {what}, over the limit of {limit:,}")
     return count
 
 
-def _value(cursor: Cursor, key: str) -> Any:
+def _value(cursor: Cursor, key: str, num_earlier: int) -> Any:
     kind, count = cursor.uint(4), 1
     if is_array := kind == _ARRAY:
-        kind, count = cursor.uint(4), _count(cursor, MAX_ARRAY_ITEMS, f"items in {key!r:.200}")
+        what = f"items in {key!r:.200} and the arrays before it"
+        kind, count = cursor.uint(4), _count(cursor, MAX_ARRAY_ITEMS, what, num_earlier)
     if kind == _STRING:
         strings = _strings(cursor, count)
         return strings if is_array else strings[0]

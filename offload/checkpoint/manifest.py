@@ -10,7 +10,8 @@ from typing import NamedTuple, Self
 import xxhash
 
 from offload.checkpoint import layout
-from offload.checkpoint.cursor import is_count, open_model_file
+from offload.checkpoint.cursor import is_count, read_file
+from offload.checkpoint.json_file import parse_json
 from offload.errors import ModelError
 
 VERSION = 1
@@ -60,10 +61,10 @@ class Manifest:
             raise ModelError(
                 f"{path} is missing, so the pack is incomplete. Make, copy or download it again."
             )
-        data = _contents(path)
+        data = read_file(path)
         try:
-            values = json.loads(data)
-        except (ValueError, RecursionError):
+            values = parse_json(data)
+        except ValueError:
             raise damaged(path, "it is not valid JSON") from None
         match values:
             case {"version": int(version)} if version > VERSION:
@@ -106,7 +107,7 @@ class Manifest:
     def verify_settings(self, folder: Path) -> None:
         for name in layout.PACK_SETTINGS:
             if name in self.files:
-                data = _contents(folder / name)
+                data = read_file(folder / name)
                 if (len(data), hex_checksum(data)) != self.files[name]:
                     raise damaged(folder / name, "its checksum does not match")
             elif (folder / name).exists():  # it would be obeyed, with nothing to vouch for it
@@ -114,11 +115,6 @@ class Manifest:
                     f"{folder / name} is not part of the pack. Move it to the original model's folder, "
                     "and pack that again."
                 )
-
-
-def _contents(path: Path) -> bytes:
-    with open_model_file(path) as cursor:
-        return cursor.read(cursor.file_nbytes)
 
 
 def _sealed(data: bytes) -> bytes:

@@ -4,7 +4,6 @@ Unpacked, the chunks make a *plain* file in which every tensor is aligned for di
 points into that. Without zstd it is the stored file.
 """
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offload.checkpoint.cursor import Cursor, is_count
+from offload.checkpoint.json_file import parse_json
 from offload.checkpoint.manifest import Entry, damaged, hex_checksum
 from offload.checkpoint.safetensors_file import DTYPES
 from offload.errors import ModelError
@@ -44,19 +44,20 @@ def parse_header(cursor: Cursor, entry: Entry) -> Header:
     if start % IO_ALIGNMENT or hex_checksum(data := cursor.read(start)) != entry.checksum:
         raise damaged(cursor.path, "the checksum of its header does not match")
     try:
-        header = json.loads(data[8:])
-        table, records = (json.loads(header["__metadata__"][key]) for key in (TABLE, TENSORS))
-        plain, stored = (range(start, start + n) for n in (table["nbytes"], header[TABLE]["data_offsets"][0]))
+        header = parse_json(data[8:])
+        table, records = (parse_json(header["__metadata__"][key].encode()) for key in (TABLE, TENSORS))
+        plain, stored = (_span(start, n) for n in (table["nbytes"], header[TABLE]["data_offsets"][0]))
         unpacked = replace(cursor, file_nbytes=plain.stop)
         tensors = {name: _tensor(unpacked, name, record, start) for name, record in records.items()}
         return Header(tensors, plain, stored, table["checksum"])
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+    except (AttributeError, LookupError, TypeError, ValueError):
         raise damaged(cursor.path, "its header is not a pack's") from None
 
 
 def parse_table(cursor: Cursor, header: Header) -> NDArray[np.void]:
-    cursor.stream.seek(max(header.stored.stop, 0))
-    data = cursor.stream.read()
+    cursor.require(header.stored.stop, "its data")
+    cursor.stream.seek(header.stored.stop)
+    data = cursor.read(cursor.file_nbytes - header.stored.stop)
     if len(data) % CHUNK.itemsize or hex_checksum(data) != header.table_checksum:
         raise damaged(cursor.path, "the checksum of its table of chunks does not match")
     table = np.frombuffer(data, CHUNK)
@@ -80,6 +81,10 @@ def _tensor(cursor: Cursor, name: str, record: Mapping[str, Any], start: int) ->
             f"Tensor {name!r:.200} in {cursor.path} has the unknown format {record['format']!r:.50}. "
             "Upgrade offload, or pack the model again with this one."
         )
-    if not is_count(offset := record["offset"]):
-        raise ValueError(offset)
-    return cursor.tensor(name, start + offset, record["shape"], format)
+    return cursor.tensor(name, _span(start, record["offset"]).stop, record["shape"], format)
+
+
+def _span(start: int, nbytes: object) -> range:
+    if not is_count(nbytes):
+        raise ValueError(nbytes)
+    return range(start, start + nbytes)

@@ -1,9 +1,9 @@
 """The header of a safetensors file: a 64-bit length, then JSON that gives each tensor's byte range."""
 
-import json
 from typing import Any
 
 from offload.checkpoint.cursor import Cursor, is_count
+from offload.checkpoint.json_file import parse_json
 from offload.errors import ModelError
 from offload.spec.tensors import BF16, F16, F32, Format, TensorInfo
 
@@ -33,9 +33,9 @@ def parse_safetensors(cursor: Cursor) -> dict[str, TensorInfo]:
         raise ModelError(f"{cursor.path} is not a safetensors file. Download it again.")
     cursor.stream.seek(8)
     try:
-        header = json.loads(cursor.read(header_nbytes).decode(), object_pairs_hook=without_duplicates)
-    except (ValueError, RecursionError):
-        raise cursor.damaged("its header is not valid JSON") from None
+        header = parse_json(cursor.read(header_nbytes), without_duplicates)
+    except ValueError as error:
+        raise cursor.damaged(f"its header is not valid JSON ({error})") from None
     header.pop("__metadata__", None)
     return {name: _tensor(cursor, name, entry, 8 + header_nbytes) for name, entry in header.items()}
 

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from offload.checkpoint.cursor import Cursor
 from offload.checkpoint.inert_pickle import View, load_pickle
 from offload.errors import ModelError
+from offload.sizes import MIB, format_size
 from offload.spec.tensors import TensorInfo
+
+MAX_DIRECTORY_NBYTES = 4 * MIB  # of a zip. An entry takes about 100 bytes, and 500 once it is read
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _ZIP_ENTRY = struct.Struct("<4s22xHH")  # magic, then the lengths of the name and of the extra field
@@ -115,7 +118,7 @@ def _entry_span(cursor: Cursor, entry: zipfile.ZipInfo) -> range:
 
 @dataclass(frozen=True)
 class _BoundedStream:
-    """zipfile reads as large a directory as the file claims to have. This puts the cursor's limit on it."""
+    """zipfile reads as large a directory as the file claims to have. This puts a limit on it."""
 
     cursor: Cursor
 
@@ -127,7 +130,9 @@ class _BoundedStream:
 
     def read(self, nbytes: int = -1) -> bytes:
         left = max(self.cursor.file_nbytes - self.tell(), 0)
-        return self.cursor.read(left if nbytes < 0 else min(nbytes, left))
+        if (nbytes := left if nbytes < 0 else min(nbytes, left)) > MAX_DIRECTORY_NBYTES:
+            raise _unusable(self.cursor, f"its zip directory is over {format_size(MAX_DIRECTORY_NBYTES)}")
+        return self.cursor.read(nbytes)
 
 
 def _unusable(cursor: Cursor, cause: str) -> ModelError:

@@ -6,7 +6,7 @@ from typing import Any
 import pydantic_core
 
 from offload.errors import UsageError
-from offload.inputs import Rule, is_integer
+from offload.inputs import Rule, is_integer, nests_within
 from offload.text.messages import MAX_NESTING
 
 Body = Mapping[str, Any]
@@ -43,9 +43,6 @@ def parsed_json(data: bytes | bytearray, what: str) -> Any:
 def checked_body(body: Any) -> Body:
     """Refuses what is not an object, or is too deep for code that recurses."""
     OBJECT.check("The request's body", body)
-    level = [body]
-    for _ in range(MAX_NESTING):
-        members = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [each for some in members for each in some if isinstance(each, dict | list)]):
-            return dict(body)
-    raise UsageError(f"The request's body is nested over {MAX_NESTING} deep. Flatten it.")
+    if not nests_within(body, MAX_NESTING):
+        raise UsageError(f"The request's body is nested over {MAX_NESTING} deep. Flatten it.")
+    return dict(body)
