@@ -9,6 +9,7 @@ from offload.errors import ModelError
 T = TypeVar("T")
 
 MAX_INTEGER = 1 << 30
+MAX_ITEMS = 1 << 16  # of a section, or of a list. Each layer may go through them all
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,10 @@ class Config:
     """A null counts as absent. A setting asked for with no default must be there."""
 
     values: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        if len(self.values) > MAX_ITEMS:
+            raise ModelError(f"The model's configuration has over {MAX_ITEMS:,} keys. Get its files again.")
 
     def __bool__(self) -> bool:
         return bool(self.values)
@@ -26,6 +31,8 @@ class Config:
     def integer(
         self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_INTEGER
     ) -> int:
+        if default is not None and not least <= default <= most:  # bounds may follow from other settings
+            default = None
         wanted = f"a whole number from {least} to {most}"
         return self._get(key, default, wanted, lambda v: type(v) is int and least <= v <= most)
 
@@ -54,15 +61,16 @@ class Config:
 
     def integers(self, key: str, default: Sequence[int] | None = None) -> Sequence[int]:
         def valid(values: Any) -> bool:
-            return isinstance(values, list) and all(type(v) is int and 0 <= v < 1 << 63 for v in values)
+            is_list = isinstance(values, list) and len(values) <= MAX_ITEMS
+            return is_list and all(type(v) is int and 0 <= v < 1 << 63 for v in values)
 
-        return self._get(key, default, "a list of whole numbers", valid)
+        return self._get(key, default, f"a list of up to {MAX_ITEMS:,} whole numbers", valid)
 
     def over(self, **defaults: Any) -> "Config":
         """With those settings where it omits them. A null stays, since it can mean "none of these"."""
         return Config({**defaults, **self.values})
 
-    def but(self, **changes: Any) -> "Config":
+    def but(self, /, **changes: Any) -> "Config":
         return Config({**self.values, **changes})
 
     def section(self, key: str) -> "Config":

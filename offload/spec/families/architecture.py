@@ -11,7 +11,13 @@ from offload.spec.parts import Activation
 from offload.spec.rope import Rope
 
 MAX_LAYERS = 1024
+# Within these three, a kernel's arrays fit its thread's workspace.
 MAX_HEAD_DIM = 1024
+MAX_INDEXER_HEADS = 256
+MAX_EXPERTS = 4096
+# A plan holds a record for each expert of each layer, and a sweep one for each tap of each token.
+MAX_ALL_EXPERTS = 1 << 18
+MAX_TAPS = 64
 
 # From a role to its tensor's name, or to the names that it may have. `{}` stands for the layer, and `*` for
 # an expert or a shard. A name goes without `.weight`.
@@ -153,5 +159,6 @@ def num_layers_from_config(config: Config, key: str = "num_hidden_layers") -> in
 def routing_from_config(config: Config, chosen_key: str = "num_experts_per_tok") -> Routing:
     """transformers takes these keys for one another. Where a family has a default, it is under the last."""
     keys = "num_local_experts", "n_routed_experts", "num_experts"
-    num_experts = config.integer(next((key for key in keys if key in config), keys[-1]))
+    most = min(MAX_EXPERTS, MAX_ALL_EXPERTS // num_layers_from_config(config))
+    num_experts = config.integer(next((key for key in keys if key in config), keys[-1]), most=most)
     return Routing(num_experts, config.integer(chosen_key, most=num_experts))

@@ -148,7 +148,8 @@ def _filter(scope: Scope, settings: Config, role: str) -> Filter:
 
 
 def _selector(model: Scope, settings: Config) -> Selector:
-    rank, vocab_size = settings.integer("selector_rank"), model.arch.vocab_size
+    # Its tables' rows are staged where an embedding is.
+    rank, vocab_size = settings.integer("selector_rank", most=model.arch.hidden_size), model.arch.vocab_size
     return Selector(
         "draft selector",
         model.linear("selector", rank, model.arch.hidden_size),

@@ -7,6 +7,7 @@ from offload.errors import ModelError
 from offload.spec.config import Config
 from offload.spec.families import names
 from offload.spec.families.architecture import (
+    MAX_LAYERS,
     Architecture,
     AttentionShape,
     Layer,
@@ -100,7 +101,8 @@ def _heads(config: Config, layer: int, kind: str) -> tuple[int, int]:
     own = Config({})
     if "per_layer_config" in config:
         by_layer = config.section("per_layer_config")
-        own = by_layer.section(next((key for key in by_layer.values if _is_number(key, layer)), ""))
+        keys = (str(layer).zfill(width) for width in range(len(str(MAX_LAYERS)) + 1))
+        own = by_layer.section(next((key for key in keys if key in by_layer), str(layer)))
         if unknown := sorted(set(own.values) - set(_BY_LAYER)):
             raise ModelError(f"The model's per_layer_config sets {unknown[0]!r:.80}, which is not supported.")
     elif kind == FULL:
@@ -109,7 +111,3 @@ def _heads(config: Config, layer: int, kind: str) -> tuple[int, int]:
             own = own.but(num_key_value_heads=config.integer("num_global_key_value_heads"))
     head_dim, num_kv_heads = (own.integer(key, config.integer(key)) for key in _BY_LAYER)
     return head_dim, num_kv_heads
-
-
-def _is_number(key: str, number: int) -> bool:
-    return key == str(number).zfill(len(key))

@@ -7,6 +7,8 @@ from offload.spec.config import Config
 from offload.spec.families import names
 from offload.spec.families.architecture import (
     MAX_HEAD_DIM,
+    MAX_INDEXER_HEADS,
+    MAX_TAPS,
     Architecture,
     AttentionShape,
     IndexerShape,
@@ -74,7 +76,7 @@ def _indexer(config: Config, attention: AttentionShape) -> IndexerShape:
     rope_dim = 2 * len(attention.rope.frequencies) if attention.rope else 1
     group_tokens = config.integer("indexer_compress_ratio", 4)
     return IndexerShape(
-        num_heads=config.integer("indexer_n_heads", 4),
+        num_heads=config.integer("indexer_n_heads", 4, most=MAX_INDEXER_HEADS),
         head_dim=config.integer("indexer_head_dim", 256, least=rope_dim, most=MAX_HEAD_DIM),
         group_tokens=group_tokens,
         num_groups=config.integer("indexer_budget", 2048, least=group_tokens) // group_tokens,
@@ -82,7 +84,7 @@ def _indexer(config: Config, attention: AttentionShape) -> IndexerShape:
 
 
 def _ngrams(config: Config) -> NgramShape:
-    ngram_size = config.integer("ngram_size", 3, least=2)
+    ngram_size = config.integer("ngram_size", 3, least=2, most=MAX_TAPS)
     num_rows = (ngram_size - 1) * config.integer("heads_per_ngram", 8)
     width = config.integer("ple_embed_dim", config.integer("hidden_size"))
     if width % num_rows:
@@ -96,6 +98,6 @@ def _ngrams(config: Config) -> NgramShape:
         num_rows=num_rows,
         width=width,
         num_shards=config.integer("split_ngram_parts", 512),
-        num_taps=config.integer("ple_conv_kernel_size", 4, least=2),
+        num_taps=config.integer("ple_conv_kernel_size", 4, least=2, most=MAX_TAPS),
         end_id=config.integer("eos_token_id", least=0),
     )

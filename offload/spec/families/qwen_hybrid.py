@@ -7,6 +7,7 @@ from offload.spec.config import Config
 from offload.spec.families import names
 from offload.spec.families.architecture import (
     MAX_HEAD_DIM,
+    MAX_TAPS,
     Architecture,
     AttentionShape,
     DeltaShape,
@@ -98,6 +99,6 @@ def _delta_net(config: Config) -> DeltaShape:
         num_heads=config.integer("linear_num_value_heads", 32),
         key_dim=config.integer("linear_key_head_dim", 128, most=MAX_HEAD_DIM),
         value_dim=config.integer("linear_value_head_dim", 128, most=MAX_HEAD_DIM),
-        num_taps=config.integer("linear_conv_kernel_dim", 4, least=2),
+        num_taps=config.integer("linear_conv_kernel_dim", 4, least=2, most=MAX_TAPS),
         gate_activation=_GATES[gate],
     )

@@ -14,6 +14,7 @@ from offload.spec.tensors import TensorInfo
 from offload.spec.units import HeadBlock, Projection, Unit
 
 _MIN_HEAD_BLOCK_NBYTES = 4 * MIB
+_MAX_HEAD_BLOCKS = 1024  # each takes time to plan
 
 
 def assemble(arch: Architecture, tensors: Mapping[str, TensorInfo]) -> ModelSpec:
@@ -86,7 +87,7 @@ def head_blocks(head: TensorInfo, layers: Iterable[Iterable[Unit]]) -> tuple[Hea
     layer_nbytes = min(sum(each.weight.nbytes for unit in layer for each in unit.linears) for layer in layers)
     num_rows, block_nbytes = head.shape[0], max(layer_nbytes, _MIN_HEAD_BLOCK_NBYTES)
     most = max(block_nbytes // head.row_nbytes // 32 * 32, 32)
-    step = round_up(ceil_div(num_rows, ceil_div(num_rows, most)), 32)
+    step = round_up(ceil_div(num_rows, min(ceil_div(num_rows, most), _MAX_HEAD_BLOCKS)), 32)
     return tuple(
         HeadBlock(f"head block {first // step}", Linear(head.rows(first, min(first + step, num_rows))), first)
         for first in range(0, num_rows, step)

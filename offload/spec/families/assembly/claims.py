@@ -15,9 +15,10 @@ from offload.spec.parts import Linear, Norm, Vector
 from offload.spec.tensors import BF16, F16, F32, FORMATS, FP8, TensorInfo
 
 SELF_CONTAINED = [name for name, format in FORMATS.items() if format != FP8]  # FP8 needs a tensor of scales
+FLOATS = [format.name for format in (F32, BF16, F16)]  # no kernel takes another format transposed
 
-_FLOATS = [format.name for format in (F32, BF16, F16)]
 _WEIGHT = (".weight", "")
+_LAYER = re.compile(r".*?\.\d+\.")
 # Only a layer that drafts the token after the next has these.
 _DRAFT_LAYER = re.compile(r"(.*\.\d+\.)(nextn\.)?(eh_proj|enorm|hnorm)\.weight")
 
@@ -59,13 +60,15 @@ class Claims:
         if linear.weight.format != FP8:
             return linear
         shape = *stack, *linear.scales_shape
-        first, *others = (self.claim(f"{name}_scale_inv", *shape, formats=_FLOATS) for name in names)
+        first, *others = (self.claim(f"{name}_scale_inv", *shape, formats=FLOATS) for name in names)
         return replace(linear, scales=Vector(first, following=tuple(others)))
 
     def refuse_the_rest(self, family: str, ignored: str) -> None:
-        drafts = tuple(match[1] for name in self._unclaimed if (match := _DRAFT_LAYER.fullmatch(name)))
+        drafts = {match[1] for name in self._unclaimed if (match := _DRAFT_LAYER.fullmatch(name))}
         unused = [
-            name for name in self._unclaimed if not (name.startswith(drafts) or re.search(ignored, name))
+            name
+            for name in self._unclaimed
+            if not (((layer := _LAYER.match(name)) and layer[0] in drafts) or re.search(ignored, name))
         ]
         if unused:
             raise ModelError(
@@ -129,7 +132,7 @@ class Scope:
     def linear(self, role: str, num_outputs: int, num_inputs: int) -> Linear:
         shape = (num_inputs, num_outputs) if self.arch.transposed else (num_outputs, num_inputs)
         weight = self.claims.claim(
-            self.name(role), *shape, formats=SELF_CONTAINED if self.arch.transposed else FORMATS
+            self.name(role), *shape, formats=FLOATS if self.arch.transposed else FORMATS
         )
         return self.claims.scaled(
             Linear(weight, self.bias(role, num_outputs), self.arch.transposed), [weight.name]

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from offload.errors import ModelError
-from offload.spec.families.assembly.claims import Claims, Scope
+from offload.spec.families.assembly.claims import FLOATS, Claims, Scope
 from offload.spec.mixture import Experts, Stored
 from offload.spec.parts import Linear
-from offload.spec.tensors import FORMATS, FP8, MXFP4, TensorInfo
+from offload.spec.tensors import FORMATS, MXFP4, TensorInfo
 from offload.spec.units import Mlp
 
 _QUANTS, _SCALES = "_blocks", "_scales"
@@ -39,8 +39,10 @@ def _linear(
     claim = _split_mxfp4 if name.endswith(_QUANTS) else _one_by_one if "*" in name else _stacked
     first, stored = claim(scope.claims, name, count, shape)
     linear = Linear(first, scope.bias(role, count, num_outputs), transposed)
-    if first.format == FP8 and transposed:
-        raise ModelError(f"{name} is FP8 and transposed, which is not supported. Use the original weights.")
+    if transposed and first.format.name not in FLOATS:
+        raise ModelError(
+            f"{name} is {first.format} and transposed, which is not supported. Use the original weights."
+        )
     if "*" in name:
         return scope.claims.scaled(linear, [name.replace("*", str(n)) for n in range(count)]), stored
     return scope.claims.scaled(linear, [name], count), stored

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from offload.errors import ModelError
 from offload.spec.families.architecture import DeltaShape, NgramShape
-from offload.spec.families.assembly.claims import Scope
+from offload.spec.families.assembly.claims import SELF_CONTAINED, Scope
 from offload.spec.families.assembly.junctions import junction
 from offload.spec.mixers import Convolution, DeltaNet, DeltaRule, NgramMemory, NgramTable
 from offload.spec.parts import Norm, Vector
@@ -62,12 +62,14 @@ def ngram_memory(scope: Scope, shape: NgramShape) -> NgramMemory:
 
 
 def _shards(scope: Scope, shape: NgramShape) -> tuple[TensorInfo, ...]:
-    def claim(name: str) -> TensorInfo:
+    def claim(name: str, formats: list[str]) -> TensorInfo:
         num_rows = max(scope.claims.peek(name).shape[:1], default=1)
-        return scope.claims.claim(name, num_rows, shape.width // shape.num_rows)
+        return scope.claims.claim(name, num_rows, shape.width // shape.num_rows, formats=formats)
 
     name = scope.name("ngram_table")
-    return tuple(claim(name.replace("*", str(n))) for n in range(shape.num_shards if "*" in name else 1))
+    alike = [claim(name.replace("*", "0"), SELF_CONTAINED).format.name]  # their rows are decoded together
+    count = shape.num_shards if "*" in name else 1
+    return tuple(claim(name.replace("*", str(n)), alike) for n in range(count))
 
 
 def _hash_constants(
