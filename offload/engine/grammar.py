@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _MAX_LEXER_STATES = 20_000  # about 1 KiB each, made as a reply needs them
 _MAX_SYMBOLS = 50_000
+_MAX_TOKEN_NBYTES = 1000  # llguidance panics at a little more. A longer token is never allowed
 
 
 class Grammar:
@@ -56,7 +57,8 @@ class Grammars:
         self._end_ids = frozenset(i for i in end_ids if 0 <= i < tokenizer.vocab_size)
         # Text in a grammar never matches these. A grammar names them by id.
         special = {*tokenizer.control_ids, *self._end_ids, *Dialect.of(tokenizer).marker_ids.values()}
-        tokens = list(map(tokenizer.spelling, range(tokenizer.vocab_size)))
+        spellings = map(tokenizer.spelling, range(tokenizer.vocab_size))
+        tokens = [each if len(each) <= _MAX_TOKEN_NBYTES else b"" for each in spellings]
         wrapper = TokenizerWrapper(_Vocabulary(tokenizer, tokens, list(special)))
         # Slices would more than double the memory, to save part of a millisecond a token.
         self._vocabulary = LLTokenizer(wrapper, eos_token=sorted(self._end_ids) or None, slices=[])

@@ -1,5 +1,6 @@
 """From logits to a token."""
 
+import logging
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 
 from offload.engine import filters
 from offload.engine.options import RULES
+from offload.inputs import is_integer
+
+logger = logging.getLogger(__name__)
 
 _FILTERS = ("top_n_sigma", "top_k", "top_p", "min_p", "typical_p", "xtc_probability")
 _GGUF_KEYS = {
@@ -99,15 +103,27 @@ class Sampling:
 def model_defaults(generation_config: Mapping[str, Any], gguf_metadata: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the model's makers chose. One that states none is greedy, as in transformers."""
     defaults: dict[str, Any] = {}
-    stated = {name: gguf_metadata.get(f"general.sampling.{key}") for name, key in _GGUF_KEYS.items()}
-    if stated["repetition_range"] == 0:  # llama.cpp's "off". Its "all" is -1, which the rule leaves out
-        del stated["repetition_penalty"]
+    stated = _allowed(
+        {name: gguf_metadata.get(f"general.sampling.{key}") for name, key in _GGUF_KEYS.items()}
+    )
+    if stated.get("repetition_range") == 0:  # llama.cpp's "off". Its "all" is -1, which the rule leaves out
+        stated.pop("repetition_penalty", None)
     names = ["repetition_penalty"]
     if generation_config.get("do_sample") is True:
         defaults["temperature"] = 1.0
         names += ["temperature", "top_k", "top_p", "min_p", "typical_p"]
-    stated |= {name: generation_config[name] for name in names if name in generation_config}
-    return defaults | {name: value for name, value in stated.items() if RULES[name].allows(value)}
+    return defaults | stated | _allowed({name: generation_config.get(name) for name in names})
+
+
+def _allowed(stated: Mapping[str, Any]) -> dict[str, Any]:
+    """A null or -1 asks for nothing."""
+    allowed = {}
+    for name, value in stated.items():
+        if RULES[name].allows(value):
+            allowed[name] = value
+        elif value is not None and not (is_integer(value) and value == -1):
+            logger.warning("The model's %s is ignored: %.80r is not %s.", name, value, RULES[name].wanted)
+    return allowed
 
 
 def choose_sampling(defaults: Mapping[str, Any], options: Mapping[str, Any]) -> Sampling:

@@ -9,6 +9,8 @@ from typing import Literal
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 SPACE = "▁"  # SentencePiece's
+# Its merges are found by cutting each piece at each character. Its trainer allows no longer piece.
+MAX_PIECE_CHARS, MAX_VOCABULARY_CHARS = 512, 1 << 22
 
 
 class TokenType(IntEnum):
@@ -90,9 +92,15 @@ def sentencepiece(
 ) -> Tokenizer:
     """`prefix_space` says which stretches between added tokens get a space if they lack one."""
     vocab = token_ids(tokens, types)
+    pieces = [token for token, i in vocab.items() if types[i] == TokenType.NORMAL]
+    if max(map(len, pieces), default=0) > MAX_PIECE_CHARS or sum(map(len, pieces)) > MAX_VOCABULARY_CHARS:
+        raise ValueError(
+            f"a piece has over {MAX_PIECE_CHARS} characters, or all over {MAX_VOCABULARY_CHARS:,}"
+        )
     ranked = []
-    for token, i in vocab.items():
-        for cut in range(1, len(token)) if types[i] == TokenType.NORMAL else ():
+    for token in pieces:
+        i = vocab[token]
+        for cut in range(1, len(token)):
             if (left := vocab.get(token[:cut])) is not None and (right := vocab.get(token[cut:])) is not None:
                 # SentencePiece joins the best-scoring pair and, on a tie, the leftmost. Runs of
                 # spaces all tie, and preferring the longer left part grows them from the left too.

@@ -1,6 +1,7 @@
 """The tokenizer in a Hugging Face folder."""
 
 import codecs
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,11 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, models, pre_tokenizers
 
-from offload.checkpoint.cursor import open_model_file
+from offload.checkpoint.cursor import read_file
 from offload.checkpoint.json_file import read_json
 from offload.checkpoint.layout import CONFIG
-from offload.errors import ModelError
+from offload.errors import ModelError, UsageError
+from offload.inputs import decode_text
 from offload.text import bpe
 from offload.text.ends import with_usual_ends
 from offload.text.sentencepiece import parse_pieces
@@ -26,7 +28,7 @@ def load_folder(folder: Path) -> Tokenizer:
     config = _read_config(folder)
     bos_id = None
     if (folder / "tokenizer.json").is_file():
-        backend = tokenizers.Tokenizer.from_buffer(_read(folder / "tokenizer.json"))
+        backend = _from_json(folder / "tokenizer.json")
         backend.no_truncation()
         backend.no_padding()
         # As in transformers, this file overrules the config's add_bos_token.
@@ -56,10 +58,11 @@ def load_folder(folder: Path) -> Tokenizer:
     )
 
 
-def _read(path: Path) -> bytes:
-    with open_model_file(path) as cursor:
-        data = cursor.read(cursor.file_nbytes)
-    return data.removeprefix(codecs.BOM_UTF8)
+def _read_text(path: Path) -> str:
+    try:
+        return decode_text(read_file(path), str(path))
+    except UsageError as error:
+        raise ModelError(str(error)) from error
 
 
 def _read_optional(path: Path) -> dict[str, Any]:
@@ -86,8 +89,14 @@ def _leading_id(backend: tokenizers.Tokenizer) -> int | None:
     return int(encoding.ids[0]) if encoding.sequence_ids[:1] == [None] else None
 
 
+def _from_json(path: Path) -> tokenizers.Tokenizer:
+    with contextlib.suppress(ValueError):  # as a string, it would take up to four times the memory
+        return tokenizers.Tokenizer.from_buffer(read_file(path).removeprefix(codecs.BOM_UTF8))
+    return tokenizers.Tokenizer.from_str(_read_text(path))
+
+
 def _from_merges(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    lines = _read(folder / "merges.txt").decode().splitlines()
+    lines = (line.strip(" \t") for line in _read_text(folder / "merges.txt").splitlines())
     pairs = (line.split(" ") for line in lines if line and not line.startswith("#version"))
     model = models.BPE(read_json(folder / "vocab.json"), [(left, right) for left, right in pairs])
     for prefix, rules in _CLASS_RULES.items():
@@ -100,7 +109,7 @@ def _from_merges(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenize
 
 
 def _from_pieces(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    pieces = parse_pieces(_read(folder / "tokenizer.model"))
+    pieces = parse_pieces(read_file(folder / "tokenizer.model"))
     for key, token in config.get("added_tokens_decoder", {}).items():
         if int(key) < len(pieces.tokens):  # fine-tunes rename spare control tokens
             pieces.tokens[int(key)] = token["content"]
@@ -153,7 +162,7 @@ def _add_named_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) 
 
 def _chat_template(folder: Path, config: Mapping[str, Any]) -> str | None:
     if (folder / "chat_template.jinja").is_file():
-        return _read(folder / "chat_template.jinja").decode()
+        return _read_text(folder / "chat_template.jinja")
     template = config.get("chat_template")
     # A multimodal model may leave the template to its processor.
     for name in "chat_template.json", "processor_config.json":

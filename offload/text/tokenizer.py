@@ -22,6 +22,8 @@ from offload.text.messages import (
     strings,
 )
 
+MAX_VOCAB_SIZE = 1 << 22  # ids may have gaps, and a grammar lists them all
+
 
 class Tokenizer:
     """One model's tokenizer and chat template. Safe to share between threads."""
@@ -58,6 +60,8 @@ class Tokenizer:
         self.named_tokens = named_tokens
         self._escape = Escaper(self._control_ids)
         self.vocab_size: int = max(_highest_id(backend), max(added, default=0)) + 1
+        if self.vocab_size > MAX_VOCAB_SIZE:
+            raise ValueError(f"it has ids of {MAX_VOCAB_SIZE:,} or more")
         self.end_ids = end_ids
         self.has_chat_template = bool(chat_template)
 
@@ -152,8 +156,14 @@ class Tokenizer:
 
     def _encode(self, text: str) -> list[int]:
         check_unicode(text)
-        # The batch calls would start a pool of threads.
-        ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+        try:  # the batch calls would start a pool of threads
+            ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
+        except BaseException as error:
+            if type(error).__name__ not in ("Exception", "PanicException"):  # all that the library raises
+                raise
+            raise ModelError(
+                f"The model's tokenizer fails on this text ({error!s:.200}). Get the model's files again."
+            ) from error
         return ids
 
 
