@@ -78,10 +78,10 @@ def _texts(path: Path) -> Iterator[tuple[int, str]]:
                 text = rest = stream.readline(MAX_BODY_NBYTES + 1)
                 if not text:
                     return
-                while rest and not rest.endswith("\n"):
-                    rest = stream.readline(MAX_BODY_NBYTES)
                 if number == 1 and "\0" in text:
                     raise UsageError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+                while rest and not rest.endswith("\n"):
+                    rest = stream.readline(MAX_BODY_NBYTES)
                 # Files that were joined have a mark at the start of each.
                 if (text := text.removesuffix("\n").lstrip("\ufeff")).strip():
                     yield number, text

@@ -45,7 +45,7 @@ class Stamp(NamedTuple):
             return None
         if found and int(found["version"]) > VERSION:
             raise UsageError("A newer offload wrote that output. Upgrade, or give -o another file.")
-        if not (found and (rest := _REST.fullmatch(found["rest"]))):
+        if not (found and (rest := _REST.fullmatch(found["rest"])) and isinstance(custom_id, str | int)):
             return None
         return cls(custom_id, rest["model"], rest["digest"], code)
 

@@ -19,7 +19,10 @@ _LINK_SHARE, _BANDWIDTH_SHARE, _ARITHMETIC_SHARE, _ATTENTION_SHARE = 0.8, 0.7, 0
 _CPU_CALL_S, _GPU_CALL_S, _CROSSING_S = 10e-6, 30e-6, 50e-6  # from Python
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-_SIZE = Rule('a size in quotes, such as "12G"', lambda value: is_size(value) and parse_size(value) > 0)
+_SIZE = Rule(
+    'a size in quotes, such as "12G", of up to 1024T',
+    lambda value: is_size(value) and 0 < parse_size(value) <= 1 << 50,
+)
 _RATE = Rule("a number from 0.001 to 100000", lambda value: is_number(value, 1e5) and value >= 1e-3)
 _PROCESSOR = {"memory": _SIZE, "memory_gb_per_s": _RATE, "tflops": _RATE}
 RULES = {

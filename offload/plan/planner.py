@@ -18,7 +18,7 @@ from offload.plan.plan import Plan
 from offload.plan.policy import LARGEST_MICRO_BATCH, Policy
 from offload.plan.request import Request, Tuning, Workload
 from offload.plan.speculation import MAX_NODES
-from offload.sizes import MIB, format_size, round_up
+from offload.sizes import MIB, format_size
 from offload.spec.batch import MAX_CPU_TOKENS
 from offload.spec.pages import PAGE_TOKENS, Fill, pages_for
 from offload.spec.placement import Split, Tier
@@ -61,18 +61,22 @@ def fitting_context(request: Request) -> int:
     limit = min(
         limit, int((ram.nbytes - ram.process_nbytes) * _CONTEXT_SHARE) // ledger.HEAP_NBYTES_PER_TOKEN
     )
-    contexts = [least, *range(round_up(least + 1, PAGE_TOKENS), limit, PAGE_TOKENS), max(limit, least)]
+    contexts = range(least // PAGE_TOKENS * PAGE_TOKENS, max(limit, least) + PAGE_TOKENS, PAGE_TOKENS)
     # A longer context must not cost a useful micro-batch, nor room for overlapping requests.
     sizes = _fixed(request, micro_batch_tokens=MAX_CPU_TOKENS, sweep_tokens=8 * MAX_CPU_TOKENS)
     tunings = lean, _consistent(request, replace(lean, **sizes))
     counts = {tuning: _most_sequences(request, tuning, least) for tuning in tunings}
 
+    def clamped(context: int) -> int:
+        return max(min(context, limit), least)
+
     def too_long(context: int) -> bool:
         return any(
-            count and _most_sequences(request, tuning, context) < count for tuning, count in counts.items()
+            count and _most_sequences(request, tuning, clamped(context)) < count
+            for tuning, count in counts.items()
         )
 
-    return contexts[bisect.bisect(contexts, False, key=too_long) - 1]
+    return clamped(contexts[bisect.bisect(contexts, False, key=too_long) - 1])
 
 
 def make_plan(request: Request, hardware: Hardware, draft: Draft | None = None) -> Plan:

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,6 +14,11 @@ from offload.sizes import KIB, format_size
 
 VERSION = 1
 MAX_NBYTES = 64 * KIB
+# tomllib takes memory by the square of a key's parts, and Python refuses to print a very long number.
+MAX_KEY_PARTS, MAX_NUMBER_CHARS = 64, 500
+
+_KEY_DOT = re.compile(r"""\.[ \t]*[\w"'-]""")
+_LONG_NUMBER = re.compile(rf"\b\d\w{{{MAX_NUMBER_CHARS}}}")
 
 # A wheel has the folder inside the package, and a checkout has it beside.
 _PACKAGE = Path(__file__).parents[1]
@@ -39,6 +45,9 @@ def read_settings(
     if len(data) > MAX_NBYTES:
         raise UsageError(f"{where} is over {format_size(MAX_NBYTES)}. Check that it is the right file.")
     text = decode_text(data, where)
+    for number, line in enumerate(text.split("\n"), 1):
+        if len(_KEY_DOT.findall(line)) >= MAX_KEY_PARTS or _LONG_NUMBER.search(line):
+            raise UsageError(f"{where} has too long a key or number on line {number}. Shorten that line.")
     try:
         values = dict(_flatten(tomllib.loads(text)))
     except (ValueError, RecursionError) as error:

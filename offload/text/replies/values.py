@@ -18,6 +18,7 @@ _MAX_DEPTH = 48  # a client must be able to send the call back, inside a message
 _SCALAR = re.compile(r"[\w.+-]*")
 _UNESCAPED = re.compile(r'[^"\\]*')
 _PYTHON = {"True": True, "False": False, "None": None}  # some templates print values with `str`
+_LITERAL_ERRORS = SyntaxError, ValueError, TypeError, OverflowError, MemoryError, RecursionError
 
 
 def read_value(cursor: Cursor, *, gemma: bool = False, depth: int = 0) -> Reading[Any]:
@@ -94,7 +95,7 @@ def _json_or_python(text: str) -> Any:
     with contextlib.suppress(Malformed):
         return parse_json(text)
     if text in _PYTHON or text.startswith(("{", "[")):
-        with contextlib.suppress(SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+        with contextlib.suppress(*_LITERAL_ERRORS):
             return parse_json(json.dumps(ast.literal_eval(text)))
     raise Malformed
 
