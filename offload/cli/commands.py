@@ -13,6 +13,7 @@ from offload.cli.groups import spread
 from offload.cli.pack import pack
 from offload.cli.plan import plan
 from offload.cli.serve import serve
+from offload.cli.streams import defused
 from offload.errors import BudgetError, ModelError, OffloadError, UsageError
 
 app = typer.Typer(
@@ -37,7 +38,7 @@ def run() -> None:
         # On Windows, `*`, `~` and `%NAME%` would be expanded in every argument, prompts included.
         app(prog_name="offload", windows_expand_args=False)
     except OffloadError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(defused(f"error: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError | ModelError | BudgetError) else 1)
     except MemoryError:
         sys.exit("error: The system has no more memory to give. Close other programs, or lower --ram.")

@@ -10,6 +10,17 @@ from typing import Any, TextIO
 from offload import system
 from offload.errors import OffloadError
 
+_DEFUSED = {
+    **{code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\t\n"},  # their pictures: ␛
+    **dict.fromkeys(range(0x7F, 0xA0), "\N{REPLACEMENT CHARACTER}"),
+    ord("\r"): "",
+}
+
+
+def defused(text: str) -> str:
+    """Without its control characters, no text can drive a terminal, however it is split into tokens."""
+    return text.translate(_DEFUSED)
+
 
 def guard() -> None:
     # A closed one's number would go to the next file to be opened, and what libraries print would land there.

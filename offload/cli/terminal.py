@@ -8,18 +8,12 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
+from offload.cli.streams import defused
 from offload.errors import OffloadError
 from offload.events import Progress, Reply
 from offload.sizes import format_size
 
 _LOG_INTERVAL_S = 5  # between lines of progress, where there is no terminal to draw a bar on
-
-# Without its control characters, no text can drive a terminal, however it is split into tokens.
-_DEFUSED = {
-    **{code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\t\n"},  # their pictures: ␛
-    **dict.fromkeys(range(0x7F, 0xA0), "\N{REPLACEMENT CHARACTER}"),
-    ord("\r"): "",
-}
 _COLUMNS = (
     progress.TextColumn("{task.description}"),
     progress.BarColumn(),
@@ -55,7 +49,7 @@ class Terminal(logging.Handler):
         if event := getattr(record, "progress", None):
             self.progress(event)
         else:
-            self._console.print(record.getMessage().translate(_DEFUSED))
+            self._console.print(defused(record.getMessage()))
 
     def note(self, text: str) -> None:
         self._end_line()
@@ -63,7 +57,7 @@ class Terminal(logging.Handler):
 
     def error(self, error: OffloadError) -> None:
         self._end_line()
-        self._console.print(f"error: {error}".translate(_DEFUSED))
+        self._console.print(defused(f"error: {error}"))
 
     def progress(self, event: Progress) -> None:
         if event.stage == "decode":
@@ -88,13 +82,13 @@ class Terminal(logging.Handler):
 
     def think(self, text: str) -> None:
         self._hide_bar()
-        self._console.out(text.translate(_DEFUSED), style="dim", end="")
+        self._console.out(defused(text), style="dim", end="")
         self._thinking = True
 
     def write(self, text: str) -> None:
         self._make_way()
         self._line_open = not text.endswith("\n")
-        sys.stdout.write(text.translate(_DEFUSED) if sys.stdout.isatty() else text)
+        sys.stdout.write(defused(text) if sys.stdout.isatty() else text)
         sys.stdout.flush()
 
     def finish(self, reply: Reply) -> None:

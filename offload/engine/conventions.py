@@ -41,8 +41,9 @@ class Conventions:
         cls, checkpoint: Checkpoint, tokenizer: Tokenizer, num_embeddings: int, *, with_grammars: bool
     ) -> Self:
         stated = (config.get("eos_token_id") for config in (checkpoint.config, checkpoint.generation_config))
+        listed = (each for ids in stated for each in (ids if isinstance(ids, list) else [ids]))
         end_ids = tokenizer.end_ids.union(
-            each for ids in stated for each in (ids if isinstance(ids, list) else [ids]) if type(each) is int
+            each for each in listed if type(each) is int and 0 <= each < num_embeddings
         )
         defaults = model_defaults(checkpoint.generation_config, checkpoint.config)
         grammars = Grammars(tokenizer, end_ids) if with_grammars else None

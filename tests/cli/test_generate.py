@@ -89,7 +89,7 @@ def test_how_the_prompt_is_put_together(llama_folder, arguments, stdin, prompt):
 @pytest.mark.parametrize(
     ("arguments", "stdin", "named"),
     [
-        (["./no/such/model", "Hi"], b"", "no/such/model"),
+        (["./no/such/\x1b[2J", "Hi"], b"", "no/such/␛[2J"),
         (["MODEL"], b"", "no prompt"),
         (["MODEL"], b"caf\xe9", "Save it as UTF-8"),
         (["MODEL", "Hi", "--ram", "8"], b"", "such as 8G"),

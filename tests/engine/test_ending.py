@@ -100,11 +100,11 @@ def test_characters_split_between_tokens(llm):
 def test_end_tokens_are_the_union_of_every_source(llama_folder, tmp_path):
     folder = shutil.copytree(llama_folder, tmp_path / "model")
     tiny.edit_json(folder / "config.json", eos_token_id=10)
-    tiny.edit_json(folder / "generation_config.json", eos_token_id=[11, 12])
+    tiny.edit_json(folder / "generation_config.json", eos_token_id=[11, 12, -1, 1 << 70])
     tiny.edit_json(folder / "tokenizer_config.json", eos_token="<|turn|>")
     with LLM(folder, draft="none") as llm:
         for end in (10, 11, 12, END + 1):
-            reply, _ = say(llm, [*ids(llm, "a"), end, 0])
+            reply, _ = say(llm, [*ids(llm, "a"), end, 0], min_tokens=1)
             assert (reply.text, reply.finish_reason, len(reply.token_ids)) == ("a", "stop", 2)
 
 
