@@ -40,6 +40,7 @@ class Runner:
     ) -> None:
         """A draft model's arenas lie inside those of its `host`."""
         self.plan, self._hardware, self._machine = plan, hardware, machine
+        self._sweep_name = "draft" if host else "sweep"  # in a trace
         self._devices, self._tiers = machine.devices, machine.open_tiers(plan, host._parts if host else None)
         parts = {
             tier: {name: self._tiers.arenas[tier][span.start : span.stop] for name, span in ledger.items()}
@@ -152,7 +153,7 @@ class Runner:
                 raise Abandoned
         batch, route = whole.after(num_done), self.costs.route(Shape.of(whole))
         size = self.plan.micro_batch_tokens(route)
-        with self.working(), self._machine.trace.span("sweep", "sweep", tokens=len(batch)):
+        with self.working(), self._machine.trace.span("sweep", self._sweep_name, tokens=len(batch)):
             cache = self.state.sweep(whole, route.attention, num_done=num_done)
             hidden, leases = self._hidden(len(batch), size, route), self._leases(route, abandoned)
             sweep = Sweep(batch, size, hidden, cache, leases, *self._stores)
