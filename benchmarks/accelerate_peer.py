@@ -1,6 +1,6 @@
 """The second peer: transformers with accelerate's offloading. Prints its rates of prefill and decoding.
 
-python -m benchmarks.accelerate_peer MODEL PROMPT_TOKENS TOKENS RAM_BYTES [VRAM_BYTES [SEQUENCES]]
+python -m benchmarks.accelerate_peer MODEL PROMPT_TOKENS TOKENS RAM_BYTES [VRAM_BYTES [SEQUENCES [BITS]]]
 
 The sizes are those allowed for weights. The rates are of one of the sequences.
 """
@@ -15,13 +15,19 @@ from transformers import AutoModelForCausalLM
 
 
 def main(
-    path: str, prompt_tokens: int, num_tokens: int, ram_nbytes: int, vram_nbytes: int = 0, count: int = 1
+    path: str,
+    prompt_tokens: int,
+    num_tokens: int,
+    ram_nbytes: int,
+    vram_nbytes: int = 0,
+    count: int = 1,
+    bits: int = 16,
 ) -> None:
-    device = "cuda" if vram_nbytes else "cpu"
+    device, dtype = "cuda" if vram_nbytes else "cpu", {16: torch.bfloat16, 32: torch.float32}[bits]
     memory = {0: vram_nbytes, "cpu": ram_nbytes} if vram_nbytes else {"cpu": ram_nbytes}
     with tempfile.TemporaryDirectory(dir=Path(path).parent) as folder, torch.inference_mode():
         model = AutoModelForCausalLM.from_pretrained(
-            path, dtype=torch.bfloat16, device_map="auto", max_memory=memory, offload_folder=folder
+            path, dtype=dtype, device_map="auto", max_memory=memory, offload_folder=folder
         )
         token_ids = torch.arange(count * prompt_tokens).reshape(count, -1) + 100
         times, cache = [time.perf_counter()], None

@@ -16,12 +16,13 @@ from benchmarks.measure import Killed, run
 from benchmarks.rows import Outcome, Row, peak
 from offload.checkpoint import open_checkpoint
 from offload.sizes import GIB, MIB
-from offload.startup.lineup import spec_of
 
 _PEER_STEPS = 4  # of decoding, which stand for all. Later ones have a longer cache, and are no quicker
 _CONTEXT = "--context", 1024
 _KV_NBYTES, _ACTIVATION_NBYTES = 196_608, 49_152  # for a token of the 1.7B, in bfloat16
-_LEAST_NBYTES = 256 * MIB  # for accelerate's weights: its largest module
+_LEAST_NBYTES = 256 * MIB  # for accelerate's weights: its largest module, in bfloat16
+# Or the heap of a large batch fragments until it fills the cap.
+_UNFRAGMENTED = {"MALLOC_MMAP_THRESHOLD_": str(4 * MIB)}
 
 
 class Work(NamedTuple):
@@ -56,12 +57,12 @@ def batch_32b(bench: Bench) -> Iterator[Row]:
 
 def batch_flexgen(bench: Bench) -> Iterator[Row]:
     """The 1.7B in bfloat16 under a cap of 2 GiB, on FlexGen's workload."""
-    yield from _frontier(bench, Work(512, 32), (1, 4, 8), least_ratio=1)
+    yield from _frontier(bench, Work(512, 32), (1, 3, 6), least_ratio=1)
 
 
 def batch_decoding(bench: Bench) -> Iterator[Row]:
     """The same, with short prompts and long replies."""
-    yield from _frontier(bench, Work(32, 128), (1, 8, 40), least_ratio=3)
+    yield from _frontier(bench, Work(32, 128), (1, 8, 32), least_ratio=3)
 
 
 def batch_scale(bench: Bench) -> Iterator[Row]:
@@ -87,11 +88,19 @@ def _frontier(bench: Bench, work: Work, counts: tuple[int, ...], least_ratio: fl
             json.dumps(points)
         )
 
-    def best(system: str) -> tuple[float, int]:
-        return max((count * work.max_tokens / seconds, count) for count, seconds in points[system].items())
+    def best(start: str) -> tuple[float, str]:
+        return max(
+            (count * work.max_tokens / seconds, f"{system}, batch of {count}")
+            for system, own in points.items()
+            if system.startswith(start)
+            for count, seconds in own.items()
+        )
 
+    # Without instructions for bfloat16, torch is far quicker in float32. Half as many then fit.
+    for count in (1, counts[-1] // 2):
+        note("accelerate in float32", count, work.seconds(*_accelerate(folder, work, count, 32)))
     for count in counts:
-        note("accelerate", count, work.seconds(*_accelerate(folder, work, count)))
+        note("accelerate", count, work.seconds(*_accelerate(folder, work, count, 16)))
         times = bench.peer.batched(gguf, count, work.prompt_tokens, _PEER_STEPS, work.context, 2 * GIB)
         note("llama.cpp", count, work.seconds(*times))
     flags = "--policy", "throughput", "--prompt-tokens", work.prompt_tokens, "--max-tokens", work.max_tokens
@@ -100,10 +109,8 @@ def _frontier(bench: Bench, work: Work, counts: tuple[int, ...], least_ratio: fl
         ours = _ours(bench, folder, work, count, *_CONTEXT, ram="2G")
         note("offload", count, ours.reply["stats"]["run_s"])
     for system, target in (("accelerate", least_ratio), ("llama.cpp", None)):
-        (rate, count), (other, size) = best("offload"), best(system)
-        yield Row(
-            f"{name}, batch of {count}", "tok/s", rate, f"{system}, batch of {size}", other, (target, None)
-        )
+        (rate, own), (other_rate, other) = best("offload"), best(system)
+        yield Row(name + own.removeprefix("offload"), "tok/s", rate, other, other_rate, (target, None))
     yield peak(name, ours, "2G")
 
 
@@ -115,13 +122,14 @@ def _ours(bench: Bench, model: Path, work: Work, count: int, *flags: object, ram
     return outcome
 
 
-def _accelerate(model: Path, work: Work, count: int) -> tuple[float, float]:
+def _accelerate(model: Path, work: Work, count: int, bits: int) -> tuple[float, float]:
     """Its weights get what the whole reply's cache and the activations leave, or less if it is killed."""
-    held_nbytes = count * (work.context * _KV_NBYTES + work.prompt_tokens * _ACTIVATION_NBYTES)
+    least_nbytes = _LEAST_NBYTES * bits // 16
+    held_nbytes = count * bits // 16 * (work.context * _KV_NBYTES + work.prompt_tokens * _ACTIVATION_NBYTES)
     command = [sys.executable, "-m", "benchmarks.accelerate_peer", model, work.prompt_tokens, _PEER_STEPS]
-    for nbytes in (*range(1300 * MIB - held_nbytes, _LEAST_NBYTES, -_LEAST_NBYTES), _LEAST_NBYTES):
+    for nbytes in (*range(1300 * MIB - held_nbytes, least_nbytes, -_LEAST_NBYTES), least_nbytes):
         with contextlib.suppress(Killed):
-            done = run([*command, nbytes, 0, count], cap_nbytes=2 * GIB, cold=model)
+            done = run([*command, nbytes, 0, count, bits], cap_nbytes=2 * GIB, cold=model, env=_UNFRAGMENTED)
             prefill_rate, decode_rate = map(float, done.stdout.split())
             return work.prompt_tokens / prefill_rate, 1 / decode_rate
     raise Killed(f"accelerate cannot run a batch of {count} under the cap")
@@ -129,7 +137,7 @@ def _accelerate(model: Path, work: Work, count: int) -> tuple[float, float]:
 
 def _multiplying_s(bench: Bench, model: Path, work: Work, count: int) -> float:
     """The job's products alone, at the best rate of our kernels on weights in memory."""
-    spec = spec_of(open_checkpoint(model))
+    spec = open_checkpoint(model).spec()
     needs = [
         (linear.weight.format, count * num_tokens * linear.num_inputs * linear.num_outputs)
         for units, num_tokens in ((spec.body, work.context - 1), (spec.tail, work.max_tokens))

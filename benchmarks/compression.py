@@ -16,7 +16,6 @@ from benchmarks.measure import run
 from benchmarks.rows import Row
 from offload import LLM
 from offload.checkpoint import open_checkpoint
-from offload.spec.families import build_spec
 from offload.spec.pages import CacheLayout, Fill, pages_for
 from offload.spec.tensors import F16
 from offload.text import load_tokenizer
@@ -67,7 +66,7 @@ def _compression(bench: Bench, model: str) -> Iterator[Row]:
             yield Row(f"{case}: size", "MB", score.nbytes / 1e6, "Q4_K_M", peer.nbytes / 1e6, (None, 1.02))
             yield Row(f"{case}: KL", "nats", score.divergence, "Q4_K_M", peer.divergence, (None, 1))
 
-    spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=False)
+    spec = checkpoint.spec()
 
     def cache_nbytes(bits: int | None) -> int:
         """Of one chunk."""

@@ -14,7 +14,6 @@ from benchmarks.rows import Outcome, Row, peak
 from benchmarks.shaped import QWEN3_6_35B_A3B, QWEN3_30B_A3B, Shape
 from offload.checkpoint import open_checkpoint
 from offload.sizes import GIB, parse_size
-from offload.spec.families import build_spec
 
 _RAM = "8G"
 _CONTEXT = "--context", 1024
@@ -109,7 +108,7 @@ def _capped_decode(bench: Bench, name: str, shape: Shape, least: float) -> Gener
 def _routed_nbytes(model: Path) -> int:
     """Of the experts that one token chooses."""
     checkpoint = open_checkpoint(model)
-    spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=True)
+    spec = checkpoint.spec()
     return sum(each.routing.num_chosen * each.experts.nbytes for each in spec.mixtures)
 
 

@@ -19,3 +19,8 @@ class ModelError(OffloadError):
 
 class BudgetError(OffloadError):
     """The model cannot run within the memory allowed."""
+
+
+def cause_of(error: Exception) -> str:
+    """Without the number and the path that an `OSError` adds."""
+    return getattr(error, "strerror", None) or str(error)

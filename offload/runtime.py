@@ -18,7 +18,6 @@ from offload.engine.sequence import Sequence
 from offload.errors import UsageError
 from offload.events import Event, Finished
 from offload.plan import Policy
-from offload.spec.families import build_spec
 from offload.spec.model import ModelSpec
 from offload.startup.drafting import Drafting, check_draft, open_drafting
 from offload.startup.identity import state_identity
@@ -132,7 +131,7 @@ def _open(
     """The checkpoint does not outlive this, since a GGUF file's metadata holds the whole vocabulary."""
     files = check_early(model, settings)
     checkpoint = open_compressed(model, settings)
-    spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
+    spec = checkpoint.spec()
     tokenizer = load_tokenizer(checkpoint.path, checkpoint.config if checkpoint.is_gguf else None)
     conventions = Conventions.of(checkpoint, tokenizer, spec.vocab_size, with_grammars=settings.with_extras)
     drafting, folders = open_drafting(model, checkpoint, spec, tokenizer, settings), {}

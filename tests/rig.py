@@ -18,7 +18,6 @@ from offload.plan.hardware import load_description
 from offload.plan.placer import Placer
 from offload.sizes import GIB
 from offload.spec.batch import Batch, Segment
-from offload.spec.families import build_spec
 from offload.spec.pages import CacheLayout, Fill, pages_for
 from offload.spec.placement import Home, Tier, WeightPlacement, footprint
 from offload.spec.tensors import F16, F32
@@ -29,8 +28,7 @@ HARDWARE = load_description("rtx-3060-12g").hardware
 
 
 def load_spec(model):
-    checkpoint = open_checkpoint(model)
-    return build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
+    return open_checkpoint(model).spec()
 
 
 def page_nbytes(plan):

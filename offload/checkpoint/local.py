@@ -14,9 +14,11 @@ from offload.checkpoint.json_file import read_json
 from offload.checkpoint.manifest import Manifest
 from offload.checkpoint.pack_file import parse_header
 from offload.checkpoint.safetensors_file import parse_safetensors
-from offload.checkpoint.stamp import Stamp
+from offload.checkpoint.stamp import FileStamp
 from offload.checkpoint.torch_file import parse_torch
 from offload.errors import ModelError
+from offload.spec.families import build_spec
+from offload.spec.model import ModelSpec
 from offload.spec.tensors import TensorInfo
 
 logger = logging.getLogger(__name__)
@@ -36,17 +38,20 @@ class Checkpoint:
     tensors: Mapping[str, TensorInfo] = field(repr=False)
     manifest: Manifest | None = field(default=None, repr=False)  # of a pack
     # Of any other model's files of weights, from before their headers were read.
-    stamps: Mapping[Path, Stamp] = field(default_factory=dict, repr=False, compare=False)
+    stamps: Mapping[Path, FileStamp] = field(default_factory=dict, repr=False, compare=False)
+
+    def spec(self) -> ModelSpec:
+        return build_spec(self.config, self.tensors, is_gguf=self.is_gguf)
 
 
 def open_path(path: Path) -> Checkpoint:
     """Open a model's folder, a GGUF file, or the folder around one of a model's other files."""
-    stamps: dict[Path, Stamp] = {}
+    stamps: dict[Path, FileStamp] = {}
 
     @contextmanager
     def open_weights(file: Path) -> Iterator[Cursor]:
         with open_model_file(file) as cursor:
-            stamps[file] = Stamp.of(cursor.stream)
+            stamps[file] = FileStamp.of(cursor.stream)
             yield cursor
 
     return replace(_open_path(path, open_weights), stamps=stamps)

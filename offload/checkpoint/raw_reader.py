@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from offload import system
-from offload.checkpoint.stamp import Changed, Stamp
+from offload.checkpoint.stamp import Changed, FileStamp
 from offload.errors import ModelError, OffloadError
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ class RawReader:
     A read fails if its file has been written to since it was opened, or since it had its stamp in `stamps`.
     """
 
-    def __init__(self, paths: Iterable[Path], stamps: Mapping[Path, Stamp] | None = None) -> None:
+    def __init__(self, paths: Iterable[Path], stamps: Mapping[Path, FileStamp] | None = None) -> None:
         self.nbytes_read = 0
         self._stamps = dict(stamps or {})
         self._plain: dict[Path, io.FileIO] = {}
@@ -33,7 +33,7 @@ class RawReader:
             for path in set(paths):
                 try:
                     self._plain[path] = files.enter_context(system.open_scattered(path))
-                    self._stamps.setdefault(path, Stamp.of(self._plain[path]))
+                    self._stamps.setdefault(path, FileStamp.of(self._plain[path]))
                 except OSError as error:
                     raise ModelError(f"Cannot open {path}: {error.strerror}. Restore it.") from error
                 try:
@@ -90,7 +90,7 @@ class RawReader:
     def _check(self, path: Path, file: io.FileIO) -> None:
         """After a read, since a write moves the file's time before it changes any byte."""
         try:
-            now = Stamp.of(file)
+            now = FileStamp.of(file)
         except OSError as error:
             raise _failed(path, error) from error
         if now != (before := self._stamps[path]):

@@ -9,7 +9,7 @@ from offload.checkpoint import layout
 from offload.checkpoint.chunks import ChunkedFile, Workspace, Workspaces
 from offload.checkpoint.manifest import Manifest, damaged
 from offload.checkpoint.raw_reader import ModelFile, RawReader
-from offload.checkpoint.stamp import Stamp
+from offload.checkpoint.stamp import FileStamp
 from offload.errors import OffloadError
 
 NUM_DECOMPRESSORS = 8  # enough reads in flight for a drive that is slow enough to be worth it
@@ -29,7 +29,10 @@ class Reader:
     """Holds a checkpoint's files open. Threads may share it. `RawReader` has the contracts of its reads."""
 
     def __init__(
-        self, paths: Iterable[Path], *manifests: Manifest | None, stamps: Mapping[Path, Stamp] | None = None
+        self,
+        paths: Iterable[Path],
+        *manifests: Manifest | None,
+        stamps: Mapping[Path, FileStamp] | None = None,
     ) -> None:
         """`manifests` are those of the packs, and `stamps` of the other files, as they were when listed."""
         paths = set(paths)

@@ -7,7 +7,7 @@ from typing import IO, NamedTuple, Self
 from offload.errors import OffloadError
 
 
-class Stamp(NamedTuple):
+class FileStamp(NamedTuple):
     """Without the time of the last change of status, which a new name, link or owner moves too."""
 
     inode: int

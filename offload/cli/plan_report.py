@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from offload.plan.cost import Cost
-from offload.plan.forecast import draft_nbytes, drafted, sustained_s, zstd_speedup
+from offload.plan.forecast import drafted, sustained_s, zstd_speedup
+from offload.plan.peaks import draft_nbytes
 from offload.sizes import format_size
 from offload.spec.pages import Fill, pages_for
 from offload.spec.placement import Tier

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from offload import system
-from offload.errors import OffloadError, UsageError
+from offload.errors import OffloadError, UsageError, cause_of
 from offload.sizes import MIB
 
 _SPARE_NBYTES = 256 * MIB  # a spill never plans on the last of a disk
@@ -24,7 +24,7 @@ def spill_room(folder: Path, *, chosen: bool) -> int:
             return max(shutil.disk_usage(folder).free - _SPARE_NBYTES, 0)
         cause = "its files are kept in RAM"
     except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or str(error)
+        cause = cause_of(error)
     if chosen:
         raise UsageError(f"Cannot offload to {folder}: {cause}. Give --offload-dir a folder on a drive.")
     return 0

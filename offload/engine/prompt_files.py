@@ -22,7 +22,7 @@ from offload.engine.prompt_entry import (
     block_file_nbytes,
     is_other_version,
 )
-from offload.errors import UsageError
+from offload.errors import UsageError, cause_of
 
 _NAME = re.compile(r"([0-9a-f]{16})\.(entry|block|tmp)")
 
@@ -37,7 +37,7 @@ class PromptFiles:
             system.open_temporary(self.folder).close()
         except (OSError, ValueError) as error:
             raise UsageError(
-                f"Cannot keep prompts in {root}: {getattr(error, 'strerror', None) or error}. "
+                f"Cannot keep prompts in {root}: {cause_of(error)}. "
                 "Give --prompt-cache a folder that you may write to."
             ) from error
 

@@ -15,6 +15,7 @@ from offload.engine.prompt_blocks import BUFFER_NBYTES, BlockReader, BlockWriter
 from offload.engine.prompt_entry import MAX_INDEX_NBYTES, Block, Entry
 from offload.engine.prompt_eviction import MAX_ENTRIES, cut_to_fit, fitting, relatives
 from offload.engine.prompt_files import PromptFiles
+from offload.errors import cause_of
 from offload.sizes import GIB, format_size
 from offload.store.state import StateStore
 from offload.store.table import Pool, Table
@@ -179,11 +180,13 @@ class PromptFolder:
         try:
             yield
         except OSError as error:
-            cause = "another process keeps it locked" if isinstance(error, TimeoutError) else _cause(error)
+            cause = "another process keeps it locked" if isinstance(error, TimeoutError) else cause_of(error)
             self._warn("Cannot write to the prompt cache in %s: %s. Prompts may not outlive this run.", cause)
 
     def _report_damage(self, error: Exception) -> None:
-        self._warn("An entry of the prompt cache in %s is damaged: %s. It will be made anew.", _cause(error))
+        self._warn(
+            "An entry of the prompt cache in %s is damaged: %s. It will be made anew.", cause_of(error)
+        )
 
     def _warn(self, message: str, *details: str) -> None:
         if message not in self._warned:
@@ -196,7 +199,3 @@ def _pages(entry: Entry, table: Table) -> Iterator[tuple[Block, Pool, int]]:
     for pool in entry.pools:
         for block, page in zip(entry.blocks(pool), table.committed(pool), strict=False):
             yield block, pool, page
-
-
-def _cause(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error)

@@ -13,7 +13,6 @@ from offload.checkpoint import Checkpoint, frames, layout
 from offload.errors import ModelError
 from offload.pack.recipe import LEVELS, choose_formats, choose_importance
 from offload.sizes import GIB, round_up
-from offload.spec.families import build_spec
 from offload.spec.families.mtp import with_mtp
 from offload.spec.mixture import Mixture, Stored
 from offload.spec.model import ModelSpec
@@ -59,7 +58,7 @@ class Contents:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, compression: str) -> Self:
-        spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
+        spec = checkpoint.spec()
         with contextlib.suppress(ModelError):  # a head that cannot be used is left out
             spec = with_mtp(spec, checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf) or spec
         formats = {} if compression == LOSSLESS else choose_formats(spec, compression)
@@ -110,11 +109,6 @@ class Contents:
             for name, items in self.files.items()
             for item, offset in zip(items, plain_offsets(items), strict=False)
         }
-
-    def expected_spec(self, folder: Path) -> ModelSpec:
-        return build_spec(
-            self.checkpoint.config, self.expected_tensors(folder), is_gguf=self.checkpoint.is_gguf
-        )
 
 
 def plain_offsets(items: list[Item]) -> list[int]:

@@ -1,10 +1,9 @@
-"""What a plan should do for a workload: its speed, and its peak in each tier."""
+"""How fast a plan should be for a workload."""
 
 import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from offload.plan import ledger
 from offload.plan.cost import Cost, CostModel
 from offload.plan.draft import Draft
 from offload.plan.hardware import Hardware
@@ -12,12 +11,11 @@ from offload.plan.plan import Plan
 from offload.plan.request import Workload
 from offload.plan.speculation import best_chain
 from offload.plan.work import Shape
-from offload.sizes import MIB, ceil_div
+from offload.sizes import ceil_div
 from offload.spec.block import BlockInput
 from offload.spec.pages import Fill, pages_for
-from offload.spec.placement import Placement, Tier, footprint
+from offload.spec.placement import Placement, Tier
 
-_HUGE_PAGE_NBYTES = 2 * MIB
 _LONGEST_CHAIN = 20  # more guesses add next to nothing, at the hit rates that are assumed
 
 
@@ -103,7 +101,7 @@ def drafted(plan: Plan, hardware: Hardware, plain: Forecast, draft: Draft | None
     weights = plain.placement.weights
     ahead_nbytes = min(len(weights.rings[Tier.CPU]), weights.tensor_nbytes(plan.spec.units)[Tier.DISK])
 
-    def checking_s(length: int) -> float:
+    def sweep_s(length: int) -> float:
         """While the draft runs, reads fill the ring. The sweep then has that much less to wait for."""
         cost = costs.cost(Shape(count, count * (1 + length), num_past, count * (1 + length)))
         spare_s = max(cost.seconds - max(cost.cpu_s + cost.gpu_s, cost.bus_s), 0)
@@ -112,15 +110,8 @@ def drafted(plan: Plan, hardware: Hardware, plain: Forecast, draft: Draft | None
         return (cost.seconds - hidden_s) / count
 
     lengths = range(min(tree_tokens, 1 + _LONGEST_CHAIN))
-    gain = best_chain(hit_rate, list(map(checking_s, lengths)), start_s, step_s)
+    gain = best_chain(hit_rate, list(map(sweep_s, lengths)), start_s, step_s)
     return Drafted(hit_rate, gain.num_tokens, gain.tokens_per_s)
-
-
-def draft_nbytes(plan: Plan) -> dict[Tier, int]:
-    """What a draft model or a sidecar's own units hold in each arena."""
-    nbytes = {tier: plan.request.draft_nbytes.get(tier, 0) for tier in (Tier.GPU, Tier.CPU)}
-    nbytes[plan.request.pinned_tier] += footprint(*set(plan.spec.pinned).difference(plan.spec.units))
-    return nbytes
 
 
 def zstd_speedup(plan: Plan, hardware: Hardware) -> float | None:
@@ -129,24 +120,3 @@ def zstd_speedup(plan: Plan, hardware: Hardware) -> float | None:
         return None
     plain = forecast(plan, replace(hardware, unpacking=None), plan.workload)
     return plain.decode.seconds / forecast(plan, hardware, plan.workload).decode.seconds
-
-
-def peak_nbytes(plan: Plan, tier: Tier) -> int:
-    """With the context of every sequence of the workload full, as far as there are pages."""
-    if tier not in plan.ledgers:
-        return 0
-    shared = plan.ledgers[tier]["shared"]
-    count = plan.tuning.num_sequences
-    fill = Fill(min(count * pages_for(plan.context), plan.max_pages), count)
-    if (grown := plan.place(*fill)) is not plan.place(0, count):  # it has room to spare
-        fill = grown.cache.fill
-    used = plan.placer.used_nbytes(tier, fill)
-    if tier is Tier.DISK:
-        return shared.start + used
-    # The GPU's arena is held whole. RAM is held once written, by the huge page.
-    used = len(shared) if tier is Tier.GPU else used + (2 * len(plan.layout.layers) + 4) * _HUGE_PAGE_NBYTES
-    return (
-        ledger.outside_nbytes(plan.request, plan.tuning, tier, plan.context)
-        + shared.start
-        + min(used, len(shared))
-    )

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from offload.errors import UsageError
+from offload.errors import UsageError, cause_of
 from offload.inputs import Rule, decode_text, is_integer
 from offload.sizes import KIB, format_size
 
@@ -36,9 +36,8 @@ def read_settings(
         with presets.get(source, Path(source).expanduser()).open("rb") as file:  # type: ignore[arg-type]
             data = file.read(MAX_NBYTES + 1)
     except (OSError, ValueError, RuntimeError) as error:
-        cause = getattr(error, "strerror", None) or error
         raise UsageError(
-            f"Cannot read the {kind} file {os.fspath(source)!r}: {cause}. "
+            f"Cannot read the {kind} file {os.fspath(source)!r}: {cause_of(error)}. "
             f"Give a TOML file, or one of {', '.join(sorted(presets))}."
         ) from error
     where = f"The {kind} file {source}"

@@ -9,7 +9,7 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from offload.errors import UsageError
+from offload.errors import UsageError, cause_of
 from offload.protocol import Refusal
 from offload.server.access import Access
 from offload.server.app import build_app
@@ -29,7 +29,7 @@ def listen(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
-        cause = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
+        cause = cause_of(error).partition(" (while")[0]
         raise UsageError(
             f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port."
         ) from None

@@ -12,7 +12,7 @@ from offload.engine.drafting.speculator import Speculator
 from offload.engine.drafting.translation import Translation
 from offload.engine.runner import Runner
 from offload.spec.model import ModelSpec
-from offload.startup.lineup import SELF_COMPRESSION, Lineup, check_copy, open_draft, spec_of
+from offload.startup.lineup import SELF_COMPRESSION, Lineup, check_copy, open_draft
 from offload.startup.packing import open_compressed
 from offload.startup.settings import DRAFTS, Settings
 from offload.text import Tokenizer, load_tokenizer
@@ -41,9 +41,9 @@ class Drafting:
 def check_draft(model: str | os.PathLike[str], settings: Settings) -> None:
     """By headers, before anything large is downloaded or packed."""
     if settings.draft == "self":
-        check_copy(spec_of(describe_checkpoint(model)), settings)
+        check_copy(describe_checkpoint(model).spec(), settings)
     elif settings.draft == "mtp":
-        Lineup.of(checkpoint := describe_checkpoint(model), spec_of(checkpoint), settings)
+        Lineup.of(checkpoint := describe_checkpoint(model), checkpoint.spec(), settings)
     elif settings.draft not in DRAFTS:
         open_draft(settings.draft, describe_checkpoint)
 
@@ -58,7 +58,7 @@ def open_drafting(
     lineup = Lineup.of(checkpoint, spec, settings)
     if settings.draft == "self":
         copy = open_compressed(model, replace(settings, compression=SELF_COMPRESSION))
-        lineup = lineup.with_copy(spec_of(copy), copy.manifest)
+        lineup = lineup.with_copy(copy.spec(), copy.manifest)
     elif settings.draft not in DRAFTS:
         lineup = lineup.with_model(draft := open_draft(settings.draft, open_checkpoint))
     if not lineup.draft:

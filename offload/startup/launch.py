@@ -16,14 +16,13 @@ from offload.kernels.interface import Kernels
 from offload.pack.contents import LOSSLESS
 from offload.plan import Budget, Plan, fitting_context, make_plan
 from offload.plan.draft import Draft
-from offload.plan.forecast import draft_nbytes, zstd_speedup
+from offload.plan.forecast import zstd_speedup
+from offload.plan.peaks import draft_nbytes
 from offload.sizes import MIB, format_size
 from offload.spec.placement import Tier
 from offload.startup import unpacking
 from offload.startup.calibration import Calibration
-from offload.startup.gpu import LATE_RAM_NBYTES
-from offload.startup.lineup import Lineup
-from offload.startup.needs import (
+from offload.startup.fitting import (
     CACHED_KERNEL_NBYTES,
     checked_gpu,
     compiling_nbytes,
@@ -31,6 +30,8 @@ from offload.startup.needs import (
     fit,
     usual_nbytes,
 )
+from offload.startup.gpu import LATE_RAM_NBYTES
+from offload.startup.lineup import Lineup
 from offload.startup.processors import Processors
 from offload.startup.settings import Settings
 from offload.trace import Trace

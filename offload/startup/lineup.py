@@ -11,10 +11,9 @@ from typing import Literal, Self
 
 from offload.checkpoint import Checkpoint
 from offload.checkpoint.manifest import Manifest
-from offload.checkpoint.stamp import Stamp
+from offload.checkpoint.stamp import FileStamp
 from offload.errors import ModelError, UsageError
 from offload.pack.recipe import choose_formats
-from offload.spec.families import build_spec
 from offload.spec.families.dflash import is_dflash, with_dflash
 from offload.spec.families.mtp import with_mtp
 from offload.spec.model import ModelSpec, Sidecar
@@ -35,7 +34,7 @@ class Lineup:
     method: Method
     spec: ModelSpec  # with its sidecar, if it has one
     manifests: tuple[Manifest | None, ...]  # of the packs that they lie in
-    stamps: Mapping[Path, Stamp]  # of the other files
+    stamps: Mapping[Path, FileStamp]  # of the other files
     draft: ModelSpec | None = None  # a model with its own runner
     translated: bool = False  # that has another tokenizer
     fallback: "Lineup | None" = None  # for when a sidecar that nobody asked for takes too much
@@ -100,11 +99,7 @@ class Lineup:
         )
         if is_dflash(draft.config):
             return replace(both, method="dflash", spec=with_dflash(self.spec, draft.config, draft.tensors))
-        return replace(both, method="model", draft=spec_of(draft))
-
-
-def spec_of(checkpoint: Checkpoint) -> ModelSpec:
-    return build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
+        return replace(both, method="model", draft=draft.spec())
 
 
 def open_draft(name: str, open_: Callable[[str], Checkpoint]) -> Checkpoint:

@@ -15,14 +15,14 @@ from offload.pack.contents import LOSSLESS
 from offload.plan import Budget, Hardware, Plan, fitting_context, make_plan
 from offload.plan.budget import ram_budget, vram_budget
 from offload.plan.draft import Draft
-from offload.plan.forecast import Forecast, forecast, peak_nbytes
+from offload.plan.forecast import Forecast, forecast
 from offload.plan.hardware import Description, load_description
+from offload.plan.peaks import peak_nbytes
 from offload.sizes import GIB, MIB
 from offload.spec.placement import Tier
 from offload.startup import gpu, probes, unpacking
 from offload.startup.calibration import Calibration
-from offload.startup.lineup import SELF_COMPRESSION, Lineup, check_copy, open_draft, spec_of
-from offload.startup.needs import (
+from offload.startup.fitting import (
     CACHED_KERNEL_NBYTES,
     PROCESS_NBYTES,
     checked_gpu,
@@ -30,6 +30,7 @@ from offload.startup.needs import (
     fit,
     usual_nbytes,
 )
+from offload.startup.lineup import SELF_COMPRESSION, Lineup, check_copy, open_draft
 from offload.startup.packing import cached_folder, wanted_contents
 from offload.startup.processors import Processors
 from offload.startup.settings import DRAFTS, Settings
@@ -100,10 +101,10 @@ def _lined_up(model: str | os.PathLike[str], settings: Settings) -> tuple[Lineup
     """With a folder on the drive to time, in case the weights are not there yet."""
     source = describe_checkpoint(model)
     checkpoint, pack = _to_run(source, settings.compression)
-    lineup = Lineup.of(checkpoint, spec_of(checkpoint), settings)
+    lineup = Lineup.of(checkpoint, checkpoint.spec(), settings)
     if settings.draft == "self":
-        check_copy(spec_of(source), settings)
-        lineup = lineup.with_copy(spec_of(_to_run(source, SELF_COMPRESSION)[0]), None)
+        check_copy(source.spec(), settings)
+        lineup = lineup.with_copy(_to_run(source, SELF_COMPRESSION)[0].spec(), None)
     elif settings.draft not in DRAFTS:
         lineup = lineup.with_model(open_draft(settings.draft, describe_checkpoint))
     if draft := lineup.draft:

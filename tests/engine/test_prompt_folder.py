@@ -26,7 +26,6 @@ from offload.engine.prompt_files import PromptFiles
 from offload.engine.prompt_folder import PromptFolder
 from offload.errors import UsageError
 from offload.runtime import Runtime
-from offload.spec.families import build_spec
 from offload.startup.identity import state_identity
 from offload.startup.settings import Settings
 from offload.text.adoption import Transcript
@@ -388,7 +387,7 @@ def test_two_may_share_it(tiny_model, restart, tmp_path, monkeypatch, notices):
 
 def identity(model, **keywords):
     checkpoint = open_checkpoint(model)
-    spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
+    spec = checkpoint.spec()
     return state_identity(checkpoint, spec, Settings.checked(**keywords))
 
 

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from offload.plan import CostModel, ledger
-from offload.plan.forecast import peak_nbytes
+from offload.plan.peaks import peak_nbytes
 from offload.spec.pages import Fill
 from offload.spec.placement import Route, Split, Tier, footprint
 from tests import tiny

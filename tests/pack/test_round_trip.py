@@ -1,6 +1,7 @@
 """What goes into a pack comes out, for the libraries that define its parts and for offload."""
 
 import contextlib
+import dataclasses
 import json
 import shutil
 
@@ -77,7 +78,8 @@ def test_a_quantized_pack_runs_as_its_weights(tiny_model, tmp_path, small_pieces
 @pytest.mark.parametrize("name", sampled(CASES, "granitemoe"))
 def test_every_family_is_quantized_as_headers_foretell(tiny_model, tmp_path, small_pieces, name):
     source = tiny_model(name)[0]
-    foretold = Contents.of(open_checkpoint(source), "q8").expected_spec(tmp_path)
+    contents = Contents.of(open_checkpoint(source), "q8")
+    foretold = dataclasses.replace(contents.checkpoint, tensors=contents.expected_tensors(tmp_path)).spec()
     spec = load_spec(pack(source, "q8", tmp_path))
     assert (spec.kinds, footprint(*spec.units)) == (foretold.kinds, footprint(*foretold.units))
     original = load_file(source / "model.safetensors")

@@ -14,8 +14,8 @@ from offload.errors import BudgetError
 from offload.plan import Budget, fitting_context
 from offload.sizes import GIB, MIB, parse_size
 from offload.spec.placement import Tier
-from offload.startup.lineup import Lineup, spec_of
-from offload.startup.needs import fit
+from offload.startup.fitting import fit
+from offload.startup.lineup import Lineup
 from offload.startup.packing import packs_folder
 from offload.startup.preview import preview
 from offload.startup.settings import Settings
@@ -70,7 +70,7 @@ def test_auto_does_without_a_head_that_does_not_fit(caplog):
     def method(draft, nbytes):
         settings = Settings.checked(draft=draft, context=256)
         try:
-            lineup = Lineup.of(checkpoint, spec_of(checkpoint), settings)
+            lineup = Lineup.of(checkpoint, checkpoint.spec(), settings)
             chosen = fit(lineup, settings, {Tier.CPU: Budget(nbytes, 0)})
             return fitting_context(chosen.request) and chosen.lineup.method
         except BudgetError:

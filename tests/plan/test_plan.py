@@ -25,8 +25,9 @@ from offload.plan import (
     make_plan,
 )
 from offload.plan.budget import ram_budget
-from offload.plan.forecast import forecast, peak_nbytes
+from offload.plan.forecast import forecast
 from offload.plan.hardware import Disk
+from offload.plan.peaks import peak_nbytes
 from offload.plan.placer import NoRoom
 from offload.sizes import GIB, MIB, parse_size
 from offload.spec.pages import CacheLayout, pages_for
