@@ -18,6 +18,8 @@ hypothesis.settings.load_profile("repeatable")
 def pytest_addoption(parser):
     parser.addoption("--cuda", action="store_true", help="run tests/gpu on a real card, not in simulation")
     parser.addoption("--full", action="store_true", help="run whole matrices of cases, not a sample")
+    parser.addoption("--minutes", type=float, help="go on drawing tests/combinations for that long")
+    parser.addoption("--first-seed", type=int, default=0, help="of tests/combinations")
 
 
 def pytest_collection_modifyitems(config, items):

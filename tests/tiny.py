@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 import zlib
 
 import numpy as np
@@ -105,6 +106,19 @@ def save_tokenizer(folder):
     tokenizer.add_special_tokens(CONTROL_TOKENS)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+
+
+def with_other_tokenizer(folder, target):
+    """SentencePiece, with ids beyond the other's vocabulary and another control token."""
+    shutil.copytree(folder, target)
+    pieces = [*(f"<0x{each:02X}>" for each in range(256)), "▁", "a", "b", "c", "d", "e", "f", "g", "h"]
+    merges = [("a", "b"), ("ab", "c"), ("▁", "a"), ("d", "e")]
+    vocabulary = {piece: index for index, piece in enumerate([*pieces, *map("".join, merges)])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer.add_special_tokens(["<|end|>", "</s>"])
+    tokenizer.save(str(target / "tokenizer.json"))
+    return target
 
 
 def edit_json(path, **changes):

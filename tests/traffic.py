@@ -102,7 +102,11 @@ def play(runtime, seed, count, **options):
     return sequences
 
 
+def check_for_free(patch):
+    """As if sweeps waited for the disk, and drafting took next to no time."""
+    patch.setattr(speculator, "checking_s", lambda *most: [1e3 + n for n in range(most[-1] + 1)])
+
+
 @pytest.fixture
 def free_checking(monkeypatch):
-    """As if sweeps waited for the disk, and drafting took next to no time."""
-    monkeypatch.setattr(speculator, "checking_s", lambda *most: [1e3 + n for n in range(most[-1] + 1)])
+    check_for_free(monkeypatch)

@@ -5,7 +5,6 @@ import shutil
 
 import numpy as np
 import pytest
-import tokenizers
 
 from offload.engine.drafting import speculator
 from offload.engine.drafting.model import ModelDrafter
@@ -72,19 +71,6 @@ def assert_own_logits(model, guesses, count=15):
         expected = tiny.reference_logits(model, token_ids)[-1]
         assert len(guess.token_ids) and guess.token_ids.max() < len(tiny.TOKENS)
         np.testing.assert_allclose(guess.logits, expected[guess.token_ids], atol=1e-3)
-
-
-def with_other_tokenizer(folder, target):
-    """SentencePiece, with ids beyond the other's vocabulary and another control token."""
-    shutil.copytree(folder, target)
-    pieces = [*(f"<0x{each:02X}>" for each in range(256)), "▁", "a", "b", "c", "d", "e", "f", "g", "h"]
-    merges = [("a", "b"), ("ab", "c"), ("▁", "a"), ("d", "e")]
-    vocabulary = {piece: index for index, piece in enumerate([*pieces, *map("".join, merges)])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
-    tokenizer.add_special_tokens(["<|end|>", "</s>"])
-    tokenizer.save(str(target / "tokenizer.json"))
-    return target
 
 
 @pytest.mark.parametrize(
@@ -183,7 +169,7 @@ def test_embeddings_of_different_sizes_pair_up(tiny_model, tmp_path, guesses, si
 def test_twenty_swipes_with_another_tokenizer(tiny_model, tmp_path, guesses, name, other):
     folder, model = tiny_model(name)
     with open_runtime(
-        folder, draft=with_other_tokenizer(tiny_model(other)[0], tmp_path / "draft")
+        folder, draft=tiny.with_other_tokenizer(tiny_model(other)[0], tmp_path / "draft")
     ) as runtime:
         sequences = []
         for seed in range(20):
