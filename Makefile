@@ -10,7 +10,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 RAM ?= 400M
 PROMPT ?= Why is the sky blue?
 
-.PHONY: run test test-triton test-full lint bench gpu
+.PHONY: run test test-triton test-wheel test-full lint bench gpu
 
 # The default budget is too small for the default model, so part of it streams from disk.
 run: $(VENV)/.run
@@ -22,8 +22,12 @@ test: $(VENV)/.dev
 test-triton: $(VENV)/.triton
 	$(BIN)/python -m pytest --quiet --numprocesses 2 tests/gpu/triton_kernels.py tests/gpu/triton_targets.py
 
+test-wheel:
+	$(PYTHON) tests/installed.py wheel
+
 # The others take a sample of the formats, targets and families.
-test-full:
+test-full: test-wheel
+	$(PYTHON) tests/installed.py git
 	PYTEST_ADDOPTS=--full $(MAKE) test test-triton
 
 lint: $(VENV)/.dev
