@@ -28,6 +28,11 @@ def main(folder: Path, target: Path) -> None:
         axes.grid(alpha=0.3)
     figure.axes[0].set_ylabel("Generated tokens/s")
     figure.axes[0].legend()
+    save(figure, target)
+
+
+def save(figure: Figure, target: Path) -> None:
+    """With text as text, and the same bytes for the same figure."""
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "offload"}):
         figure.savefig(target, metadata={"Date": None})
 
