@@ -29,6 +29,8 @@ def main(
         model = AutoModelForCausalLM.from_pretrained(
             path, dtype=dtype, device_map="auto", max_memory=memory, offload_folder=folder
         )
+        # Given the strided last tokens of a batch, torch would copy a bfloat16 head for each sequence.
+        model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
         token_ids = torch.arange(count * prompt_tokens).reshape(count, -1) + 100
         times, cache = [time.perf_counter()], None
         for _ in range(1 + num_tokens):

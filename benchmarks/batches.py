@@ -21,8 +21,6 @@ _PEER_STEPS = 4  # of decoding, which stand for all. Later ones have a longer ca
 _CONTEXT = "--context", 1024
 _KV_NBYTES, _ACTIVATION_NBYTES = 196_608, 49_152  # for a token of the 1.7B, in bfloat16
 _LEAST_NBYTES = 256 * MIB  # for accelerate's weights: its largest module, in bfloat16
-# Or the heap of a large batch fragments until it fills the cap.
-_UNFRAGMENTED = {"MALLOC_MMAP_THRESHOLD_": str(4 * MIB)}
 
 
 class Work(NamedTuple):
@@ -57,7 +55,7 @@ def batch_32b(bench: Bench) -> Iterator[Row]:
 
 def batch_flexgen(bench: Bench) -> Iterator[Row]:
     """The 1.7B in bfloat16 under a cap of 2 GiB, on FlexGen's workload."""
-    yield from _frontier(bench, Work(512, 32), (1, 3, 6), least_ratio=1)
+    yield from _frontier(bench, Work(512, 32), (1, 6), least_ratio=1)
 
 
 def batch_decoding(bench: Bench) -> Iterator[Row]:
@@ -97,8 +95,8 @@ def _frontier(bench: Bench, work: Work, counts: tuple[int, ...], least_ratio: fl
         )
 
     # Without instructions for bfloat16, torch is far quicker in float32. Half as many then fit.
-    for count in (1, counts[-1] // 2):
-        note("accelerate in float32", count, work.seconds(*_accelerate(folder, work, count, 32)))
+    half = counts[-1] // 2
+    note("accelerate in float32", half, work.seconds(*_accelerate(folder, work, half, 32)))
     for count in counts:
         note("accelerate", count, work.seconds(*_accelerate(folder, work, count, 16)))
         times = bench.peer.batched(gguf, count, work.prompt_tokens, _PEER_STEPS, work.context, 2 * GIB)
@@ -129,7 +127,7 @@ def _accelerate(model: Path, work: Work, count: int, bits: int) -> tuple[float, 
     command = [sys.executable, "-m", "benchmarks.accelerate_peer", model, work.prompt_tokens, _PEER_STEPS]
     for nbytes in (*range(1300 * MIB - held_nbytes, least_nbytes, -_LEAST_NBYTES), least_nbytes):
         with contextlib.suppress(Killed):
-            done = run([*command, nbytes, 0, count, bits], cap_nbytes=2 * GIB, cold=model, env=_UNFRAGMENTED)
+            done = run([*command, nbytes, 0, count, bits], cap_nbytes=2 * GIB, cold=model)
             prefill_rate, decode_rate = map(float, done.stdout.split())
             return work.prompt_tokens / prefill_rate, 1 / decode_rate
     raise Killed(f"accelerate cannot run a batch of {count} under the cap")
