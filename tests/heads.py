@@ -20,6 +20,7 @@ from tests import rig, tiny
 from tests.tiny_cases import CASES
 
 FIXTURES = Path(__file__).parent / "fixtures" / "mtp"
+HEADED = ["qwen3_5", "qwen3_5_moe", "qwen4_exp", "glm4_moe_lite", "deepseek_v3"]
 _FOLDER = tempfile.TemporaryDirectory()
 atexit.register(_FOLDER.cleanup)
 

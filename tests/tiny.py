@@ -13,6 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.tiny_cases import CASES
 
+torch.set_num_threads(1)  # more would only spin, on the cores of the other tests
+
 CONTROL_TOKENS = ["<|end|>", "<|turn|>"]
 WORDS = ["Fi", "ne", "Fine", ".Ċ", "Yo", "u:", "u:Ġ"]  # some straddle the ends of a stop string
 MERGES = [("F", "i"), ("n", "e"), ("Fi", "ne"), (".", "Ċ"), ("Y", "o"), ("u", ":"), ("u:", "Ġ")]

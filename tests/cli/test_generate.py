@@ -73,7 +73,7 @@ def test_reasoning_stays_out_of_the_answer_and_a_kept_prefix_is_counted(tmp_path
         ),
         (["b", "--raw"], b"a", "ab"),
         (["--raw"], "é\r\nb".encode("utf-16"), "é\nb"),
-        (["--raw"], "é\r\nb".encode("utf-8-sig"), "é\nb"),
+        pytest.param(["--raw"], "é\r\nb".encode("utf-8-sig"), "é\nb", marks=pytest.mark.full),
     ],
 )
 def test_how_the_prompt_is_put_together(llama_folder, arguments, stdin, prompt):
@@ -107,11 +107,9 @@ def test_how_the_prompt_is_put_together(llama_folder, arguments, stdin, prompt):
         (["MODEL", "Hi", "--max-tokens", "many"], b"", "--max-tokens"),
     ],
 )
-def test_a_bad_call_gets_one_message_and_status_2(llama_folder, arguments, stdin, named):
-    result = generate(*(llama_folder if each == "MODEL" else each for each in arguments), stdin=stdin)
-    said = result.stderr.decode()
-    assert (result.returncode, result.stdout) == (2, b"")
-    assert named in said and said.lower().count("error:") == 1 and "Traceback" not in said
+def test_a_bad_call_gets_one_message_and_status_2(refused, llama_folder, arguments, stdin, named):
+    arguments = (llama_folder if each == "MODEL" else each for each in arguments)
+    assert named in refused("generate", *arguments, stdin=stdin)
 
 
 def test_a_failure_while_running_is_status_1(llama_folder, tmp_path):

@@ -55,10 +55,10 @@ def test_budgets_and_workloads_change_the_plan(large):
 @pytest.mark.parametrize(
     "flags",
     [
-        [],
+        pytest.param([], marks=pytest.mark.full),
         ["--ram", "400M"],
         pytest.param(["--policy", "low-memory"], marks=pytest.mark.full),
-        ["--percent", 0, 50, 0, 50, 0, 0],
+        pytest.param(["--percent", 0, 50, 0, 50, 0, 0], marks=pytest.mark.full),
     ],
     ids=["all resident", "a budget", "low-memory", "percent"],
 )
@@ -81,13 +81,8 @@ def test_the_measured_peak_never_passes_the_plans(flags):
         (["--ram", "50M"], "It needs --ram"),
     ],
 )
-def test_a_bad_call_gets_one_message_and_status_2(llama_folder, flags, named):
-    result = offload("plan", llama_folder, *flags)
-    assert (
-        (result.returncode, result.stdout) == (2, "")
-        and named in result.stderr
-        and result.stderr.count("error:") == 1
-    )
+def test_a_bad_call_gets_one_message_and_status_2(refused, llama_folder, flags, named):
+    assert named in refused("plan", llama_folder, *flags)
 
 
 @pytest.mark.full

@@ -20,7 +20,6 @@ from tests.tiny_cases import CASES
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CONTEXT = 256
 
-_HEADED = ["qwen3_5", "qwen3_5_moe", "qwen4_exp", "glm4_moe_lite", "deepseek_v3"]
 _LETTERS = "abcdefghijklmnop"
 _WORDY = {each: -math.inf for each, token in enumerate(tiny.TOKENS) if token not in [*_LETTERS, "<|end|>"]}
 _SCHEMA = {"type": "array", "items": {"enum": ["ab", "cd", 12]}, "minItems": 3}
@@ -40,7 +39,7 @@ class Weights:
     @classmethod
     def draw(cls, rng):
         headed = rng.random() < 0.25
-        family = rng.choice(_HEADED if headed else [*CASES, *["llama-256"] * 3])
+        family = rng.choice(heads.HEADED if headed else [*CASES, *["llama-256"] * 3])
         containers = ["safetensors", "bfloat16", "pack", "bin" if family != "gpt_oss" else "mxfp4"]
         containers += ["shards"] * (not headed) + ["gguf"] * 3 * _gguf(family, headed).exists()
         return cls(

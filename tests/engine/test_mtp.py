@@ -16,7 +16,8 @@ from offload.startup.identity import state_identity
 from offload.startup.packing import open_compressed
 from offload.startup.settings import Settings
 from tests import heads, rig, tiny
-from tests.heads import assert_like_llama_cpp, headed, proposals
+from tests.heads import HEADED, assert_like_llama_cpp, headed, proposals
+from tests.sampling import sampled
 from tests.spec.test_fp8 import quantized
 from tests.traffic import ask, assert_exact, free_checking, open_runtime, play
 
@@ -27,7 +28,7 @@ ON_DISK = dict.fromkeys(("weights", "kv_cache", "activations"), Split(0, 0))
 pytestmark = pytest.mark.usefixtures(free_checking.__name__)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe", "qwen4_exp", "glm4_moe_lite", "deepseek_v3"])
+@pytest.mark.parametrize("name", sampled(HEADED, "qwen3_5", "qwen4_exp", "glm4_moe_lite"))
 def test_proposals_are_llama_cpps(name):
     with heads.open_runner(headed(name)[0], micro_batch_tokens=16, **ON_DISK) as runner:
         assert_like_llama_cpp(runner, name)
@@ -55,7 +56,8 @@ def test_a_head_in_fp8(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "compression", "tolerance"), [("glm4_moe_lite", "zstd", 0), ("qwen3_5_moe", "q8", 0.1)]
+    ("name", "compression", "tolerance"),
+    [("glm4_moe_lite", "zstd", 0), pytest.param("qwen3_5_moe", "q8", 0.1, marks=pytest.mark.full)],
 )
 def test_a_pack_keeps_the_head(name, compression, tolerance):
     folder, _ = headed(name)

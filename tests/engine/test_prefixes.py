@@ -9,7 +9,7 @@ from offload.engine import scheduler
 from offload.spec.placement import Tier
 from tests import tiny
 from tests.rig import cache_nbytes, with_rooms
-from tests.sampling import examples
+from tests.sampling import examples, sampled
 from tests.traffic import LETTERS, ask, assert_exact, finish, open_runtime, play, submit
 
 KINDS = ["llama", "gemma4", "qwen3_5"]
@@ -25,20 +25,28 @@ def tight(plan):
     return with_rooms(plan, cpu=cache_nbytes(plan, plan.context) * 3 + plan.placer.stage_nbytes)
 
 
+ROOMS = {
+    "ample": {},
+    "least": {"contexts": 1, "sequences": 1},
+    "spilled": {"contexts": 1, "sequences": 3, "percent": [0, 50, 0, 50, 0, 100]},
+}
+
+
 @pytest.mark.parametrize(
-    "name",
-    [*KINDS, *(pytest.param(each, marks=pytest.mark.full) for each in ("mistral-window", "qwen4_moe"))],
-)
-@pytest.mark.parametrize(
-    "room",
-    [
-        {},
-        {"contexts": 1, "sequences": 1},
-        {"contexts": 1, "sequences": 3, "percent": [0, 50, 0, 50, 0, 100]},
-    ],
-    ids=["ample", "least", "spilled"],
+    ("name", "room"),
+    sampled(
+        [(name, room) for name in (*KINDS, "mistral-window", "qwen4_moe") for room in ROOMS],
+        *[
+            ("llama", "least"),
+            ("gemma4", "ample"),
+            ("gemma4", "spilled"),
+            ("qwen3_5", "least"),
+            ("qwen3_5", "spilled"),
+        ],
+    ),
 )
 def test_any_traffic_gives_exact_replies(tiny_model, monkeypatch, name, room):
+    room = ROOMS[room]
     monkeypatch.setattr(scheduler, "_HEADROOM_TOKENS", 4)  # so that replies outgrow their promises
     folder, model = tiny_model(name)
     with open_runtime(folder, **room) as runtime:

@@ -122,7 +122,7 @@ def test_penalties_and_a_grammar_see_each_accepted_token(llama_folder):
     [
         ("llama", "ngram", {}),
         ("llama-256", "self", {"contexts": 1, "percent": [0, 0, 0, 50, 0, 100]}),
-        ("gemma4", "self", {"contexts": 1, "sequences": 2}),
+        pytest.param("gemma4", "self", {"contexts": 1, "sequences": 2}, marks=pytest.mark.full),
         ("qwen3_5_moe", "self", {"contexts": 1, "sequences": 3, "percent": [0, 50, 0, 0, 0, 100]}),
         pytest.param("qwen4_moe", "self", {}, marks=pytest.mark.full),
         pytest.param("deepseek_v3", "self", {}, marks=pytest.mark.full),

@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import psutil
-import pytest
 
 CHILD = Path(__file__).with_name("child.py")
 ARGUMENTS = {
@@ -22,12 +21,6 @@ ARGUMENTS = {
     "cache": "list",
     "--help": "",
 }
-
-
-def sampled(cases, *chosen):
-    """The others are left to --full."""
-    assert set(chosen) <= set(cases)
-    return [pytest.param(*each, marks=[] if each in chosen else pytest.mark.full) for each in cases]
 
 
 def _heed_signals():

@@ -14,9 +14,10 @@ from offload.runtime import Runtime
 from offload.startup import launch
 from offload.startup.settings import Settings
 from tests.batch import jobs
-from tests.faults.commands import sampled
 from tests.fixtures.make_packs import HERE
+from tests.sampling import sampled
 from tests.server.stage import TEXT, Stage
+from tests.traffic import check_for_free
 
 ON_DISK = {"percent": (0, 0, 0, 100, 0, 100)}
 MODELS = {
@@ -86,7 +87,7 @@ def test_a_write_ends_the_reply_and_every_later_one(copied, kind, harm):
                 list(events)
 
 
-@pytest.mark.parametrize(("kind",), sampled([(kind,) for kind in MODELS], ("experts",)))
+@pytest.mark.parametrize("kind", sampled(MODELS, "experts"))
 def test_a_file_that_only_loses_its_name_is_read_on(copied, kind):
     model, weights = copied(MODELS[kind][0])
     with LLM(model, **KEYWORDS, **MODELS[kind][1]) as llm:
@@ -121,9 +122,7 @@ def test_a_replacement_between_a_files_two_openings(copied, monkeypatch):
 
 def test_a_changed_draft_is_dropped_and_the_reply_stays(copied, llama_folder, monkeypatch, caplog):
     draft, weights = copied("llama")
-    monkeypatch.setattr("offload.engine.drafting.model.ModelDrafter.step_s", lambda *_: 0.0)
-    monkeypatch.setattr("offload.engine.drafting.model.ModelDrafter.start_s", lambda *_: 0.0)
-    monkeypatch.setattr("offload.engine.drafting.model.ModelDrafter.usual_start_s", lambda *_: 0.0)
+    check_for_free(monkeypatch)
     with LLM(llama_folder, **KEYWORDS | {"draft": draft}, **ON_DISK) as llm:
         expected = llm.generate("Hi", **OPTIONS)
         rewrite(weights)

@@ -12,7 +12,8 @@ import pytest
 
 from tests.checkpoint.test_hub import REPO, hub  # noqa: F401
 from tests.cli.test_chat import EDITING, Screen
-from tests.faults.commands import CHILD, sampled
+from tests.faults.commands import CHILD
+from tests.sampling import sampled
 from tests.server.processes import heed_sigint
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it sends POSIX signals")

@@ -13,7 +13,8 @@ import pytest
 
 from offload import OffloadError
 from offload.cli import commands, stdin, streams
-from tests.faults.commands import ARGUMENTS, sampled
+from tests.faults.commands import ARGUMENTS
+from tests.sampling import sampled
 from tests.server.processes import until
 from tests.server.stage import TEXT, call
 

@@ -16,7 +16,7 @@ from offload.spec.placement import Route, Split, Tier, footprint
 from tests import tiny
 from tests.gpu.script import play
 from tests.rig import assert_close, cache_nbytes, open_runner, run_logits, with_rooms
-from tests.sampling import examples
+from tests.sampling import examples, sampled
 from tests.simulator.machine import CONTEXT_NBYTES
 from tests.tiny_cases import MODERN
 
@@ -48,7 +48,7 @@ def check(open_gpu, folder, **options):
     assert_close(logits, all_resident(folder))
 
 
-@settings(max_examples=examples(5), **SETTINGS)
+@settings(max_examples=examples(3), **SETTINGS)
 @given(
     st.sampled_from(["llama", "opt-350m", "gemma4-moe", "deepseek_v3", "qwen4_moe"]),
     st.fixed_dictionaries(
@@ -96,7 +96,17 @@ def test_so_does_any_budget_as_the_cache_displaces_weights_and_then_itself(
         check(open_gpu, folder, change=change, micro_batch_tokens=32)
 
 
-@pytest.mark.parametrize("name", ["llama-biased", "opt", "gpt2-scaled", *MODERN])
+@pytest.mark.parametrize(
+    "name",
+    sampled(
+        ["llama-biased", "opt", "gpt2-scaled", *MODERN],
+        "opt",
+        "gpt_oss",
+        "gemma4-moe",
+        "deepseek_v3",
+        "qwen4_exp",
+    ),
+)
 def test_families_on_the_gpu_match_transformers(open_gpu, tiny_model, name):
     folder, model = tiny_model(name)
     token_ids = tiny.random_ids(100)

@@ -40,10 +40,21 @@ def spec(tmp_path_factory):
         pytest.param(16, {}, 1, 100, 1, "compute", id="decode on CPU and GPU"),
         pytest.param(6, {}, 1, 100, 1, "disk", id="decode from disk"),
         pytest.param(16, UPLOADED, 1, 100, 1, "up", id="decode by uploads"),
-        pytest.param(6, UPLOADED, 1, 100, 1, "disk", id="decode from disk by uploads"),
-        pytest.param(16, {}, 1, 0, 128, "up", id="short prefill"),
+        pytest.param(
+            6, UPLOADED, 1, 100, 1, "disk", id="decode from disk by uploads", marks=pytest.mark.full
+        ),
+        pytest.param(16, {}, 1, 0, 128, "up", id="short prefill", marks=pytest.mark.full),
         pytest.param(16, {"sweep_tokens": 256}, 1, 0, 256, "compute", id="prefill, bus and GPU near even"),
-        pytest.param(6, {"sweep_tokens": 896}, 1, 0, 896, "disk", id="prefill, disk and GPU near even"),
+        pytest.param(
+            6,
+            {"sweep_tokens": 896},
+            1,
+            0,
+            896,
+            "disk",
+            id="prefill, disk and GPU near even",
+            marks=pytest.mark.full,
+        ),
         pytest.param(
             16,
             {

@@ -25,15 +25,12 @@ from tests import sampling, tiny
 from tests.fixtures.make_packs import HERE
 from tests.pack.packs import MANIFEST, WEIGHTS, contents_of, dequantized, pack, stored_tensors
 from tests.rig import assert_close, load_spec, logits_of, open_runner, run_logits
+from tests.sampling import sampled
 from tests.spec.test_fp8 import quantized as to_fp8
 from tests.tiny_cases import CASES
 
 IDS = tiny.random_ids(24)
 CHAT = [{"role": "user", "content": "Hello"}]
-
-
-def sampled(names, *always):
-    return [name if name in always else pytest.param(name, marks=pytest.mark.full) for name in names]
 
 
 @pytest.fixture
