@@ -122,12 +122,14 @@ def _ours(bench: Bench, model: Path, work: Work, count: int, *flags: object, ram
 
 def _accelerate(model: Path, work: Work, count: int, bits: int) -> tuple[float, float]:
     """Its weights get what the whole reply's cache and the activations leave, or less if it is killed."""
+    # Converting weights to float32 would fragment the heap until it filled the cap.
+    env = {"MALLOC_MMAP_THRESHOLD_": str(4 * MIB)} if bits == 32 else None
     least_nbytes = _LEAST_NBYTES * bits // 16
     held_nbytes = count * bits // 16 * (work.context * _KV_NBYTES + work.prompt_tokens * _ACTIVATION_NBYTES)
     command = [sys.executable, "-m", "benchmarks.accelerate_peer", model, work.prompt_tokens, _PEER_STEPS]
     for nbytes in (*range(1300 * MIB - held_nbytes, least_nbytes, -_LEAST_NBYTES), least_nbytes):
         with contextlib.suppress(Killed):
-            done = run([*command, nbytes, 0, count, bits], cap_nbytes=2 * GIB, cold=model)
+            done = run([*command, nbytes, 0, count, bits], cap_nbytes=2 * GIB, cold=model, env=env)
             prefill_rate, decode_rate = map(float, done.stdout.split())
             return work.prompt_tokens / prefill_rate, 1 / decode_rate
     raise Killed(f"accelerate cannot run a batch of {count} under the cap")
