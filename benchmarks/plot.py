@@ -6,23 +6,22 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter
-
-_WORKLOADS = (512, 32), (32, 128)
+from matplotlib.ticker import LogLocator, NullFormatter
 
 
 def main(folder: Path, target: Path) -> None:
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    for axes, (prompt, reply) in zip(figure.subplots(1, len(_WORKLOADS)), _WORKLOADS, strict=True):
-        for system, points in sorted(
-            json.loads((folder / f"frontier-{prompt}-{reply}.json").read_text()).items()
-        ):
+    files = sorted(folder.glob("frontier-*.json"))
+    figure = Figure(figsize=(1.5 + 4 * len(files), 3.6), layout="constrained")
+    for axes, file in zip(figure.subplots(1, len(files), squeeze=False)[0], files, strict=True):
+        prompt, reply = map(int, file.stem.split("-")[1:])
+        for system, points in sorted(json.loads(file.read_text()).items()):
             rates = [int(count) * reply / seconds for count, seconds in points.items()]
             axes.plot(list(points.values()), rates, "o-", label=system)
             for (count, seconds), rate in zip(points.items(), rates, strict=True):
                 axes.annotate(count, (seconds, rate), (-4, 5), textcoords="offset points", ha="right", size=8)
         axes.set(title=f"{prompt} tokens in, {reply} out", xlabel="Latency of a batch, s", xscale="log")
-        axes.set_xticks(ticks := [25, 50, 100, 200, 400, 800], map(str, ticks))
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
         axes.grid(alpha=0.3)
