@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TypeGuard
 
-from offload.errors import ModelError
+from offload.errors import ModelError, cause_of
 from offload.sizes import MIB, format_size
 from offload.spec.tensors import Format, TensorInfo
 
@@ -95,7 +95,7 @@ def open_model_file(path: Path) -> Iterator[Cursor]:
         raise ModelError(f"{path} is missing. Download it into that folder.") from None
     except OSError as error:
         raise ModelError(
-            f"{path} cannot be read: {error.strerror or error}. Check its permissions and its disk."
+            f"{path} cannot be read: {cause_of(error)}. Check its permissions and its disk."
         ) from error
 
 

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from offload import system
 from offload.checkpoint.stamp import Changed, FileStamp
-from offload.errors import ModelError, OffloadError
+from offload.errors import ModelError, OffloadError, cause_of
 
 logger = logging.getLogger(__name__)
 
@@ -103,9 +103,7 @@ class RawReader:
     def _refuse(self, path: Path, error: OSError) -> None:
         with self._lock:
             if not self._refused:
-                logger.warning(
-                    "Direct I/O is refused for %s (%s); using plain reads.", path, error.strerror or error
-                )
+                logger.warning("Direct I/O is refused for %s (%s); using plain reads.", path, cause_of(error))
             self._refused.add(path)
 
 

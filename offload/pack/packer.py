@@ -14,7 +14,7 @@ from offload.checkpoint import Reader, layout
 from offload.checkpoint.local import open_pack, open_path
 from offload.checkpoint.manifest import Entry, Manifest, hex_checksum
 from offload.checkpoint.stamp import Changed
-from offload.errors import BudgetError, ModelError, OffloadError, UsageError
+from offload.errors import BudgetError, ModelError, OffloadError, UsageError, cause_of
 from offload.events import Progress
 from offload.pack import source
 from offload.pack.contents import Contents
@@ -169,6 +169,6 @@ def _explained(folder: Path) -> Iterator[None]:
             ) from error
         kind = OffloadError if error.errno == errno.EIO else UsageError
         raise kind(
-            f"Cannot write a pack in {folder}: {error.strerror or error}. "
+            f"Cannot write a pack in {folder}: {cause_of(error)}. "
             "Put that right, or choose another folder with `offload pack -o` or OFFLOAD_CACHE."
         ) from error
