@@ -78,15 +78,20 @@ def assert_exact(model, sequence):
     np.testing.assert_allclose(found, expected[: len(found)], atol=5e-4)
 
 
+def draw_start(rng, earlier):
+    """For a prompt: mostly all of a recent request, its prompt, or some of its tokens. Otherwise nothing."""
+    if not (earlier and rng.random() < 0.85):
+        return []
+    sequence = rng.choice(earlier[-4:])
+    token_ids = sequence.transcript.token_ids.tolist()
+    return token_ids[: rng.choice([len(token_ids), len(sequence.prompt_ids), rng.randrange(len(token_ids))])]
+
+
 def play(runtime, seed, count, **options):
     """Overlapping requests that repeat, continue and branch from earlier ones. Some are cancelled."""
     rng, sequences = random.Random(seed), []
     for number in range(count):
-        prompt = []
-        if sequences and rng.random() < 0.85:
-            earlier = rng.choice(sequences[-4:])
-            prompt = earlier.transcript.token_ids.tolist()
-            prompt = prompt[: rng.choice([len(prompt), len(earlier.prompt_ids), rng.randrange(len(prompt))])]
+        prompt = draw_start(rng, sequences)
         prompt += tiny.random_ids(rng.choice([0, 1, 5, 40, 70]) if prompt else 90, seed=seed + number)
         limit, background = rng.choice([1, 3, 20, 45]), rng.random() < 0.3
         sequences.append(

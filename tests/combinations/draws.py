@@ -16,6 +16,7 @@ from tests.blocks import DRAFTS as BLOCK_DRAFTS
 from tests.blocks import save_draft
 from tests.pack.packs import pack
 from tests.tiny_cases import CASES
+from tests.traffic import draw_start
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CONTEXT = 256
@@ -146,11 +147,7 @@ class Setup:
 
 def draw_prompt(rng, earlier):
     """Mostly one that repeats, continues or branches from a recent request."""
-    prompt = []
-    if earlier and rng.random() < 0.85:
-        sequence = rng.choice(earlier[-4:])
-        prompt = sequence.transcript.token_ids.tolist()
-        prompt = prompt[: rng.choice([len(prompt), len(sequence.prompt_ids), rng.randrange(len(prompt))])]
+    prompt = draw_start(rng, earlier)
     prompt += tiny.random_ids(rng.choice([0, 1, 5, 40, 70] if prompt else [1, 30, 90]), rng.getrandbits(32))
     return prompt[: CONTEXT - rng.choice([1, 20])]
 
