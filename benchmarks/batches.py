@@ -55,12 +55,12 @@ def batch_32b(bench: Bench) -> Iterator[Row]:
 
 def batch_flexgen(bench: Bench) -> Iterator[Row]:
     """The 1.7B in bfloat16 under a cap of 2 GiB, on FlexGen's workload."""
-    yield from _frontier(bench, Work(512, 32), (1, 6), least_ratio=1)
+    yield from _frontier(bench, Work(512, 32), (1, 4, 8), least_ratio=1)
 
 
 def batch_decoding(bench: Bench) -> Iterator[Row]:
     """The same, with short prompts and long replies."""
-    yield from _frontier(bench, Work(32, 128), (1, 8, 32), least_ratio=3)
+    yield from _frontier(bench, Work(32, 128), (1, 8, 40), least_ratio=3)
 
 
 def batch_scale(bench: Bench) -> Iterator[Row]:
