@@ -10,6 +10,7 @@ import pytest
 from offload.kernels.cpu.target import target
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
+AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"
 SUBJECTS = "products", "layers", "attention", "recurrent", "experts", "scales"
 # Compiling is slow, so this leaves out what adds no vector code to the other tests.
 REPEATS = "whatever_its_wave or by_head or chosen or selection or bad_scores or (test_attention.py and BF16)"
@@ -22,10 +23,12 @@ FAST_PATHS = f"not ({REPEATS} or exact- or transposed or (test_attention.py and 
         pytest.param("avx2", "haswell", AVX2, f"not ({REPEATS})", marks=pytest.mark.full),
         ("avx2", "haswell", AVX2, FAST_PATHS),
         ("avx2-vnni", "haswell", AVX2 + ",+avxvnni", "integer_sums"),  # nothing else differs from AVX2
+        pytest.param("avx512", "skylake-avx512", AVX512, FAST_PATHS, marks=pytest.mark.full),
+        ("avx512", "skylake-avx512", AVX512, "integer_sums"),  # nothing else differs from AVX-512 VNNI
         pytest.param("portable", "generic", "", FAST_PATHS, marks=pytest.mark.full),
         ("portable", "generic", "", "every_kind_of_edge and fast and Q4_K"),
     ],
-    ids=["avx2", "avx2-sample", "avx2-vnni", "portable", "portable-sample"],
+    ids=["avx2", "avx2-sample", "avx2-vnni", "avx512", "avx512-sample", "portable", "portable-sample"],
 )
 def test_other_targets(name, cpu, features, selection, request):
     if not {feature[1:] for feature in features.split(",") if feature} <= target().features:

@@ -47,6 +47,14 @@ class Arithmetic(ABC):
     def num_words(self) -> int:
         """Of a row in a tile."""
 
+    @property
+    def widening(self) -> int:
+        """How many of a tile's words come from each of `words`."""
+        return 1
+
+    def widen(self, words: Value) -> list[Value]:
+        return [words]
+
     @abstractmethod
     def pack(self, e: Emitter, floats: Value, packed: Value) -> None:
         """Convert a span of activations."""
@@ -75,14 +83,25 @@ class Float32(Arithmetic):
     def num_words(self) -> int:
         return self.span_size
 
+    @property
+    def widening(self) -> int:
+        """bfloat16 is transposed in pairs, which halves the shuffles."""
+        return 2 if self.format == BF16 else 1
+
+    def widen(self, words: Value) -> list[Value]:
+        return [words << 16, words & 0xFFFF0000] if self.widening == 2 else [words]
+
     def pack(self, e: Emitter, floats: Value, packed: Value) -> None:
         packed.store(floats.load(F32, self.span_size))
 
     def words(self, span: Value) -> list[Value]:
+        if self.format == BF16:
+            return span.load(I32, self.span_size // 2).split(target().lanes)
         return span_floats(span, self.format)
 
     def multiply_row(self, e: Emitter, span: Value, packed: Value, sums: list[Variable]) -> None:
-        for index, (weights, total) in enumerate(zip(self.words(span), itertools.cycle(sums))):
+        vectors = span_floats(span, self.format)
+        for index, (weights, total) in enumerate(zip(vectors, itertools.cycle(sums))):
             total.value = weights.fma(
                 (packed + 4 * len(weights) * index).load(F32, len(weights)), total.value
             )
@@ -117,11 +136,12 @@ class BFloat16(Float32):
     def num_words(self) -> int:
         return self.span_size // 2
 
+    @property
+    def widening(self) -> int:
+        return 1
+
     def pack(self, e: Emitter, floats: Value, packed: Value) -> None:
         packed.store(target().narrow(floats.load(F32, self.span_size), BF16))
-
-    def words(self, span: Value) -> list[Value]:
-        return span.load(I32, self.num_words).split(target().lanes)
 
     def _step(self, weights: Value, x: Value, total: Value) -> Value:
         pairs = (v.wrap(v.builder.bitcast(v.raw, _BFLOAT_VECTOR)) for v in (weights, x))

@@ -25,7 +25,7 @@ class Int8(Arithmetic):
     def tile_shape(self) -> tuple[int, int]:
         if target().name == "portable" or (target().name == "avx2" and LAYOUTS[self.format].quant_width == 8):
             return 2, 2  # a larger shape spills
-        return 4, target().num_registers // 8
+        return 4, 4 if target().name == "avx512-vnni" else 2
 
     @property
     def packed_nbytes(self) -> int:
@@ -124,7 +124,7 @@ class Int8(Arithmetic):
 
 
 class ScaledInt8(Int8):
-    """Tiles on AVX2 without VNNI, for formats whose groups' scales are whole multiples of one factor.
+    """Tiles without VNNI, for formats whose groups' scales are whole multiples of one factor.
 
     The instruction that widens sums from 16 bits multiplies by those for free. The factor and the minimums
     are then applied once for the span.
@@ -132,14 +132,16 @@ class ScaledInt8(Int8):
 
     @property
     def num_words(self) -> int:
-        return self._COEFFICIENTS + self._num_coefficients + 8  # the last hold the factor
+        return self._COEFFICIENTS + round_up(
+            self._num_coefficients + 1, target().lanes
+        )  # the last is the factor
 
     @property
     def applies(self) -> bool:
         """The offset that cancels a zero is a whole group's, so a group's sum must then fit in 16 bits."""
         layout = LAYOUTS[self.format]
         fits = not layout.zero or self._steps == layout.group_size // 4
-        return target().name == "avx2" and layout.scale is not None and fits
+        return target().sums_pairs and layout.scale is not None and fits
 
     @property
     def _steps(self) -> int:
@@ -162,22 +164,25 @@ class ScaledInt8(Int8):
         decoded = QuantizedSpan(span, self.format)
         factors, multiples = decoded.factored()
         assert multiples is not None
-        tail = (multiples & 0xFFFF | multiples << 16).split(8)
+        count, tail = self._num_coefficients, multiples & 0xFFFF | multiples << 16
         if LAYOUTS[self.format].min_factor:
-            tail[len(tail) // 2 :] = (multiples.to(F32) * factors).split(8)[len(tail) // 2 :]
-        return [*decoded.quants(), *tail, factors.pick([0] * 8)]
+            minimums = (multiples.to(F32) * factors).view(I32)
+            tail = tail.pick([*range(count // 2), *range(count + count // 2, 2 * count)], minimums)
+        picked = (min(word, count) for word in range(self.num_words - self._COEFFICIENTS))
+        return [*decoded.quants(), *tail.pick(picked, factors.view(I32)).split(target().lanes)]
 
     def multiply_tile(self, e: Emitter, word_at: WordAt, packed: Value, sums: dict[Cell, Variable]) -> None:
         layout, splat, steps = LAYOUTS[self.format], functools.partial(self._splat, packed), self._steps
-        scaled = {cell: Variable(e.zeros(F32, 8)) for cell in sums}
+        lanes = target().lanes
+        scaled = {cell: Variable(e.zeros(F32, lanes)) for cell in sums}
         with e.loop(QUANTIZED_SPAN // 32) as own:  # the activations' group
-            wide = dict.fromkeys(sums, e.zeros(I32, 8))
+            wide = dict.fromkeys(sums, e.zeros(I32, lanes))
             for first in range(0, 8, steps):
                 group = own * (32 // layout.group_size) + 4 * first // layout.group_size
                 narrow = {
                     cell: splat(cell[0], group * 4 + self._OFFSETS).view(I16)
                     if layout.zero
-                    else e.zeros(I16, 16)
+                    else e.zeros(I16, 2 * lanes)
                     for cell in sums
                 }
                 for word in (own * 8 + step for step in range(first, first + steps)):

@@ -20,11 +20,16 @@ class Target:
     num_registers: int
     features: frozenset[str]
 
+    @property
+    def sums_pairs(self) -> bool:
+        """x86 without VNNI, where products of bytes pass through 16 bits."""
+        return self.name in ("avx2", "avx512")
+
     def dot(self, start: Value, quant_width: int) -> "ByteDot":
         """A running sum, from `start`, for unsigned weights of `quant_width` bits."""
-        if self.name.endswith("vnni"):
-            return _VnniDot(start)
-        return _PairDot(start, quant_width) if self.name != "portable" else _PortableDot(start)
+        if self.sums_pairs:
+            return _PairDot(start, quant_width)
+        return _PortableDot(start) if self.name == "portable" else _VnniDot(start)
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
         """For each byte of a register, one of sixteen."""
@@ -90,8 +95,8 @@ def target() -> Target:
     cpu_target.target_context.refresh()  # numba's own imports, now rather than after memory is measured
     _, _, flags = cpu_target.target_context.codegen().magic_tuple()
     features = frozenset(flag[1:] for flag in flags.split(",") if flag.startswith("+"))
-    if {"avx512vnni", "avx512bw", "avx512vl"} <= features:
-        return Target("avx512-vnni", 16, 32, features)
+    if {"avx512bw", "avx512vl"} <= features:
+        return Target("avx512-vnni" if "avx512vnni" in features else "avx512", 16, 32, features)
     if {"avx2", "fma", "avxvnni"} <= features:
         return Target("avx2-vnni", 8, 16, features)
     if {"avx2", "fma"} <= features:
@@ -146,19 +151,21 @@ class _VnniDot(_PortableDot):
 
 
 def byte_pairs(weights: Value, activations: Value) -> Value:
-    """On AVX2: unsigned bytes times signed ones, with neighbours summed into 16 bits."""
-    return weights.view(I8).call(
-        "llvm.x86.avx2.pmadd.ub.sw", activations.view(I8), result=ir.VectorType(I16, 16)
-    )
+    """Unsigned bytes times signed ones, with neighbours summed into 16 bits."""
+    lanes = target().lanes
+    name = "llvm.x86.avx512.pmaddubs.w.512" if lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+    return weights.view(I8).call(name, activations.view(I8), result=ir.VectorType(I16, 2 * lanes))
 
 
 def word_pairs(first: Value, second: Value) -> Value:
     """The same from 16 bits into 32."""
-    return first.view(I16).call("llvm.x86.avx2.pmadd.wd", second.view(I16), result=ir.VectorType(I32, 8))
+    lanes = target().lanes
+    name = "llvm.x86.avx512.pmaddw.d.512" if lanes == 16 else "llvm.x86.avx2.pmadd.wd"
+    return first.view(I16).call(name, second.view(I16), result=ir.VectorType(I32, lanes))
 
 
 class _PairDot:
-    """AVX2 sums pairs in 16 bits. Narrow weights leave room to stay there for several steps."""
+    """Pairs are summed in 16 bits. Narrow weights leave room to stay there for several steps."""
 
     def __init__(self, start: Value, quant_width: int) -> None:
         self._total = start

@@ -155,11 +155,14 @@ def _fetcher(patch_nbytes: int) -> Any:
 
     @emitted()
     def fetch(e: Emitter, strip: Value, stride: Value, width: Value, first: Value, count: Value) -> None:
-        with e.loop(count) as index:
-            row = ((first + index).to(I32) // width.to(I32)).to(first.element)
-            piece = strip + row * stride + (first + index - row * width) * patch_nbytes
+        row = (first.to(I32) // width.to(I32)).to(first.element)
+        start, column = Variable(strip + row * stride), Variable(first - row * width)
+        with e.loop(count):
             for offset in range(0, patch_nbytes, LINE_NBYTES):
-                (piece + offset).prefetch(level=2)
+                (start.value + column.value * patch_nbytes + offset).prefetch(level=2)
+            goes_on = (column.value + 1).compare("<", width)
+            start.value = start.value.where(goes_on, start.value + stride)
+            column.value = (column.value + 1).where(goes_on, 0)
 
     return fetch
 
@@ -170,7 +173,8 @@ def _word_address(arithmetic: Arithmetic, tile: Value, word: Value | int, vector
 
 
 def _row_unpacker(arithmetic: Arithmetic) -> Any:
-    lanes, row_nbytes = target().lanes, 4 * arithmetic.num_words
+    lanes, widening = target().lanes, arithmetic.widening
+    row_nbytes = 4 * arithmetic.num_words // widening
 
     @emitted()
     def unpack(e: Emitter, patch: Value, stride: Value, vector: Value, workspace: Value) -> None:
@@ -182,11 +186,13 @@ def _row_unpacker(arithmetic: Arithmetic) -> Any:
             ]
             for index, words in enumerate(decoded):
                 (staging + lane * row_nbytes + 4 * lanes * index).store(words)
-        with e.loop(arithmetic.num_words // lanes) as square:
+        with e.loop(row_nbytes // (4 * lanes)) as square:
             corner = staging + square * (4 * lanes)
             rows = [(corner + n * row_nbytes).load(I32, lanes) for n in range(lanes)]
             for index, words in enumerate(transpose(rows)):
-                _word_address(arithmetic, tile, square * lanes + index, vector).store(words)
+                for part, wide in enumerate(arithmetic.widen(words)):
+                    word = (square * lanes + index) * widening + part
+                    _word_address(arithmetic, tile, word, vector).store(wide)
 
     return unpack
 

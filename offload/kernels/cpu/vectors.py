@@ -137,7 +137,7 @@ class Value:
     def pinned(self) -> "Value":
         """Computed by here, in a vector register. LLVM would reorder a long sum until its terms spill."""
         kind = ir.FunctionType(self.raw.type, [self.raw.type])
-        return self.wrap(self.builder.asm(kind, "", "=x,0", [self.raw], side_effect=True))
+        return self.wrap(self.builder.asm(kind, "", "=v,0", [self.raw], side_effect=True))
 
     def pointer(self, kind: ir.Type) -> ir.Value:
         return self.builder.inttoptr(self.raw, kind.as_pointer())
