@@ -1,10 +1,11 @@
 """The cases of offline jobs. Throughput is generated tokens over the time of prefill and decoding."""
 
 import contextlib
+import functools
 import json
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ _PEER_STEPS = 4  # of decoding, which stand for all. Later ones have a longer ca
 _CONTEXT = "--context", 1024
 _KV_NBYTES, _ACTIVATION_NBYTES = 196_608, 49_152  # for a token of the 1.7B, in bfloat16
 _LEAST_NBYTES = 256 * MIB  # for accelerate's weights: its largest module, in bfloat16
+
+_Times = tuple[float, float]  # seconds of a batch's prefill, and of one step
 
 
 class Work(NamedTuple):
@@ -76,40 +79,49 @@ def batch_scale(bench: Bench) -> Iterator[Row]:
 
 
 def _frontier(bench: Bench, work: Work, counts: tuple[int, ...], least_ratio: float) -> Iterator[Row]:
-    """One batch of each size. Our largest is the planner's. The points are kept for `benchmarks.plot`."""
+    """One batch of each size, and for us the planner's too. The points are kept for `benchmarks.plot`."""
     folder, gguf = open_checkpoint(MEDIUM).path, bench.gguf(MEDIUM, "BF16")
     name, points = f"1.7B bf16, 2 GiB cap, {work}", defaultdict[str, dict[int, float]](dict)
+    saved = bench.folder / f"frontier-{work.prompt_tokens}-{work.max_tokens}.json"
 
-    def note(system: str, count: int, seconds: float) -> None:
-        points[system][count] = seconds
-        (bench.folder / f"frontier-{work.prompt_tokens}-{work.max_tokens}.json").write_text(
-            json.dumps(points)
-        )
+    def llama_cpp(count: int) -> _Times:
+        return bench.peer.batched(gguf, count, work.prompt_tokens, _PEER_STEPS, work.context, 2 * GIB)
 
-    def best(start: str) -> tuple[float, str]:
-        return max(
-            (count * work.max_tokens / seconds, f"{system}, batch of {count}")
-            for system, own in points.items()
-            if system.startswith(start)
-            for count, seconds in own.items()
-        )
+    def best(*systems: str) -> tuple[float, int, str]:
+        return max((n * work.max_tokens / s, n, each) for each in systems for n, s in points[each].items())
 
     # Without instructions for bfloat16, torch is far quicker in float32. Half as many then fit.
-    half = counts[-1] // 2
-    note("accelerate in float32", half, work.seconds(*_accelerate(folder, work, half, 32)))
-    for count in counts:
-        note("accelerate", count, work.seconds(*_accelerate(folder, work, count, 16)))
-        times = bench.peer.batched(gguf, count, work.prompt_tokens, _PEER_STEPS, work.context, 2 * GIB)
-        note("llama.cpp", count, work.seconds(*times))
+    peers: list[tuple[str, Callable[[int], _Times], tuple[int, ...]]] = [
+        ("accelerate in float32", functools.partial(_accelerate, folder, work, 32), (counts[-1] // 2,)),
+        ("accelerate", functools.partial(_accelerate, folder, work, 16), counts),
+        ("llama.cpp", llama_cpp, counts),
+    ]
+    for system, timed, sizes in peers:
+        for size in sizes:
+            count, times = _surviving(timed, size)
+            points[system][count] = work.seconds(*times)
+            saved.write_text(json.dumps(points))
     flags = "--policy", "throughput", "--prompt-tokens", work.prompt_tokens, "--max-tokens", work.max_tokens
     planned = bench.plan(folder, *_CONTEXT, *flags, ram="2G")["workload"]["sequences"]
-    for count in sorted({*counts[:-1], planned}):
+    for count in sorted({*counts, planned}):
         ours = _ours(bench, folder, work, count, *_CONTEXT, ram="2G")
-        note("offload", count, ours.reply["stats"]["run_s"])
-    for system, target in (("accelerate", least_ratio), ("llama.cpp", None)):
-        (rate, own), (other_rate, other) = best("offload"), best(system)
-        yield Row(name + own.removeprefix("offload"), "tok/s", rate, other, other_rate, (target, None))
+        points["offload"][count] = ours.reply["stats"]["run_s"]
+        saved.write_text(json.dumps(points))
+    rate, count, _ = best("offload")
+    for systems, target in ((("accelerate", "accelerate in float32"), least_ratio), (("llama.cpp",), None)):
+        other_rate, other_count, system = best(*systems)
+        other = f"{system}, batch of {other_count}"
+        yield Row(f"{name}, batch of {count}", "tok/s", rate, other, other_rate, (target, None))
     yield peak(name, ours, "2G")
+
+
+def _surviving(timed: Callable[[int], _Times], count: int) -> tuple[int, _Times]:
+    """A peer's batch shrinks by a fifth each time that the cap kills it."""
+    while count > 1:
+        with contextlib.suppress(Killed):
+            return count, timed(count)
+        count = count * 4 // 5
+    return 1, timed(1)
 
 
 def _ours(bench: Bench, model: Path, work: Work, count: int, *flags: object, ram: str) -> Outcome:
@@ -120,7 +132,7 @@ def _ours(bench: Bench, model: Path, work: Work, count: int, *flags: object, ram
     return outcome
 
 
-def _accelerate(model: Path, work: Work, count: int, bits: int) -> tuple[float, float]:
+def _accelerate(model: Path, work: Work, bits: int, count: int) -> _Times:
     """Its weights get what the whole reply's cache and the activations leave, or less if it is killed."""
     # Converting weights to float32 would fragment the heap until it filled the cap.
     env = {"MALLOC_MMAP_THRESHOLD_": str(4 * MIB)} if bits == 32 else None
