@@ -26,9 +26,13 @@ _PLATFORM: str = sys.platform
 _SEEK_LOCKS: weakref.WeakKeyDictionary[io.FileIO, threading.Lock] = weakref.WeakKeyDictionary()
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """Absolute, with `~` as the user's home. Links stay as they are, and so does an unknown user."""
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (pathlib's would raise)
+
+
 def cache_folder() -> Path:
-    folder = os.environ.get("OFFLOAD_CACHE") or platformdirs.user_cache_dir("offload")
-    return Path(os.path.expanduser(folder))  # noqa: PTH111 (pathlib's raises on an unknown user)
+    return expanded(os.environ.get("OFFLOAD_CACHE") or platformdirs.user_cache_dir("offload"))
 
 
 def open_direct(path: Path) -> io.FileIO:

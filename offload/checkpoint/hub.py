@@ -10,6 +10,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from offload import system
 from offload.checkpoint import layout
 from offload.checkpoint.cursor import Cursor
 from offload.checkpoint.json_file import read_json
@@ -61,7 +62,7 @@ def describe(repo: str, quant: str | None) -> Checkpoint:
 
 
 def _cache_folder() -> Path:
-    return Path(constants.HF_HUB_CACHE).expanduser().absolute()
+    return system.expanded(constants.HF_HUB_CACHE)
 
 
 def _find_cached(repo: str, quant: str | None) -> Path | None:

@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from offload import system
 from offload.checkpoint.local import Checkpoint, open_path
 from offload.errors import ModelError
 
@@ -37,7 +38,7 @@ def _locate(model: str | os.PathLike[str]) -> Path | tuple[str, str | None]:
     if not text:
         raise ModelError(f"No model was given. {_FORMS}")
     # Not resolved: in a hub snapshot, only the link has the file's name and neighbours.
-    path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (pathlib's raises on an unknown user)
+    path = system.expanded(text)
     hub_id = _HUB_ID.fullmatch(text) if isinstance(model, str) else None
     try:
         path.stat()

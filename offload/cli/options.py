@@ -32,8 +32,10 @@ def check_raw(raw: bool, system: str | None) -> None:
 
 def local_path(model: str) -> Path | None:
     """Absolute, if the model is no hub id."""
-    path = os.path.expanduser(model)  # noqa: PTH111 (pathlib's raises on an unknown user)
-    return Path(os.path.abspath(path)) if os.path.exists(path) else None  # noqa: PTH100, PTH110
+    from offload.system import expanded
+
+    path = os.path.normpath(expanded(model))
+    return Path(path) if model and os.path.exists(path) else None  # noqa: PTH110 (pathlib's can raise)
 
 
 def name_of(model: str) -> str:

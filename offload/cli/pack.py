@@ -1,9 +1,7 @@
 """`offload pack`."""
 
 import json
-import os
 import time
-from pathlib import Path
 from typing import Annotated
 
 from offload.cli import options
@@ -30,7 +28,7 @@ def pack(
     one_of(*COMPRESSIONS).check("compress", compress)
     Rule("a folder's path", bool).check("-o", output)
     settings = Settings.checked(ram=ram, threads=threads, compress=compress)
-    folder, start = Path(os.path.expanduser(output)).absolute(), time.perf_counter()  # noqa: PTH111
+    folder, start = system.expanded(output), time.perf_counter()
     with Terminal() as terminal:
         contents, manifest = packing.pack(model, folder, settings)
         nbytes = sum(entry.nbytes for entry in manifest.files.values())

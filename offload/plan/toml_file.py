@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from offload import system
 from offload.errors import UsageError, cause_of
 from offload.inputs import Rule, decode_text, is_integer
 from offload.sizes import KIB, format_size
@@ -33,9 +34,9 @@ def read_settings(
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"{kind} must be a name or a file's path, not {source!r:.80}.")
     try:
-        with presets.get(source, Path(source).expanduser()).open("rb") as file:  # type: ignore[arg-type]
+        with presets.get(source, system.expanded(source)).open("rb") as file:  # type: ignore[arg-type]
             data = file.read(MAX_NBYTES + 1)
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError) as error:
         raise UsageError(
             f"Cannot read the {kind} file {os.fspath(source)!r}: {cause_of(error)}. "
             f"Give a TOML file, or one of {', '.join(sorted(presets))}."

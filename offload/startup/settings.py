@@ -123,4 +123,4 @@ def spill_place(offload_dir: Path | None) -> tuple[Path, int]:
 def _path(name: str, given: object) -> Path | None:
     if not isinstance(given, str | os.PathLike | None):
         raise UsageError(f"{name} must be a path, not {given!r:.80}.")
-    return Path(os.path.expanduser(given)).absolute() if given else None  # noqa: PTH111
+    return system.expanded(given) if given else None
