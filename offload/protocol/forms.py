@@ -4,7 +4,8 @@ from typing import Any, cast
 
 from offload.errors import UsageError
 from offload.inputs import Rule, one_of
-from offload.protocol.fields import LIST, OBJECT, STRING, Body, optional, required
+from offload.protocol.fields import LIST, OBJECT, Body, optional, required
+from offload.text.messages import normalize_tools
 from offload.text.replies import Constraint, Tools
 from offload.text.replies.schemas import Schema
 
@@ -12,7 +13,6 @@ _TOOL_CHOICE = Rule(
     'none, auto, required or {"type": "function", "function": {"name": ...}}',
     lambda value: value in ("none", "auto", "required") or _is_function(value),
 )
-_TOOL = Rule('like {"type": "function", "function": {"name": ...}}', lambda value: _is_function(value))
 
 
 def schema_of(body: Body) -> Schema | None:
@@ -31,11 +31,7 @@ def schema_of(body: Body) -> Schema | None:
 
 def tools_and_constraint(body: Body, *, parallel_calls: bool) -> tuple[Tools, Constraint | None]:
     """The tools that the model is shown, and what it is then forced to write."""
-    tools, schema = optional(body, "tools", LIST, []), schema_of(body)
-    for index, tool in enumerate(tools):
-        _TOOL.check(f"tools[{index}]", tool)
-        optional(tool["function"], "description", STRING)
-        optional(tool["function"], "parameters", OBJECT)
+    tools, schema = normalize_tools(optional(body, "tools", LIST, [])), schema_of(body)
     choice = optional(body, "tool_choice", _TOOL_CHOICE, "auto")
     if choice == "none":
         tools = []

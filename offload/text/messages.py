@@ -167,7 +167,7 @@ def _pair_calls_with_results(chat: list[Message]) -> None:
 
 def _tool(tool: Any, where: str) -> dict[str, Any]:
     function = tool.get("function") if isinstance(tool, Mapping) else None
-    if not isinstance(function, Mapping) or tool.get("type") != "function":
+    if not isinstance(function, Mapping) or tool.get("type", "function") != "function":
         raise UsageError(
             f"{where} is not a function, the only kind of tool that is supported. "
             'Pass {"type": "function", "function": {"name": ..., "parameters": ...}}.'
@@ -180,4 +180,4 @@ def _tool(tool: Any, where: str) -> dict[str, Any]:
     parameters = function.get("parameters", {})
     if not isinstance(parameters, Mapping) or not isinstance(parameters.get("properties", {}), Mapping):
         raise UsageError(f"The parameters of {where} do not describe an object. Pass a JSON schema of one.")
-    return {**tool, "function": function}
+    return {"type": "function", **tool, "function": function}

@@ -133,6 +133,10 @@ def test_constraints(body, constraint):
     assert chat(tools=TOOLS, **body).extras.constraint == constraint
 
 
+def test_a_tool_without_a_type_is_a_function():
+    assert chat(tools=[{"function": {"name": "f"}}]).options["tools"] == TOOLS[:1]
+
+
 @pytest.mark.parametrize(
     ("read", "body", "wanted"),
     [
@@ -151,6 +155,8 @@ def test_constraints(body, constraint):
         (chat, {"top_logprobs": 2}, "needs logprobs"),
         (chat, {"tool_choice": "required"}, "no tools"),
         (chat, {"tools": TOOLS[:1], "tool_choice": TOOLS[1]}, "'g'"),
+        (chat, {"tools": [{"type": "web_search"}]}, r"tools\[0\] is not a function"),
+        (chat, {"tools": TOOLS[:1] * 2}, "2 tools are named 'f'"),
         (chat, {"response_format": {"type": "xml"}}, "json_object"),
     ],
 )
