@@ -20,10 +20,10 @@ cache = typer.Typer(
 def list_(as_json: options.Json = False) -> None:
     """Show each with its size. Downloads are in the Hugging Face cache, not here."""
     from offload import system
+    from offload.cli.cache_items import cache_items
     from offload.cli.terminal import Terminal
-    from offload.startup.stored import list_stored
 
-    folder, stored = system.cache_folder().absolute(), list_stored()
+    folder, stored = system.cache_folder().absolute(), cache_items()
     total = sum(each.nbytes for each in stored)
     entries = [
         {"kind": each.kind, "name": each.name, "path": str(each.path), "bytes": each.nbytes}
@@ -45,10 +45,10 @@ def clear(
     ] = None,
 ) -> None:
     """Delete them. Each is made again when it is next needed."""
+    from offload.cli.cache_items import KINDS, cache_items, delete
     from offload.cli.terminal import Terminal
-    from offload.startup.stored import KINDS, delete, list_stored
 
-    stored, freed, busy = list_stored(), 0, False
+    stored, freed, busy = cache_items(), 0, False
     for name in names or ():
         if name not in KINDS and all(name != each.name for each in stored):
             raise UsageError(

@@ -21,7 +21,7 @@ _KEY = re.compile(r"[0-9a-f]{16}")
 _KERNEL = re.compile(r".+\.nb[ic](\.tmp\.\w+)?")  # numba's index and code
 
 
-class Stored(NamedTuple):
+class CacheItem(NamedTuple):
     kind: str
     name: str  # of a pack, or else its kind
     path: Path
@@ -33,14 +33,14 @@ class Stored(NamedTuple):
         return sum(map(_size, self.files))
 
 
-def list_stored() -> list[Stored]:
+def cache_items() -> list[CacheItem]:
     root = system.cache_folder().absolute()
     try:
         keyed = (path for path in _children(root / "kernels") if _KEY.fullmatch(path.name))
         kernels = [file for folder in keyed for file in _files(folder) if _KERNEL.fullmatch(file.name)]
         rates = [path for path in _children(root / "calibration") if _is_memo(path)]
         others = [
-            Stored(k, k, root / k, files) for k, files in (("kernels", kernels), ("calibration", rates))
+            CacheItem(k, k, root / k, files) for k, files in (("kernels", kernels), ("calibration", rates))
         ]
         return [*_packs(), *(each for each in others if each.files)]
     except OSError as error:
@@ -49,14 +49,14 @@ def list_stored() -> list[Stored]:
         ) from error
 
 
-def delete(stored: Stored) -> bool:
+def delete(item: CacheItem) -> bool:
     """Returns False for a pack that another process is making."""
     try:
-        if stored.kind == "packs":
-            with (destination := Destination(stored.path)).locked(wait=False):
+        if item.kind == "packs":
+            with (destination := Destination(item.path)).locked(wait=False):
                 destination.delete()
         else:
-            for file in stored.files:
+            for file in item.files:
                 file.unlink(missing_ok=True)
     except filelock.Timeout:
         return False
@@ -64,16 +64,14 @@ def delete(stored: Stored) -> bool:
         raise OffloadError(
             f"{error.filename} cannot be deleted: {error.strerror}. Check its permissions."
         ) from error
-    folders = {
-        parent for file in stored.files for parent in file.parents if parent.is_relative_to(stored.path)
-    }
-    for folder in sorted({stored.path, *folders}, reverse=True):
+    folders = {parent for file in item.files for parent in file.parents if parent.is_relative_to(item.path)}
+    for folder in sorted({item.path, *folders}, reverse=True):
         with contextlib.suppress(OSError):  # unless it is empty
             folder.rmdir()
     return True
 
 
-def _packs() -> Iterator[Stored]:
+def _packs() -> Iterator[CacheItem]:
     for folder in _children(packs_folder()):
         if _PACK.fullmatch(folder.name) and (destination := Destination(folder)).is_ours:
             try:
@@ -81,7 +79,7 @@ def _packs() -> Iterator[Stored]:
                 note = f"{manifest.compression} of {manifest.source}"
             except ModelError:
                 note = "unfinished" if destination.staging.exists() else "not readable by this offload"
-            yield Stored("packs", folder.name, folder, destination.files(), note)
+            yield CacheItem("packs", folder.name, folder, destination.files(), note)
 
 
 def _is_memo(path: Path) -> bool:
