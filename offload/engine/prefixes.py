@@ -8,7 +8,7 @@ from offload.engine.ranking import Prefix, Ranking
 from offload.engine.runner import Runner
 from offload.engine.sequence import Sequence
 from offload.spec.pages import PAGE_TOKENS, Fill
-from offload.store.table import Table
+from offload.store.table import PageTable
 from offload.text.adoption import Transcript, num_shared
 
 MIN_SHARED_TOKENS = 2 * PAGE_TOKENS  # fewer are not worth a sweep, nor reading a file
@@ -21,7 +21,7 @@ _MAX_SLOWDOWN = 1.1  # of decoding, through the weights that prefixes displace
 class Hit(NamedTuple):
     num_tokens: int  # that need not be computed
     num_shared: int  # with any prefix, even if it lacks the state after them
-    table: Table | None  # None if they are in the folder
+    table: PageTable | None  # None if they are in the folder
     prefix: Prefix | None = None
 
 

@@ -114,7 +114,7 @@ class Entry:
 
     @cached_property
     def block_keys(self) -> "dict[Pool, array[int]]":
-        """In the order of `Table.committed`."""
+        """In the order of `PageTable.committed`."""
         return {pool: array("Q", self._chain(pool)) for pool in self.pools}
 
     def blocks(self, pool: Pool) -> Iterator[Block]:

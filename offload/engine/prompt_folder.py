@@ -18,7 +18,7 @@ from offload.engine.prompt_files import PromptFiles
 from offload.errors import cause_of
 from offload.sizes import GIB, format_size
 from offload.store.state import StateStore
-from offload.store.table import Pool, Table
+from offload.store.table import PageTable, Pool
 from offload.text.adoption import Transcript
 
 logger = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class PromptFolder:
         """The most of them, from the start, that it has the state after."""
         return max((entry.serves(token_ids) for entry in self._own), default=0)
 
-    def load(self, token_ids: NDArray[np.int32], table: Table, state: StateStore) -> bool:
+    def load(self, token_ids: NDArray[np.int32], table: PageTable, state: StateStore) -> bool:
         """Fill the committed pages of `table`, which has `longest(token_ids)` tokens.
 
         After a failure, `longest` no longer offers what failed.
@@ -77,7 +77,7 @@ class PromptFolder:
         self._files.set_used(entry, time.time_ns())
         return True
 
-    def save(self, transcript: Transcript, table: Table, state: StateStore) -> None:
+    def save(self, transcript: Transcript, table: PageTable, state: StateStore) -> None:
         """The state after the first `table.num_tokens` of the transcript."""
         entry = Entry(self._identity, transcript, table.num_tokens, state.pool_nbytes)
         with self._tolerant(), self._files.locked(_PATIENCE_S):
@@ -91,7 +91,7 @@ class PromptFolder:
     def _own(self) -> list[Entry]:
         return [entry for entry in self._entries if entry.identity == self._identity]
 
-    def _add(self, whole: Entry, table: Table, state: StateStore) -> None:
+    def _add(self, whole: Entry, table: PageTable, state: StateStore) -> None:
         used_nbytes = fitting(self._entries, math.inf)[1]
         room_nbytes = min(self._cap_nbytes, used_nbytes + max(self._files.free_nbytes - _SPARE_NBYTES, 0))
         if (new := cut_to_fit(whole, room_nbytes)) is not whole:
@@ -124,7 +124,7 @@ class PromptFolder:
         for entry in (*needed, new):
             self._files.set_used(entry, time.time_ns())
 
-    def _write(self, entry: Entry, table: Table, state: StateStore) -> None:
+    def _write(self, entry: Entry, table: PageTable, state: StateStore) -> None:
         writer = BlockWriter()
         for block, pool, page in _pages(entry, table):
             if not self._files.has(block):
@@ -194,7 +194,7 @@ class PromptFolder:
             logger.warning(message, self._files.folder.parent, *details)
 
 
-def _pages(entry: Entry, table: Table) -> Iterator[tuple[Block, Pool, int]]:
+def _pages(entry: Entry, table: PageTable) -> Iterator[tuple[Block, Pool, int]]:
     """One of the two may be a start of the other."""
     for pool in entry.pools:
         for block, page in zip(entry.blocks(pool), table.committed(pool), strict=False):

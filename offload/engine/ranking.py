@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from offload.engine.sequence import Sequence
-from offload.store.table import Table
+from offload.store.table import PageTable
 from offload.text.adoption import Transcript, num_shared
 
 _LIFETIME = 4  # a prefix outranks newer ones until this many times its worth has been computed
@@ -48,7 +48,7 @@ class Ranking:
         expires = self._clock + _LIFETIME * _worth(sequence, num_tokens)
         return Prefix(sequence.transcript, len(sequence.prompt_ids), sequence.num_reusable, expires)
 
-    def place(self, new: Prefix, sequence: Sequence, kept: Mapping[Prefix, Table]) -> list[Prefix]:
+    def place(self, new: Prefix, sequence: Sequence, kept: Mapping[Prefix, PageTable]) -> list[Prefix]:
         """Rank a new prefix and its relatives. Returns those that it makes needless."""
         table, top, needless, ancestors = kept[new], _top(kept), list[Prefix](), list[Prefix]()
         for old, own in kept.items():

@@ -9,7 +9,7 @@ import numpy as np
 from offload.sizes import ceil_div
 from offload.spec.batch import Batch, Indices
 from offload.spec.pages import PAGE_TOKENS, CacheLayout, Fill, pages_for, window_pages
-from offload.store.table import Pool, Table, Window, first_page, pool_of
+from offload.store.table import PageTable, Pool, Window, first_page, pool_of
 
 Moves = Mapping[Pool, Mapping[int, int]]
 
@@ -43,14 +43,14 @@ class PageTables:
         self._capacities: dict[Pool, int] = {None: most.num_pages}
         for each in layout.distinct:
             self._capacities[pool_of(each)] = layout.num_pages(each, most, sweep_tokens)
-        self._tables: dict[Hashable, Table] = {}
-        self.kept: dict[Any, Table] = {}  # in the order in which they give way
+        self._tables: dict[Hashable, PageTable] = {}
+        self.kept: dict[Any, PageTable] = {}  # in the order in which they give way
         self._vacancies: dict[Pool, _Vacancies] = {}
 
-    def __getitem__(self, sequence: Hashable) -> Table:
+    def __getitem__(self, sequence: Hashable) -> PageTable:
         return self._tables[sequence]
 
-    def __iter__(self) -> Iterator[Table]:
+    def __iter__(self) -> Iterator[PageTable]:
         return iter((*self._tables.values(), *self.kept.values()))
 
     @property
@@ -73,9 +73,9 @@ class PageTables:
         """One past the last page that holds anything committed."""
         return max((max(table.committed(pool), default=-1) for table in self), default=-1) + 1
 
-    def admit(self, sequence: Hashable, max_tokens: int, start: Table | None = None) -> bool:
-        """Promise room for `max_tokens`, if there is any. `start` is a `Table.prefix` to go on from."""
-        table = start or Table({pool: [] for pool in self._capacities})
+    def admit(self, sequence: Hashable, max_tokens: int, start: PageTable | None = None) -> bool:
+        """Promise room for `max_tokens`, if there is any. `start` is a `PageTable.prefix` to go on from."""
+        table = start or PageTable({pool: [] for pool in self._capacities})
         self._tables.pop(sequence, None)  # left by a start that was interrupted
         if len(self._tables) == self._most.num_sequences or not self._promise(table, max_tokens):
             return False
@@ -143,14 +143,14 @@ class PageTables:
         table.num_tokens += len(path)
 
     def rewind(self, sequence: Hashable, num_tokens: int) -> bool:
-        """To a `Table.resumable` length. Returns whether its promise holds, as it may now share less."""
+        """To a `PageTable.resumable` length. Returns whether its promise holds, as it may now share less."""
         old = self._tables[sequence]
         self._vacancies.clear()
         self._tables[sequence] = old.prefix(num_tokens)
         return self.promise(sequence, old.max_tokens)
 
     def keep(self, key: Hashable, sequence: Hashable, num_tokens: int) -> None:
-        """So many tokens: a `Table.resumable` number or, with no recurrent layer, some tentative ones."""
+        """So many tokens: a `PageTable.resumable` number or, with no recurrent layer, some tentative ones."""
         self._tables[sequence].shares_state = True
         self.kept[key] = self._tables[sequence].prefix(num_tokens)
 
@@ -215,7 +215,7 @@ class PageTables:
         for table, pages in zip(self, renumbered, strict=True):
             table.pages = pages
 
-    def _promise(self, table: Table, max_tokens: int) -> bool:
+    def _promise(self, table: PageTable, max_tokens: int) -> bool:
         promises = {each: each.max_pages for each in self._tables.values()} | {table: pages_for(max_tokens)}
         if (needed := sum(promises.values())) > self._most.num_pages:
             whole = [page for each in promises for page in each.pages[None][: each.num_tokens // PAGE_TOKENS]]
@@ -224,7 +224,7 @@ class PageTables:
         table.max_pages = promises[table]
         return True
 
-    def _rivals(self, table: Table, window: Window) -> list[Hashable]:
+    def _rivals(self, table: PageTable, window: Window) -> list[Hashable]:
         """Those that have tokens, or may write some, in the rest of a sequence's last page."""
         last = table.num_tokens // PAGE_TOKENS
         return [
@@ -235,7 +235,7 @@ class PageTables:
             and table.pages[window][last] in other.held(window)
         ]
 
-    def _extend(self, table: Table, pool: Pool, num_pages: int) -> None:
+    def _extend(self, table: PageTable, pool: Pool, num_pages: int) -> None:
         if (count := num_pages - len(table.pages[pool])) > 0:
             while (lack := self._vacant(pool).num_used + count - self._capacities[pool]) > 0:
                 shed = self._shed(pool, lack)
@@ -272,5 +272,5 @@ class PageTables:
         return Fill(max(counts[window] for window in (None, *self._windows)), max(sequences))
 
 
-def _held(tables: Iterable[Table], pool: Pool) -> set[int]:
+def _held(tables: Iterable[PageTable], pool: Pool) -> set[int]:
     return set[int]().union(*(table.held(pool) for table in tables))

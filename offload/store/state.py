@@ -16,7 +16,7 @@ from offload.spec.recurrence import RecurrentLayout, Schedule
 from offload.store.buffers import Buffer
 from offload.store.pages import Moves, PageTables
 from offload.store.relocation import copy, pieces, relocate
-from offload.store.table import Pool, Table, pool_of
+from offload.store.table import PageTable, Pool, pool_of
 from offload.store.tiers import Tiers
 from offload.store.visits import PagesOf, SweepCache, Visits, staged
 
@@ -151,7 +151,7 @@ class StateStore:
                 ):
                     copy(self._tiers, source, target, nbytes, Buffer(Tier.CPU, self._bounce))
 
-    def _straighten(self, table: Table, path: Sequence[int]) -> None:
+    def _straighten(self, table: PageTable, path: Sequence[int]) -> None:
         """Leave the state as if the tree had been just that path."""
 
         assert table.takes_tree

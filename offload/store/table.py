@@ -31,7 +31,7 @@ def resumable(pools: Iterable[Pool], num_held: int, num_tokens: int) -> int:
 
 
 @dataclass(eq=False)
-class Table:
+class PageTable:
     # By position. Those before `first_page` are no longer its own. Of state: the committed, then the other.
     pages: dict[Pool, list[int]]
     num_tokens: int = 0  # committed
@@ -78,10 +78,10 @@ class Table:
         """The most of its first so many tokens that it still has the state after."""
         return resumable(self.pages, self.num_tokens, num_tokens)
 
-    def prefix(self, num_tokens: int) -> "Table":
+    def prefix(self, num_tokens: int) -> "PageTable":
         """One that shares the pages of its first so many tokens."""
         pages = {
             pool: own[: 1 if pool == "state" else pages_for(num_tokens)] for pool, own in self.pages.items()
         }
         partial = num_tokens % PAGE_TOKENS > 0
-        return Table(pages, num_tokens, self.recent_ids, borrows_page=partial, shares_state=True)
+        return PageTable(pages, num_tokens, self.recent_ids, borrows_page=partial, shares_state=True)

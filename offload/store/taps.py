@@ -8,7 +8,7 @@ import numpy as np
 from offload.spec.batch import Batch
 from offload.spec.model import ModelSpec
 from offload.store.pages import PageTables
-from offload.store.table import Table
+from offload.store.table import PageTable
 
 
 class TapStore:
@@ -22,8 +22,8 @@ class TapStore:
         self.rows = floats[: count * num_tokens * spec.residual_size].reshape(
             count, num_tokens, spec.residual_size
         )
-        self._carried = WeakKeyDictionary[Table, np.ndarray]()
-        self._firsts = WeakKeyDictionary[Table, int]()
+        self._carried = WeakKeyDictionary[PageTable, np.ndarray]()
+        self._firsts = WeakKeyDictionary[PageTable, int]()
 
     def begin(self, batch: Batch) -> None:
         """A sweep."""

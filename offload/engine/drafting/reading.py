@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from offload.engine.runner import Runner
 from offload.engine.sequence import Sequence
 from offload.spec.batch import Batch, Segment
-from offload.store.table import Table
+from offload.store.table import PageTable
 from offload.text.adoption import num_shared
 
 logger = logging.getLogger(__name__)
@@ -175,7 +175,7 @@ class Reading:
         text, wanted = self._texts[sequence], sequence.cached and self._runner.plan.layout.counts_sequences
         return text.num_lasting if wanted and text.num_lasting <= text.num_stable else 0
 
-    def _best_start(self, text: Text) -> Table | None:
+    def _best_start(self, text: Text) -> PageTable | None:
         sources = list(self._tables.kept.items())
         for sequence, own in self._texts.items():
             if sequence.cached and "state" not in self._tables[sequence].pages:
@@ -196,5 +196,5 @@ class Reading:
         tables.keep(new, sequence, count)
 
 
-def _resumable(table: Table, own: Text, wanted: Text) -> int:
+def _resumable(table: PageTable, own: Text, wanted: Text) -> int:
     return table.resumable(num_shared(own.token_ids, wanted.token_ids[: wanted.num_stable]))
