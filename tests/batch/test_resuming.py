@@ -28,7 +28,7 @@ from tests.batch.jobs import (
     texts,
     write_lines,
 )
-from tests.server.processes import heed_sigint, until
+from tests.server.processes import heed_signals, until
 
 ITEMS = prompts(4)
 
@@ -69,7 +69,7 @@ def test_ctrl_c_says_how_to_go_on_and_a_pipe_will_do_as_input(source, target):
     write_lines(source, [{"prompt": [n % 200], "max_tokens": 100, "ignore_eos": True} for n in range(200)])
     command = jobs.command("/dev/stdin", target, "--gpu-batch-size", 2)
     with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=heed_sigint
+        command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=heed_signals
     ) as process:
         with process.stdin:
             process.stdin.write(source.read_bytes())

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from tests.reciter import ANSWER, REASONING, save_reciter
-from tests.server.processes import heed_sigint
+from tests.server.processes import heed_signals
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND = [sys.executable, "-m", "offload", "chat"]
@@ -61,7 +61,7 @@ def chatting(*arguments):
         **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
         env=env | {"TERM": "xterm-256color", "PROMPT_TOOLKIT_NO_CPR": "1"},
         start_new_session=True,
-        preexec_fn=lambda: (fcntl.ioctl(0, termios.TIOCSCTTY), heed_sigint()),  # so that Ctrl-C is a signal
+        preexec_fn=lambda: (fcntl.ioctl(0, termios.TIOCSCTTY), heed_signals()),  # so that Ctrl-C is a signal
     ) as process:
         os.close(theirs)
         try:

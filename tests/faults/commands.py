@@ -2,12 +2,13 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import psutil
+
+from tests.server.processes import heed_signals
 
 CHILD = Path(__file__).with_name("child.py")
 ARGUMENTS = {
@@ -21,11 +22,6 @@ ARGUMENTS = {
     "cache": "list",
     "--help": "",
 }
-
-
-def _heed_signals():
-    for number in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)
 
 
 class Place:
@@ -58,7 +54,7 @@ class Place:
                 env=self.env | {"PYTHONPATH": str(CHILD.parents[2])},
                 encoding="utf-8",
                 start_new_session=True,
-                preexec_fn=lambda: (_heed_signals(), before()),
+                preexec_fn=lambda: (heed_signals(), before()),
             ) as process,
         ):
             try:

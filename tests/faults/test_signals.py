@@ -14,7 +14,7 @@ from tests.checkpoint.test_hub import REPO, hub  # noqa: F401
 from tests.cli.test_chat import EDITING, Screen
 from tests.faults.commands import CHILD
 from tests.sampling import sampled
-from tests.server.processes import heed_sigint
+from tests.server.processes import heed_signals
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it sends POSIX signals")
 
@@ -128,7 +128,7 @@ def test_whatever_becomes_of_the_interrupt(body):
     ) + textwrap.indent(textwrap.dedent(BODIES[body]), "    ")
     env = os.environ | {"PYTHONPATH": str(CHILD.parents[2])}
     result = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, env=env, timeout=300, preexec_fn=heed_sigint
+        [sys.executable, "-c", script], capture_output=True, env=env, timeout=300, preexec_fn=heed_signals
     )
     assert (result.returncode, result.stdout, result.stderr) == (130, b"unwound\n", b"")
 

@@ -20,9 +20,10 @@ def until(condition, timeout_s=300):
     return result
 
 
-def heed_sigint():
-    """For a child. A shell starts background jobs with it ignored, and children inherit that."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+def heed_signals():
+    """For a child. A shell's background jobs and nohup ignore these, and children inherit that."""
+    for name in {"SIGINT", "SIGHUP"} & signal.Signals.__members__.keys():
+        signal.signal(signal.Signals[name], signal.SIG_DFL)
 
 
 def client_of(url, api_key="none"):
