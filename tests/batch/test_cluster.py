@@ -76,6 +76,14 @@ def test_a_workers_refusal_is_the_commands(cluster, source, target):
     assert result.returncode == 2 and "It needs --ram" in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.full
+def test_engines_find_a_draft_that_is_named_from_the_commands_folder(cluster, source, target, solo):
+    items = [each | {"temperature": 0} for each in prompts(4)]
+    flags = "--ray", cluster.address, "--ram", "1G", "--draft", jobs.OTHER_MODEL.name
+    result = jobs.run_command(write_lines(source, items), target, *flags, cwd=jobs.FIXTURES)
+    assert result.returncode == 0 and texts(target) == solo_texts(solo, items), result.stderr
+
+
 def test_an_address_where_nothing_listens_is_refused(source, target):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

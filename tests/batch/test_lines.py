@@ -122,6 +122,11 @@ def test_a_bad_file_is_refused_before_the_model_is_opened(source, target, data, 
     assert not list(target.parent.iterdir())
 
 
+def test_so_is_a_misspelt_draft(source, target):
+    with pytest.raises(UsageError, match="Did you mean ngram"):
+        run(write_lines(source, ITEMS), target, "no/such/model", draft="ngrams")
+
+
 @given(st.lists(st.binary(max_size=8) | st.sampled_from([*SAVED.values(), b"\n", b"\xff\xfe"]), max_size=5))
 def test_any_bytes_give_lines_or_a_refusal(tmp_path_factory, pieces):
     try:

@@ -196,6 +196,7 @@ def test_incomplete_repository(hub, name, cause):
     [
         ("listing", (401, "RepoNotFound"), ["No such path exists", "no public model", "private", "HF_TOKEN"]),
         ("listing", (403, ""), ["forbidden (403)", "HF_TOKEN"]),
+        ("listing", (402, ""), ["allowance", "402"]),
         ("listing", (500, ""), ["500", "later"]),
         ("config.json", (401, "GatedRepo"), ["gated", "terms", "HF_TOKEN"]),
         ("w1.safetensors", (403, "GatedRepo"), ["gated", "terms", "HF_TOKEN"]),
