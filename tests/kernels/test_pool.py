@@ -5,7 +5,8 @@ import time
 import numpy as np
 import pytest
 
-from offload.kernels.cpu.pool import Pool, kernel
+from offload.kernels.cpu import atomics
+from offload.kernels.cpu.pool import _SLEEPERS, Pool, kernel
 
 
 @kernel
@@ -14,6 +15,21 @@ def count_visits():
         for task in range(start, stop):
             visits[task] += 1
             workspaces[task] = workspace
+
+    return body
+
+
+@kernel
+def meet():
+    """Each task waits, for some seconds at most, until all have begun."""
+
+    def body(start, stop, workspace, arrived, seen):
+        atomics.add(arrived.ctypes.data, 1)
+        for _ in range(500_000_000):
+            seen[start] = atomics.read(arrived.ctypes.data)
+            if seen[start] == len(seen):
+                break
+            atomics.pause()
 
     return body
 
@@ -34,10 +50,26 @@ def test_every_task_runs_once_before_run_returns(num_threads):
     assert threading.active_count() == before
 
 
-def test_idle_helpers_do_not_spin():
-    with contextlib.closing(Pool(3)) as pool:
-        pool.run(count_visits(), 1000, 1, *np.zeros((2, 1000), np.int64))
+def test_idle_helpers_sleep_and_are_all_woken_by_one_kernel():
+    def await_sleep():
         deadline = time.monotonic() + 10
-        while len(pool._sleepers) < 2 and time.monotonic() < deadline:
+        while np.count_nonzero(pool._board[_SLEEPERS:]) < 5:
+            assert time.monotonic() < deadline
             time.sleep(0.01)
-        assert len(pool._sleepers) == 2
+
+    with contextlib.closing(Pool(6)) as pool:
+        for _ in range(3):
+            arrived, seen = np.zeros(1, np.int64), np.zeros(6, np.int64)
+            pool.run(meet(), 6, 1, arrived, seen)
+            assert (seen == 6).all()
+            await_sleep()
+
+
+def test_a_pool_closes_at_any_moment():
+    before = threading.active_count()
+    for round in range(200):
+        with contextlib.closing(Pool(3)) as pool:
+            for _ in range(round % 3):
+                pool.run(count_visits(), 100, 1, *np.zeros((2, 100), np.int64))
+            time.sleep(round * 1e-5)
+    assert threading.active_count() == before

@@ -3,15 +3,15 @@
 A decoded token launches hundreds of kernels of some microseconds each, beside reader threads that take a
 core at any moment. numba's own pools split a loop evenly and wait for every thread, sleeping or not. Here
 threads claim shrinking ranges of tasks from one counter, and the caller, who works too, waits only for
-ranges that were claimed. Helpers spin briefly for the next kernel and then sleep.
+ranges that were claimed. Helpers spin briefly for the next kernel and then sleep, still in compiled code:
+between a GPU's launches, they would otherwise all queue for the GIL.
 """
 
 import functools
-import platform
 import threading
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, ParamSpec
+from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 from llvmlite import ir
@@ -20,9 +20,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from offload.kernels.cpu import atomics
 from offload.kernels.cpu.jit import cached, native
 from offload.kernels.cpu.vectors import I64, Emitter, Value, emitted
-from offload.sizes import KIB
+from offload.sizes import KIB, round_up
 
 P = ParamSpec("P")
 Board = NDArray[np.int64]
@@ -31,11 +32,13 @@ Kernel = Any  # compiled by `kernel`, run by `Pool.run`
 
 WORKSPACE_NBYTES = 512 * KIB  # of each thread
 GRAIN_NBYTES = 32 * KIB  # less work than this is not worth handing to another thread
-_CAN_PAUSE = platform.machine().lower() in ("x86_64", "amd64")
-_SPINS = 30_000 if _CAN_PAUSE else 600_000  # about half a millisecond
+_SPINS = 30_000 if atomics.CAN_PAUSE else 600_000  # about half a millisecond
+_FAN_OUT = 2  # the sleepers that a thread wakes. Each costs a system call, so they wake the others
 
-# The fields of the board that the threads share. `_DONE` has a cache line of its own.
-_LEFT, _TOTAL, _GRAIN, _FUNCTION, _ARGUMENTS, _NUM_THREADS, _WORKSPACE, _DONE = *range(7), 16
+# The fields of the board that the threads share. `_DONE` has a cache line of its own. From `_SLEEPERS` on,
+# each helper posts the lock that it sleeps on.
+_LEFT, _TOTAL, _GRAIN, _FUNCTION, _ARGUMENTS, _NUM_THREADS, _WORKSPACE, _CLOSED = range(8)
+_DONE, _SLEEPERS = 16, 32
 _TASK = ir.FunctionType(ir.VoidType(), [I64] * 4)
 
 
@@ -44,41 +47,38 @@ class Pool:
 
     def __init__(self, num_threads: int) -> None:
         self.num_threads = num_threads
-        self._memory = np.zeros(num_threads * WORKSPACE_NBYTES + 8 * KIB, np.uint8)
+        board_nbytes = round_up(8 * (_SLEEPERS + num_threads), 4 * KIB)
+        self._memory = np.zeros(4 * KIB + board_nbytes + num_threads * WORKSPACE_NBYTES, np.uint8)
         aligned = self._memory[-self._memory.ctypes.data % (4 * KIB) :]
-        workspaces = [aligned.ctypes.data + 4 * KIB + n * WORKSPACE_NBYTES for n in range(num_threads)]
-        self._board: Board = aligned[: 4 * KIB].view(np.int64)
-        self._board[_NUM_THREADS], self._board[_WORKSPACE] = num_threads, workspaces[0]
-        self._alarms = [threading.Semaphore(0) for _ in workspaces[1:]]
-        self._sleepers = list(self._alarms)
-        self._closed = False
+        self._board: Board = aligned[:board_nbytes].view(np.int64)
+        self._board[_NUM_THREADS], self._board[_WORKSPACE] = num_threads, aligned.ctypes.data + board_nbytes
+        self._called, self._is_served = threading.Event(), False
         self._helpers = [
-            threading.Thread(target=self._help, args=pair, name="offload-compute", daemon=True)
-            for pair in zip(self._alarms, workspaces[1:], strict=True)
+            threading.Thread(target=self._help, args=(index,), name="offload-compute", daemon=True)
+            for index in range(1, num_threads)
         ]
         for helper in self._helpers:
             helper.start()
 
     def run(self, kernel: Kernel, num_tasks: int, grain: int, *arguments: Any) -> None:
         """Run every task, in ranges of at least `grain`. A single range stays on this thread."""
-        if self._sleepers and num_tasks > grain:
-            _serving()  # compiled here, not by every helper at once
-            while self._sleepers:
-                self._sleepers.pop().release()
+        if not self._is_served and self._helpers:
+            _service()  # compiled here, not by every helper at once
+            self._is_served = True
+            self._called.set()
         kernel(self._board, num_tasks, grain, arguments)
 
     def close(self) -> None:
-        self._closed = True
-        for alarm in self._alarms:
-            alarm.release()
+        if self._is_served:
+            _service().dismiss(self._board)
+        self._called.set()
         for helper in self._helpers:
             if helper is not threading.current_thread():  # the garbage collector may close it from any
                 helper.join()
 
-    def _help(self, alarm: threading.Semaphore, workspace: int) -> None:
-        while alarm.acquire() and not self._closed:
-            _serving()(self._board, workspace, _SPINS)
-            self._sleepers.append(alarm)
+    def _help(self, index: int) -> None:
+        if self._called.wait() and self._is_served:
+            _service().serve(self._board, index, _SPINS)
 
 
 def kernel(factory: Callable[P, Body]) -> Callable[P, Kernel]:
@@ -142,63 +142,79 @@ def _share(board: Board, function: int, arguments: int, num_tasks: int, grain: i
         return
     board[_TOTAL], board[_GRAIN], board[_FUNCTION], board[_ARGUMENTS] = num_tasks, grain, function, arguments
     board[_DONE] = 0
-    _add(board.ctypes.data + 8 * _LEFT, num_tasks)
-    while _read(board.ctypes.data + 8 * _DONE) < num_tasks:
+    atomics.add(_field(board, _LEFT), num_tasks)
+    _wake(board, _FAN_OUT)
+    while atomics.read(_field(board, _DONE)) < num_tasks:
         if not _work(board, board[_WORKSPACE]):
-            _pause()
+            atomics.pause()
+
+
+class _Service(NamedTuple):
+    serve: Callable[[Board, int, int], None]
+    dismiss: Callable[[Board], None]
 
 
 @functools.cache
-def _serving() -> Any:
-    serve = cached(_serve)
-    serve(np.zeros(1, np.int64), 0, 0)
-    return serve
+def _service() -> _Service:
+    service, board = _Service(cached(_serve), cached(_dismiss)), np.zeros(_SLEEPERS, np.int64)
+    service.dismiss(board)
+    service.serve(board, 0, 0)
+    return service
 
 
-def _serve(board: Board, workspace: int, spins: int) -> None:
-    idle = 0
-    while idle < spins:
-        idle = 0 if _work(board, workspace) else idle + 1
-        _pause()
+def _serve(board: Board, index: int, spins: int) -> None:
+    lock, post = atomics.new_lock(), _field(board, _SLEEPERS + index)
+    atomics.acquire(lock)
+    while not atomics.read(_field(board, _CLOSED)):
+        if atomics.read(_field(board, _LEFT)):
+            _wake(board, _FAN_OUT)
+        idle, workspace = 0, board[_WORKSPACE] + index * WORKSPACE_NBYTES
+        while idle < spins:
+            idle = 0 if _work(board, workspace) else idle + 1
+            atomics.pause()
+        atomics.add(post, lock)
+        # Whoever came just before that found no lock to release.
+        missed = atomics.read(_field(board, _LEFT)) or atomics.read(_field(board, _CLOSED))
+        if not (missed and atomics.replace(post, lock, 0)):
+            atomics.acquire(lock)
+    atomics.release(lock)
+    atomics.free_lock(lock)
+
+
+def _dismiss(board: Board) -> None:
+    atomics.add(_field(board, _CLOSED), 1)
+    _wake(board, board[_NUM_THREADS])
+
+
+@native
+def _wake(board: Board, most: int) -> None:
+    for index in range(1, board[_NUM_THREADS]):
+        post = _field(board, _SLEEPERS + index)
+        lock = atomics.read(post)
+        if most and lock and atomics.replace(post, lock, 0):
+            atomics.release(lock)
+            most -= 1
 
 
 @native
 def _work(board: Board, workspace: int) -> bool:
     """Claim one range and run it. A kernel outlasts its claims, so the board is stable once one succeeds."""
-    left = _read(board.ctypes.data + 8 * _LEFT)
+    left = atomics.read(_field(board, _LEFT))
     if left == 0:
         return False
     count = min(left, max(left // (2 * board[_NUM_THREADS]), board[_GRAIN]))
-    if _replace(board.ctypes.data + 8 * _LEFT, left, left - count):
+    if atomics.replace(_field(board, _LEFT), left, left - count):
         start = board[_TOTAL] - left
         _call(board[_FUNCTION], board[_ARGUMENTS], start, start + count, workspace)
-        _add(board.ctypes.data + 8 * _DONE, count)
+        atomics.add(_field(board, _DONE), count)
     return True
+
+
+@native
+def _field(board: Board, index: int) -> int:
+    return board.ctypes.data + 8 * index
 
 
 @emitted()
 def _call(e: Emitter, function: Value, *arguments: Value) -> None:
     e.builder.call(function.pointer(_TASK), [argument.raw for argument in arguments])
-
-
-@emitted(types.int64)
-def _read(e: Emitter, address: Value) -> Value:
-    return address.wrap(e.builder.load_atomic(address.pointer(I64), "acquire", 8))
-
-
-@emitted()
-def _add(e: Emitter, address: Value, amount: Value) -> None:
-    e.builder.atomic_rmw("add", address.pointer(I64), amount.raw, "seq_cst")
-
-
-@emitted(types.boolean)
-def _replace(e: Emitter, address: Value, old: Value, new: Value) -> Value:
-    outcome = e.builder.cmpxchg(address.pointer(I64), old.raw, new.raw, "seq_cst")
-    return address.wrap(e.builder.extract_value(outcome, 1))
-
-
-@emitted()
-def _pause(e: Emitter) -> None:
-    if _CAN_PAUSE:
-        pause = ir.FunctionType(ir.VoidType(), [])
-        e.builder.call(cgutils.get_or_insert_function(e.builder.module, pause, "llvm.x86.sse2.pause"), [])
