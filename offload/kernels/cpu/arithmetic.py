@@ -8,7 +8,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from llvmlite import ir
 
@@ -24,6 +24,7 @@ WordAt = Callable[[Value | int, int], Value]  # a tile's word, for a vector of t
 @dataclass(frozen=True)
 class Arithmetic(ABC):
     format: Format
+    holds_sums: ClassVar[bool] = True  # a tile's, in registers for the whole span
 
     def __str__(self) -> str:
         return f"{type(self).__name__}_{self.format.name}"

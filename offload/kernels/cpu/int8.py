@@ -130,6 +130,8 @@ class ScaledInt8(Int8):
     are then applied once for the span.
     """
 
+    holds_sums = False
+
     @property
     def num_words(self) -> int:
         return self._COEFFICIENTS + round_up(

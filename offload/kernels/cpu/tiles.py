@@ -226,9 +226,10 @@ def _multiplier(arithmetic: Arithmetic) -> Any:
             for token in range(num_tokens)
             for vector in range(num_vectors)
         }
-        totals = {cell: Variable(home.load(F32, lanes)) for cell, home in homes.items()}
+        held, zeros = arithmetic.holds_sums, e.zeros(F32, lanes)  # if not, loading them first would spill
+        totals = {cell: Variable(home.load(F32, lanes) if held else zeros) for cell, home in homes.items()}
         arithmetic.multiply_tile(e, word_at, packed, totals)
         for cell, home in homes.items():
-            home.store(totals[cell].value)
+            home.store(totals[cell].value if held else totals[cell].value + home.load(F32, lanes))
 
     return multiply
