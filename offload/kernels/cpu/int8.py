@@ -2,10 +2,11 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from offload.kernels.blocks import LAYOUTS
 from offload.kernels.cpu.arithmetic import Arithmetic, Cell, WordAt
+from offload.kernels.cpu.crossed import CrossedSpans
 from offload.kernels.cpu.memory import LINE_NBYTES
 from offload.kernels.cpu.spans import QUANTIZED_SPAN, QuantizedSpan
 from offload.kernels.cpu.target import byte_pairs, target, word_pairs
@@ -79,6 +80,16 @@ class Int8(Arithmetic):
             word % len(coefficients) for word in range(self.num_words - self._COEFFICIENTS)
         )
         return [*decoded.quants(), *tail.split(target().lanes)]
+
+    def crossed_words(self, spans: Sequence[Value]) -> Iterator[tuple[int, Value]]:
+        """Those of `words` that a tile reads, each with its index, for a row in every lane."""
+        decoded = CrossedSpans(spans, self.format)
+        yield from decoded.quants()
+        yield from self._crossed_coefficients(decoded)
+
+    def _crossed_coefficients(self, decoded: CrossedSpans) -> Iterator[tuple[int, Value]]:
+        for word, (factors, multiples) in enumerate(decoded.factored(), self._COEFFICIENTS):
+            yield word, factors if multiples is None else multiples.to(F32) * factors
 
     def multiply_row(self, e: Emitter, span: Value, packed: Value, sums: list[Variable]) -> None:
         layout, lanes, decoded = LAYOUTS[self.format], target().lanes, QuantizedSpan(span, self.format)
@@ -172,6 +183,15 @@ class ScaledInt8(Int8):
             tail = tail.pick([*range(count // 2), *range(count + count // 2, 2 * count)], minimums)
         picked = (min(word, count) for word in range(self.num_words - self._COEFFICIENTS))
         return [*decoded.quants(), *tail.pick(picked, factors.view(I32)).split(target().lanes)]
+
+    def _crossed_coefficients(self, decoded: CrossedSpans) -> Iterator[tuple[int, Value]]:
+        for index, (factors, multiples) in enumerate(decoded.factored()):
+            assert multiples is not None
+            if index == 0:
+                yield self.num_words - 1, factors
+            is_scale = index < self._num_groups
+            word = multiples & 0xFFFF | multiples << 16 if is_scale else multiples.to(F32) * factors
+            yield self._COEFFICIENTS + index, word
 
     def multiply_tile(self, e: Emitter, word_at: WordAt, packed: Value, sums: dict[Cell, Variable]) -> None:
         layout, splat, steps = LAYOUTS[self.format], functools.partial(self._splat, packed), self._steps

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from offload.kernels.blocks import LAYOUTS, Bits, Field, Grid
+from offload.kernels.blocks import LAYOUTS, Bits, BlockLayout, Field, Grid
 from offload.kernels.cpu.memory import LINE_NBYTES
 from offload.kernels.cpu.target import target
 from offload.kernels.cpu.vectors import F32, I1, I8, I16, I32, I64, Value, join
@@ -51,8 +51,10 @@ class QuantizedSpan:
             return self._from_grid(layout.grid)
         vectors = []
         for first in range(0, QUANTIZED_SPAN, step):
-            located = [self._locate(layout.quant, first + n, self.format.block_size) for n in range(step)]
-            words = _union(map(self._bytes, _by_part(located)))
+            located = [
+                locate(self.format, layout.quant, first + n, self.format.block_size) for n in range(step)
+            ]
+            words = union(map(self._bytes, _by_part(located)))
             if layout.codebook:
                 words = target().look_up(layout.codebook, words)
             vectors.append(words ^ 0x80808080 if layout.signed_quants else words)
@@ -68,20 +70,20 @@ class QuantizedSpan:
         layout, format = LAYOUTS[self.format], self.format
         groups, per_block = range(QUANTIZED_SPAN // layout.group_size), format.block_size // layout.group_size
         places = [
-            self._in_block(factor, group // per_block)
+            in_block(format, factor, group // per_block)
             for factor in filter(None, (layout.factor, layout.min_factor))
             for group in groups
         ]
         distinct = sorted(set(places))
-        factors = self._factors(
-            join([self._factor(bits) for bits in distinct]).pick(map(distinct.index, places))
+        factors = factors_of(
+            join([self._factor(bits) for bits in distinct]).pick(map(distinct.index, places)), layout
         )
         if not layout.scale:
             return factors * (
                 [1.0] * len(groups) + [-1.0] * len(groups)
             ) if layout.min_factor else factors, None
         fields = filter(None, (layout.scale, layout.minimum))
-        located = [self._locate(field, group, per_block) for field in fields for group in groups]
+        located = [locate(format, field, group, per_block) for field in fields for group in groups]
         if layout.signed_scales:
             return factors, self._gather([bits for [bits] in located]).to(I32)
         return factors, self._unsigned(located) - layout.scale_zero
@@ -91,13 +93,6 @@ class QuantizedSpan:
         if layout.scattered_factor:
             return self._number(place).to(I16).splat(1)
         return (self.address + place[0].offset).load(I16 if layout.exponent_bias is None else I8, 1)
-
-    def _factors(self, stored: Value) -> Value:
-        layout = LAYOUTS[self.format]
-        if layout.exponent_bias is None:
-            return target().from_half(stored) * float(layout.unit)
-        # The two subnormal powers become zero: padding holds one, and multiplying by it is very slow.
-        return ((stored.to(I32, signed=False) + (127 - layout.exponent_bias)).at_least(0) << 23).view(F32)
 
     def _from_grid(self, grid: Grid) -> list[Value]:
         """With a load for each run: gathers are far slower than that on many processors."""
@@ -128,24 +123,16 @@ class QuantizedSpan:
     def _number(self, parts: Sequence[Bits]) -> Value:
         """One value, as a scalar."""
         stored = ((self.address + bits.offset).load(I8).to(I64, signed=False) for bits in parts)
-        return _union(
+        return union(
             byte >> bits.shift << bits.to & bits.mask for byte, bits in zip(stored, parts, strict=True)
         )
 
     def _unsigned(self, located: Sequence[Sequence[Bits]]) -> Value:
         """A value in each 32-bit lane."""
-        return _union(
+        return union(
             _shift(self._gather(bits).to(I32, signed=False), bits) & [b.mask for b in bits]
             for bits in _by_part(located)
         )
-
-    def _locate(self, field: Field, index: int, per_block: int) -> tuple[Bits, ...]:
-        """Where the value with that index lies in the span."""
-        block, index = divmod(index, per_block)
-        return self._in_block(field(index), block)
-
-    def _in_block(self, parts: Iterable[Bits], block: int) -> tuple[Bits, ...]:
-        return tuple(bits._replace(offset=bits.offset + block * self.format.block_nbytes) for bits in parts)
 
     def _bytes(self, bits: Sequence[Bits]) -> Value:
         gathered, first = self._gather(bits), bits[0]
@@ -174,6 +161,23 @@ class QuantizedSpan:
         return vector.pick(loaded.index(b.offset) for b in bits)
 
 
+def locate(format: Format, field: Field, index: int, per_block: int) -> tuple[Bits, ...]:
+    """Where the value with that index lies in a span."""
+    block, index = divmod(index, per_block)
+    return in_block(format, field(index), block)
+
+
+def in_block(format: Format, parts: Iterable[Bits], block: int) -> tuple[Bits, ...]:
+    return tuple(bits._replace(offset=bits.offset + block * format.block_nbytes) for bits in parts)
+
+
+def factors_of(stored: Value, layout: BlockLayout) -> Value:
+    if layout.exponent_bias is None:
+        return target().from_half(stored) * float(layout.unit)
+    # The two subnormal powers become zero: padding holds one, and multiplying by it is very slow.
+    return ((stored.to(I32, signed=False) + (127 - layout.exponent_bias)).at_least(0) << 23).view(F32)
+
+
 def _by_part(located: Sequence[Sequence[Bits]]) -> list[list[Bits]]:
     """Each value's first part, each one's second, and so on. A value with fewer parts adds no bits."""
     depth = max(map(len, located))
@@ -182,7 +186,7 @@ def _by_part(located: Sequence[Sequence[Bits]]) -> list[list[Bits]]:
     ]
 
 
-def _union(parts: Iterable[Value]) -> Value:
+def union(parts: Iterable[Value]) -> Value:
     return functools.reduce(lambda a, b: a | b, parts)
 
 

@@ -9,7 +9,9 @@ from typing import Any
 
 from offload.device import Array
 from offload.kernels.cpu.arithmetic import Arithmetic
+from offload.kernels.cpu.crossed import can_cross
 from offload.kernels.cpu.groups import EXPERT, FIRST, STOP, Scales, row_of, scales_of, slots_of
+from offload.kernels.cpu.int8 import Int8
 from offload.kernels.cpu.jit import native
 from offload.kernels.cpu.memory import LINE_NBYTES, address_of, clear, copy, fetch_lines
 from offload.kernels.cpu.pool import Body, kernel
@@ -38,7 +40,7 @@ def multiply_tiles(arithmetic: Arithmetic, transposed: bool) -> Body:
     patch_nbytes, panel_bands = arithmetic.format.nbytes(patch_width), _PANEL_OUTPUTS // band
     slot_nbytes = arithmetic.packed_nbytes
     strip_spans = 1 if transposed else _STRIP_NBYTES // slot_nbytes
-    unpack = (_column_unpacker if transposed else _row_unpacker)(arithmetic)
+    unpack = _unpacker(arithmetic, transposed)
     multiply, fetch_weights = _multiplier(arithmetic), _fetcher(patch_nbytes)
 
     def body(
@@ -172,7 +174,27 @@ def _word_address(arithmetic: Arithmetic, tile: Value, word: Value | int, vector
     return tile + (tile.like(word) * arithmetic.tile_shape[1] + vector) * (4 * target().lanes)
 
 
+def _unpacker(arithmetic: Arithmetic, transposed: bool) -> Any:
+    """From a patch to one vector of its tile."""
+    if isinstance(arithmetic, Int8) and can_cross(arithmetic.format):
+        return _crossed_unpacker(arithmetic)
+    return _column_unpacker(arithmetic) if transposed else _row_unpacker(arithmetic)
+
+
+def _crossed_unpacker(arithmetic: Int8) -> Any:
+    lanes = target().lanes
+
+    @emitted()
+    def unpack(e: Emitter, patch: Value, stride: Value, vector: Value, workspace: Value) -> None:
+        spans = [patch + (vector * lanes + lane) * stride for lane in range(lanes)]
+        for index, word in arithmetic.crossed_words(spans):
+            _word_address(arithmetic, workspace + _TILE, index, vector).store(word)
+
+    return unpack
+
+
 def _row_unpacker(arithmetic: Arithmetic) -> Any:
+    """Each row is decoded, and the results are transposed."""
     lanes, widening = target().lanes, arithmetic.widening
     row_nbytes = 4 * arithmetic.num_words // widening
 
@@ -221,6 +243,7 @@ def _multiplier(arithmetic: Arithmetic) -> Any:
         def word_at(word: Value | int, vector: int) -> Value:
             return _word_address(arithmetic, tile, word, vector).load(I32, lanes)
 
+        e.align_spills()
         homes = {
             (token, vector): sums + 4 * lanes * (token * num_vectors + vector)
             for token in range(num_tokens)
