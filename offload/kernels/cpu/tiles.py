@@ -243,7 +243,6 @@ def _multiplier(arithmetic: Arithmetic) -> Any:
         def word_at(word: Value | int, vector: int) -> Value:
             return _word_address(arithmetic, tile, word, vector).load(I32, lanes)
 
-        e.align_spills()
         homes = {
             (token, vector): sums + 4 * lanes * (token * num_vectors + vector)
             for token in range(num_tokens)

@@ -220,12 +220,6 @@ class Emitter:
         node.operands = (node, hint)  # LLVM wants a loop's node to name itself first
         latch.terminator.set_metadata("llvm.loop", node)
 
-    def align_spills(self) -> None:
-        """LLVM aligns a frame only for its variables, so a spilled register might straddle two lines."""
-        slot = cgutils.alloca_once(self.builder, I8)
-        slot.align = 64
-        self.builder.asm(ir.FunctionType(ir.VoidType(), [slot.type]), "", "r", [slot], side_effect=True)
-
     def when(self, condition: Value) -> AbstractContextManager[None]:
         return self.builder.if_then(condition.raw)  # type: ignore[no-any-return]
 
