@@ -23,7 +23,7 @@ def list_(as_json: options.Json = False) -> None:
     from offload.cli.cache_items import cache_items
     from offload.cli.terminal import Terminal
 
-    folder, stored = system.cache_folder().absolute(), cache_items()
+    folder, stored = system.cache_folder(), cache_items()
     total = sum(each.nbytes for each in stored)
     entries = [
         {"kind": each.kind, "name": each.name, "path": str(each.path), "bytes": each.nbytes}

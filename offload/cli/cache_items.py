@@ -34,7 +34,7 @@ class CacheItem(NamedTuple):
 
 
 def cache_items() -> list[CacheItem]:
-    root = system.cache_folder().absolute()
+    root = system.cache_folder()
     try:
         keyed = (path for path in _children(root / "kernels") if _KEY.fullmatch(path.name))
         kernels = [file for folder in keyed for file in _files(folder) if _KERNEL.fullmatch(file.name)]

@@ -23,7 +23,7 @@ _NOTABLE_SHARE = 0.25  # of the weights. Norms and routers, which are never quan
 
 
 def packs_folder() -> Path:
-    return system.cache_folder().absolute() / "packs"
+    return system.cache_folder() / "packs"
 
 
 def cached_folder(contents: Contents) -> Path:

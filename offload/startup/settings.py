@@ -116,7 +116,7 @@ class Settings:
 
 def spill_place(offload_dir: Path | None) -> tuple[Path, int]:
     """A folder of this machine, and the room there."""
-    folder = offload_dir or system.cache_folder().absolute()
+    folder = offload_dir or system.cache_folder()
     return folder, spill_room(folder, chosen=bool(offload_dir))
 
 
