@@ -20,6 +20,8 @@ GPU, CPU, DISK = Tier
 
 _WRITE_COST = 2  # of a byte, in reads
 _EVENNESS = 4  # of reads and compute, against the exponential times of a textbook queue
+# One virtual drive measures anything from 0.5 to 1. Taking 1 at its word would plan no read-ahead at all.
+_MOST_CONTENTION = 0.7
 _EXPERT_TOKENS = 64  # for each expert in a chunk. With fewer, decoding its weights outweighs multiplying them
 _CHUNK_SAFETY = 1.5  # a short chunk wastes transfers; a long one only delays the next report of progress
 _SHARED_SLOWDOWN, _SHARED_STEP = 2, 32  # of the replies under way, while a prompt is read in such steps
@@ -185,7 +187,8 @@ class CostModel:
         cpu_s += bus / hardware.cpu.memory_bytes_per_s * (route.weights is CPU)  # they share RAM's bandwidth
         seconds = _overlapped(disk_s, _overlapped(bus_s, cpu_s + gpu_s, self._depth(GPU)), self._depth(CPU))
         contended_s = min(disk_s, max(cpu_s, bus_s))  # reads write the RAM that the CPU and uploads read
-        seconds = min(seconds + hardware.disk.contention * contended_s, disk_s + bus_s + cpu_s + gpu_s)
+        seconds += min(hardware.disk.contention, _MOST_CONTENTION) * contended_s
+        seconds = min(seconds, disk_s + bus_s + cpu_s + gpu_s)
         return Cost(seconds, disk_s, bus_s, cpu_s, gpu_s, uploaded, route)
 
     def _compute_s(self, shape: Shape, route: Route) -> tuple[dict[Tier, float], dict[Tier, float]]:
