@@ -247,6 +247,11 @@ def test_no_tuning_beats_the_planners_by_a_tenth_in_the_model(spec, ram_gib, vra
     assert forecast(plan, HARDWARE, plan.workload).seconds < 1.1 * min(seconds) < max(seconds)
 
 
+def test_a_drive_that_measured_no_overlap_is_still_read_ahead(spec):
+    hardware = replace(HARDWARE, disk=HARDWARE.disk._replace(contention=1))
+    assert plan_for(spec, 8 * GIB, hardware=hardware).tuning.read_ahead > 1
+
+
 @pytest.mark.parametrize("exact", [False, True])
 def test_the_ledger_covers_what_the_cpu_kernels_pack(spec, exact):
     kernels, request = CpuKernels(1, exact=exact), replace(request_for(spec, GIB), exact=exact)
