@@ -98,7 +98,7 @@ class QuantizedSpan:
         """With a load for each run: gathers are far slower than that on many processors."""
         layout, lanes, size = LAYOUTS[self.format], target().lanes, grid.run_size
         table = self.address.table((grid.entries() + layout.zero).tobytes())
-        signs = self._signs(grid.signs).split(4 * lanes) if grid.signs else []
+        signs = self._signs(grid.signs) if grid.signs else []
         vectors: list[Value] = []
         for first in range(0, QUANTIZED_SPAN, 4 * lanes):
             quants = (
@@ -112,13 +112,18 @@ class QuantizedSpan:
             vectors.append(levels.view(I32))
         return vectors
 
-    def _signs(self, field: Field) -> Value:
-        """A bit for each weight."""
+    def _signs(self, field: Field) -> list[Value]:
+        """Whether each weight is negated, a vector at a time."""
         signs = self._unsigned([field(index) for index in range(QUANTIZED_SPAN // 8)]).to(I8).view(I32)
         if sum(bits.width for bits in field(0)) == 7:
             parities = functools.reduce(lambda folded, shift: folded ^ folded << shift, (4, 2, 1), signs)
             signs |= parities & 0x80808080
-        return signs.view(I1)
+        if (step := 4 * target().lanes) == 64:
+            return signs.view(I1).split(step)
+        # With no mask registers, LLVM would load a vector of bits one bit at a time.
+        bits = [1 << n % 8 for n in range(step)]
+        spread = (part.pick(n // 8 for n in range(step)) for part in signs.view(I8).split(step // 8))
+        return [(each & bits).compare("!=", 0) for each in spread]
 
     def _number(self, parts: Sequence[Bits]) -> Value:
         """One value, as a scalar."""
