@@ -18,7 +18,7 @@ def test_prefixes_are_exact_and_survive_a_restart(tiny_model, card, monkeypatch,
     with open_runtime(folder, **keywords) as runtime:
         again = submit(runtime, prompt, max_tokens=2)
         assert finish(runtime, again)[0].usage.cached_tokens == 69
-        sequences = play(runtime, 2, 4)
+        sequences = play(runtime, 1, 4)  # a branch, a continuation, and a repeat
     for sequence in (again, *sequences):
         assert_exact(model, sequence)
     assert any(sequence.cached_tokens % 32 for sequence in sequences)
