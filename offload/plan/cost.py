@@ -20,7 +20,7 @@ GPU, CPU, DISK = Tier
 
 _WRITE_COST = 2  # of a byte, in reads
 _EVENNESS = 4  # of reads and compute, against the exponential times of a textbook queue
-# One virtual drive measures anything from 0.5 to 1. Taking 1 at its word would plan no read-ahead at all.
+# One virtual drive measures anything from 0.2 to 1. Taking 1 at its word would plan no read-ahead at all.
 _MOST_CONTENTION = 0.7
 _EXPERT_TOKENS = 64  # for each expert in a chunk. With fewer, decoding its weights outweighs multiplying them
 _CHUNK_SAFETY = 1.5  # a short chunk wastes transfers; a long one only delays the next report of progress
