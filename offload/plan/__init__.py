@@ -3,7 +3,7 @@
 from offload.plan.cost import CostModel
 from offload.plan.hardware import Curve, Hardware, Rates
 from offload.plan.plan import Plan
-from offload.plan.planner import fitting_context, make_plan
+from offload.plan.planner import check_context, fitting_context, make_plan
 from offload.plan.policy import Policy
 from offload.plan.request import Budget, Request, Tuning
 from offload.plan.work import Shape
@@ -19,6 +19,7 @@ __all__ = [
     "Request",
     "Shape",
     "Tuning",
+    "check_context",
     "fitting_context",
     "make_plan",
 ]

@@ -20,6 +20,7 @@ from offload.plan.request import Request, Tuning, Workload
 from offload.plan.speculation import MAX_NODES
 from offload.sizes import MIB, format_size
 from offload.spec.batch import MAX_CPU_TOKENS
+from offload.spec.model import ModelSpec
 from offload.spec.pages import PAGE_TOKENS, Fill, pages_for
 from offload.spec.placement import Split, Tier
 
@@ -39,15 +40,17 @@ _JOB_GAIN = 0.01  # nobody waits for one reply of a job, but those in flight are
 _LONG_PROMPT_TOKENS, _LONG_PROMPT_WEIGHT = 8192, 0.2
 
 
+def check_context(spec: ModelSpec, context: int | None) -> None:
+    if context and context > spec.max_context:
+        raise UsageError(f"A context of {context} tokens is over the model's limit of {spec.max_context}.")
+
+
 def fitting_context(request: Request) -> int:
     """Needs no rates. Refuses a request that no plan can meet, and says what would do."""
     spec, policy, lean = request.spec, request.policy, _leanest(request)
     if Tier.GPU not in request.budgets and (use := next(policy.gpu_uses(), None)):
         raise UsageError(f"The policy {use}, but no GPU is in use. Move that part to the CPU or the disk.")
-    if (request.context or 0) > spec.max_context:
-        raise UsageError(
-            f"A context of {request.context} tokens is over the model's limit of {spec.max_context}."
-        )
+    check_context(spec, request.context)
     limit = request.context or request.context_cap or spec.max_context
     wanted = 0 if policy.num_requests else (policy.prompt_tokens or 1) + (policy.max_tokens or 1)
     if wanted > limit and (policy.prompt_tokens or policy.max_tokens):

@@ -13,6 +13,7 @@ from offload.device.limits import host_limits
 from offload.errors import UsageError
 from offload.pack import source
 from offload.pack.contents import Contents
+from offload.plan import check_context
 from offload.plan.budget import ram_budget
 from offload.sizes import format_size
 from offload.startup.settings import Settings
@@ -46,6 +47,7 @@ def open_compressed(model: str | os.PathLike[str], settings: Settings) -> Checkp
     checkpoint = open_checkpoint(model)
     if not (contents := wanted_contents(checkpoint, settings.compression)):
         return checkpoint
+    check_context(checkpoint.spec(), settings.context)  # before minutes of packing
     _pack(contents, folder := cached_folder(contents), settings, reuse=True)
     del checkpoint, contents  # a GGUF file's metadata is large
     return open_checkpoint(folder)

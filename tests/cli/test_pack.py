@@ -136,6 +136,13 @@ def test_bad_flags_are_refused_before_the_model_is_looked_for(arguments, message
         here(*arguments, "./no/such/model")
 
 
+@pytest.mark.parametrize("keywords", [{"compress": "zstd"}, {"draft": "self"}])
+def test_too_long_a_context_is_refused_before_packing(cache, keywords):
+    with pytest.raises(UsageError, match="over the model's limit of 8192"):
+        LLM(SMOL, context=8193, **keywords)
+    assert not (cache / "packs").exists()
+
+
 def test_too_little_memory_leaves_nothing(llama_folder, cache):
     with pytest.raises(BudgetError, match="too little for packing"):
         LLM(llama_folder, compress="zstd", ram="10M")
