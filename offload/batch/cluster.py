@@ -5,6 +5,7 @@ Ray restarts an engine that dies and repeats its calls. If it cannot, the others
 
 import contextlib
 import logging
+import os
 import re
 import socket
 import sys
@@ -50,6 +51,9 @@ class _Seat(NamedTuple):
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[None]:
     try:
+        if (os.environ.get("RAY_ADDRESS") if address == "auto" else address) == "local":
+            # Its dashboard would ask cloud providers' metadata servers where it is, even with statistics off.
+            raise ValueError("local would start one, and offload only joins")
         if found := re.fullmatch(r"\[?([^/]+?)\]?:([0-9]+)", address):  # Ray itself would try for minutes
             socket.create_connection((found[1], int(found[2])), _CONNECT_TIMEOUT_S).close()
         ray.init(address, logging_level=logging.ERROR)

@@ -8,6 +8,7 @@ import subprocess
 import psutil
 import pytest
 
+from offload import UsageError
 from tests.batch import jobs
 from tests.batch.jobs import num_lines, prompts, run, solo_texts, texts, write_lines
 from tests.server.processes import until
@@ -90,3 +91,13 @@ def test_an_address_where_nothing_listens_is_refused(source, target):
         flags = "--ray", f"127.0.0.1:{closed.getsockname()[1]}"
         result = jobs.run_command(write_lines(source, prompts(1)), target, *flags, env=os.environ | PRIVATE)
     assert result.returncode == 2 and "No Ray cluster can be joined" in result.stderr
+
+
+@pytest.mark.parametrize("address", ["local", "auto"])
+def test_no_cluster_is_started(monkeypatch, address):
+    from offload.batch.cluster import connected
+
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray would have started a cluster"))
+    with pytest.raises(UsageError, match="only joins"), connected(address):
+        pass
