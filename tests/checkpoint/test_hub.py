@@ -144,6 +144,15 @@ def test_cached_model_is_silent_and_makes_no_request(hub, caplog, capfd):
     assert (hub.requests, caplog.text, *capfd.readouterr()) == ([], "", "", "")
 
 
+@pytest.mark.parametrize("mark", [{"dflash_config": {}}, {"architectures": ["DFlashDraftModel"]}])
+def test_a_cached_dflash_draft_is_whole_without_a_tokenizer(hub, mark):
+    hub.files = {name: data for name, data in NEEDED.items() if not name.startswith("tokenizer")}
+    hub.files["config.json"] = json.dumps(CONFIG | mark).encode()
+    first = open_checkpoint(REPO)
+    hub.requests.clear()
+    assert open_checkpoint(REPO) == first and not hub.requests
+
+
 @pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json", "w1.safetensors"])
 def test_partial_download_resumes(hub, name):
     snapshot = open_checkpoint(REPO).path

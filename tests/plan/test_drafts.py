@@ -14,12 +14,14 @@ from offload.errors import BudgetError
 from offload.plan import Budget, fitting_context
 from offload.sizes import GIB, MIB, parse_size
 from offload.spec.placement import Tier
+from offload.startup.calibration import Calibration
 from offload.startup.fitting import fit
 from offload.startup.lineup import Lineup
 from offload.startup.packing import packs_folder
 from offload.startup.preview import preview
 from offload.startup.settings import Settings
 from tests.cli.test_generate import SMOL, generate, reply_of
+from tests.traffic import open_runtime
 
 HEADED = Path(__file__).parents[1] / "fixtures/mtp/glm4_moe_lite.gguf"
 ON_DISK = [0, 0, 0, 100, 0, 100]
@@ -53,6 +55,16 @@ def test_a_sweep_holds_a_tree_and_reads_go_on_while_the_draft_runs(tmp_path, mon
     assert drafted["sweep"]["max_tokens"] >= 64 > plain["sweep"]["max_tokens"]
     assert drafted["sweep"]["read_ahead"] > plain["sweep"]["read_ahead"]
     assert 60 * MIB < drafted["draft"]["bytes"]["cpu"] < 120 * MIB and not packs_folder().exists()
+
+
+def test_the_drive_that_is_timed_is_the_models_and_not_its_copys(tiny_model, monkeypatch):
+    folder, timed, drive_of = tiny_model("llama-256")[0], [], Calibration.drive_of
+    monkeypatch.setattr(
+        Calibration, "drive_of", lambda self, paths: timed.append(paths) or drive_of(self, paths)
+    )
+    with open_runtime(folder, draft="self"):
+        preview(folder, Settings.checked(draft="self"), None)
+    assert timed == [{folder / "model.safetensors"}] * 2
 
 
 def test_a_refusal_names_a_budget_that_works(large):
