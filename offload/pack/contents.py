@@ -53,6 +53,7 @@ class Item:
 @dataclass(frozen=True)
 class Contents:
     checkpoint: Checkpoint  # the source
+    spec: ModelSpec  # of the source
     compression: str
     items: tuple[Item, ...]  # in the order of a sweep
 
@@ -73,7 +74,8 @@ class Contents:
             scales = checkpoint.tensors[f"{name}_scale_inv"] if source.format == FP8 else None
             items.append(Item(source, format, name in by_row, importance.get(name), scales))
         folded = {item.scales for item in items}
-        return cls(checkpoint, compression, tuple(item for item in items if item.source not in folded))
+        kept = tuple(item for item in items if item.source not in folded)
+        return cls(checkpoint, spec, compression, kept)
 
     @property
     def framed(self) -> bool:

@@ -47,7 +47,7 @@ def open_compressed(model: str | os.PathLike[str], settings: Settings) -> Checkp
     checkpoint = open_checkpoint(model)
     if not (contents := wanted_contents(checkpoint, settings.compression)):
         return checkpoint
-    check_context(checkpoint.spec(), settings.context)  # before minutes of packing
+    check_context(contents.spec, settings.context)  # before minutes of packing
     _pack(contents, folder := cached_folder(contents), settings, reuse=True)
     del checkpoint, contents  # a GGUF file's metadata is large
     return open_checkpoint(folder)
