@@ -86,9 +86,10 @@ def test_a_bad_call_gets_one_message_and_status_2(refused, llama_folder, flags, 
 
 
 @pytest.mark.full
-def test_the_doctors_figures_are_the_ones_that_plans_use(llama_folder):
-    result = offload("doctor")
+@pytest.mark.parametrize("flags", [[], ["--compress-kv", "q8"]], ids=["plain", "compressed KV"])
+def test_the_doctors_figures_are_the_ones_that_plans_use(llama_folder, flags):
+    result = offload("doctor", *flags)
     assert result.returncode == 0 and "all agree with the reference" in result.stdout, result.stderr
     assert re.search(r"Disk +[\d.]+ GB/s", result.stdout) and re.search(r"Q4_K( +[\d.]+){4}\n", result.stdout)
-    result = offload("plan", llama_folder, PYTHONPROFILEIMPORTTIME="1")
+    result = offload("plan", llama_folder, *flags, PYTHONPROFILEIMPORTTIME="1")
     assert "measured figures" in result.stdout and not re.search(r"Measuring|numba", result.stderr)

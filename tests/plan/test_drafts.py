@@ -94,6 +94,16 @@ def test_auto_does_without_a_head_that_does_not_fit(caplog):
     assert caplog.text.count("n-grams draft alone") == 1
 
 
+@pytest.mark.parametrize(("draft", "has_head"), [("auto", True), ("ngram", False)])
+def test_a_plan_and_a_run_agree_on_a_head(draft, has_head):
+    keywords = {"draft": draft, "device": "cpu", "dtype": "float32", "context": 256}
+    foreseen = preview(HEADED, Settings.checked(**keywords), None).plan
+    with open_runtime(HEADED, **keywords) as runtime:
+        run = runtime.engine._runner.plan
+    assert bool(foreseen.spec.sidecar) == bool(run.spec.sidecar) == has_head
+    assert foreseen.place(0).weight_nbytes(foreseen.spec) == run.place(0).weight_nbytes(run.spec)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("draft", [SMOL, "openai-community/gpt2"])
 def test_the_smallest_budget_holds_with_a_full_context_and_no_kernel_cache(tmp_path, draft):
