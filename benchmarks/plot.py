@@ -11,7 +11,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 def main(folder: Path, target: Path) -> None:
     files = sorted(folder.glob("frontier-*.json"))
-    figure = Figure(figsize=(1.5 + 4 * len(files), 3.6), layout="constrained")
+    figure = Figure(figsize=(1.5 + 4 * len(files), 3.9), layout="constrained")
     for axes, file in zip(figure.subplots(1, len(files), squeeze=False)[0], files, strict=True):
         prompt, reply = map(int, file.stem.split("-")[1:])
         for system, points in sorted(json.loads(file.read_text()).items()):
@@ -26,7 +26,8 @@ def main(folder: Path, target: Path) -> None:
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
         axes.grid(alpha=0.3)
     figure.axes[0].set_ylabel("Generated tokens/s")
-    figure.axes[0].legend()
+    lines, systems = figure.axes[0].get_legend_handles_labels()
+    figure.legend(lines, systems, loc="outside lower center", ncols=len(systems), frameon=False)
     save(figure, target)
 
 
