@@ -26,7 +26,7 @@ class Int8(Arithmetic):
     def tile_shape(self) -> tuple[int, int]:
         if target().name == "portable" or (target().name == "avx2" and LAYOUTS[self.format].quant_width == 8):
             return 2, 2  # a larger shape spills
-        return 4, 4 if target().name == "avx512-vnni" else 2
+        return 4, 3 if target().name == "avx512-vnni" else 2  # a cell takes two registers
 
     @property
     def packed_nbytes(self) -> int:
