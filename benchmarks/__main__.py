@@ -15,7 +15,7 @@ from benchmarks.measure import disk_bytes_per_s
 from benchmarks.rows import report
 from benchmarks.storm import storm
 from offload import system
-from offload.device.limits import host_limits
+from offload.limits import host_limits
 
 _DEFAULT = [cases.start, cases.resident, cases.avx2, cases.accelerate, cases.streamed]
 _PLANNER = [planner.predictions, planner.manual, planner.spill, planner.planning]

@@ -15,7 +15,7 @@ from benchmarks.bench import MEDIUM, SMALL, Bench
 from benchmarks.kernels import products_per_s
 from benchmarks.measure import Killed, run
 from benchmarks.rows import Outcome, Row, peak
-from offload.checkpoint import open_checkpoint
+from offload.checkpoint.locate import open_checkpoint
 from offload.sizes import GIB, MIB
 
 _PEER_STEPS = 4  # of decoding, which stand for all. Later ones have a longer cache, and are no quicker

@@ -14,9 +14,9 @@ from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.measure import run
 from benchmarks.rows import Outcome
 from benchmarks.shaped import Shape
-from offload.checkpoint import open_checkpoint
+from offload.checkpoint.locate import open_checkpoint
 from offload.sizes import parse_size
-from offload.text import load_tokenizer
+from offload.tokenizer.loading import load_tokenizer
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

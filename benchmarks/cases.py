@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.bench import MEDIUM, QUESTION, SMALL, Bench
 from benchmarks.measure import disk_bytes_per_s, run
 from benchmarks.rows import Row, peak
-from offload.checkpoint import open_checkpoint
+from offload.checkpoint.locate import open_checkpoint
 from offload.sizes import GIB, MIB, parse_size
 
 _CONTEXT = "--context", 1024

@@ -15,10 +15,11 @@ from benchmarks.fidelity import logits_of
 from benchmarks.measure import run
 from benchmarks.rows import Row
 from offload import LLM
-from offload.checkpoint import open_checkpoint
-from offload.spec.pages import CacheLayout, Fill, pages_for
-from offload.spec.tensors import F16
-from offload.text import load_tokenizer
+from offload.checkpoint.locate import open_checkpoint
+from offload.memory.kv_layout import KVCapacity, KVLayout
+from offload.ops.pages import pages_for
+from offload.quant.formats import F16
+from offload.tokenizer.loading import load_tokenizer
 
 _SMALLER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _NUM_CHUNKS, _CHUNK_TOKENS = 8, 1024
@@ -70,8 +71,8 @@ def _compression(bench: Bench, model: str) -> Iterator[Row]:
 
     def cache_nbytes(bits: int | None) -> int:
         """Of one chunk."""
-        fill = Fill(pages_for(_CHUNK_TOKENS))
-        return sum(CacheLayout.of(spec, F16, bits=bits).sizes(fill, _CHUNK_TOKENS))
+        fill = KVCapacity(pages_for(_CHUNK_TOKENS))
+        return sum(KVLayout.of(spec, F16, bits=bits).sizes(fill, _CHUNK_TOKENS))
 
     for bits in (8, 4):
         score = judge.score(model, cache_nbytes(bits), compress_kv=f"q{bits}")

@@ -12,7 +12,7 @@ from benchmarks.bench import GRANITE, TEXT, Bench, random_model
 from benchmarks.measure import disk_bytes_per_s
 from benchmarks.rows import Outcome, Row, peak
 from benchmarks.shaped import QWEN3_6_35B_A3B, QWEN3_30B_A3B, Shape
-from offload.checkpoint import open_checkpoint
+from offload.checkpoint.locate import open_checkpoint
 from offload.sizes import GIB, parse_size
 
 _RAM = "8G"
@@ -109,7 +109,7 @@ def _routed_nbytes(model: Path) -> int:
     """Of the experts that one token chooses."""
     checkpoint = open_checkpoint(model)
     spec = checkpoint.spec()
-    return sum(each.routing.num_chosen * each.experts.nbytes for each in spec.mixtures)
+    return sum(each.routing.top_k * each.experts.nbytes for each in spec.moe_layers)
 
 
 def _generate_random(bench: Bench, shape: Shape, prompt_tokens: int, max_tokens: int) -> Outcome:

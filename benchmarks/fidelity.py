@@ -12,7 +12,7 @@ from benchmarks.bench import MEDIUM, SMALL, TEXT, Bench
 from benchmarks.measure import run
 from benchmarks.rows import Row
 from offload import LLM
-from offload.spec.batch import Batch, Segment
+from offload.ops.batch import Batch, Segment
 
 _CONTEXT = 512
 _FIRST = _CONTEXT // 2  # llama-perplexity scores the second half of each chunk

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from offload.checkpoint.gguf_file import GGML_TYPES
-from offload.spec.tensors import F32, Format
+from offload.checkpoint.gguf import GGML_TYPES
+from offload.quant.formats import F32, Format
 
 _TYPES = {format: number for number, format in GGML_TYPES.items()}
 _CONTEXT_NBYTES = 1 << 20  # for the descriptions of tensors and of a graph

@@ -24,7 +24,7 @@ import psutil
 from benchmarks import random_gguf, shaped
 from benchmarks.bench import random_model
 from benchmarks.rows import Outcome, Row, report
-from offload.device.cards import nvidia_cards
+from offload.backends.cuda.cards import nvidia_cards
 from offload.sizes import GIB, parse_size
 
 _PROMPT_TOKENS, _NUM_TOKENS = 512, 6

@@ -10,13 +10,12 @@ import numpy as np
 from benchmarks.bench import Bench
 from benchmarks.ggml import Ggml
 from benchmarks.rows import Row
-from offload.kernels.cpu import CpuKernels
-from offload.kernels.interface import Matrix
-from offload.kernels.trials.operands import random_floats, random_weights
+from offload.backends.cpu.kernels import CpuKernels
+from offload.backends.selftest.operands import random_floats, random_weights
+from offload.ops.batch import MAX_CPU_TOKENS
+from offload.ops.linear import Linear, Matrix, WeightKind
+from offload.quant.formats import FORMATS, Format
 from offload.sizes import MIB, ceil_div
-from offload.spec.batch import MAX_CPU_TOKENS
-from offload.spec.parts import Kind, Linear
-from offload.spec.tensors import FORMATS, Format
 
 _SIZE = 4096  # of a square matrix
 _DECODE_NBYTES = 256 * MIB  # more than a processor's cache holds, as a model is
@@ -57,7 +56,7 @@ def products_per_s(format: Format, num_threads: int) -> float:
 def _multiplier(
     ours: CpuKernels, format: Format, matrices: list[np.ndarray], x: np.ndarray
 ) -> Callable[[], np.ndarray]:
-    linear, out = Linear.sample(Kind(format), _SIZE, _SIZE), np.empty_like(x)
+    linear, out = Linear.sample(WeightKind(format), _SIZE, _SIZE), np.empty_like(x)
     ours.use_scratch(np.zeros(ours.scratch_nbytes([linear], len(x)), np.uint8))
 
     def multiply() -> np.ndarray:

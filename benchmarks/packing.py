@@ -10,7 +10,8 @@ from pathlib import Path
 from benchmarks.bench import MEDIUM, QUESTION, Bench
 from benchmarks.measure import Run, run, throttled
 from benchmarks.rows import Row, peak
-from offload.checkpoint import Reader, open_checkpoint
+from offload.checkpoint.locate import open_checkpoint
+from offload.checkpoint.reader import Reader
 from offload.sizes import GIB, parse_size
 
 _RAM, _SLOW_BYTES_PER_S = "1G", 500_000_000

@@ -10,7 +10,7 @@ from benchmarks import shaped
 from benchmarks.bench import MEDIUM, Bench
 from benchmarks.measure import run
 from benchmarks.rows import Row, peak
-from offload.checkpoint import open_checkpoint
+from offload.checkpoint.locate import open_checkpoint
 
 _CONTEXT = "--context", 1024
 _MANUAL = [

@@ -22,12 +22,12 @@ class Demand(NamedTuple):
 def read_demands(trace: Path) -> list[Demand]:
     """In the order of time."""
     events = json.loads(trace.read_text("utf-8"))["traceEvents"]
-    sweeps, mixtures = (
+    sweeps, moe_layers = (
         sorted((event for event in events if event.get("cat") == category), key=lambda event: event["ts"])
         for category in ("sweep", "experts")
     )
     demands = []
-    for event in mixtures:
+    for event in moe_layers:
         sweep = sweeps[bisect.bisect(sweeps, event["ts"], key=lambda each: each["ts"]) - 1]
         counts = (event["args"][key] for key in ("needed", "held", "requested", "slots"))
         demands.append(Demand(event["name"], sweep["args"]["tokens"] == 1, *counts))

@@ -15,8 +15,8 @@ from benchmarks.measure import evict
 from benchmarks.rows import Row
 from benchmarks.served import CHAT, Json, Served, Streamed, serve, settings_of, text_of
 from offload import LLM
-from offload.checkpoint import open_checkpoint
-from offload.text import load_tokenizer
+from offload.checkpoint.locate import open_checkpoint
+from offload.tokenizer.loading import load_tokenizer
 
 _TOPICS = [
     *("tides", "bread", "chess", "glaciers", "violins", "bees", "maps", "rust", "comets", "paper"),

@@ -13,9 +13,9 @@ from benchmarks.bench import GRANITE, MEDIUM, SMALL, Bench
 from benchmarks.measure import run, throttled
 from benchmarks.replies import PROMPTS
 from benchmarks.rows import Row
-from offload.checkpoint import open_checkpoint
+from offload.checkpoint.locate import open_checkpoint
 from offload.sizes import GIB, parse_size
-from offload.text import load_tokenizer
+from offload.tokenizer.loading import load_tokenizer
 
 _NUM_TOKENS, _PLAIN_TOKENS = 64, 9  # the first comes from prefill
 _CONTEXT, _PEER_PROMPTS, _PEER_DRAFTED = 1024, 3, 12

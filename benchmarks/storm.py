@@ -14,7 +14,7 @@ from functools import cache, partial
 from benchmarks.bench import SMALL, TEXT, Bench
 from benchmarks.rows import Row
 from benchmarks.served import CHAT, COMPLETIONS, Json, Refused, Served, serve, settings_of, text_of
-from offload.checkpoint import open_checkpoint
+from offload.checkpoint.locate import open_checkpoint
 from offload.sizes import MIB, parse_size
 
 _NUM_REQUESTS, _NUM_DISTINCT, _NUM_CLIENTS = 500, 100, 12

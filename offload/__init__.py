@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from offload.errors import BudgetError, ModelError, OffloadError, UsageError
-from offload.events import Finished, Progress, Reasoning, Reply, Text, ToolCall
+from offload.outputs import Finished, Progress, Reasoning, Reply, Text, ToolCall
 
 if TYPE_CHECKING:
     from offload.llm import LLM

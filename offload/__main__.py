@@ -1,3 +1,5 @@
-from offload.cli import main
+"""TODO."""
+
+from offload.entrypoints.cli.main import main
 
 main()

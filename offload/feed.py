@@ -7,21 +7,21 @@ from typing import Generic, TypeVar
 
 from offload.engine.sequence import Sequence
 from offload.errors import UsageError
-from offload.events import Event, Finished, Progress, Scores
+from offload.outputs import Event, Finished, Logprobs, Progress
 from offload.runtime import Runtime
 
 T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class Order(Generic[T]):
+class QueuedRequest(Generic[T]):
     """The sequences of one request, which end together."""
 
     tag: T  # the caller's
     sequences: list[Sequence]
     nbytes: int  # that it holds on the heap
     max_scores: float = math.inf  # of its replies, that those bytes have room for
-    events: list[tuple[int, Scores | Finished]] = field(default_factory=list)  # with a sequence's index
+    events: list[tuple[int, Logprobs | Finished]] = field(default_factory=list)  # with a sequence's index
     error: Exception | None = None
     num_finished: int = 0
     num_scores: int = 0
@@ -31,11 +31,11 @@ class Order(Generic[T]):
         return self.error is not None or self.num_finished == len(self.sequences)
 
 
-class Feed(Generic[T]):
+class RequestQueue(Generic[T]):
     """Call `add` while it `has_room`, then `step`."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._orders = runtime, list[Order[T]]()
+        self._runtime, self._orders = runtime, list[QueuedRequest[T]]()
         self.loading: Progress | None = None  # if that is all that the last step did
 
     @property
@@ -49,12 +49,12 @@ class Feed(Generic[T]):
         nbytes = sum(order.nbytes for order in self._orders)
         return count <= self._runtime.engine.max_running and nbytes < self._runtime.backlog_nbytes
 
-    def add(self, order: Order[T]) -> None:
+    def add(self, order: QueuedRequest[T]) -> None:
         self._orders.append(order)
         for sequence in order.sequences:
             self._runtime.engine.submit(sequence)
 
-    def step(self) -> list[Order[T]]:
+    def step(self) -> list[QueuedRequest[T]]:
         """Those that ended in it."""
         self._runtime.step(
             unless=lambda: any(each.outbox for order in self._orders for each in order.sequences)
@@ -73,13 +73,13 @@ class Feed(Generic[T]):
         with contextlib.suppress(UsageError):  # the runtime has closed first
             self._cancel(self._orders)
 
-    def _note(self, order: Order[T], index: int, event: Event | Exception) -> None:
+    def _note(self, order: QueuedRequest[T], index: int, event: Event | Exception) -> None:
         if isinstance(event, Exception):
             order.error = order.error or event
         elif isinstance(event, Finished):
             order.events.append((index, event))
             order.num_finished += 1
-        elif isinstance(event, Scores):
+        elif isinstance(event, Logprobs):
             order.events.append((index, event))
             order.num_scores += 0 if event.of_prompt else len(event.scores)
             if order.num_scores > order.max_scores:
@@ -89,7 +89,7 @@ class Feed(Generic[T]):
         elif isinstance(event, Progress) and event.stage == "load":
             self.loading = event
 
-    def _cancel(self, orders: list[Order[T]]) -> None:
+    def _cancel(self, orders: list[QueuedRequest[T]]) -> None:
         for order in orders:
             for sequence in order.sequences:
                 self._runtime.engine.cancel(sequence)

@@ -5,15 +5,15 @@ from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 from typing import Self, Unpack
 
-from offload.engine.conventions import Prompt
-from offload.engine.options import Extras, Options, checked
+from offload.config import EngineConfig
+from offload.engine.input_processor import Prompt
 from offload.engine.sequence import Sequence
+from offload.entrypoints.protocols.intake import tokens_nbytes
 from offload.errors import ModelError, UsageError
-from offload.events import Event, Finished, Reply
-from offload.feed import Feed, Order
-from offload.protocol.memory import tokens_nbytes
+from offload.feed import QueuedRequest, RequestQueue
+from offload.outputs import Event, Finished, Reply
 from offload.runtime import Runtime
-from offload.startup.settings import Settings
+from offload.sampling_params import InternalParams, SamplingParams, checked
 
 
 class LLM:
@@ -64,7 +64,7 @@ class LLM:
         prompt_cache_size: str | None = None,
         trace: str | os.PathLike[str] | None = None,
     ) -> None:
-        settings = Settings.checked(
+        settings = EngineConfig.checked(
             ram=ram, vram=vram, context=context, dtype=dtype, threads=threads, device=device,
             policy=policy, percent=percent, gpu_batch_size=gpu_batch_size, num_gpu_batches=num_gpu_batches,
             offload_dir=offload_dir, compress=compress, compress_kv=compress_kv, draft=draft,
@@ -80,13 +80,13 @@ class LLM:
     @property
     def has_chat_template(self) -> bool:
         """Whether a prompt may be a list of messages."""
-        return self._runtime.conventions.tokenizer.has_chat_template
+        return self._runtime.input_processor.tokenizer.has_chat_template
 
-    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
+    def generate(self, prompt: Prompt, **options: Unpack[SamplingParams]) -> Reply:
         """The whole reply to a raw string, a list of token ids or a list of messages."""
         return next(event.reply for event in self.stream(prompt, **options) if isinstance(event, Finished))
 
-    def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Reply]:
+    def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[SamplingParams]) -> list[Reply]:
         """A reply to each, in their order. As many share each sweep as the policy has planned for."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise UsageError("generate_many takes a list of prompts. For one, use generate.")
@@ -94,11 +94,11 @@ class LLM:
         for index, prompt in enumerate(prompts):  # so that a bad one costs no work
             self._unwatched(index, prompt, options)
         waiting = enumerate(prompts)
-        with closing(Feed[int](self._runtime)) as feed:
+        with closing(RequestQueue[int](self._runtime)) as feed:
             while len(replies) < len(prompts):
                 while feed.has_room and (pair := next(waiting, None)):
                     sequence = self._unwatched(*pair, options)
-                    feed.add(Order(pair[0], [sequence], tokens_nbytes(len(sequence.prompt_ids))))
+                    feed.add(QueuedRequest(pair[0], [sequence], tokens_nbytes(len(sequence.prompt_ids))))
                 for order in feed.step():
                     if order.error:
                         raise order.error
@@ -107,7 +107,7 @@ class LLM:
                     replies[order.tag] = finished.reply
         return [replies[index] for index in range(len(prompts))]
 
-    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Event, None, None]:
+    def stream(self, prompt: Prompt, **options: Unpack[SamplingParams]) -> Generator[Event, None, None]:
         """The reply as it comes, then one `Finished`. Leaving the loop cancels it."""
         (sequence,) = self._runtime.sequences(prompt, options)
         return self._runtime.events(sequence)
@@ -122,9 +122,9 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _unwatched(self, index: int, prompt: Prompt, options: Options) -> Sequence:
+    def _unwatched(self, index: int, prompt: Prompt, options: SamplingParams) -> Sequence:
         try:
-            return self._runtime.sequences(prompt, options, Extras(background=True, verbatim=True))[0]
+            return self._runtime.sequences(prompt, options, InternalParams(background=True, verbatim=True))[0]
         except (UsageError, ModelError) as error:
             error.args = (f"Prompt {index}: {error}",)
             raise

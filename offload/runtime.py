@@ -8,47 +8,48 @@ import weakref
 from collections.abc import Callable, Generator
 from dataclasses import replace
 
-from offload.engine.conventions import Conventions, Prompt
+from offload.config import EngineConfig
 from offload.engine.engine import Engine
-from offload.engine.options import Extras, Options, checked
-from offload.engine.prompt_files import PromptFiles
-from offload.engine.prompt_folder import WORKING_NBYTES, PromptFolder
-from offload.engine.request import new_sequence
+from offload.engine.input_processor import InputProcessor, Prompt, new_sequence
+from offload.engine.prompt_cache.cache import WORKING_NBYTES, PromptCache
+from offload.engine.prompt_cache.files import PromptFiles
 from offload.engine.sequence import Sequence
 from offload.errors import UsageError
-from offload.events import Event, Finished
-from offload.plan import Policy
-from offload.spec.model import ModelSpec
-from offload.startup.drafting import Drafting, check_draft, open_drafting
-from offload.startup.identity import state_identity
-from offload.startup.launch import launch
-from offload.startup.packing import open_compressed
-from offload.startup.settings import Settings
-from offload.text import load_tokenizer
+from offload.layers.model import ModelSpec
+from offload.loader.drafts import Drafting, check_draft, open_drafting
+from offload.loader.identity import state_identity
+from offload.loader.launch import launch
+from offload.loader.packing import open_compressed
+from offload.outputs import Event, Finished
+from offload.planner.policy import Policy
+from offload.sampling_params import InternalParams, SamplingParams, checked
+from offload.tokenizer.loading import load_tokenizer
 from offload.trace import Trace
 
 # Fits a policy to the requests that will come, once they can be tokenized. It is told the most context.
-Tune = Callable[[Policy, Conventions, int], Policy]
+Tune = Callable[[Policy, InputProcessor, int], Policy]
 
 
 class Runtime:
     """Either one thread steps `engine`, or any number of threads each follow `events` or call `step`."""
 
-    def __init__(self, model: str | os.PathLike[str], settings: Settings, tune: Tune | None = None) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], settings: EngineConfig, tune: Tune | None = None
+    ) -> None:
         start = time.perf_counter()
-        drafting, self.conventions, folders = _open(model, settings)
+        drafting, self.input_processor, folders = _open(model, settings)
         if tune:
-            context = settings.context or drafting.lineup.spec.max_context
-            settings = replace(settings, policy=tune(settings.policy, self.conventions, context))
+            context = settings.context or drafting.bundle.spec.max_context
+            settings = replace(settings, policy=tune(settings.policy, self.input_processor, context))
         if folders:
             settings = replace(settings, reserved_nbytes=settings.reserved_nbytes + WORKING_NBYTES)
         with contextlib.ExitStack() as resources:
             trace = resources.enter_context(contextlib.closing(Trace(settings.trace)))
-            runner, draft_runner = launch(drafting.lineup, settings, trace, resources)
+            runner, draft_runner = launch(drafting.bundle, settings, trace, resources)
             self._release = weakref.finalize(self, resources.pop_all().close)
         self.context, self.backlog_nbytes = runner.plan.context, runner.plan.backlog_nbytes
         self._lock, self._tokenizing, self._process_id = threading.RLock(), threading.Lock(), os.getpid()
-        vocab_size = self.conventions.tokenizer.vocab_size
+        vocab_size = self.input_processor.tokenizer.vocab_size
         speculator = drafting.speculator(runner, draft_runner)
         self._engine: Engine | None = Engine(
             runner, vocab_size, time.perf_counter() - start, folders.get(runner.plan.spec), speculator
@@ -63,15 +64,15 @@ class Runtime:
         return engine
 
     def sequences(
-        self, prompt: Prompt, options: Options, extras: Extras | None = None, count: int = 1
+        self, prompt: Prompt, options: SamplingParams, extras: InternalParams | None = None, count: int = 1
     ) -> list[Sequence]:
         """So many replies to one prompt, ready to submit. A seed counts up from one to the next."""
-        options, extras, engine = checked(options), extras or Extras(), self.engine
+        options, extras, engine = checked(options), extras or InternalParams(), self.engine
         known = engine.transcripts if options.get("cache_prompt", True) and not extras.verbatim else []
         with self._tokenizing:  # the plan has room for one prompt's worth
-            encoded = self.conventions.encode(prompt, self.context, options, known)
+            encoded = self.input_processor.encode(prompt, self.context, options, known)
             return [
-                new_sequence(self.conventions, encoded, self.context, _reseeded(options, index), extras)
+                new_sequence(self.input_processor, encoded, self.context, _reseeded(options, index), extras)
                 for index in range(count)
             ]
 
@@ -113,30 +114,32 @@ class Runtime:
                 self._release()
 
 
-def check_early(model: str | os.PathLike[str], settings: Settings) -> PromptFiles | None:
+def check_early(model: str | os.PathLike[str], settings: EngineConfig) -> PromptFiles | None:
     """Refuse what can be refused before any download. Returns the prompt cache's folder, ready for use."""
     files = PromptFiles(settings.prompt_folder) if settings.prompt_folder else None
     check_draft(model, settings)
     return files
 
 
-def _reseeded(options: Options, index: int) -> Options:
+def _reseeded(options: SamplingParams, index: int) -> SamplingParams:
     seed = options.get("seed")
-    return options if seed is None else options | Options(seed=seed + index)
+    return options if seed is None else options | SamplingParams(seed=seed + index)
 
 
 def _open(
-    model: str | os.PathLike[str], settings: Settings
-) -> tuple[Drafting, Conventions, dict[ModelSpec, PromptFolder]]:
+    model: str | os.PathLike[str], settings: EngineConfig
+) -> tuple[Drafting, InputProcessor, dict[ModelSpec, PromptCache]]:
     """The checkpoint does not outlive this, since a GGUF file's metadata holds the whole vocabulary."""
     files = check_early(model, settings)
     checkpoint = open_compressed(model, settings)
     spec = checkpoint.spec()
     tokenizer = load_tokenizer(checkpoint.path, checkpoint.config if checkpoint.is_gguf else None)
-    conventions = Conventions.of(checkpoint, tokenizer, spec.vocab_size, with_grammars=settings.with_extras)
+    input_processor = InputProcessor.of(
+        checkpoint, tokenizer, spec.vocab_size, with_grammars=settings.with_extras
+    )
     drafting, folders = open_drafting(model, checkpoint, spec, tokenizer, settings), {}
     if files:
-        for each in drafting.lineup.candidates:  # a prediction head's state is stored too
+        for each in drafting.bundle.candidates:  # a prediction head's state is stored too
             identity = state_identity(checkpoint, each, settings)
-            folders[each] = PromptFolder(files, identity, spec.vocab_size, settings.prompt_folder_nbytes)
-    return drafting, conventions, folders
+            folders[each] = PromptCache(files, identity, spec.vocab_size, settings.prompt_folder_nbytes)
+    return drafting, input_processor, folders

@@ -8,8 +8,8 @@ import torch
 import transformers
 from dflash.model import DFlash2DraftModel, DFlashDraftModel, extract_context_feature
 
-from offload.engine.drafting.block import BlockDrafter
-from offload.engine.drafting.tree import Node
+from offload.engine.speculative.draft_head import BlockDrafter
+from offload.engine.speculative.tree import DraftNode
 from tests import tiny
 
 BLOCK_TOKENS = 6
@@ -104,7 +104,7 @@ class Witness:
                 token_ids, root = sequence.transcript.token_ids.tolist(), nodes[0]
                 count = min(BLOCK_TOKENS, drafter._runner.plan.context + 1 - len(token_ids))
                 path, expected = reference_guesses(draft, target, token_ids, count)
-                later = guess(drafter, sequence, [Node(each, root, n) for n, each in enumerate(path, 1)])
+                later = guess(drafter, sequence, [DraftNode(each, root, n) for n, each in enumerate(path, 1)])
                 self.blocks.append((len(token_ids), [*guesses, *later], expected))
             return self.oracle.guess(sequence, nodes) if self.oracle else guesses
 

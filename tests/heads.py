@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 import torch
 
-from offload.checkpoint import open_checkpoint
-from offload.spec.batch import Batch, Segment
-from offload.spec.families.mtp import with_mtp
+from offload.checkpoint.locate import open_checkpoint
+from offload.models.mtp import with_mtp
+from offload.ops.batch import Batch, Segment
 from tests import rig, tiny
 from tests.tiny_cases import CASES
 

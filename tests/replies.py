@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from tokenizers.pre_tokenizers import ByteLevel
 
-from offload.events import Reasoning, Text, ToolCall
-from offload.text import load_tokenizer
-from offload.text.replies import Dialect
+from offload.outputs import Reasoning, Text, ToolCall
+from offload.parsers.dialect import Dialect
+from offload.tokenizer.loading import load_tokenizer
 
 END = "<end-of-reply>"
 # Families whose templates no installed package has. These hold only what gives the family away.

@@ -7,21 +7,26 @@ from pathlib import Path
 
 import numpy as np
 
-from offload.checkpoint import Reader, open_checkpoint
-from offload.device.cpu import CpuDevice
-from offload.device.spill import SpillFile
-from offload.engine.machine import Machine
-from offload.engine.runner import Runner
-from offload.kernels.cpu import CpuKernels
-from offload.plan import Budget, Policy, Request, make_plan
-from offload.plan.hardware import load_description
-from offload.plan.placer import Placer
+from offload.backends.cpu.device import CpuDevice
+from offload.backends.cpu.kernels import CpuKernels
+from offload.checkpoint.locate import open_checkpoint
+from offload.checkpoint.reader import Reader
+from offload.executor.machine import Machine
+from offload.executor.runner import Runner
+from offload.loader import launch
+from offload.memory.disk import SpillFile
+from offload.memory.kv_layout import KVCapacity, KVLayout
+from offload.memory.placement import Location, WeightPlacement, footprint
+from offload.ops.batch import Batch, Segment
+from offload.ops.device import Tier
+from offload.ops.pages import pages_for
+from offload.planner.hardware import load_description
+from offload.planner.placer import Placer
+from offload.planner.policy import Policy
+from offload.planner.request import Budget, PlanRequest
+from offload.planner.search import make_plan
+from offload.quant.formats import F16, F32
 from offload.sizes import GIB
-from offload.spec.batch import Batch, Segment
-from offload.spec.pages import CacheLayout, Fill, pages_for
-from offload.spec.placement import Home, Tier, WeightPlacement, footprint
-from offload.spec.tensors import F16, F32
-from offload.startup import launch
 from offload.trace import Trace
 
 HARDWARE = load_description("rtx-3060-12g").hardware
@@ -36,7 +41,7 @@ def page_nbytes(plan):
 
 
 def cache_nbytes(plan, num_tokens):
-    return sum(plan.placer.sizes(Fill(pages_for(num_tokens))))
+    return sum(plan.placer.sizes(KVCapacity(pages_for(num_tokens))))
 
 
 def with_rooms(plan, **nbytes):
@@ -46,7 +51,7 @@ def with_rooms(plan, **nbytes):
         start = rooms[Tier(name)].start
         rooms[Tier(name)] = range(start, start + count + -count % 4096)
     ledgers = {tier: {**ledger, "shared": rooms[tier]} for tier, ledger in plan.ledgers.items()}
-    placer = dataclasses.replace(plan.placer, rooms=rooms, most=Fill(pages_for(plan.context), 3))
+    placer = dataclasses.replace(plan.placer, rooms=rooms, most=KVCapacity(pages_for(plan.context), 3))
     return dataclasses.replace(plan, ledgers=ledgers, placer=placer)
 
 
@@ -59,7 +64,7 @@ def streaming(streamed, num_buffers):
             for index, unit in enumerate(units):
                 if index not in streamed:
                     stop -= footprint(unit)
-                    homes[unit] = Home(Tier.CPU, stop)
+                    homes[unit] = Location(Tier.CPU, stop)
             ring = range(stop - num_buffers * max(map(footprint, units)), stop)
             return super().place(fill)._replace(weights=WeightPlacement(homes, {Tier.CPU: ring}))
 
@@ -101,11 +106,11 @@ def open_runner(
         )
         wishes = Policy(**{"micro_batch_tokens": 128, "sweep_tokens": 512, **policy})
         layout, budgets = (
-            CacheLayout.of(spec, F32 if exact else F16, tree_tokens=128, bits=kv_bits),
+            KVLayout.of(spec, F32 if exact else F16, tree_tokens=128, bits=kv_bits),
             dict.fromkeys(sites, Budget(4 * GIB, 0)),
         )
         plan = change(
-            make_plan(Request(spec, layout, exact, budgets, GIB, wishes, 512, None, outputs), HARDWARE)
+            make_plan(PlanRequest(spec, layout, exact, budgets, GIB, wishes, 512, None, outputs), HARDWARE)
         )
         files = closing(Reader(spec.paths)), closing(SpillFile(Path(tempfile.gettempdir())))
         drives = (closing(launch.DriveQueue(name, Trace())) for name in ("read", "spill", "fetch"))
@@ -119,7 +124,7 @@ def sweep(runner, *segments):
     packed = []
     for sequence, token_ids, *parents in segments:
         num_past = runner.state.tables[sequence].num_tokens
-        runner.separate(sequence)
+        runner.copy_on_write(sequence)
         runner.state.tables.grow(sequence, num_past + len(token_ids))
         packed.append(Segment(sequence, num_past, token_ids, range(len(token_ids)), *parents))
     logits = np.array(list(runner.run(Batch.pack(packed))))

@@ -12,11 +12,11 @@ import typer
 from typer.testing import CliRunner
 
 from offload import system
-from offload.cli.commands import app
-from offload.plan import Policy
-from offload.server.listening import Server
+from offload.entrypoints.cli.commands import app
+from offload.entrypoints.server.app import Server
+from offload.loader import packing
+from offload.planner.policy import Policy
 from offload.sizes import MIB
-from offload.startup import packing
 from tests import tiny
 from tests.reciter import save_reciter
 

@@ -17,11 +17,11 @@ import torch
 
 import offload
 from offload import LLM, Finished, OffloadError, Progress, Text, UsageError
-from offload.engine.runner import Runner
-from offload.kernels.cpu import CpuKernels
-from offload.kernels.cpu.pool import Pool
-from offload.spec.placement import Tier
-from offload.startup import launch
+from offload.backends.cpu.kernels import CpuKernels
+from offload.backends.cpu.pool import ThreadPool
+from offload.executor.runner import Runner
+from offload.loader import launch
+from offload.ops.device import Tier
 from tests import tiny
 from tests.fixtures.make_gguf import HERE
 from tests.rig import cache_nbytes, with_rooms
@@ -78,7 +78,7 @@ def test_the_three_kinds_of_prompt(llm):
     text = "<|turn|>user: Hi<|turn|>"
     prompts = [
         text,
-        llm._runtime.conventions.tokenizer.encode(text, max_tokens=99),
+        llm._runtime.input_processor.tokenizer.encode(text, max_tokens=99),
         [{"role": "user", "content": "Hi"}],
     ]
     replies = [llm.generate(prompt, max_tokens=8) for prompt in prompts]
@@ -312,9 +312,9 @@ def test_the_trace_shows_reads_and_compute(llama_folder, tmp_path, tight):
     ],
 )
 def test_nothing_is_compiled_after_the_memory_is_planned(model, monkeypatch):
-    used, run = [], Pool.run
+    used, run = [], ThreadPool.run
     monkeypatch.setattr(
-        Pool, "run", lambda self, kernel, *rest: used.append(kernel) or run(self, kernel, *rest)
+        ThreadPool, "run", lambda self, kernel, *rest: used.append(kernel) or run(self, kernel, *rest)
     )
     with LLM(HERE / model) as llm:
         warmed = set(used)

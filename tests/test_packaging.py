@@ -14,7 +14,7 @@ def test_all_that_is_imported_is_declared():
         return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    extras, owners = project["optional-dependencies"], packages_distributions()
+    extras, seq_ids = project["optional-dependencies"], packages_distributions()
     declared = set(map(name_of, [*project["dependencies"], *extras["triton"], *extras["ray"]]))
     source = "".join(path.read_text("utf-8") for path in ROOT.glob("offload/**/*.py"))
     imported = re.findall(
@@ -22,4 +22,4 @@ def test_all_that_is_imported_is_declared():
     )
     foreign = set(map("".join, imported)) - {"offload", *sys.stdlib_module_names}
     assert {"numpy", "torch"} < foreign
-    assert not [each for each in foreign if declared.isdisjoint(map(name_of, owners.get(each, [each])))]
+    assert not [each for each in foreign if declared.isdisjoint(map(name_of, seq_ids.get(each, [each])))]

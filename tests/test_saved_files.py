@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from offload import system
-from offload.checkpoint import open_checkpoint
+from offload.checkpoint.locate import open_checkpoint
 from offload.errors import ModelError
-from offload.text import load_tokenizer
-from tests.batch import jobs
+from offload.tokenizer.loading import load_tokenizer
+from tests.entrypoints.batch import jobs
 from tests.fuzz.models import save_folder
 
 CHAT = [{"role": "user", "content": "Fine."}]

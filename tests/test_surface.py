@@ -7,13 +7,13 @@ from pathlib import Path
 import typer
 
 import offload
-from offload.cli.commands import app
-from offload.engine.options import Options
-from offload.events import Stats, Usage
-from offload.server.access import Access
-from offload.server.app import build_app
-from offload.server.service import Service
-from tests.server.stage import small_runtime
+from offload.entrypoints.cli.commands import app
+from offload.entrypoints.server.access import Access
+from offload.entrypoints.server.app import build_app
+from offload.entrypoints.server.service import Service
+from offload.outputs import Stats, Usage
+from offload.sampling_params import SamplingParams
+from tests.entrypoints.server.stage import small_runtime
 
 PINNED = Path(__file__).parent / "fixtures" / "surface.txt"
 
@@ -32,7 +32,7 @@ def python_names():
                     parameters = inspect.signature(value).parameters if callable(value) else ()
                     yield f"{name}.{member}", list(parameters)[1:]
     yield from ((kind.__name__, list(kind.__annotations__)) for kind in (Usage, Stats))  # in a reply
-    yield "options", list(Options.__annotations__)
+    yield "options", list(SamplingParams.__annotations__)
 
 
 def commands(command, name="offload"):

@@ -17,10 +17,10 @@ import numpy as np
 import pytest
 
 from offload import LLM, UsageError, system
-from offload.cli import commands, signals
-from offload.startup import memo
+from offload.entrypoints.cli import commands, signals
+from offload.loader import calibration_cache
 from tests import tiny
-from tests.batch import jobs
+from tests.entrypoints.batch import jobs
 from tests.rig import run_logits, streaming
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other tests run the real forms there")
@@ -168,7 +168,7 @@ def test_all_that_writes_to_disk(llama_folder, tmp_path, monkeypatch, request, c
 
     expected, source = reply(), jobs.write_lines(tmp_path / "in", ["{", *jobs.prompts(2)])
     request.getfixturevalue(name)
-    monkeypatch.setattr("offload.startup.packing.packs_folder", lambda: tmp_path / "packs")
+    monkeypatch.setattr("offload.loader.packing.packs_folder", lambda: tmp_path / "packs")
     keywords = {"compress": "zstd", "percent": (0, 0, 0, 0, 0, 100), "prompt_cache": tmp_path / "prompts"}
     first, second = reply(**keywords), reply(**keywords)
     assert first.token_ids == second.token_ids == expected.token_ids and second.usage.cached_tokens > 100
@@ -183,8 +183,8 @@ def test_windows_refuses_a_folder_at_once(windows, llama_folder, tmp_path, monke
     with pytest.raises(UsageError, match="Access is denied"):
         LLM(llama_folder, offload_dir=tmp_path / "forbidden")
     monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path))
-    memo.remember("key", 1, [2.0])
-    assert memo.recall("key", 1) == [2.0]
+    calibration_cache.remember("key", 1, [2.0])
+    assert calibration_cache.recall("key", 1) == [2.0]
 
 
 def test_what_windows_spells_otherwise(request):

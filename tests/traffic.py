@@ -7,13 +7,14 @@ import random
 import numpy as np
 import pytest
 
-from offload.engine.drafting import speculator
-from offload.engine.options import Extras
-from offload.events import Finished, Scores
+from offload.config import EngineConfig
+from offload.engine.speculative import speculator
+from offload.loader import launch
+from offload.memory.kv_layout import KVCapacity
+from offload.ops.pages import pages_for
+from offload.outputs import Finished, Logprobs
 from offload.runtime import Runtime
-from offload.spec.pages import Fill, pages_for
-from offload.startup import launch
-from offload.startup.settings import Settings
+from offload.sampling_params import InternalParams
 from tests import tiny
 
 SAMPLED = {"temperature": 1.0, "seed": 3, "ignore_eos": True}
@@ -31,20 +32,20 @@ def open_runtime(model, *, change=None, contexts=None, sequences=8, **keywords):
     def planned(*arguments):
         plan = make_plan(*arguments)
         if contexts:
-            most = Fill(int(contexts * pages_for(plan.context)), sequences)
+            most = KVCapacity(int(contexts * pages_for(plan.context)), sequences)
             plan = dataclasses.replace(plan, placer=dataclasses.replace(plan.placer, most=most))
         return change(plan) if change else plan
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launch, "make_plan", planned)
-        settings = Settings.checked(**{"dtype": "float32", "context": 256, "draft": "none", **keywords})
+        settings = EngineConfig.checked(**{"dtype": "float32", "context": 256, "draft": "none", **keywords})
         runtime = Runtime(model, dataclasses.replace(settings, with_extras=True))
     with contextlib.closing(runtime):
         yield runtime
 
 
 def submit(runtime, prompt, background=False, **options):
-    extras = Extras(num_top_logprobs=0, background=background)
+    extras = InternalParams(num_top_logprobs=0, background=background)
     (sequence,) = runtime.sequences(prompt, {**SAMPLED, **options}, extras)
     runtime.engine.submit(sequence)
     return sequence
@@ -65,7 +66,7 @@ def ask(runtime, prompt, **options):
 
 
 def logprobs(sequence):
-    return [each.logprob for event in sequence.outbox if isinstance(event, Scores) for each in event.scores]
+    return [each.logprob for event in sequence.outbox if isinstance(event, Logprobs) for each in event.scores]
 
 
 def assert_exact(model, sequence):

@@ -2,25 +2,93 @@
 
 import io
 import logging
+import os
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import constants
 
 from offload import system
 from offload.checkpoint import layout
-from offload.checkpoint.cursor import Cursor
-from offload.checkpoint.json_file import read_json
 from offload.checkpoint.local import Checkpoint, Opener, open_gguf, open_pack, open_path, read_weights
-from offload.checkpoint.manifest import Manifest
-from offload.checkpoint.remote_file import RemoteFile
+from offload.checkpoint.pack_format import Manifest
+from offload.checkpoint.parsing import ByteCursor, read_json
 from offload.errors import ModelError
-from offload.sizes import MIB, format_size
-from offload.spec import families
-from offload.spec.families.dflash import is_dflash
+from offload.models import registry
+from offload.models.dflash import is_dflash
+from offload.sizes import KIB, MIB, format_size
+
+# A file on the hub as a seekable stream, fetched by range requests.
+
+
+TIMEOUT_S = 30
+
+_FIRST_NBYTES, _MAX_NBYTES = (
+    128 * KIB,
+    8 * MIB,
+)  # a shard's header fits in the first; a vocabulary takes a few
+
+
+class RemoteFile(io.RawIOBase):
+    """`explained` turns the errors of a request into the caller's own."""
+
+    def __init__(self, url: str, explained: Callable[[], AbstractContextManager[None]]) -> None:
+        self._url, self._explained = url, explained
+        self._position = self._start = 0
+        self._window, self.nbytes = self._fetch(0, _FIRST_NBYTES)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self.nbytes)[whence]
+        return self._position
+
+    def readinto(self, target: Any) -> int:
+        if not 0 <= self._position < self.nbytes:
+            return 0
+        if not 0 <= self._position - self._start < len(self._window):
+            in_order = self._position == self._start + len(self._window)
+            nbytes = min(4 * len(self._window), _MAX_NBYTES) if in_order else _FIRST_NBYTES
+            self._start, (self._window, _) = self._position, self._fetch(self._position, nbytes)
+        data = memoryview(self._window)[self._position - self._start :][: len(target)]
+        target[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def _fetch(self, start: int, nbytes: int) -> tuple[bytes, int]:
+        """Up to that many bytes, and the size of the file."""
+        from huggingface_hub import get_session, hf_raise_for_status, utils
+
+        wanted = {"Range": f"bytes={start}-{start + nbytes - 1}", "Accept-Encoding": "identity"}
+        headers = utils.build_hf_headers(library_name="offload", headers=wanted)  # type: ignore[attr-defined]
+        with (
+            self._explained(),
+            get_session().stream("GET", self._url, headers=headers, timeout=TIMEOUT_S) as response,
+        ):
+            if response.status_code == 416:  # no first byte
+                return b"", 0
+            if response.is_error:
+                response.read()
+                hf_raise_for_status(response)
+            # A mirror may ignore the range. Its answer is then read only as far as need be.
+            whole = response.status_code != 206
+            size = response.headers["Content-Length" if whole else "Content-Range"].rpartition("/")[2]
+            data, position = bytearray(), 0 if whole else start
+            for chunk in response.iter_bytes():
+                data += chunk[max(start - position, 0) :]
+                position += len(chunk)
+                if len(data) >= nbytes and (whole or len(data) > nbytes):
+                    break
+            return bytes(data[:nbytes]), int(size)
+
 
 logger = logging.getLogger(__name__)
 
@@ -126,7 +194,7 @@ def _fetch_config(remote: "_Remote") -> tuple[Path, str]:
         lacks = layout.CONFIG if weights else "safetensors, PyTorch or GGUF weights"
         raise ModelError(f"{repo} has no {lacks}. Give the id of a whole model, not of an adapter or export.")
     snapshot = remote.download(layout.CONFIG)
-    families.check_supported(read_json(snapshot / layout.CONFIG))
+    registry.check_supported(read_json(snapshot / layout.CONFIG))
     if weights.endswith(layout.INDEX_SUFFIX):
         remote.download(weights)
     return snapshot, weights
@@ -188,7 +256,7 @@ class _Remote:
         self._require(names)
         with ThreadPoolExecutor(16) as pool:
             files = dict(zip((root / name for name in names), pool.map(self._open, names), strict=True))
-        return lambda path: nullcontext(Cursor(io.BufferedReader(files[path]), files[path].nbytes, path))
+        return lambda path: nullcontext(ByteCursor(io.BufferedReader(files[path]), files[path].nbytes, path))
 
     def _open(self, name: str) -> RemoteFile:
         from huggingface_hub import hf_hub_url

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from offload.checkpoint.json_file import read_json
+from offload.checkpoint.parsing import read_json
 from offload.errors import ModelError
 
 CONFIG = "config.json"

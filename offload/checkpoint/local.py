@@ -8,22 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from offload.checkpoint import layout
-from offload.checkpoint.cursor import Cursor, is_count, open_model_file
-from offload.checkpoint.gguf_file import MAGIC, parse_gguf
-from offload.checkpoint.json_file import read_json
-from offload.checkpoint.manifest import Manifest
-from offload.checkpoint.pack_file import parse_header
-from offload.checkpoint.safetensors_file import parse_safetensors
-from offload.checkpoint.stamp import FileStamp
-from offload.checkpoint.torch_file import parse_torch
+from offload.checkpoint.gguf import MAGIC, parse_gguf
+from offload.checkpoint.pack_format import Manifest, parse_header
+from offload.checkpoint.parsing import ByteCursor, is_count, open_model_file, read_json
+from offload.checkpoint.pytorch import parse_torch
+from offload.checkpoint.raw_reader import FileStamp
+from offload.checkpoint.safetensors import parse_safetensors
 from offload.errors import ModelError
-from offload.spec.families import build_spec
-from offload.spec.model import ModelSpec
-from offload.spec.tensors import TensorInfo
+from offload.layers.model import ModelSpec
+from offload.models.registry import build_spec
+from offload.quant.formats import TensorInfo
 
 logger = logging.getLogger(__name__)
 
-Opener = Callable[[Path], AbstractContextManager[Cursor]]
+Opener = Callable[[Path], AbstractContextManager[ByteCursor]]
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ def open_path(path: Path) -> Checkpoint:
     stamps: dict[Path, FileStamp] = {}
 
     @contextmanager
-    def open_weights(file: Path) -> Iterator[Cursor]:
+    def open_weights(file: Path) -> Iterator[ByteCursor]:
         with open_model_file(file) as cursor:
             stamps[file] = FileStamp.of(cursor.stream)
             yield cursor

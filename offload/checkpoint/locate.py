@@ -18,7 +18,7 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
     """Open a folder, a .gguf file, a hub id or `id:QUANT`, downloading if need be. Reads only headers."""
     if isinstance(place := _locate(model), Path):
         return open_path(place)
-    from offload.checkpoint.hub import fetch  # a local model does without huggingface_hub
+    from offload.checkpoint.hub import fetch
 
     return open_path(fetch(*place))
 

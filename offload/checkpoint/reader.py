@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from offload.checkpoint import layout
-from offload.checkpoint.chunks import ChunkedFile, Workspace, Workspaces
-from offload.checkpoint.manifest import Manifest, damaged
-from offload.checkpoint.raw_reader import ModelFile, RawReader
-from offload.checkpoint.stamp import FileStamp
+from offload.checkpoint.pack_format import Manifest, damaged
+from offload.checkpoint.pack_reader import ChunkedFile, Workspace, Workspaces
+from offload.checkpoint.raw_reader import FileStamp, ModelFile, RawReader
 from offload.errors import OffloadError
 
 NUM_DECOMPRESSORS = 8  # enough reads in flight for a drive that is slow enough to be worth it

@@ -1,1 +1,1 @@
-"""The one loop: schedule a batch, run a sweep, pass each new token through its gate."""
+"""Schedules requests, runs sweeps, and turns logits into replies."""

@@ -2,21 +2,62 @@
 
 import time
 from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from offload import system
-from offload.engine.drafting.speculator import Speculator
-from offload.engine.drafting.tree import Tree
-from offload.engine.harvest import Harvest, Rows
-from offload.engine.prefixes import PrefixCache
-from offload.engine.prompt_folder import PromptFolder
-from offload.engine.runner import Abandoned, Runner
+from offload.engine.output_processor import LogitRows, OutputProcessor
+from offload.engine.prefix_cache import PrefixCache
+from offload.engine.prompt_cache.cache import PromptCache
 from offload.engine.scheduler import Scheduler
 from offload.engine.sequence import Sequence
-from offload.engine.status import Status, tier_uses
+from offload.engine.speculative.speculator import Speculator
+from offload.engine.speculative.tree import DraftTree
 from offload.errors import OffloadError, UsageError
-from offload.events import Finished, Progress, Reply, Stats, Usage
-from offload.spec.batch import Batch, Segment
-from offload.text.adoption import Transcript
+from offload.executor.runner import Runner, SweepCancelled
+from offload.memory.kv_manager import PagePool, pool_of
+from offload.memory.placement import Placement
+from offload.ops.batch import Batch, Segment
+from offload.ops.device import Tier
+from offload.outputs import Finished, Progress, Reply, Stats, Usage
+from offload.planner.plan import Plan
+from offload.tokenizer.token_reuse import Transcript
+
+# What the engine is doing, for those who watch it from other threads.
+
+
+class TierUse(NamedTuple):
+    budget_nbytes: int | None  # the disk has none
+    weight_nbytes: int
+    cache_nbytes: int  # KV and recurrent state in use, by requests and by cached prefixes
+
+
+class EngineStatus(NamedTuple):
+    num_running: int
+    num_waiting: int
+    max_running: int
+    num_prefixes: int  # cached
+    tiers: Mapping[Tier, TierUse]
+    failure: str | None  # of the last sweep
+    # Since the start:
+    num_sweeps: int
+    computed_tokens: int  # of prompts
+    cached_tokens: int  # of prompts
+    generated_tokens: int
+    nbytes_read: int
+    drafted_tokens: int
+    accepted_tokens: int
+
+
+def tier_uses(plan: Plan, placement: Placement, num_pages: Mapping[PagePool, int]) -> dict[Tier, TierUse]:
+    weights, cache, budgets = placement.weight_nbytes(plan.spec), dict.fromkeys(Tier, 0), plan.request.budgets
+    for layout, home in zip(plan.layout.layers, placement.cache.homes, strict=True):
+        cache[home.tier] += num_pages[pool_of(layout)] * layout.page_nbytes
+    return {
+        tier: TierUse(budgets[tier].nbytes if tier in budgets else None, weights[tier], cache[tier])
+        for tier in plan.ledgers
+    }
+
 
 _LOAD_REPORT_S = 0.2
 
@@ -29,14 +70,14 @@ class Engine:
         runner: Runner,
         vocab_size: int,
         load_s: float,
-        folder: PromptFolder | None = None,
+        folder: PromptCache | None = None,
         speculator: Speculator | None = None,
     ) -> None:
         self._runner, self._tables, self._speculator = runner, runner.state.tables, speculator
         self._load_s, self._counts = load_s, Counter[str]()
         self._prefixes = PrefixCache(runner, folder)
         self._scheduler = Scheduler(runner, self._prefixes, speculator)
-        self._harvest = Harvest(runner, self._prefixes, vocab_size, self._counts)
+        self._output_processor = OutputProcessor(runner, self._prefixes, vocab_size, self._counts)
         self._failure: str | None = None
         self._use = runner.costs.placement, self._tables.num_used
 
@@ -55,9 +96,9 @@ class Engine:
         return running + self._prefixes.transcripts
 
     @property
-    def status(self) -> Status:
+    def status(self) -> EngineStatus:
         runner, scheduler, counts = self._runner, self._scheduler, self._counts
-        return Status(
+        return EngineStatus(
             len(scheduler.running), len(scheduler.waiting), self.max_running, len(self._prefixes),
             tier_uses(runner.plan, *self._use), self._failure, scheduler.num_sweeps,
             counts["computed"], counts["cached"], counts["generated"], runner.nbytes_read,
@@ -88,7 +129,7 @@ class Engine:
                     )
             if scheduler.running and self._ready():
                 self._sweep()
-        except Abandoned:
+        except SweepCancelled:
             pass
         except Exception as error:
             self._failure = str(error) or type(error).__name__
@@ -139,17 +180,27 @@ class Engine:
         if self._speculator:
             self._speculator.learn(trees.values())
 
-    def _advance(self, sequence: Sequence, segment: Segment, logits: Rows, tree: Tree | None) -> None:
+    def _advance(
+        self, sequence: Sequence, segment: Segment, logits: LogitRows, tree: DraftTree | None
+    ) -> None:
         sequence.decode_sweeps += sequence.first_token_at is not None
         if tree and segment.parents:
-            self._harvest.tree(sequence, segment, logits, tree)
+            self._output_processor.tree(sequence, segment, logits, tree)
         else:
-            self._harvest.chain(sequence, segment, logits, tree)
-        gate = sequence.gate
-        if gate.finish_reason:
-            usage = Usage(len(sequence.prompt_ids), len(gate.token_ids), sequence.cached_tokens)
-            stats, calls = self._stats(sequence), tuple(gate.tool_calls)
-            reply = Reply(gate.text, gate.token_ids, gate.finish_reason, usage, stats, gate.reasoning, calls)
+            self._output_processor.chain(sequence, segment, logits, tree)
+        stop_checker = sequence.stop_checker
+        if stop_checker.finish_reason:
+            usage = Usage(len(sequence.prompt_ids), len(stop_checker.token_ids), sequence.cached_tokens)
+            stats, calls = self._stats(sequence), tuple(stop_checker.tool_calls)
+            reply = Reply(
+                stop_checker.text,
+                stop_checker.token_ids,
+                stop_checker.finish_reason,
+                usage,
+                stats,
+                stop_checker.reasoning,
+                calls,
+            )
             self._end(sequence, Finished(reply))
         elif sequence.first_token_at is None:
             self._report_prefill(sequence)

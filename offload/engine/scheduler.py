@@ -1,12 +1,12 @@
 """Which requests run, and which of their tokens go into the next sweep."""
 
-from offload.engine.drafting.speculator import Speculator
-from offload.engine.prefixes import MIN_SHARED_TOKENS, PrefixCache
-from offload.engine.runner import Runner
+from offload.engine.prefix_cache import MIN_SHARED_TOKENS, PrefixCache
 from offload.engine.sequence import Sequence
+from offload.engine.speculative.speculator import Speculator
+from offload.executor.runner import Runner
+from offload.ops.batch import Segment
 from offload.sizes import ceil_div
-from offload.spec.batch import Segment
-from offload.text.adoption import num_shared
+from offload.tokenizer.token_reuse import num_shared
 
 MAX_TAIL_TOKENS = 12  # of a reply, that may stay uncommitted and be computed again in each sweep
 
@@ -43,7 +43,7 @@ class Scheduler:
         if self._speculator and self.running and not self.waiting:  # whose room that would take
             self._promise_guesses(self._speculator.most_nodes(len(self.running)))
         for sequence in self.running:
-            self._runner.separate(sequence)
+            self._runner.copy_on_write(sequence)
         for sequence in self.running:
             self._tables.grow(sequence, sequence.num_tokens)
         self._prefixes.trim()
@@ -113,16 +113,16 @@ class Scheduler:
         if table.num_tokens >= sequence.num_tokens:
             count = table.resumable(sequence.num_tokens - 1)
             if not (count and self._tables.rewind(sequence, count)):
-                self._pause(sequence)
+                self._preempt(sequence)
         elif sequence.num_tokens > table.max_tokens:
-            while sequence in self.running and not self._tables.promise(sequence, _wanted_tokens(sequence)):
-                self._pause(self.running[-1])
+            while sequence in self.running and not self._tables.reserve(sequence, _wanted_tokens(sequence)):
+                self._preempt(self.running[-1])
 
     def _promise_guesses(self, num_nodes: int) -> None:
         for sequence in self.running:
             wanted = min(sequence.num_tokens + num_nodes, self._runner.plan.context)
             short = self._is_replying(sequence) and wanted > self._tables[sequence].max_tokens
-            if short and not self._tables.promise(sequence, wanted):
+            if short and not self._tables.reserve(sequence, wanted):
                 return
 
     def _start(self, sequence: Sequence) -> bool:
@@ -146,7 +146,7 @@ class Scheduler:
             later = [each for each in self.running if each.extras.background and each.due > sequence.due]
             if sequence.extras.background or not later:
                 return False
-            self._pause(max(later, key=_due))
+            self._preempt(max(later, key=_due))
 
     def _awaits_prefix(self, sequence: Sequence, num_cached: int) -> bool:
         """Whether another is about to compute the start of its prompt."""
@@ -160,7 +160,7 @@ class Scheduler:
                     return True
         return False
 
-    def _pause(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence) -> None:
         try:
             self.remove(sequence, keep=True)
         finally:

@@ -4,11 +4,11 @@ from collections import deque
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from offload.engine.chooser import Chooser
-from offload.engine.gate import Gate
-from offload.engine.options import Extras
-from offload.events import Event
-from offload.text.adoption import Transcript
+from offload.engine.sampling.sampler import Sampler
+from offload.engine.sampling.stopping import StopChecker
+from offload.outputs import Event
+from offload.sampling_params import InternalParams
+from offload.tokenizer.token_reuse import Transcript
 
 
 @dataclass(eq=False)
@@ -17,9 +17,9 @@ class Sequence:
 
     prompt: Transcript
     num_lasting: int  # of the prompt's tokens, that the conversation's next prompt will also start with
-    chooser: Chooser
-    gate: Gate
-    extras: Extras
+    sampler: Sampler
+    stop_checker: StopChecker
+    extras: InternalParams
     cached: bool  # whether it takes from the prefix cache and adds to it
     outbox: deque[Event | Exception] = field(default_factory=deque)
     cancelled: bool = False
@@ -43,15 +43,15 @@ class Sequence:
 
     @property
     def transcript(self) -> Transcript:
-        return self.prompt.continued(list(self.gate.token_ids))  # a copy, as other threads ask too
+        return self.prompt.continued(list(self.stop_checker.token_ids))  # a copy, as other threads ask too
 
     @property
     def num_tokens(self) -> int:
-        return len(self.prompt_ids) + len(self.gate.token_ids)
+        return len(self.prompt_ids) + len(self.stop_checker.token_ids)
 
     @property
     def num_settled(self) -> int:
-        return len(self.prompt_ids) + self.gate.num_settled
+        return len(self.prompt_ids) + self.stop_checker.num_settled
 
     @property
     def num_reusable(self) -> int:
@@ -60,7 +60,7 @@ class Sequence:
 
     @property
     def max_total_tokens(self) -> int:
-        return len(self.prompt_ids) + self.gate.stopping.max_tokens
+        return len(self.prompt_ids) + self.stop_checker.stopping.max_tokens
 
     @property
     def first_output(self) -> int:
@@ -70,4 +70,7 @@ class Sequence:
 
     def token_ids(self, start: int, stop: int) -> list[int]:
         count = len(self.prompt_ids)
-        return self.prompt_ids[start:stop] + self.gate.token_ids[max(start - count, 0) : max(stop - count, 0)]
+        return (
+            self.prompt_ids[start:stop]
+            + self.stop_checker.token_ids[max(start - count, 0) : max(stop - count, 0)]
+        )

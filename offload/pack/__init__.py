@@ -1,1 +1,1 @@
-"""Making packs: compressed copies of a model that are models themselves. `checkpoint` reads them."""
+"""Writes packs, which are compressed copies of a model. `checkpoint` reads them."""

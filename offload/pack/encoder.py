@@ -6,15 +6,16 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from offload.checkpoint import Reader
-from offload.checkpoint.frames import Bytes
+from offload.backends.cpu import jit
+from offload.backends.cpu.kernels import CpuKernels
+from offload.checkpoint.pack_reader import Bytes
+from offload.checkpoint.reader import Reader
 from offload.errors import ModelError
-from offload.kernels.cpu import CpuKernels, jit
+from offload.ops.linear import SCALE_BLOCK
+from offload.pack.contents import Slice
 from offload.pack.quantize import Quantizer
-from offload.pack.slices import Slice
+from offload.quant.formats import TensorInfo
 from offload.sizes import ceil_div
-from offload.spec.parts import SCALE_BLOCK
-from offload.spec.tensors import TensorInfo
 
 Floats = NDArray[np.float32]
 
@@ -30,7 +31,7 @@ class Encoder:
         floats = self._floats[: len(slice.weights)].reshape(-1, source.shape[-1])
         out = out[: item.format.nbytes(floats.size)]
         with jit.explained():
-            self._kernels.decode(data.reshape(len(floats), -1), source.format, floats)
+            self._kernels.dequantize(data.reshape(len(floats), -1), source.format, floats)
         if item.scales:
             self._apply_scales(floats, item.scales, slice.weights.start // source.shape[-1], source.shape[-2])
         importance = None
@@ -65,5 +66,5 @@ class Encoder:
         data, values = np.empty(tensor.nbytes, np.uint8), np.empty(math.prod(tensor.shape), np.float32)
         self._reader.read(tensor.path, tensor.offset, data.data)
         with jit.explained():
-            self._kernels.decode(data.reshape(1, -1), tensor.format, values.reshape(1, -1))
+            self._kernels.dequantize(data.reshape(1, -1), tensor.format, values.reshape(1, -1))
         return values.reshape(tensor.shape)

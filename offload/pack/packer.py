@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from offload import system
-from offload.checkpoint import Reader, layout
+from offload.checkpoint import layout
 from offload.checkpoint.local import open_pack, open_path
-from offload.checkpoint.manifest import Entry, Manifest, hex_checksum
-from offload.checkpoint.stamp import Changed
+from offload.checkpoint.pack_format import Manifest, ManifestEntry, hex_checksum
+from offload.checkpoint.raw_reader import Changed
+from offload.checkpoint.reader import Reader
 from offload.errors import BudgetError, ModelError, OffloadError, UsageError, cause_of
-from offload.events import Progress
-from offload.pack import source
-from offload.pack.contents import Contents
-from offload.pack.destination import Destination, write_synced
+from offload.outputs import Progress
+from offload.pack import folders
+from offload.pack.contents import Contents, least_slice_nbytes
+from offload.pack.folders import Destination, write_synced
 from offload.pack.pipeline import BUFFERS_PER_SLICE, Pipeline
-from offload.pack.slices import least_slice_nbytes
 from offload.sizes import MIB, ceil_div, format_size
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ _SPARE_DISK_NBYTES = 64 * MIB  # a pack never takes the last of a disk
 _MAKE_ROOM = "Make room, or choose another drive with `offload pack -o` or OFFLOAD_CACHE."
 
 
-class Allowance(NamedTuple):
+class PackBudget(NamedTuple):
     ram_nbytes: int  # for the whole process
     num_threads: int
 
@@ -45,10 +45,10 @@ def check_destination(folder: Path) -> None:
         Destination(folder).check()
 
 
-def make_pack(contents: Contents, folder: Path, allowance: Allowance, *, reuse: bool = False) -> Manifest:
+def make_pack(contents: Contents, folder: Path, allowance: PackBudget, *, reuse: bool = False) -> Manifest:
     """A pack that is there is replaced, unless `reuse` is set and its source has not changed."""
     checkpoint, destination = contents.checkpoint, Destination(folder)
-    fingerprint = source.fingerprint(checkpoint)
+    fingerprint = folders.fingerprint(checkpoint)
     if reuse and (manifest := _current(folder, fingerprint)):
         return manifest
     with _explained(folder):
@@ -69,9 +69,9 @@ def make_pack(contents: Contents, folder: Path, allowance: Allowance, *, reuse: 
                     files = _write(contents, staging, allowance)
                 except Changed as error:
                     raise _changed(checkpoint.path) from error
-                if source.fingerprint(checkpoint) != fingerprint:
+                if folders.fingerprint(checkpoint) != fingerprint:
                     raise _changed(checkpoint.path)
-                manifest = Manifest(contents.compression, source.name_of(checkpoint), fingerprint, files)
+                manifest = Manifest(contents.compression, folders.name_of(checkpoint), fingerprint, files)
                 write_synced(staging / layout.MANIFEST, manifest.encode())
     return manifest
 
@@ -96,7 +96,7 @@ def _current(folder: Path, fingerprint: str, *, report: bool = False) -> Manifes
     return None
 
 
-def _write(contents: Contents, staging: Path, allowance: Allowance) -> dict[str, Entry]:
+def _write(contents: Contents, staging: Path, allowance: PackBudget) -> dict[str, ManifestEntry]:
     checkpoint, total, done = contents.checkpoint, contents.source_nbytes, 0
 
     def advance(nbytes: int) -> None:
@@ -115,15 +115,15 @@ def _write(contents: Contents, staging: Path, allowance: Allowance) -> dict[str,
             "Packing %s of weights as %s in %s.", format_size(total), contents.compression, staging.parent
         )
         files = {}
-        for name, path in source.settings_paths(checkpoint).items():
-            write_synced(staging / name, data := source.read_setting(checkpoint, name, path))
-            files[name] = Entry(len(data), hex_checksum(data))
+        for name, path in folders.settings_paths(checkpoint).items():
+            write_synced(staging / name, data := folders.read_setting(checkpoint, name, path))
+            files[name] = ManifestEntry(len(data), hex_checksum(data))
         del data
         pipeline = Pipeline(contents, reader, allowance.num_threads, slice_nbytes, resources)
         return files | pipeline.write_all(staging, advance)
 
 
-def _slice_nbytes(contents: Contents, allowance: Allowance, reader_nbytes: int) -> int:
+def _slice_nbytes(contents: Contents, allowance: PackBudget, reader_nbytes: int) -> int:
     """Enough to keep the threads busy, or else what fits."""
     coming = _HEAP_NBYTES + _THREAD_NBYTES * allowance.num_threads + reader_nbytes
     coming += int(_TABLE_SHARE * max(sum(item.nbytes for item in items) for items in contents.files.values()))
@@ -136,7 +136,7 @@ def _slice_nbytes(contents: Contents, allowance: Allowance, reader_nbytes: int) 
     if contents.checkpoint.is_gguf:  # its metadata is parsed once more
         coming += 256 * len(contents.checkpoint.config.get("tokenizer.ggml.tokens", ()))
     else:  # each is copied whole
-        coming += max(path.stat().st_size for path in source.settings_paths(contents.checkpoint).values())
+        coming += max(path.stat().st_size for path in folders.settings_paths(contents.checkpoint).values())
     system.trim_heap()
     held, least = system.resident_nbytes() + coming, max(map(least_slice_nbytes, contents.items))
     fitting = int((allowance.ram_nbytes - held) / BUFFERS_PER_SLICE)

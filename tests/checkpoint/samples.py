@@ -13,8 +13,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offload.checkpoint import open_checkpoint
-from offload.checkpoint.cursor import Cursor
+from offload.checkpoint.locate import open_checkpoint
+from offload.checkpoint.parsing import ByteCursor
 from offload.errors import ModelError
 from offload.sizes import MIB
 
@@ -73,7 +73,7 @@ def refusal(model):
 
 
 def cursor_over(data):
-    return Cursor(io.BytesIO(data), len(data), Path("sample"))
+    return ByteCursor(io.BytesIO(data), len(data), Path("sample"))
 
 
 def assert_survives_damage(parse, data):
@@ -90,7 +90,7 @@ def assert_survives_damage(parse, data):
         for position, patch in edits:
             damaged[position : position + len(patch)] = patch
         # Buffered like a file: unlike BytesIO, it allocates whatever a read asks for.
-        cursor = Cursor(io.BufferedReader(io.BytesIO(damaged[:cut])), len(damaged[:cut]), Path("sample"))
+        cursor = ByteCursor(io.BufferedReader(io.BytesIO(damaged[:cut])), len(damaged[:cut]), Path("sample"))
         tracemalloc.start()
         try:
             with contextlib.suppress(ModelError):

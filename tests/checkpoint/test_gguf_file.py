@@ -5,11 +5,11 @@ import gguf
 import numpy as np
 import pytest
 
-from offload.checkpoint import open_checkpoint
-from offload.checkpoint.gguf_file import GGML_TYPES, parse_gguf
+from offload.checkpoint.gguf import GGML_TYPES, parse_gguf
+from offload.checkpoint.locate import open_checkpoint
 from offload.errors import ModelError
+from offload.quant.formats import FORMATS
 from offload.sizes import GIB
-from offload.spec.tensors import FORMATS
 from tests.checkpoint.samples import (
     assert_holds,
     assert_survives_damage,

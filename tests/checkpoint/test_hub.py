@@ -12,10 +12,11 @@ import pytest
 from huggingface_hub import close_session, constants
 from safetensors.numpy import save
 
-from offload.checkpoint import describe_checkpoint, open_checkpoint, remote_file
+from offload.checkpoint import hub as remote_file
 from offload.checkpoint.layout import quant_of
+from offload.checkpoint.locate import describe_checkpoint, open_checkpoint
 from offload.errors import ModelError
-from offload.spec.tensors import BF16
+from offload.quant.formats import BF16
 from tests.checkpoint.samples import CONFIG, assert_holds, matrices, refusal, write_gguf
 
 REPO = "owner/model"

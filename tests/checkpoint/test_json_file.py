@@ -2,8 +2,7 @@ import os
 
 import pytest
 
-from offload.checkpoint import read_json
-from offload.checkpoint.cursor import MAX_HEADER_NBYTES
+from offload.checkpoint.parsing import MAX_HEADER_NBYTES, read_json
 from offload.errors import ModelError
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 
-from offload.checkpoint import open_checkpoint
+from offload.checkpoint.locate import open_checkpoint
 from tests.checkpoint.samples import CONFIG, assert_holds, matrices, refusal, write_gguf, write_json
 
 WEIGHTS = matrices(3)

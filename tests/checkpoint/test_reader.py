@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from offload import ModelError, OffloadError, system
-from offload.checkpoint import Reader
-from offload.device.cpu import CpuDevice
+from offload.backends.cpu.device import CpuDevice
+from offload.checkpoint.reader import Reader
 from offload.trace import Trace
 
 CONTENT = np.random.default_rng(0).bytes(3 * 4096 + 123)  # ends off the block size

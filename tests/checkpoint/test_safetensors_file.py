@@ -4,11 +4,11 @@ import pytest
 import torch
 from safetensors.torch import save, save_file
 
-from offload.checkpoint import open_checkpoint
-from offload.checkpoint.safetensors_file import parse_safetensors
+from offload.checkpoint.locate import open_checkpoint
+from offload.checkpoint.safetensors import parse_safetensors
 from offload.errors import ModelError
+from offload.quant.formats import FORMATS
 from offload.sizes import GIB
-from offload.spec.tensors import FORMATS
 from tests.checkpoint.samples import assert_holds, assert_survives_damage, cursor_over, refusal, stored_bytes
 
 

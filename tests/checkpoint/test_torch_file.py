@@ -5,9 +5,8 @@ import zipfile
 import pytest
 import torch
 
-from offload.checkpoint import open_checkpoint
-from offload.checkpoint.inert_pickle import load_pickle
-from offload.checkpoint.torch_file import parse_torch
+from offload.checkpoint.locate import open_checkpoint
+from offload.checkpoint.pytorch import load_pickle, parse_torch
 from offload.errors import ModelError
 from offload.sizes import GIB
 from tests.checkpoint.samples import (

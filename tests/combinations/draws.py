@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from offload.engine.options import Extras
-from offload.text.replies import Constraint
+from offload.parsers.dialect import Constraint
+from offload.sampling_params import InternalParams
 from tests import heads, tiny
 from tests.blocks import DRAFTS as BLOCK_DRAFTS
 from tests.blocks import save_draft
@@ -182,7 +182,7 @@ def draw_options(rng, most_tokens):
         options.pop("banned_strings", None)  # which might leave it no token
     elif rng.random() < 0.7:
         options["logit_bias"] = _WORDY  # so that the strings turn up
-    return options, Extras(0, rng.random() < 0.1, constraint, background=rng.random() < 0.3)
+    return options, InternalParams(0, rng.random() < 0.1, constraint, background=rng.random() < 0.3)
 
 
 def _gguf(family, headed):

@@ -17,13 +17,13 @@ import numpy as np
 import psutil
 import pytest
 
-from offload.engine.chooser import Chooser
-from offload.engine.drafting import speculator
+from offload.engine.sampling.sampler import Sampler
+from offload.engine.speculative import speculator
 from offload.errors import OffloadError
-from offload.events import Finished, Scores, Text
-from offload.startup import packing
-from offload.startup.calibration import Calibration
-from offload.store import WeightStore
+from offload.loader import packing
+from offload.loader.calibration import Calibration
+from offload.memory.weights import WeightStore
+from offload.outputs import Finished, Logprobs, Text
 from tests.combinations.draws import CONTEXT, Setup, Weights, draw_options, draw_prompt
 from tests.rig import HARDWARE
 from tests.sampling import examples
@@ -65,11 +65,11 @@ class Example:
 
     @contextlib.contextmanager
     def patched(self, setup):
-        choose, sweep = Chooser.__call__, WeightStore.sweep
+        choose, sweep = Sampler.__call__, WeightStore.sweep
 
-        def noted(chooser, logits, gate):
-            self.logits[gate].append(logits.copy())
-            return choose(chooser, logits, gate)
+        def noted(sampler, logits, stop_checker):
+            self.logits[stop_checker].append(logits.copy())
+            return choose(sampler, logits, stop_checker)
 
         def burning(store, site):
             for lease in sweep(store, site):
@@ -78,13 +78,13 @@ class Example:
                 yield lease
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Chooser, "__call__", noted)
+            patch.setattr(Sampler, "__call__", noted)
             patch.setattr(WeightStore, "sweep", burning)
             patch.setattr(speculator, "MAX_NODES", 3 if setup.gpu else 12)
             if setup.free_checking:
                 check_for_free(patch)
             if setup.gpu:
-                patch.setitem(sys.modules, "offload.kernels.cuda", None)
+                patch.setitem(sys.modules, "offload.backends.cuda.kernels", None)
                 Simulator(patch)
             yield
 
@@ -120,26 +120,26 @@ class Example:
 
     def compare(self):
         """The plain run chooses by the other's logits, once it has measured them. So no near-tie matters."""
-        errors, choose = [], Chooser.__call__
+        errors, choose = [], Sampler.__call__
 
-        def following(chooser, own, gate):
+        def following(sampler, own, stop_checker):
             if (logits := next(noted, None)) is None:
-                return choose(chooser, own, gate)
+                return choose(sampler, own, stop_checker)
             errors.append(np.linalg.norm(logits - own) / np.linalg.norm(own))
-            return choose(chooser, logits, gate)
+            return choose(sampler, logits, stop_checker)
 
         lossy = "none" if self.weights.compress == "zstd" else self.weights.compress
         with self.open(device="cpu", compress=lossy) as runtime, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Chooser, "__call__", following)
+            patch.setattr(Sampler, "__call__", following)
             for sequence, (options, extras) in self.requests.items():
-                noted = iter(self.logits[sequence.gate])
+                noted = iter(self.logits[sequence.stop_checker])
                 (plain,) = runtime.sequences(sequence.prompt_ids, options | {"cache_prompt": False}, extras)
                 runtime.engine.submit(plain)
                 finish(runtime, plain)
                 assert next(noted, None) is None, "tokens were chosen after the end"
                 assert_same_reply(sequence, plain)
                 errors += score_errors(sequence, plain)
-                self.seen[sequence.gate.finish_reason or "cancelled"] += 1
+                self.seen[sequence.stop_checker.finish_reason or "cancelled"] += 1
         if errors and (self.weights.compress_kv, self.weights.dtype) == ("none", "float32"):
             assert max(errors) < _EXACT
         elif errors:
@@ -163,7 +163,7 @@ def assert_same_reply(sequence, plain):
 def score_errors(sequence, plain):
     """Of the prompt's tokens, if they were scored."""
     found, expected = (
-        [score for e in each.outbox if isinstance(e, Scores) and e.of_prompt for score in e.scores]
+        [score for e in each.outbox if isinstance(e, Logprobs) and e.of_prompt for score in e.scores]
         for each in (sequence, plain)
     )
     pairs = zip(found, expected, strict=not sequence.cancelled)

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from offload import LLM, Text, UsageError
-from offload.checkpoint import Checkpoint
-from offload.engine.conventions import Conventions
-from offload.engine.grammar import Grammars
+from offload.checkpoint.local import Checkpoint
+from offload.engine.input_processor import InputProcessor
+from offload.engine.sampling.grammar import Grammars
 from tests import tiny
 
 PROMPT = tiny.random_ids(45)  # longer than the windows
@@ -53,8 +53,10 @@ def test_a_model_may_suppress_tokens(tiny_model, llm, monkeypatch, is_gguf):
     ids = [llm.generate(PROMPT, max_tokens=1).token_ids[0], 2**31 - 1]
     in_gguf, in_json = {"tokenizer.ggml.suppress_tokens": np.array(ids, np.int32)}, {"suppress_tokens": ids}
     checkpoint = Checkpoint(folder, is_gguf, *((in_gguf, {}) if is_gguf else ({}, in_json)), {})
-    stated = Conventions.of(checkpoint, runtime.conventions.tokenizer, tiny.VOCAB_SIZE, with_grammars=False)
-    monkeypatch.setattr(runtime, "conventions", stated)
+    stated = InputProcessor.of(
+        checkpoint, runtime.input_processor.tokenizer, tiny.VOCAB_SIZE, with_grammars=False
+    )
+    monkeypatch.setattr(runtime, "input_processor", stated)
     expected = generated(model, max_new_tokens=3, suppress_tokens=[ids[0], *PADDING])
     assert llm.generate(PROMPT, max_tokens=3).token_ids == expected
 
@@ -66,11 +68,11 @@ def test_a_banned_string_may_spell_a_control_token(llm):
 
 def test_a_real_grammar_follows_a_reply_that_goes_back(llm):
     runtime, words = llm._runtime, ["apple", "apply", "pear"]
-    grammars = Grammars(runtime.conventions.tokenizer, [tiny.END_ID])
+    grammars = Grammars(runtime.input_processor.tokenizer, [tiny.END_ID])
     for word in words:
         (sequence,) = runtime.sequences(PROMPT, {"banned_strings": set(words) - {word}})
         grammar = grammars.compile('start: "[" ("apple" | "apply" | "pear") "]"')
-        sequence.chooser = dataclasses.replace(sequence.chooser, grammar=grammar)
+        sequence.sampler = dataclasses.replace(sequence.sampler, grammar=grammar)
         *_, last = runtime.events(sequence)
         assert last.reply.text == f"[{word}]"
 

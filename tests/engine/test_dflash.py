@@ -5,11 +5,11 @@ import pytest
 import torch
 from dflash.model import build_target_layer_ids, dflash_generate
 
-from offload.checkpoint import open_checkpoint
-from offload.engine.drafting.block import BlockDrafter
-from offload.engine.drafting.tree import Node
+from offload.checkpoint.locate import open_checkpoint
+from offload.engine.speculative.draft_head import BlockDrafter
+from offload.engine.speculative.tree import DraftNode
 from offload.errors import OffloadError
-from offload.spec.families.dflash import is_dflash, with_dflash
+from offload.models.dflash import is_dflash, with_dflash
 from tests import rig, tiny
 from tests.blocks import BLOCK_TOKENS, Witness, save_draft
 from tests.engine.test_speculation import LETTERS, Oracle, use
@@ -63,7 +63,7 @@ def test_the_first_choices_are_the_block_that_the_reference_checks(tiny_model, t
         if not (node := nodes[0]).parent:
             for _ in range(BLOCK_TOKENS - 1):
                 ((token_ids, logits),) = guess(drafter, sequence, [node])
-                node = Node(int(token_ids[logits.argmax()]), node, node.depth + 1)
+                node = DraftNode(int(token_ids[logits.argmax()]), node, node.depth + 1)
             ours[sequence.num_tokens - 1] = node.path
         return guess(drafter, sequence, nodes)
 
@@ -158,5 +158,5 @@ def test_refusals_name_their_cause(published, changes, own, message):
 def test_taps_that_are_not_given_are_the_references(published):
     spec, config, tensors = published
     own = {key: value for key, value in config["dflash_config"].items() if key != "target_layer_ids"}
-    sidecar = with_dflash(spec, {**config, "dflash_config": own}, tensors).sidecar
-    assert list(sidecar.taps) == build_target_layer_ids(3, 2)
+    draft_head = with_dflash(spec, {**config, "dflash_config": own}, tensors).draft_head
+    assert list(draft_head.aux_layers) == build_target_layer_ids(3, 2)

@@ -6,12 +6,11 @@ import shutil
 import numpy as np
 import pytest
 
-from offload.engine.drafting import speculator
-from offload.engine.drafting.model import ModelDrafter
-from offload.engine.drafting.reading import Reading
+from offload.engine.speculative import speculator
+from offload.engine.speculative.draft_model import DraftCache, ModelDrafter
 from offload.errors import ModelError, UsageError
-from offload.plan import draft as draft_plan
-from offload.spec.placement import Tier
+from offload.ops.device import Tier
+from offload.planner import draft as draft_plan
 from tests import tiny
 from tests.rig import cache_nbytes, with_rooms
 from tests.sampling import examples
@@ -55,13 +54,13 @@ def noted_guesses(monkeypatch):
 @pytest.fixture
 def reads(monkeypatch):
     """How many tokens the draft had to catch up on for each tree."""
-    counts, catch_up = [], Reading.catch_up
+    counts, catch_up = [], DraftCache.catch_up
 
     def counted(self, sequence):
         counts.append(sum(self.num_unread(sequence)))
         catch_up(self, sequence)
 
-    monkeypatch.setattr(Reading, "catch_up", counted)
+    monkeypatch.setattr(DraftCache, "catch_up", counted)
     return counts
 
 
@@ -175,7 +174,7 @@ def test_twenty_swipes_with_another_tokenizer(tiny_model, tmp_path, guesses, nam
         for seed in range(20):
             sequences.append(submit(runtime, PROMPT, max_tokens=8, seed=seed))
             if seed % 3 == 1:
-                while len(sequences[-1].gate.token_ids) < 2 + seed % 4:
+                while len(sequences[-1].stop_checker.token_ids) < 2 + seed % 4:
                     runtime.engine.step()
                 runtime.engine.cancel(sequences[-1])
             else:

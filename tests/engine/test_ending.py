@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offload import LLM, Finished, Progress, Text
-from offload.engine import request
-from offload.engine.runner import Runner
+from offload.engine import input_processor
+from offload.executor.runner import Runner
 from tests import tiny
 
 END = tiny.END_ID
@@ -21,7 +21,7 @@ def llm(llama_folder):
 
 
 def ids(llm, text):
-    return llm._runtime.conventions.tokenizer.encode(text, max_tokens=99)
+    return llm._runtime.input_processor.tokenizer.encode(text, max_tokens=99)
 
 
 def say(llm, script, prompt=(1, 2), **options):
@@ -29,7 +29,7 @@ def say(llm, script, prompt=(1, 2), **options):
     script, sweeps, run = ids(llm, script) if isinstance(script, str) else script, [], Runner.run
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            request, "choose_sampling", lambda *_: lambda _, position: script[position - len(prompt)]
+            input_processor, "choose_sampling", lambda *_: lambda _, position: script[position - len(prompt)]
         )
         patch.setattr(Runner, "run", lambda *arguments: sweeps.append(1) or run(*arguments))
         *events, last = llm.stream(prompt, cache_prompt=False, **options)

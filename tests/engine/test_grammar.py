@@ -5,9 +5,9 @@ import jsonschema
 import numpy as np
 import pytest
 
-from offload.engine.grammar import Grammars
+from offload.engine.sampling.grammar import Grammars
 from offload.errors import OffloadError, UsageError
-from offload.text.replies import Constraint, Dialect
+from offload.parsers.dialect import Constraint, Dialect
 from tests import sampling
 from tests.replies import END, FAMILIES, SKETCHES, encode, read, rendered_reply, tokenizer, tool
 from tests.text.conftest import (  # noqa: F401

@@ -7,18 +7,18 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from offload.checkpoint import open_checkpoint
-from offload.engine.drafting.sidecar import SidecarDrafter
+from offload.checkpoint.locate import open_checkpoint
+from offload.config import EngineConfig
+from offload.engine.speculative.draft_head import HeadDrafter
 from offload.errors import ModelError
-from offload.spec.placement import Split
-from offload.spec.tensors import FP8
-from offload.startup.identity import state_identity
-from offload.startup.packing import open_compressed
-from offload.startup.settings import Settings
+from offload.loader.identity import state_identity
+from offload.loader.packing import open_compressed
+from offload.memory.placement import Split
+from offload.quant.formats import FP8
 from tests import heads, rig, tiny
 from tests.heads import HEADED, assert_like_llama_cpp, headed, proposals
+from tests.models.test_fp8 import quantized
 from tests.sampling import sampled
-from tests.spec.test_fp8 import quantized
 from tests.traffic import ask, assert_exact, free_checking, open_runtime, play
 
 PROMPT = tiny.random_ids(45)
@@ -50,7 +50,7 @@ def test_and_those_from_a_multimodal_model(tmp_path):
 def test_a_head_in_fp8(tmp_path):
     fp8, plain = (shutil.copytree(headed("qwen3_5_moe")[0], tmp_path / name) for name in ("fp8", "plain"))
     save_file(quantized(fp8), plain / "model.safetensors")
-    assert heads.load_spec(fp8).sidecar.spec.mixers[0].output.weight.format == FP8
+    assert heads.load_spec(fp8).draft_head.spec.mixers[0].output.weight.format == FP8
     with heads.open_runner(fp8) as runner, heads.open_runner(plain) as reference:
         rig.assert_close(proposals(runner, PROMPT, [7]), proposals(reference, PROMPT, [7]))
 
@@ -63,7 +63,7 @@ def test_a_pack_keeps_the_head(name, compression, tolerance):
     folder, _ = headed(name)
     with open_runtime(folder, draft="mtp", compress=compression) as packed:
         found = proposals(packed.engine._runner, PROMPT)
-        fusion = packed.engine._runner.plan.spec.sidecar.spec.project_in
+        fusion = packed.engine._runner.plan.spec.draft_head.spec.project_in
     assert fusion.matrices[0].weight.format.name == ("F32" if compression == "zstd" else "Q8_0")
     with heads.open_runner(folder) as runner:
         np.testing.assert_allclose(found, proposals(runner, PROMPT), atol=tolerance + 2e-4)
@@ -91,7 +91,7 @@ def test_any_traffic_gives_exact_replies(caplog, name, room):
 
 @pytest.mark.parametrize("name", [pytest.param("qwen3_5", marks=pytest.mark.full), "glm4_moe_lite"])
 def test_the_heads_state_follows_accepted_paths_and_cached_prefixes(monkeypatch, name):
-    firsts, guess = [], SidecarDrafter.guess
+    firsts, guess = [], HeadDrafter.guess
 
     def recorded(drafter, sequence, nodes):
         guesses = guess(drafter, sequence, nodes)
@@ -101,7 +101,7 @@ def test_the_heads_state_follows_accepted_paths_and_cached_prefixes(monkeypatch,
     def error(token_ids, found):
         return np.abs(proposals(runner, token_ids)[0, found.token_ids] - found.logits).max()
 
-    monkeypatch.setattr(SidecarDrafter, "guess", recorded)
+    monkeypatch.setattr(HeadDrafter, "guess", recorded)
     folder, _ = headed(name)
     with open_runtime(folder, draft="auto") as runtime, heads.open_runner(folder) as runner:
         reply = ask(runtime, PROMPT, max_tokens=30, temperature=HOT)
@@ -137,7 +137,7 @@ def test_a_malformed_head_is_left_out(tmp_path, name, tensor, value):
     tiny.edit_tensors(folder, damage)
     with pytest.raises(ModelError, match=tensor):
         heads.load_spec(folder)
-    assert not heads.load_spec(open_compressed(folder, Settings.checked(compress="q8")).path)
+    assert not heads.load_spec(open_compressed(folder, EngineConfig.checked(compress="q8")).path)
     with open_runtime(folder, draft="auto") as runtime:
         assert len(ask(runtime, PROMPT, max_tokens=3).token_ids) == 3
 
@@ -152,6 +152,6 @@ def test_a_head_that_is_not_finite_changes_nothing(tmp_path):
 
 
 def test_stored_prompts_with_the_heads_layer_are_told_apart():
-    path, settings = heads.FIXTURES / "qwen3_5.gguf", Settings.checked()
+    path, settings = heads.FIXTURES / "qwen3_5.gguf", EngineConfig.checked()
     specs = rig.load_spec(path), heads.load_spec(path)
     assert len({state_identity(open_checkpoint(path), spec, settings) for spec in specs}) == 2

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offload import UsageError
-from offload.engine.options import LONGEST_REPEAT, checked
-from offload.engine.penalties import Penalties
+from offload.engine.sampling.penalties import Penalties
+from offload.sampling_params import LONGEST_REPEAT, checked
 from tests.sampling import examples
 
 WORDS = [b"a", b"b", b"c", b".\n", b"ab", b"x", b"y", b"z"]

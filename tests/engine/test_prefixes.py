@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from offload.engine import scheduler
-from offload.spec.placement import Tier
+from offload.ops.device import Tier
 from tests import tiny
 from tests.rig import cache_nbytes, with_rooms
 from tests.sampling import examples, sampled
@@ -125,7 +125,7 @@ def test_a_cancelled_prompt_goes_on_where_it_stopped(tiny_model, tmp_path, name)
 @pytest.mark.parametrize("name", KINDS)
 def test_a_reply_cut_at_a_stop_string_is_reused(tiny_model, name):
     with open_runtime(tiny_model(name)[0]) as runtime:
-        tokenizer, prompt = runtime.conventions.tokenizer, [*tiny.random_ids(59), 70]
+        tokenizer, prompt = runtime.input_processor.tokenizer, [*tiny.random_ids(59), 70]
         plain = {"logit_bias": LETTERS, "max_tokens": 60}
         whole = ask(runtime, prompt, cache_prompt=False, **plain).text
         text = ask(runtime, prompt, stop=whole[50:55], **plain).text
@@ -194,7 +194,7 @@ def test_going_back_into_a_shared_page_of_a_full_cache(llama_folder):
         options["banned_strings"] = [ask(runtime, prompt, cache_prompt=False, **options).text[:6]]
         expected = ask(runtime, prompt, cache_prompt=False, **options).text
         first = submit(runtime, prompt, **options)
-        while not first.gate.token_ids:
+        while not first.stop_checker.token_ids:
             runtime.engine.step()
         second = submit(runtime, [*prompt, 1, 2, 3], max_tokens=20)
         replies = finish(runtime, first, second)

@@ -19,16 +19,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from offload import system
-from offload.checkpoint import open_checkpoint
-from offload.engine import prompt_blocks, prompt_eviction, prompt_folder
-from offload.engine.prompt_entry import Entry
-from offload.engine.prompt_files import PromptFiles
-from offload.engine.prompt_folder import PromptFolder
+from offload.checkpoint.locate import open_checkpoint
+from offload.config import EngineConfig
+from offload.engine.prompt_cache import cache, format
+from offload.engine.prompt_cache.cache import PromptCache
+from offload.engine.prompt_cache.files import PromptFiles
+from offload.engine.prompt_cache.format import CacheEntry
 from offload.errors import UsageError
+from offload.loader.identity import state_identity
 from offload.runtime import Runtime
-from offload.startup.identity import state_identity
-from offload.startup.settings import Settings
-from offload.text.adoption import Transcript
+from offload.tokenizer.token_reuse import Transcript
 from tests import tiny
 from tests.fixtures import make_prompt_cache
 from tests.traffic import ask, assert_exact, finish, logprobs, open_runtime, play, submit
@@ -53,7 +53,7 @@ def nbytes(root):
 
 
 def entries(root):
-    return [Entry.decode(path.read_bytes(), int(path.stem, 16)) for path in files(root, "*.entry")]
+    return [CacheEntry.decode(path.read_bytes(), int(path.stem, 16)) for path in files(root, "*.entry")]
 
 
 def run(runtime, prompt, **options):
@@ -74,7 +74,7 @@ def continued(sequence, count=5):
 
 @pytest.fixture
 def notices(caplog):
-    return lambda: [each.getMessage() for each in caplog.records if each.name == prompt_folder.__name__]
+    return lambda: [each.getMessage() for each in caplog.records if each.name == cache.__name__]
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +94,7 @@ def restart(loaded, tmp_path):
         prefixes = loaded(name).engine._prefixes
         prefixes.clear()
         old = prefixes._folder
-        prefixes._folder = PromptFolder(PromptFiles(root), old._identity, old._vocab_size, cap)
+        prefixes._folder = PromptCache(PromptFiles(root), old._identity, old._vocab_size, cap)
         return loaded(name)
 
     return restart
@@ -171,9 +171,9 @@ def test_blocks_may_be_larger_than_the_buffer(tiny_model, restart, monkeypatch, 
     def refuse(*_):
         raise OSError(errno.EINVAL, "Invalid argument")
 
-    monkeypatch.setattr(prompt_blocks, "_CHUNK_NBYTES", 4096)
-    monkeypatch.setattr(prompt_blocks, "_NUM_CHUNKS", 2)
-    monkeypatch.setattr(prompt_blocks, "BUFFER_NBYTES", 8192)
+    monkeypatch.setattr(format, "_CHUNK_NBYTES", 4096)
+    monkeypatch.setattr(format, "_NUM_CHUNKS", 2)
+    monkeypatch.setattr(format, "BUFFER_NBYTES", 8192)
     if not direct:
         monkeypatch.setattr(system, "set_direct", refuse)
     runtime = restart()
@@ -189,7 +189,7 @@ def flip(path, offset):
 
 
 def reseal(path, **changes):
-    entry = dataclasses.replace(Entry.decode(path.read_bytes(), int(path.stem, 16)), **changes)
+    entry = dataclasses.replace(CacheEntry.decode(path.read_bytes(), int(path.stem, 16)), **changes)
     path.unlink()
     path.with_stem(f"{entry.key:016x}").write_bytes(entry.encode())
 
@@ -226,11 +226,11 @@ def test_damage_is_a_miss_and_is_mended(tiny_model, restart, tmp_path, notices, 
 @given(st.integers(0, 24), st.sampled_from([0, 1, 2, 7, 41, 2**31, 2**32 - 1]), st.integers(0, 40))
 def test_an_entry_with_a_right_checksum_and_wrong_numbers_is_refused_or_sound(word, value, cut):
     transcript = Transcript.of(range(30)).continued([1] * 10)
-    data = bytearray(Entry(bytes(16), transcript, 39, {None: 4096, 8: 4096, "state": 64}).encode())
+    data = bytearray(CacheEntry(bytes(16), transcript, 39, {None: 4096, 8: 4096, "state": 64}).encode())
     struct.pack_into("<I", data, 4 * word, value)
     data = bytes(data[: None if cut > 8 else -cut])
     with contextlib.suppress(ValueError):
-        entry = Entry.decode(data, xxhash.xxh3_64_intdigest(data))
+        entry = CacheEntry.decode(data, xxhash.xxh3_64_intdigest(data))
         assert entry.encode() == data and entry.serves(transcript.token_ids) <= 40
         assert all(0 <= each.start < each.stop <= 40 for each in entry.transcript.replies)
 
@@ -276,7 +276,7 @@ def test_a_useless_folder_is_refused_before_the_model_is_opened(tmp_path):
     ours(tmp_path).symlink_to(tmp_path)
     for root in (tmp_path / "file", tmp_path / "file" / "below", tmp_path):
         with pytest.raises(UsageError, match="Give --prompt-cache a folder"):
-            Runtime(tmp_path / "no model", Settings.checked(prompt_cache=root))
+            Runtime(tmp_path / "no model", EngineConfig.checked(prompt_cache=root))
 
 
 def test_the_least_recently_used_go_first_whatever_their_model(restart, tmp_path):
@@ -314,7 +314,7 @@ def test_a_prefix_without_room_is_cut_or_skipped(
 
 @pytest.mark.parametrize("keeps_replies", [full(True), False])
 def test_old_snapshots_do_not_crowd_out_another_conversation(restart, monkeypatch, keeps_replies):
-    monkeypatch.setattr(prompt_eviction, "MAX_ENTRIES", 7)
+    monkeypatch.setattr(cache, "MAX_ENTRIES", 7)
     runtime = restart("qwen3_5")
     other, history = continued(run(runtime, tiny.random_ids(60, 1))), PROMPT
     for turn in range(8):
@@ -325,7 +325,7 @@ def test_old_snapshots_do_not_crowd_out_another_conversation(restart, monkeypatc
 
 
 def test_the_index_is_bounded(restart, tmp_path, monkeypatch):
-    monkeypatch.setattr(prompt_eviction, "MAX_INDEX_NBYTES", 1200)
+    monkeypatch.setattr(cache, "MAX_INDEX_NBYTES", 1200)
     runtime = restart()
     for seed in range(4):
         run(runtime, tiny.random_ids(100, seed))
@@ -377,7 +377,7 @@ def test_two_may_share_it(tiny_model, restart, tmp_path, monkeypatch, notices):
     second = turn(other, continued(first))  # which removes the entry that the first knows
     third = turn(one, continued(second))
     assert (second.cached_tokens, third.cached_tokens, notices()) == (103, 112, [])
-    monkeypatch.setattr(prompt_folder, "_PATIENCE_S", 0)
+    monkeypatch.setattr(cache, "_PATIENCE_S", 0)
     before = files(tmp_path)
     with filelock.FileLock(ours(tmp_path) / "lock"):
         fourth = run(restart(), continued(third))
@@ -388,7 +388,7 @@ def test_two_may_share_it(tiny_model, restart, tmp_path, monkeypatch, notices):
 def identity(model, **keywords):
     checkpoint = open_checkpoint(model)
     spec = checkpoint.spec()
-    return state_identity(checkpoint, spec, Settings.checked(**keywords))
+    return state_identity(checkpoint, spec, EngineConfig.checked(**keywords))
 
 
 def test_the_identity_follows_what_alters_the_state_and_nothing_else(tiny_model, llama_folder, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from offload.engine.sampling import Sampling, choose_sampling, model_defaults
+from offload.engine.sampling.sampler import SamplerChain, make_sampler_chain, model_defaults
 
 LOGITS = np.random.default_rng(0).standard_normal(30).astype(np.float32) * 2
 WARPERS = {
@@ -26,7 +26,7 @@ def warped(logits, settings):
 
 
 def candidates(logits, **settings):
-    ids, weights = Sampling(**settings)._candidates(logits, [0, 0])
+    ids, weights = SamplerChain(**settings)._candidates(logits, [0, 0])
     return ids[weights > 0].tolist()
 
 
@@ -51,7 +51,7 @@ def random_logits(count, spread, seed):
     ids=str,
 )
 def test_frequencies_match_the_distribution_of_transformers(settings):
-    expected, draws, sampler = warped(LOGITS, settings), 2000, Sampling(**settings, seed=1)
+    expected, draws, sampler = warped(LOGITS, settings), 2000, SamplerChain(**settings, seed=1)
     counts = np.bincount([sampler(LOGITS, position) for position in range(draws)], minlength=len(LOGITS))
     assert not counts[expected == 0].any() and counts[expected > 0.01].all()
     assert (np.abs(counts - draws * expected) <= 4 * np.sqrt(draws * expected) + 1).all()
@@ -97,14 +97,14 @@ def test_xtc_keeps_the_least_likely_of_the_top_choices(threshold, expected):
 
 
 def test_the_coin_of_xtc_is_independent_of_the_draw():
-    sampler = Sampling(1, xtc_probability=0.25, seed=0)
+    sampler = SamplerChain(1, xtc_probability=0.25, seed=0)
     draws = [sampler(np.log(np.float32([0.8, 0.2])), position) for position in range(2000)]
     assert draws.count(0) / 2000 == pytest.approx(0.75 * 0.8, abs=0.04)
     assert draws[:50] == [sampler(np.log(np.float32([0.8, 0.2])), position) for position in range(50)]
 
 
 def test_a_filter_changes_a_draw_only_by_removing_the_winner():
-    plain, filtered = Sampling(2.0, seed=7), Sampling(2.0, top_k=12, top_p=0.9, seed=7)
+    plain, filtered = SamplerChain(2.0, seed=7), SamplerChain(2.0, top_k=12, top_p=0.9, seed=7)
     kept = candidates(LOGITS, temperature=2.0, top_k=12, top_p=0.9)
     positions = [position for position in range(100) if plain(LOGITS, position) in kept]
     assert len(positions) > 50 and all(plain(LOGITS, each) == filtered(LOGITS, each) for each in positions)
@@ -114,15 +114,17 @@ def test_a_draw_depends_on_seed_and_position_alone():
     def draws(sampler, positions):
         return {position: sampler(LOGITS, position) for position in positions}
 
-    assert draws(Sampling(2.0, seed=-5), range(50)) == draws(Sampling(2.0, seed=-5), reversed(range(50)))
-    assert draws(Sampling(2.0, seed=5), range(50)) != draws(Sampling(2.0, seed=6), range(50))
-    assert draws(Sampling(2.0), range(50)) != draws(Sampling(2.0), range(50))
+    assert draws(SamplerChain(2.0, seed=-5), range(50)) == draws(
+        SamplerChain(2.0, seed=-5), reversed(range(50))
+    )
+    assert draws(SamplerChain(2.0, seed=5), range(50)) != draws(SamplerChain(2.0, seed=6), range(50))
+    assert draws(SamplerChain(2.0), range(50)) != draws(SamplerChain(2.0), range(50))
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("temperature", [0, 1e-320, 1e-9])
 def test_a_vanishing_temperature_is_greedy(temperature):
-    assert Sampling(temperature)(LOGITS, 0) == LOGITS.argmax()
+    assert SamplerChain(temperature)(LOGITS, 0) == LOGITS.argmax()
 
 
 @pytest.mark.parametrize(
@@ -141,8 +143,8 @@ def test_a_vanishing_temperature_is_greedy(temperature):
     ],
 )
 def test_defaults_are_the_models_own(generation_config, metadata, options, expected):
-    chosen = choose_sampling(model_defaults(generation_config, metadata), {**options, "seed": 3})
-    assert chosen == Sampling(**expected, seed=3)
+    chosen = make_sampler_chain(model_defaults(generation_config, metadata), {**options, "seed": 3})
+    assert chosen == SamplerChain(**expected, seed=3)
 
 
 @pytest.mark.parametrize(("last_n", "expected"), [(64, (1.1, 64)), (-1, (1.1, 0)), (0, (1, 0))])

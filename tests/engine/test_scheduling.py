@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from offload.engine import scheduler
-from offload.engine.options import Extras
-from offload.engine.runner import Runner
-from offload.events import Finished, Scores
+from offload.executor.runner import Runner
+from offload.outputs import Finished, Logprobs
+from offload.sampling_params import InternalParams
 from tests import tiny
 from tests.traffic import ask, assert_exact, finish, open_runtime, submit
 
@@ -42,7 +42,7 @@ def test_chunks_shorten_while_a_reply_is_under_way(llama_folder, tmp_path, batch
         alone = max(map(len, batches))
         runtime._engine._runner.costs.shared_chunk_tokens = 32
         replying = submit(runtime, [1], max_tokens=200)
-        while not replying.gate.token_ids:
+        while not replying.stop_checker.token_ids:
             runtime.engine.step()
         batches.clear()
         ask(runtime, tiny.random_ids(512, 1), max_tokens=1)
@@ -54,12 +54,12 @@ def test_a_watched_request_goes_ahead_of_those_in_the_background(tiny_model):
     folder, model = tiny_model("qwen3_5")
     with open_runtime(folder, contexts=1, sequences=1) as runtime:
         titles = [submit(runtime, tiny.random_ids(30, seed), True, max_tokens=40) for seed in range(2)]
-        while len(titles[0].gate.token_ids) < 5:
+        while len(titles[0].stop_checker.token_ids) < 5:
             runtime.engine.step()
         chat = submit(runtime, tiny.random_ids(30, 9), max_tokens=10)
         while not has_ended(chat):
             runtime.engine.step()
-        assert [len(title.gate.token_ids) for title in titles] == [5, 0]
+        assert [len(title.stop_checker.token_ids) for title in titles] == [5, 0]
         finish(runtime, *titles)
     for sequence in (*titles, chat):
         assert_exact(model, sequence)
@@ -69,7 +69,7 @@ def test_the_background_does_not_starve(llama_folder):
     with open_runtime(llama_folder, contexts=1, sequences=1) as runtime:
         title, chats = submit(runtime, [1], True, max_tokens=20), [submit(runtime, [2], max_tokens=5)]
         while not has_ended(title):
-            if chats[-1].gate.token_ids:
+            if chats[-1].stop_checker.token_ids:
                 chats.append(submit(runtime, [2], max_tokens=5))
             runtime.engine.step()
             assert runtime.engine.status.num_sweeps < 2 * scheduler._PATIENCE_SWEEPS
@@ -83,8 +83,8 @@ def test_a_prompt_is_scored_whole_even_if_it_is_cached(tiny_model, name):
     expected = logits - np.log(np.exp(logits).sum(1, keepdims=True))
     with open_runtime(folder) as runtime:
         ask(runtime, prompt, max_tokens=1)
-        (sequence,) = runtime.sequences(prompt, {"max_tokens": 1}, Extras(2, score_prompt=True))
-        events = [event for event in runtime.events(sequence) if isinstance(event, Scores)]
+        (sequence,) = runtime.sequences(prompt, {"max_tokens": 1}, InternalParams(2, score_prompt=True))
+        events = [event for event in runtime.events(sequence) if isinstance(event, Logprobs)]
     scores = [each for event in events if event.of_prompt for each in event.scores]
     assert [each.token_id for each in scores] == prompt[1:] and not events[-1].of_prompt
     np.testing.assert_allclose([each.logprob for each in scores], expected[range(199), prompt[1:]], atol=5e-4)

@@ -5,14 +5,14 @@ import logging
 import numpy as np
 import pytest
 
-from offload.engine.chooser import Chooser
-from offload.engine.drafting import speculator
-from offload.engine.drafting.drafter import Guess
-from offload.engine.options import Extras
-from offload.engine.runner import Runner
+from offload.engine.sampling.sampler import Sampler
+from offload.engine.speculative import speculator
+from offload.engine.speculative.tree import Proposal
 from offload.errors import UsageError
-from offload.events import Finished, Text
-from offload.text.replies import Constraint
+from offload.executor.runner import Runner
+from offload.outputs import Finished, Text
+from offload.parsers.dialect import Constraint
+from offload.sampling_params import InternalParams
 from tests import tiny
 from tests.sampling import examples
 from tests.traffic import LETTERS, ask, assert_exact, finish, free_checking, open_runtime, play, submit
@@ -40,12 +40,12 @@ class Oracle:
     usual_start_s = step_s = start_s
 
     def guess(self, sequence, nodes):
-        return [self._after(len(sequence.gate.token_ids) + node.depth) for node in nodes]
+        return [self._after(len(sequence.stop_checker.token_ids) + node.depth) for node in nodes]
 
     def _after(self, index):
         right = self.token_ids[min(index, len(self.token_ids) - 1)]
         ids = [(right + 1) % 256, (right + 2) % 256 if index in self.wrong else right]
-        return Guess(np.array(ids), np.array([0.1 if index % 5 == 3 else -9, 0], np.float32))
+        return Proposal(np.array(ids), np.array([0.1 if index % 5 == 3 else -9, 0], np.float32))
 
     def release(self, sequence):
         pass
@@ -112,7 +112,7 @@ def test_penalties_and_a_grammar_see_each_accepted_token(llama_folder):
         replies = []
         for _ in range(2):
             use(runtime, replies and Oracle(replies[0].token_ids, {7}))
-            (sequence,) = runtime.sequences(PROMPT, options, Extras(constraint=Constraint(schema)))
+            (sequence,) = runtime.sequences(PROMPT, options, InternalParams(constraint=Constraint(schema)))
             replies.append(list(runtime.events(sequence))[-1].reply)
     assert outcome(replies[0]) == outcome(replies[1]) and replies[1].stats.accepted_tokens > 10
 
@@ -223,9 +223,11 @@ def test_a_tool_call_after_a_stop_in_the_block_is_never_parsed(llama_folder, mon
     tools, chat = [{"type": "function", "function": {"name": "f"}}], [{"role": "user", "content": "Hi"}]
     with open_runtime(llama_folder, context=1024, draft="auto") as runtime:
         call = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
-        script = runtime.conventions.tokenizer.encode(f"abc!{call}<|end|>", max_tokens=99)
+        script = runtime.input_processor.tokenizer.encode(f"abc!{call}<|end|>", max_tokens=99)
         use(runtime, Oracle(script))
-        monkeypatch.setattr(Chooser, "__call__", lambda _, logits, gate: script[len(gate.token_ids)])
+        monkeypatch.setattr(
+            Sampler, "__call__", lambda _, logits, stop_checker: script[len(stop_checker.token_ids)]
+        )
         whole, cut = (
             ask(runtime, chat, tools=tools, stop=stop, temperature=0, ignore_eos=False)
             for stop in (None, "!")

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from offload.checkpoint import open_checkpoint
-from offload.engine.drafting.translation import Translation
-from offload.engine.drafting.tree import Node
-from offload.text import load_tokenizer
-from offload.text.adoption import Transcript
-from offload.text.vocabulary import Speller, same_vocabulary
-from tests.server.stage import Stage
+from offload.checkpoint.locate import open_checkpoint
+from offload.engine.speculative.cross_tokenizer import CrossTokenizer
+from offload.engine.speculative.tree import DraftNode
+from offload.tokenizer.loading import load_tokenizer
+from offload.tokenizer.token_reuse import Transcript
+from offload.tokenizer.vocabulary import Speller, same_vocabulary
+from tests.entrypoints.server.stage import Stage
 from tests.traffic import ask, free_checking, open_runtime
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -57,7 +57,7 @@ def test_vocabularies_are_told_apart_by_their_tokens(tokenizers):
 def test_a_draft_that_knows_the_text_is_understood(tokenizers, spellers, model, draft):
     """At every token, the draft has the text so far. It continues as its tokenizer cuts the whole."""
     ours, theirs = (tokenizers[name].encode_text(TEXT) for name in (model, draft))
-    translation, sequence, hits = Translation(spellers[model], spellers[draft]), Growing(), []
+    translation, sequence, hits = CrossTokenizer(spellers[model], spellers[draft]), Growing(), []
     for count in range(3, len(ours)):
         text = translation.text(sequence.cut(ours[:count]))
         assert spellers[draft].spell(text.token_ids) == spellers[model].spell(ours[:count])
@@ -71,7 +71,7 @@ def test_a_draft_that_knows_the_text_is_understood(tokenizers, spellers, model, 
                     row[theirs[place]] = 20
             return rows
 
-        (guess,) = translation.guess(sequence, [Node(ours[count - 1])], ask_oracle)
+        (guess,) = translation.guess(sequence, [DraftNode(ours[count - 1])], ask_oracle)
         hits.append(ours[count] in guess.token_ids[np.argsort(-guess.logits)[:2]])
     assert np.mean(hits) > 0.85
     rewritten = [*ours[:9], *ours[30:40]]
@@ -81,7 +81,7 @@ def test_a_draft_that_knows_the_text_is_understood(tokenizers, spellers, model, 
 
 def test_control_tokens_cross_only_if_both_have_them(tokenizers, spellers):
     token_ids = tokenizers[SMOL].encode("<|im_start|>user\nHi<|endoftext|>there<|im_end|>", max_tokens=99)
-    text = Translation(spellers[SMOL], spellers[GPT2]).text(Growing().cut(token_ids))
+    text = CrossTokenizer(spellers[SMOL], spellers[GPT2]).text(Growing().cut(token_ids))
     assert tokenizers[GPT2].decode(text.token_ids.tolist()) == "user\nHi<|endoftext|>there"
 
 

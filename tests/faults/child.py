@@ -9,7 +9,8 @@ import pkgutil
 import signal
 import sys
 
-from offload.cli import main, signals
+from offload.entrypoints.cli import signals
+from offload.entrypoints.cli.main import main
 
 
 def before_call(place, count, action):
@@ -42,9 +43,9 @@ if __name__ == "__main__":
     if fault := sys.argv.pop(1):
         arrange(*fault.split())
     if sys.argv[1] == "doctor":  # without the minutes that every kernel takes
-        from offload.startup import calibration, checkup
+        from offload.loader import calibration, doctor
 
-        needs = checkup.Needs.all
-        checkup.Needs.all = lambda *given: type("Few", (), {"kinds": list(needs(*given).kinds)[:1]})
-        checkup.failures, calibration._OWN_FILE_NBYTES = lambda *_: (), calibration._MIN_FILE_NBYTES
+        needs = doctor.Needs.all
+        doctor.Needs.all = lambda *given: type("Few", (), {"kinds": list(needs(*given).kinds)[:1]})
+        doctor.failures, calibration._OWN_FILE_NBYTES = lambda *_: (), calibration._MIN_FILE_NBYTES
     main()

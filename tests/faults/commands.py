@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.server.processes import heed_signals
+from tests.entrypoints.server.processes import heed_signals
 
 CHILD = Path(__file__).with_name("child.py")
 ARGUMENTS = {

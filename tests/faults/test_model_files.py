@@ -9,14 +9,15 @@ import shutil
 import pytest
 
 from offload import LLM, OffloadError, system
-from offload.checkpoint import Reader, open_checkpoint
+from offload.checkpoint.locate import open_checkpoint
+from offload.checkpoint.reader import Reader
+from offload.config import EngineConfig
+from offload.loader import launch
 from offload.runtime import Runtime
-from offload.startup import launch
-from offload.startup.settings import Settings
-from tests.batch import jobs
+from tests.entrypoints.batch import jobs
+from tests.entrypoints.server.stage import TEXT, Stage
 from tests.fixtures.make_packs import HERE
 from tests.sampling import sampled
-from tests.server.stage import TEXT, Stage
 from tests.traffic import check_for_free
 
 ON_DISK = {"percent": (0, 0, 0, 100, 0, 100)}
@@ -153,7 +154,7 @@ def test_health_follows_the_drive_and_the_file(copied, monkeypatch):
         return status, health, reply["error"]["message"] if "error" in reply else reply["choices"][0]["text"]
 
     model, weights = copied(MODELS["streamed"][0])
-    request, settings = {"prompt": "Hi", "max_tokens": 4}, Settings.checked(**KEYWORDS, **ON_DISK)
+    request, settings = {"prompt": "Hi", "max_tokens": 4}, EngineConfig.checked(**KEYWORDS, **ON_DISK)
     with contextlib.closing(Runtime(model, settings)) as runtime, Stage(runtime, monkeypatch) as stage:
         assert (sound := state())[:2] == (200, 200)
         with monkeypatch.context() as patch:

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from offload import LLM, OffloadError, UsageError
-from offload.spec.placement import Tier
-from offload.spec.slots import Slots
+from offload.layers.experts import ExpertSlots
+from offload.ops.device import Tier
 from tests.fixtures.make_packs import HERE
 from tests.rig import open_runner
 
@@ -86,7 +86,7 @@ def test_experts_for_a_site_without_slots_fail_rather_than_wait():
         while runner.prepare(1):
             pass
         store = runner.experts
-        store._gpu.arrange(Slots(0, 0))
+        store._gpu.arrange(ExpertSlots(0, 0))
         with pytest.raises(AssertionError, match="slot"), store.sweep(1, Tier.GPU):
-            store.request(runner.plan.spec.mixtures[0], {0: 1})
+            store.request(runner.plan.spec.moe_layers[0], {0: 1})
             list(store.arrivals())

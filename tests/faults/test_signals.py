@@ -11,10 +11,10 @@ import textwrap
 import pytest
 
 from tests.checkpoint.test_hub import REPO, hub  # noqa: F401
-from tests.cli.test_chat import EDITING, Screen
+from tests.entrypoints.cli.test_chat import EDITING, Screen
+from tests.entrypoints.server.processes import heed_signals
 from tests.faults.commands import CHILD
 from tests.sampling import sampled
-from tests.server.processes import heed_signals
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it sends POSIX signals")
 
@@ -22,24 +22,24 @@ PHASES = {
     "starting": "typer",
     "importing": "numpy",
     "downloading": "huggingface_hub.file_download:http_get 2",
-    "packing": "offload.pack.weights_file:WeightsFile.finish",
+    "packing": "offload.pack.pipeline:WeightsFile.finish",
     # Both are callbacks from LLVM, in which Python drops an exception.
     "compiling": "numba.core.codegen:CPUCodeLibrary._object_compiled_hook",
     "linking": "numba.core.codegen:CPUCodeLibrary._object_getbuffer_hook 2",
-    "calibrating": "offload.startup.probes:SiteProbe._seconds",
-    "timing the drive": "offload.startup.probes:DriveProbe._read",
-    "loading": "offload.store.weights:WeightStore.settle",
-    "prefill": "offload.models:Decoder.run",
-    "decoding": "offload.models:Decoder.run 3",
-    "closing": "offload.device.drive:DriveQueue.close",
-    "reporting": "offload.cli.terminal:Terminal.write",
+    "calibrating": "offload.loader.probes:DeviceProbe._seconds",
+    "timing the drive": "offload.loader.probes:DriveProbe._read",
+    "loading": "offload.memory.weights:WeightStore.settle",
+    "prefill": "offload.executor.forward.decoder:Decoder.run",
+    "decoding": "offload.executor.forward.decoder:Decoder.run 3",
+    "closing": "offload.memory.disk:DriveQueue.close",
+    "reporting": "offload.entrypoints.cli.terminal:Terminal.write",
 }
 STARTING = "importing", "downloading", "packing", "compiling", "linking", "calibrating"
 RUNNING = "loading", "prefill", "decoding"
 PHASES_OF = {
     "generate": ("starting", *STARTING, *RUNNING, "closing"),
     "chat": (*STARTING, *RUNNING, "closing"),
-    "serve": STARTING,  # once it serves, tests/server/test_process.py has it
+    "serve": STARTING,  # once it serves, tests/entrypoints/server/test_process.py has it
     "batch": (*STARTING, *RUNNING, "closing"),
     "pack": ("importing", "downloading", "packing", "reporting"),
     "plan": ("importing", "downloading", "calibrating", "reporting"),

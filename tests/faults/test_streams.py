@@ -12,11 +12,12 @@ from types import SimpleNamespace
 import pytest
 
 from offload import OffloadError
-from offload.cli import commands, stdin, streams
+from offload.entrypoints.cli import commands, streams
+from offload.entrypoints.cli import streams as stdin
+from tests.entrypoints.server.processes import until
+from tests.entrypoints.server.stage import TEXT, call
 from tests.faults.commands import ARGUMENTS
 from tests.sampling import sampled
-from tests.server.processes import until
-from tests.server.stage import TEXT, call
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it writes to /dev/full")
 

@@ -9,18 +9,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from offload.checkpoint import open_checkpoint
-from offload.checkpoint.gguf_file import GGML_TYPES
-from offload.cli.plan_report import as_object, as_text
-from offload.engine.conventions import Conventions
-from offload.engine.options import Extras
-from offload.engine.request import new_sequence
-from offload.spec.config import Config
-from offload.spec.families import architecture_of, build_spec
-from offload.startup.identity import state_identity
-from offload.startup.preview import preview
-from offload.startup.settings import Settings
-from offload.text import load_tokenizer
+from offload.checkpoint.gguf import GGML_TYPES
+from offload.checkpoint.locate import open_checkpoint
+from offload.config import EngineConfig
+from offload.engine.input_processor import InputProcessor, new_sequence
+from offload.entrypoints.cli.plan_report import as_object, as_text
+from offload.loader.dry_run import dry_run
+from offload.loader.identity import state_identity
+from offload.models.config import Config
+from offload.models.registry import architecture_of, build_spec
+from offload.sampling_params import InternalParams
+from offload.tokenizer.loading import load_tokenizer
 from tests.tiny_cases import CASES
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -95,18 +94,18 @@ def start(model):
     checkpoint = open_checkpoint(model)
     spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
     tokenizer = load_tokenizer(checkpoint.path, checkpoint.config if checkpoint.is_gguf else None)
-    conventions = Conventions.of(checkpoint, tokenizer, spec.vocab_size, with_grammars=True)
-    state_identity(checkpoint, spec, Settings.checked())
+    input_processor = InputProcessor.of(checkpoint, tokenizer, spec.vocab_size, with_grammars=True)
+    state_identity(checkpoint, spec, EngineConfig.checked())
     logits = np.linspace(0, 1, min(tokenizer.vocab_size, spec.vocab_size), dtype=np.float32)
     for prompt in TEXT, [{"role": "user", "content": TEXT}]:
-        encoded = conventions.encode(prompt, 256, {}, ())
-        sequence = new_sequence(conventions, encoded, 256, {}, Extras())
-        assert 0 <= sequence.chooser(logits, sequence.gate) < len(logits)
+        encoded = input_processor.encode(prompt, 256, {}, ())
+        sequence = new_sequence(input_processor, encoded, 256, {}, InternalParams())
+        assert 0 <= sequence.sampler(logits, sequence.gate) < len(logits)
         assert all(0 <= each < spec.vocab_size for each in sequence.prompt_ids)
 
 
 def plan(model, hardware="laptop-16g", **keywords):
-    report = as_object(preview(model, Settings.checked(**keywords), hardware))
+    report = as_object(dry_run(model, EngineConfig.checked(**keywords), hardware))
     assert as_text(report) and json.dumps(report, allow_nan=False)
     return report
 

@@ -10,21 +10,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from offload.batch.lines import read_lines
-from offload.checkpoint import Reader, open_checkpoint, read_json
-from offload.checkpoint.gguf_file import parse_gguf
-from offload.checkpoint.manifest import Entry, Manifest, hex_checksum
-from offload.checkpoint.torch_file import parse_torch
-from offload.engine.grammar import Grammars
-from offload.engine.sampling import model_defaults
+from offload.checkpoint.gguf import parse_gguf
+from offload.checkpoint.locate import open_checkpoint
+from offload.checkpoint.pack_format import Manifest, ManifestEntry, hex_checksum
+from offload.checkpoint.parsing import read_json
+from offload.checkpoint.pytorch import parse_torch
+from offload.checkpoint.reader import Reader
+from offload.engine.sampling.grammar import Grammars
+from offload.engine.sampling.sampler import model_defaults
+from offload.entrypoints.batch.input import read_lines
 from offload.errors import ModelError, UsageError
-from offload.plan import Policy
-from offload.plan.hardware import load_description
+from offload.models.assembly.model import head_blocks
+from offload.models.registry import build_spec, check_supported
+from offload.planner.hardware import load_description
+from offload.planner.policy import Policy
+from offload.quant.formats import F16, F32, Q8_0, TensorInfo
 from offload.sizes import MIB
-from offload.spec.families import build_spec, check_supported
-from offload.spec.families.assembly import head_blocks
-from offload.spec.tensors import F16, F32, Q8_0, TensorInfo
-from offload.text import load_tokenizer
+from offload.tokenizer.loading import load_tokenizer
 from tests import rig, tiny
 from tests.checkpoint.samples import cursor_over
 from tests.fuzz import models
@@ -80,7 +82,7 @@ def test_a_packs_data_is_not_taken_for_its_table(tmp_path):
     (name,) = manifest.weights
     with (folder / name).open("r+b") as file:
         digits = hex_checksum(file.read(8 + int.from_bytes((folder / name).read_bytes()[:8], "little")))
-        entry = Entry(file.truncate(1024 * MIB), digits)
+        entry = ManifestEntry(file.truncate(1024 * MIB), digits)
     (folder / "offload-pack.json").write_bytes(
         replace(manifest, files={**manifest.files, name: entry}).encode()
     )

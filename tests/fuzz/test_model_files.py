@@ -12,9 +12,9 @@ import zipfile
 import pytest
 import torch
 
-from offload.checkpoint import open_checkpoint
-from offload.checkpoint.torch_file import parse_torch
-from offload.text import load_tokenizer
+from offload.checkpoint.locate import open_checkpoint
+from offload.checkpoint.pytorch import parse_torch
+from offload.tokenizer.loading import load_tokenizer
 from tests.checkpoint.samples import cursor_over
 from tests.fuzz import models
 from tests.fuzz.harness import fuzz

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from offload.events import ToolCall
-from offload.text.replies import Dialect
+from offload.outputs import ToolCall
+from offload.parsers.dialect import Dialect
 from tests.fuzz.harness import fuzz
 from tests.fuzz.mutations import damaged, mutated
 from tests.replies import FAMILIES, rendered_reply, summary, template, tokenizer, tool

@@ -8,19 +8,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from offload.checkpoint import open_checkpoint
+from offload.backends.reference.kernels import ReferenceKernels
+from offload.checkpoint.locate import open_checkpoint
 from offload.errors import ModelError
-from offload.kernels.reference import ReferenceKernels
-from offload.plan import Budget, Request, make_plan
-from offload.plan.forecast import forecast
+from offload.memory.kv_layout import KVLayout
+from offload.models.assembly.claims import SELF_CONTAINED, Claims
+from offload.models.dflash import with_dflash
+from offload.models.mtp import with_mtp
+from offload.models.registry import build_spec
+from offload.ops.device import Tier
+from offload.planner.forecast import forecast
+from offload.planner.request import Budget, PlanRequest
+from offload.planner.search import make_plan
+from offload.quant.formats import BF16, F16, F32, FP8, Q8_0, Format, TensorInfo
 from offload.sizes import GIB, MIB
-from offload.spec.families import build_spec
-from offload.spec.families.assembly.claims import SELF_CONTAINED, Claims
-from offload.spec.families.dflash import with_dflash
-from offload.spec.families.mtp import with_mtp
-from offload.spec.pages import CacheLayout
-from offload.spec.placement import Tier
-from offload.spec.tensors import BF16, F16, F32, FP8, Q8_0, Format, TensorInfo
 from tests import rig
 from tests.fuzz import models
 from tests.fuzz.harness import fuzz
@@ -118,7 +119,7 @@ def test_any_settings_give_a_plan(stock):
             with obliging(rng, stock, most_weights=math.inf):
                 spec = with_dflash(spec, mutated(rng, DFLASH | sizes, ["block_size", "is_causal"]), {})
         budgets = dict.fromkeys([Tier.CPU, Tier.GPU][: rng.choice([1, 1, 2])], Budget(8 * GIB, 0))
-        plan = make_plan(Request(spec, CacheLayout.of(spec, F16, 16), False, budgets, GIB), rig.HARDWARE)
+        plan = make_plan(PlanRequest(spec, KVLayout.of(spec, F16, 16), False, budgets, GIB), rig.HARDWARE)
         assert 0 < plan.context <= spec.max_context
         assert 0 < forecast(plan, rig.HARDWARE, plan.workload).seconds < math.inf
 

@@ -10,14 +10,14 @@ import pytest
 import xxhash
 
 from offload import system
-from offload.checkpoint import Reader, open_checkpoint
-from offload.checkpoint.manifest import _sealed, checksum, hex_checksum
-from offload.checkpoint.pack_file import TABLE, TENSORS
-from offload.engine.prompt_files import PromptFiles
-from offload.engine.prompt_folder import PromptFolder
+from offload.checkpoint.locate import open_checkpoint
+from offload.checkpoint.pack_format import TABLE, TENSORS, _sealed, checksum, hex_checksum
+from offload.checkpoint.reader import Reader
+from offload.engine.prompt_cache.cache import PromptCache
+from offload.engine.prompt_cache.files import PromptFiles
+from offload.memory.placement import extent
+from offload.quant.formats import FORMATS
 from offload.sizes import GIB
-from offload.spec.placement import extent
-from offload.spec.tensors import FORMATS
 from tests.fixtures.make_prompt_cache import PROMPT
 from tests.fuzz import models
 from tests.fuzz.harness import fuzz
@@ -92,7 +92,7 @@ def test_a_prompt_cache_changes_no_reply(tmp_path, name):
     with open_runtime(models.FIXTURES / name, prompt_cache=tmp_path / "unused") as runtime:
         prefixes, token_ids = (
             runtime.engine._prefixes,
-            runtime.conventions.tokenizer.encode(PROMPT, max_tokens=99),
+            runtime.input_processor.tokenizer.encode(PROMPT, max_tokens=99),
         )
         expected, old, hits = ask(runtime, token_ids, max_tokens=2).token_ids, prefixes._folder, []
 
@@ -105,7 +105,7 @@ def test_a_prompt_cache_changes_no_reply(tmp_path, name):
                 path.unlink()
                 path.with_stem(xxhash.xxh3_64_hexdigest(data)).write_bytes(data)
             prefixes.clear()
-            prefixes._folder = PromptFolder(PromptFiles(root), old._identity, old._vocab_size, None)
+            prefixes._folder = PromptCache(PromptFiles(root), old._identity, old._vocab_size, None)
             runtime.sequences(PROMPT + " And on.", {})  # which looks for replies to keep the ids of
             reply = ask(runtime, token_ids, max_tokens=2)
             assert reply.token_ids == expected

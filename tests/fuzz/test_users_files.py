@@ -5,14 +5,11 @@ import tomllib
 
 import pytest
 
-from offload.batch.defaults import Defaults
-from offload.batch.lines import read_lines
-from offload.batch.output import Output
-from offload.batch.resuming import resume
-from offload.batch.worklist import Worklist
-from offload.plan import hardware, policy
+from offload.entrypoints.batch.input import Defaults, Worklist, read_lines
+from offload.entrypoints.batch.output import OutputFile, resume
+from offload.planner import hardware, policy
 from offload.sizes import GIB
-from tests.batch import jobs
+from tests.entrypoints.batch import jobs
 from tests.fuzz import models
 from tests.fuzz.harness import fuzz
 from tests.fuzz.mutations import FLOATS, SIZES, damaged, mutated
@@ -89,7 +86,7 @@ def test_an_output_is_resumed_or_left_as_it_is(tmp_path):
         (path := tmp_path / "out.jsonl").write_bytes(
             data := damaged(rng, data) if rng.random() < 0.3 else data
         )
-        with Output(path) as output, Worklist() as worklist:
+        with OutputFile(path) as output, Worklist() as worklist:
             for line in lines:
                 worklist.add(line, digests[line.custom_id])
             earlier = None

@@ -14,12 +14,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from offload.kernels.cuda import TritonKernels
-from offload.kernels.trials import Needs
-from offload.kernels.trials.bench import trials_of
-from offload.spec.mixers import Heads
-from offload.spec.parts import Kind
-from offload.spec.tensors import BF16, F16, F32, FORMATS, FP8, IQ2_XS, IQ4_XS, Q6_K
+from offload.backends.cuda.kernels import TritonKernels
+from offload.backends.selftest.needs import KernelNeeds
+from offload.backends.selftest.run import trials_of
+from offload.ops.attention import Heads
+from offload.ops.linear import WeightKind
+from offload.quant.formats import BF16, F16, F32, FORMATS, FP8, IQ2_XS, IQ4_XS, Q6_K
 
 
 class Compiler(TritonKernels):
@@ -64,17 +64,24 @@ def main(capability, everything):
         )
     )
     precision = BF16 if capability >= 80 else F16
-    needs = Needs.all(precision)
+    needs = KernelNeeds.all(precision)
     needs = needs._replace(
         heads=[*needs.heads[1:], replace(Heads.sample(4, 1, 256), sinks=needs.heads[0].sinks)]
     )
     if everything:
-        runs = [needs._replace(kinds=[Kind(format) for format in FORMATS.values()]), Needs.all(F32)]
-        runs += [Needs(precision, heads=needs.heads, bits=bits) for bits in (8, 4)]
+        runs = [
+            needs._replace(kinds=[WeightKind(format) for format in FORMATS.values()]),
+            KernelNeeds.all(F32),
+        ]
+        runs += [KernelNeeds(precision, heads=needs.heads, bits=bits) for bits in (8, 4)]
     elif capability < 80:
-        runs = [Needs(precision, [Kind(Q6_K), Kind(FP8), Kind(IQ4_XS)], heads=needs.heads[1:2])]
+        runs = [
+            KernelNeeds(
+                precision, [WeightKind(Q6_K), WeightKind(FP8), WeightKind(IQ4_XS)], heads=needs.heads[1:2]
+            )
+        ]
     else:
-        runs = [needs, Needs(precision, [Kind(IQ2_XS)], heads=[Heads.sample(1, 1, 64)], bits=4)]
+        runs = [needs, KernelNeeds(precision, [WeightKind(IQ2_XS)], heads=[Heads.sample(1, 1, 64)], bits=4)]
     compiled = []
     for needs in runs:
         kernels = Compiler(needs.cache_format, capability, every_variant if everything else telling_variant)

@@ -6,9 +6,9 @@ import sys
 import numpy as np
 import pytest
 
-from offload.device import cuda
-from offload.kernels.reference import ReferenceKernels
-from offload.spec.tensors import F32
+from offload.backends.cuda import device as cuda
+from offload.backends.reference.kernels import ReferenceKernels
+from offload.quant.formats import F32
 from offload.trace import Trace
 from tests.simulator import Simulator
 
@@ -27,7 +27,7 @@ def open_gpu(real):
         with pytest.MonkeyPatch.context() as patch:
             simulator = None if real else Simulator(patch, **settings)
             if real and kernels is None:
-                from offload.kernels.cuda import TritonKernels
+                from offload.backends.cuda.kernels import TritonKernels
 
                 kernels = TritonKernels(F32)
             patch.setattr(
@@ -53,5 +53,5 @@ def card(real, monkeypatch):
     """For the public API: a real card, or a simulated one on a machine without Triton."""
     if real:
         return None
-    monkeypatch.setitem(sys.modules, "offload.kernels.cuda", None)
+    monkeypatch.setitem(sys.modules, "offload.backends.cuda.kernels", None)
     return Simulator(monkeypatch)

@@ -4,9 +4,9 @@ import contextlib
 
 import numpy as np
 
-from offload.engine.runner import Abandoned
-from offload.spec.batch import Batch, Segment
-from offload.spec.placement import Tier
+from offload.executor.runner import SweepCancelled
+from offload.ops.batch import Batch, Segment
+from offload.ops.device import Tier
 from tests import tiny
 from tests.rig import sweep
 
@@ -32,7 +32,7 @@ def play(runner, simulator=None):
     while runner.prepare(1):
         pass
     answers = iter([False, False, False, True])
-    with contextlib.suppress(Abandoned):
+    with contextlib.suppress(SweepCancelled):
         runner.run(Batch.pack([Segment("a", 33, tiny.random_ids(50, 3))]), lambda: next(answers))
     tables.grow("b", 320)
     step(("a", [5]), ("b", [6]))

@@ -2,8 +2,8 @@
 
 import pytest
 
-from offload.spec.placement import Tier
-from offload.startup.calibration import Calibration
+from offload.loader.calibration import Calibration
+from offload.ops.device import Tier
 from tests import tiny
 from tests.blocks import Witness, save_draft
 from tests.rig import HARDWARE
@@ -28,7 +28,7 @@ def test_guesses_are_the_references(tiny_model, tmp_path, monkeypatch, caplog, n
     monkeypatch.setattr(Calibration, "hardware", lambda *_: HARDWARE)
     policy.write_text("sweep.micro_batch_tokens = 16")  # so that the prompt is absorbed in parts
     with open_runtime(folder, draft=tmp_path, percent=percent, policy=policy) as runtime:
-        assert runtime.engine._runner.plan.request.pinned_tier is Tier.GPU
+        assert runtime.engine._runner.plan.request.draft_head_tier is Tier.GPU
         finish(runtime, sequence := submit(runtime, tiny.random_ids(30), max_tokens=5))
     assert_exact(model, sequence)
     assert witness.checked() and "draft failed" not in caplog.text

@@ -2,9 +2,9 @@
 
 import pytest
 
-from offload.plan import draft
-from offload.spec.placement import Tier
-from offload.startup.calibration import Calibration
+from offload.loader.calibration import Calibration
+from offload.ops.device import Tier
+from offload.planner import draft
 from tests import tiny
 from tests.engine.test_draft_model import assert_own_logits, noted_guesses
 from tests.rig import HARDWARE

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offload.plan import Request
-from offload.spec.placement import Tier
+from offload.ops.device import Tier
+from offload.planner.request import PlanRequest
 from tests import heads, tiny
 from tests.gpu.test_placements import SETTINGS, SITES, SPLITS
 from tests.heads import headed
@@ -25,11 +25,11 @@ from tests.traffic import assert_exact, finish, free_checking, open_runtime, sub
         }
     ),
 )
-def test_any_split_gives_llama_cpps_proposals(open_gpu, name, pinned_tier, policy):
-    if pinned_tier is Tier.GPU and policy["weights_site"] is Tier.CPU:
+def test_any_split_gives_llama_cpps_proposals(open_gpu, name, draft_head_tier, policy):
+    if draft_head_tier is Tier.GPU and policy["weights_site"] is Tier.CPU:
         policy = policy | {"weights_site": None}  # no plan has both: the head's experts would have no slots
     with pytest.MonkeyPatch.context() as patch, open_gpu() as (gpu, _):
-        patch.setattr(Request, "pinned_tier", pinned_tier)
+        patch.setattr(PlanRequest, "pinned_tier", draft_head_tier)
         with heads.open_runner(heads.FIXTURES / f"{name}.gguf", gpu=gpu, outputs=80, **policy) as runner:
             runner._tiers.drain()  # the vectors' upload: the simulator takes a convolution to write its taps
             heads.assert_like_llama_cpp(runner, name)

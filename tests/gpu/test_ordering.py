@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import offload
-from offload.kernels.reference import ReferenceKernels
-from offload.spec.placement import Split, Tier
+from offload.backends.reference.kernels import ReferenceKernels
+from offload.memory.placement import Split
+from offload.ops.device import Tier
 from tests.gpu.script import play
 from tests.rig import open_runner, page_nbytes, run_logits, sweep, with_rooms
 from tests.simulator import Violation
@@ -32,7 +33,7 @@ def cramped(gpu_pages, cpu_pages):
 
 def interrupt_fetches(runner):
     """The slots are laid out anew while a guess is being read and a busy expert uploaded."""
-    store, (first, second) = runner.experts, runner.plan.spec.mixtures
+    store, (first, second) = runner.experts, runner.plan.spec.moe_layers
     assert runner.prepare(9) is None and runner.state.tables.admit("c", 32)
     with runner.working(), store.sweep(1, Tier.CPU):
         store.request(first, {store._gpu.lacking(range(6))[0]: 999})
@@ -45,7 +46,7 @@ def interrupt_fetches(runner):
         for tier, offsets in store.arrivals():
             site = runner._sites[tier]
             for start, *_ in offsets.values():
-                site.kernels.decode(site.arena[start : start + 1], None, site.buffer("inner", 1, 1))
+                site.kernels.dequantize(site.arena[start : start + 1], None, site.buffer("inner", 1, 1))
     sweep(runner, ("c", [1]))
 
 
@@ -102,11 +103,11 @@ def test_each_wait_is_needed_and_its_loss_is_caught(open_gpu, tiny_model):
 def waits_in_source():
     package, wait = (
         Path(offload.__file__).parent,
-        re.compile(r"with Turn\(|\.(wait|drain|cross)\(|tiers\.finish\("),
+        re.compile(r"with ordered_on\(|\.(wait|drain|cross)\(|tiers\.finish\("),
     )
     paths = (
         path
-        for name in ("engine/*", "kernels/site", "models/*", "store/*")
+        for name in ("engine/*", "executor/**/*", "layers/*", "memory/*")
         for path in package.glob(f"{name}.py")
     )
     lines = (

@@ -9,10 +9,12 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from offload.plan import CostModel, ledger
-from offload.plan.peaks import peak_nbytes
-from offload.spec.pages import Fill
-from offload.spec.placement import Route, Split, Tier, footprint
+from offload.memory.kv_layout import KVCapacity
+from offload.memory.placement import ComputePlacement, Split, footprint
+from offload.ops.device import Tier
+from offload.planner import ledger
+from offload.planner.cost import CostModel
+from offload.planner.plan import peak_nbytes
 from tests import tiny
 from tests.gpu.script import play
 from tests.rig import assert_close, cache_nbytes, open_runner, run_logits, with_rooms
@@ -80,14 +82,16 @@ def test_so_does_any_budget_as_the_cache_displaces_weights_and_then_itself(
 ):
     def change(plan):
         order = plan.spec.slots
-        least = plan.placer.stage_nbytes + max(plan.placer.sizes(Fill(16, 3))) + order.nbytes(order.least)
+        least = (
+            plan.placer.stage_nbytes + max(plan.placer.sizes(KVCapacity(16, 3))) + order.nbytes(order.least)
+        )
         spare = footprint(*plan.spec.units) + order.nbytes(len(order)) + cache_nbytes(plan, 512) / 2
         return with_rooms(
             plan, gpu=int(least + gpu_share**3 * spare), cpu=int(least + cpu_share**3 * spare), disk=1 << 30
         )
 
     routes, rng = (
-        [Route(*sites) for sites in itertools.product([Tier.CPU, Tier.GPU], repeat=2)],
+        [ComputePlacement(*sites) for sites in itertools.product([Tier.CPU, Tier.GPU], repeat=2)],
         random.Random(seed),
     )
     all_resident(folder := tiny_model(name)[0])
@@ -125,7 +129,7 @@ def test_a_unit_on_the_gpu_keeps_no_copy_in_ram(open_gpu, llama_folder):
 def test_experts_run_where_the_route_says_and_busy_ones_move_to_the_gpu(open_gpu, tiny_model, site):
     options = {"weights": Split(0.5, 0.5), "weights_site": site}
     with open_gpu() as (gpu, _), open_runner(tiny_model("mixtral")[0], gpu=gpu, **options) as runner:
-        store, unit, sites = runner.experts, runner.plan.spec.mixtures[0], []
+        store, unit, sites = runner.experts, runner.plan.spec.moe_layers[0], []
         assert runner.prepare(9) is None
         for _ in range(3):
             with runner.working(), store.sweep(1, site):

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from offload import LLM, BudgetError, UsageError
-from offload.device import cuda
-from offload.plan.budget import vram_budget
+from offload.backends.cuda import device
+from offload.loader import devices, probes
+from offload.loader.calibration import Calibration
+from offload.ops.device import Tier
+from offload.planner.request import vram_budget
+from offload.quant.formats import BF16, F16, F32
 from offload.sizes import GIB, MIB, parse_size
-from offload.spec.placement import Tier
-from offload.spec.tensors import BF16, F16, F32
-from offload.startup import gpu, probes
-from offload.startup.calibration import Calibration
 from tests import tiny
 from tests.rig import HARDWARE
 
@@ -72,7 +72,7 @@ def test_memory_that_another_program_took_meanwhile(llama_folder, card, monkeypa
     monkeypatch.setattr(Calibration, "hardware", take)
     options = {"context": 1024}
     monkeypatch.setattr(
-        "offload.plan.plan._trimmed", lambda placer: placer
+        "offload.planner.plan._trimmed", lambda placer: placer
     )  # as large models do, it takes all
     with pytest.raises(BudgetError, match="GPU is out of memory") as refusal:
         LLM(llama_folder, ram="4G", **options)
@@ -97,7 +97,7 @@ def test_pageable_memory_serves_where_pinning_is_refused(llama_folder, expected,
 )
 def test_float16_serves_a_card_without_bfloat16(card, major, dtype, precision):
     card.major = major
-    opened = gpu.open_gpu(gpu.Settings.checked(dtype=dtype), 8 * GIB, gpu.Trace())
+    opened = devices.open_gpu(devices.Settings.checked(dtype=dtype), 8 * GIB, devices.Trace())
     assert opened.kernels.precision == precision
 
 
@@ -113,8 +113,8 @@ def test_float16_serves_a_card_without_bfloat16(card, major, dtype, precision):
     ],
 )
 def test_a_card_of_no_use_is_explained(llama_folder, expected, card, caplog, fault, named):
-    cuda.torch.version.cuda = None if fault == "torch" else "12.8"
-    cuda.torch.cuda.is_available = lambda: fault != "driver"
+    device.torch.version.cuda = None if fault == "torch" else "12.8"
+    device.torch.cuda.is_available = lambda: fault != "driver"
     card.next_error = error = "no kernel image is available" if fault == "old" else None
     card.card_nbytes = GIB if fault == "full" else 8 * GIB
     options = {"dtype": "float32", "ram": "2900M" if fault == "ram" else None}

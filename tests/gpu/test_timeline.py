@@ -5,17 +5,21 @@ import contextlib
 import pytest
 
 from benchmarks import shaped
-from offload.checkpoint import Reader
-from offload.device.cpu import CpuDevice
-from offload.engine.machine import Machine
-from offload.engine.runner import Runner
-from offload.plan import Budget, Policy, Request, Shape, make_plan
-from offload.plan.hardware import load_description
+from offload.backends.cpu.device import CpuDevice
+from offload.checkpoint.reader import Reader
+from offload.executor.machine import Machine
+from offload.executor.runner import Runner
+from offload.memory.kv_layout import KVLayout
+from offload.memory.placement import Split
+from offload.ops.batch import Batch, Segment
+from offload.ops.device import Tier
+from offload.planner.hardware import load_description
+from offload.planner.policy import Policy
+from offload.planner.request import Budget, PlanRequest
+from offload.planner.search import make_plan
+from offload.planner.work import BatchShape
+from offload.quant.formats import F16
 from offload.sizes import GIB
-from offload.spec.batch import Batch, Segment
-from offload.spec.pages import CacheLayout
-from offload.spec.placement import Split, Tier
-from offload.spec.tensors import F16
 from offload.trace import Trace
 from tests.rig import load_spec
 from tests.simulator.timed import TimedKernels
@@ -100,7 +104,7 @@ def test_a_sweep_takes_little_more_than_its_longest_part(
 ):
     budgets = {Tier.GPU: Budget(8 * GIB, GIB // 2), Tier.CPU: Budget(ram_gib * GIB, 2 * GIB)}
     plan = make_plan(
-        Request(spec, CacheLayout.of(spec, F16), False, budgets, 99 * GIB, Policy(**policy), 8192), HARDWARE
+        PlanRequest(spec, KVLayout.of(spec, F16), False, budgets, 99 * GIB, Policy(**policy), 8192), HARDWARE
     )
     rates = {"disk_rate": 3.5e9, "bus_rate": 31.5e9, "launch_s": 20e-6}
     with (
@@ -132,5 +136,5 @@ def test_a_sweep_takes_little_more_than_its_longest_part(
     parts = {"disk": busy["disk"], "up": busy["up"], "compute": busy["cpu"] + busy["gpu"]}
     assert max(parts, key=parts.get) == limit and seconds <= 1.15 * parts[limit]
     weights = sum(simulator.uploaded[unit.name] for unit in spec.units)
-    assert weights == runner.costs.cost(Shape.of(batch)).uploaded_nbytes
+    assert weights == runner.costs.cost(BatchShape.of(batch)).uploaded_nbytes
     assert (weights > 10e9) == (tokens * sequences > 1 or policy == UPLOADED)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from offload.startup.calibration import Calibration
+from offload.loader.calibration import Calibration
 from tests import tiny
 from tests.rig import HARDWARE
 from tests.traffic import ask, assert_exact, finish, open_runtime, play, submit

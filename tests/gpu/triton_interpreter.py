@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder
 
-from offload.kernels.cuda import TritonKernels
+from offload.backends.cuda.kernels import TritonKernels
 from tests.simulator.tensors import GpuTensor, access
 
 

@@ -7,31 +7,31 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from offload.kernels import trials
 
 from offload import LLM
-from offload.device.cpu import CpuDevice
-from offload.kernels import trials
-from offload.kernels.cuda import TritonKernels, attention, pointwise
-from offload.kernels.interface import AttentionWeights, ExpertWeights, Lookup, PagedBatch, Wave
-from offload.kernels.reference import ReferenceKernels
-from offload.kernels.reference.basics import tensor
-from offload.kernels.trials import Needs
-from offload.spec.batch import Batch, Segment
-from offload.spec.mixers import ByHead, Heads
-from offload.spec.mixture import Experts
-from offload.spec.pages import PageLayout
-from offload.spec.parts import Activation, Kind, Linear
-from offload.spec.placement import Split, Tier
-from offload.spec.tensors import BF16, F16, F32, FORMATS, FP8, IQ2_XS, MXFP4, Q4_K, Q8_0
-from offload.spec.units import Mlp
+from offload.backends.cpu.device import CpuDevice
+from offload.backends.cuda import attention, pointwise
+from offload.backends.cuda.kernels import TritonKernels
+from offload.backends.reference.kernels import ReferenceKernels
+from offload.backends.reference.pointwise import tensor
+from offload.backends.selftest.needs import KernelNeeds
+from offload.memory.placement import Split
+from offload.ops.attention import AttentionWeights, Heads
+from offload.ops.batch import Batch, Segment
+from offload.ops.device import Tier
+from offload.ops.linear import MLP, Activation, Linear, PerHeadLinear, WeightKind
+from offload.ops.moe import ExpertBatch, Experts, ExpertWeights
+from offload.ops.pages import AttentionMetadata, PagedBatch, PageLayout
+from offload.quant.formats import BF16, F16, F32, FORMATS, FP8, IQ2_XS, MXFP4, Q4_K, Q8_0
 from offload.trace import Trace
 from tests import rig, tiny
+from tests.backends.operands import dequantized, random_weights
+from tests.backends.test_products import matrix_of, worst_error
+from tests.backends.test_scales import scaled_matrix
 from tests.fixtures.make_gguf import HERE
 from tests.gpu.triton_interpreter import interpret
 from tests.gpu.triton_parts import LARGE_PARTS, PARTS, SPARSE, heads
-from tests.kernels.operands import dequantized, random_weights
-from tests.kernels.test_products import matrix_of, worst_error
-from tests.kernels.test_scales import scaled_matrix
 from tests.rig import assert_close, open_runner, run_logits, sweep
 from tests.simulator import Simulator
 from tests.tiny_cases import CASES
@@ -99,7 +99,7 @@ def test_decoding_is_that_of_the_gguf_package(run, format):
     data, weights = random_weights(format, 9, 768)
 
     def trial(kernels, put):
-        kernels.decode(put(data), format, out := put(np.zeros_like(weights)))
+        kernels.dequantize(put(data), format, out := put(np.zeros_like(weights)))
         return [out]
 
     np.testing.assert_allclose(*run(trial), weights, rtol=0, atol=1e-36)
@@ -110,7 +110,7 @@ def test_every_fp8_code(run, width):
     codes = np.arange(256, dtype=np.uint8).reshape(-1, width)
 
     def trial(kernels, put):
-        kernels.decode(put(codes), FP8, out := put(np.zeros(codes.shape, np.float32)))
+        kernels.dequantize(put(codes), FP8, out := put(np.zeros(codes.shape, np.float32)))
         return [out]
 
     np.testing.assert_array_equal(*run(trial), dequantized(codes, FP8))
@@ -152,16 +152,20 @@ def test_fp8_layers_heads_and_experts_find_their_scales(run, precision, width, n
     def trial(kernels, put):
         outs = [put(np.zeros(each.shape, np.float32)) for each in expected]
         placed, height = replace(stack, data=put(stack.data), scales=put(stack.scales)), outs[0].shape[1]
-        top = replace(placed, spec=Linear.sample(Kind(FP8), height, width), data=placed.data[:height])
+        top = replace(placed, spec=Linear.sample(WeightKind(FP8), height, width), data=placed.data[:height])
         kernels.linear(put(x[:, 0]), [top], outs[0])
-        kernels.linear_by_head(put(x), ByHead(stack.spec, 128, (12, width), False), placed, outs[1])
-        kernels.linear_by_head(put(x[..., :12]), ByHead(stack.spec, 128, (12, width), True), placed, outs[2])
+        kernels.linear_per_head(put(x), PerHeadLinear(stack.spec, 128, (12, width), False), placed, outs[1])
+        kernels.linear_per_head(
+            put(x[..., :12]), PerHeadLinear(stack.spec, 128, (12, width), True), placed, outs[2]
+        )
         scales = [put(np.concatenate([matrix.scales for matrix, _ in each])) for each in experts]
-        spec = Experts(Mlp((up.spec,), down.spec, Activation.RELU), ())
+        spec = Experts(MLP((up.spec,), down.spec, Activation.RELU), ())
         weights = ExpertWeights(spec, 1, put(np.append(up.data, down.data)), [None, None], scales)
         groups = np.array([[1, 0, num_tokens, 0, up.data.size]], np.int64)
         inner, mixed = (put(trials.random_floats(num_tokens, 16)) for _ in range(2))
-        kernels.experts(put(x[:, 0]), weights, Wave(groups, put(groups), put(pairs)), inner, mixed, outs[3])
+        kernels.experts(
+            put(x[:, 0]), weights, ExpertBatch(groups, put(groups), put(pairs)), inner, mixed, outs[3]
+        )
         return outs
 
     for result, each in zip(run(trial, precision), expected, strict=True):
@@ -180,8 +184,8 @@ def test_compressed_pages_have_the_bytes_of_the_reference(run, bits, head_dim):
             put(np.zeros((2, layout.page_nbytes // 4), np.float32)),
             put(np.zeros((5, 2 * head_dim), "f4")),
         )
-        lookup = Lookup(*map(put, Lookup.of(batch, np.array([[1, 0]], np.int32))))
-        paged = PagedBatch(batch, layout, tensor(pages).view(torch.uint8), lookup)
+        metadata = AttentionMetadata(*map(put, AttentionMetadata.of(batch, np.array([[1, 0]], np.int32))))
+        paged = PagedBatch(batch, layout, tensor(pages).view(torch.uint8), metadata)
         kernels.attend(put(qkv), AttentionWeights(spec), paged, 0, out)
         return [pages, out]
 
@@ -191,28 +195,28 @@ def test_compressed_pages_have_the_bytes_of_the_reference(run, bits, head_dim):
 
 
 def test_the_other_kernels_against_the_reference(failures, precision, part):
-    assert failures(Needs(precision, **part), precision)[0] == {}
+    assert failures(KernelNeeds(precision, **part), precision)[0] == {}
 
 
 def test_the_tiles_for_tensor_cores(failures):
-    needs = Needs(F16, [Kind(Q4_K)], **heads(20, 8, 4, window=1), **PARTS["fused experts"])
+    needs = KernelNeeds(F16, [WeightKind(Q4_K)], **heads(20, 8, 4, window=1), **PARTS["fused experts"])
     faults, kernels = failures(needs, F16)
     assert faults == {} and kernels.workspace_nbytes == 0
 
 
 def test_an_indexer_is_given_room_for_its_torch_form(failures):
     """Here too, a cache in bfloat16 is read and written by its bits."""
-    faults, kernels = failures(Needs(BF16, **SPARSE), F16)
+    faults, kernels = failures(KernelNeeds(BF16, **SPARSE), F16)
     assert faults == {} and kernels.workspace_nbytes > 0
 
 
 def test_a_card_whose_tensor_cores_triton_does_not_use(failures, banded):
-    assert failures(Needs(F16, [Kind(banded)]), F16, tensor_cores=False)[0] == {}
+    assert failures(KernelNeeds(F16, [WeightKind(banded)]), F16, tensor_cores=False)[0] == {}
 
 
 def test_every_kernel_has_a_torch_form_under_the_name_of_its_trial(open_triton):
     parts = {name: each for part in PARTS.values() for name, each in part.items()}
-    needs = Needs(F32, [Kind(Q8_0), Kind(MXFP4)], **parts)
+    needs = KernelNeeds(F32, [WeightKind(Q8_0), WeightKind(MXFP4)], **parts)
     with open_triton() as ((device, kernels), _), device.active():
         kernels._launch = None
         kernels.failed.update(dict(trials.failures(kernels, needs, CpuDevice(Trace()), device)))
@@ -277,7 +281,7 @@ def test_a_kernel_that_fails_its_check_gives_way_loudly(llama_folder, real, monk
             launch(self, kernel, *arguments, **constants)
 
     monkeypatch.setattr(TritonKernels, "_launch", faulty)
-    monkeypatch.setattr("offload.startup.calibration.Calibration.hardware", lambda *_: rig.HARDWARE)
+    monkeypatch.setattr("offload.loader.calibration.Calibration.hardware", lambda *_: rig.HARDWARE)
     with LLM(llama_folder, dtype="float32", device="cuda") as llm:
         assert llm.generate("Hi", max_tokens=3).token_ids == expected
     wrong, raised = caplog.messages

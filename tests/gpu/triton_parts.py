@@ -1,18 +1,17 @@
-"""Parts of models that take the Triton kernels to their edges, as fields of `Needs`."""
+"""Parts of models that take the Triton kernels to their edges, as fields of `KernelNeeds`."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from offload.kernels.trials import Needs
-from offload.kernels.trials.needs import sample_expert
-from offload.kernels.trials.operands import PRESENT
-from offload.spec.mixers import ByHead, Convolution, DeltaRule, Heads, Indexer
-from offload.spec.parts import Activation, Kind, Linear, Norm
-from offload.spec.rope import Rope
-from offload.spec.tensors import BF16, F16, F32, FP8, IQ2_XS, IQ3_S, MXFP4, Q5_0, Q8_0
+from offload.backends.selftest.needs import KernelNeeds, sample_expert
+from offload.backends.selftest.operands import PRESENT
+from offload.ops.attention import Heads, Indexer, Rope
+from offload.ops.linear import Activation, Linear, Norm, PerHeadLinear, WeightKind
+from offload.ops.recurrent import Convolution, DeltaRule
+from offload.quant.formats import BF16, F16, F32, FP8, IQ2_XS, IQ3_S, MXFP4, Q5_0, Q8_0
 
-RMS, TURNED = Norm(PRESENT, None, 1e-6), Kind(F32, transposed=True)
+RMS, TURNED = Norm(PRESENT, None, 1e-6), WeightKind(F32, transposed=True)
 
 
 def heads(num_heads, head_dim, pairs, *, interleaved=False, **traits):
@@ -21,7 +20,7 @@ def heads(num_heads, head_dim, pairs, *, interleaved=False, **traits):
 
 
 def by_head(format, shape, transposed):
-    return {"by_heads": [ByHead(Linear.sample(Kind(format), 1, 1), 3, shape, transposed)]}
+    return {"by_heads": [PerHeadLinear(Linear.sample(WeightKind(format), 1, 1), 3, shape, transposed)]}
 
 
 NORMED = {"query_norm": RMS, "key_norm": RMS, "normalizes_values": True}
@@ -36,8 +35,12 @@ PARTS = {
     "by head, transposed": by_head(Q8_0, (12, 96), True),
     "convolution": {"convolutions": [Convolution(PRESENT, 4, 1), Convolution(PRESENT, 2, 1, dilation=3)]},
     "delta rule": {"rules": [DeltaRule(2, 4, 24, 6, tiled, PRESENT, PRESENT) for tiled in (False, True)]},
-    "separate experts": {"experts": [sample_expert([Kind(Q8_0), Kind(F16), Kind(Q5_0)], Activation.SILU)]},
-    "fused experts": {"experts": [sample_expert([Kind(MXFP4), TURNED], Activation.CLAMPED_PAIRS, PRESENT)]},
+    "separate experts": {
+        "experts": [sample_expert([WeightKind(Q8_0), WeightKind(F16), WeightKind(Q5_0)], Activation.SILU)]
+    },
+    "fused experts": {
+        "experts": [sample_expert([WeightKind(MXFP4), TURNED], Activation.CLAMPED_PAIRS, PRESENT)]
+    },
 }
 # Only for a card, or the full run.
 LARGE_PARTS = {
@@ -47,11 +50,15 @@ LARGE_PARTS = {
     "heads of 512": heads(8, 512, 256, **NORMED),
     "heads of 576": heads(20, 576, 32, interleaved=True, keys_are_values=True),
     "by head, on a grid": by_head(IQ3_S, (12, 256), False),
-    "by head, FP8": {"by_heads": [ByHead(Linear.sample(Kind(FP8), 1, 1), 128, (128, 256), True)]},
-    "FP8 experts": {"experts": [sample_expert([Kind(FP8)] * 3, Activation.SILU)]},
-    "experts on grids": {"experts": [sample_expert([Kind(IQ2_XS), Kind(IQ3_S)], Activation.SILU)]},
-    "transposed": {"kinds": [TURNED, Kind(BF16, transposed=True)]},
-    **{f"doctor's {name}": {name: getattr(Needs.all(F32), name)} for name in Needs._fields[1:-1]},
+    "by head, FP8": {
+        "by_heads": [PerHeadLinear(Linear.sample(WeightKind(FP8), 1, 1), 128, (128, 256), True)]
+    },
+    "FP8 experts": {"experts": [sample_expert([WeightKind(FP8)] * 3, Activation.SILU)]},
+    "experts on grids": {
+        "experts": [sample_expert([WeightKind(IQ2_XS), WeightKind(IQ3_S)], Activation.SILU)]
+    },
+    "transposed": {"kinds": [TURNED, WeightKind(BF16, transposed=True)]},
+    **{f"doctor's {name}": {name: getattr(KernelNeeds.all(F32), name)} for name in KernelNeeds._fields[1:-1]},
 }
 LARGE_PARTS |= {
     f"{name}, {bits} bits": part | {"bits": bits}

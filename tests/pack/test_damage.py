@@ -10,11 +10,13 @@ from dataclasses import replace
 import pytest
 
 from offload import LLM, ModelError
-from offload.checkpoint import Reader, chunks, open_checkpoint
-from offload.checkpoint.manifest import Entry, Manifest
-from offload.device.cpu import CpuDevice
+from offload.backends.cpu.device import CpuDevice
+from offload.checkpoint import pack_reader
+from offload.checkpoint.locate import open_checkpoint
+from offload.checkpoint.pack_format import Manifest, ManifestEntry
+from offload.checkpoint.reader import Reader
+from offload.memory.placement import Split
 from offload.sizes import round_up
-from offload.spec.placement import Split
 from offload.trace import Trace
 from tests import sampling, tiny
 from tests.fixtures.make_packs import HERE
@@ -85,8 +87,8 @@ def test_every_request_fails_on_damaged_resident_weights(copy):
 
 
 def test_a_chunk_is_verified_once(copy, monkeypatch):
-    hashed, checksum = [], chunks.checksum
-    monkeypatch.setattr(chunks, "checksum", lambda data: hashed.append(len(data)) or checksum(data))
+    hashed, checksum = [], pack_reader.checksum
+    monkeypatch.setattr(pack_reader, "checksum", lambda data: hashed.append(len(data)) or checksum(data))
     run_logits(folder := copy("q4"), tiny.random_ids(20), weights=Split(0, 0))
     assert 0.9 < sum(hashed) / (folder / WEIGHTS).stat().st_size < 1.5
 
@@ -112,7 +114,7 @@ def test_other_harm_is_refused_by_name(copy, harm, message):
 def test_a_manifest_cannot_name_a_file_outside_the_pack(copy):
     manifest = Manifest.read(folder := copy("q4"))
     (folder / MANIFEST).write_bytes(
-        replace(manifest, files={**manifest.files, "../x": Entry(1, "")}).encode()
+        replace(manifest, files={**manifest.files, "../x": ManifestEntry(1, "")}).encode()
     )
     with pytest.raises(ModelError, match=r"entry for '\.\./x'"):
         open_checkpoint(folder)

@@ -9,10 +9,9 @@ import gguf
 import numpy as np
 import pytest
 
-from offload.kernels.cpu.target import target
-from offload.pack.quantize import Quantizer
-from offload.pack.quantize.search import TRIALS, largest_weight
-from offload.spec.tensors import MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
+from offload.backends.cpu.target import target
+from offload.pack.quantize import TRIALS, Quantizer, largest_weight
+from offload.quant.formats import MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
 
 every_format = pytest.mark.parametrize("format", TRIALS, ids=str)
 

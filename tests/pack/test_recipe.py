@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 
-from offload.checkpoint import open_checkpoint
-from offload.pack.recipe import LEVELS, choose_formats, choose_importance
-from offload.spec.families import build_spec
-from offload.spec.tensors import BF16, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format, TensorInfo
+from offload.checkpoint.locate import open_checkpoint
+from offload.models.registry import build_spec
+from offload.pack.contents import LEVELS, choose_formats, choose_importance
+from offload.quant.formats import BF16, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format, TensorInfo
 from tests import tiny
 from tests.tiny_cases import CASES, MODERN
 
@@ -96,7 +96,7 @@ def test_experts_come_in_two_sizes():
     config, tensors = described("mixtral", num_hidden_layers=16)
     formats = choose_formats(spec_of(config, tensors), "q4")
     packed = spec_of(config, tensors, formats)
-    assert len({mixture.experts.nbytes for mixture in packed.mixtures}) == 2
+    assert len({mixture.experts.nbytes for mixture in packed.moe_layers}) == 2
 
 
 def test_mxfp4_experts_stay(tiny_model, tmp_path):

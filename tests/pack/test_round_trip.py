@@ -13,20 +13,22 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from offload import LLM, ModelError
-from offload.checkpoint import Reader, frames, open_checkpoint
-from offload.device.cpu import CpuDevice
-from offload.pack import contents, packer, slices
+from offload.backends.cpu.device import CpuDevice
+from offload.checkpoint import pack_reader
+from offload.checkpoint.locate import open_checkpoint
+from offload.checkpoint.reader import Reader
+from offload.memory.placement import Split, footprint
+from offload.pack import contents, packer
 from offload.pack.contents import Contents
+from offload.quant.formats import BF16, F16, F32
 from offload.sizes import KIB, round_up
-from offload.spec.placement import Split, footprint
-from offload.spec.tensors import BF16, F16, F32
 from offload.trace import Trace
 from tests import sampling, tiny
 from tests.fixtures.make_packs import HERE
+from tests.models.test_fp8 import quantized as to_fp8
 from tests.pack.packs import MANIFEST, WEIGHTS, contents_of, dequantized, pack, stored_tensors
 from tests.rig import assert_close, load_spec, logits_of, open_runner, run_logits
 from tests.sampling import sampled
-from tests.spec.test_fp8 import quantized as to_fp8
 from tests.tiny_cases import CASES
 
 IDS = tiny.random_ids(24)
@@ -36,8 +38,8 @@ CHAT = [{"role": "user", "content": "Hello"}]
 @pytest.fixture
 def small_pieces(monkeypatch):
     """So that a tiny model has many chunks, slices and files."""
-    monkeypatch.setattr(slices, "_CHUNK_NBYTES", 5000)
-    monkeypatch.setattr(slices, "_ROW_CHUNK_NBYTES", 1500)
+    monkeypatch.setattr(contents, "_CHUNK_NBYTES", 5000)
+    monkeypatch.setattr(contents, "_ROW_CHUNK_NBYTES", 1500)
     monkeypatch.setattr(packer, "_SLICE_NBYTES_PER_THREAD", 16 * KIB)
     monkeypatch.setattr(contents, "_FILE_NBYTES", 200 * KIB)
 
@@ -127,8 +129,11 @@ def test_it_needs_nothing_of_its_source(tiny_model, tmp_path, kind):
 
     def reply(model):
         with LLM(model, dtype="float32", threads=1) as llm:
-            conventions = llm._runtime.conventions.end_ids, llm._runtime.conventions.sampling_defaults
-            return llm.generate(CHAT, max_tokens=8, seed=1).token_ids, conventions
+            input_processor = (
+                llm._runtime.input_processor.end_ids,
+                llm._runtime.input_processor.sampling_defaults,
+            )
+            return llm.generate(CHAT, max_tokens=8, seed=1).token_ids, input_processor
 
     expected, folder = reply(source), pack(source, "zstd", tmp_path / "pack")
     shutil.rmtree(source)
@@ -175,8 +180,8 @@ def test_the_bytes_counted_are_those_on_the_drive(tmp_path):
 def test_normal_weights_shrink_as_plans_expect(format, dtype):
     weights = (0.02 * torch.randn(100_000, generator=torch.Generator().manual_seed(0))).to(dtype)
     data = weights.view(torch.uint8).numpy()
-    share = len(frames.compress(data, frames.width_of(format))) / len(data)
-    assert share == pytest.approx(frames.expected_share(format), abs=0.012)
+    share = len(pack_reader.compress(data, pack_reader.width_of(format))) / len(data)
+    assert share == pytest.approx(pack_reader.expected_share(format), abs=0.012)
 
 
 def test_weights_that_are_not_numbers_are_named(tiny_model, tmp_path):

@@ -13,7 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from offload import ModelError, OffloadError, UsageError, system
-from offload.checkpoint import Reader, open_checkpoint
+from offload.checkpoint.locate import open_checkpoint
+from offload.checkpoint.reader import Reader
 from offload.pack import packer
 from tests import tiny
 from tests.fixtures.make_packs import HERE

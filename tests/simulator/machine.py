@@ -11,20 +11,21 @@ import numpy as np
 import torch
 
 import offload
-from offload.device import FileSpan, cpu, cuda
-from offload.device.cards import Card
-from offload.kernels.cpu import CpuKernels
-from offload.kernels.cpu.pool import Pool
+from offload.backends.cpu import device as cpu
+from offload.backends.cpu.kernels import CpuKernels
+from offload.backends.cpu.pool import ThreadPool
+from offload.backends.cuda import device as cuda
+from offload.backends.cuda.cards import Card
+from offload.loader import devices, launch
+from offload.ops.device import FileSpan, Tier
 from offload.sizes import GIB, MIB
-from offload.spec.placement import Tier
-from offload.startup import gpu, launch
 from tests.simulator.tensors import DEVICE, Dispatcher, GpuTensor, access
 from tests.simulator.timeline import Access, Lane, Point, Timeline, Violation
 
 CONTEXT_NBYTES = 300 * MIB
 
 _PACKAGE = Path(offload.__file__).parent
-_WAIT_HELPERS = {"buffers.py", "tiers.py", "cross"}  # files and functions
+_WAIT_HELPERS = {"arena.py", "cross"}  # files and functions
 
 
 class Simulator:
@@ -112,7 +113,7 @@ class Simulator:
             if (path := Path(frame.f_code.co_filename)).is_relative_to(_PACKAGE):
                 lines.append((path.name, frame.f_code.co_name, frame.f_lineno))
             frame = frame.f_back
-        if lines[0][0] == "cuda.py":  # between one owner of the device and the next, who share no memory
+        if lines[0][0] == "device.py":  # between one owner of the device and the next, who share no memory
             return True
         self.waits.update(lines)
         return self.deleted_wait not in lines
@@ -137,7 +138,7 @@ class Simulator:
         for owner, name in ((cpu._ThreadQueue, "wait"), (cuda._Stream, "wait"), (cuda._Stream, "drain")):
             patch.setattr(owner, name, deletable(getattr(owner, name)))
         experts, gpu_arena = CpuKernels.experts, cuda.CudaDevice.arena
-        run, arena, traced = Pool.run, cpu.CpuDevice.arena, cuda._Stream.traced
+        run, arena, traced = ThreadPool.run, cpu.CpuDevice.arena, cuda._Stream.traced
 
         def run_on_cpu(pool, kernel, *arguments):
             arrays = [each for each in arguments if isinstance(each, np.ndarray)]
@@ -157,9 +158,9 @@ class Simulator:
             self.timeline.arenas.add(access(memory, False)[1:3])
             return memory
 
-        def experts_on_cpu(kernels, x, weights, wave, *others):
-            self.host_work([array_access(each, False) for each in matrices_of(weights, wave)])
-            experts(kernels, x, weights, wave, *others)
+        def experts_on_cpu(kernels, x, weights, expert_batch, *others):
+            self.host_work([array_access(each, False) for each in matrices_of(weights, expert_batch)])
+            experts(kernels, x, weights, expert_batch, *others)
 
         @contextlib.contextmanager
         def span(queue, category, name):
@@ -170,14 +171,14 @@ class Simulator:
             finally:
                 self._spans.pop()
 
-        patch.setattr(Pool, "run", run_on_cpu)
+        patch.setattr(ThreadPool, "run", run_on_cpu)
         patch.setattr(cpu.CpuDevice, "arena", host_arena)
         patch.setattr(cuda.CudaDevice, "arena", card_arena)
         patch.setattr(CpuKernels, "experts", experts_on_cpu)
         patch.setattr(cuda._Stream, "traced", span)
         patch.setattr(cuda, "torch", _Torch(self))
         patch.setattr(launch, "DriveQueue", self.drive)
-        patch.setattr(gpu, "nvidia_cards", self._cards)
+        patch.setattr(devices, "nvidia_cards", self._cards)
 
     def _cards(self):
         return {"GPU-0": Card("Simulated", self.card_nbytes, self._free_nbytes() - self._cached_nbytes())}
@@ -187,10 +188,10 @@ class Simulator:
         return self.reserved_nbytes - self.held[Tier.GPU]
 
 
-def matrices_of(weights, wave):
+def matrices_of(weights, expert_batch):
     """The parts of the arena that a wave reads."""
     sizes = [linear.weight.nbytes for linear in weights.spec.linears]
-    places = (zip(group[3:], sizes, strict=True) for group in wave.groups.tolist())
+    places = (zip(group[3:], sizes, strict=True) for group in expert_batch.groups.tolist())
     return [weights.memory[start : start + nbytes] for place in places for start, nbytes in place]
 
 

@@ -14,7 +14,7 @@ class TimedKernels:
     def use_scratch(self, scratch):
         pass
 
-    def decode(self, data, format, out):
+    def dequantize(self, data, format, out):
         self._run([data], [out])
 
     def normalize(self, x, norm, out):
@@ -28,16 +28,16 @@ class TimedKernels:
     def activate(self, x, activation, out):
         self._run([x], [out])
 
-    def store(self, kv, weights, paged, first):
-        self._run([kv, paged.lookup.tables], [kv, paged.pages], nbytes=2 * kv.nbytes)
+    def write_kv(self, kv, weights, paged, first):
+        self._run([kv, paged.metadata.tables], [kv, paged.pages], nbytes=2 * kv.nbytes)
 
     def attend(self, qkv, weights, paged, first, out, chosen=None):
         tokens = slice(first, first + len(qkv))
-        keys, owners = paged.batch.positions[tokens] + 1, paged.batch.owners[tokens]
-        num_pages = sum(int(keys[owners == owner].max()) // 32 + 1 for owner in np.unique(owners))
+        keys, seq_ids = paged.batch.positions[tokens] + 1, paged.batch.seq_ids[tokens]
+        num_pages = sum(int(keys[seq_ids == owner].max()) // 32 + 1 for owner in np.unique(seq_ids))
         self._run([qkv], [qkv])
         ops, nbytes = 4 * int(keys.sum()) * out.shape[1], num_pages * paged.layout.page_nbytes
-        self._run([qkv, paged.lookup.tables], [out, paged.pages], ops, nbytes)
+        self._run([qkv, paged.metadata.tables], [out, paged.pages], ops, nbytes)
 
     def move_slot(self, layout, pages, source, target):
         self._run([], [pages])
@@ -45,7 +45,7 @@ class TimedKernels:
     def convolve(self, x, taps, recurrence, out):
         self._run([x, taps, recurrence.floats, recurrence.placed.taps], [out])
 
-    def keep(self, x, width, floats, moves, placed):
+    def copy_state(self, x, width, floats, moves, placed):
         self._run([x, placed], [floats])
 
     def delta_rule(self, x, weights, recurrence, out):
@@ -56,10 +56,10 @@ class TimedKernels:
         self._run([scores], [shares])
         choices[:], shares[:] = self._rng.random(scores.shape).argsort()[:, : choices.shape[1]], 1
 
-    def experts(self, x, weights, wave, inner, mixed, results):
+    def experts(self, x, weights, expert_batch, inner, mixed, results):
         ops = 2 * len(inner) * sum(each.num_inputs * each.num_outputs for each in weights.spec.linears)
-        inputs = [x, wave.placed, wave.pairs, *matrices_of(weights, wave)]
-        self._run(inputs, [inner, mixed, results], ops, len(wave.groups) * weights.spec.nbytes)
+        inputs = [x, expert_batch.placed, expert_batch.pairs, *matrices_of(weights, expert_batch)]
+        self._run(inputs, [inner, mixed, results], ops, len(expert_batch.groups) * weights.spec.nbytes)
 
     def combine(self, results, shares, out):
         self._run([results, shares], [out])

@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 from sentencepiece import SentencePieceProcessor
 from tokenizers.pre_tokenizers import ByteLevel
 
-from offload.text import load_tokenizer
+from offload.tokenizer.loading import load_tokenizer
 
 TOKENIZER_FILES = ["tokenizer*.json", "special_tokens_map.json", "vocab.json", "merges.txt"]
 

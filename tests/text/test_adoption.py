@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offload.text import load_tokenizer
-from offload.text.adoption import Transcript, adopt, num_shared
+from offload.tokenizer.loading import load_tokenizer
+from offload.tokenizer.token_reuse import Transcript, adopt, num_shared
 from tests.sampling import examples
 
 PIECES = [".", "\n", "\n\n", " ", "  ", " the", "re", "a", "ing", "12", "é", "🦊", "龘", "\ufffd", "!", "'s"]

@@ -2,9 +2,9 @@
 
 import pytest
 
-from offload.events import Reasoning, Text, ToolCall
-from offload.text.adoption import Transcript, adopt, num_shared
-from offload.text.replies import Dialect
+from offload.outputs import Reasoning, Text, ToolCall
+from offload.parsers.dialect import Dialect
+from offload.tokenizer.token_reuse import Transcript, adopt, num_shared
 from tests.text.chats import RESULT, TOOLS, call, say
 
 

@@ -7,7 +7,7 @@ from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 from offload.errors import ModelError, UsageError
-from offload.text import load_tokenizer
+from offload.tokenizer.loading import load_tokenizer
 from tests.text.chats import (
     ARGUMENTS,
     CHAT,

@@ -8,7 +8,7 @@ import tokenizers
 from transformers import AutoTokenizer, Qwen3_5Tokenizer
 
 from offload.errors import ModelError
-from offload.text import load_tokenizer
+from offload.tokenizer.loading import load_tokenizer
 
 
 def write(folder, name, value):

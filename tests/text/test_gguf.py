@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from transformers import GemmaTokenizer, Qwen3_5Tokenizer
 
 from offload.errors import ModelError
-from offload.text import bpe, load_tokenizer
+from offload.tokenizer import bpe
+from offload.tokenizer.loading import load_tokenizer
 
 FRAGMENTS = [
     " ",

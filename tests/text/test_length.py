@@ -1,8 +1,7 @@
 import pytest
 
 from offload.errors import UsageError
-from offload.text import check_length
-from offload.text.length import PIECE_CHARS, check_text
+from offload.tokenizer.tokenizer import PIECE_CHARS, check_length, check_text
 
 
 def test_both_numbers_and_the_remedy():

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offload.events import Reasoning, Text, ToolCall
-from offload.text.replies import Dialect
+from offload.outputs import Reasoning, Text, ToolCall
+from offload.parsers.dialect import Dialect
 from tests import sampling
 from tests.replies import (
     FAMILIES,

@@ -4,10 +4,10 @@ from datetime import datetime
 
 import pytest
 
+from offload.chat import sandbox
+from offload.chat.sandbox import Overrun
+from offload.chat.template import render
 from offload.errors import ModelError, UsageError
-from offload.text import meter
-from offload.text.meter import Overrun
-from offload.text.template import render
 
 BIG = "{% set big = 'a' * 100000 %}"
 LOOP = "{% set ns = namespace(x=[]) %}{% for _ in range(99999) %}"
@@ -96,7 +96,7 @@ def test_broken_or_forbidden(source):
     ],
 )
 def test_time_is_bounded_in_any_thread(source, monkeypatch):
-    monkeypatch.setattr(meter, "MAX_RENDER_SECONDS", 0.05)
+    monkeypatch.setattr(sandbox, "MAX_RENDER_SECONDS", 0.05)
     with ThreadPoolExecutor(1) as pool, pytest.raises(Overrun, match="ran for over"):
         pool.submit(render, source, {}).result()
 

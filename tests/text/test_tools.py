@@ -5,8 +5,8 @@ import re
 
 import pytest
 
+from offload.chat import sandbox
 from offload.errors import UsageError
-from offload.text import meter
 from tests.text.chats import (
     ARGUMENTS,
     DEEPSEEK,
@@ -124,8 +124,8 @@ def test_a_malformed_call_leaves_the_history_in_the_templates_form(name, expecte
 
 @pytest.mark.parametrize("name", ["gemma4_v10", "mistral_medium_3_5", "gptoss", "qwen3_5_think"])
 def test_many_tools_and_turns(name, templates, render, monkeypatch):
-    ticks, tick = [], meter.Meter.tick
-    monkeypatch.setattr(meter.Meter, "tick", lambda self: ticks.append(tick(self)))
+    ticks, tick = [], sandbox.Meter.tick
+    monkeypatch.setattr(sandbox.Meter, "tick", lambda self: ticks.append(tick(self)))
     tools = [tool(f"tool_{i}") for i in range(26)]
     answer = say("assistant", "No rain.")
     chat = [*[*TOOL_CHAT, answer, *[TOOL_CHAT[0], answer] * 4] * 30, TOOL_CHAT[0]]

@@ -1,0 +1,1 @@
+"""The devices that compute, each with its kernels."""

@@ -1,0 +1,59 @@
+"""What compiled code needs to share work between threads, none of which takes the GIL."""
+
+import platform
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from offload.backends.cpu.vectors import I8, I32, I64, Emitter, Value, emitted
+
+CAN_PAUSE = platform.machine().lower() in ("x86_64", "amd64")
+
+
+@emitted(types.int64)
+def read(e: Emitter, address: Value) -> Value:
+    return address.wrap(e.builder.load_atomic(address.pointer(I64), "seq_cst", 8))
+
+
+@emitted()
+def add(e: Emitter, address: Value, amount: Value) -> None:
+    e.builder.atomic_rmw("add", address.pointer(I64), amount.raw, "seq_cst")
+
+
+@emitted(types.boolean)
+def replace(e: Emitter, address: Value, old: Value, new: Value) -> Value:
+    outcome = e.builder.cmpxchg(address.pointer(I64), old.raw, new.raw, "seq_cst")
+    return address.wrap(e.builder.extract_value(outcome, 1))
+
+
+@emitted()
+def pause(e: Emitter) -> None:
+    if CAN_PAUSE:
+        _external(e, "llvm.x86.sse2.pause", ir.VoidType())
+
+
+@emitted(types.int64)
+def new_lock(e: Emitter) -> Value:
+    """CPython's own, which is on every system, and which any thread may release."""
+    return Value(e.builder, e.builder.ptrtoint(_external(e, "PyThread_allocate_lock", I8.as_pointer()), I64))
+
+
+@emitted()
+def acquire(e: Emitter, lock: Value) -> None:
+    _external(e, "PyThread_acquire_lock", I32, lock.pointer(I8), I32(1))
+
+
+@emitted()
+def release(e: Emitter, lock: Value) -> None:
+    _external(e, "PyThread_release_lock", ir.VoidType(), lock.pointer(I8))
+
+
+@emitted()
+def free_lock(e: Emitter, lock: Value) -> None:
+    _external(e, "PyThread_free_lock", ir.VoidType(), lock.pointer(I8))
+
+
+def _external(e: Emitter, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return e.builder.call(cgutils.get_or_insert_function(e.builder.module, kind, name), arguments)

@@ -1,0 +1,63 @@
+"""The CPU as a device. Its queue is the calling thread, so its work is done when a call returns."""
+
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from offload import system
+from offload.errors import BudgetError
+from offload.ops.device import Array, Queue, QueueEvent
+from offload.sizes import format_size
+from offload.trace import Trace
+
+
+class _Past:
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+
+class _ThreadQueue:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+
+    def copy(self, target: Array, source: Array) -> None:
+        np.copyto(target, source)
+
+    def wait(self, event: QueueEvent) -> None:
+        with self._trace.span("wait", "wait"):
+            event.synchronize()
+
+    def record(self) -> QueueEvent:
+        return _Past()
+
+    def drain(self) -> None:
+        pass
+
+    def traced(self, category: str, name: str) -> AbstractContextManager[object]:
+        return self._trace.span(category, name)
+
+
+class CpuDevice:
+    def __init__(self, trace: Trace) -> None:
+        self.queue: Queue = _ThreadQueue(trace)
+
+    def arena(self, nbytes: int) -> Array:
+        """It takes up memory only where it has been written."""
+        try:
+            return np.frombuffer(system.map_memory(nbytes), np.uint8)
+        except OSError as error:
+            raise BudgetError(
+                f"The system refused {format_size(nbytes)} of memory ({error.strerror}). Lower --ram."
+            ) from error
+
+    def floats(self, span: Array) -> Array:
+        return span.view(np.float32)
+
+    def integers(self, span: Array) -> Array:
+        return span.view(np.int32)
+
+    def longs(self, span: Array) -> Array:
+        return span.view(np.int64)

@@ -1,0 +1,217 @@
+"""The `Kernels` contract on the CPU: launching each kernel, and checking that it stays inside its buffers."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from offload.backends.cpu import attention, gemv, indexer, moe, pointwise, recurrent, write_kv
+from offload.backends.cpu.kv_pages import Pages
+from offload.backends.cpu.matmul import Matmuls
+from offload.backends.cpu.memory import or_absent
+from offload.backends.cpu.pointwise import RUN, parts_of
+from offload.backends.cpu.pool import GRAIN_NBYTES, WORKSPACE_NBYTES, ThreadPool
+from offload.backends.cpu.target import target
+from offload.ops.attention import AttentionWeights, IndexWeights
+from offload.ops.device import Array
+from offload.ops.linear import Activation, Linear, Matrix, NormWeights, PerHeadLinear
+from offload.ops.moe import ExpertBatch, ExpertWeights, RoutingWeights
+from offload.ops.pages import PAGE_TOKENS, PagedBatch, PageLayout, PageViews
+from offload.ops.recurrent import IntTable, RecurrentState, RuleWeights
+from offload.quant.formats import F32, MXFP4, Format
+from offload.sizes import ceil_div
+
+_NO_WINDOW = 1 << 30
+
+
+class CpuKernels:
+    """If `exact`, everything is float32. Otherwise activations are rounded to suit the weights' format."""
+
+    def __init__(self, num_threads: int, *, exact: bool) -> None:
+        self.target = target()
+        self.workspace_nbytes = num_threads * WORKSPACE_NBYTES
+        self._pool = ThreadPool(num_threads)
+        self._products = Matmuls(self._pool, exact=exact)
+
+    def scratch_nbytes(self, linears: Iterable[Linear], num_rows: int) -> int:
+        """What `use_scratch` must be given for a dense product of that many rows."""
+        return self._products.scratch_nbytes(linears, num_rows)
+
+    def use_scratch(self, scratch: Array) -> None:
+        self._products.scratch = scratch
+
+    def close(self) -> None:
+        self._pool.close()
+        self._products.close()
+
+    def dequantize(self, data: Array, format: Format, out: Array) -> None:
+        assert data.shape == (len(out), format.nbytes(out.shape[1]))
+        self._pool.run(gemv.dequantize_rows(format), len(out), _grain(out.shape[1]), data, out)
+
+    def normalize(self, x: Array, norm: NormWeights, out: Array) -> None:
+        assert x.shape == out.shape
+        self._pool.run(pointwise.normalize(), len(x), _grain(x.shape[1]), x, parts_of(norm), out)
+
+    def linear(self, x: Array, matrices: Sequence[Matrix], out: Array, *, accumulate: bool = False) -> None:
+        self._products.dense(x, matrices, out, accumulate)
+
+    def linear_per_head(self, x: Array, spec: PerHeadLinear, stack: Matrix, out: Array) -> None:
+        self._products.by_head(x, spec, stack, out)
+
+    def activate(self, x: Array, activation: Activation, out: Array) -> None:
+        num_rows, width = out.shape
+        assert x.shape == (num_rows, 2 * width) or (x.shape == out.shape and activation < Activation.CLAMPED)
+        num_tasks = num_rows * ceil_div(width, RUN)
+        self._pool.run(pointwise.activate(activation), num_tasks, _grain(min(width, RUN)), x, out)
+
+    def write_kv(self, kv: Array, weights: AttentionWeights, paged: PagedBatch, first: int) -> None:
+        assert kv.shape[1] == weights.spec.input_size - weights.spec.output_size
+        self._store(kv, 0, weights, paged, first)
+
+    def attend(
+        self,
+        qkv: Array,
+        weights: AttentionWeights,
+        paged: PagedBatch,
+        first: int,
+        out: Array,
+        chosen: Array | None = None,
+    ) -> None:
+        spec, metadata, num_threads = weights.spec, paged.unmasked or paged.metadata, self._pool.num_threads
+        assert qkv.shape == (len(out), spec.input_size) and out.shape[1] == spec.output_size
+        self._store(qkv, spec.num_heads, weights, paged, first)
+        sight = None
+        if spec.indexer and chosen is not None:
+            assert len(chosen) == len(qkv)
+            sight = chosen, spec.indexer.group_tokens, metadata.context_lens
+        num_queries = len(qkv) * spec.num_heads // spec.num_kv_heads
+        tile = attention.tile_size(spec, num_queries, num_threads)
+        self._pool.run(
+            attention.attend(*_form(paged.layout), spec.keys_are_values, sight is not None),
+            spec.num_kv_heads * ceil_div(num_queries, tile), 1,
+            qkv, spec.head_dim, paged.layout.hadamard_order, tile, float(spec.scale),
+            spec.window or _NO_WINDOW, or_absent(weights.sinks), sight, _pages_of(paged),
+            metadata.tables, metadata.seq_ids, metadata.parents, metadata.positions, metadata.slots,
+            first, out,
+        )  # fmt: skip
+
+    def select_tokens(
+        self, x: Array, weights: IndexWeights, paged: PagedBatch, first: int, chosen: Array
+    ) -> None:
+        spec, metadata, layout = weights.spec, paged.metadata, paged.layout
+        assert x.shape == (len(chosen), spec.width) and indexer.workspace_nbytes(spec) <= WORKSPACE_NBYTES
+        num_tokens = int(paged.batch.positions[first : first + len(x)].max()) + 1
+        assert num_tokens // spec.group_tokens <= chosen.shape[1] and chosen.dtype == np.float32
+        cache = (
+            _pages_of(paged),
+            layout.index_bytes.start,
+            layout.index_share,
+            metadata.tables,
+            metadata.seq_ids,
+        )
+        self._pool.run(
+            indexer.store_index(layout.format), len(x), len(x),
+            x, spec.head_dim, spec.group_tokens, parts_of(weights.query_norm), parts_of(weights.key_norm),
+            write_kv.rotation_of(weights.rope, weights.frequencies),
+            *cache, metadata.parents, metadata.positions, metadata.slots, first,
+        )  # fmt: skip
+        self._pool.run(
+            indexer.choose_groups(layout.format), len(x), 1,
+            x, spec.head_dim, spec.group_tokens, spec.num_groups,
+            *cache, metadata.positions, metadata.slots, metadata.context_lens,
+            metadata.entries, metadata.exits, first, chosen,
+        )  # fmt: skip
+
+    def move_slot(self, layout: PageLayout, pages: Array, source: int, target: int) -> None:
+        for part in PageViews.of(layout, pages):
+            if part.size:
+                runs = part.view(f"V{part.shape[-1]}")  # numpy is slow along a short axis
+                runs[divmod(target, PAGE_TOKENS)] = runs[divmod(source, PAGE_TOKENS)]
+
+    def convolve(self, x: Array, taps: Array, recurrence: RecurrentState, out: Array) -> None:
+        places, width = recurrence.schedule.taps, taps.shape[1]
+        assert x.shape == out.shape and width <= x.shape[1] and places.shape == (len(x), len(taps))
+        num_tasks, grain = len(x) * ceil_div(width, RUN), _grain(len(taps) * min(width, RUN))
+        self._pool.run(recurrent.convolve(), num_tasks, grain, x, taps, recurrence.floats, places, out)
+
+    def copy_state(self, x: Array, width: int, floats: Array, moves: IntTable, placed: Array) -> None:
+        for source, home in moves.tolist():
+            floats[home : home + width] = x[~source, :width] if source < 0 else floats[source:][:width]
+
+    def delta_rule(self, x: Array, weights: RuleWeights, recurrence: RecurrentState, out: Array) -> None:
+        spec, runs, steps = weights.spec, recurrence.schedule.runs, recurrence.schedule.steps
+        longest = max((stop - first for _, _, first, stop in runs.tolist()), default=0)
+        assert recurrent.rule_workspace_nbytes(spec, longest) <= WORKSPACE_NBYTES
+        assert len(weights.decay) == len(weights.decay_bias) == spec.num_heads
+        self._pool.run(
+            recurrent.delta_rule(recurrent.strip_width(spec)), len(runs) * spec.num_heads, 1,
+            x, recurrence.floats, runs, steps, spec.num_key_heads, spec.key_dim, spec.value_dim, spec.tiled,
+            weights.decay, weights.decay_bias, out,
+        )  # fmt: skip
+
+    def route(self, scores: Array, weights: RoutingWeights, choices: Array, shares: Array) -> None:
+        spec = weights.spec
+        assert choices.shape == shares.shape == (len(scores), spec.top_k)
+        assert scores.shape[1] == spec.num_experts <= WORKSPACE_NBYTES // moe.EXPERT_NBYTES
+        self._pool.run(
+            moe.route(spec.sigmoid), len(scores), _grain(8 * spec.num_experts),
+            scores, or_absent(weights.bias), or_absent(weights.gains),
+            spec.num_groups, spec.top_k_groups, spec.normalized, float(spec.gain), choices, shares,
+        )  # fmt: skip
+
+    def experts(
+        self,
+        x: Array,
+        weights: ExpertWeights,
+        expert_batch: ExpertBatch,
+        inner: Array,
+        mixed: Array,
+        results: Array,
+    ) -> None:
+        assert (
+            len(inner) == len(mixed) == len(expert_batch.pairs)
+            and inner.shape[1] == weights.spec.mlp.inner_size
+        )
+        self._products.expand(x, weights, expert_batch, inner)
+        self.activate(inner, weights.spec.mlp.activation, mixed)
+        self._products.contract(mixed, weights, expert_batch, results)
+
+    def combine(self, results: Array, shares: Array, out: Array) -> None:
+        assert results.shape == (shares.size, out.shape[1]) and len(shares) == len(out)
+        grain = _grain(shares.shape[1] * out.shape[1])
+        self._pool.run(moe.combine(), len(out), grain, results, shares, out)
+
+    def join_mxfp4(self, scales: Array, quants: Array, out: Array) -> None:
+        assert len(out) == len(scales) + len(quants) == len(scales) * MXFP4.block_nbytes
+        moe.joiner()(scales.copy() if np.may_share_memory(scales, out) else scales, quants, out)
+
+    def _store(
+        self, qkv: Array, num_queries: int, weights: AttentionWeights, paged: PagedBatch, first: int
+    ) -> None:
+        spec, metadata, rope = weights.spec, paged.metadata, weights.spec.rope
+        assert first + len(qkv) <= len(paged.batch)
+        num_normalized = 2 + spec.normalizes_values if weights.query_norm and weights.key_norm else 0
+        growth = (float(rope.query_growth), rope.growth_tokens) if rope else (0.0, 1)
+        # One range a thread: a page's rows of keys hold neighbouring tokens.
+        num_tasks = len(qkv) * spec.num_kv_heads
+        self._pool.run(
+            write_kv.write_tokens(*_form(paged.layout)),
+            num_tasks, ceil_div(num_tasks, self._pool.num_threads),
+            qkv, num_queries, spec.head_dim, paged.layout.hadamard_order,
+            parts_of(weights.query_norm), parts_of(weights.key_norm), num_normalized,
+            write_kv.rotation_of(rope, weights.frequencies), *growth,
+            _pages_of(paged), metadata.tables, metadata.seq_ids, metadata.positions, metadata.slots, first,
+        )  # fmt: skip
+
+
+def _form(layout: PageLayout) -> tuple[Format, int | None]:
+    """Compressed pages are read as float32, whatever format their indexer has."""
+    return F32 if layout.bits else layout.format, layout.bits
+
+
+def _pages_of(paged: PagedBatch) -> Pages:
+    return paged.pages, paged.layout.num_kv_heads, paged.layout.head_nbytes
+
+
+def _grain(num_floats: int) -> int:
+    """For tasks of that size."""
+    return GRAIN_NBYTES // (4 * num_floats) + 1

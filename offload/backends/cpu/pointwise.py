@@ -1,0 +1,145 @@
+"""Norms and activation functions."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from offload.backends.cpu.jit import native
+from offload.backends.cpu.memory import address_of, or_absent
+from offload.backends.cpu.pool import Body, kernel
+from offload.backends.cpu.target import along, sum_along
+from offload.backends.cpu.vectors import F32, I32, ROUNDER, Emitter, Value, emitted
+from offload.ops.device import Array
+from offload.ops.linear import CLAMP_LIMIT, CLAMP_SLOPE, ROOT_FLOOR, Activation, NormWeights
+
+RUN = 2048  # values of a row in one task
+
+NormParts = tuple[Array, Array, float, bool]  # weight, bias, epsilon, and whether it centres
+
+_LN2_HIGH = 355 / 512  # few enough bits that its multiples are exact
+_ERFC_SERIES = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0
+
+
+def exp(x: Value) -> Value:
+    """To within 2e-7. Zero below -87, saturating above 88, and NaN for NaN."""
+    clamped = x.at_least(-87.0).at_most(88.0)
+    shifted = clamped.fma(1 / math.log(2), ROUNDER)
+    power = shifted.view(I32) - x.like(ROUNDER).view(I32)
+    rest = power.to(F32).fma(_LN2_HIGH - math.log(2), power.to(F32).fma(-_LN2_HIGH, clamped))
+    series = _polynomial(rest, *(1 / math.factorial(degree) for degree in reversed(range(7))))
+    return x.like(0.0).where(x.compare("<", -87.0), series * ((power + 127) << 23).view(F32))
+
+
+def _polynomial(x: Value, highest: float, *others: float) -> Value:
+    return functools.reduce(lambda total, factor: total.fma(x, factor), others, x.like(highest))
+
+
+def sigmoid(x: Value) -> Value:
+    return x.like(1.0) / (exp(x * -1.0) + 1.0)
+
+
+def silu(x: Value) -> Value:
+    return x * sigmoid(x)
+
+
+def _gelu(x: Value) -> Value:
+    """Abramowitz and Stegun's 7.1.26, which is within 2e-7 of erf."""
+    step = x.like(1.0) / abs(x).fma(0.3275911 * 0.5**0.5, 1.0)
+    tail = _polynomial(step, *_ERFC_SERIES) * exp(x * x * -0.5) * 0.5
+    return x * tail.where(x.compare("<", 0.0), x.like(1.0) - tail)
+
+
+def _root_sigmoid(x: Value) -> Value:
+    root = abs(x).at_least(ROOT_FLOOR).sqrt()
+    return sigmoid(root.where(x.compare(">", 0.0), (root * -1.0).where(x.compare("<", 0.0), x)))
+
+
+def _clamped(x: Value) -> Value:
+    return x.at_most(CLAMP_LIMIT) * sigmoid(x.at_most(CLAMP_LIMIT) * CLAMP_SLOPE)
+
+
+_FUNCTIONS: dict[Activation, Callable[[Value], Value]] = {
+    Activation.SILU: silu,
+    Activation.RELU: lambda x: x.at_least(0.0),
+    Activation.GELU: _gelu,
+    Activation.GELU_TANH: lambda x: x * sigmoid((x * x).fma(0.044715, 1.0) * x * (8 / math.pi) ** 0.5),
+    Activation.SIGMOID: sigmoid,
+    Activation.ROOT_SIGMOID: _root_sigmoid,
+    Activation.CLAMPED: _clamped,
+    Activation.CLAMPED_PAIRS: _clamped,
+}
+
+
+@kernel
+def activate(activation: Activation) -> Body:
+    """A task is a `RUN` of one row."""
+    function, paired = _FUNCTIONS[activation], activation is Activation.CLAMPED_PAIRS
+
+    @emitted()
+    def apply(e: Emitter, row: Value, first: Value, count: Value, gap: Value, results: Value) -> None:
+        """`gap` is from a gate to the value that it multiplies, or zero if there is none."""
+        for offset, lanes in along(e, count):
+            at = first + offset
+            if paired:
+                both = (row + at * 2).load(F32, 2 * lanes)
+                gates, ups = (both.pick(range(side, 2 * lanes, 2)) for side in (0, 1))
+            else:
+                gates, ups = (row + at).load(F32, lanes), (row + at + gap).load(F32, lanes)
+            if function is _clamped:
+                ups = ups.at_least(-CLAMP_LIMIT).at_most(CLAMP_LIMIT) + 1.0
+            (results + at).store(function(gates) * ups.where(gap.compare(">", 0), 1.0))
+
+    def body(start: int, stop: int, workspace: int, x: Array, out: Array) -> None:
+        width = out.shape[1]
+        num_runs, gap = (width + RUN - 1) // RUN, 4 * (x.shape[1] - width)
+        for task in range(start, stop):
+            row, first = task // num_runs, task % num_runs * RUN
+            source, results = address_of(x) + 4 * row * x.shape[1], address_of(out) + 4 * row * width
+            apply(source, 4 * first, min(RUN, width - first), gap, results)
+
+    return body
+
+
+def parts_of(norm: NormWeights | None) -> NormParts:
+    if norm is None:
+        return or_absent(None), or_absent(None), 0.0, False
+    return or_absent(norm.weight), or_absent(norm.bias), float(norm.spec.eps), norm.spec.centred
+
+
+@native
+def normalize_row(source: int, target: int, size: int, norm: NormParts) -> None:
+    weight, bias, eps, centred = norm
+    weights, biases = address_of(weight) if len(weight) else 0, address_of(bias) if len(bias) else 0
+    _normalize(source, target, size, weights, biases, eps, size if centred else 0)
+
+
+@emitted()
+def _normalize(
+    e: Emitter, x: Value, out: Value, size: Value, weights: Value, biases: Value, eps: Value, summed: Value
+) -> None:
+    """Written out, since LLVM would not use vectors where `out` is `x`."""
+    mean = sum_along(e, summed, lambda offset, lanes: (x + offset).load(F32, lanes)) / size.to(F32)
+
+    def centred(offset: Value, lanes: int) -> Value:
+        return (x + offset).load(F32, lanes) - mean.splat(lanes)
+
+    squares = sum_along(e, size, lambda *place: centred(*place) * centred(*place))
+    scale = eps.like(1.0) / (squares / size.to(F32) + eps).sqrt()
+    for offset, lanes in along(e, size):
+        result = out + offset
+        result.store(centred(offset, lanes) * scale.splat(lanes))
+        for vector, combine in ((weights, Value.__mul__), (biases, Value.__add__)):
+            with e.when(vector.compare("!=", 0)):
+                result.store(combine(result.load(F32, lanes), (vector + offset).load(F32, lanes)))
+
+
+@kernel
+def normalize() -> Body:
+    """A task is a row."""
+
+    def body(start: int, stop: int, workspace: int, x: Array, norm: NormParts, out: Array) -> None:
+        size = x.shape[1]
+        for row in range(start, stop):
+            normalize_row(address_of(x) + 4 * row * size, address_of(out) + 4 * row * size, size, norm)
+
+    return body

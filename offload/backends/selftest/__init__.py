@@ -1,0 +1,1 @@
+"""Checks a back end's kernels against the reference, on random operands."""

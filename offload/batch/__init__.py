@@ -1,1 +1,0 @@
-"""Offline jobs: a file of requests to a file of results, resumably, here or on a Ray cluster."""

@@ -1,0 +1,164 @@
+"""The header of a GGUF file: typed metadata, then a table of tensors, then padding up to the data."""
+
+from typing import Any
+
+import numpy as np
+
+from offload.checkpoint.parsing import MAX_DIMS, MAX_HEADER_NBYTES, ByteCursor, is_count
+from offload.errors import ModelError
+from offload.quant import formats
+from offload.quant.formats import Format, TensorInfo
+from offload.sizes import round_up
+
+MAGIC = b"GGUF"
+MAX_ENTRIES = 1 << 16  # metadata keys in one file, and tensors likewise
+MAX_ARRAY_ITEMS = 1 << 22  # in all of a file's arrays. Gemma 4's tokenizer has 1.3 million
+
+GGML_TYPES = {
+    0: formats.F32,
+    1: formats.F16,
+    2: formats.Q4_0,
+    3: formats.Q4_1,
+    6: formats.Q5_0,
+    7: formats.Q5_1,
+    8: formats.Q8_0,
+    9: Format("Q8_1", 32, 36),
+    10: formats.Q2_K,
+    11: formats.Q3_K,
+    12: formats.Q4_K,
+    13: formats.Q5_K,
+    14: formats.Q6_K,
+    15: Format("Q8_K", 256, 292),
+    16: formats.IQ2_XXS,
+    17: formats.IQ2_XS,
+    18: formats.IQ3_XXS,
+    19: formats.IQ1_S,
+    20: formats.IQ4_NL,
+    21: formats.IQ3_S,
+    22: formats.IQ2_S,
+    23: formats.IQ4_XS,
+    24: Format("I8", 1, 1),
+    25: Format("I16", 1, 2),
+    26: Format("I32", 1, 4),
+    27: Format("I64", 1, 8),
+    28: Format("F64", 1, 8),
+    29: formats.IQ1_M,
+    30: formats.BF16,
+    34: Format("TQ1_0", 256, 54),
+    35: Format("TQ2_0", 256, 66),
+    39: formats.MXFP4,
+    40: Format("NVFP4", 64, 36),
+    41: Format("Q1_0", 128, 18),
+    42: Format("Q2_0", 64, 18),
+    43: formats.FP8,
+}
+
+_STRING, _ARRAY = 8, 9
+_NUMBERS = {
+    0: "u1",
+    1: "i1",
+    2: "u2",
+    3: "i2",
+    4: "u4",
+    5: "i4",
+    6: "f4",
+    7: "?",
+    10: "u8",
+    11: "i8",
+    12: "f8",
+}
+_DEFAULT_ALIGNMENT = 32
+
+
+def parse_gguf(cursor: ByteCursor) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
+    """The metadata and the tensors of one file, which may be one part of a split model."""
+    _check_version(cursor)
+    num_tensors = _count(cursor, MAX_ENTRIES, "tensors")
+    metadata: dict[str, Any] = {}
+    num_items = 0
+    for _ in range(_count(cursor, MAX_ENTRIES, "metadata keys")):
+        [key] = _strings(cursor, 1)
+        if key in metadata:
+            raise cursor.damaged(f"its header lists {key!r:.200} twice")
+        value = metadata[key] = _value(cursor, key, num_items)
+        num_items += len(value) if isinstance(value, list | np.ndarray) else 0
+    table = [_table_row(cursor) for _ in range(num_tensors)]
+
+    alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
+    if not is_count(alignment) or alignment.bit_count() != 1:
+        raise cursor.damaged("general.alignment is not a power of two")
+    data_offset = round_up(cursor.stream.tell(), alignment)
+    tensors = {}
+    for name, shape, format, offset in table:
+        if name in tensors:
+            raise cursor.damaged(f"its header lists {name!r:.200} twice")
+        if offset % alignment:
+            raise cursor.damaged(f"tensor {name!r:.200} is not aligned to {alignment} bytes")
+        tensors[name] = cursor.tensor(name, data_offset + offset, shape, format)
+    return metadata, tensors
+
+
+def _check_version(cursor: ByteCursor) -> None:
+    if cursor.read(4) != MAGIC:
+        raise ModelError(f"{cursor.path} is not a GGUF file. Check the path, or download it again.")
+    version = cursor.uint(4)
+    if version and not version & 0xFFFF:  # a small number with its bytes swapped
+        raise ModelError(f"{cursor.path} is a big-endian GGUF file. Use a little-endian one.")
+    if version not in (2, 3):
+        raise ModelError(f"{cursor.path} is GGUF version {version}. Use a file of version 2 or 3.")
+
+
+def _count(cursor: ByteCursor, limit: int, what: str, num_earlier: int = 0) -> int:
+    count = cursor.uint(8)
+    if (total := num_earlier + count) > limit:
+        raise cursor.damaged(f"it declares {total:,} {what}, over the limit of {limit:,}")
+    return count
+
+
+def _value(cursor: ByteCursor, key: str, num_earlier: int) -> Any:
+    kind, count = cursor.uint(4), 1
+    if is_array := kind == _ARRAY:
+        what = f"items in {key!r:.200} and the arrays before it"
+        kind, count = cursor.uint(4), _count(cursor, MAX_ARRAY_ITEMS, what, num_earlier)
+    if kind == _STRING:
+        strings = _strings(cursor, count)
+        return strings if is_array else strings[0]
+    if kind not in _NUMBERS:  # this includes arrays of arrays, which llama.cpp refuses too
+        raise cursor.damaged(f"{key!r:.200} holds values of the invalid type {kind}")
+    dtype = np.dtype("<" + _NUMBERS[kind])
+    numbers = np.frombuffer(cursor.read(count * dtype.itemsize), dtype)
+    return numbers if is_array else numbers.item()
+
+
+def _strings(cursor: ByteCursor, count: int) -> list[str]:
+    """Nearly all of a header is its vocabulary, so this loop keeps its own bounds and calls little.
+
+    Every key and tensor name passes here, which bounds the header as a whole.
+    """
+    read, from_bytes = cursor.stream.read, int.from_bytes
+    end, limit = cursor.stream.tell(), min(cursor.file_nbytes, MAX_HEADER_NBYTES)
+    strings = []
+    for _ in range(count):
+        nbytes = from_bytes(read(8), "little")
+        end += 8 + nbytes
+        if end > limit:
+            cursor.require(end, "its header")
+            raise cursor.oversized()
+        # Some converters write a few tokens that are not UTF-8, which is no reason to refuse a model.
+        strings.append(read(nbytes).decode("utf-8", "replace"))
+    return strings
+
+
+def _table_row(cursor: ByteCursor) -> tuple[str, list[int], Format, int]:
+    [name] = _strings(cursor, 1)
+    num_dims = cursor.uint(4)
+    if num_dims > MAX_DIMS:
+        raise cursor.damaged(f"tensor {name!r:.200} has no valid shape")
+    shape = [cursor.uint(8) for _ in range(num_dims)][::-1]  # ggml lists the innermost dimension first
+    ggml_type, offset = cursor.uint(4), cursor.uint(8)
+    if ggml_type not in GGML_TYPES:
+        raise ModelError(
+            f"Tensor {name!r:.200} in {cursor.path} has the unknown ggml type {ggml_type}. "
+            "Use another quantization, such as Q4_K_M or Q8_0."
+        )
+    return name, shape, GGML_TYPES[ggml_type], offset

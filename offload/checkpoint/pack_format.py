@@ -1,0 +1,210 @@
+"""A pack's list of its files. Every other checksum hangs from it: docs/compression.md has the format."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from offload.checkpoint import layout
+from offload.checkpoint.parsing import ByteCursor, is_count, parse_json, read_file
+from offload.checkpoint.safetensors import DTYPES
+from offload.errors import ModelError
+from offload.quant.formats import FORMATS, TensorInfo
+from offload.sizes import KIB
+from offload.system import IO_ALIGNMENT
+
+VERSION = 1
+
+_OWN_CHECKSUM = re.compile(rb'(?<="manifest_checksum": ")[0-9a-f]{16}(?=")')
+_BLANK = b"0" * 16  # stands in for the manifest's checksum while that is computed
+
+
+def checksum(data: bytes | memoryview) -> int:
+    return xxhash.xxh3_64_intdigest(data)
+
+
+def hex_checksum(data: bytes | memoryview) -> str:
+    return f"{checksum(data):016x}"
+
+
+def damaged(path: Path, cause: str) -> ModelError:
+    return ModelError(
+        f"{path} is damaged or was edited: {cause}. Delete the pack, then make or download it again."
+    )
+
+
+class ManifestEntry(NamedTuple):
+    nbytes: int
+    checksum: str  # of a file of weights, only of its header
+
+
+@dataclass(frozen=True)
+class Manifest:
+    compression: str
+    source: str  # for people to read
+    fingerprint: str  # changes when the source does
+    files: Mapping[str, ManifestEntry]
+
+    @property
+    def weights(self) -> list[str]:
+        return list(filter(layout.is_pack_weights, self.files))
+
+    @property
+    def settings(self) -> list[str]:
+        return [name for name in self.files if not layout.is_pack_weights(name)]
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / layout.MANIFEST
+        if not path.exists():
+            raise ModelError(
+                f"{path} is missing, so the pack is incomplete. Make, copy or download it again."
+            )
+        data = read_file(path)
+        try:
+            values = parse_json(data)
+        except ValueError:
+            raise damaged(path, "it is not valid JSON") from None
+        match values:
+            case {"version": int(version)} if version > VERSION:
+                raise ModelError(
+                    f"{path} is of version {version}, and this offload reads packs up to version {VERSION}. "
+                    "Upgrade offload, or pack the model again with this one."
+                )
+        if b"\r\n" in data:
+            raise ModelError(
+                f"The line ends of {path} were converted, as Git does on Windows, so checksums no longer "
+                "match. Copy the pack again unchanged, or clone it with `-c core.autocrlf=false`."
+            )
+        if _sealed(data) != data or not _OWN_CHECKSUM.search(data):
+            raise damaged(path, "its checksum does not match")
+        match values:
+            case {
+                "version": 1,
+                "compression": str(compression),
+                "source": str(source),
+                "fingerprint": str(fingerprint),
+                "files": dict(files),
+            }:
+                entries = {name: _entry(path, name, entry) for name, entry in files.items()}
+                manifest = cls(compression, source, fingerprint, entries)
+                if manifest.weights and manifest.settings:
+                    return manifest
+        raise damaged(path, "it lacks some of its fields")
+
+    def encode(self) -> bytes:
+        values = {
+            "version": VERSION,
+            "manifest_checksum": _BLANK.decode(),
+            "compression": self.compression,
+            "source": self.source,
+            "fingerprint": self.fingerprint,
+            "files": {name: entry._asdict() for name, entry in self.files.items()},
+        }
+        return _sealed(json.dumps(values, indent=2).encode() + b"\n")
+
+    def verify_settings(self, folder: Path) -> None:
+        for name in layout.PACK_SETTINGS:
+            if name in self.files:
+                data = read_file(folder / name)
+                if (len(data), hex_checksum(data)) != self.files[name]:
+                    raise damaged(folder / name, "its checksum does not match")
+            elif (folder / name).exists():  # it would be obeyed, with nothing to vouch for it
+                raise ModelError(
+                    f"{folder / name} is not part of the pack. Move it to the original model's folder, "
+                    "and pack that again."
+                )
+
+
+def _sealed(data: bytes) -> bytes:
+    blank = _OWN_CHECKSUM.sub(_BLANK, data, count=1)
+    return _OWN_CHECKSUM.sub(hex_checksum(blank).encode(), blank, count=1)
+
+
+def _entry(path: Path, name: str, entry: object) -> ManifestEntry:
+    match entry:
+        case {"nbytes": nbytes, "checksum": str(digits)} if is_count(nbytes) and layout.is_pack_content(name):
+            return ManifestEntry(nbytes, digits)
+    raise damaged(path, f"its entry for {name!r:.200} is not valid")
+
+
+# A pack's file of weights: safetensors, whose data is cut into chunks that each have a checksum.
+#
+# Unpacked, the chunks make a *plain* file in which every tensor is aligned for direct reads. A `TensorInfo`
+# points into that. Without zstd it is the stored file.
+
+
+TABLE = "offload.chunks"  # the last tensor
+TENSORS = "offload.tensors"  # in the header's metadata
+MAX_CHUNK_NBYTES = 512 * KIB
+MAX_FRAME_NBYTES = MAX_CHUNK_NBYTES + 4 * KIB  # of a chunk that would not shrink
+# `width` is 0 for a chunk that is stored as it is. Otherwise it is a frame of values of so many bytes.
+CHUNK = np.dtype([("nbytes", "<u8"), ("stored_nbytes", "<u8"), ("width", "<u8"), ("checksum", "<u8")])
+
+
+@dataclass(frozen=True)
+class Header:
+    tensors: Mapping[str, TensorInfo]
+    plain: range  # of the chunks, in the plain file
+    stored: range  # and in the stored one, where the table follows them
+    table_checksum: str
+
+
+def parse_header(cursor: ByteCursor, entry: ManifestEntry) -> Header:
+    if cursor.file_nbytes != entry.nbytes:
+        raise damaged(cursor.path, f"it has {cursor.file_nbytes:,} bytes, and had {entry.nbytes:,}")
+    start = 8 + cursor.uint(8)
+    cursor.stream.seek(0)
+    if start % IO_ALIGNMENT or hex_checksum(data := cursor.read(start)) != entry.checksum:
+        raise damaged(cursor.path, "the checksum of its header does not match")
+    try:
+        header = parse_json(data[8:])
+        table, records = (parse_json(header["__metadata__"][key].encode()) for key in (TABLE, TENSORS))
+        plain, stored = (_span(start, n) for n in (table["nbytes"], header[TABLE]["data_offsets"][0]))
+        unpacked = replace(cursor, file_nbytes=plain.stop)
+        tensors = {name: _tensor(unpacked, name, record, start) for name, record in records.items()}
+        return Header(tensors, plain, stored, table["checksum"])
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise damaged(cursor.path, "its header is not a pack's") from None
+
+
+def parse_table(cursor: ByteCursor, header: Header) -> NDArray[np.void]:
+    cursor.require(header.stored.stop, "its data")
+    cursor.stream.seek(header.stored.stop)
+    data = cursor.read(cursor.file_nbytes - header.stored.stop)
+    if len(data) % CHUNK.itemsize or hex_checksum(data) != header.table_checksum:
+        raise damaged(cursor.path, "the checksum of its table of chunks does not match")
+    table = np.frombuffer(data, CHUNK)
+    nbytes, stored_nbytes, widths = table["nbytes"], table["stored_nbytes"], table["width"]
+    if widths.any():
+        is_valid = np.isin(widths, (1, 2, 4)).all() and not (nbytes % widths).any()
+    else:
+        is_valid = (nbytes == stored_nbytes).all()
+    if not (
+        is_valid
+        and ((nbytes > 0) & (nbytes <= MAX_CHUNK_NBYTES) & (stored_nbytes <= MAX_FRAME_NBYTES)).all()
+        and (nbytes.sum(), stored_nbytes.sum()) == (len(header.plain), len(header.stored))
+    ):
+        raise damaged(cursor.path, "its table of chunks is not valid")
+    return table
+
+
+def _tensor(cursor: ByteCursor, name: str, record: Mapping[str, Any], start: int) -> TensorInfo:
+    if not (format := FORMATS.get(record["format"]) or DTYPES.get(record["format"])):
+        raise ModelError(
+            f"Tensor {name!r:.200} in {cursor.path} has the unknown format {record['format']!r:.50}. "
+            "Upgrade offload, or pack the model again with this one."
+        )
+    return cursor.tensor(name, _span(start, record["offset"]).stop, record["shape"], format)
+
+
+def _span(start: int, nbytes: object) -> range:
+    if not is_count(nbytes):
+        raise ValueError(nbytes)
+    return range(start, start + nbytes)

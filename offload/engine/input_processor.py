@@ -1,0 +1,173 @@
+"""How a model is prompted, sampled and ended."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from collections.abc import Sequence as SequenceOf
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from offload.checkpoint.local import Checkpoint
+from offload.engine.sampling.grammar import Grammar, Grammars
+from offload.engine.sampling.penalties import BAN, Ids, Penalties
+from offload.engine.sampling.sampler import Sampler, make_sampler_chain, model_defaults
+from offload.engine.sampling.stopping import StopChecker, StopConditions
+from offload.engine.sequence import Sequence
+from offload.errors import TooLong, UsageError
+from offload.inputs import is_integer
+from offload.parsers.dialect import Dialect
+from offload.sampling_params import InternalParams, SamplingParams, as_list
+from offload.tokenizer.token_reuse import Transcript, adopt
+from offload.tokenizer.tokenizer import Tokenizer, check_length
+
+Prompt = str | SequenceOf[int] | SequenceOf[Mapping[str, Any]]
+
+
+class EncodedPrompt(NamedTuple):
+    transcript: Transcript
+    dialect: Dialect  # of the reply
+    num_lasting: int  # of its tokens, that the next prompt of the conversation will also start with
+
+
+@dataclass(frozen=True)
+class InputProcessor:
+    tokenizer: Tokenizer
+    dialect: Dialect  # of replies to a chat
+    grammars: Grammars | None
+    num_embeddings: int
+    end_ids: frozenset[int]
+    sampling_defaults: Mapping[str, Any]
+    suppressed_ids: frozenset[int]
+
+    @classmethod
+    def of(
+        cls, checkpoint: Checkpoint, tokenizer: Tokenizer, num_embeddings: int, *, with_grammars: bool
+    ) -> Self:
+        stated = (config.get("eos_token_id") for config in (checkpoint.config, checkpoint.generation_config))
+        listed = (each for ids in stated for each in (ids if isinstance(ids, list) else [ids]))
+        end_ids = tokenizer.end_ids.union(
+            each for each in listed if type(each) is int and 0 <= each < num_embeddings
+        )
+        defaults = model_defaults(checkpoint.generation_config, checkpoint.config)
+        grammars = Grammars(tokenizer, end_ids) if with_grammars else None
+        suppressed_ids = _suppressed_ids(checkpoint, num_embeddings)
+        return cls(
+            tokenizer, Dialect.of(tokenizer), grammars, num_embeddings, end_ids, defaults, suppressed_ids
+        )
+
+    def encode(
+        self, prompt: Prompt, context: int, options: SamplingParams, known: Iterable[Transcript]
+    ) -> EncodedPrompt:
+        """Text that was generated in one of the `known` transcripts keeps the ids that it had there."""
+        if isinstance(prompt, Mapping | bytes):
+            raise UsageError("A prompt is a string, a list of token ids or a list of messages.")
+        dialect, num_suffix, meaning = Dialect.raw(self.tokenizer), 0, None
+        items: list[Any] = [] if isinstance(prompt, str) else as_list("The prompt", prompt)
+        if items and isinstance(items[0], Mapping):
+            tools, variables = options.get("tools") or (), options.get("chat_template_kwargs") or {}
+            items, num_suffix = self.tokenizer.encode_chat(
+                items, max_tokens=context, tools=tools, variables=variables
+            )
+            dialect, meaning = self.dialect, functools.partial(self.dialect.meaning, tools=tools)
+        elif any(options.get(name) for name in ("tools", "chat_template_kwargs")):
+            raise UsageError("tools and chat_template_kwargs need a prompt that is a list of messages.")
+        elif isinstance(prompt, str):
+            items = self.tokenizer.encode(prompt, max_tokens=context)
+        else:
+            known = ()
+        _check_room(len(items), context)
+        token_ids = self.token_ids("The prompt", items)
+        transcript = adopt(token_ids, known, self.tokenizer, self.end_ids, meaning)
+        if len(transcript.token_ids) >= context:
+            transcript = Transcript.of(token_ids)
+        return EncodedPrompt(transcript, dialect, max(len(transcript.token_ids) - num_suffix, 0))
+
+    def token_ids(self, what: str, items: Iterable[Any]) -> list[int]:
+        for item in (items := list(items)):
+            if not is_integer(item) or not 0 <= item < self.num_embeddings:
+                raise UsageError(
+                    f"{what} holds {item!r:.60}, but token ids run from 0 to {self.num_embeddings - 1}."
+                )
+        return [int(item) for item in items]
+
+
+def _suppressed_ids(checkpoint: Checkpoint, num_embeddings: int) -> frozenset[int]:
+    """Those that the model's makers keep out of replies, such as the marks around an image."""
+    in_gguf = checkpoint.config.get("tokenizer.ggml.suppress_tokens")
+    stated = checkpoint.generation_config.get("suppress_tokens", in_gguf)
+    listed = stated if isinstance(stated, list | np.ndarray) else ()
+    return frozenset(int(each) for each in listed if is_integer(each) and 0 <= each < num_embeddings)
+
+
+def _check_room(num_tokens: int, context: int) -> None:
+    if not num_tokens:
+        raise UsageError("The prompt is empty. Give the model at least one token to continue.")
+    check_length(num_tokens, context)
+    if num_tokens == context:
+        raise TooLong(
+            f"The prompt's {num_tokens} tokens fill the context of {context} and leave no room for a "
+            "reply. Shorten it, or raise --context."
+        )
+
+
+# From a caller's options to a sequence.
+
+
+def new_sequence(
+    input_processor: InputProcessor,
+    prompt: EncodedPrompt,
+    context: int,
+    options: SamplingParams,
+    extras: InternalParams,
+) -> Sequence:
+    """`options` have been `checked`."""
+    prompt_ids, tools = prompt.transcript.token_ids.tolist(), options.get("tools") or ()
+    strings = tuple(options.get("stop") or ())
+    stop_ids = set(input_processor.token_ids("stop_token_ids", options.get("stop_token_ids") or ()))
+    stop_ids.update(_control_ids(input_processor.tokenizer, strings))
+    if extras.constraint or not options.get("ignore_eos"):  # nothing can follow a grammar's end
+        stop_ids |= input_processor.end_ids
+
+    room = context - len(prompt_ids)
+    max_tokens = min(options.get("max_tokens") or room, room)
+    stopping = StopConditions(
+        max_tokens, frozenset(stop_ids), strings, options.get("stop_when"), options.get("min_tokens") or 0
+    )
+    detokenizer, parser = prompt.dialect.detokenizer(prompt_ids), prompt.dialect.parser(prompt_ids, tools)
+    stop_checker = StopChecker(stopping, detokenizer, parser, tuple(options.get("banned_strings") or ()))
+    grammar = None
+    if extras.constraint:
+        assert input_processor.grammars
+        grammar = input_processor.grammars.compile(
+            prompt.dialect.grammar(extras.constraint, prompt_ids, tools)
+        )
+    sampler = _new_sampler(input_processor, prompt.transcript.token_ids, options, grammar)
+    return Sequence(
+        prompt.transcript,
+        prompt.num_lasting,
+        sampler,
+        stop_checker,
+        extras,
+        options.get("cache_prompt", True),
+    )
+
+
+def _new_sampler(
+    input_processor: InputProcessor, prompt_ids: Ids, options: SamplingParams, grammar: Grammar | None
+) -> Sampler:
+    defaults, tokenizer = input_processor.sampling_defaults, input_processor.tokenizer
+    bias = options.get("logit_bias") or {}
+    input_processor.token_ids("logit_bias", bias)
+    banned_ids = [token_id for token_id, amount in bias.items() if amount <= BAN]
+    banned_ids += input_processor.suppressed_ids
+    banned_ids += _control_ids(tokenizer, options.get("banned_strings") or ())
+    penalties = Penalties(
+        {**defaults, **options}, prompt_ids, input_processor.num_embeddings, tokenizer.spelling
+    )
+    return Sampler(make_sampler_chain(defaults, options), len(prompt_ids), penalties, banned_ids, grammar)
+
+
+def _control_ids(tokenizer: Tokenizer, strings: Iterable[str]) -> list[int]:
+    """A control token has no text, so a string that spells one could never match otherwise."""
+    return [each for each in map(tokenizer.control_id, strings) if each is not None]

@@ -1,0 +1,1 @@
+"""Keeps cached prefixes on disk between runs."""

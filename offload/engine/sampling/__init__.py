@@ -1,0 +1,1 @@
+"""Chooses each token, and decides when a reply stops."""

@@ -1,0 +1,1 @@
+"""Speculative decoding: drafts a tree of tokens, so that one sweep can accept several."""

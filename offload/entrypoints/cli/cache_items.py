@@ -1,0 +1,103 @@
+"""What offload has put in its cache folder. That folder may hold other things too, which are left alone."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+
+from offload import system
+from offload.checkpoint.pack_format import Manifest
+from offload.errors import ModelError, OffloadError
+from offload.loader.packing import packs_folder
+from offload.pack.folders import Destination
+
+KINDS = ("packs", "kernels", "calibration")
+
+_PACK = re.compile(r".+-\w+-[0-9a-f]{8}")
+_KEY = re.compile(r"[0-9a-f]{16}")
+_KERNEL = re.compile(r".+\.nb[ic](\.tmp\.\w+)?")  # numba's index and code
+
+
+class CacheItem(NamedTuple):
+    kind: str
+    name: str  # of a pack, or else its kind
+    path: Path
+    files: list[Path]
+    note: str = ""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(_size, self.files))
+
+
+def cache_items() -> list[CacheItem]:
+    root = system.cache_folder()
+    try:
+        keyed = (path for path in _children(root / "kernels") if _KEY.fullmatch(path.name))
+        kernels = [file for folder in keyed for file in _files(folder) if _KERNEL.fullmatch(file.name)]
+        rates = [path for path in _children(root / "calibration") if _is_memo(path)]
+        others = [
+            CacheItem(k, k, root / k, files) for k, files in (("kernels", kernels), ("calibration", rates))
+        ]
+        return [*_packs(), *(each for each in others if each.files)]
+    except OSError as error:
+        raise OffloadError(
+            f"{error.filename} cannot be read: {error.strerror}. Check its permissions."
+        ) from error
+
+
+def delete(item: CacheItem) -> bool:
+    """Returns False for a pack that another process is making."""
+    try:
+        if item.kind == "packs":
+            with (destination := Destination(item.path)).locked(wait=False):
+                destination.delete()
+        else:
+            for file in item.files:
+                file.unlink(missing_ok=True)
+    except filelock.Timeout:
+        return False
+    except OSError as error:
+        raise OffloadError(
+            f"{error.filename} cannot be deleted: {error.strerror}. Check its permissions."
+        ) from error
+    folders = {parent for file in item.files for parent in file.parents if parent.is_relative_to(item.path)}
+    for folder in sorted({item.path, *folders}, reverse=True):
+        with contextlib.suppress(OSError):  # unless it is empty
+            folder.rmdir()
+    return True
+
+
+def _packs() -> Iterator[CacheItem]:
+    for folder in _children(packs_folder()):
+        if _PACK.fullmatch(folder.name) and (destination := Destination(folder)).is_ours:
+            try:
+                manifest = Manifest.read(folder)
+                note = f"{manifest.compression} of {manifest.source}"
+            except ModelError:
+                note = "unfinished" if destination.staging.exists() else "not readable by this offload"
+            yield CacheItem("packs", folder.name, folder, destination.files(), note)
+
+
+def _is_memo(path: Path) -> bool:
+    return path.suffix == ".json" and bool(_KEY.fullmatch(path.stem)) and path.is_file()
+
+
+def _children(folder: Path) -> list[Path]:
+    """Without links, which lead to things that someone else put there."""
+    return sorted(path for path in folder.iterdir() if not path.is_symlink()) if folder.is_dir() else []
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    for path in _children(folder):
+        yield from _files(path) if path.is_dir() else [path]
+
+
+def _size(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except FileNotFoundError:  # a packer has just moved it
+        return 0

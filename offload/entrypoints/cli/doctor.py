@@ -1,0 +1,81 @@
+"""`offload doctor`."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from offload.entrypoints.cli import options
+from offload.sizes import format_size
+
+if TYPE_CHECKING:
+    from offload.loader.doctor import DoctorReport
+
+
+def doctor(
+    dtype: options.Dtype = "auto",
+    compress_kv: options.CompressKv = None,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    offload_dir: options.OffloadDir = None,
+    as_json: options.Json = False,
+) -> None:
+    """Check the kernels and measure this machine. Later plans use the figures."""
+    from offload.config import EngineConfig
+    from offload.entrypoints.cli.terminal import Terminal
+
+    settings = EngineConfig.checked(
+        dtype=dtype, compress_kv=compress_kv, threads=threads, device=device, offload_dir=offload_dir
+    )
+    from offload.loader.doctor import checkup
+
+    with Terminal() as terminal:
+        result = checkup(settings)
+        report = _as_object(result, str(settings.spill_folder))
+        terminal.write(json.dumps(report) if as_json else "\n".join(_lines(report)))
+    raise typer.Exit(any(result.faults.values()))
+
+
+def _as_object(result: "DoctorReport", folder: str) -> dict[str, Any]:
+    hardware = result.hardware
+    report: dict[str, Any] = {
+        "disk": {"folder": folder, **hardware.disk._asdict()},
+        "gpu": None,
+    }
+    for tier, rates in zip(result.names, filter(None, (hardware.cpu, hardware.gpu)), strict=True):
+        report[tier] = {
+            "name": result.names[tier],
+            "budget_bytes": result.budget_nbytes[tier],
+            "memory_bytes_per_s": rates.memory_bytes_per_s,
+            "weights_per_s": {
+                str(kind): {f"{count:g}": 1 / seconds for count, seconds in zip(*curve, strict=True)}
+                for kind, curve in rates.products.items()
+            },
+            "failed_kernels": result.faults[tier],
+        }
+    if hardware.gpu:
+        report["gpu"]["bus_bytes_per_s"] = hardware.bus_bytes_per_s
+    return report
+
+
+def _lines(report: Mapping[str, Any]) -> Iterator[str]:
+    disk = report["disk"]
+    yield f"Disk     {disk['bytes_per_s'] / 1e9:.1f} GB/s of direct reads, at {disk['folder']}"
+    yield f"{'':9}{1 - disk['contention']:.0%} of reading overlaps work that keeps every thread on RAM"
+    for name, memory in (("cpu", "RAM"), ("gpu", "VRAM")):
+        yield ""
+        if not (site := report[name]):
+            yield "GPU      none in use"
+            continue
+        yield f"{name.upper():9}{site['name']}"
+        rate, budget = site["memory_bytes_per_s"] / 1e9, format_size(site["budget_bytes"])
+        yield f"{memory:9}{budget} by default; a copy reads and writes {rate:.0f} GB/s"
+        if "bus_bytes_per_s" in site:
+            yield f"PCIe     {site['bus_bytes_per_s'] / 1e9:.1f} GB/s from pinned RAM"
+        faults = [f"{kernel} kernel failed ({how})" for kernel, how in site["failed_kernels"].items()]
+        yield f"Kernels  {'; '.join(faults) or 'all agree with the reference'}"
+        yield "Billions of weights multiplied a second, by tokens at a time:"
+        yield f"{'':9}" + "".join(f"{count:>9}" for count in next(iter(site["weights_per_s"].values())))
+        for kind, rates in site["weights_per_s"].items():
+            yield f"{kind:9}" + "".join(f"{rate / 1e9:9.2f}" for rate in rates.values())

@@ -1,0 +1,179 @@
+"""A plan as JSON, and that as a page of text."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from offload.layers.experts import ExpertSlots
+from offload.loader.calibration import verdict
+from offload.loader.dry_run import DryRun
+from offload.memory.kv_layout import KVCapacity
+from offload.ops.device import Tier
+from offload.ops.pages import pages_for
+from offload.planner.cost import Cost
+from offload.planner.forecast import drafted, sustained_s, zstd_speedup
+from offload.planner.plan import draft_nbytes
+from offload.sizes import format_size
+
+_TIERS = {"gpu": "GPU", "cpu": "RAM", "disk": "Disk"}
+_SHADES = {"gpu": "█", "cpu": "▒", "disk": "·"}
+_PARTS = {"weight_bytes": "Weights", "kv_cache_bytes": "KV cache", "activation_bytes": "Activations"}
+_LIMITS = {"gpu": "the GPU", "cpu": "the CPU", "disk": "the disk", "bus": "the bus to the GPU"}
+_BAR_WIDTH = 30
+
+
+def as_object(preview: DryRun) -> dict[str, Any]:
+    plan, forecast = preview.plan, preview.forecast
+    placement, (count, prompt, reply) = forecast.placement, forecast.workload
+    cache = plan.placer.place(KVCapacity(min(count * pages_for(prompt + reply), plan.max_pages), count)).cache
+    slots = {tier: placement.experts.get(tier, ExpertSlots(0, 0)).count for tier in (Tier.GPU, Tier.CPU)}
+    hidden_nbytes, budgets = 4 * plan.spec.residual_size * plan.tuning.sweep_tokens, plan.request.budgets
+    return {
+        "hardware": {
+            "name": preview.hardware.name,
+            "source": "measured" if preview.measured else "datasheet",
+        },
+        "workload": {"sequences": count, "prompt_tokens": prompt, "max_tokens": reply},
+        "context": plan.context,
+        "weight_bytes": placement.weight_nbytes(plan.spec),
+        "experts": {"total": len(plan.spec.slots), "cached": slots} if plan.spec.moe_layers else None,
+        "kv_cache_bytes": {tier: cache.nbytes(tier) for tier in Tier},
+        "activation_bytes": {
+            tier: round(plan.tuning.activations.share(tier) * hidden_nbytes) for tier in Tier
+        },
+        "peak_bytes": preview.peak_nbytes,
+        "budget_bytes": {
+            tier: budgets[tier].nbytes if tier in budgets else 0 for tier in (Tier.GPU, Tier.CPU)
+        },
+        "sweep": {
+            "micro_batch_tokens": plan.tuning.micro_batch_tokens,
+            "max_tokens": plan.tuning.sweep_tokens,
+            "read_ahead": plan.tuning.read_ahead,
+            "upload_ahead": plan.tuning.upload_ahead if Tier.GPU in budgets else 0,
+        },
+        "prefill_tokens_per_s": forecast.prefill_tokens_per_s,
+        "decode_tokens_per_s": forecast.decode_tokens_per_s,
+        "sustained_tokens_per_s": count * reply / sustained_s(plan, forecast),
+        "draft": _draft(preview),
+        "zstd": _zstd(preview),
+        "prefill": _phase(forecast.prefill),
+        "decode": _phase(forecast.decode),
+    }
+
+
+def _draft(preview: DryRun) -> dict[str, Any] | None:
+    if preview.bundle.method == "none":
+        return None
+    gain = drafted(preview.plan, preview.hardware, preview.forecast, preview.draft)
+    return {
+        "method": preview.bundle.method,
+        "name": preview.draft_title,
+        "bytes": draft_nbytes(preview.plan),
+        "context": preview.draft.plan.context if preview.draft else preview.plan.context,
+        "assumed_hit_rate": gain and gain.hit_rate,
+        "tokens_per_sweep": gain and gain.tokens_per_sweep,
+        "tokens_per_s": gain and gain.tokens_per_s,
+    }
+
+
+def _zstd(preview: DryRun) -> dict[str, Any] | None:
+    if not (unpacking := preview.hardware.unpacking):
+        return None
+    return {
+        "stored_share": unpacking.stored_share,
+        "decompress_bytes_per_s": unpacking.core_bytes_per_s * unpacking.num_threads,
+        "disk_bytes_per_s": preview.hardware.disk.bytes_per_s,
+        "decode_speedup": zstd_speedup(preview.plan, preview.hardware),
+    }
+
+
+def _phase(cost: Cost) -> dict[str, Any]:
+    return {
+        "bottleneck": cost.bottleneck,
+        "weights_compute": cost.route.weights,
+        "kv_cache_compute": cost.route.attention,
+        "sweep_s": {
+            "all": cost.seconds,
+            "disk": cost.disk_s,
+            "bus": cost.bus_s,
+            "cpu": cost.cpu_s,
+            "gpu": cost.gpu_s,
+        },
+    }
+
+
+def as_text(report: Mapping[str, Any]) -> str:
+    hardware, workload, sweep = report["hardware"], report["workload"], report["sweep"]
+    has_gpu, count = report["budget_bytes"]["gpu"] > 0, workload["sequences"]
+    tiers = list(_TIERS)[not has_gpu :]
+    draft = report["draft"] if report["draft"] and report["draft"]["tokens_per_s"] else None
+
+    def row(title: str, cells: list[str], end: str = "") -> str:
+        return f"{title:12}{''.join(f'{cell:>11}' for cell in cells)}  {end}".rstrip()
+
+    def sizes(nbytes: Mapping[str, int]) -> list[str]:
+        return [format_size(nbytes[tier]) if nbytes.get(tier) else "-" for tier in tiers]
+
+    lines = [
+        f"Machine   {hardware['name']} ({hardware['source']} figures)",
+        f"Workload  {count} sequence{'s' * (count > 1)} of {workload['prompt_tokens']} + "
+        f"{workload['max_tokens']} tokens, in a context of {report['context']}",
+        "",
+        row(
+            "",
+            [_TIERS[tier] for tier in tiers],
+            "  ".join(f"{_SHADES[tier]} {_TIERS[tier]}" for tier in tiers),
+        ),
+        *(row(title, sizes(report[key]), _bar(report[key])) for key, title in _PARTS.items()),
+        *([row("Draft", sizes(draft["bytes"]), draft["name"])] if draft else []),
+        row("Peak", sizes(report["peak_bytes"]), "with the context full"),
+        row("Budget", sizes(report["budget_bytes"])),
+        "",
+    ]
+    for name in ("prefill", "decode"):
+        phase, speed = report[name], _speed(report[f"{name}_tokens_per_s"])
+        lines.append(
+            f"{name.capitalize():10}{speed} tokens/s predicted, limited by {_LIMITS[phase['bottleneck']]}"
+        )
+        for key, what, verbs in (
+            ("weight", "weights", {"gpu": "are uploaded", "cpu": "are multiplied by the CPU"}),
+            ("kv_cache", "KV cache", {"gpu": "is uploaded", "cpu": "is attended to by the CPU"}),
+        ):
+            if has_gpu and report[f"{key}_bytes"]["cpu"] + report[f"{key}_bytes"]["disk"]:
+                site = phase["weights_compute" if key == "weight" else "kv_cache_compute"]
+                lines.append(f"{'':10}{what} outside the GPU {verbs[site]}")
+    if count > 1:
+        speed = _speed(report["sustained_tokens_per_s"])
+        lines.append(f"Batch     {speed} tokens/s generated, predicted for a long job, prompts included")
+    if draft:
+        gained, speed = draft["tokens_per_sweep"], _speed(draft["tokens_per_s"])
+        gain = f"{speed} tokens/s predicted, at {gained:.1f} tokens a sweep" if gained > 1 else "no faster"
+        lines.append(f"Drafted   {gain}, assuming that {draft['assumed_hit_rate']:.0%} of guesses are right")
+    if zstd := report["zstd"]:
+        disk, decompress = (zstd[f"{name}_bytes_per_s"] / 1e9 for name in ("disk", "decompress"))
+        lines += [
+            f"Pack      {zstd['stored_share']:.0%} of the size, read at {disk:.1f} GB/s "
+            f"and decompressed at {decompress:.1f} GB/s",
+            f"{'':10}{verdict(zstd['decode_speedup'])}",
+        ]
+    if experts := report["experts"]:
+        places = {"gpu": "on the GPU", "cpu": "in RAM"}
+        cached = " and ".join(f"{experts['cached'][tier]} {places[tier]}" for tier in tiers[:-1])
+        lines.append(
+            f"Experts   {experts['total']}, with room for {cached}; predicted as if all were used alike"
+        )
+    lines.append(
+        f"Sweeps    up to {sweep['max_tokens']} tokens, in micro-batches of {sweep['micro_batch_tokens']}"
+    )
+    return "\n".join(lines)
+
+
+def _speed(rate: float) -> str:
+    return f"{rate:.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+def _bar(nbytes: Mapping[str, int]) -> str:
+    bar, done = "", 0
+    for tier, shade in _SHADES.items():
+        done += nbytes[tier]
+        bar = bar.ljust(round(_BAR_WIDTH * done / sum(nbytes.values())), shade)
+    return bar

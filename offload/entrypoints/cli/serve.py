@@ -1,0 +1,63 @@
+"""`offload serve`."""
+
+import os
+import signal
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Annotated
+
+from offload.entrypoints.cli import options, signals
+from offload.errors import UsageError
+
+
+def serve(
+    *,
+    model: options.Model,
+    running: options.RunFlags,
+    host: Annotated[
+        str, options.option("The address to listen on. Default: 127.0.0.1.", "HOST", "--host")
+    ] = "127.0.0.1",
+    port: Annotated[int, options.option("Default: 8000. 0 picks a free one.", "N")] = 8000,
+    api_key: Annotated[
+        str | None, options.option("What clients must send. Default: $OFFLOAD_API_KEY, or none.", "KEY")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, options.option("A web page's origin that may call it. Repeatable.", "ORIGIN")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, options.option("A name by which it may be reached. Repeatable.", "NAME")
+    ] = None,
+) -> None:
+    """Serve OpenAI's API, and a chat page."""
+    signals.expect(signal.SIGTERM)
+    # The web stack is imported before memory is measured for the plan.
+    from offload.entrypoints.cli.terminal import Terminal
+    from offload.entrypoints.server.access import Access
+    from offload.entrypoints.server.app import Server, is_loopback, listen, url_of
+    from offload.entrypoints.server.memory import RESERVED_NBYTES
+    from offload.entrypoints.server.service import Service
+    from offload.runtime import Runtime
+
+    if not 0 <= port <= 65535:
+        raise UsageError(f"--port must be a whole number from 0 to 65535, not {port}.")
+    if api_key is None:
+        api_key = os.environ.get("OFFLOAD_API_KEY") or None
+    access = Access.checked(api_key, allow_origin or [], allow_host or [])
+    access = replace(access, hosts=access.hosts | {host.lower()})
+    settings = replace(running.settings(), with_extras=True, reserved_nbytes=RESERVED_NBYTES)
+
+    with ExitStack() as handlers, Terminal() as terminal, listen(host, port) as listener:
+        if access.api_key is None and not is_loopback(listener):
+            terminal.note(f"warning: anyone who can reach {host} can use this model. Set --api-key.")
+        with (
+            closing(Runtime(model, settings)) as runtime,
+            closing(Service(runtime, options.name_of(model))) as service,
+        ):
+            server = Server(service, access)
+            # These stay while the prompt cache is saved, which only another Ctrl-C breaks off.
+            handlers.enter_context(signals.handled(set(signals.ENDING) - {signal.SIGINT}, server.handle_exit))
+            with signals.handled([signal.SIGINT], server.handle_exit):
+                terminal.note(f"Serving {service.model_name} at {url_of(listener)}")
+                server.run([listener])
+    if server.signal:
+        signals.leave(server.signal)

@@ -1,0 +1,1 @@
+"""Translates OpenAI's request bodies and response objects, without HTTP."""

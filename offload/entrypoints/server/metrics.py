@@ -1,0 +1,89 @@
+"""What is recorded of each request: a line in the log, and figures for Prometheus."""
+
+import logging
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from offload.entrypoints.server.responses import CLIENT_LEFT
+from offload.entrypoints.server.service import Service
+
+logger = logging.getLogger(__name__)
+
+_POLLED = ("/health", "/metrics", "/status")
+_BUCKETS_S = (0.01, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
+
+
+def registry_of(service: Service) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(_EngineCollector(service))
+    ProcessCollector(registry=registry)
+    return registry
+
+
+class _EngineCollector(Collector):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._service.runtime.engine.status
+        for name, text, value in (
+            ("sequences_running", "Replies under way.", status.num_running),
+            ("sequences_waiting", "Replies that wait for room.", status.num_waiting),
+            ("prefixes", "Entries in the prefix cache.", status.num_prefixes),
+            ("request_memory_bytes", "Set aside for open requests.", self._service.allowance.held_nbytes),
+        ):
+            yield GaugeMetricFamily(f"offload_{name}", text, value)
+        for name, text, value in (
+            ("sweeps", "Passes over the weights.", status.num_sweeps),
+            ("prompt_tokens_computed", "Prompt tokens that were computed.", status.computed_tokens),
+            ("prompt_tokens_cached", "Prompt tokens that were found in the cache.", status.cached_tokens),
+            ("generated_tokens", "Tokens of replies.", status.generated_tokens),
+            ("drafted_tokens", "Guesses that were checked.", status.drafted_tokens),
+            ("accepted_tokens", "Guesses that the model chose too.", status.accepted_tokens),
+            ("read_bytes", "Read from disk.", status.nbytes_read),
+        ):
+            yield CounterMetricFamily(f"offload_{name}", text, value)
+        for name, text in (("budget", "The ceiling."), ("weight", "Weights."), ("cache", "KV and state.")):
+            family = GaugeMetricFamily(f"offload_{name}_bytes", text, labels=["tier"])
+            for tier, use in status.tiers.items():
+                if (nbytes := getattr(use, f"{name}_nbytes")) is not None:
+                    family.add_metric([tier], nbytes)
+            yield family
+
+
+class Recorded:
+    """ASGI middleware. Neither the log nor a label ever holds a request's text."""
+
+    def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
+        self._app = app
+        self._seconds = Histogram(
+            "offload_request_seconds",
+            "From a request's first byte to the end of its response.",
+            ["route", "status"],
+            buckets=_BUCKETS_S,
+            registry=registry,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start, status = time.perf_counter(), CLIENT_LEFT
+
+        async def noting(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting)
+        finally:
+            seconds = time.perf_counter() - start
+            route = scope["path"] if "endpoint" in scope and not scope["path_params"] else "other"
+            self._seconds.labels(route, status).observe(seconds)
+            if status != 200 or route not in _POLLED:
+                outcome = scope["state"].get("outcome")
+                line = f"{scope['method']:.20} {scope['raw_path'].decode():.100} {status} in {seconds:.2f} s"
+                logger.info("%s", f"{line}: {outcome}" if outcome else line)

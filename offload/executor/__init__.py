@@ -1,0 +1,1 @@
+"""Runs a batch: builds or reuses its program, and executes that."""

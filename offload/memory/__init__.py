@@ -1,0 +1,1 @@
+"""Holds weights, KV cache and activations in three tiers, and moves them to where they are used."""

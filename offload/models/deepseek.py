@@ -1,0 +1,122 @@
+"""DeepSeek V3, and GLM-4.7-Flash, which has its architecture: latent attention and routing by groups."""
+
+from dataclasses import replace
+
+from offload.errors import ModelError
+from offload.models import architecture
+from offload.models.architecture import (
+    MAX_HEAD_DIM,
+    Architecture,
+    LayerShape,
+    MLAShape,
+    MoEShape,
+    num_layers_from_config,
+    routing_from_config,
+)
+from offload.models.config import Config
+from offload.models.llama import context_from_config, llama_like
+from offload.models.rope import rope_from_config, rope_settings, yarn_gain
+
+_DEFAULTS = {  # DeepSeek's, then GLM's
+    "vocab_size": (129_280, 154_880),
+    "hidden_size": (7168, 2048),
+    "intermediate_size": (18_432, 10_240),
+    "num_hidden_layers": (61, 47),
+    "max_position_embeddings": (4096, 202_752),
+    "rms_norm_eps": (1e-6, 1e-5),
+    "num_attention_heads": (128, 20),
+    "q_lora_rank": (1536, 768),
+    "qk_nope_head_dim": (128, 192),
+    "v_head_dim": (128, 256),
+    "first_k_dense_replace": (3, 1),
+    "moe_intermediate_size": (2048, 1536),
+    "num_experts": (256, 64),
+    "num_experts_per_tok": (8, 4),
+    "n_shared_experts": (1, 1),
+    "n_group": (8, 1),
+    "topk_group": (4, 1),
+    "routed_scaling_factor": (2.5, 1.8),
+}
+_NAMES = {
+    **architecture.LLAMA,
+    **architecture.MIXTURE,
+    **architecture.shared_expert("mlp.shared_experts"),
+    **architecture.in_layer(
+        routing_bias="mlp.gate.e_score_correction_bias",
+        query_down="self_attn.q_a_proj",
+        query_down_norm="self_attn.q_a_layernorm",
+        query_up="self_attn.q_b_proj",
+        latent="self_attn.kv_a_proj_with_mqa",
+        latent_norm="self_attn.kv_a_layernorm",
+        latent_keys_values="self_attn.kv_b_proj",
+    ),
+}
+_BIASED = frozenset({"query_down", "latent", "attention_output"})
+
+
+def deepseek_v3(config: Config) -> Architecture:
+    return _architecture(config.over(**{key: value for key, (value, _) in _DEFAULTS.items()}))
+
+
+def glm4_moe_lite(config: Config) -> Architecture:
+    return _architecture(config.over(**{key: value for key, (_, value) in _DEFAULTS.items()}))
+
+
+def _architecture(config: Config) -> Architecture:
+    config.require("moe_layer_freq", 1)
+    attention, num_layers = _attention(config), num_layers_from_config(config)
+    num_dense = config.integer("first_k_dense_replace", 0, least=0)
+    usual = ["dense" if layer < num_dense else "sparse" for layer in range(num_layers)]
+    layers = (
+        LayerShape(attention, config.integer("intermediate_size") if kind == "dense" else _mixture(config))
+        for kind in config.each("mlp_layer_types", num_layers, ("dense", "sparse"), usual)
+    )
+    return replace(
+        llama_like(config, layers),
+        names=_NAMES,
+        biased=_BIASED if config.flag("attention_bias", False) else frozenset(),
+        interleaved_rope=config.flag("rope_interleave", True),
+    )
+
+
+def _attention(config: Config) -> MLAShape:
+    plain_dim = config.integer("qk_nope_head_dim", most=MAX_HEAD_DIM)
+    rope_dim = config.integer("qk_rope_head_dim", 64, most=MAX_HEAD_DIM)
+    rope = rope_from_config(config, rope_dim, context_from_config(config))
+    scale, scaling = (plain_dim + rope_dim) ** -0.5, rope_settings(config)
+    is_scaled = scaling.text("rope_type", scaling.text("type", "default")) != "default"
+    if is_scaled and scaling.values.get("mscale_all_dim"):
+        scale *= yarn_gain(scaling.number("factor"), scaling.number("mscale_all_dim")) ** 2
+    return MLAShape(
+        num_heads=config.integer("num_attention_heads"),
+        query_rank=config.integer("q_lora_rank", 0, least=0) or None,
+        rank=config.integer("kv_lora_rank", 512, most=MAX_HEAD_DIM - rope_dim),
+        plain_dim=plain_dim,
+        value_dim=config.integer("v_head_dim", most=MAX_HEAD_DIM),
+        scale=scale,
+        rope=rope,
+        norm_eps=1e-6,  # whatever the other norms have
+    )
+
+
+def _mixture(config: Config) -> MoEShape:
+    config.require("scoring_func", "sigmoid")
+    config.require("topk_method", "noaux_tc")
+    routing, num_groups = routing_from_config(config), config.integer("n_group", 1)
+    top_k_groups = config.integer("topk_group", num_groups, most=num_groups)
+    group_size, rest = divmod(routing.num_experts, num_groups)
+    if rest or group_size < 2 or routing.top_k > top_k_groups * group_size:
+        raise ModelError(
+            f"{routing.top_k} of {routing.num_experts} experts cannot be chosen from "
+            f"{top_k_groups} of {num_groups} equal groups of two or more."
+        )
+    routing = replace(
+        routing,
+        sigmoid=True,
+        normalized=config.flag("norm_topk_prob", True),
+        gain=config.number("routed_scaling_factor", 1.0),
+        num_groups=num_groups,
+        top_k_groups=top_k_groups,
+    )
+    size = config.integer("moe_intermediate_size")
+    return MoEShape(routing, size, size * config.integer("n_shared_experts", 0, least=0))

@@ -1,0 +1,198 @@
+"""A GGUF file's settings, and those that every architecture has, under the keys of `config.json`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from offload.errors import ModelError
+from offload.models.architecture import MAX_HEAD_DIM, MAX_LAYERS, Names, under
+from offload.models.config import Config
+from offload.quant.formats import TensorInfo
+
+_ROPE_SCALING = {
+    "factor": "rope.scaling.factor",
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
+    "attention_factor": "rope.scaling.yarn_attn_factor",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+    "truncate": "rope.scaling.yarn_truncate",
+}
+
+
+@dataclass(frozen=True)
+class Metadata(Config):
+    """Its keys go without the architecture's name, and its arrays are lists."""
+
+    family: str
+    tensors: Mapping[str, TensorInfo]
+
+    @classmethod
+    def of(cls, family: str, values: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> Self:
+        own = {
+            key.removeprefix(f"{family}."): value.tolist() if isinstance(value, np.ndarray) else value
+            for key, value in values.items()
+            if key.startswith(f"{family}.")
+        }
+        return cls(own, family, tensors)
+
+    @property
+    def num_layers(self) -> int:
+        """Without those at the end that only draft tokens."""
+        num_blocks = self.integer("block_count", most=MAX_LAYERS)
+        return num_blocks - self.integer("nextn_predict_layers", 0, least=0, most=num_blocks - 1)
+
+    @property
+    def head_dim(self) -> int:
+        derived = self.integer("embedding_length") // self.integer("attention.head_count")
+        return self.integer("attention.key_length", max(derived, 1), most=MAX_HEAD_DIM)
+
+    def by_layer(self, key: str) -> list[Any]:
+        """A size that is an array over the blocks, or one number for all."""
+        count = self.num_layers
+        if not isinstance(values := self.values.get(key), list):
+            return [self.integer(key)] * count
+        if len(values) < count:
+            raise ModelError(f"The model's {key} does not cover its {count} layers.")
+        return values[:count]
+
+    def flags(self, key: str) -> Sequence[bool]:
+        """One for each layer."""
+        count, values = self.num_layers, self.values.get(key)
+        trimmed = self.but(**{key: values[:count]}) if isinstance(values, list) else self
+        return trimmed.each(key, count, (False, True))
+
+    def sizes(self, **keys: str) -> dict[str, int]:
+        return {name: self.integer(key) for name, key in keys.items()}
+
+    def optional(self, **keys: str) -> dict[str, Any]:
+        return {name: self.values[key] for name, key in keys.items() if key in self}
+
+    def config(self, **settings: Any) -> Config:
+        """What every architecture has, with `settings` added or in its place."""
+        if "token_embd.weight" not in self.tensors:
+            raise ModelError(
+                "The checkpoint lacks the tensor token_embd.weight. Get the model's files again."
+            )
+        common = {
+            "model_type": self.family,
+            "vocab_size": max(self.tensors["token_embd.weight"].shape[:1], default=None),
+            "tie_word_embeddings": True,  # unless a head is stored
+            "num_hidden_layers": self.num_layers,
+            "head_dim": self.head_dim,
+            "num_key_value_heads": self.values.get("attention.head_count_kv"),
+            "intermediate_size": self.values.get("feed_forward_length"),
+            "rope_scaling": self.rope_scaling(),
+            **self.sizes(
+                hidden_size="embedding_length",
+                max_position_embeddings="context_length",
+                num_attention_heads="attention.head_count",
+            ),
+            **self.optional(rms_norm_eps="attention.layer_norm_rms_epsilon", rope_theta="rope.freq_base"),
+        }
+        return Config(common | settings)
+
+    def experts(self, **keys: str) -> dict[str, int]:
+        return self.sizes(num_experts="expert_count", num_experts_per_tok="expert_used_count", **keys)
+
+    def rope_scaling(self, **defaults: Any) -> dict[str, Any]:
+        self.require("rope.scaling.attn_factor", 1.0)
+        self.require("rope.scaling.yarn_ext_factor", 1.0)
+        scaling = self.optional(factor="rope.scale_linear") | self.optional(**_ROPE_SCALING)  # the newer wins
+        kind = self.text("rope.scaling.type", "linear" if "factor" in scaling else "none")
+        return {**defaults, **scaling, "rope_type": "default" if kind == "none" else kind}
+
+    def require_plain_heads(self) -> None:
+        """Values as long as keys, and every channel rotated."""
+        self.require("attention.value_length", self.head_dim)
+        self.require("rope.dimension_count", self.head_dim)
+
+
+# GGUF's name for the tensor of each role.
+
+
+def _streams(block: str, stem: str) -> Names:
+    parts = {"norm": "norm", "down": "down", "up": "up", "feed": "inject", "down_feed": "down_inject"}
+    return {f"{block}_streams_{part}": f"{stem}_{name}" for part, name in parts.items()}
+
+
+_IN_LAYER: Names = {
+    "attention_norm": "attn_norm",
+    "qkv": "attn_qkv",
+    "query": "attn_q",
+    "key": "attn_k",
+    "value": "attn_v",
+    "query_norm": "attn_q_norm",
+    "key_norm": "attn_k_norm",
+    "sinks": "attn_sinks",
+    "attention_output": "attn_output",
+    "attention_output_norm": "post_attention_norm",
+    "index_query": "indexer.q_proj",
+    "index_key": "indexer.k_proj",
+    "index_query_norm": "indexer.q_norm",
+    "index_key_norm": "indexer.k_norm",
+    "query_down": "attn_q_a",
+    "query_down_norm": "attn_q_a_norm",
+    "query_up": "attn_q_b",
+    "latent": "attn_kv_a_mqa",
+    "latent_norm": "attn_kv_a_norm",
+    "latent_keys_values": "attn_kv_b",
+    "latent_keys": "attn_k_b",
+    "latent_values": "attn_v_b",
+    "delta_qkv_gate": "attn_qkv_gate",
+    "delta_qkv": "attn_qkv",
+    "delta_gate": "attn_gate",
+    "delta_rates": "ssm_beta_alpha",
+    "delta_write_rate": "ssm_beta",
+    "delta_decay_rate": "ssm_alpha",
+    "delta_convolution": "ssm_conv1d",
+    "delta_decay": "ssm_a",
+    "delta_decay_bias": "ssm_dt.bias",
+    "delta_norm": "ssm_norm",
+    "delta_output": "ssm_out",
+    "ngram_key": "ple_key",
+    "ngram_value": "ple_value",
+    "ngram_key_norm": "ple_norm_key",
+    "ngram_query_norm": "ple_norm_query",
+    "ngram_value_norm": "ple_norm_conv",
+    "ngram_convolution": "ple_conv1d",
+    "ffn_norm": ("ffn_norm", "post_attention_norm"),
+    "ffn_output_norm": "post_ffw_norm",
+    "ffn_sum_gain": "layer_output_scale",
+    "gate": "ffn_gate",
+    "up": "ffn_up",
+    "down": "ffn_down",
+    "router": "ffn_gate_inp",
+    "router_scale": "ffn_gate_inp.scale",
+    "routing_bias": "exp_probs_b.bias",
+    "routing_gains": "ffn_down_exps.scale",
+    "experts_norm": "pre_ffw_norm_2",
+    "experts_gate_up": "ffn_gate_up_exps",
+    "experts_gate": ("ffn_gate_exps", "ffn_gate.*"),
+    "experts_up": ("ffn_up_exps", "ffn_up.*"),
+    "experts_down": ("ffn_down_exps", "ffn_down.*"),
+    "experts_output_norm": "post_ffw_norm_2",
+    "shared_gate": ("ffn_gate_shexp", "ffn_gate"),
+    "shared_up": ("ffn_up_shexp", "ffn_up"),
+    "shared_down": ("ffn_down_shexp", "ffn_down"),
+    "shared_share": "ffn_gate_inp_shexp",
+    "shared_output_norm": "post_ffw_norm_1",
+    **_streams("attention", "hc_attn"),
+    **_streams("ffn", "hc_ffn"),
+}
+NAMES: Names = {
+    "token_embedding": "token_embd",
+    "position_embedding": "position_embd",
+    "rope_divisors": "rope_freqs",
+    "ngram_table": "per_layer_token_embd",
+    "final_norm": "output_norm",
+    "head": "output",
+    **_streams("final", "output_hc"),
+    **under("blk.{}.", _IN_LAYER),
+}
+# The roles of matrices that the converter joins or splits, which no original has.
+REARRANGED = frozenset(
+    {"qkv", "index_query", "index_key", "latent_keys", "latent_values", "delta_qkv_gate", "delta_rates"}
+    | {"attention_streams_down_feed", "ffn_streams_down_feed"}
+)

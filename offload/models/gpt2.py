@@ -1,0 +1,54 @@
+"""GPT-2."""
+
+from offload.models.architecture import (
+    Architecture,
+    AttentionShape,
+    LayerShape,
+    activation_from_config,
+    head_dim_from_config,
+    num_layers_from_config,
+)
+from offload.models.config import Config
+
+_NAMES = {
+    "token_embedding": "wte",
+    "position_embedding": "wpe",
+    "attention_norm": "h.{}.ln_1",
+    "qkv": "h.{}.attn.c_attn",
+    "attention_output": "h.{}.attn.c_proj",
+    "ffn_norm": "h.{}.ln_2",
+    "up": "h.{}.mlp.c_fc",
+    "down": "h.{}.mlp.c_proj",
+    "final_norm": "ln_f",
+    "head": "lm_head",
+}
+
+
+def gpt2(config: Config) -> Architecture:
+    config.require("add_cross_attention", False)
+    hidden_size, num_heads = config.integer("n_embd"), config.integer("n_head")
+    head_dim = head_dim_from_config(config, hidden_size, num_heads)
+    num_layers = num_layers_from_config(config, "n_layer")
+    scale = head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
+    by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
+    scales = (scale / (layer + 1) if by_depth else scale for layer in range(num_layers))
+    size = config.integer("n_inner", 4 * hidden_size)
+    return Architecture(
+        family="gpt2",
+        names=_NAMES,
+        biased=frozenset(_NAMES),
+        prefixes=("transformer.",),
+        ignored=r"\.attn\.(masked_)?bias$",  # causal masks
+        vocab_size=config.integer("vocab_size"),
+        max_context=config.integer("n_positions", 1024),
+        hidden_size=hidden_size,
+        embedding_size=hidden_size,
+        layers=tuple(
+            LayerShape(AttentionShape(num_heads, num_heads, head_dim, each), size) for each in scales
+        ),
+        activation=activation_from_config(config, "activation_function", "gelu_new"),
+        norm_eps=config.number("layer_norm_epsilon", 1e-5),
+        tied_head=config.flag("tie_word_embeddings", True),
+        centred_norms=True,
+        transposed=True,
+    )

@@ -1,0 +1,56 @@
+"""gpt-oss: attention with sinks, a window in every other layer, and experts with a clamped activation."""
+
+from dataclasses import replace
+
+from offload.models import architecture
+from offload.models.architecture import (
+    Architecture,
+    LayerShape,
+    MoEShape,
+    num_layers_from_config,
+    routing_from_config,
+)
+from offload.models.config import Config
+from offload.models.llama import FULL, SLIDING, attention_from_config, by_layer_type, every, llama_like
+from offload.models.rope import with_default_rope
+from offload.ops.linear import CLAMP_LIMIT, CLAMP_SLOPE, Activation
+
+_DEFAULTS = {
+    "vocab_size": 201_088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "attention_bias": True,
+    "sliding_window": 128,
+    "max_position_embeddings": 131_072,
+    "rope_theta": 150_000.0,
+    "rms_norm_eps": 1e-5,
+    "num_experts": 128,
+    "num_experts_per_tok": 4,
+}
+_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+_NAMES = {
+    **architecture.LLAMA,
+    **architecture.MIXTURE,
+    **architecture.in_layer(router="mlp.router", sinks="self_attn.sinks"),
+}
+
+
+def gpt_oss(config: Config) -> Architecture:
+    config = with_default_rope(config, _ROPE).over(**_DEFAULTS)
+    config.require("swiglu_alpha", CLAMP_SLOPE)
+    config.require("swiglu_limit", CLAMP_LIMIT)
+    kinds = every(2, num_layers_from_config(config), FULL, SLIDING)
+    mixers = by_layer_type(config, attention_from_config(config), kinds)
+    mixture = MoEShape(routing_from_config(config), config.integer("intermediate_size"))
+    base = llama_like(config, (LayerShape(mixer, mixture) for mixer in mixers))
+    return replace(
+        base,
+        names=_NAMES,
+        biased=base.biased | {"router", "experts_gate_up", "experts_gate", "experts_up", "experts_down"},
+        activation=Activation.CLAMPED_PAIRS,
+        transposed_experts=True,
+    )

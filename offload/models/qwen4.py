@@ -1,0 +1,103 @@
+"""Qwen4's mixtures: Qwen3.5's hybrid with streams, sparse attention and a memory of n-grams."""
+
+from dataclasses import replace
+
+from offload.errors import ModelError
+from offload.models import architecture
+from offload.models.architecture import (
+    MAX_HEAD_DIM,
+    MAX_INDEXER_HEADS,
+    MAX_TAPS,
+    Architecture,
+    AttentionShape,
+    IndexerShape,
+    Names,
+    NgramShape,
+)
+from offload.models.config import Config
+from offload.models.llama import attention_from_config
+from offload.models.qwen3_5 import MIXTURE_DEFAULTS, hybrid, mixture_from_config
+
+
+def _streams(block: str, module: str) -> Names:
+    parts = {
+        "norm": "hc_norm",
+        "down": "input_mix_weight_down",
+        "up": "input_mix_weight_up",
+        "feed": "block_inject_weight",
+    }
+    return {f"{block}_streams_{part}": f"{module}.{name}" for part, name in parts.items()}
+
+
+_NAMES = {
+    **_streams("attention", "layers.{}.attn_hyper_connection"),
+    **_streams("ffn", "layers.{}.mlp_hyper_connection"),
+    **_streams("final", "hyper_connection_mixer"),
+    **architecture.in_layer(
+        index_query_key="self_attn.indexer.index_qk_proj",
+        index_query_norm="self_attn.indexer.q_layernorm",
+        index_key_norm="self_attn.indexer.k_layernorm",
+        ngram_table=("ple.ple_embedding.ngram_embedding.shard_*", "ple.ple_embedding.ngram_embedding"),
+        ngram_multipliers="ple.ple_embedding.layer_multipliers",
+        ngram_moduli="ple.ple_embedding.ngram_heads_vocab_sizes",
+        ngram_firsts="ple.ple_embedding.ngram_heads_offsets",
+        ngram_key="ple.key_proj",
+        ngram_value="ple.value_proj",
+        ngram_key_norm="ple.norm_key",
+        ngram_query_norm="ple.norm_query",
+        ngram_value_norm="ple.norm_conv",
+        ngram_convolution="ple.conv1d",
+    ),
+}
+
+
+def qwen4_moe(config: Config) -> Architecture:
+    config = config.over(**MIXTURE_DEFAULTS, num_experts=512, num_experts_per_tok=10)
+    attention = attention_from_config(config, 1.0)
+    mixture = mixture_from_config(config, normalized=config.flag("norm_topk_prob", True))
+    base = hybrid(config, replace(attention, indexer=_indexer(config, attention)), mixture)
+    remembering = config.integers("ple_layer_ids", [])  # counted from 1
+    if not all(1 <= number <= len(base.layers) for number in remembering):
+        raise ModelError(f"The model's ple_layer_ids must be from 1 to {len(base.layers)}.")
+    return replace(
+        base,
+        names={role: name for role, name in base.names.items() if role != "final_norm"} | _NAMES,
+        layers=tuple(
+            replace(layer, ngrams=_ngrams(config)) if number in remembering else layer
+            for number, layer in enumerate(base.layers, 1)
+        ),
+        num_streams=config.integer("hc_count", 4, least=2),
+        stream_rank=config.integer("hc_lowrank", 320),
+    )
+
+
+def _indexer(config: Config, attention: AttentionShape) -> IndexerShape:
+    config.require("indexer_kv_heads", 1)
+    rope_dim = 2 * len(attention.rope.frequencies) if attention.rope else 1
+    group_tokens = config.integer("indexer_compress_ratio", 4)
+    return IndexerShape(
+        num_heads=config.integer("indexer_n_heads", 4, most=MAX_INDEXER_HEADS),
+        head_dim=config.integer("indexer_head_dim", 256, least=rope_dim, most=MAX_HEAD_DIM),
+        group_tokens=group_tokens,
+        num_groups=config.integer("indexer_budget", 2048, least=group_tokens) // group_tokens,
+    )
+
+
+def _ngrams(config: Config) -> NgramShape:
+    ngram_size = config.integer("ngram_size", 3, least=2, most=MAX_TAPS)
+    num_rows = (ngram_size - 1) * config.integer("heads_per_ngram", 8)
+    width = config.integer("ple_embed_dim", config.integer("hidden_size"))
+    if width % num_rows:
+        raise ModelError(
+            f"The model's ple_embed_dim, {width}, does not divide among {num_rows} n-gram heads."
+        )
+    if isinstance(ends := config.values.get("eos_token_id"), list):
+        config = config.but(eos_token_id=next(iter(ends), None))
+    return NgramShape(
+        ngram_size=ngram_size,
+        num_rows=num_rows,
+        width=width,
+        num_shards=config.integer("split_ngram_parts", 512),
+        num_taps=config.integer("ple_conv_kernel_size", 4, least=2, most=MAX_TAPS),
+        end_id=config.integer("eos_token_id", least=0),
+    )

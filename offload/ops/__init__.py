@@ -1,0 +1,1 @@
+"""The operations that layers emit and back ends implement, with their operands."""

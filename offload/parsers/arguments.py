@@ -1,0 +1,257 @@
+"""The ways to write a call's arguments. Each can read them, and give their grammar."""
+
+import ast
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from offload.errors import UsageError
+from offload.parsers import grammar
+from offload.parsers.calls import Call, Tool, read_literal, read_run
+from offload.parsers.grammar import Lark, Schema, admits, is_text, one_of
+from offload.parsers.parser import Malformed, Reading, TextCursor
+
+# Reading the values of arguments: JSON, Gemma's variant of it, and text whose type only a schema gives.
+
+
+GEMMA_QUOTE = '<|"|>'
+BARE_KEY = re.compile(r'[^:,{}\[\]<"\n]*')
+TAG_KEY = re.compile(r"[^<>\n]*")
+
+_MAX_DEPTH = 48  # a client must be able to send the call back, inside a message
+_SCALAR = re.compile(r"[\w.+-]*")
+_UNESCAPED = re.compile(r'[^"\\]*')
+_PYTHON = {"True": True, "False": False, "None": None}  # some templates print values with `str`
+_LITERAL_ERRORS = SyntaxError, ValueError, TypeError, OverflowError, MemoryError, RecursionError
+
+
+def read_value(cursor: TextCursor, *, gemma: bool = False, depth: int = 0) -> Reading[Any]:
+    """Gemma's variant adds bare keys, and strings between `GEMMA_QUOTE` with no escapes."""
+    if depth > _MAX_DEPTH:
+        raise Malformed
+    yield from cursor.space()
+    opener = yield from cursor.accept("{", "[", '"', *([GEMMA_QUOTE] if gemma else []))
+    if opener == GEMMA_QUOTE:
+        return (yield from cursor.until(GEMMA_QUOTE))
+    if opener == '"':
+        return (yield from _rest_of_string(cursor))
+    if opener is None:
+        word = yield from cursor.span(_SCALAR)
+        return _PYTHON[word] if gemma and word in _PYTHON else _decoded(word)
+
+    closer, keys, items = "}" if opener == "{" else "]", [], []
+    yield from cursor.space()
+    separator = yield from cursor.accept(closer)
+    while separator != closer:
+        if opener == "{":
+            keys.append((yield from read_key(cursor, gemma=gemma)))
+        items.append((yield from read_value(cursor, gemma=gemma, depth=depth + 1)))
+        separator = yield from cursor.expect(",", closer)
+    return dict(zip(keys, items, strict=True)) if opener == "{" else items
+
+
+def read_key(cursor: TextCursor, *, gemma: bool = False) -> Reading[str]:
+    """With its colon."""
+    yield from cursor.space()
+    if (yield from cursor.accept('"')):
+        key = yield from _rest_of_string(cursor)
+    elif gemma and (yield from cursor.accept(GEMMA_QUOTE)):
+        key = yield from cursor.until(GEMMA_QUOTE)
+    elif not (gemma and (key := (yield from cursor.span(BARE_KEY)).rstrip())):
+        raise Malformed
+    yield from cursor.expect(":")
+    return key
+
+
+def parse_json(text: str) -> Any:
+    cursor = TextCursor()
+    cursor.extend(text)
+    cursor.ended = True
+    values = []
+
+    def read() -> Iterator[None]:
+        values.append((yield from read_value(cursor)))
+        yield from cursor.space()
+        if not (yield from cursor.at_end()):
+            raise Malformed
+
+    next(read(), None)
+    return values[0]
+
+
+def typed(text: str, options: list[Schema]) -> Any:
+    """What untyped `text` stands for, as one of `options`. It stays a string if it can be nothing else."""
+    if any(option.get("const") == text for option in options):
+        return text
+    if all(option.get("type") == "string" and is_text(option) for option in options):
+        return text
+    try:
+        value = _json_or_python(text.strip())
+    except Malformed:
+        return text
+    if isinstance(value, str):  # where text may be written plainly, its quotes are part of it
+        return text if any(map(is_text, options)) else value
+    fits = any(admits(option, value) for option in options)
+    return value if fits or not any(admits(option, text) for option in options) else text
+
+
+def _json_or_python(text: str) -> Any:
+    with contextlib.suppress(Malformed):
+        return parse_json(text)
+    if text in _PYTHON or text.startswith(("{", "[")):
+        with contextlib.suppress(*_LITERAL_ERRORS):
+            return parse_json(json.dumps(ast.literal_eval(text)))
+    raise Malformed
+
+
+def _rest_of_string(cursor: TextCursor) -> Reading[str]:
+    pieces = [(yield from cursor.span(_UNESCAPED))]
+    while (yield from cursor.character()) == "\\":
+        pieces += ["\\", (yield from cursor.character()), (yield from cursor.span(_UNESCAPED))]
+    text: str = _decoded(f'"{"".join(pieces)}"')
+    return text
+
+
+def _decoded(scalar: str) -> Any:
+    try:
+        value = json.loads(scalar, strict=False)  # models put real line ends in strings
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # no infinity, no half of a pair
+    except ValueError:
+        raise Malformed from None
+    return value
+
+
+_MAX_GEMMA_DEPTH = 16
+
+
+class JsonArguments:
+    syntax = ""
+
+    def read(self, cursor: TextCursor, call: Call) -> Reading[None]:
+        call.arguments = yield from read_value(cursor)
+
+    def rule(self, lark: Lark, tool: Tool) -> str:
+        return lark.json(grammar.closed(tool.parameters))
+
+
+@dataclass(frozen=True)
+class TagArguments:
+    """`opener` key `middle` value `closer`, for each argument. Strings are bare, other values JSON."""
+
+    opener: str
+    middle: str
+    closer: str
+    end: str  # after them all
+    padding: str = ""  # on each side of a value
+
+    @property
+    def syntax(self) -> str:
+        return f"{self.opener} {self.middle} {self.closer} {self.end}"
+
+    def read(self, cursor: TextCursor, call: Call) -> Reading[None]:
+        closer, tag = self.closer.strip(), (yield from cursor.expect(self.opener, self.end))
+        while tag == self.opener:
+            key = (yield from read_run(cursor, TAG_KEY)).strip()
+            yield from read_literal(cursor, self.middle)
+            pieces: list[str] = []
+            tag = ""
+            while not tag:  # nothing is escaped, so a closer that no tag follows is part of the value
+                pieces += [(yield from cursor.until(closer)), closer, (yield from cursor.space())]
+                tag = (yield from cursor.accept(self.opener, self.end)) or ""
+            text = "".join(pieces[:-2]).removeprefix(self.padding).removesuffix(self.padding)
+            call.arguments[key] = typed(text, grammar.member_options(call.tools.get(call.name, {}), key))
+
+    def rule(self, lark: Lark, tool: Tool) -> str:
+        wholes = grammar.alternatives(tool.parameters, tool.parameters)
+        if not all(_has_plain_keys(whole, TAG_KEY) for whole in wholes):
+            raise UsageError(
+                f"The parameters of {tool.name!r:.80} cannot be forced in this model's syntax. "
+                "Give them as `properties` with plain names, and `required`."
+            )
+        members = one_of(self._members(lark, whole, tool.parameters) for whole in wholes)
+        return f"{members} {lark.literal(self.end)}"
+
+    def _members(self, lark: Lark, whole: Schema, root: Schema) -> str:
+        rules = []
+        for key, (schema, required) in grammar.members(whole).items():
+            head = (
+                f"{lark.literal(self.opener)} {lark.string(key)} {lark.literal(self.middle + self.padding)}"
+            )
+            value = one_of(self._value(lark, option, root) for option in grammar.alternatives(schema, root))
+            rules.append(lark.rule(f"{head} {value}") + ("" if required else "?"))
+        return lark.rule(" ".join(rules) or '""')
+
+    def _value(self, lark: Lark, option: Schema, root: Schema) -> str:
+        closer = self.padding + self.closer
+        if grammar.is_text(option):
+            return lark.text(closer, option)
+        if (text := _fixed_text(option, self.closer.strip())) is not None:
+            return f"{lark.string(text)} {lark.literal(closer)}"
+        return f"{lark.json_part(option, root)} {lark.literal(closer)}"
+
+
+class GemmaArguments:
+    """`{key:<|"|>text<|"|>,other:[1,2]}`. What a grammar cannot hold to its schema in that form is JSON."""
+
+    syntax = GEMMA_QUOTE
+
+    def read(self, cursor: TextCursor, call: Call) -> Reading[None]:
+        call.arguments = yield from read_value(cursor, gemma=True)
+
+    def rule(self, lark: Lark, tool: Tool) -> str:
+        return _GemmaRules(lark, tool.parameters).value(grammar.closed(tool.parameters), 0)
+
+
+class _GemmaRules:
+    def __init__(self, lark: Lark, root: Schema) -> None:
+        self._lark, self._root = lark, root
+        self._names: dict[int, str] = {}  # by the schema's id, so that recursive ones end
+
+    def value(self, schema: Any, depth: int) -> str:
+        if id(schema) not in self._names:
+            name = self._names[id(schema)] = self._lark.new_name()
+            options = grammar.alternatives(schema, self._root)
+            self._lark.define(name, one_of(self._option(option, depth + 1) for option in options))
+        return self._names[id(schema)]
+
+    def _option(self, option: Schema, depth: int) -> str:
+        lark, kind = self._lark, option.get("type")
+        quote = lark.literal(GEMMA_QUOTE)
+        if grammar.is_text(option):
+            text = f"{quote} {lark.text(GEMMA_QUOTE, option)}"
+            return text if kind else f"{text} | {lark.json({})}"
+        if (fixed := _fixed_text(option, GEMMA_QUOTE)) is not None:
+            return f"{quote} {lark.string(fixed)} {quote}"
+        if depth < _MAX_GEMMA_DEPTH:
+            if kind == "array" and grammar.only(option, "type", "items") and option.get("items") is not False:
+                item = self.value(option.get("items"), depth)
+                return f'"[" ({item} ("," {item})*)? "]"'
+            if kind == "object" and "properties" in option and _has_plain_keys(option, BARE_KEY):
+                return f'"{{" {self._members(grammar.members(option), depth)} "}}"'
+        return lark.json_part(option, self._root)
+
+    def _members(self, members: Mapping[str, tuple[Any, bool]], depth: int) -> str:
+        """Sorted, as the template has them. Each tail gets two rules: alone, and after a member."""
+        lark, first, later = self._lark, '""', '""'
+        for key in sorted(members, key=str.lower, reverse=True):
+            schema, required = members[key]
+            member = f'{lark.string(key)} ":" {self.value(schema, depth)}'
+            first = lark.rule(f"{member} {later}" + ("" if required else f" | {first}"))
+            later = lark.rule(f'("," {member}){"" if required else "?"} {later}')
+        return first
+
+
+def _has_plain_keys(whole: Schema, characters: re.Pattern[str]) -> bool:
+    keys = grammar.members(whole)
+    return grammar.has_only_members(whole) and all(
+        k and k == k.strip() and characters.fullmatch(k) for k in keys
+    )
+
+
+def _fixed_text(option: Schema, closer: str) -> str | None:
+    text = option.get("const")
+    is_plain = isinstance(text, str) and grammar.only(option, "const", "type") and closer not in text
+    return text if is_plain and grammar.admits(option, text) else None

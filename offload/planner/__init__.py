@@ -1,0 +1,1 @@
+"""Decides what lives where, as pure functions of the model, the hardware and the policy."""

@@ -1,0 +1,1 @@
+"""Weight formats, described as data."""

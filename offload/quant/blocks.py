@@ -1,0 +1,218 @@
+"""The block formats as data: where each bit of each weight lies. Kernels generate their decoders from this.
+
+weight = factor * unit * (scale - scale_zero) * (codebook[quant] - zero) - min_factor * minimum
+
+Only the last subtraction rounds, so every order of the products gives the same float32.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offload.quant import formats
+from offload.quant.formats import Format
+
+
+class Bits(NamedTuple):
+    """`width` bits from bit `shift` of a block's byte `offset`, which become the bits from `to` up."""
+
+    offset: int
+    shift: int
+    width: int
+    to: int = 0
+
+    @property
+    def mask(self) -> int:
+        """Of the bits once they are in place."""
+        return ((1 << self.width) - 1) << self.to
+
+
+Field = Callable[[int], tuple[Bits, ...]]  # from the index of a weight, or of a group, in its block
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A codebook of vectors. `quant` then takes the index of a run of weights, and picks all of them."""
+
+    source: str  # the format under which the `gguf` package keeps it
+    run_size: int
+    # Of each eight weights, a bit that negates each. Of seven bits, the eighth makes their number even.
+    signs: Field | None = None
+
+    def entries(self) -> NDArray[np.int8]:
+        """[quants, run_size], with no `zero` added."""
+        import gguf.quants  # slow and large, and compiled kernels keep their own copy
+
+        kind = getattr(gguf.quants, self.source)
+        kind.init_grid()
+        grid = kind.grid.reshape(-1, self.run_size)
+        if self.signs is None:  # a quant's top bit moves the whole run up or down by an eighth
+            grid = np.concatenate([8 * grid + 1, 8 * grid - 1])
+        return np.asarray(grid, np.int8)
+
+
+@dataclass(frozen=True)
+class BlockLayout:
+    group_size: int  # weights that share a scale
+    quant: Field
+    factor_offset: int  # of a float16
+    zero: int = 0  # with a grid, its largest magnitude
+    signed_quants: bool = False  # two's complement: flipping the top bit gives `quant`
+    scale: Field | None = None
+    signed_scales: bool = False
+    scale_zero: int = 0
+    unit: float = 1.0
+    minimum: Field | None = None
+    min_factor_offset: int = 0  # of a float16, if not zero. Without a `minimum`, that is -1.
+    codebook: tuple[int, ...] = ()  # without one, or a grid, a quant stands for itself
+    grid: Grid | None = None
+    exponent_bias: int | None = None  # with one, the factor is a byte `e` that means 2 ** (e - bias)
+    scattered_factor: bool = False  # over the top nibbles of four 16-bit words
+
+    @property
+    def factor(self) -> tuple[Bits, ...]:
+        if self.scattered_factor:
+            return tuple(Bits(self.factor_offset + 2 * word + 1, 4, 4, to=4 * word) for word in range(4))
+        return _packed(self.factor_offset, 0, 16 if self.exponent_bias is None else 8)
+
+    @property
+    def min_factor(self) -> tuple[Bits, ...]:
+        return _packed(self.min_factor_offset, 0, 16) if self.min_factor_offset else ()
+
+    @property
+    def quant_width(self) -> int:
+        """After the codebook, or the grid and `zero`."""
+        if self.grid:
+            return (2 * self.zero).bit_length()
+        return max(self.codebook).bit_length() if self.codebook else sum(b.width for b in self.quant(0))
+
+
+def _packed(offset: int, first: int, width: int, to: int = 0) -> tuple[Bits, ...]:
+    """From bit `first` of the little-endian number at `offset`, in a piece for each byte."""
+    low = Bits(offset + first // 8, first % 8, min(width, 8 - first % 8), to)
+    rest = _packed(offset, first + low.width, width - low.width, to + low.width) if width > low.width else ()
+    return low, *rest
+
+
+def _array(offset: int, width: int, to: int = 0) -> Field:
+    """Values end to end."""
+    return lambda index: _packed(offset, index * width, width, to)
+
+
+def _fours(offset: int, stride: int, width: int, to: int = 0) -> Field:
+    """Four values end to end, every `stride` bytes."""
+    return lambda index: _packed(offset + index // 4 * stride, index % 4 * width, width, to)
+
+
+def _strided(offset: int, stride: int, first: int, width: int, to: int = 0) -> Field:
+    """One value every `stride` bytes."""
+    return lambda index: _packed(offset + index * stride, first, width, to)
+
+
+def _planes(offset: int, run: int, width: int, to: int = 0) -> Field:
+    """`run` bytes hold `run` values in their lowest bits, the next `run` above those, and so on."""
+
+    def field(index: int) -> tuple[Bits, ...]:
+        stretch, shift = divmod(index // run * width, 8)
+        return (Bits(offset + stretch * run + index % run, shift, width, to),)
+
+    return field
+
+
+def _union(*fields: Field) -> Field:
+    return lambda index: tuple(bits for field in fields for bits in field(index))
+
+
+def _six_bits(kind: int) -> Field:
+    """Twelve bytes hold eight scales (kind 0) and eight minimums (kind 1)."""
+
+    def field(group: int) -> tuple[Bits, ...]:
+        home = 4 + 4 * kind + group % 4
+        return (Bits(home, 0, 6),) if group < 4 else (Bits(8 + group, 4 * kind, 4), Bits(home, 6, 2, to=4))
+
+    return field
+
+
+def _with_minimums(quant: Field) -> BlockLayout:
+    return BlockLayout(32, quant, 0, scale=_six_bits(0), minimum=_six_bits(1), min_factor_offset=2)
+
+
+def _on_grid(grid: Grid, zero: int, unit: float, group_size: int, quant: Field, scale: Field) -> BlockLayout:
+    """Its scales are the odd numbers."""
+
+    def doubled(group: int) -> tuple[Bits, ...]:
+        return tuple(bits._replace(to=bits.to + 1) for bits in scale(group))
+
+    return BlockLayout(group_size, quant, 0, zero, scale=doubled, scale_zero=-1, unit=unit, grid=grid)
+
+
+_IQ4_LEVELS = tuple(
+    127 + level for level in (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+)
+_TERNARY = Grid("IQ1_S", 8)
+
+LAYOUTS: dict[Format, BlockLayout] = {
+    formats.Q8_0: BlockLayout(32, _array(2, 8), 0, zero=128, signed_quants=True),
+    formats.Q4_0: BlockLayout(32, _planes(2, 16, 4), 0, zero=8),
+    formats.Q4_1: BlockLayout(32, _planes(4, 16, 4), 0, min_factor_offset=2),
+    formats.Q5_0: BlockLayout(32, _union(_planes(6, 16, 4), _array(2, 1, to=4)), 0, zero=16),
+    formats.Q5_1: BlockLayout(32, _union(_planes(8, 16, 4), _array(4, 1, to=4)), 0, min_factor_offset=2),
+    formats.Q2_K: BlockLayout(
+        16, _planes(16, 32, 2), 80,
+        scale=_strided(0, 1, 0, 4), minimum=_strided(0, 1, 4, 4), min_factor_offset=82,
+    ),
+    formats.Q3_K: BlockLayout(
+        16, _union(_planes(32, 32, 2), _planes(0, 32, 1, to=2)), 108, zero=4,
+        scale=_union(_planes(96, 8, 4), _planes(104, 4, 2, to=4)), scale_zero=32,
+    ),
+    formats.Q4_K: _with_minimums(_planes(16, 32, 4)),
+    formats.Q5_K: _with_minimums(_union(_planes(48, 32, 4), _planes(16, 32, 1, to=4))),
+    formats.Q6_K: BlockLayout(
+        16, _union(_planes(0, 64, 4), _planes(128, 32, 2, to=4)), 208, zero=32,
+        scale=_array(192, 8), signed_scales=True,
+    ),
+    formats.MXFP4: BlockLayout(
+        32, _planes(1, 16, 4), 0, zero=12, exponent_bias=128,
+        codebook=tuple(12 + sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12)),
+    ),
+    formats.IQ4_NL: BlockLayout(32, _planes(2, 16, 4), 0, zero=127, codebook=_IQ4_LEVELS),
+    formats.IQ4_XS: BlockLayout(
+        32, _planes(8, 16, 4), 0, zero=127, codebook=_IQ4_LEVELS,
+        scale=_union(_array(4, 4), _array(2, 2, to=4)), scale_zero=32,
+    ),
+    formats.IQ3_S: _on_grid(
+        Grid("IQ3_S", 4, signs=_array(74, 8)), zero=15, unit=1, group_size=32,
+        quant=_union(_array(2, 8), _array(66, 1, to=8)), scale=_array(106, 4),
+    ),
+    formats.IQ3_XXS: _on_grid(
+        Grid("IQ3_XXS", 4, signs=_fours(66, 4, 7)), zero=62, unit=1 / 4, group_size=32,
+        quant=_array(2, 8), scale=_strided(66, 4, 28, 4),
+    ),
+    formats.IQ2_S: _on_grid(
+        Grid("IQ2_S", 8, signs=_array(34, 8)), zero=43, unit=1 / 8, group_size=16,
+        quant=_union(_array(2, 8), _array(66, 2, to=8)), scale=_array(74, 4),
+    ),
+    formats.IQ2_XS: _on_grid(
+        Grid("IQ2_XS", 8, signs=_strided(2, 2, 9, 7)), zero=43, unit=1 / 8, group_size=16,
+        quant=_strided(2, 2, 0, 9), scale=_array(66, 4),
+    ),
+    formats.IQ2_XXS: _on_grid(
+        Grid("IQ2_XXS", 8, signs=_fours(6, 8, 7)), zero=43, unit=1 / 8, group_size=32,
+        quant=_fours(2, 8, 8), scale=_strided(6, 8, 28, 4),
+    ),
+    formats.IQ1_S: _on_grid(
+        _TERNARY, zero=9, unit=1 / 8, group_size=32,
+        quant=_union(_array(2, 8), _fours(34, 2, 3, to=8), lambda run: (Bits(35 + run // 4 * 2, 7, 1, 11),)),
+        scale=_strided(34, 2, 12, 3),
+    ),
+    formats.IQ1_M: replace(
+        _on_grid(
+            _TERNARY, zero=9, unit=1 / 8, group_size=16,
+            quant=_union(_array(0, 8), _array(32, 4, to=8)), scale=_fours(48, 2, 3),
+        ),
+        factor_offset=48, scattered_factor=True,
+    ),
+}  # fmt: skip

@@ -1,0 +1,130 @@
+"""The keywords of a request, and what each may be."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, TypedDict, cast
+
+from offload.errors import UsageError
+from offload.inputs import COUNT, Rule, count_up_to, is_integer, is_number
+from offload.parsers.dialect import Constraint
+from offload.parsers.grammar import Tools
+
+LONGEST_REPEAT = 64  # tokens. DRY counts a longer one as this long, which bounds its work
+
+
+class SamplingParams(TypedDict, total=False):
+    """One that is left out, or None, takes the model's default."""
+
+    max_tokens: int | None
+    min_tokens: int | None
+    stop: str | Iterable[str] | None
+    stop_token_ids: Iterable[int] | None
+    stop_when: Callable[[Any], object] | None
+    ignore_eos: bool
+    banned_strings: str | Iterable[str] | None
+    logit_bias: Mapping[int, float] | None
+    repetition_penalty: float | None
+    repetition_range: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    dry_multiplier: float | None
+    dry_base: float | None
+    dry_allowed_length: int | None
+    dry_range: int | None
+    dry_sequence_breakers: str | Iterable[str] | None
+    temperature: float | None
+    top_n_sigma: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    typical_p: float | None
+    xtc_probability: float | None
+    xtc_threshold: float | None
+    seed: int | None
+    tools: Tools | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    cache_prompt: bool
+
+
+@dataclass(frozen=True)
+class InternalParams:
+    """What the front ends may ask for beyond the public options."""
+
+    num_top_logprobs: int | None = None  # unless None, the reply's tokens are scored
+    score_prompt: bool = False  # and the prompt's
+    constraint: Constraint | None = None
+    background: bool = False  # nobody is watching the reply come
+    verbatim: bool = False  # text is tokenized the usual way, even if the model generated it
+
+
+def _between(least: float, most: float) -> Rule:
+    def allows(value: Any) -> bool:
+        return isinstance(value, Real) and not isinstance(value, bool) and least <= cast(float, value) <= most
+
+    return Rule(f"a number from {least} to {most}", allows)
+
+
+_SHARE, _PENALTY, _BIAS = _between(0, 1), _between(-100, 100), _between(-math.inf, 10**6)
+_SCALE = Rule("a number of 0 or more", lambda value: is_number(value, 1e30))
+_WHOLE = Rule("a whole number of 0 or more", lambda value: is_integer(value) and value >= 0)
+_SWITCH = Rule("True or False", lambda value: value in (True, False))
+_IDS = Rule("whole numbers", lambda value: all(map(is_integer, value)))
+_STRINGS = Rule(
+    "strings that are not empty", lambda value: all(isinstance(each, str) and each for each in value)
+)
+RULES = {
+    "max_tokens": COUNT,
+    "min_tokens": _WHOLE,
+    "stop": _STRINGS,
+    "stop_token_ids": _IDS,
+    "stop_when": Rule("a function of the reply so far", callable),
+    "ignore_eos": _SWITCH,
+    "banned_strings": _STRINGS,
+    "logit_bias": Rule(
+        "a mapping of token ids to numbers up to a million",
+        lambda value: (
+            isinstance(value, Mapping) and _IDS.allows(value) and all(map(_BIAS.allows, value.values()))
+        ),
+    ),
+    "repetition_penalty": _between(0.01, 100),
+    "repetition_range": _WHOLE,
+    "presence_penalty": _PENALTY,
+    "frequency_penalty": _PENALTY,
+    "dry_multiplier": _SCALE,
+    "dry_base": _between(1, 100),
+    "dry_allowed_length": count_up_to(LONGEST_REPEAT),
+    "dry_range": _WHOLE,
+    "dry_sequence_breakers": _STRINGS,
+    "temperature": _SCALE,
+    "top_n_sigma": _SCALE,
+    "top_k": _WHOLE,
+    "top_p": _SHARE,
+    "min_p": _SHARE,
+    "typical_p": _SHARE,
+    "xtc_probability": _SHARE,
+    "xtc_threshold": _SHARE,
+    "seed": Rule("a whole number", is_integer),
+    "tools": Rule("a list of tools", lambda value: isinstance(value, list | tuple)),
+    "chat_template_kwargs": Rule("a dict", lambda value: isinstance(value, Mapping)),
+    "cache_prompt": _SWITCH,
+}
+
+
+def checked(options: SamplingParams) -> SamplingParams:
+    """The options that are set, with their collections as lists. Refuses any that is wrong."""
+    if unknown := sorted(options.keys() - RULES.keys()):
+        raise UsageError(f"There is no option {unknown[0]}. There are: {', '.join(RULES)}.")
+    given = {name: value for name, value in options.items() if value is not None}
+    for name, value in given.items():
+        if RULES[name] in (_STRINGS, _IDS):
+            given[name] = [value] if isinstance(value, str) else as_list(name, value)
+        RULES[name].check(name, given[name])
+    return cast(SamplingParams, given)
+
+
+def as_list(name: str, value: object) -> list[Any]:
+    if not isinstance(value, Iterable):
+        raise UsageError(f"{name} must be a list, not {type(value).__name__}.")
+    return list(value)

@@ -1,0 +1,149 @@
+"""The tokenizer that a GGUF file carries in its metadata."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import tokenizers
+from tokenizers import models, normalizers, pre_tokenizers
+
+from offload.errors import ModelError
+from offload.tokenizer import bpe
+from offload.tokenizer.bpe import TokenType, with_usual_ends
+from offload.tokenizer.tokenizer import Tokenizer
+
+_PREFIX = "tokenizer.ggml."
+_LLAMA3_NAMES = "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2"
+_PRE_TOKENIZERS = {
+    name: rules
+    for rules, names in {
+        bpe.GPT2: "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 mpt olmo jais trillion granite-docling",
+        bpe.SMOLLM: "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2",
+        bpe.GPT4: "dbrx smaug-bpe chatglm-bpe",
+        bpe.GPT4O: "gpt-4o llama4 kanana2 talkie",
+        bpe.LLAMA3: f"{_LLAMA3_NAMES} glm4 glm5",
+        bpe.QWEN2: "qwen2 deepseek-r1-qwen megrez kormo",
+        bpe.QWEN35: "qwen35",
+        bpe.TEKKEN: "tekken pixtral",
+        bpe.TEKKEN_THOUSANDS: "tekken-num3",
+        bpe.DEEPSEEK3: "deepseek-v3 hunyuan-dense hy_v4 joyai-llm",
+        bpe.KIMI: "kimi-k2",
+        bpe.GGUF_DEFAULT: "default",
+    }.items()
+    for name in names.split()
+}
+# For a file that does not say. It goes by name: GLM cuts words as Llama 3 does, but has no BOS.
+_USUALLY_ADD_BOS = {*_LLAMA3_NAMES.split(), "tekken", "pixtral", "tekken-num3"}
+# A file names one end token, often not the one that ends a turn, and has no generation config.
+_END_TOKENS = {
+    *("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<end_of_turn>", "<EOT>", "[EOT]", "[EOS]"),
+    "<|end|>",
+}
+_GEMMA4_ENDS = {"<eos>", "<turn|>", "<|tool_response>"}
+# Gemma 4's and gpt-oss's. Converters mark these as user-defined, so that they print for a parser.
+_MARKERS = {
+    *("<|turn>", "<|think|>", "<|channel>", "<channel|>", "<|tool>", "<tool|>", '<|"|>'),
+    *("<|tool_call>", "<tool_call|>", "<tool_response|>"),
+    *("<|start|>", "<|end|>", "<|channel|>", "<|constrain|>", "<|message|>"),
+}
+_ID_KEYS = {name: f"{name}_token_id" for name in ("bos", "eos", "eot", "eom")}
+_ID_KEYS |= {"unk": "unknown_token_id", "pad": "padding_token_id"}
+
+
+def load_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
+    fields = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
+    kind = _require(fields, "model")
+    if kind not in ("gpt2", "llama", "gemma4"):
+        raise ModelError(
+            f"The GGUF file's tokenizer is of the kind {kind!r}, which is not supported. "
+            "Use a model with byte-level BPE ('gpt2'), SentencePiece ('llama') or Gemma's BPE ('gemma4')."
+        )
+    tokens = _require(fields, "tokens")
+    types = fields["token_type"].tolist() if "token_type" in fields else [TokenType.NORMAL] * len(tokens)
+
+    ids = {"unk": 0, "bos": 1, "eos": 2} if kind == "llama" else {}
+    ids |= {name: int(fields[key]) for name, key in _ID_KEYS.items() if key in fields}
+    ids = {name: i for name, i in ids.items() if 0 <= i < len(tokens)}  # -1 stands for none
+    end_ids = _end_ids(kind, tokens, types, {ids[name] for name in ("eos", "eot", "eom") if name in ids})
+    for i in end_ids:  # converters have often marked them as user-defined
+        if types[i] != TokenType.UNKNOWN:
+            types[i] = TokenType.CONTROL
+    for i, token in enumerate(tokens):
+        if token in _MARKERS and (kind == "gemma4" or types[i] == TokenType.USER_DEFINED):
+            types[i] = TokenType.CONTROL
+
+    if kind == "llama":
+        backend, adds_bos = _sentencepiece(fields, tokens, types), fields.get("add_bos_token", True)
+    elif kind == "gemma4":  # early files deny that it needs BOS
+        backend, adds_bos = _gemma(fields, tokens, types), True
+    else:
+        backend = _byte_level(fields, tokens, types)
+        adds_bos = fields.get("add_bos_token", fields.get("pre") in _USUALLY_ADD_BOS)
+    return Tokenizer(
+        backend,
+        bos_id=ids.get("bos") if adds_bos else None,
+        end_ids=frozenset(end_ids),
+        chat_template=metadata.get("tokenizer.chat_template"),
+        named_tokens={f"{name}_token": tokens[i] for name, i in ids.items()},
+    )
+
+
+def _require(fields: Mapping[str, Any], key: str) -> Any:
+    if key not in fields:
+        raise ModelError(f"The GGUF file has no {_PREFIX}{key}. Convert the model again, with its tokenizer.")
+    return fields[key]
+
+
+def _end_ids(kind: str, tokens: list[str], types: list[int], named: set[int]) -> set[int]:
+    if kind == "gemma4":  # its "</s>" is HTML, and files mark only some of its control tokens
+        return named | {i for i, token in enumerate(tokens) if token in _GEMMA4_ENDS}
+    # To Qwen, "</s>" is ordinary text.
+    special = {token: i for i, token in enumerate(tokens) if types[i] != TokenType.NORMAL}
+    return with_usual_ends(named | {special[token] for token in _END_TOKENS if token in special}, special)
+
+
+def _word_rules(name: str) -> bpe.WordRules:
+    if name not in _PRE_TOKENIZERS:
+        raise ModelError(
+            f"The GGUF file's pre-tokenizer {name!r} is not supported. "
+            "Use the model's safetensors repository, whose tokenizer.json describes it in full."
+        )
+    return _PRE_TOKENIZERS[name]
+
+
+def _merges(fields: Mapping[str, Any], tokens: list[str], vocab: Mapping[str, int]) -> list[tuple[str, str]]:
+    # Sharing the vocabulary's strings saves 30 MB on Llama 3's 280,000 merges.
+    pairs = (merge.split(" ") for merge in _require(fields, "merges"))
+    return [(tokens[vocab[left]], tokens[vocab[right]]) for left, right in pairs]
+
+
+def _byte_level(fields: Mapping[str, Any], tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:
+    rules = _word_rules(fields.get("pre") or "default")
+    if fields.get("normalizer.nfc"):
+        rules = replace(rules, nfc=True)
+    vocab = bpe.token_ids(tokens, types)
+    backend = bpe.byte_level(models.BPE(vocab, _merges(fields, tokens, vocab)), rules)
+    bpe.add_typed_tokens(backend, tokens, types)
+    return backend
+
+
+def _gemma(fields: Mapping[str, Any], tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:
+    vocab = bpe.token_ids(tokens, types)
+    backend = bpe.gemma(vocab, _merges(fields, tokens, vocab), "<unk>" if "<unk>" in vocab else None)
+    bpe.add_typed_tokens(backend, tokens, types)
+    return backend
+
+
+def _sentencepiece(fields: Mapping[str, Any], tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:
+    scores = _require(fields, "scores").tolist()
+    if not fields.get("add_space_prefix", True):
+        return bpe.sentencepiece(tokens, scores, types, "never")
+    backend = bpe.sentencepiece(tokens, scores, types, "always")
+    # SentencePiece prefixes even text that starts with a space. Metaspace does not, which is right
+    # after a control token, where templates write that space themselves. So hide the real spaces
+    # from a first pass that prefixes only the start.
+    backend.normalizer = normalizers.Replace(" ", bpe.SPACE)
+    start = pre_tokenizers.Metaspace(" ", "first", split=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([start, backend.pre_tokenizer])
+    return backend

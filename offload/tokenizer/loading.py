@@ -1,0 +1,23 @@
+"""Text to token ids and back: tokenizers, chat templates and the streaming detokenizer."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from offload.errors import ModelError, OffloadError
+from offload.tokenizer.gguf import load_gguf
+from offload.tokenizer.hf import load_folder
+from offload.tokenizer.tokenizer import Tokenizer
+
+
+def load_tokenizer(checkpoint_path: Path, gguf_metadata: Mapping[str, Any] | None) -> Tokenizer:
+    """The tokenizer in a GGUF file's metadata or, without metadata, in the checkpoint's folder."""
+    try:
+        return load_folder(checkpoint_path) if gguf_metadata is None else load_gguf(gguf_metadata)
+    except (OffloadError, MemoryError, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # tokenizers raises bare Exceptions, and its panics are not even those
+        raise ModelError(
+            f"The tokenizer of {checkpoint_path} is damaged ({type(error).__name__}: {error}). "
+            "Download or convert the model again."
+        ) from error

@@ -1,0 +1,43 @@
+"""The kernel tests again, compiled for other instruction sets."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from offload.backends.cpu.target import target
+
+AVX2 = "+avx,+avx2,+fma,+f16c"
+AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"
+SUBJECTS = "products", "layers", "attention", "recurrent", "experts", "scales"
+# Compiling is slow, so this leaves out what adds no vector code to the other tests.
+REPEATS = "whatever_its_wave or by_head or chosen or selection or bad_scores or (test_attention.py and BF16)"
+FAST_PATHS = f"not ({REPEATS} or exact- or transposed or (test_attention.py and F32))"
+
+
+@pytest.mark.parametrize(
+    ("name", "cpu", "features", "selection"),
+    [
+        pytest.param("avx2", "haswell", AVX2, f"not ({REPEATS})", marks=pytest.mark.full),
+        ("avx2", "haswell", AVX2, FAST_PATHS),
+        ("avx2-vnni", "haswell", AVX2 + ",+avxvnni", "integer_sums"),  # nothing else differs from AVX2
+        pytest.param("avx512", "skylake-avx512", AVX512, FAST_PATHS, marks=pytest.mark.full),
+        ("avx512", "skylake-avx512", AVX512, "integer_sums"),  # nothing else differs from AVX-512 VNNI
+        pytest.param("portable", "generic", "", FAST_PATHS, marks=pytest.mark.full),
+        ("portable", "generic", "", "every_kind_of_edge and fast and Q4_K"),
+    ],
+    ids=["avx2", "avx2-sample", "avx2-vnni", "avx512", "avx512-sample", "portable", "portable-sample"],
+)
+def test_other_targets(name, cpu, features, selection, request):
+    if not {feature[1:] for feature in features.split(",") if feature} <= target().features:
+        pytest.skip(f"this processor cannot run {name}")
+    if name == target().name:
+        pytest.skip("the other tests run on it")
+    files = [Path(__file__).with_name(f"test_{subject}.py") for subject in SUBJECTS]
+    env = {**os.environ, "NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "EXPECTED_TARGET": name}
+    full = ["--full"] if request.config.getoption("full", False) else []
+    command = [sys.executable, "-m", "pytest", "-q", "-x", *full, "-k", selection, *files]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]

@@ -1,0 +1,207 @@
+"""Nothing is lost, done twice, mixed or overwritten."""
+
+import contextlib
+import errno
+import io
+import json
+import random
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+
+from offload.entrypoints.batch import output
+from offload.entrypoints.batch.input import Defaults
+from offload.errors import OffloadError, UsageError
+from offload.executor.runner import Runner
+from tests.entrypoints.batch import jobs
+from tests.entrypoints.batch.jobs import (
+    MODEL,
+    OTHER_MODEL,
+    num_lines,
+    prompts,
+    records,
+    run,
+    solo_texts,
+    texts,
+    write_lines,
+)
+from tests.entrypoints.server.processes import heed_signals, until
+
+ITEMS = prompts(4)
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    run(write_lines(folder / "in.jsonl", ITEMS), folder / "out.jsonl")
+    return (folder / "out.jsonl").read_bytes()
+
+
+@pytest.fixture
+def done(whole, source, target):
+    write_lines(source, ITEMS)
+    target.parent.mkdir()
+    target.write_bytes(whole)
+
+
+def test_after_ten_kills_at_random_moments_every_id_is_there_once(source, target, solo):
+    write_lines(source, items := prompts(330, most_tokens=8))
+    rng, counts = random.Random(0), []
+    for _ in range(10):
+        wanted = num_lines(target) + rng.randrange(8)  # with none, it dies while it starts
+        with subprocess.Popen(jobs.command(source, target, "--gpu-batch-size", 3)) as process:
+            until(lambda: num_lines(target) >= wanted or process.poll() is not None)  # noqa: B023
+            time.sleep(rng.random() * 0.01)
+            process.kill()
+        assert process.returncode != 2
+        counts.append(num_lines(target))
+    result = jobs.run_command(source, target, "--json")
+    assert len(set(counts) - {330}) > 3 and texts(target) == solo_texts(solo, items)
+    assert json.loads(result.stdout)["requests"] == {"total": 330, "failed": 0, "resumed": counts[-1]}
+    assert "has 330 results" in result.stderr.splitlines()[-1]
+    assert [path.name for path in target.parent.iterdir()] == [target.name]
+
+
+def test_ctrl_c_says_how_to_go_on_and_a_pipe_will_do_as_input(source, target):
+    write_lines(source, [{"prompt": [n % 200], "max_tokens": 100, "ignore_eos": True} for n in range(200)])
+    command = jobs.command("/dev/stdin", target, "--gpu-batch-size", 2)
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=heed_signals
+    ) as process:
+        with process.stdin:
+            process.stdin.write(source.read_bytes())
+        until(lambda: num_lines(target) or process.poll() is not None)
+        process.send_signal(signal.SIGINT)
+        said = process.stderr.read().decode()
+    assert process.returncode == 130 and "of 200 are done. Run it again" in said and records(target)
+
+
+@pytest.mark.usefixtures("done")
+@pytest.mark.parametrize(
+    ("damage", "num_earlier"),
+    [
+        (lambda data: data, 4),
+        (lambda data: data[:-1], 4),
+        (lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n\r\n"), 4),
+        (lambda data: data[:-40], 3),
+        (lambda data: data[:-40] + bytes(100), 3),
+        (lambda data: data[:5], 0),
+    ],
+    ids=["whole", "no newline", "saved again", "torn", "zeros", "first torn"],
+)
+def test_only_what_is_missing_is_run(source, target, whole, solo, damage, num_earlier):
+    target.write_bytes(damage(whole))
+    figures = run(write_lines(source, items := prompts(5)[::-1]), target)
+    lines = target.read_text("utf-8-sig").split("\n")
+    target.write_text("\n".join(filter(None, lines)))
+    assert target.read_bytes().splitlines()[:num_earlier] == whole.splitlines()[:num_earlier]
+    assert (figures.num_earlier, figures.num_new) == (num_earlier, 5 - num_earlier)
+    assert texts(target) == solo_texts(solo, items) and lines[-1] == ""
+
+
+@pytest.mark.usefixtures("done")
+def test_a_finished_job_loads_nothing_wherever_its_model_has_moved(source, target, whole, monkeypatch):
+    monkeypatch.setattr(Runner, "__init__", None)
+    respelled = [json.dumps(item, sort_keys=True, separators=(",", ":")) for item in ITEMS]
+    moved = shutil.copy(MODEL, source.with_name("moved.gguf"))
+    assert run(write_lines(source, respelled), target, moved, ram="3G").num_earlier == 4
+    assert target.read_bytes() == whole
+
+
+@pytest.mark.usefixtures("done")
+@pytest.mark.parametrize(
+    ("items", "keywords", "cause"),
+    [
+        (ITEMS, {"model": OTHER_MODEL}, "another model"),
+        (ITEMS, {"compress": "q8"}, "another model"),
+        (ITEMS[1:], {}, 'this one has no "p0"'),
+        ([*ITEMS[1:], ITEMS[0] | {"prompt": "other"}], {}, 'the request "p0"'),
+        (ITEMS, {"defaults": Defaults({"top_k": 0})}, "or a flag"),
+    ],
+)
+def test_the_output_of_another_job_is_left_as_it_is(source, target, whole, items, keywords, cause):
+    target.write_bytes(torn := whole + whole[:30])
+    with pytest.raises(UsageError, match=cause):
+        run(write_lines(source, items), target, **keywords)
+    assert target.read_bytes() == torn
+
+
+@pytest.mark.usefixtures("done")
+def test_so_is_any_other_file(source, target, whole):
+    first, rest = whole.split(b"\n", 1)
+    for data, cause in (
+        (b"notes", "Line 1 of"),
+        (b'{"prompt": "x"}', "Line 1 of"),
+        (first + b"\n" + rest[20:], "Line 2 of .* Delete that line"),
+        (whole.replace(b"_v1_", b"_v2_"), "newer offload"),
+    ):
+        target.write_bytes(data)
+        with pytest.raises(UsageError, match=cause):
+            run(source, target)
+        assert target.read_bytes() == data
+    for path, cause in (
+        (source, "Line 1 of"),
+        (target.parent, "not a file"),
+        (source / "x", "cannot be written"),
+    ):
+        with pytest.raises(UsageError, match=cause):
+            run(source, path)
+
+
+@pytest.mark.usefixtures("done")
+def test_two_runs_on_one_output_are_refused(source, target):
+    (link := source.with_name("link")).symlink_to(target)
+    with contextlib.closing(jobs.start(source, target)) as first:
+        next(first)
+        result = jobs.run_command(source, link)
+    assert result.returncode == 2 and "Another run is writing" in result.stderr
+    assert run(source, link).num_earlier == 4
+
+
+def test_an_error_record_stands_only_while_its_line_is_sure_to_fail(source, target):
+    long, hot = {"prompt": "a" * 100, "max_tokens": 1}, {"prompt": "a", "max_tokens": 1, "temperature": -1}
+    assert run(write_lines(source, [ITEMS[0], long, hot, "{"]), target, context=64).num_failed == 3
+    before, figures = records(target), run(source, target)
+    assert (figures.num_new, figures.num_failed) == (1, 2) and records(target)["line-3"] == before["line-3"]
+    assert run(write_lines(source, [ITEMS[0], long, hot | {"temperature": 1}]), target).num_failed == 0
+    assert texts(target).keys() == {"p0", "line-2", "line-3"} and records(target)["p0"] == before["p0"]
+
+
+def test_a_job_that_was_stopped_at_its_first_error_goes_on_once_that_is_mended(source, target):
+    with contextlib.closing(jobs.start(write_lines(source, ["{", ITEMS[1]]), target)) as job:
+        next(figures for figures in job if num_lines(target))
+    assert list(records(target)) == ["line-1"]
+    run(write_lines(source, ITEMS[:2]), target)
+    assert texts(target).keys() == {"p0", "p1"}
+
+
+@pytest.mark.parametrize("fault", ["read", "write"])
+def test_a_failing_machine_stops_the_job_and_blames_no_line(source, target, solo, monkeypatch, fault):
+    class FullDisk(io.FileIO):
+        def write(self, data):
+            if self.tell() > 2000:
+                raise OSError(errno.ENOSPC, "No space left")
+            return super().write(data[:77])
+
+    def sweep(self, *arguments, run=Runner.run):
+        if num_lines(target) > 2:
+            raise OffloadError("The weights cannot be read.")
+        return run(self, *arguments)
+
+    write_lines(source, items := prompts(20))
+    with monkeypatch.context() as patch, pytest.raises(OffloadError, match=r"cannot be (read|written)"):
+        patch.setattr(*{"read": (Runner, "run", sweep), "write": (output, "FileIO", FullDisk)}[fault])
+        run(source, target)
+    assert 0 < run(source, target).num_earlier < 20 and texts(target) == solo_texts(solo, items)
+
+
+def test_an_output_of_version_1_is_resumed(tmp_path):
+    """Made by `offload batch qwen3.gguf -i in.jsonl -o out.jsonl` with `FLAGS` and these."""
+    folder = shutil.copytree(jobs.FIXTURES / "batch", tmp_path / "batch")
+    result = jobs.run_command(
+        folder / "in.jsonl", folder / "out.jsonl", "--max-tokens", 2, "--seed", 0, "--json"
+    )
+    assert json.loads(result.stdout)["requests"] == {"total": 3, "failed": 1, "resumed": 3}

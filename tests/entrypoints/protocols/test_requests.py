@@ -1,0 +1,180 @@
+"""Bodies as real clients send them, to options."""
+
+import contextlib
+import json
+import math
+from types import SimpleNamespace
+
+import pytest
+from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatFields
+from openai.types.completion_create_params import CompletionCreateParamsStreaming as TextFields
+
+from offload.entrypoints.protocols import requests
+from offload.entrypoints.protocols.requests import chat_request, completion_request
+from offload.entrypoints.protocols.responses import TextLogprobs, chat_logprobs
+from offload.errors import UsageError
+from offload.outputs import Logprob
+from offload.parsers.dialect import Constraint
+
+END_IDS = {2}
+HELLO = [{"role": "user", "content": "Hello"}]
+TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
+# What SillyTavern's text mode sends for samplers that are off.
+NEUTRAL = {
+    **dict.fromkeys(("tfs", "guidance_scale", "num_beams", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("top_a", "skew", "mirostat_mode", "smoothing_factor", "eta_cutoff", "penalty_alpha"), 0),
+    **dict.fromkeys(("negative_prompt", "grammar_string", "custom_token_bans"), ""),
+    **{"mirostat_tau": 5, "seed": -1, "n_predict": -1, "do_sample": True, "ban_eos_token": False},
+    **{"adaptive_target": -0.01, "adaptive_decay": 0.9},
+}
+
+
+def text(**body):
+    return completion_request({"prompt": "x", **body}, END_IDS)
+
+
+def chat(**body):
+    return chat_request({"messages": HELLO, **body}, END_IDS)
+
+
+def test_only_an_unsupported_sampler_that_is_on_is_warned_of(caplog):
+    requests._warn_once.cache_clear()
+    assert text(**NEUTRAL).options == {} and not caplog.records
+    text(mirostat_mode=2), text(mirostat_mode=1)
+    text(adaptive_target=-1), text(adaptive_target=0.5)
+    assert [record.args for record in caplog.records] == [("mirostat_mode",), ("adaptive_target",)]
+
+
+@pytest.mark.parametrize(("read", "fields"), [(chat, ChatFields), (text, TextFields)])
+def test_each_of_openais_fields_is_checked_warned_of_or_harmless(read, fields, caplog):
+    requests._warn_once.cache_clear()
+    passed = set()
+    for name in fields.__annotations__:
+        with contextlib.suppress(UsageError):
+            read(**{name: [[0.5]]})
+            passed.add(name)
+    assert passed - {record.args[0] for record in caplog.records} <= {
+        *("model", "user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        *("modalities", "function_call"),  # these come with `audio` and `functions`
+    }
+
+
+@pytest.mark.parametrize(
+    ("body", "options"),
+    [
+        ({"max_new_tokens": 3, "rep_pen": 1.1}, {"max_tokens": 3, "repetition_penalty": 1.1}),
+        ({"max_new_tokens": 3, "max_tokens": 4, "stop": None}, {"max_tokens": 4}),
+        (
+            {"top_k": -1, "repeat_last_n": -1, "nsigma": -1},
+            {"top_k": 0, "repetition_range": 0, "top_n_sigma": 0},
+        ),
+        (
+            {"stopping_strings": ["", "a", "a"], "banned_strings": "b"},
+            {"stop": ["a"], "banned_strings": ["b"]},
+        ),
+        ({"dry_sequence_breakers": '["\\n", ","]'}, {"dry_sequence_breakers": ["\n", ","]}),
+        ({"dry_sequence_breakers": '"\\n", ","'}, {"dry_sequence_breakers": ["\n", ","]}),
+        ({"dry_sequence_breakers": ":,*"}, {"dry_sequence_breakers": [":", "*"]}),
+        (
+            {"logit_bias": {"5": 1.5}, "custom_token_bans": "7,8"},
+            {"logit_bias": {5: 1.5, 7: -math.inf, 8: -math.inf}},
+        ),
+        ({"logit_bias": [[5, 0], [7, False]]}, {"logit_bias": {5: 0, 7: -math.inf}}),
+        ({"ban_eos_token": True}, {"logit_bias": {2: -math.inf}}),
+        ({"do_sample": False, "temperature": 1, "stop_when": "x"}, {"temperature": 0}),
+    ],
+)
+def test_aliases_and_forms(body, options):
+    assert text(**body).options == options
+
+
+@pytest.mark.parametrize(
+    ("prompt", "prompts"), [("a", ["a"]), ([1, 2], [[1, 2]]), (["a", [1]], ["a", [1]]), ([], [[]])]
+)
+def test_prompts(prompt, prompts):
+    assert text(prompt=prompt).prompts == prompts
+
+
+def test_scoring_is_verbatim_and_whole_replies_are_in_the_background():
+    extras = text(echo=True, logprobs=0).extras
+    assert (extras.num_top_logprobs, extras.score_prompt, extras.verbatim, extras.background) == (
+        0,
+        True,
+        True,
+        True,
+    )
+    assert text(stream=True).extras == chat(stream=True).extras == type(extras)()
+
+
+def test_template_variables():
+    options = chat(
+        reasoning_effort="low", enable_thinking=True, chat_template_kwargs={"enable_thinking": False}
+    ).options
+    assert options["chat_template_kwargs"] == {"reasoning_effort": "low", "enable_thinking": False}
+
+
+@pytest.mark.parametrize(("stated", "expected"), [(None, False), (True, True)])
+def test_no_effort_turns_thinking_off(stated, expected):
+    variables = chat(reasoning_effort="none", enable_thinking=stated).options["chat_template_kwargs"]
+    assert variables == {"reasoning_effort": "none", "enable_thinking": expected}
+
+
+@pytest.mark.parametrize(
+    ("body", "constraint"),
+    [
+        ({}, None),
+        ({"tool_choice": "required", "parallel_tool_calls": False}, Constraint(None, ("f", "g"), False)),
+        ({"tool_choice": TOOLS[1]}, Constraint(None, ("g",), False)),
+        ({"response_format": {"type": "json_object"}}, Constraint({"type": "object"}, ("f", "g"))),
+        ({"json_schema": {"type": "array"}, "tool_choice": "none"}, Constraint({"type": "array"})),
+    ],
+)
+def test_constraints(body, constraint):
+    assert chat(tools=TOOLS, **body).extras.constraint == constraint
+
+
+def test_a_tool_without_a_type_is_a_function():
+    assert chat(tools=[{"function": {"name": "f"}}]).options["tools"] == TOOLS[:1]
+
+
+@pytest.mark.parametrize(
+    ("read", "body", "wanted"),
+    [
+        (text, {"prompt": None}, "prompt is missing"),
+        (text, {"prompt": HELLO}, "prompt must be"),
+        (text, {"prompt": ["a"] * 9, "n": 16}, "144 choices"),
+        (text, {"suffix": "a"}, "suffix"),
+        (text, {"max_tokens": -2}, "max_tokens"),
+        (text, {"stop": list(map(str, range(257)))}, "256 strings"),
+        (text, {"banned_strings": ["a" * 257]}, "256 characters"),
+        (text, {"stop_token_ids": list(range(4097))}, "4096"),
+        (text, {"logit_bias": {"word": 1}}, "token ids"),
+        (chat, {"messages": [1, 2]}, "messages must be"),
+        (chat, {"n": 17}, "1 to 16"),
+        (chat, {"logprobs": True, "top_logprobs": 21}, "0 to 20"),
+        (chat, {"top_logprobs": 2}, "needs logprobs"),
+        (chat, {"tool_choice": "required"}, "no tools"),
+        (chat, {"tools": TOOLS[:1], "tool_choice": TOOLS[1]}, "'g'"),
+        (chat, {"tools": [{"type": "web_search"}]}, r"tools\[0\] is not a function"),
+        (chat, {"tools": TOOLS[:1] * 2}, "2 tools are named 'f'"),
+        (chat, {"response_format": {"type": "xml"}}, "json_object"),
+    ],
+)
+def test_refusals(read, body, wanted):
+    with pytest.raises(UsageError, match=wanted):
+        read(**body)
+
+
+def test_logprobs_stay_json_and_offsets_skip_what_the_tokenizer_added():
+    spellings = [b"<s>", b" red", b" \xc3", b"\xa9", b"!"]
+    tokenizer = SimpleNamespace(spelling=spellings.__getitem__, token_bytes=spellings.__getitem__)
+    scores = [Logprob(each, -math.inf, ((4, -math.inf),)) for each in (1, 2, 3, 4)]
+    columns = TextLogprobs(tokenizer, "red é", [0, 1, 2, 3]).columns(scores)
+    assert columns["text_offset"] == [0, 0, 3, 4, 5] and columns["tokens"][3] == "bytes:\\xa9"
+    assert "-9999" in json.dumps([columns, chat_logprobs(tokenizer, scores)], allow_nan=False)
+
+
+def test_the_newer_limit_wins_and_minus_one_is_none():
+    assert chat(max_tokens=2, max_completion_tokens=1).options["max_tokens"] == 1
+    assert "max_tokens" not in text(max_tokens=-1, max_new_tokens=-1, max_completion_tokens=-1).options

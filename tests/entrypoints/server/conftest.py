@@ -1,0 +1,37 @@
+import pytest
+
+from tests.entrypoints.server.processes import SMOL, Served, client_of
+from tests.entrypoints.server.stage import Stage, small_runtime
+from tests.reciter import save_reciter
+
+
+@pytest.fixture(scope="session")
+def server():
+    """One real process on a real model. In float32, so that batching and caching change no token."""
+    with Served(SMOL, "--context", "2048", "--dtype", "float32") as served:
+        assert served.url
+        yield served
+    assert "Traceback" not in served.log, served.log
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    with client_of(server.url) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def reciter(tmp_path_factory):
+    return save_reciter(tmp_path_factory.mktemp("reciter"))
+
+
+@pytest.fixture(scope="module")
+def runtime(reciter):
+    with small_runtime(reciter) as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def stage(runtime, monkeypatch):
+    with Stage(runtime, monkeypatch) as stage:
+        yield stage

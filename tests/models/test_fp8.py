@@ -1,0 +1,101 @@
+"""Block-FP8 checkpoints, against transformers' own dequantizer."""
+
+import re
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+from offload import ModelError
+from offload.backends.reference.kernels import ReferenceKernels
+from offload.memory.placement import Split
+from offload.quant.formats import FP8
+from tests import tiny
+from tests.rig import assert_close, load_spec, run_logits
+from tests.tiny_cases import CASES
+
+WIDE = {
+    **CASES["deepseek_v3"][1],
+    **dict.fromkeys(("hidden_size", "intermediate_size", "kv_lora_rank"), 256),
+    **dict.fromkeys(("qk_nope_head_dim", "v_head_dim", "moe_intermediate_size", "q_lora_rank"), 128),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 2),
+}
+
+
+def quantized(folder):
+    """Rewrites it with random scales. Returns the tensors that those stand for."""
+    stored, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+    plain = dict(stored)
+    for name in [name for name in stored if re.search(r"_proj\w*\.weight", name)]:
+        height, width = stored[name].shape
+        scales = (1 + torch.rand(-(-height // 128), -(-width // 128), generator=generator)) / 1024
+        stored[name], stored[f"{name}_scale_inv"] = (stored[name] * 400).to(torch.float8_e4m3fn), scales
+        # It takes only whole blocks.
+        whole = torch.nn.functional.pad(stored[name].float(), (0, -width % 128, 0, -height % 128))
+        parts = {"weight": whole.to(torch.float8_e4m3fn), "weight_scale_inv": scales}
+        plain[name] = Fp8Dequantize(None).convert(parts)["weight"][:height, :width].contiguous()
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    settings = {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+    }
+    tiny.edit_json(folder / "config.json", quantization_config=settings)
+    return plain
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """An FP8 folder with dense, latent and expert matrices, and its logits."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(CASES, "wide", ("deepseek_v3", WIDE))
+        plain = tiny.save(tiny.build("wide"), tmp_path_factory.mktemp("plain"))
+    folder = shutil.copytree(plain, tmp_path_factory.mktemp("fp8") / "model")
+    save_file(quantized(folder), plain / "model.safetensors", {"format": "pt"})
+    return folder, tiny.reference_logits(
+        transformers.AutoModelForCausalLM.from_pretrained(plain), tiny.random_ids(40)
+    )
+
+
+@pytest.mark.parametrize(
+    "options", [{"weights": Split(0, 0)}, {"kernels": ReferenceKernels()}], ids=["cpu", "reference"]
+)
+def test_it_is_read_in_place(pair, options):
+    folder, expected = pair
+    assert {each.weight.format for each in load_spec(folder).moe_layers[0].experts.linears} == {FP8}
+    assert_close(run_logits(folder, tiny.random_ids(40), **options), expected)
+
+
+def test_a_matrix_without_its_scales_is_refused(pair, tmp_path):
+    folder = shutil.copytree(pair[0], tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    del tensors[name := "model.layers.1.mlp.experts.7.up_proj.weight_scale_inv"]
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ModelError, match=f"lacks the tensor {name}"):
+        load_spec(folder)
+
+
+def test_heads_that_are_not_whole_blocks_are_refused(tmp_path):
+    quantized(tiny.save(tiny.build("deepseek_v3"), tmp_path))
+    with pytest.raises(ModelError, match="straddle its heads"):
+        load_spec(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": None}, "one scale for each matrix"),
+        ({"quant_method": "fp8", "weight_block_size": [1, 32]}, r"blocks of \[1, 32\]"),
+        ({"quant_method": "gptq"}, "gptq"),
+        ({"quant_method": "compressed-tensors"}, "compressed-tensors"),
+    ],
+)
+def test_other_schemes_are_refused_with_what_to_use(llama_folder, tmp_path, settings, named):
+    folder = shutil.copytree(llama_folder, tmp_path / "model")
+    tiny.edit_json(folder / "config.json", quantization_config=settings)
+    with pytest.raises(ModelError, match=f"{named}.*GGUF.*--compress"):
+        load_spec(folder)

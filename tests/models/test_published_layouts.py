@@ -1,0 +1,101 @@
+"""The ways in which published checkpoints differ from what `save_pretrained` writes for a text model."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from offload import ModelError
+from offload.quant.formats import MXFP4
+from tests import tiny
+from tests.rig import assert_close, load_spec, run_logits
+
+IDS = tiny.random_ids(60)
+
+
+def assert_matches(folder, model):
+    assert_close(run_logits(folder, IDS), tiny.reference_logits(model, IDS))
+
+
+@pytest.mark.parametrize(
+    "name", ["mistral", "ministral3", "qwen3_5", "qwen3_5_moe", "gemma4-moe", "qwen4_exp"]
+)
+def test_a_multimodal_model_runs_as_its_text_model(tiny_model, tmp_path, name):
+    model = tiny_model(name)[1]
+    assert_matches(tiny.save(tiny.wrapped(model), tmp_path), model)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "granitemoe", "deepseek_v3", "qwen4_moe"])
+def test_tensors_as_transformers_holds_them(tiny_model, tmp_path, name):
+    """Experts are stacked, as Qwen3.5's are published, and an n-gram table is in one piece."""
+    model = tiny_model(name)[1]
+    tiny.save(model, tmp_path, save_original_format=False)
+    assert load_spec(tmp_path).moe_layers[0].experts.stored[0][0].name.endswith("experts.gate_up_proj")
+    assert_matches(tmp_path, model)
+
+
+def test_shards_that_split_a_layers_experts(tiny_model, copy_of):
+    folder = copy_of("qwen3_moe")
+    tensors = load_file(folder / "model.safetensors")
+    shards = {name: f"model-{index % 2}.safetensors" for index, name in enumerate(sorted(tensors))}
+    for shard in set(shards.values()):
+        save_file({name: tensors[name] for name in tensors if shards[name] == shard}, folder / shard)
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert len(set(load_spec(folder).moe_layers[0].experts.stored[0][0].paths)) == 2
+    assert_matches(folder, tiny_model("qwen3_moe")[1])
+
+
+def test_mxfp4_experts_with_their_scales_apart(tiny_model, tmp_path):
+    model = tiny_model("gpt_oss")[1]
+    tiny.save_mxfp4(model, tmp_path)
+    assert {each.weight.format for each in load_spec(tmp_path).moe_layers[0].experts.linears} == {MXFP4}
+    assert_matches(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("gemma4-moe", {"per_layer_config": ..., "global_head_dim": 16, "num_global_key_value_heads": 1}),
+        ("qwen4_exp", {"layer_types": ..., "full_attention_interval": 2, "eos_token_id": [tiny.END_ID, 0]}),
+        ("glm4_moe_lite", {"mlp_layer_types": ..., "first_k_dense_replace": 1, "topk_method": "noaux_tc"}),
+    ],
+)
+def test_settings_as_they_are_published(tiny_model, copy_of, name, changes):
+    folder = copy_of(name)
+    tiny.edit_json(folder / "config.json", **changes)
+    assert_matches(folder, tiny_model(name)[1])
+
+
+def test_only_a_layer_that_drafts_tokens_may_be_left_over(copy_of):
+    def add(name):
+        tiny.edit_tensors(folder, lambda tensors: tensors.update({name: torch.ones(32)}))
+
+    folder = copy_of("glm4_moe_lite")
+    add("mtp.norm.weight")
+    add("model.layers.2.input_layernorm.weight")
+    with pytest.raises(ModelError, match=r"1 tensor.* such as model.layers.2.input"):
+        load_spec(folder)
+    add("model.layers.2.eh_proj.weight")
+    assert len(load_spec(folder).layers) == 2
+
+
+EXPERT = "model.layers.1.mlp.experts.4.up_proj.weight"
+SHARD = "model.layers.2.ple.ple_embedding.ngram_embedding.shard_3.weight"
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda t: t.pop(EXPERT), f"lacks the tensor {EXPERT}"),
+        (lambda t: t.update({EXPERT: t[EXPERT].half()}), f"{EXPERT} .* F16.* must be F32"),
+        (lambda t: t.update({EXPERT: t[EXPERT][1:]}), rf"{EXPERT} .* \[23, 32\]"),
+        (lambda t: t.pop(SHARD), f"lacks the tensor {SHARD}"),
+    ],
+)
+def test_one_bad_expert_or_shard_is_named(copy_of, edit, named):
+    folder = copy_of("qwen4_exp")
+    tiny.edit_tensors(folder, edit)
+    with pytest.raises(ModelError, match=named):
+        load_spec(folder)

@@ -1,0 +1,116 @@
+"""Planning with a draft."""
+
+import bisect
+import logging
+import re
+from pathlib import Path
+
+import pytest
+
+from benchmarks import shaped
+from offload.checkpoint.locate import open_checkpoint
+from offload.config import EngineConfig
+from offload.entrypoints.cli.plan_report import as_object, as_text
+from offload.errors import BudgetError
+from offload.loader.bundle import ModelBundle
+from offload.loader.calibration import Calibration
+from offload.loader.dry_run import dry_run
+from offload.loader.fitting import fit
+from offload.loader.packing import packs_folder
+from offload.ops.device import Tier
+from offload.planner.request import Budget
+from offload.planner.search import fitting_context
+from offload.sizes import GIB, MIB, parse_size
+from tests.entrypoints.cli.test_generate import SMOL, generate, reply_of
+from tests.traffic import open_runtime
+
+HEADED = Path(__file__).parents[1] / "fixtures/mtp/glm4_moe_lite.gguf"
+ON_DISK = [0, 0, 0, 100, 0, 100]
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    return shaped.write_hollow_gguf(shaped.QWEN3_32B, tmp_path_factory.mktemp("hollow") / "32B.gguf")
+
+
+def report(model, **keywords):
+    return as_object(dry_run(model, EngineConfig.checked(**{"device": "cpu", **keywords}), "rtx-3060-12g"))
+
+
+def test_a_draft_takes_the_room_of_weights_and_gains_more(large):
+    plain, drafted = (report(large, ram="8G", draft=each) for each in ("none", SMOL))
+    draft = drafted["draft"]
+    assert plain["draft"] is None and 256 * MIB < draft["bytes"]["cpu"] < 280 * MIB + 0.03 * 8 * GIB
+    assert drafted["weight_bytes"]["cpu"] < plain["weight_bytes"]["cpu"] - 256 * MIB
+    assert drafted["decode_tokens_per_s"] < plain["decode_tokens_per_s"] < draft["tokens_per_s"]
+    assert 1 < draft["tokens_per_sweep"] < 1 / (1 - draft["assumed_hit_rate"])
+    assert re.search(r"Drafted .* tokens a sweep, assuming that \d+% of guesses", as_text(drafted))
+
+
+def test_a_sweep_holds_a_tree_and_reads_go_on_while_the_draft_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path))
+    (policy := tmp_path / "policy.toml").write_text("workload.prompt_tokens = 1")
+    plain, drafted = (
+        report(SMOL, draft=each, percent=ON_DISK, policy=policy, context=8) for each in ("none", "self")
+    )
+    assert drafted["sweep"]["max_tokens"] >= 64 > plain["sweep"]["max_tokens"]
+    assert drafted["sweep"]["read_ahead"] > plain["sweep"]["read_ahead"]
+    assert 60 * MIB < drafted["draft"]["bytes"]["cpu"] < 120 * MIB and not packs_folder().exists()
+
+
+def test_the_drive_that_is_timed_is_the_models_and_not_its_copys(tiny_model, monkeypatch):
+    folder, timed, drive_of = tiny_model("llama-256")[0], [], Calibration.drive_of
+    monkeypatch.setattr(
+        Calibration, "drive_of", lambda self, paths: timed.append(paths) or drive_of(self, paths)
+    )
+    with open_runtime(folder, draft="self"):
+        dry_run(folder, EngineConfig.checked(draft="self"), None)
+    assert timed == [{folder / "model.safetensors"}] * 2
+
+
+def test_a_refusal_names_a_budget_that_works(large):
+    with pytest.raises(BudgetError, match="use a smaller --draft") as refusal:
+        report(large, ram="600M", draft=SMOL)
+    budget = re.search(r"--ram (\w+)", str(refusal.value))[1]
+    assert report(large, ram=budget, draft=SMOL)["draft"]["context"] >= 1024
+    with pytest.raises(BudgetError):
+        report(large, ram=f"{parse_size(budget) // MIB - 16}M", draft=SMOL)
+
+
+def test_auto_does_without_a_head_that_does_not_fit(caplog):
+    checkpoint = open_checkpoint(HEADED)
+
+    def method(draft, nbytes):
+        settings = EngineConfig.checked(draft=draft, context=256)
+        try:
+            bundle = ModelBundle.of(checkpoint, checkpoint.spec(), settings)
+            chosen = fit(bundle, settings, {Tier.CPU: Budget(nbytes, 0)})
+            return fitting_context(chosen.request) and chosen.bundle.method
+        except BudgetError:
+            return None
+
+    least = bisect.bisect(range(GIB), False, key=lambda nbytes: bool(method("ngram", nbytes)))
+    with caplog.at_level(logging.INFO, "offload"):
+        assert [method("mtp", least), method("auto", least), method("auto", GIB)] == [None, "ngram", "mtp"]
+    assert caplog.text.count("n-grams draft alone") == 1
+
+
+@pytest.mark.parametrize(("draft", "has_head"), [("auto", True), ("ngram", False)])
+def test_a_plan_and_a_run_agree_on_a_head(draft, has_head):
+    keywords = {"draft": draft, "device": "cpu", "dtype": "float32", "context": 256}
+    foreseen = dry_run(HEADED, EngineConfig.checked(**keywords), None).plan
+    with open_runtime(HEADED, **keywords) as runtime:
+        run = runtime.engine._runner.plan
+    assert bool(foreseen.spec.draft_head) == bool(run.spec.draft_head) == has_head
+    assert foreseen.place(0).weight_nbytes(foreseen.spec) == run.place(0).weight_nbytes(run.spec)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("draft", [SMOL, "openai-community/gpt2"])
+def test_the_smallest_budget_holds_with_a_full_context_and_no_kernel_cache(tmp_path, draft):
+    arguments = SMOL, "one two three " * 330, "--raw", "--context", 1024, "--ignore-eos", "--draft", draft
+    arguments += "--percent", *ON_DISK
+    budget = re.search(r"--ram (\w+)", generate(*arguments, "--ram", "300M").stderr.decode())[1]
+    reply = reply_of(*arguments, "--ram", budget, OFFLOAD_CACHE=str(tmp_path))
+    assert reply["usage"]["prompt_tokens"] + reply["usage"]["completion_tokens"] == 1024
+    assert 0.8 * parse_size(budget) < reply["stats"]["peak_ram_bytes"] <= parse_size(budget)
