@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Protocol
 from offload.errors import UsageError
 from offload.outputs import ToolCall
 from offload.parsers import grammar
-from offload.parsers.arguments import parse_json, read_key, read_value
 from offload.parsers.grammar import Lark, Schema, moved, one_of, words
 from offload.parsers.parser import Malformed, Output, Reading, TextCursor
+from offload.parsers.values import parse_json, read_key, read_value
 
 NAME = re.compile(r"[\w./:-]*")
 
