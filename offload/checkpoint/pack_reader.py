@@ -28,7 +28,8 @@ from offload.system import IO_ALIGNMENT
 # Lossless compression of a chunk: its bytes sorted into planes, in one zstd frame.
 #
 # Weights repeat nothing that zstd could find, and their signs and mantissas are noise. But their exponents
-# take few values, so in a plane of their own Huffman's code alone shrinks them to a third, and decodes quickly.
+# take few values, so in a plane of their own Huffman's code alone shrinks them to a third, and decodes
+# quickly.
 
 
 Bytes = NDArray[np.uint8]
