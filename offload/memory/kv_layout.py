@@ -37,7 +37,7 @@ class KVLayout:
         return cls(
             spec.mixers,
             tuple(
-                RecurrentLayout.of(mixer, tree_tokens)
+                RecurrentLayout.of(mixer.convolution, getattr(mixer, "rule", None), tree_tokens)
                 if isinstance(mixer, DeltaNet | NgramMemory)
                 else PageLayout.of(mixer.heads, format, bits)
                 for mixer in spec.mixers

@@ -14,8 +14,6 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from offload.layers.deltanet import DeltaNet
-from offload.layers.ngram_memory import NgramMemory
 from offload.ops.batch import Batch, Segment
 from offload.ops.device import Array
 from offload.ops.linear import Vector
@@ -82,8 +80,7 @@ class RecurrentLayout:
     tree_tokens: int
 
     @classmethod
-    def of(cls, mixer: DeltaNet | NgramMemory, tree_tokens: int) -> Self:
-        own, rule = mixer.convolution, mixer.rule if isinstance(mixer, DeltaNet) else None
+    def of(cls, own: Convolution, rule: DeltaRule | None, tree_tokens: int) -> Self:
         sizes = (rule.input_size, rule.key_dim * rule.output_size) if rule else (0, 0)
         return cls(own.width, own.num_taps, own.dilation, *sizes, tree_tokens)
 
