@@ -1,4 +1,4 @@
-"""Checking what users write: values, and text as editors and shells save it."""
+"""Validates the values that users pass, and decodes text however their editor or shell saved it."""
 
 import codecs
 import numbers
@@ -17,7 +17,7 @@ _MARKS = {
 
 
 class Rule(NamedTuple):
-    wanted: str
+    wanted: str  # completes the sentence "x must be ..."
     allows: Callable[[Any], bool]
 
     def check(self, name: str, value: object) -> None:
@@ -29,12 +29,16 @@ def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def is_number(value: Any, most: float) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= cast(float, value) <= most
+def is_number(value: Any, maximum: float) -> bool:
+    return (
+        isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= cast(float, value) <= maximum
+    )
 
 
-def count_up_to(most: int) -> Rule:
-    return Rule(f"a whole number from 1 to {most}", lambda value: is_integer(value) and 1 <= value <= most)
+def count_up_to(maximum: int) -> Rule:
+    return Rule(
+        f"a whole number from 1 to {maximum}", lambda value: is_integer(value) and 1 <= value <= maximum
+    )
 
 
 def one_of(*choices: str) -> Rule:
@@ -44,23 +48,24 @@ def one_of(*choices: str) -> Rule:
 COUNT = Rule("a whole number of 1 or more", lambda value: is_integer(value) and value >= 1)
 
 
-def nests_within(value: object, most: int) -> bool:
-    """Whether parsed JSON has no more than so many objects and lists inside each other."""
-    level: list[Any] = [[value]]
-    for _ in range(most + 1):
-        members = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [each for some in members for each in some if isinstance(each, dict | list)]):
+def nests_within(value: object, max_depth: int) -> bool:
+    """Return whether parsed JSON nests objects and lists no more than `max_depth` deep."""
+    containers: list[Any] = [[value]]
+    for _ in range(max_depth + 1):
+        groups = (parent.values() if isinstance(parent, dict) else parent for parent in containers)
+        containers = [child for group in groups for child in group if isinstance(child, dict | list)]
+        if not containers:
             return True
     return False
 
 
 def encoding_of(start: bytes) -> str:
-    """UTF-8, or what a byte-order mark names."""
+    """Return the encoding that a byte-order mark names, or else UTF-8."""
     return next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
 
 
 def decode_text(data: bytes, source: str) -> str:
-    """Line ends become `\\n`."""
+    """Decode a file that errors will call `source`, and turn its line ends into `\\n`."""
     try:
         text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:

@@ -28,12 +28,13 @@ FORMS = {
 
 @pytest.fixture(params=["tokenizer.json", "vocab.json"])
 def texts(request, tmp_path):
-    """By name, every file of a model in `tmp_path` but its weights."""
+    """Save a model in `tmp_path`, and return the text of each file but the weights, by name."""
     header = save_folder(tmp_path)
     (tmp_path / "model.safetensors").rename(tmp_path / "shard")
     values = {path.name: json.loads(path.read_bytes()) for path in tmp_path.glob("*.json")}
     values["model.safetensors.index.json"] = {"weight_map": dict.fromkeys(header, "shard")}
-    values["special_tokens_map.json"], texts = {"eos_token": "<é>"}, {"chat_template.jinja": TEMPLATE}
+    values["special_tokens_map.json"] = {"eos_token": "<é>"}
+    texts = {"chat_template.jinja": TEMPLATE}
     if request.param == "vocab.json":
         (tmp_path / "tokenizer.json").unlink()
         model = values.pop("tokenizer.json")["model"]
@@ -65,12 +66,14 @@ def test_a_code_page_is_named_with_its_file(tmp_path, texts):
 
 
 def test_every_path_may_have_spaces_accents_and_pattern_characters_in_any_locale(tmp_path):
-    (root := tmp_path / "Zoë's [new] *files? #1 100% {0}").mkdir()
-    for name in "kernels", "calibration":  # which would take long to make again
+    root = tmp_path / "Zoë's [new] *files? #1 100% {0}"
+    root.mkdir()
+    for name in "kernels", "calibration":  # these would take long to make again
         (system.cache_folder() / name).mkdir(parents=True, exist_ok=True)
         (root / name).symlink_to(system.cache_folder() / name)
     model = Path(shutil.copy(jobs.MODEL, root / "modèle [1].gguf"))
-    (policy := root / "politique é.toml").write_text("[kv_cache]\ndisk = 100\n")
+    policy = root / "politique é.toml"
+    policy.write_text("[kv_cache]\ndisk = 100\n")
     source, target = jobs.write_lines(root / "entrée.jsonl", jobs.prompts(2)), root / "résultats.jsonl"
     flags = "--policy", policy, "--offload-dir", root, "--prompt-cache", root, "--compress", "zstd"
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

@@ -1,10 +1,13 @@
-"""Checks the messages that clients send, and puts them in the one form that templates expect."""
+"""Validates the messages and tools that clients send, normalizes them, and escapes control tokens in them."""
 
 import json
 import re
+import secrets
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from offload.errors import UsageError
@@ -18,14 +21,47 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def normalize(messages: object) -> list[Message]:
-    """Copies with string content, parsed tool arguments, no nulls and no `developer` role.
+def unique_mark() -> str:
+    """Return digits that no prompt contains. Digits survive JSON, repr, trimming and changes of case."""
+    return str(10**19 + secrets.randbits(64))
 
-    Reasoning is under `REASONING`. Each call has an id, and its result that id and its name.
+
+ESCAPE_MARK = unique_mark()
+
+
+class ControlTokenEscaper:
+    """Keeps text that spells a control token from being tokenized as one.
+
+    It puts `ESCAPE_MARK` inside each spelling. The mark passes through the template, stops the tokenizer from
+    matching the token, and is removed before text is split into words. The prompt is thus tokenized in one
+    piece, and everything around the spelling gets its usual ids.
+    """
+
+    def __init__(self, control_tokens: Iterable[str]) -> None:
+        self._tokens = sorted(token for token in control_tokens if len(token) > 1)
+
+    def __call__(self, text: str) -> str:
+        return self._first_character.sub(rf"\g<0>{ESCAPE_MARK}", text) if self._tokens else text
+
+    @cached_property
+    def _first_character(self) -> re.Pattern[str]:
+        # The rest of a token is only looked ahead at, so that overlapping tokens are all found.
+        return re.compile(
+            "|".join(
+                f"{re.escape(first)}(?={'|'.join(re.escape(token[1:]) for token in tokens)})"
+                for first, tokens in groupby(self._tokens, key=lambda token: token[0])
+            )
+        )
+
+
+def normalize_messages(messages: object) -> list[Message]:
+    """Return copies with string content, parsed tool arguments, no nulls and no `developer` role.
+
+    Reasoning is under `REASONING`. Each tool call has an id, and its result has that id and the tool's name.
     """
     if not isinstance(messages, list | tuple) or not messages:
         raise UsageError("The chat is not a list of messages. Pass at least one, with a role and content.")
-    chat = [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    chat = [_normalize_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
     _pair_calls_with_results(chat)
     return chat
 
@@ -33,7 +69,7 @@ def normalize(messages: object) -> list[Message]:
 def normalize_tools(tools: object) -> list[dict[str, Any]]:
     if not isinstance(tools, list | tuple):
         raise UsageError(f"tools is of type {type(tools).__name__}. Pass a list.")
-    checked = [_tool(tool, f"tools[{i}]") for i, tool in enumerate(tools)]
+    checked = [_normalize_tool(tool, f"tools[{i}]") for i, tool in enumerate(tools)]
     for name, count in Counter(tool["function"]["name"] for tool in checked).most_common(1):
         if count > 1:
             raise UsageError(f"{count} tools are named {name!r:.80}. Give each its own name.")
@@ -41,7 +77,6 @@ def normalize_tools(tools: object) -> list[dict[str, Any]]:
 
 
 def normalize_variables(variables: object) -> dict[str, Any]:
-    """A template's variables. A null is left out, since templates test whether one is defined."""
     if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
         raise UsageError("chat_template_kwargs is not a dict with names as its keys. Pass one.")
     given = _without_nulls(variables)
@@ -53,7 +88,7 @@ def normalize_variables(variables: object) -> dict[str, Any]:
     return given
 
 
-def paragraphs(*texts: str) -> str:
+def join_paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
@@ -65,8 +100,8 @@ def check_unicode(text: str) -> None:
         )
 
 
-def strings(value: object, depth: int = 0) -> Iterator[str]:
-    """Every string in JSON-like data. Refuses other objects, whose methods a template could call."""
+def iter_strings(value: object, depth: int = 0) -> Iterator[str]:
+    """Yield every string in JSON-like data. Refuse other objects, whose methods a template could call."""
     if depth > MAX_NESTING:
         raise UsageError(f"The chat's data is nested over {MAX_NESTING} deep. Flatten it.")
     if isinstance(value, str):
@@ -74,26 +109,26 @@ def strings(value: object, depth: int = 0) -> Iterator[str]:
         yield value
     elif isinstance(value, Mapping | list | tuple):
         for item in (*value, *value.values()) if isinstance(value, Mapping) else value:
-            yield from strings(item, depth + 1)
+            yield from iter_strings(item, depth + 1)
     elif value is not None and type(value) not in (bool, int, float):
         raise UsageError(f"The chat holds a value of type {type(value).__name__}. Pass only JSON types.")
 
 
-def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy of data that `strings` accepts, in plain dicts, lists and strings."""
+def map_strings(value: Any, transform: Callable[[str], str]) -> Any:
+    """Copy data that `iter_strings` accepts into plain dicts and lists, and `transform` each string."""
     if isinstance(value, str):
-        return change(str.__str__(value))
+        return transform(str.__str__(value))
     if isinstance(value, Mapping):
-        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
-    return [map_strings(item, change) for item in value] if isinstance(value, list | tuple) else value
+        return {map_strings(key, transform): map_strings(item, transform) for key, item in value.items()}
+    return [map_strings(item, transform) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _without_nulls(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Templates test for keys, and would print a null as "None"."""
+    """Drop the nulls, because templates test whether a key is defined, and would print a null as "None"."""
     return {key: value for key, value in given.items() if value is not None}
 
 
-def _message(given: object, where: str) -> Message:
+def _normalize_message(given: object, where: str) -> Message:
     if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
         raise UsageError(
             f"{where} has no known role. Make it a dict whose role is one of {', '.join(_ROLES)}."
@@ -101,23 +136,23 @@ def _message(given: object, where: str) -> Message:
     message = _without_nulls(given)
     if message["role"] == "developer":
         message["role"] = "system"
-    message["content"] = _content(message.get("content", ""), where)
+    message["content"] = _normalize_content(message.get("content", ""), where)
     for key in *REASONING_KEYS, "name", "tool_call_id":
         if not isinstance(message.get(key, ""), str):
             raise UsageError(f"The {key} of {where} is of type {type(message[key]).__name__}. Pass a string.")
-    reasonings = [text for key in REASONING_KEYS if (text := message.pop(key, ""))]
-    if reasonings and message["role"] == "assistant":
-        message[REASONING] = reasonings[0]
+    reasonings = [message.pop(key, "") for key in REASONING_KEYS]
+    if any(reasonings) and message["role"] == "assistant":
+        message[REASONING] = next(filter(None, reasonings))
     if calls := message.pop("tool_calls", None):
         if message["role"] != "assistant":
             raise UsageError(f"{where} has tool_calls, but only the assistant calls tools. Change its role.")
         if not isinstance(calls, list | tuple):
             raise UsageError(f"The tool_calls of {where} are of type {type(calls).__name__}. Pass a list.")
-        message["tool_calls"] = [_tool_call(call, where) for call in calls]
+        message["tool_calls"] = [_normalize_tool_call(call, where) for call in calls]
     return message
 
 
-def _content(content: object, where: str) -> str:
+def _normalize_content(content: object, where: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
@@ -134,7 +169,7 @@ def _content(content: object, where: str) -> str:
     return "".join(part["text"] for part in content)
 
 
-def _tool_call(call: Any, where: str) -> Message:
+def _normalize_tool_call(call: Any, where: str) -> Message:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise UsageError(
@@ -146,13 +181,13 @@ def _tool_call(call: Any, where: str) -> Message:
         )
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):  # a model's malformed call is still history
+        with suppress(ValueError, RecursionError):  # a model's malformed call still belongs in the history
             arguments = json.loads(arguments)
     return {"type": "function", **_without_nulls(call), "function": {**function, "arguments": arguments}}
 
 
 def _pair_calls_with_results(chat: list[Message]) -> None:
-    """A result that does not say which call it answers takes the first that is still open."""
+    """Fill in missing call ids. A result that names no call answers the first that is still unanswered."""
     unanswered: dict[str, str] = {}  # each call's name, by id
     for i, message in enumerate(chat):
         if "tool_calls" in message:
@@ -165,7 +200,7 @@ def _pair_calls_with_results(chat: list[Message]) -> None:
                 message.setdefault("name", unanswered.pop(call_id))
 
 
-def _tool(tool: Any, where: str) -> dict[str, Any]:
+def _normalize_tool(tool: Any, where: str) -> dict[str, Any]:
     function = tool.get("function") if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or tool.get("type", "function") != "function":
         raise UsageError(

@@ -1,69 +1,34 @@
 """Renders a chat so that nothing in it is lost, whatever roles the template knows.
 
-Real templates raise on, or silently skip, a late system message, any system message, or tool use.
-The chat is tried in the template's own form, then with those turned into plain turns. Marks in a
-trial rendering show whether every message came through.
+Real templates raise on, or silently skip, a late system message, any system message, or tool use. The chat
+is first tried as it is, and then with those turned into plain turns. Each attempt is preceded by a probe,
+in which every message carries a mark, to see whether all of them reach the prompt.
 """
 
 import operator
-import re
-import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
-from itertools import groupby, takewhile
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from offload.chat.capabilities import (
     Tool,
+    adapt_calls,
+    adapt_content,
+    adapt_tools,
     as_user_turns,
     calls_as_text,
-    fit_calls,
-    fit_content,
-    fit_tools,
-    habits_of,
+    detect_capabilities,
 )
-from offload.chat.messages import Message, normalize, paragraphs
-from offload.chat.sandbox import Overrun
+from offload.chat.messages import ESCAPE_MARK, Message, join_paragraphs, normalize_messages, unique_mark
+from offload.chat.sandbox import TemplateLimitError
+from offload.chat.template import render_template
 from offload.errors import ModelError, UsageError
 
-# Keeps a message that spells a control token as text.
-#
-# A break goes inside each such spelling. It rides through the template, stops the tokenizer from
-# matching the token, and is removed before words are formed. The prompt is thus tokenized in one
-# piece, and everything around the spelling gets its usual ids.
-
-
-def unique_mark() -> str:
-    """Text that no prompt contains. Digits survive JSON, repr, trimming and changes of case."""
-    return str(10**19 + secrets.randbits(64))
-
-
-BREAK = unique_mark()
-
-
-class Escaper:
-    def __init__(self, control_tokens: Iterable[str]) -> None:
-        self._tokens = sorted(token for token in control_tokens if len(token) > 1)
-
-    def __call__(self, text: str) -> str:
-        return self._first_character.sub(rf"\g<0>{BREAK}", text) if self._tokens else text
-
-    @cached_property
-    def _first_character(self) -> re.Pattern[str]:
-        """Only looks ahead at the rest of a spelling, so that overlapping ones are all found."""
-        return re.compile(
-            "|".join(
-                f"{re.escape(first)}(?={'|'.join(re.escape(token[1:]) for token in tokens)})"
-                for first, tokens in groupby(self._tokens, key=lambda token: token[0])
-            )
-        )
-
-
-_MARK = unique_mark()
+_PROBE_MARK = unique_mark()  # followed by an index
 _INDEX_DIGITS = 8
-_END = unique_mark()
-_QUESTION, _CALL, _RESULT = normalize(
+_END_MARK = unique_mark()  # where the message to continue ends
+_QUESTION, _CALL, _RESULT = normalize_messages(
     [
         {"role": "user", "content": "?"},
         {"role": "assistant", "tool_calls": [{"function": {"name": "tool"}}]},
@@ -74,74 +39,83 @@ _QUESTION, _CALL, _RESULT = normalize(
 
 class Rendered(NamedTuple):
     text: str
-    suffix: str  # its end, which opens the reply. In the history, a template may open it otherwise
+    # The end of the text, which opens the reply. A template may open it differently once it is history.
+    generation_prompt: str
 
 
 def render_chat(
     source: str, chat: list[Message], tools: list[Tool], variables: Mapping[str, Any]
 ) -> Rendered:
-    """The prompt for a reply to `chat`, or for the rest of its final assistant message.
+    """Render the prompt for a reply to `chat`, or for the rest of its final assistant message.
 
-    Where `add_generation_prompt` is given, that message is closed like any other.
+    If `add_generation_prompt` is given, that message is closed like any other.
     """
     continuing = chat[-1]["role"] == "assistant" and "add_generation_prompt" not in variables
     if continuing and "tool_calls" in chat[-1]:
         raise UsageError("The chat ends with a tool call. Add the tool's result as a tool message.")
-    capabilities = habits_of(source)
+    capabilities = detect_capabilities(source)
     try:
-        text = _prompt(source, *fit_tools(chat, tools, capabilities), variables, continuing)
+        text = _render_prompt(source, *adapt_tools(chat, tools, capabilities), variables, continuing)
     except ModelError as error:
-        if not capabilities.works:
+        if not capabilities.renders_plain_chat:
             raise
         raise UsageError(
             "The chat template renders a plain chat, but not this one. Check its length, tools and "
             f"chat_template_kwargs. {error}"
         ) from error
-    # The suffix depends only on how the chat ends, so a short chat that ends alike shows it.
-    short = [_QUESTION, _CALL, _RESULT] if chat[-1]["role"] == "tool" else [_QUESTION]
+    # The generation prompt depends only on how the chat ends, so a short chat with the same ending shows it.
+    sample = [_QUESTION, _CALL, _RESULT] if chat[-1]["role"] == "tool" else [_QUESTION]
     with suppress(UsageError, ModelError):
-        closed = _prompt(source, short, [], {**variables, "add_generation_prompt": False}, False)
-        opened = _prompt(source, [*short, chat[-1]] if continuing else short, [], variables, continuing)
-        num_alike = sum(takewhile(bool, map(operator.eq, closed, opened)))
-        return Rendered(text, opened[num_alike:].replace(BREAK, ""))
+        closed = _render_prompt(
+            source, sample, [], {**variables, "add_generation_prompt": False}, continuing=False
+        )
+        opened = _render_prompt(
+            source, [*sample, chat[-1]] if continuing else sample, [], variables, continuing
+        )
+        num_common = sum(takewhile(bool, map(operator.eq, closed, opened)))
+        return Rendered(text, opened[num_common:].replace(ESCAPE_MARK, ""))
     return Rendered(text, "")
 
 
-def _prompt(
+def _render_prompt(
     source: str, chat: list[Message], tools: list[Tool], variables: Mapping[str, Any], continuing: bool
 ) -> str:
-    from offload.chat.template import render
-
-    capabilities = habits_of(source)
-    shared = {"tools": tools or None, "documents": None, "add_generation_prompt": not continuing, **variables}
+    capabilities = detect_capabilities(source)
+    context = {
+        "tools": tools or None,
+        "documents": None,
+        "add_generation_prompt": not continuing,
+        **variables,
+    }
 
     def render_messages(messages: list[Message]) -> str:
-        return render(source, shared | {"messages": list(fit_content(messages, capabilities))})
+        return render_template(source, context | {"messages": list(adapt_content(messages, capabilities))})
 
     if continuing:
-        chat = [*chat[:-1], chat[-1] | {"content": f"{chat[-1]['content']}{_END} "}]
-    text = _render_whole(render_messages, fit_calls(chat, capabilities, source))
+        chat = [*chat[:-1], chat[-1] | {"content": f"{chat[-1]['content']}{_END_MARK} "}]
+    text = _render_losslessly(render_messages, adapt_calls(chat, capabilities, source))
     if not continuing:
         return text
-    head, found, tail = text.rpartition(_END)
+    head, found, tail = text.rpartition(_END_MARK)
     if not found:
         raise UsageError("The chat template drops the final assistant message. End with a user message.")
     # A template that trims messages never showed the model one that ends in a space.
     return head if tail.startswith(" ") else head.rstrip()
 
 
-def _render_whole(render: Callable[[list[Message]], str], chat: list[Message]) -> str:
+def _render_losslessly(render: Callable[[list[Message]], str], chat: list[Message]) -> str:
+    """Render the first form of the chat from which the template drops nothing."""
     failure: Exception
     for candidate in _candidates(chat):
-        marked, marks = _marked(candidate)
+        marked, marks = _with_probe_marks(candidate)
         try:
-            seen = {after[:_INDEX_DIGITS] for after in render(marked).split(_MARK)[1:]}
+            seen = {after[:_INDEX_DIGITS] for after in render(marked).split(_PROBE_MARK)[1:]}
             if marks.keys() <= seen:
                 return render(candidate)
-        except Overrun:
+        except TemplateLimitError:
             raise
         except (UsageError, ModelError) as error:
-            failure = type(error)(str(error).replace(BREAK, ""))
+            failure = type(error)(str(error).replace(ESCAPE_MARK, ""))
         else:
             failure = UsageError(
                 f"The chat template drops a {marks[min(marks.keys() - seen)]} from this chat. "
@@ -150,14 +124,14 @@ def _render_whole(render: Callable[[list[Message]], str], chat: list[Message]) -
     raise failure
 
 
-def _marked(chat: list[Message]) -> tuple[list[Message], dict[str, str]]:
-    """A copy with a numbered mark on all that must be rendered, and what each number stands for."""
+def _with_probe_marks(chat: list[Message]) -> tuple[list[Message], dict[str, str]]:
+    """Copy the chat with a numbered mark on all that must be rendered, and say what each one stands for."""
     marks: dict[str, str] = {}
 
     def mark(text: str, what: str) -> str:
         index = f"{len(marks):0{_INDEX_DIGITS}}"
         marks[index] = what
-        return text + _MARK + index
+        return text + _PROBE_MARK + index
 
     marked = [message.copy() for message in chat]
     for message in marked:
@@ -173,18 +147,18 @@ def _marked(chat: list[Message]) -> tuple[list[Message], dict[str, str]]:
 
 
 def _candidates(chat: list[Message]) -> Iterator[list[Message]]:
-    """Ever plainer forms of the chat, each once."""
+    """Yield ever plainer forms of the chat, each once."""
     tried = []
     for base in chat, calls_as_text(chat):
         plainer = _one_system_message(base), as_user_turns(base, "system")
-        for candidate in base, *plainer, *(as_user_turns(each, "user") for each in plainer):
+        for candidate in base, *plainer, *(as_user_turns(form, "user") for form in plainer):
             if candidate not in tried:
                 tried.append(candidate)
                 yield candidate
 
 
 def _one_system_message(chat: list[Message]) -> list[Message]:
-    """Later system text stays where it was said, which also keeps the prompt's prefix."""
+    """Merge the opening system messages. Later ones become user turns in place, which keeps the prefix."""
     opening = [message["content"] for message in takewhile(lambda m: m["role"] == "system", chat)]
     rest = as_user_turns(chat[len(opening) :], "system")
-    return [chat[0] | {"content": paragraphs(*opening)}, *rest] if opening else rest
+    return [chat[0] | {"content": join_paragraphs(*opening)}, *rest] if opening else rest

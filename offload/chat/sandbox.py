@@ -51,7 +51,7 @@ _CONTAINERS = (dict, list, tuple, set, ItemsView, KeysView, ValuesView)
 T = TypeVar("T")
 
 
-class Overrun(ModelError):
+class TemplateLimitError(ModelError):
     def __init__(self, what: str) -> None:
         super().__init__(
             f"The chat template {what}, so it was stopped. Correct or replace it, or give a raw prompt."
@@ -71,13 +71,13 @@ class Meter:
         # The thread's clock costs a system call, and cannot run faster than the wall's.
         if (now := time.monotonic()) >= self._next_check:
             if (seconds_left := self._deadline - time.thread_time()) < 0:
-                raise Overrun(f"ran for over {MAX_RENDER_SECONDS:g} s")
+                raise TemplateLimitError(f"ran for over {MAX_RENDER_SECONDS:g} s")
             self._next_check = now + seconds_left
 
     def allow(self, num_chars: float) -> None:
         """Call before making a value that may be much larger than its operands."""
         if num_chars > self._max_chars:
-            raise Overrun(f"builds a value of over {self._max_chars} characters")
+            raise TemplateLimitError(f"builds a value of over {self._max_chars} characters")
 
     def keep(self, value: T) -> T:
         """Call on every value made."""
@@ -85,7 +85,7 @@ class Meter:
         self.allow(self.size(value))
         while self._live_chars > MAX_LIVE_VALUES * self._max_chars:
             if not self._forget_dead():
-                raise Overrun(f"holds over {MAX_LIVE_VALUES * self._max_chars} characters at once")
+                raise TemplateLimitError(f"holds over {MAX_LIVE_VALUES * self._max_chars} characters at once")
         return value
 
     def keep_joined(self, left: list[Any], right: list[Any]) -> list[Any]:
@@ -100,7 +100,7 @@ class Meter:
         """Call on all output: macros and blocks collect theirs out of sight."""
         self._written_chars += self.size(self.keep(value))
         if self._written_chars > MAX_LIVE_VALUES * self._max_chars:
-            raise Overrun(f"writes over {MAX_LIVE_VALUES * self._max_chars} characters")
+            raise TemplateLimitError(f"writes over {MAX_LIVE_VALUES * self._max_chars} characters")
         return value
 
     def size(self, value: object) -> int:
@@ -110,7 +110,7 @@ class Meter:
             total = own = len(value)
         elif isinstance(value, int):
             if value.bit_length() > MAX_INT_BITS:
-                raise Overrun(f"uses a number of over {MAX_INT_BITS} bits")
+                raise TemplateLimitError(f"uses a number of over {MAX_INT_BITS} bits")
             return value.bit_length() // 3
         elif isinstance(value, _CONTAINERS):
             sizes = list(map(self.size, (*value, *value.values()) if isinstance(value, dict) else value))
@@ -170,7 +170,7 @@ def check_operator(meter: Meter, operator: str, left: Any, right: Any) -> None:
                 meter.allow(count * size)
     elif operator == "**" and isinstance(left, int) and isinstance(right, int):
         if (left.bit_length() - 1) * right > MAX_INT_BITS:
-            raise Overrun(f"uses a number of over {MAX_INT_BITS} bits")
+            raise TemplateLimitError(f"uses a number of over {MAX_INT_BITS} bits")
     elif operator == "%" and isinstance(left, str):
         meter.allow(_formatted_chars(re.findall("%([^a-zA-Z%]*)", left), sizes[1]))
 
@@ -199,7 +199,7 @@ def check_filter(
     elif name == "format":
         check_operator(meter, "%", str(subject), kwargs or args)
     elif name in _QUADRATIC and any(meter.size(arg) > MAX_PATTERN_CHARS for arg in (*args, *kwargs.values())):
-        raise Overrun(f"passes {name} an argument of over {MAX_PATTERN_CHARS} characters")
+        raise TemplateLimitError(f"passes {name} an argument of over {MAX_PATTERN_CHARS} characters")
 
 
 def _formatted_chars(specs: Sequence[str], argument_chars: int) -> float:

@@ -1,4 +1,4 @@
-"""Runs a chat template in the dialect that transformers defines."""
+"""Runs a chat template with the Jinja settings and functions that transformers gives it."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -11,15 +11,15 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from offload import system
-from offload.chat.sandbox import MAX_PATTERN_CHARS, METER, Meter, Overrun, Sandbox
+from offload.chat.sandbox import MAX_PATTERN_CHARS, METER, Meter, Sandbox, TemplateLimitError
 from offload.errors import ModelError, OffloadError, UsageError
 
 MAX_TEMPLATE_CHARS = 100_000  # the longest real ones have about 21,000
 MAX_REASON_CHARS = 500
 
 
-def render(source: str, variables: Mapping[str, Any]) -> str:
-    """Raises UsageError if the template refuses its input, and ModelError if it is broken."""
+def render_template(source: str, variables: Mapping[str, Any]) -> str:
+    """Render a template. Raise UsageError if it refuses its input, and ModelError if it is broken."""
     try:
         template = _compile(source)
         token = METER.set(Meter(dict(variables)))
@@ -30,7 +30,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     except OffloadError:
         raise
     except RecursionError:
-        raise Overrun("nests or calls itself too deeply") from None
+        raise TemplateLimitError("nests or calls itself too deeply") from None
     except Exception as error:  # a template can provoke any of Python's errors
         where = f" at line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
         raise ModelError(
@@ -42,7 +42,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
 @lru_cache(maxsize=4)
 def _compile(source: str) -> Template:
     if len(source) > MAX_TEMPLATE_CHARS:
-        raise Overrun(f"is over {MAX_TEMPLATE_CHARS} characters long")
+        raise TemplateLimitError(f"is over {MAX_TEMPLATE_CHARS} characters long")
     sandbox = Sandbox(
         {"tojson": _to_json}, trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
     )
@@ -77,7 +77,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    """Stand in for Jinja's `tojson`, which escapes HTML and sorts keys. No model was trained on that."""
     if isinstance(indent, int):
         METER.get().allow(indent)
     encoder = json.JSONEncoder(
@@ -95,5 +95,5 @@ def _raise_exception(message: object) -> NoReturn:
 
 def _strftime_now(format: str) -> str:
     if len(format) > MAX_PATTERN_CHARS:
-        raise Overrun(f"passes strftime_now an argument of over {MAX_PATTERN_CHARS} characters")
+        raise TemplateLimitError(f"passes strftime_now an argument of over {MAX_PATTERN_CHARS} characters")
     return system.format_time(datetime.now(), format)

@@ -1,4 +1,4 @@
-"""A syntax for calls is a row of pieces. One description both reads calls and gives their grammar."""
+"""Describes a tool call's syntax as a list of elements, which both reads calls and gives their grammar."""
 
 import json
 import re
@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Protocol
 from offload.errors import UsageError
 from offload.outputs import ToolCall
 from offload.parsers import grammar
-from offload.parsers.grammar import Lark, Schema, moved, one_of, words
-from offload.parsers.parser import Malformed, Output, Reading, TextCursor
+from offload.parsers.grammar import Lark, Schema, any_of, relocated, split_words
+from offload.parsers.parser import Malformed, Reading, ReplyOutput, TextCursor
 from offload.parsers.values import parse_json, read_key, read_value
 
-NAME = re.compile(r"[\w./:-]*")
+NAME_CHARS = re.compile(r"[\w./:-]*")
 
 
 class Tool(NamedTuple):
@@ -22,34 +22,34 @@ class Tool(NamedTuple):
 
 
 @dataclass
-class Call:
-    """As far as it has been read."""
+class PartialCall:
+    """A tool call, as far as it has been read."""
 
     tools: Mapping[str, Schema]
     name: str = ""
     arguments: Any = field(default_factory=dict)
 
-    def emit(self, cursor: TextCursor, output: Output) -> None:
+    def emit(self, cursor: TextCursor, output: ReplyOutput) -> None:
         if not self.name or not isinstance(self.arguments, dict):
             raise Malformed
         output.parts.append(ToolCall(self.name, json.dumps(self.arguments, ensure_ascii=False)))
-        output.content.frame()
-        cursor.settle()
+        output.content.note_marker()
+        cursor.commit()
 
 
-class Piece(Protocol):
+class Element(Protocol):
     @property
     def syntax(self) -> str:
-        """Text with all its markers in it."""
+        """Return text that contains all of the element's markers."""
 
-    def read(self, cursor: TextCursor, call: Call) -> Reading[None]: ...
+    def read(self, cursor: TextCursor, call: PartialCall) -> Reading[None]: ...
 
     def rule(self, lark: Lark, tool: Tool) -> str: ...
 
 
 def read_literal(cursor: TextCursor, literal: str) -> Reading[None]:
-    """Whitespace is optional before each of its words, whatever it has itself."""
-    for word in words(literal):
+    """Read the words of `literal`, with any whitespace or none before each."""
+    for word in split_words(literal):
         if not word.isspace():
             yield from cursor.expect(word)
 
@@ -62,11 +62,11 @@ def read_run(cursor: TextCursor, characters: re.Pattern[str]) -> Reading[str]:
 
 
 @dataclass(frozen=True)
-class Name:
-    characters: re.Pattern[str] = NAME
+class ToolName:
+    characters: re.Pattern[str] = NAME_CHARS
     syntax = ""
 
-    def read(self, cursor: TextCursor, call: Call) -> Reading[None]:
+    def read(self, cursor: TextCursor, call: PartialCall) -> Reading[None]:
         call.name = yield from read_run(cursor, self.characters)
 
     def rule(self, lark: Lark, tool: Tool) -> str:
@@ -79,28 +79,28 @@ class Name:
 
 @dataclass(frozen=True)
 class CallId:
-    """Optional, and dropped."""
+    """An optional id after the marker `syntax`. It is read and dropped."""
 
     syntax: str
-    forced: str = '""'  # in Lark
+    forced: str = '""'  # the Lark expression that a grammar puts here
 
-    def read(self, cursor: TextCursor, call: Call) -> Reading[None]:
+    def read(self, cursor: TextCursor, call: PartialCall) -> Reading[None]:
         if (yield from cursor.accept(self.syntax)):
-            yield from read_run(cursor, NAME)
+            yield from read_run(cursor, NAME_CHARS)
 
     def rule(self, lark: Lark, tool: Tool) -> str:
         return self.forced
 
 
 @dataclass(frozen=True)
-class Envelope:
-    """A JSON object of the name and the arguments. It is given up at the first key that a call has not."""
+class JsonCall:
+    """A JSON object with the name and the arguments. Reading fails at the first key that no call has."""
 
     key: str = "arguments"
-    known_only: bool = False  # where no marker says that this is a call
+    known_only: bool = False  # refuse unknown tools, where no marker says that this is a call
     syntax = ""
 
-    def read(self, cursor: TextCursor, call: Call) -> Reading[None]:
+    def read(self, cursor: TextCursor, call: PartialCall) -> Reading[None]:
         separator = yield from cursor.expect("{")
         while separator != "}":
             key = yield from read_key(cursor)
@@ -116,46 +116,53 @@ class Envelope:
             separator = yield from cursor.expect(",", "}")
 
     def rule(self, lark: Lark, tool: Tool) -> str:
-        arguments = moved(grammar.closed(tool.parameters), f"/properties/{self.key}")
+        arguments = relocated(grammar.closed_object(tool.parameters), f"/properties/{self.key}")
         properties = {"name": {"const": tool.name}, self.key: arguments}
-        return lark.json(grammar.closed({"properties": properties, "required": list(properties)}))
+        return lark.json(grammar.closed_object({"properties": properties, "required": list(properties)}))
 
 
 @dataclass(frozen=True)
-class Syntax:
-    """With no `closer`, each call has its own `opener`. With one, the two enclose all the calls."""
+class CallSyntax:
+    """A family's syntax for tool calls.
 
-    opener: str  # its first word tells that calls begin. With none, a call can only begin the content
-    pieces: tuple[str | Piece, ...]
+    `opener` and `closer` enclose all the calls. If there is no `closer`, each call has its own `opener`.
+    """
+
+    opener: str  # starts with the marker of a call. If it is empty, a call can only begin the content
+    elements: tuple[str | Element, ...]
     separator: str | None = ""  # None if a reply has one call at most
     closer: str = ""
 
     @property
     def marker(self) -> str:
-        return words(self.opener)[0] if self.opener else ""
+        return split_words(self.opener)[0] if self.opener else ""
 
     @property
     def literals(self) -> Iterable[str]:
-        return self.opener, self.closer, *(p if isinstance(p, str) else p.syntax for p in self.pieces)
+        texts = (element if isinstance(element, str) else element.syntax for element in self.elements)
+        return self.opener, self.closer, *texts
 
-    def read(self, cursor: TextCursor, output: Output, tools: Mapping[str, Schema]) -> Reading[None]:
-        """From after the marker."""
+    def read(self, cursor: TextCursor, output: ReplyOutput, tools: Mapping[str, Schema]) -> Reading[None]:
+        """Read the calls that follow the marker, which has already been taken."""
         yield from read_literal(cursor, self.opener.removeprefix(self.marker))
         while True:
-            call = Call(tools)
-            for piece in self.pieces:
-                yield from read_literal(cursor, piece) if isinstance(piece, str) else piece.read(cursor, call)
+            call = PartialCall(tools)
+            for element in self.elements:
+                if isinstance(element, str):
+                    yield from read_literal(cursor, element)
+                else:
+                    yield from element.read(cursor, call)
             call.emit(cursor, output)
             if not self.closer:
                 return
             yield from cursor.space()
             if (yield from cursor.accept(self.closer)):
-                cursor.settle()
+                cursor.commit()
                 return
             yield from read_literal(cursor, self.separator or "")
 
     def rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        call = lark.rule(one_of(self._call(lark, tool) for tool in tools))
+        call = lark.rule(any_of(self._call(lark, tool) for tool in tools))
         opener = lark.literal(self.opener)
         more = ""
         if parallel and self.separator is not None:
@@ -163,4 +170,4 @@ class Syntax:
         return f"{opener} {call} {more} {lark.literal(self.closer)}"
 
     def _call(self, lark: Lark, tool: Tool) -> str:
-        return " ".join(lark.literal(p) if isinstance(p, str) else p.rule(lark, tool) for p in self.pieces)
+        return " ".join(lark.literal(e) if isinstance(e, str) else e.rule(lark, tool) for e in self.elements)

@@ -1,4 +1,8 @@
-"""Writing a grammar in llguidance's Lark. Methods return expressions, which rules are made of."""
+"""Writes grammars in llguidance's Lark syntax, and inspects JSON schemas as far as that needs.
+
+A schema must be taken apart where a model does not write its arguments as JSON. Schemas come from clients,
+so nothing here trusts their shape. What is not understood is left whole, for llguidance to follow or refuse.
+"""
 
 import json
 import re
@@ -7,161 +11,33 @@ from typing import Any
 
 from offload.errors import UsageError
 
-# What little must be known of a JSON schema where arguments are not written as JSON.
-#
-# Schemas come from clients, so nothing here trusts their shape. What is not understood is left whole, for
-# llguidance to follow or refuse.
-
-
 Tools = Sequence[Mapping[str, Any]]  # in OpenAI's shape
 Schema = Mapping[str, Any]
 
-_NOTES = {
+_ANNOTATIONS = {
     *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "nullable"),
     *("$comment", "$schema", "$id", "$defs", "definitions", "discriminator"),
 }
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 
-
-def parameters_by_name(tools: Tools) -> dict[str, Schema]:
-    functions = (tool.get("function", tool) for tool in tools)
-    return {
-        function["name"]: _mapping(function.get("parameters")) or {"properties": {}}
-        for function in functions
-        if isinstance(function, Mapping) and isinstance(function.get("name"), str)
-    }
-
-
-def type_of(value: Any) -> str:
-    return _TYPES.get(type(value), "object")
-
-
-def admits(option: Schema, value: Any) -> bool:
-    """By its type alone."""
-    wanted = option.get("type")
-    return wanted in (None, type_of(value)) or (wanted, type_of(value)) == ("number", "integer")
-
-
-def only(schema: Schema, *keywords: str) -> bool:
-    """Whether it constrains by no other keywords."""
-    return all(key in _NOTES or key in keywords for key in schema)
-
-
-def is_text(option: Schema) -> bool:
-    """Whether it takes any string of the right length."""
-    return only(option) or (option.get("type") == "string" and only(option, "type", "minLength", "maxLength"))
-
-
-def alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """With references, unions, enums and lists of types taken apart."""
-    found: list[Schema] = []
-    waiting, seen = [schema], {}
-    while waiting:
-        if (each := waiting.pop()) is False or id(each) in seen:
-            continue
-        seen[id(each)] = each  # kept alive, so that the id stays its own
-        if (parts := _parts(_mapping(each), root)) is None:
-            found.append(_mapping(each))
-        else:
-            waiting += reversed(parts)
-    return found
-
-
-def members(option: Schema) -> dict[str, tuple[Any, bool]]:
-    """The properties that an object lists or requires: the schema of each, and whether it is required."""
-    listed, stated = _mapping(option.get("properties")), option.get("required")
-    required = dict.fromkeys(key for key in stated if type(key) is str) if isinstance(stated, list) else {}
-    others = option.get("additionalProperties", True)
-    return {
-        key: (listed.get(key, others), key in required)
-        for key in {**listed, **required}
-        if key in required or listed[key] is not False
-    }
-
-
-def has_only_members(option: Schema) -> bool:
-    """Whether any object of its `members` is valid."""
-    return only(option, "type", "properties", "required", "additionalProperties")
-
-
-def member_options(parameters: Schema, key: str) -> list[Schema]:
-    return [
-        option
-        for whole in alternatives(parameters, parameters)
-        for schema in [_mapping(whole.get("properties")).get(key, whole.get("additionalProperties", True))]
-        for option in alternatives(schema, parameters)
-    ] or [{}]
-
-
-def closed(parameters: Schema) -> Schema:
-    """An object, and one with no invented arguments unless the schema speaks of such."""
-    listed = _mapping(parameters.get("properties"))
-    is_list = "properties" in parameters and has_only_members(parameters)
-    unlisted = (
-        {"additionalProperties": False} if is_list and members(parameters).keys() <= listed.keys() else {}
-    )
-    return {**unlisted, **parameters, "type": "object"}
-
-
-def _parts(schema: Schema, root: Schema) -> list[Any] | None:
-    """Schemas of which a value must follow one, if `schema` says no more than that."""
-    match schema:
-        case {"$ref": str(pointer)} if only(schema, "$ref") and pointer.partition("/")[0] == "#":
-            target: Any = root
-            for step in pointer.split("/")[1:]:
-                target = _mapping(target).get(step.replace("~1", "/").replace("~0", "~"))
-            return None if target is None else [target]
-        case {"anyOf": [*parts]} | {"oneOf": [*parts]} if only(schema, "anyOf") or only(schema, "oneOf"):
-            return parts
-        case {"allOf": [part]} if only(schema, "allOf"):
-            return [part]
-        case {"type": [*types]}:
-            return [{**schema, "type": each} for each in dict.fromkeys(map(str, types))]
-        case {"enum": [*values]} if only(schema, "enum", "type"):
-            return [{"const": value, "type": type_of(value)} for value in values if admits(schema, value)]
-        case {"const": value} if "type" not in schema:
-            return [{**schema, "type": type_of(value)}]
-    return None
-
-
-def _mapping(value: Any) -> Schema:
-    return value if isinstance(value, Mapping) else {}
-
-
-MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # what may be a token of its own
+MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # text that may be a single token
 
 _MAX_CHARS = 256 * 1024
-# llguidance's own limits miss these. A chain of references overflows its stack, and it compares every
-# property, and every pattern for names, with every other.
+# llguidance's own limits miss these cases. A chain of references overflows its stack, and it compares
+# every property, and every pattern for names, with every other.
 _MAX_OBJECTS = 1000
 _MAX_KEYS = 2000
 _MAX_NAME_PATTERNS = 16
 
 _WORDS = re.compile(rf"({MARKER.pattern}|\s+)")
-# Enough to indent with, and too little to get lost in.
+# This allows indentation, but not the endless whitespace that a model can get stuck in.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,20}"}}
 _LOCAL_REFERENCE = re.compile(r'(?<="\$ref":"#)(?=[/"])')
 
 
-def words(literal: str) -> list[str]:
-    """Its markers, its runs of whitespace, and what lies between."""
-    return [word for word in _WORDS.split(literal) if word]
-
-
-def one_of(expressions: Iterable[str]) -> str:
-    if not (distinct := dict.fromkeys(expressions)):
-        raise UsageError("The schema cannot be used: no value can follow it. Correct the schema.")
-    return f"({' | '.join(distinct)})"
-
-
-def moved(schema: Schema, pointer: str) -> Schema:
-    """For use inside another schema, in which what was its root is at `pointer`."""
-    text = _dumps({key: value for key, value in schema.items() if key not in ("$id", "$schema")})
-    result: Schema = json.loads(_LOCAL_REFERENCE.sub(pointer, text))
-    return result
-
-
 class Lark:
+    """Builds a grammar. Most methods return an expression, from which further rules can be made."""
+
     SPACE = r"/[ \n]{1,2}/?"
 
     def __init__(self, marker_id: Callable[[str], int | None]) -> None:
@@ -185,27 +61,27 @@ class Lark:
             raise UsageError(f"The schemas make a grammar of over {_MAX_CHARS} characters. Use smaller ones.")
 
     def rule(self, expression: str, prefix: str = "rule") -> str:
-        """A name for it. With a prefix in capitals, it is a terminal."""
+        """Return the name of a rule for `expression`. A prefix in capitals makes it a terminal."""
         if expression not in self._names:
             self._names[expression] = self.new_name(prefix)
             self.define(self._names[expression], expression)
         return self._names[expression]
 
     def literal(self, syntax: str) -> str:
-        """Markers are their tokens. Words stay apart, as the lexer cannot back out of a longer match."""
-        ids = ((word, self._marker_id(word)) for word in words(syntax))
+        """Match fixed text, with markers as tokens. Words stay apart, since the lexer cannot backtrack."""
+        ids = ((word, self._marker_id(word)) for word in split_words(syntax))
         return " ".join(self.string(word) if i is None else f"<[{i}]>" for word, i in ids) or '""'
 
     def string(self, text: str) -> str:
         return json.dumps(text)
 
     def text(self, closer: str, lengths: Schema | None = None) -> str:
-        """Any text, and then `closer`. It cannot spell the closer's marker, which would end it early."""
-        least, most = ((lengths or {}).get(key, "") for key in ("minLength", "maxLength"))
-        if not all(bound == "" or type(bound) is int for bound in (least, most)):
+        """Match any text and then `closer`. The text cannot spell the closer's marker, which would end it."""
+        min_length, max_length = ((lengths or {}).get(key, "") for key in ("minLength", "maxLength"))
+        if not all(bound == "" or type(bound) is int for bound in (min_length, max_length)):
             raise UsageError("The schema cannot be used: minLength and maxLength must be whole numbers.")
-        marker = words(closer.strip())[0]
-        body = f"/(?s:.{{{least or 0},{most}}})/ & ~(/(?s:.*)/ {self.string(marker)} /(?s:.*)/)"
+        marker = split_words(closer.strip())[0]
+        body = f"/(?s:.{{{min_length or 0},{max_length}}})/ & ~(/(?s:.*)/ {self.string(marker)} /(?s:.*)/)"
         if self._marker_id(marker) is not None:
             return f"{self.rule(body, 'TEXT')} {self.literal(closer)}"
         before, _, after = closer.partition(marker)
@@ -217,17 +93,152 @@ class Lark:
         return name
 
     def json_part(self, part: Schema, root: Schema) -> str:
-        """`part` is from within `root`, and may refer to the rest of it."""
+        """Match JSON of `part`, a schema within `root` that may refer to the rest of it."""
         if not _LOCAL_REFERENCE.search(_dumps(part)):
             return self.json(part)
-        return self.json({**moved(part, "/$defs/root"), "$defs": {"root": moved(root, "/$defs/root")}})
+        return self.json(
+            {**relocated(part, "/$defs/root"), "$defs": {"root": relocated(root, "/$defs/root")}}
+        )
+
+
+def split_words(literal: str) -> list[str]:
+    """Split a literal into markers, runs of whitespace, and the text between them."""
+    return [word for word in _WORDS.split(literal) if word]
+
+
+def any_of(expressions: Iterable[str]) -> str:
+    if not (distinct := dict.fromkeys(expressions)):
+        raise UsageError("The schema cannot be used: no value can follow it. Correct the schema.")
+    return f"({' | '.join(distinct)})"
+
+
+def relocated(schema: Schema, pointer: str) -> Schema:
+    """Rewrite a schema's references, so that it can be embedded in another at the JSON pointer `pointer`."""
+    text = _dumps({key: value for key, value in schema.items() if key not in ("$id", "$schema")})
+    result: Schema = json.loads(_LOCAL_REFERENCE.sub(pointer, text))
+    return result
+
+
+def parameters_by_name(tools: Tools) -> dict[str, Schema]:
+    functions = (tool.get("function", tool) for tool in tools)
+    return {
+        function["name"]: _mapping(function.get("parameters")) or {"properties": {}}
+        for function in functions
+        if isinstance(function, Mapping) and isinstance(function.get("name"), str)
+    }
+
+
+def type_of(value: Any) -> str:
+    return _TYPES.get(type(value), "object")
+
+
+def allows_type(option: Schema, value: Any) -> bool:
+    """Return whether `value` has a type that the schema allows. Other keywords are ignored."""
+    wanted = option.get("type")
+    return wanted in (None, type_of(value)) or (wanted, type_of(value)) == ("number", "integer")
+
+
+def uses_only(schema: Schema, *keywords: str) -> bool:
+    """Return whether the schema has no keywords but these and annotations."""
+    return all(key in _ANNOTATIONS or key in keywords for key in schema)
+
+
+def is_free_text(option: Schema) -> bool:
+    """Return whether the schema allows any string of the right length."""
+    return uses_only(option) or (
+        option.get("type") == "string" and uses_only(option, "type", "minLength", "maxLength")
+    )
+
+
+def alternatives(schema: Any, root: Schema) -> list[Schema]:
+    """Expand references, unions, enums and lists of types into schemas of which a value must match one."""
+    found: list[Schema] = []
+    waiting = [schema]
+    seen = {}
+    while waiting:
+        current = waiting.pop()
+        if current is False or id(current) in seen:
+            continue
+        seen[id(current)] = current  # kept alive, so that its id is not reused
+        if (parts := _expand(_mapping(current), root)) is None:
+            found.append(_mapping(current))
+        else:
+            waiting += reversed(parts)
+    return found
+
+
+def members(option: Schema) -> dict[str, tuple[Any, bool]]:
+    """Map each property that an object lists or requires to its schema and whether it is required."""
+    listed, stated = _mapping(option.get("properties")), option.get("required")
+    required = dict.fromkeys(key for key in stated if type(key) is str) if isinstance(stated, list) else {}
+    others = option.get("additionalProperties", True)
+    return {
+        key: (listed.get(key, others), key in required)
+        for key in {**listed, **required}
+        if key in required or listed[key] is not False
+    }
+
+
+def has_only_members(option: Schema) -> bool:
+    """Return whether every object that is made of the schema's `members` is valid."""
+    return uses_only(option, "type", "properties", "required", "additionalProperties")
+
+
+def member_options(parameters: Schema, key: str) -> list[Schema]:
+    """Return the schemas of which the argument `key` must match one."""
+    return [
+        option
+        for variant in alternatives(parameters, parameters)
+        for schema in [
+            _mapping(variant.get("properties")).get(key, variant.get("additionalProperties", True))
+        ]
+        for option in alternatives(schema, parameters)
+    ] or [{}]
+
+
+def closed_object(parameters: Schema) -> Schema:
+    """Restrict a schema to objects, and forbid unlisted properties unless it provides for them."""
+    all_listed = members(parameters).keys() <= _mapping(parameters.get("properties")).keys()
+    if "properties" in parameters and has_only_members(parameters) and all_listed:
+        return {"additionalProperties": False, **parameters, "type": "object"}
+    return {**parameters, "type": "object"}
+
+
+def _expand(schema: Schema, root: Schema) -> list[Any] | None:
+    """Expand one level of `alternatives`. Return None if the schema is not a mere choice among others."""
+    match schema:
+        case {"$ref": str(pointer)} if uses_only(schema, "$ref") and pointer.partition("/")[0] == "#":
+            target: Any = root
+            for step in pointer.split("/")[1:]:
+                target = _mapping(target).get(step.replace("~1", "/").replace("~0", "~"))
+            return None if target is None else [target]
+        case {"anyOf": [*parts]} | {"oneOf": [*parts]} if uses_only(schema, "anyOf") or uses_only(
+            schema, "oneOf"
+        ):
+            return parts
+        case {"allOf": [part]} if uses_only(schema, "allOf"):
+            return [part]
+        case {"type": [*types]}:
+            return [{**schema, "type": name} for name in dict.fromkeys(map(str, types))]
+        case {"enum": [*values]} if uses_only(schema, "enum", "type"):
+            return [
+                {"const": value, "type": type_of(value)} for value in values if allows_type(schema, value)
+            ]
+        case {"const": value} if "type" not in schema:
+            return [{**schema, "type": type_of(value)}]
+    return None
+
+
+def _mapping(value: Any) -> Schema:
+    return value if isinstance(value, Mapping) else {}
 
 
 def _check_size(schema: Schema) -> None:
     num_objects = num_keys = num_patterns = 0
     waiting: list[Any] = [schema]
     while waiting:
-        if isinstance(value := waiting.pop(), Mapping):
+        value = waiting.pop()
+        if isinstance(value, Mapping):
             required, patterns = value.get("required"), value.get("patternProperties")
             num_objects += 1
             num_keys += len(value) + (len(required) if isinstance(required, Sized) else 0)

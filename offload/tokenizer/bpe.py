@@ -1,20 +1,26 @@
-"""The two kinds of BPE, byte-level and SentencePiece: building them, and reading their tokens."""
+"""Builds byte-level and SentencePiece BPE tokenizers, and converts their tokens to bytes."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Literal
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-SPACE = "▁"  # SentencePiece's
-# Its merges are found by cutting each piece at each character. Its trainer allows no longer piece.
-MAX_PIECE_CHARS, MAX_VOCABULARY_CHARS = 512, 1 << 22
+SPACE = "▁"  # SentencePiece's symbol for a space
+# Finding SentencePiece's merges cuts every piece at every character, so their lengths are bounded.
+MAX_PIECE_CHARS = 512  # its trainer's own limit
+MAX_VOCABULARY_CHARS = 1 << 22
+
+# Byte-level tokens write a printable byte as itself, and the others, in order, from U+0100.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_LATIN1 = dict(enumerate(_UNPRINTABLE, 0x100))
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
 class TokenType(IntEnum):
-    """Numbered alike in SentencePiece models and in GGUF."""
+    """SentencePiece models and GGUF files use the same numbers."""
 
     NORMAL = 1
     UNKNOWN = 2
@@ -25,73 +31,77 @@ class TokenType(IntEnum):
 
 
 @dataclass(frozen=True)
-class WordRules:
-    """How a byte-level BPE cuts text into the words that it merges within."""
+class PreTokenizer:
+    """Says how a byte-level BPE splits text into words. Merges never cross a word's boundary."""
 
     patterns: tuple[str, ...]  # applied in turn
     nfc: bool = False
-    whole_words: bool = False  # a word that is in the vocabulary skips the merges
+    ignore_merges: bool = False  # a word that is in the vocabulary skips the merges
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_CLITIC = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_WORD = rf"{_CLITIC}|{_LEAD}\p{{L}}+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_BLANK = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_SIGNS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
-_SIGNS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+_PREFIX = r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORD = rf"{_CONTRACTION}|{_PREFIX}\p{{L}}+"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_WHITESPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
+_SYMBOLS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
 
 
 def _cased_word(upper: str = _UPPER, lower: str = _LOWER, ending: str = "") -> str:
-    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return f"{_PREFIX}{upper}*{lower}+{ending}|{_PREFIX}{upper}+{lower}*{ending}"
 
 
 def _any_of(*choices: str) -> str:
-    return "|".join([*choices, _BLANK])
+    return "|".join([*choices, _WHITESPACE])
 
 
-GPT2 = WordRules((_GPT2,))
-SMOLLM = WordRules((r"\p{N}", _GPT2))
-GPT4 = WordRules((_any_of(_WORD, r"\p{N}{1,3}", _SIGNS),))
-GPT4O = WordRules((_any_of(_cased_word(ending=f"{_CLITIC}?"), r"\p{N}{1,3}", _SIGNS_AND_SLASHES),))
-LLAMA3 = replace(GPT4, whole_words=True)
-QWEN2 = WordRules((_any_of(_WORD, r"\p{N}", _SIGNS),), nfc=True)
-QWEN35 = WordRules(
-    (_any_of(_CLITIC, _LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),), nfc=True
+GPT2 = PreTokenizer((_GPT2,))
+SMOLLM = PreTokenizer((r"\p{N}", _GPT2))
+GPT4 = PreTokenizer((_any_of(_WORD, r"\p{N}{1,3}", _SYMBOLS),))
+GPT4O = PreTokenizer((_any_of(_cased_word(ending=f"{_CONTRACTION}?"), r"\p{N}{1,3}", _SYMBOLS_AND_SLASHES),))
+LLAMA3 = replace(GPT4, ignore_merges=True)
+QWEN2 = PreTokenizer((_any_of(_WORD, r"\p{N}", _SYMBOLS),), nfc=True)
+QWEN35 = PreTokenizer(
+    (_any_of(_CONTRACTION, _PREFIX + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),),
+    nfc=True,
 )
-TEKKEN = WordRules((_any_of(_cased_word(), r"\p{N}", _SIGNS_AND_SLASHES),), whole_words=True)
+TEKKEN = PreTokenizer((_any_of(_cased_word(), r"\p{N}", _SYMBOLS_AND_SLASHES),), ignore_merges=True)
 _THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"  # in threes from the right
-TEKKEN_THOUSANDS = WordRules((_any_of(_cased_word(), _THOUSANDS, _SIGNS_AND_SLASHES),), whole_words=True)
+TEKKEN_THOUSANDS = PreTokenizer(
+    (_any_of(_cased_word(), _THOUSANDS, _SYMBOLS_AND_SLASHES),), ignore_merges=True
+)
 _DEEPSEEK_WORD = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
-DEEPSEEK3 = WordRules(
+DEEPSEEK3 = PreTokenizer(
     (r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _any_of(_DEEPSEEK_WORD, r" ?[\p{P}\p{S}]+[\r\n]*"))
 )
-_KIMI_WORD = _cased_word(rf"[{_UPPER}&&\P{{Han}}]", rf"[{_LOWER}&&\P{{Han}}]", f"{_CLITIC}?")
-KIMI = WordRules((_any_of(r"\p{Han}+", _KIMI_WORD, r"\p{N}{1,3}", _SIGNS),))
-GGUF_DEFAULT = WordRules((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", r"[0-9]{3}"))
+_KIMI_WORD = _cased_word(rf"[{_UPPER}&&\P{{Han}}]", rf"[{_LOWER}&&\P{{Han}}]", f"{_CONTRACTION}?")
+KIMI = PreTokenizer((_any_of(r"\p{Han}+", _KIMI_WORD, r"\p{N}{1,3}", _SYMBOLS),))
+GGUF_DEFAULT = PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", r"[0-9]{3}"))
 
 
-def byte_level(model: models.BPE, rules: WordRules) -> Tokenizer:
-    model.ignore_merges = rules.whole_words
+def build_byte_level(model: models.BPE, pre_tokenizer: PreTokenizer) -> Tokenizer:
+    model.ignore_merges = pre_tokenizer.ignore_merges
     backend = Tokenizer(model)
-    if rules.nfc:
+    if pre_tokenizer.nfc:
         backend.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     backend.decoder = decoders.ByteLevel()
     return backend
 
 
-def sentencepiece(
+def build_sentencepiece(
     tokens: Sequence[str],
     scores: Sequence[float],
     types: Sequence[int],
     prefix_space: Literal["always", "first", "never"],
 ) -> Tokenizer:
-    """`prefix_space` says which stretches between added tokens get a space if they lack one."""
-    vocab = token_ids(tokens, types)
+    """Build a tokenizer. `prefix_space` says which runs of text between added tokens start with a space."""
+    vocab = build_vocab(tokens, types)
     pieces = [token for token, i in vocab.items() if types[i] == TokenType.NORMAL]
     if max(map(len, pieces), default=0) > MAX_PIECE_CHARS or sum(map(len, pieces)) > MAX_VOCABULARY_CHARS:
         raise ValueError(
@@ -114,59 +124,38 @@ def sentencepiece(
     return backend
 
 
-def gemma(vocab: dict[str, int], merges: list[tuple[str, str]], unknown: str | None) -> Tokenizer:
-    """SentencePiece's spelling, but with listed merges and no prefixed space. Text is not cut into words."""
+def build_gemma(vocab: dict[str, int], merges: list[tuple[str, str]], unknown: str | None) -> Tokenizer:
+    """Build Gemma's variant of SentencePiece, with listed merges, no prefix space and no word split."""
     backend = Tokenizer(models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     backend.normalizer = normalizers.Replace(" ", SPACE)
     backend.decoder = decoders.Metaspace(SPACE, "never", split=False)
     return backend
 
 
-def token_ids(tokens: Sequence[str], types: Sequence[int]) -> dict[str, int]:
-    """Leaves out the unused tokens, which only pad the vocabulary to the embedding's size."""
+def build_vocab(tokens: Sequence[str], types: Sequence[int]) -> dict[str, int]:
+    """Map tokens to ids, except the unused ones, which only pad the vocabulary to the embedding's size."""
     pairs = enumerate(zip(tokens, types, strict=True))
-    return {token: i for i, (token, kind) in pairs if kind != TokenType.UNUSED}
+    return {token: i for i, (token, token_type) in pairs if token_type != TokenType.UNUSED}
 
 
 def add_typed_tokens(backend: Tokenizer, tokens: Sequence[str], types: Sequence[int]) -> None:
-    """Makes control and user-defined tokens match whole, before text is cut into words."""
+    """Make control and user-defined tokens match whole, before text is split into words."""
     backend.add_tokens(
         [
-            AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
-            for token, kind in zip(tokens, types, strict=True)
-            if kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+            AddedToken(token, special=token_type != TokenType.USER_DEFINED, normalized=False)
+            for token, token_type in zip(tokens, types, strict=True)
+            if token_type in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
         ]
     )
-
-
-# Byte-level tokens write a printable byte as itself, and the others, in order, from U+0100.
-_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_TO_LATIN1 = dict(enumerate(_UNPRINTABLE, 0x100))
-_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
 def byte_level_bytes(token: str) -> bytes:
     try:
         return token.translate(_TO_LATIN1).encode("latin-1")
-    except UnicodeEncodeError:  # written as plain text
+    except UnicodeEncodeError:  # the token is plain text
         return token.encode()
 
 
 def sentencepiece_bytes(token: str) -> bytes:
     byte = _BYTE_TOKEN.fullmatch(token)
     return bytes.fromhex(byte[1]) if byte else token.replace(SPACE, " ").encode()
-
-
-# End tokens that a model's files often leave out, or name wrongly.
-
-
-# gpt-oss's, GLM's and Gemma 4's. They count only together: other models have a "<|user|>" that ends nothing.
-_HARMONY = {"<|return|>", "<|call|>"}
-_PAIRS = _HARMONY, {"<|user|>", "<|observation|>"}, {"<turn|>", "<|tool_response>"}
-
-
-def with_usual_ends(end_ids: set[int], added: Mapping[str, int]) -> set[int]:
-    """`added` has the id of each added token."""
-    if added.keys() >= _HARMONY:  # "<|end|>" closes the reasoning, and the answer follows
-        end_ids = {i for i in end_ids if i != added.get("<|end|>")}
-    return end_ids | {added[token] for pair in _PAIRS if added.keys() >= pair for token in pair}

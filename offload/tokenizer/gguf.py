@@ -1,4 +1,4 @@
-"""The tokenizer that a GGUF file carries in its metadata."""
+"""Loads the tokenizer that a GGUF file carries in its metadata."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,14 +9,14 @@ from tokenizers import models, normalizers, pre_tokenizers
 
 from offload.errors import ModelError
 from offload.tokenizer import bpe
-from offload.tokenizer.bpe import TokenType, with_usual_ends
-from offload.tokenizer.tokenizer import Tokenizer
+from offload.tokenizer.bpe import TokenType
+from offload.tokenizer.tokenizer import Tokenizer, correct_end_ids
 
 _PREFIX = "tokenizer.ggml."
 _LLAMA3_NAMES = "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2"
 _PRE_TOKENIZERS = {
-    name: rules
-    for rules, names in {
+    name: pre_tokenizer
+    for pre_tokenizer, names in {
         bpe.GPT2: "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 mpt olmo jais trillion granite-docling",
         bpe.SMOLLM: "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2",
         bpe.GPT4: "dbrx smaug-bpe chatglm-bpe",
@@ -32,7 +32,7 @@ _PRE_TOKENIZERS = {
     }.items()
     for name in names.split()
 }
-# For a file that does not say. It goes by name: GLM cuts words as Llama 3 does, but has no BOS.
+# These add BOS unless the file says otherwise. GLM splits words as Llama 3 does, but has no BOS.
 _USUALLY_ADD_BOS = {*_LLAMA3_NAMES.split(), "tekken", "pixtral", "tekken-num3"}
 # A file names one end token, often not the one that ends a turn, and has no generation config.
 _END_TOKENS = {
@@ -40,8 +40,8 @@ _END_TOKENS = {
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<end_of_turn>", "<EOT>", "[EOT]", "[EOS]"),
     "<|end|>",
 }
-_GEMMA4_ENDS = {"<eos>", "<turn|>", "<|tool_response>"}
-# Gemma 4's and gpt-oss's. Converters mark these as user-defined, so that they print for a parser.
+_GEMMA4_END_TOKENS = {"<eos>", "<turn|>", "<|tool_response>"}
+# These control tokens of Gemma 4 and gpt-oss are marked user-defined by converters, so that parsers see them.
 _MARKERS = {
     *("<|turn>", "<|think|>", "<|channel>", "<channel|>", "<|tool>", "<tool|>", '<|"|>'),
     *("<|tool_call>", "<tool_call|>", "<tool_response|>"),
@@ -66,7 +66,7 @@ def load_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     ids |= {name: int(fields[key]) for name, key in _ID_KEYS.items() if key in fields}
     ids = {name: i for name, i in ids.items() if 0 <= i < len(tokens)}  # -1 stands for none
     end_ids = _end_ids(kind, tokens, types, {ids[name] for name in ("eos", "eot", "eom") if name in ids})
-    for i in end_ids:  # converters have often marked them as user-defined
+    for i in end_ids:  # converters often mark these as user-defined
         if types[i] != TokenType.UNKNOWN:
             types[i] = TokenType.CONTROL
     for i, token in enumerate(tokens):
@@ -74,9 +74,11 @@ def load_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
             types[i] = TokenType.CONTROL
 
     if kind == "llama":
-        backend, adds_bos = _sentencepiece(fields, tokens, types), fields.get("add_bos_token", True)
-    elif kind == "gemma4":  # early files deny that it needs BOS
-        backend, adds_bos = _gemma(fields, tokens, types), True
+        backend = _sentencepiece(fields, tokens, types)
+        adds_bos = fields.get("add_bos_token", True)
+    elif kind == "gemma4":
+        backend = _gemma(fields, tokens, types)
+        adds_bos = True  # early files wrongly say that it needs none
     else:
         backend = _byte_level(fields, tokens, types)
         adds_bos = fields.get("add_bos_token", fields.get("pre") in _USUALLY_ADD_BOS)
@@ -95,21 +97,12 @@ def _require(fields: Mapping[str, Any], key: str) -> Any:
     return fields[key]
 
 
-def _end_ids(kind: str, tokens: list[str], types: list[int], named: set[int]) -> set[int]:
+def _end_ids(kind: str, tokens: list[str], types: list[int], named_ids: set[int]) -> set[int]:
     if kind == "gemma4":  # its "</s>" is HTML, and files mark only some of its control tokens
-        return named | {i for i, token in enumerate(tokens) if token in _GEMMA4_ENDS}
+        return named_ids | {i for i, token in enumerate(tokens) if token in _GEMMA4_END_TOKENS}
     # To Qwen, "</s>" is ordinary text.
     special = {token: i for i, token in enumerate(tokens) if types[i] != TokenType.NORMAL}
-    return with_usual_ends(named | {special[token] for token in _END_TOKENS if token in special}, special)
-
-
-def _word_rules(name: str) -> bpe.WordRules:
-    if name not in _PRE_TOKENIZERS:
-        raise ModelError(
-            f"The GGUF file's pre-tokenizer {name!r} is not supported. "
-            "Use the model's safetensors repository, whose tokenizer.json describes it in full."
-        )
-    return _PRE_TOKENIZERS[name]
+    return correct_end_ids(named_ids | {special[token] for token in _END_TOKENS if token in special}, special)
 
 
 def _merges(fields: Mapping[str, Any], tokens: list[str], vocab: Mapping[str, int]) -> list[tuple[str, str]]:
@@ -119,18 +112,24 @@ def _merges(fields: Mapping[str, Any], tokens: list[str], vocab: Mapping[str, in
 
 
 def _byte_level(fields: Mapping[str, Any], tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:
-    rules = _word_rules(fields.get("pre") or "default")
+    name = fields.get("pre") or "default"
+    if name not in _PRE_TOKENIZERS:
+        raise ModelError(
+            f"The GGUF file's pre-tokenizer {name!r} is not supported. "
+            "Use the model's safetensors repository, whose tokenizer.json describes it in full."
+        )
+    pre_tokenizer = _PRE_TOKENIZERS[name]
     if fields.get("normalizer.nfc"):
-        rules = replace(rules, nfc=True)
-    vocab = bpe.token_ids(tokens, types)
-    backend = bpe.byte_level(models.BPE(vocab, _merges(fields, tokens, vocab)), rules)
+        pre_tokenizer = replace(pre_tokenizer, nfc=True)
+    vocab = bpe.build_vocab(tokens, types)
+    backend = bpe.build_byte_level(models.BPE(vocab, _merges(fields, tokens, vocab)), pre_tokenizer)
     bpe.add_typed_tokens(backend, tokens, types)
     return backend
 
 
 def _gemma(fields: Mapping[str, Any], tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:
-    vocab = bpe.token_ids(tokens, types)
-    backend = bpe.gemma(vocab, _merges(fields, tokens, vocab), "<unk>" if "<unk>" in vocab else None)
+    vocab = bpe.build_vocab(tokens, types)
+    backend = bpe.build_gemma(vocab, _merges(fields, tokens, vocab), "<unk>" if "<unk>" in vocab else None)
     bpe.add_typed_tokens(backend, tokens, types)
     return backend
 
@@ -138,8 +137,8 @@ def _gemma(fields: Mapping[str, Any], tokens: list[str], types: list[int]) -> to
 def _sentencepiece(fields: Mapping[str, Any], tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:
     scores = _require(fields, "scores").tolist()
     if not fields.get("add_space_prefix", True):
-        return bpe.sentencepiece(tokens, scores, types, "never")
-    backend = bpe.sentencepiece(tokens, scores, types, "always")
+        return bpe.build_sentencepiece(tokens, scores, types, "never")
+    backend = bpe.build_sentencepiece(tokens, scores, types, "always")
     # SentencePiece prefixes even text that starts with a space. Metaspace does not, which is right
     # after a control token, where templates write that space themselves. So hide the real spaces
     # from a first pass that prefixes only the start.

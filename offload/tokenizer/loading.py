@@ -1,4 +1,4 @@
-"""Text to token ids and back: tokenizers, chat templates and the streaming detokenizer."""
+"""Loads a model's tokenizer, whatever the format of its checkpoint."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +11,7 @@ from offload.tokenizer.tokenizer import Tokenizer
 
 
 def load_tokenizer(checkpoint_path: Path, gguf_metadata: Mapping[str, Any] | None) -> Tokenizer:
-    """The tokenizer in a GGUF file's metadata or, without metadata, in the checkpoint's folder."""
+    """Load the tokenizer in a GGUF file's metadata or, without metadata, in the checkpoint's folder."""
     try:
         return load_folder(checkpoint_path) if gguf_metadata is None else load_gguf(gguf_metadata)
     except (OffloadError, MemoryError, KeyboardInterrupt, SystemExit):

@@ -1,4 +1,9 @@
-"""Giving text that the model generated the ids that it had, when a client sends it back."""
+"""Gives text that the model generated its original token ids when a client sends it back.
+
+A model often generates ids that the tokenizer would not choose for the same text, and a chat template may
+rewrite a reply a little. Either would make the next prompt miss the prefix cache. So a prompt is aligned with
+known transcripts, by text or by the message that a reply parses to, and takes their ids where it agrees.
+"""
 
 import re
 import unicodedata
@@ -13,172 +18,17 @@ from numpy.typing import NDArray
 
 from offload.tokenizer.tokenizer import Tokenizer
 
-# Matching generated tokens with a prompt's by their text, as the client saw it.
+# Takes the ids of a prompt and its reply. The results are equal if the replies are the same message.
+ParseReply = Callable[[Sequence[int], Sequence[int]], object]
 
-
-class Point(NamedTuple):
-    """Places in a known transcript and in a prompt, up to which both say the same."""
-
-    known: int
-    prompt: int
-
-    def moved(self, count: int) -> "Point":
-        return Point(self.known + count, self.prompt + count)
-
-
-def same_text(
-    known: Sequence[int],
-    prompt: Sequence[int],
-    start: Point,
-    reply: range,
-    unseen: Container[int],
-    tokenizer: Tokenizer,
-) -> Point:
-    """The furthest point that the reply leads to, or `start` if none of it is in the prompt.
-
-    Control tokens match only themselves, but those at the `unseen` places of `known` may be passed over.
-    """
-    i, j = start
-    while i < reply.stop and j < len(prompt):
-        if known[i] == prompt[j]:
-            i, j = i + 1, j + 1
-            continue
-        meeting = _next_meeting(known, prompt, Point(i, j), unseen, tokenizer)
-        if meeting is None or meeting.known < reply.start:
-            break
-        i, j = meeting
-    return Point(i, j) if i > reply.start else start
-
-
-def _next_meeting(
-    known: Sequence[int], prompt: Sequence[int], start: Point, unseen: Container[int], tokenizer: Tokenizer
-) -> Point | None:
-    """Where both next end a token and a character, after the same text."""
-    i, j = start
-    known_decoder, prompt_decoder = tokenizer.detokenizer(known[:i]), tokenizer.detokenizer(prompt[:j])
-    known_ahead = prompt_ahead = ""  # the text that one has beyond the other
-    matched = False
-
-    def comparable(text: str) -> str:
-        # Unlike composing, decomposing can be done a piece at a time.
-        return unicodedata.normalize("NFD", text) if tokenizer.composes_accents else text
-
-    while True:
-        even = not (known_ahead or prompt_ahead or known_decoder.holding or prompt_decoder.holding)
-        if even and matched:
-            return Point(i, j)
-        if known_ahead:
-            if j == len(prompt) or prompt[j] in tokenizer.control_ids:
-                return None
-            prompt_ahead = comparable(prompt_decoder.push(prompt[j]))
-            j += 1
-        elif i == len(known):
-            return None
-        elif known[i] not in tokenizer.control_ids:
-            known_ahead = comparable(known_decoder.push(known[i]))
-            i += 1
-        elif even and known[i] == prompt[j]:
-            return Point(i + 1, j + 1)
-        elif i in unseen:
-            i += 1
-        else:
-            return None
-        if count := min(len(known_ahead), len(prompt_ahead)):
-            if known_ahead[:count] != prompt_ahead[:count]:
-                return None
-            known_ahead, prompt_ahead, matched = known_ahead[count:], prompt_ahead[count:], True
-
-
-# Matching a generated reply with a chat's turn that the template wrote a little differently.
-
-
-Meaning = Callable[[Sequence[int], Sequence[int]], object]  # of a reply, after a prompt
-
+# Up to this many of a prompt's last tokens may be split differently once the reply's text follows them.
+_MAX_RETOKENIZED = 16
+# A turn that is longer than these allow holds more than the reply, and is not worth parsing.
+_MAX_TURN_FACTOR = 4
+_MAX_TURN_EXTRA_TOKENS = 64
 # Every family's markers look like this, whether or not they are single tokens.
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _EMPTY_BLOCK = re.compile(r"<(\w+)>\s*</\1>|\[([A-Z]+)\]\s*\[/\2\]|<\|channel>thought\s*<channel\|>")
-# A turn that is longer than this holds more than the reply, and is not worth reading.
-_MAX_GROWTH, _MAX_ADDED = 4, 64
-
-
-class SameMeaning:
-    def __init__(
-        self, prompt: NDArray[np.int32], tokenizer: Tokenizer, end_ids: Collection[int], meaning: Meaning
-    ) -> None:
-        self._prompt, self._tokenizer, self._meaning = prompt, tokenizer, meaning
-        self._turn_ends = np.append(np.flatnonzero(np.isin(prompt, list(end_ids))), len(prompt))
-
-    def whole_reply(
-        self, known: NDArray[np.int32], start: Point, reply_start: int, stops: Sequence[int]
-    ) -> Point | None:
-        """The end of the turn, if the client sent back what `known` has up to one of the `stops`.
-
-        `start` is before the reply where the text that led up to it forms a token with the reply's.
-        """
-        end = int(self._turn_ends[np.searchsorted(self._turn_ends, start.prompt)])
-        for stop in stops:
-            if not 0 < end - start.prompt <= _MAX_GROWTH * (stop - start.known) + _MAX_ADDED:
-                break
-            reply, turn = known[start.known : stop].tolist(), self._prompt[start.prompt : end].tolist()
-            before = known.data[: start.known]
-            if not self._leads(reply[: max(0, reply_start - start.known)], turn):
-                break
-            meant = self._meaning(before, turn)
-            if self._meaning(before, reply) != meant:
-                continue
-            reply_text, turn_text = self._spelled(reply), self._spelled(turn)
-            if end == len(self._prompt) and not _end_alike(reply_text, turn_text):
-                continue
-            ours, theirs = _markers(reply_text), _markers(turn_text)
-            # A parser forgives a block that is left open, and may skip another speaker's turn.
-            if Counter(theirs) <= Counter(ours) and all(
-                (stray := self._tokenizer.control_id(marker)) is not None
-                and self._meaning(before, [stray, *turn]) == meant
-                for marker in _after_the_last(theirs, ours)
-            ):
-                return Point(stop, end)
-        return None
-
-    def allows(self, known: NDArray[np.int32], start: Point, end: Point) -> bool:
-        """Whether the control tokens that only `known` has between two points change nothing."""
-        ours, theirs = (
-            known[start.known : end.known].tolist(),
-            self._prompt[start.prompt : end.prompt].tolist(),
-        )
-        is_control, before = self._tokenizer.control_ids.__contains__, known.data[: start.known]
-        if sum(map(is_control, ours)) == sum(map(is_control, theirs)):
-            return True
-        return self._meaning(before, ours) == self._meaning(before, theirs)
-
-    def _leads(self, lead: list[int], turn: list[int]) -> bool:
-        """Whether the turn starts with the text of the earlier prompt's last tokens."""
-        if not self._tokenizer.control_ids.isdisjoint(lead):
-            return False
-        text = b"".join(map(self._tokenizer.token_bytes, lead))
-        return b"".join(map(self._tokenizer.token_bytes, turn[: len(text)])).startswith(text)
-
-    def _spelled(self, token_ids: list[int]) -> str:
-        return b"".join(map(self._tokenizer.spelling, token_ids)).decode(errors="replace")
-
-
-def _markers(text: str) -> list[str]:
-    """An empty block, which templates add or drop, is well-formed wherever it is."""
-    return _MARKER.findall(_EMPTY_BLOCK.sub("", text))
-
-
-def _after_the_last(theirs: list[str], ours: list[str]) -> set[str]:
-    """Our markers that follow the one which ends theirs."""
-    return set(ours[len(ours) - ours[::-1].index(theirs[-1]) :] if theirs else ours)
-
-
-def _end_alike(first: str, second: str) -> bool:
-    """A message that is being continued must end just as the client's does, and in a whole character."""
-    ending, other = (text[max(0, len(text.rstrip()) - 1) :] for text in (first, second))
-    return ending == other and not ending.endswith("\ufffd")
-
-
-# A prompt's last few tokens may be cut otherwise once the reply's text follows them.
-_MAX_LEAD = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,11 +48,12 @@ class Transcript:
 
 
 def num_shared(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
-    """How many tokens both start with."""
-    count, start = min(len(first), len(second)), 0
-    while start < count:  # in growing steps, so that the time goes with the result
+    count = min(len(first), len(second))
+    start = 0
+    while start < count:  # growing steps keep the time in proportion to the result
         stop = min(count, 4 * start + 1024)
-        if len(differing := np.flatnonzero(first[start:stop] != second[start:stop])):
+        differing = np.flatnonzero(first[start:stop] != second[start:stop])
+        if len(differing):
             return start + int(differing[0])
         start = stop
     return count
@@ -213,24 +64,34 @@ def adopt(
     known: Iterable[Transcript],
     tokenizer: Tokenizer,
     end_ids: Collection[int],
-    meaning: Meaning | None,
+    parse_reply: ParseReply | None,
 ) -> Transcript:
-    """The prompt, with generated ids wherever that lengthens what it shares with a known transcript.
+    """Return the prompt, with generated ids wherever they lengthen its common prefix with a known transcript.
 
-    `meaning` is None for a raw prompt.
+    `parse_reply` is None for a raw prompt.
     """
     prompt = Transcript.of(token_ids).token_ids
-    chat = meaning and SameMeaning(prompt, tokenizer, end_ids, meaning)
-    best = _Walk(Transcript.of(()), prompt, tokenizer, end_ids, chat)
+    turns = _TurnMatcher(prompt, tokenizer, end_ids, parse_reply) if parse_reply else None
+    best = _Alignment(Transcript.of(()), prompt, tokenizer, end_ids, turns)
     for transcript in known:
-        walk = _Walk(transcript, prompt, tokenizer, end_ids, chat)
-        walk.run(after=best)
-        best = max(best, walk, key=_Walk.merit)
+        alignment = _Alignment(transcript, prompt, tokenizer, end_ids, turns)
+        alignment.run(earlier=best)
+        best = max(best, alignment, key=_Alignment.score)
     return best.result()
 
 
-class _Walk:
-    """Goes along a known transcript and the prompt, for as long as they say the same."""
+class _Point(NamedTuple):
+    """A position in a known transcript and one in the prompt, up to which both say the same."""
+
+    known: int
+    prompt: int
+
+    def moved(self, count: int) -> "_Point":
+        return _Point(self.known + count, self.prompt + count)
+
+
+class _Alignment:
+    """Follows one known transcript and the prompt, for as long as they say the same."""
 
     def __init__(
         self,
@@ -238,79 +99,231 @@ class _Walk:
         prompt: NDArray[np.int32],
         tokenizer: Tokenizer,
         end_ids: Collection[int],
-        chat: SameMeaning | None,
+        turns: "_TurnMatcher | None",
     ) -> None:
-        self._known, self._prompt = known, prompt
-        self._tokenizer, self._end_ids, self._chat = tokenizer, end_ids, chat
-        self._trail = [Point(0, 0)]  # where it stood before each reply, and after the last
-        self._end = Point(0, 0)
+        self._known = known
+        self._prompt = prompt
+        self._tokenizer = tokenizer
+        self._end_ids = end_ids
+        self._turns = turns
+        self._points = [_Point(0, 0)]  # the start, and the point reached in each reply
+        self._end = _Point(0, 0)
 
-    def run(self, after: "_Walk") -> None:
-        """Swipes and branches have the same history, which an earlier walk need not repeat."""
+    def run(self, earlier: "_Alignment") -> None:
+        """Align, skipping the history shared with `earlier`, as regenerated replies and branches have."""
         ids, replies = self._known.token_ids, self._known.replies
-        alike = num_shared(ids, after._known.token_ids)
-        for ours, theirs, point in zip(replies, after._known.replies, after._trail[1:], strict=False):
-            if ours != theirs or not ours.stop - 1 <= point.known < alike:
+        num_common = num_shared(ids, earlier._known.token_ids)
+        for reply, other, point in zip(replies, earlier._known.replies, earlier._points[1:], strict=False):
+            if reply != other or not reply.stop - 1 <= point.known < num_common:
                 break
-            self._trail.append(point)
-        for index in range(len(self._trail) - 1, len(replies)):
-            self._trail.append(self._cross(index, self._trail[-1]))
-            if self._trail[-1].known < self._body_stop(replies[index]):
+            self._points.append(point)
+        for index in range(len(self._points) - 1, len(replies)):
+            self._points.append(self._align_reply(index, self._points[-1]))
+            if self._points[-1].known < self._body_stop(replies[index]):
                 break
-        self._end = self._pass_equal(self._trail[-1], len(ids))
+        self._end = self._skip_equal(self._points[-1], len(ids))
 
-    def merit(self) -> tuple[int, int]:
-        return self._end.known, sum(map(len, self._inherited()))
+    def score(self) -> tuple[int, int]:
+        return self._end.known, sum(map(len, self._reused_replies()))
 
     def result(self) -> Transcript:
         parts = self._known.token_ids[: self._end.known], self._prompt[self._end.prompt :]
-        return Transcript(np.concatenate(parts), self._inherited())
+        return Transcript(np.concatenate(parts), self._reused_replies())
 
-    def _inherited(self) -> tuple[range, ...]:
-        replies, stop = self._known.replies, self._end.known
-        return tuple(range(reply.start, min(reply.stop, stop)) for reply in replies if reply.start < stop)
+    def _reused_replies(self) -> tuple[range, ...]:
+        stop = self._end.known
+        reached = (reply for reply in self._known.replies if reply.start < stop)
+        return tuple(range(reply.start, min(reply.stop, stop)) for reply in reached)
 
-    def _cross(self, index: int, origin: Point) -> Point:
-        """As far as possible through a reply."""
+    def _align_reply(self, index: int, origin: _Point) -> _Point:
+        """Return the furthest point that can be reached from `origin` through the reply `index`."""
         ids, reply = self._known.token_ids, self._known.replies[index]
-        stop = self._body_stop(reply)
-        parting = self._pass_equal(origin, stop)
-        if not reply.start - _MAX_LEAD <= parting.known < stop:
-            return parting
-        body = range(reply.start, stop)
-        start = parting.moved(min(0, max(reply.start, origin.known) - parting.known))
-        if self._chat and (end := self._chat.whole_reply(ids, start, reply.start, self._stops(index))):
+        body = range(reply.start, self._body_stop(reply))
+        mismatch = self._skip_equal(origin, body.stop)
+        if not reply.start - _MAX_RETOKENIZED <= mismatch.known < body.stop:
+            return mismatch
+        start = mismatch.moved(min(0, max(reply.start, origin.known) - mismatch.known))
+        if self._turns and (end := self._turns.match(ids, start, reply.start, self._message_stops(index))):
             return end
-        end = same_text(ids.data, self._prompt.data, parting, body, self._unseen, self._tokenizer)
-        if self._chat and not self._chat.allows(ids, start, end):
-            # A control token that opens reasoning, say, is not one that merely printed nothing.
-            return same_text(ids.data, self._prompt.data, parting, body, (), self._tokenizer)
+        end = _match_text(ids.data, self._prompt.data, mismatch, body, self._skippable, self._tokenizer)
+        if self._turns and not self._turns.may_skip_controls(ids, start, end):
+            # A skipped control token mattered although it printed nothing: it opened reasoning, say.
+            return _match_text(ids.data, self._prompt.data, mismatch, body, (), self._tokenizer)
         return end
 
-    def _pass_equal(self, point: Point, stop: int) -> Point:
+    def _skip_equal(self, point: _Point, stop: int) -> _Point:
         ahead = self._known.token_ids[point.known : stop]
         return point.moved(num_shared(ahead, self._prompt[point.prompt :]))
 
     def _body_stop(self, reply: range) -> int:
-        return reply.stop - (int(self._known.token_ids[reply.stop - 1]) in self._end_ids)
+        """Return where a reply stops, not counting its end token."""
+        last = reply.stop - 1
+        return last if int(self._known.token_ids[last]) in self._end_ids else reply.stop
 
-    def _stops(self, index: int) -> list[int]:
-        """Where a message that starts with this reply may end, the furthest first: it may be continued."""
+    def _message_stops(self, index: int) -> list[int]:
+        """Return where the message that a reply starts may end, furthest first. Others may continue it."""
         ids, replies = self._known.token_ids, self._known.replies
         stops = [self._body_stop(replies[index])]
         while index + 1 < len(replies) and replies[index + 1].start == stops[-1]:
             index += 1
             stops.append(self._body_stop(replies[index]))
         if stops[-1] < len(ids) and int(ids[stops[-1]]) not in self._end_ids:
-            stops.pop()  # only the start of a reply, whose rest the client had changed
+            stops.pop()  # this is only the start of a reply, whose rest the client had changed
         return stops[::-1]
 
     @cached_property
-    def _unseen(self) -> frozenset[int]:
-        """The places of the generated control tokens, but not of those that ended a reply."""
+    def _skippable(self) -> frozenset[int]:
+        """Return the positions of generated control tokens, which the client never saw, except end tokens."""
         ids = self._known.token_ids
         generated = np.zeros(len(ids), bool)
         for reply in self._known.replies:
             generated[reply.start : self._body_stop(reply)] = True
         controls = np.isin(ids, np.fromiter(self._tokenizer.control_ids, np.int32))
         return frozenset(np.flatnonzero(generated & controls).tolist())
+
+
+class _TurnMatcher:
+    """Matches a generated reply with a turn of the prompt that the template wrote a little differently."""
+
+    def __init__(
+        self, prompt: NDArray[np.int32], tokenizer: Tokenizer, end_ids: Collection[int], parse: ParseReply
+    ) -> None:
+        self._prompt = prompt
+        self._tokenizer = tokenizer
+        self._parse = parse
+        self._turn_ends = np.append(np.flatnonzero(np.isin(prompt, list(end_ids))), len(prompt))
+
+    def match(
+        self, known: NDArray[np.int32], start: _Point, reply_start: int, stops: Sequence[int]
+    ) -> _Point | None:
+        """Return the end of the turn, if it is the message that `known` has up to one of the `stops`.
+
+        `start` is before `reply_start` if the end of the earlier prompt now forms a token with the reply.
+        """
+        end = int(self._turn_ends[np.searchsorted(self._turn_ends, start.prompt)])
+        history = known.data[: start.known]
+        for stop in stops:
+            if not 0 < end - start.prompt <= _MAX_TURN_FACTOR * (stop - start.known) + _MAX_TURN_EXTRA_TOKENS:
+                break
+            reply, turn = known[start.known : stop].tolist(), self._prompt[start.prompt : end].tolist()
+            if not self._starts_with_text(turn, reply[: max(0, reply_start - start.known)]):
+                break
+            message = self._parse(history, turn)
+            if self._parse(history, reply) != message:
+                continue
+            reply_text, turn_text = self._decode(reply), self._decode(turn)
+            if end == len(self._prompt) and not _same_ending(reply_text, turn_text):
+                continue
+            reply_markers, turn_markers = _markers(reply_text), _markers(turn_text)
+            # A parser forgives a block that is left open, and may skip another speaker's turn.
+            if Counter(turn_markers) <= Counter(reply_markers) and all(
+                stray_id is not None and self._parse(history, [stray_id, *turn]) == message
+                for stray_id in map(self._tokenizer.control_id, _trailing(reply_markers, turn_markers))
+            ):
+                return _Point(stop, end)
+        return None
+
+    def may_skip_controls(self, known: NDArray[np.int32], start: _Point, end: _Point) -> bool:
+        """Return whether the control tokens that only `known` has between two points change nothing."""
+        reply = known[start.known : end.known].tolist()
+        turn = self._prompt[start.prompt : end.prompt].tolist()
+        is_control = self._tokenizer.control_ids.__contains__
+        if sum(map(is_control, reply)) == sum(map(is_control, turn)):
+            return True
+        history = known.data[: start.known]
+        return self._parse(history, reply) == self._parse(history, turn)
+
+    def _starts_with_text(self, turn: list[int], prefix_ids: list[int]) -> bool:
+        if not self._tokenizer.control_ids.isdisjoint(prefix_ids):
+            return False
+        text = b"".join(map(self._tokenizer.token_bytes, prefix_ids))
+        return b"".join(map(self._tokenizer.token_bytes, turn[: len(text)])).startswith(text)
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return b"".join(map(self._tokenizer.spelling, token_ids)).decode(errors="replace")
+
+
+def _markers(text: str) -> list[str]:
+    """List the markers in `text`, except those of empty blocks, which templates freely add and drop."""
+    return _MARKER.findall(_EMPTY_BLOCK.sub("", text))
+
+
+def _trailing(reply_markers: list[str], turn_markers: list[str]) -> set[str]:
+    """Return the reply's markers that follow the one with which the turn ends."""
+    if not turn_markers:
+        return set(reply_markers)
+    return set(reply_markers[::-1][: reply_markers[::-1].index(turn_markers[-1])])
+
+
+def _same_ending(first: str, second: str) -> bool:
+    """Return whether both end in the same whole character and whitespace, as a message to continue must."""
+    ending, other = (text[max(0, len(text.rstrip()) - 1) :] for text in (first, second))
+    return ending == other and not ending.endswith("\ufffd")
+
+
+def _match_text(
+    known: Sequence[int],
+    prompt: Sequence[int],
+    start: _Point,
+    reply: range,
+    skippable: Container[int],
+    tokenizer: Tokenizer,
+) -> _Point:
+    """Return the furthest point to which the reply's text matches, or `start` if none of it does.
+
+    Control tokens match only themselves, but those at the `skippable` positions of `known` may be skipped.
+    """
+    i, j = start
+    while i < reply.stop and j < len(prompt):
+        if known[i] == prompt[j]:
+            i, j = i + 1, j + 1
+            continue
+        boundary = _next_common_boundary(known, prompt, _Point(i, j), skippable, tokenizer)
+        if boundary is None or boundary.known < reply.start:
+            break
+        i, j = boundary
+    return _Point(i, j) if i > reply.start else start
+
+
+def _next_common_boundary(
+    known: Sequence[int],
+    prompt: Sequence[int],
+    start: _Point,
+    skippable: Container[int],
+    tokenizer: Tokenizer,
+) -> _Point | None:
+    """Return the next point at which both end a token and a character, after the same text."""
+    i, j = start
+    known_decoder, prompt_decoder = tokenizer.detokenizer(known[:i]), tokenizer.detokenizer(prompt[:j])
+    known_ahead = prompt_ahead = ""  # the text that one has beyond the other
+    matched = False
+
+    def comparable(text: str) -> str:
+        # Unlike composing, decomposing can be done a piece at a time.
+        return unicodedata.normalize("NFD", text) if tokenizer.composes_accents else text
+
+    while True:
+        in_step = not (known_ahead or prompt_ahead or known_decoder.holding or prompt_decoder.holding)
+        if in_step and matched:
+            return _Point(i, j)
+        if known_ahead:
+            if j == len(prompt) or prompt[j] in tokenizer.control_ids:
+                return None
+            prompt_ahead = comparable(prompt_decoder.push(prompt[j]))
+            j += 1
+        elif i == len(known):
+            return None
+        elif known[i] not in tokenizer.control_ids:
+            known_ahead = comparable(known_decoder.push(known[i]))
+            i += 1
+        elif in_step and known[i] == prompt[j]:
+            return _Point(i + 1, j + 1)
+        elif i in skippable:
+            i += 1
+        else:
+            return None
+        if count := min(len(known_ahead), len(prompt_ahead)):
+            if known_ahead[:count] != prompt_ahead[:count]:
+                return None
+            known_ahead, prompt_ahead = known_ahead[count:], prompt_ahead[count:]
+            matched = True

@@ -1,6 +1,6 @@
 """Chats to render, and transformers' rendering of them."""
 
-# A template of each supported family that has tool calls of its own, and of those that lack them.
+# These name a template of each supported family, grouped by how it handles tool calls.
 WITH_TOOLS = [
     *("llama3_1", "llama3_2", "qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think", "qwen3_6", "qwen3_8"),
     *("mistral_medium_3_5", "mistral_large_4_v2", "gemma4", "gemma4_v10", "gptoss", "glm4moe", "glm4_7"),

@@ -19,7 +19,7 @@ TOKENIZER_FILES = ["tokenizer*.json", "special_tokens_map.json", "vocab.json", "
 
 
 def package_folder(name):
-    """Found without importing it: these packages are installed for their data alone."""
+    """Find a package without importing it. These are installed only for their data."""
     return Path(find_spec(name).submodule_search_locations[0])
 
 
@@ -91,7 +91,7 @@ def mistral_gguf(mistral_pieces, templates):
 
 @pytest.fixture(scope="session")
 def tiny_gguf():
-    """Makes a byte-level tokenizer with no merges: one token a byte, then `added`, by name and type."""
+    """Return a maker of byte-level tokenizers: a token per byte, the merges, then `added` (text to type)."""
 
     def make(added=(), merges=(), template=None, **fields):
         tokens = (
@@ -114,7 +114,7 @@ def tiny_gguf():
 
 @pytest.fixture(scope="session")
 def render(tiny_gguf, templates):
-    """The prompt as text, from a template's name or source."""
+    """Return a function that renders a chat as text, given a template's name or source."""
 
     @functools.cache
     def tokenizer(name):
@@ -130,7 +130,7 @@ def render(tiny_gguf, templates):
 
 @pytest.fixture(scope="session")
 def chat_tokenizer(tiny_gguf, templates):
-    """A token a byte, a few merges, and a real template with its family's markers as tokens."""
+    """Return a maker of tiny tokenizers that have a real template, and its family's markers as tokens."""
 
     @functools.cache
     def make(name):
@@ -147,7 +147,7 @@ def chat_tokenizer(tiny_gguf, templates):
 
 @pytest.fixture(scope="session")
 def texts():
-    """Prompts that tell tokenizers apart."""
+    """Return prompts that tell tokenizers apart."""
     return [
         "",
         "Hello world",

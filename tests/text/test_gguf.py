@@ -38,7 +38,7 @@ TEXT = st.lists(st.sampled_from(FRAGMENTS) | st.characters(codec="utf-8", exclud
 
 @pytest.fixture(scope="module", params=[("smollm", "smollm"), ("gpt2", "gpt-2")], ids=lambda pair: pair[0])
 def converted(request):
-    """A tokenizer.json, and our tokenizer for the metadata that a converter writes from it."""
+    """Return our tokenizer for the GGUF metadata converted from a tokenizer.json, and the original."""
     name, pre = request.param
     path = request.getfixturevalue(f"{name}_folder") / "tokenizer.json"
     source = json.loads(path.read_bytes())
@@ -126,7 +126,7 @@ def test_pre_tokenizers(tiny_gguf, decode, pre, words):
 
 
 @pytest.mark.parametrize(
-    ("rules", "words"),
+    ("pre_tokenizer", "words"),
     [
         (bpe.GPT4, "It|'s| camelCase|.txt| |123|45| a中文かな| ก|ิน|;\n|/"),
         (bpe.GPT4O, "It's| camel|Case|.txt| |123|45| a中文かな| กิน|;\n/"),
@@ -137,9 +137,9 @@ def test_pre_tokenizers(tiny_gguf, decode, pre, words):
     ],
     ids=range(6),
 )
-def test_word_rules(rules, words):
+def test_how_words_are_split(pre_tokenizer, words):
     text = words.replace("|", "")
-    cut = bpe.byte_level(tokenizers.models.BPE(), rules).pre_tokenizer.pre_tokenize_str(text)
+    cut = bpe.build_byte_level(tokenizers.models.BPE(), pre_tokenizer).pre_tokenizer.pre_tokenize_str(text)
     assert "|".join(text[start:end] for _, (start, end) in cut) == words
 
 
@@ -160,7 +160,7 @@ def test_a_file_may_ask_for_nfc(tiny_gguf, decode, stated, expected):
 
 @pytest.fixture(scope="module")
 def gemma(tiny_gguf):
-    """A small vocabulary of Gemma 4's form: our tokenizer for it, and that of transformers."""
+    """Return our tokenizer and that of transformers for a small vocabulary of Gemma 4's form."""
     merges = ["\n \n", "▁ ▁", "▁▁ ▁▁", "t h", "th e", "▁ the", "i n", "in g", "= =", ". ▁", "▁ a", "\n\n \n"]
     control = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|turn>", "<turn|>"]
     tokens = dict.fromkeys(control, 3) | {"<eos>": 1, "<|tool_response>": 4, "<|channel>": 4, "</s>": 1}

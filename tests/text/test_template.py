@@ -5,8 +5,8 @@ from datetime import datetime
 import pytest
 
 from offload.chat import sandbox
-from offload.chat.sandbox import Overrun
-from offload.chat.template import render
+from offload.chat.sandbox import TemplateLimitError
+from offload.chat.template import render_template
 from offload.errors import ModelError, UsageError
 
 BIG = "{% set big = 'a' * 100000 %}"
@@ -36,8 +36,8 @@ def repeat(start, step):
     ],
     ids=range(8),
 )
-def test_dialect(source, expected):
-    assert render(source, {}) == expected
+def test_the_jinja_of_transformers(source, expected):
+    assert render_template(source, {}) == expected
 
 
 @pytest.mark.parametrize(
@@ -51,16 +51,16 @@ def test_dialect(source, expected):
 )
 def test_a_loop_is_left_early_only_when_it_would_do_nothing(body, expected):
     loop = f"{{% for i in range(5) %}}{body}{{% endfor %}}"
-    assert render("{% set ns = namespace(done=false) %}" + loop, {}) == expected
+    assert render_template("{% set ns = namespace(done=false) %}" + loop, {}) == expected
 
 
 def test_strftime_now():
-    assert int(render("{{ strftime_now('%Y') }}", {})) - datetime.now().year in (0, -1)
+    assert int(render_template("{{ strftime_now('%Y') }}", {})) - datetime.now().year in (0, -1)
 
 
 def test_raise_exception_is_the_callers_error():
     with pytest.raises(UsageError, match="Roles must alternate"):
-        render("{{ raise_exception('Roles must alternate.') }}", {})
+        render_template("{{ raise_exception('Roles must alternate.') }}", {})
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_raise_exception_is_the_callers_error():
 )
 def test_broken_or_forbidden(source):
     with pytest.raises(ModelError, match="chat template failed"):
-        render(source, {"messages": []})
+        render_template(source, {"messages": []})
 
 
 @pytest.mark.parametrize(
@@ -97,8 +97,8 @@ def test_broken_or_forbidden(source):
 )
 def test_time_is_bounded_in_any_thread(source, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_RENDER_SECONDS", 0.05)
-    with ThreadPoolExecutor(1) as pool, pytest.raises(Overrun, match="ran for over"):
-        pool.submit(render, source, {}).result()
+    with ThreadPoolExecutor(1) as pool, pytest.raises(TemplateLimitError, match="ran for over"):
+        pool.submit(render_template, source, {}).result()
 
 
 OVERSIZED = {
@@ -141,12 +141,12 @@ OVERSIZED = {
 def test_size_is_bounded(name):
     tracemalloc.start()
     try:
-        with pytest.raises(Overrun):
-            render(OVERSIZED[name], {})
+        with pytest.raises(TemplateLimitError):
+            render_template(OVERSIZED[name], {})
         assert tracemalloc.get_traced_memory()[1] < 16 * 2**20
     finally:
         tracemalloc.stop()
 
 
 def test_limits_grow_with_the_input():
-    assert render("{{ text + text }}", {"text": "a" * 10**6}) == "a" * 2 * 10**6
+    assert render_template("{{ text + text }}", {"text": "a" * 10**6}) == "a" * 2 * 10**6

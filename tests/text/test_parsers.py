@@ -31,11 +31,11 @@ ARGUMENTS = {
     "b": True,
     "o": {"k": [1, "x", False]},
 }
-SINGLE = ("llama", "gptoss")
+ONE_CALL_ONLY = ("llama", "gptoss")
 WITH_CALLS = r"qwen2_5(?!_vl)|qwen3|llama3_[12]$|mistral_(large|medium)|gemma4|glm|gptoss|deepseekv3(?!_v3)"
 THINKING = "<|im_start|>assistant\n<think>\n"
 CALL = '<tool_call>{"name": "g", "arguments": {}}</tool_call>'
-G = [("g", {})]
+G_CALLS = [("g", {})]
 
 
 def parse(name, *pieces, prompt="", tools=TOOLS):
@@ -46,8 +46,8 @@ def parse(name, *pieces, prompt="", tools=TOOLS):
 
 @pytest.mark.parametrize("name", template_names(WITH_CALLS))
 def test_reads_back_what_a_real_template_writes(name):
-    calls = [("f", ARGUMENTS), *G]
-    for content, made in ("Some\n\ntext", []), ("", calls[:1] if name.startswith(SINGLE) else calls):
+    calls = [("f", ARGUMENTS), *G_CALLS]
+    for content, made in ("Some\n\ntext", []), ("", calls[:1] if name.startswith(ONE_CALL_ONLY) else calls):
         prompt, reply = rendered_reply(name, TOOLS, "Let me\nsee.", content, made)
         reasoning = "Let me\nsee." if "Let me" in reply else ""
         assert read(tokenizer(name), encode(name, prompt), encode(name, reply), TOOLS) == (
@@ -67,36 +67,41 @@ def test_reads_back_what_a_real_template_writes(name):
         ("qwen3_5_think", THINKING + "So", " far</think> 4", (" far", "4", [])),
         ("qwen3_5_think", THINKING + "\n</think>\n\n<think>So", " far</think>4", (" far", "4", [])),
         ("qwen3_5_think", THINKING + "\n</think>\n\nIt is", " 4", ("", " 4", [])),
-        ("qwen3_5_think", "", CALL, ("", "", G)),
+        ("qwen3_5_think", "", CALL, ("", "", G_CALLS)),
         ("qwen3", "<|im_start|>user\n<think><|im_end|>\n<|im_start|>assistant\n", "4", ("", "4", [])),
         ("qwen3", "<|im_start|>assistant\nWrite <think> and", " go", ("", " go", [])),
         ("qwen3", "", "\n<think>\n\n</think>\n\n4\n", ("", "4\n", [])),
         ("qwen3", "", " Write <think>", ("", " Write <think>", [])),
-        ("qwen3", "", f"A\n{CALL}\n", ("", "A", G)),
-        ("qwen3", "", f"A {CALL}B", ("", "A B", G)),
-        ("qwen3", "", f"Use <tool_call> tags: {CALL}", ("", "Use <tool_call> tags:", G)),
-        ("qwen3", "", '<tool_call>{"arguments": "{}", "name": "g"}</tool_call>', ("", "", G)),
-        ("smollm2", "", f"<think>a</think>{CALL}", ("", "<think>a</think>", G)),
+        ("qwen3", "", f"A\n{CALL}\n", ("", "A", G_CALLS)),
+        ("qwen3", "", f"A {CALL}B", ("", "A B", G_CALLS)),
+        ("qwen3", "", f"Use <tool_call> tags: {CALL}", ("", "Use <tool_call> tags:", G_CALLS)),
+        ("qwen3", "", '<tool_call>{"arguments": "{}", "name": "g"}</tool_call>', ("", "", G_CALLS)),
+        ("smollm2", "", f"<think>a</think>{CALL}", ("", "<think>a</think>", G_CALLS)),
         ("glm4moe", "<|assistant|>\n<think></think>", "\n4", ("", "4", [])),
-        ("llama3_1", "", '<|python_tag|>{"type": "function", "name": "g", "parameters": {}}', ("", "", G)),
-        ("mistral_list", "", '[TOOL_CALLS] [{"name": "g", "arguments": {}, "id": "a"}]', ("", "", G)),
-        ("mistral_list", "", '[TOOL_CALLS][{"name": "g"}, {"na', ("", ', {"na', G)),
-        ("mistral_medium_3_5", "", '[TOOL_CALLS][{"name": "g"}, {"name": "g"}]', ("", "", G + G)),
-        ("mistral_ids", "", "[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{}", ("", "", G)),
-        ("granite", "", '<|tool_call|>[{"name": "g", "arguments": {}}]', ("", "", G)),
+        (
+            "llama3_1",
+            "",
+            '<|python_tag|>{"type": "function", "name": "g", "parameters": {}}',
+            ("", "", G_CALLS),
+        ),
+        ("mistral_list", "", '[TOOL_CALLS] [{"name": "g", "arguments": {}, "id": "a"}]', ("", "", G_CALLS)),
+        ("mistral_list", "", '[TOOL_CALLS][{"name": "g"}, {"na', ("", ', {"na', G_CALLS)),
+        ("mistral_medium_3_5", "", '[TOOL_CALLS][{"name": "g"}, {"name": "g"}]', ("", "", G_CALLS + G_CALLS)),
+        ("mistral_ids", "", "[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{}", ("", "", G_CALLS)),
+        ("granite", "", '<|tool_call|>[{"name": "g", "arguments": {}}]', ("", "", G_CALLS)),
         (
             "kimi",
             "",
             "<think>a</think>b<|tool_calls_section_begin|><|tool_call_begin|>functions.g:12"
             "<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
-            ("a", "b", G),
+            ("a", "b", G_CALLS),
         ),
         (
             "gptoss",
             "<|start|>assistant",
             "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
             "<|channel|>commentary to=functions.g <|constrain|>json<|message|>{}",
-            ("", "Wait.", G),
+            ("", "Wait.", G_CALLS),
         ),
         ("gptoss", "<|start|>assistant", "<|channel|>analysis<|message|>a<|end|><|start|>", ("a", "", [])),
         ("gptoss", "<|start|>assistant<|channel|>final<|message|>It is", " final", ("", " final", [])),
@@ -128,7 +133,7 @@ def test_cases(name, prompt, reply, expected):
         ("gptoss", '<|channel|>commentary to=functions.f<|message|>{"s": '),
     ],
 )
-def test_what_is_no_call_is_content(name, reply):
+def test_a_malformed_call_is_content(name, reply):
     assert parse(name, reply) == ("", reply, [])
 
 
@@ -209,13 +214,13 @@ def test_bare_calls_do_not_hold_up_other_replies(start):
     assert summary(parser.feed(start + ":")) == ("", start + ":", [])
 
 
-def test_meaning_ignores_only_what_a_client_cannot_see():
-    def meaning(reasoning, arguments):
+def test_the_canonical_message_ignores_only_what_a_client_cannot_see():
+    def message(reasoning, arguments):
         reply = f'<think>{reasoning}</think><tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call>'
         prompt_ids = memoryview(bytes(encode("qwen3", "hi")))
         return Dialect.of(tokenizer("qwen3")).meaning(prompt_ids, encode("qwen3", reply), tools=TOOLS)
 
-    first = meaning("a", '{"n": 1, "s": "é"}')
-    assert first == meaning("\na\n", '{"s":"\\u00e9","n":1}')
-    assert first != meaning("b", '{"n": 1, "s": "é"}')
-    assert first != meaning("a", '{"n": true, "s": "é"}')
+    first = message("a", '{"n": 1, "s": "é"}')
+    assert first == message("\na\n", '{"s":"\\u00e9","n":1}')
+    assert first != message("b", '{"n": 1, "s": "é"}')
+    assert first != message("a", '{"n": true, "s": "é"}')

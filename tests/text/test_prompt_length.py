@@ -1,10 +1,10 @@
 import pytest
 
 from offload.errors import UsageError
-from offload.tokenizer.tokenizer import PIECE_CHARS, check_length, check_text
+from offload.tokenizer.tokenizer import CHUNK_CHARS, check_length, precheck_length
 
 
-def test_both_numbers_and_the_remedy():
+def test_the_error_gives_both_numbers_and_the_remedy():
     check_length(8, 8)
     with pytest.raises(UsageError, match=r"9 tokens.* 8\. Shorten.*--context.*--ram"):
         check_length(9, 8)
@@ -22,18 +22,18 @@ def test_the_limit_is_exact(mistral, repeats):
 def test_a_huge_prompt_is_judged_by_its_start():
     seen = []
 
-    def encode(piece):
-        seen.append(len(piece))
-        return piece.split()
+    def encode(chunk):
+        seen.append(len(chunk))
+        return chunk.split()
 
     with pytest.raises(UsageError, match=r"about 100\d{5} tokens.* 4096"):
-        check_text(["word " * 10**7], encode, 4096)
-    assert seen == [PIECE_CHARS]
+        precheck_length(["word " * 10**7], encode, 4096)
+    assert seen == [CHUNK_CHARS]
 
 
 def test_a_huge_prompt_of_few_tokens_is_not_tokenized_whole():
     with pytest.raises(UsageError, match=r"50000000 characters.* 4096 tokens"):
-        check_text([" " * 50_000_000], lambda piece: [0], 4096)
+        precheck_length([" " * 50_000_000], lambda chunk: [0], 4096)
 
 
 def test_chats_over_the_context(smollm):

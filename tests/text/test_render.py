@@ -22,7 +22,7 @@ from tests.text.chats import (
     tool,
 )
 
-# The supported families, and later ones for the breadth of Jinja that they use.
+# Besides the supported families, later ones are tested for the breadth of Jinja that they use.
 FAMILIES = ["llama3", "llama3_1", "smollm2", "mistral", "mistral_v2", "mistral_v3", "qwen2_5", "qwen3"]
 OTHERS = ["qwen3_training", "qwen3_5_think", "gemma", "gemma4", "gptoss", "glm4moe", "phi3"]
 
@@ -207,7 +207,7 @@ def test_add_generation_prompt_closes_a_final_reply(render, templates, opened):
 
 
 @pytest.mark.parametrize("name", SUPPORTED)
-def test_all_but_the_suffix_starts_the_next_prompt(name, chat_tokenizer):
+def test_all_but_the_generation_prompt_starts_the_next_prompt(name, chat_tokenizer):
     tokenizer = chat_tokenizer(name)
     reply = say("assistant", "\nBecause so.", reasoning="Hm.")
     cases = [(CHAT, [reply, CHAT[0]]), ([*CHAT, say("assistant", "Be")], None)]
@@ -231,7 +231,7 @@ def test_all_but_the_suffix_starts_the_next_prompt(name, chat_tokenizer):
         ("mistral_medium_3_5", ""),
     ],
 )
-def test_the_suffix_opens_the_reply(name, suffix, chat_tokenizer):
+def test_the_generation_prompt_opens_the_reply(name, suffix, chat_tokenizer):
     ids, num_suffix = chat_tokenizer(name).encode_chat(CHAT, max_tokens=9999)
     assert chat_tokenizer(name).decode(ids[len(ids) - num_suffix :]) == suffix
 

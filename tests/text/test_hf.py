@@ -204,7 +204,7 @@ def test_unsupported_decoder_is_named(tiny_backend, tmp_path):
 def test_raw_prompts_start_no_threads_and_import_nothing_heavy(smollm_folder):
     script = """
 import pathlib, sys, psutil
-from offload.text import load_tokenizer
+from offload.tokenizer.loading import load_tokenizer
 before = psutil.Process().num_threads()
 load_tokenizer(pathlib.Path(sys.argv[1]), None).encode("many words " * 5000, max_tokens=20000)
 assert psutil.Process().num_threads() == before

@@ -1,4 +1,4 @@
-"""Generated ids in chats, through real templates and the parser of each family."""
+"""Chats reuse generated ids, through real templates and the parser of each family."""
 
 import pytest
 
@@ -10,21 +10,24 @@ from tests.text.chats import RESULT, TOOLS, call, say
 
 class Client:
     def __init__(self, tokenizer, **variables):
-        self.tokenizer, self.variables, self.dialect = tokenizer, variables, Dialect.of(tokenizer)
-        self.messages, self.known = [say("user", "Hi")], []
+        self.tokenizer = tokenizer
+        self.variables = variables
+        self.dialect = Dialect.of(tokenizer)
+        self.messages = [say("user", "Hi")]
+        self.known = []
 
-    def usual(self):
+    def canonical_ids(self):
         options = {"max_tokens": 10**6, "tools": TOOLS, "variables": self.variables}
         return self.tokenizer.encode_chat(self.messages, **options)[0]
 
     def prompt(self):
-        def meaning(before, ids):
+        def parse_reply(before, ids):
             return self.dialect.meaning(before, ids, TOOLS)
 
-        return adopt(self.usual(), self.known, self.tokenizer, self.tokenizer.end_ids, meaning)
+        return adopt(self.canonical_ids(), self.known, self.tokenizer, self.tokenizer.end_ids, parse_reply)
 
-    def hear(self, *pieces):
-        """The model says these, each tokenized by itself, and the reply joins the messages."""
+    def receive(self, *pieces):
+        """Add a reply made of `pieces`, each tokenized by itself, to the messages."""
         prompt, ids = self.prompt(), []
         for piece in pieces:
             ids += (
@@ -43,7 +46,7 @@ class Client:
         self.known.append(prompt.continued(ids))
 
     def send(self, *messages):
-        """How many of the last transcript's tokens are lost, having checked that a swipe is the same."""
+        """Return how many tokens of the last transcript are lost. Regenerating must give the same prompt."""
         self.messages += messages
         prompt, last = self.prompt(), self.known[-1]
         known, self.known = self.known, [prompt.continued(self.tokenizer.encode_text(" So"))]
@@ -51,8 +54,10 @@ class Client:
         self.known = known
         return len(last.token_ids) - num_shared(prompt.token_ids, last.token_ids)
 
-    def reads_as_usual(self):
-        return self.tokenizer.decode(self.prompt().token_ids.tolist()) == self.tokenizer.decode(self.usual())
+    def has_canonical_text(self):
+        return self.tokenizer.decode(self.prompt().token_ids.tolist()) == self.tokenizer.decode(
+            self.canonical_ids()
+        )
 
 
 MORE = say("user", "And?")
@@ -88,7 +93,7 @@ def test_a_reply_sent_back_is_kept_whole(case, chat_tokenizer):
     name, pieces = REPLIES[case]
     client = Client(chat_tokenizer(name))
     for _ in range(2):
-        client.hear(*pieces)
+        client.receive(*pieces)
         assert client.send(MORE) == 0
     assert client.prompt().replies == client.known[-1].replies
 
@@ -97,9 +102,9 @@ def test_a_reply_sent_back_is_kept_whole(case, chat_tokenizer):
 def test_a_call_sent_back_is_kept_whole(name, chat_tokenizer):
     client = Client(chat_tokenizer(name))
     for _ in range(2):
-        client.hear(*CALLS[name])
+        client.receive(*CALLS[name])
         assert client.messages[-1]["tool_calls"]
-        assert client.send(RESULT) == (name == "llama3_1")  # whose template ends the turn otherwise
+        assert client.send(RESULT) == (1 if name == "llama3_1" else 0)  # its template uses another end token
 
 
 @pytest.mark.parametrize(
@@ -117,66 +122,70 @@ def test_a_call_sent_back_is_kept_whole(name, chat_tokenizer):
 )
 def test_blocks_that_were_dropped_or_left_open_follow_the_template(name, pieces, chat_tokenizer):
     client = Client(chat_tokenizer(name))
-    client.hear(*pieces)
+    client.receive(*pieces)
     client.send(RESULT if client.messages[-1]["tool_calls"] else MORE)
-    assert client.reads_as_usual()
+    assert client.has_canonical_text()
 
 
 def test_reasoning_that_the_client_dropped_is_not_taken_for_the_answer(chat_tokenizer):
     client = Client(chat_tokenizer("mistral_medium_3_5"))
-    client.hear("[THINK]It is 4, I think.[/THINK]It is 4.", "</s>")
+    client.receive("[THINK]It is 4, I think.[/THINK]It is 4.", "</s>")
     del client.messages[-1]["reasoning"]
     client.send(MORE)
-    assert client.prompt().token_ids.tolist() == client.usual()
+    assert client.prompt().token_ids.tolist() == client.canonical_ids()
 
 
 def test_a_later_turn_is_not_taken_for_the_reply(chat_tokenizer):
     """gpt-oss's answers end in a token that does not end a reply."""
     client = Client(chat_tokenizer("gptoss"))
-    client.hear(HARMONY_CALL.removeprefix("<|start|>assistant"), "{ }", "<|call|>")
+    client.receive(HARMONY_CALL.removeprefix("<|start|>assistant"), "{ }", "<|call|>")
     client.messages[1:1] = [say("assistant", ""), say("user", "")]
     client.send(RESULT)
-    assert client.reads_as_usual()
+    assert client.has_canonical_text()
 
 
 def test_an_edited_reply_keeps_its_start(chat_tokenizer):
     client = Client(chat_tokenizer("qwen2_5"))
-    client.hear("Fine.", "\n", "\n", "So", " ", "so", " it is.", "<|im_end|>")
+    client.receive("Fine.", "\n", "\n", "So", " ", "so", " it is.", "<|im_end|>")
     client.messages[-1]["content"] = "Fine.\n\nSo so "
     assert client.send(MORE) == len("it is.") + 1
-    assert client.reads_as_usual()
+    assert client.has_canonical_text()
 
 
 @pytest.mark.parametrize("name", ["llama3_1", "qwen2_5"])
 def test_a_reply_that_is_continued(name, chat_tokenizer):
     client = Client(chat_tokenizer(name))
-    client.hear(" ", "so", " Fine")
+    client.receive(" ", "so", " Fine")
     assert client.send() == 0
-    client.hear(" ", "so", ".\n", "<|eot_id|>" if name == "llama3_1" else "<|im_end|>")
+    client.receive(" ", "so", ".\n", "<|eot_id|>" if name == "llama3_1" else "<|im_end|>")
     assert client.send(MORE) == 0
 
 
 def test_a_continued_reply_ends_as_the_template_ends_it(chat_tokenizer):
     client = Client(chat_tokenizer("llama3_1"))
-    client.hear("Fine", " ", "so", " ")
+    client.receive("Fine", " ", "so", " ")
     assert client.send() == 1
-    assert client.reads_as_usual()
+    assert client.has_canonical_text()
 
 
 def test_branches_do_not_read_their_history_again(chat_tokenizer):
     client = Client(chat_tokenizer("llama3_1"))
     for _ in range(5):
-        client.hear(" Fine.", "<|eot_id|>")
+        client.receive(" Fine.", "<|eot_id|>")
         client.messages.append(MORE)
-    prompt, readings = client.prompt(), []
-    swipes = [prompt.continued([i]) for i in range(50)]
+    prompt, parsed = client.prompt(), []
+    branches = [prompt.continued([i]) for i in range(50)]
 
-    def meaning(before, ids):
-        readings.append(ids)
+    def parse_reply(before, ids):
+        parsed.append(ids)
         return client.dialect.meaning(before, ids, TOOLS)
 
     result = adopt(
-        client.usual(), [Transcript.of([0]), *swipes], client.tokenizer, client.tokenizer.end_ids, meaning
+        client.canonical_ids(),
+        [Transcript.of([0]), *branches],
+        client.tokenizer,
+        client.tokenizer.end_ids,
+        parse_reply,
     )
     assert result.token_ids.tolist() == prompt.token_ids.tolist()
-    assert len(readings) == 2 * 5
+    assert len(parsed) == 2 * 5
