@@ -1,8 +1,8 @@
 """The block formats as data: where each bit of each weight lies. Kernels generate their decoders from this.
 
-weight = factor * unit * (scale - scale_zero) * (codebook[quant] - zero) - min_factor * minimum
+weight = factor * multiplier * (scale - scale_zero) * (codebook[quant] - zero) - min_factor * minimum
 
-Only the last subtraction rounds, so every order of the products gives the same float32.
+Only the last subtraction rounds, so every order of the multiplications gives the same float32.
 """
 
 from collections.abc import Callable
@@ -26,11 +26,11 @@ class Bits(NamedTuple):
 
     @property
     def mask(self) -> int:
-        """Of the bits once they are in place."""
+        """The mask of the bits after they have moved to `to`."""
         return ((1 << self.width) - 1) << self.to
 
 
-Field = Callable[[int], tuple[Bits, ...]]  # from the index of a weight, or of a group, in its block
+Field = Callable[[int], tuple[Bits, ...]]  # maps the index of a weight or a group in its block to its bits
 
 
 @dataclass(frozen=True)
@@ -39,23 +39,25 @@ class Grid:
 
     source: str  # the format under which the `gguf` package keeps it
     run_size: int
-    # Of each eight weights, a bit that negates each. Of seven bits, the eighth makes their number even.
+    # The sign bits of each eight weights. If only seven are stored, the eighth gives them even parity.
     signs: Field | None = None
 
     def entries(self) -> NDArray[np.int8]:
-        """[quants, run_size], with no `zero` added."""
-        import gguf.quants  # slow and large, and compiled kernels keep their own copy
+        """Return the codebook as [quants, run_size], with no `zero` added."""
+        import gguf.quants  # The import is slow and large, and compiled kernels keep their own copy.
 
         kind = getattr(gguf.quants, self.source)
         kind.init_grid()
         grid = kind.grid.reshape(-1, self.run_size)
-        if self.signs is None:  # a quant's top bit moves the whole run up or down by an eighth
+        if self.signs is None:  # A quant's top bit moves the whole run up or down by an eighth.
             grid = np.concatenate([8 * grid + 1, 8 * grid - 1])
         return np.asarray(grid, np.int8)
 
 
 @dataclass(frozen=True)
 class BlockLayout:
+    """The terms of the formula above for one format. Offsets are in bytes from the start of a block."""
+
     group_size: int  # weights that share a scale
     quant: Field
     factor_offset: int  # of a float16
@@ -66,11 +68,11 @@ class BlockLayout:
     scale_zero: int = 0
     unit: float = 1.0
     minimum: Field | None = None
-    min_factor_offset: int = 0  # of a float16, if not zero. Without a `minimum`, that is -1.
-    codebook: tuple[int, ...] = ()  # without one, or a grid, a quant stands for itself
+    min_factor_offset: int = 0  # of a float16, or 0 for none. If there is no `minimum` field, minimum is -1.
+    codebook: tuple[int, ...] = ()  # With no codebook and no grid, a quant stands for itself.
     grid: Grid | None = None
-    exponent_bias: int | None = None  # with one, the factor is a byte `e` that means 2 ** (e - bias)
-    scattered_factor: bool = False  # over the top nibbles of four 16-bit words
+    exponent_bias: int | None = None  # If set, the factor is a byte `e` that means 2 ** (e - bias).
+    scattered_factor: bool = False  # The factor is split over the top nibbles of four 16-bit words.
 
     @property
     def factor(self) -> tuple[Bits, ...]:
@@ -84,31 +86,31 @@ class BlockLayout:
 
     @property
     def quant_width(self) -> int:
-        """After the codebook, or the grid and `zero`."""
+        """The number of bits in a quant after the codebook, or the grid and `zero`, have been applied."""
         if self.grid:
             return (2 * self.zero).bit_length()
         return max(self.codebook).bit_length() if self.codebook else sum(b.width for b in self.quant(0))
 
 
 def _packed(offset: int, first: int, width: int, to: int = 0) -> tuple[Bits, ...]:
-    """From bit `first` of the little-endian number at `offset`, in a piece for each byte."""
+    """Locate `width` bits from bit `first` of the little-endian number at `offset`, one piece per byte."""
     low = Bits(offset + first // 8, first % 8, min(width, 8 - first % 8), to)
     rest = _packed(offset, first + low.width, width - low.width, to + low.width) if width > low.width else ()
     return low, *rest
 
 
 def _array(offset: int, width: int, to: int = 0) -> Field:
-    """Values end to end."""
+    """Values lie end to end."""
     return lambda index: _packed(offset, index * width, width, to)
 
 
 def _fours(offset: int, stride: int, width: int, to: int = 0) -> Field:
-    """Four values end to end, every `stride` bytes."""
+    """Four values lie end to end, every `stride` bytes."""
     return lambda index: _packed(offset + index // 4 * stride, index % 4 * width, width, to)
 
 
 def _strided(offset: int, stride: int, first: int, width: int, to: int = 0) -> Field:
-    """One value every `stride` bytes."""
+    """One value lies every `stride` bytes."""
     return lambda index: _packed(offset + index * stride, first, width, to)
 
 
@@ -130,8 +132,8 @@ def _six_bits(kind: int) -> Field:
     """Twelve bytes hold eight scales (kind 0) and eight minimums (kind 1)."""
 
     def field(group: int) -> tuple[Bits, ...]:
-        home = 4 + 4 * kind + group % 4
-        return (Bits(home, 0, 6),) if group < 4 else (Bits(8 + group, 4 * kind, 4), Bits(home, 6, 2, to=4))
+        byte = 4 + 4 * kind + group % 4
+        return (Bits(byte, 0, 6),) if group < 4 else (Bits(8 + group, 4 * kind, 4), Bits(byte, 6, 2, to=4))
 
     return field
 
@@ -141,7 +143,7 @@ def _with_minimums(quant: Field) -> BlockLayout:
 
 
 def _on_grid(grid: Grid, zero: int, unit: float, group_size: int, quant: Field, scale: Field) -> BlockLayout:
-    """Its scales are the odd numbers."""
+    """Return the layout of a grid format, in which a stored scale `s` means 2 * s + 1."""
 
     def doubled(group: int) -> tuple[Bits, ...]:
         return tuple(bits._replace(to=bits.to + 1) for bits in scale(group))

@@ -1,4 +1,4 @@
-"""Where a tensor lies in a file, and how its values are encoded."""
+"""The encodings of weights, and where an encoded tensor lies in a file."""
 
 import math
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ class Format:
 F32 = Format("F32", 1, 4)
 F16 = Format("F16", 1, 2)
 BF16 = Format("BF16", 1, 2)
-FP8 = Format("F8_E4M3", 1, 1)  # e4m3fn; its scales lie apart from it
+FP8 = Format("F8_E4M3", 1, 1)  # e4m3fn, with its scales in a separate tensor
 Q8_0 = Format("Q8_0", 32, 34)
 Q4_0 = Format("Q4_0", 32, 18)
 Q4_1 = Format("Q4_1", 32, 20)
@@ -77,7 +77,7 @@ class TensorInfo:
         return self.format.nbytes(self.shape[-1])
 
     def rows(self, start: int, stop: int) -> "TensorInfo":
-        """Rows `start` to `stop` of a matrix, as a tensor of their own."""
+        """Return rows `start` to `stop` of a matrix, as a tensor of their own."""
         return replace(
             self, offset=self.offset + start * self.row_nbytes, shape=(stop - start, self.shape[1])
         )

@@ -19,7 +19,7 @@ def random_norm(size, seed=1):
 
 
 def random_weights(format, num_rows, width):
-    """The bytes, at an odd address and between NaNs, and their values according to `dequantized`."""
+    """Return encoded bytes, at an odd address and between NaNs, and their values from `dequantized`."""
     rng = np.random.default_rng([num_rows, width])
     if format in LAYOUTS:
         blocks = rng.integers(0, 256, (num_rows * width // format.block_size, format.block_nbytes), np.uint8)
@@ -46,7 +46,7 @@ def set_factors(blocks, format, rng):
 
 
 def dequantized(data, format):
-    """By the format's makers."""
+    """Dequantize with an outside reference: the `gguf` package, or torch for FP8."""
     if format == FP8:
         return torch.from_numpy(data.copy()).view(torch.float8_e4m3fn).float().numpy()
     return gguf.dequantize(data.copy(), gguf.GGMLQuantizationType[format.name])

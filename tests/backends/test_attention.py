@@ -28,7 +28,7 @@ BATCHES = [
     [Segment("a", 291, [0] * len(TREE), parents=TREE), Segment("b", 43, [0])],
     [Segment("a", 291, [0])],
 ]
-NOBODYS = 24  # a page of NaN
+UNOWNED_PAGE = 24  # This page is all NaN, and must stay so.
 
 
 def weights_of(num_heads, num_kv_heads, head_dim, *, rope=None, normed=False, sinks=False, **others):
@@ -40,19 +40,19 @@ def weights_of(num_heads, num_kv_heads, head_dim, *, rope=None, normed=False, si
 
 
 def micro_batches(layout):
-    """Over scattered pages, where unwritten slots hold NaN, as do pages that a window has left."""
-    pages = np.full((NOBODYS + 1, *layout.shape), 0xFF, np.uint8)
-    tables = np.random.default_rng(0).permutation(NOBODYS).astype(np.int32).reshape(2, -1)
+    """Yield micro-batches over scattered pages. Unwritten slots and pages outside the window hold NaN."""
+    pages = np.full((UNOWNED_PAGE + 1, *layout.shape), 0xFF, np.uint8)
+    tables = np.random.default_rng(0).permutation(UNOWNED_PAGE).astype(np.int32).reshape(2, -1)
     for batch in map(Batch.pack, BATCHES):
         for table, segment in zip(tables, batch.segments, strict=False):
-            table[: max(segment.num_past + 1 - (layout.window or 1000), 0) // PAGE_TOKENS] = NOBODYS
+            table[: max(segment.num_past + 1 - (layout.window or 1000), 0) // PAGE_TOKENS] = UNOWNED_PAGE
         for first in range(0, len(batch), 100):
             yield (
                 PagedBatch(batch, layout, pages, AttentionMetadata.of(batch, tables)),
                 first,
                 min(len(batch) - first, 100),
             )
-    assert (pages[NOBODYS] == 0xFF).all()
+    assert (pages[UNOWNED_PAGE] == 0xFF).all()
 
 
 def attended(kernels, weights, format, bits=None, choose=lambda *_: None, inputs=randoms):
@@ -71,7 +71,7 @@ def error_of(result, expected):
 def check_attention(cpu, weights, format, bits=None, **options):
     results = [attended(kernels, weights, format, bits, **options) for kernels in (cpu, ReferenceKernels())]
     assert np.isfinite(results[0]).all()
-    if bits:  # now and then a number lies between two levels
+    if bits:  # Now and then a number lies halfway between two levels, and the two sides round it apart.
         assert error_of(*results) < NOISE[bits] / 20
     else:
         np.testing.assert_allclose(*results, atol=TOLERANCES[format])
@@ -93,7 +93,7 @@ def test_attention(cpu, case, format):
 
 
 @pytest.mark.parametrize("case", ["plain", "normed"])
-def test_storing_leaves_the_pages_that_attending_does(cpu, case):
+def test_write_kv_writes_the_same_pages_as_attend(cpu, case):
     weights, pages = CASES[case], []
     for attends in (False, True):
         for paged, first, count in micro_batches(PageLayout.of(spec := weights.spec, F16)):
@@ -108,10 +108,10 @@ def test_storing_leaves_the_pages_that_attending_does(cpu, case):
 
 @pytest.mark.parametrize("window", [None, 20])
 def test_tokens_of_an_unmasked_chain_see_those_after_them(cpu, window):
-    """Two chains, of which the first crosses the end of a page."""
+    """The first of the two chains crosses the end of a page."""
     spec, spans = replace(Heads.sample(4, 2, 16), window=window), [(27, 43), (3, 8)]
     weights, layout, qkv = AttentionWeights(spec), PageLayout.of(spec, F32), randoms(2, 43, spec.input_size)
-    context_lens = Batch.pack([Segment(n, 0, [0] * start) for n, (start, _) in enumerate(spans)])
+    prefixes = Batch.pack([Segment(n, 0, [0] * start) for n, (start, _) in enumerate(spans)])
     blocks = Batch.pack([Segment(n, start, [0] * (stop - start)) for n, (start, stop) in enumerate(spans)])
     expected = []
     for rows, (start, stop) in zip(torch.from_numpy(qkv), spans, strict=True):
@@ -122,11 +122,11 @@ def test_tokens_of_an_unmasked_chain_see_those_after_them(cpu, window):
     for kernels in (cpu, ReferenceKernels()):
         pages, tables = np.full((4, *layout.shape), 0xFF, np.uint8), np.array([[2, 0], [3, 1]], np.int32)
         past, block = (
-            PagedBatch(each, layout, pages, AttentionMetadata.of(each, tables))
-            for each in (context_lens, blocks)
+            PagedBatch(batch, layout, pages, AttentionMetadata.of(batch, tables))
+            for batch in (prefixes, blocks)
         )
         kernels.write_kv(
-            qkv[context_lens.seq_ids, context_lens.positions, spec.output_size :].copy(), weights, past, 0
+            qkv[prefixes.seq_ids, prefixes.positions, spec.output_size :].copy(), weights, past, 0
         )
         out, block = np.empty((len(blocks), spec.output_size), np.float32), block.without_mask(Staging().put)
         kernels.attend(qkv[blocks.seq_ids, blocks.positions], weights, block, 0, out)
@@ -157,7 +157,7 @@ def test_compressed_keys_that_are_values(cpu, head_dim, bits):
 @pytest.mark.parametrize("bits", BITS)
 @pytest.mark.parametrize("head_dim", [48, 64, 80, 128, 256])
 def test_outlier_channels_do_no_harm(cpu, head_dim, bits):
-    """Against the GGUF format of the same size, applied to the keys and values as they are."""
+    """Compare with the GGUF format of the same size, applied with no Hadamard transform."""
     weights, kind = AttentionWeights(Heads.sample(2, 2, head_dim)), gguf.GGMLQuantizationType[f"Q{bits}_0"]
 
     def inputs(count, width):
@@ -196,9 +196,8 @@ def test_compression_keeps_zeros_and_reports_what_is_not_finite(cpu, value, bits
 def test_only_chosen_groups_are_seen(cpu, bits):
     def choose(positions):
         groups = np.arange(101)
-        scattered = (randoms(len(positions), len(groups)) > 1) & (
-            groups // 25 != 1
-        )  # with whole pages unseen
+        # Groups 25 to 49 are left out, so that whole pages are skipped.
+        scattered = (randoms(len(positions), len(groups)) > 1) & (groups // 25 != 1)
         return (scattered | (groups >= positions // 3)).astype(np.float32)
 
     check_attention(

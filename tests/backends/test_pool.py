@@ -45,15 +45,15 @@ def test_every_task_runs_once_before_run_returns(num_threads):
             assert (visits == 1).all()
             seen.update(np.unique(workspaces).tolist())
             if round % 500 == 0:
-                time.sleep(0.01)  # the helpers fall asleep
+                time.sleep(0.01)  # the workers fall asleep
     assert min(num_threads, 2) <= len(seen) <= num_threads
     assert threading.active_count() == before
 
 
-def test_idle_helpers_sleep_and_are_all_woken_by_one_kernel():
+def test_idle_workers_sleep_and_are_all_woken_by_one_kernel():
     def await_sleep():
         deadline = time.monotonic() + 10
-        while np.count_nonzero(pool._board[_SLEEPERS:]) < 5:
+        while np.count_nonzero(pool._control[_SLEEPERS:]) < 5:
             assert time.monotonic() < deadline
             time.sleep(0.01)
 

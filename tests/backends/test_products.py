@@ -1,4 +1,4 @@
-"""Every format and kernel against the `gguf` package's dequantizers, and torch's FP8."""
+"""Dequantizing and matmuls in every format, against the `gguf` package's dequantizers, and torch's FP8."""
 
 import os
 from pathlib import Path
@@ -19,7 +19,9 @@ NATIVE = "EXPECTED_TARGET" not in os.environ
 
 def sampled(formats, *also):
     usual = COMMON.union(also)
-    cases = [pytest.param(each, marks=() if each.name in usual else pytest.mark.full) for each in formats]
+    cases = [
+        pytest.param(format, marks=() if format.name in usual else pytest.mark.full) for format in formats
+    ]
     return pytest.mark.parametrize("format", cases, ids=str)
 
 
@@ -28,18 +30,18 @@ def matrix_of(data, weights, format, bias=None, transposed=False):
 
 
 def widths(format):
-    """One block; a partial span; and more than a strip."""
+    """Return widths of one block, with a partial span, and of more than one GEMM strip."""
     return sorted({format.block_size, 600 // format.block_size * format.block_size, 2304})
 
 
 def worst_error(result, expected, x, weights):
-    """Of any token, relative to the typical size of its results: their actual size may have cancelled."""
+    """Return the worst token's error, relative to the typical size of its results, since sums may cancel."""
     typical = np.sqrt(np.square(x).mean(axis=1)) * np.linalg.norm(weights)
     return (np.linalg.norm(result - expected, axis=1) / typical).max()
 
 
 @sampled(FORMATS.values(), *(FORMATS if NATIVE else ["IQ2_XS", "F8_E4M3"]))
-def test_decoding_is_exact(kernel_sets, format):
+def test_dequantizing_is_exact(kernel_sets, format):
     for kernels in (kernel_sets["exact"], ReferenceKernels()):
         for width in widths(format):
             data, weights = random_weights(format, 400, width)  # enough for every entry of a grid
@@ -50,7 +52,7 @@ def test_decoding_is_exact(kernel_sets, format):
 
 
 def test_every_fp8_code(kernel_sets):
-    """With subnormals, and NaN."""
+    """This includes the subnormals and NaN."""
     codes, out = np.arange(256, dtype=np.uint8)[None], np.empty((1, 256), np.float32)
     kernel_sets["exact"].dequantize(codes, FP8, out)
     np.testing.assert_array_equal(out, dequantized(codes, FP8))
@@ -58,7 +60,7 @@ def test_every_fp8_code(kernel_sets):
 
 @sampled(FORMATS.values())
 @pytest.mark.parametrize(("mode", "tolerance"), [("exact", 1e-5), ("fast", 0.025)])
-def test_products_at_every_kind_of_edge(kernel_sets, format, mode, tolerance):
+def test_matmul_at_every_kind_of_edge(kernel_sets, format, mode, tolerance):
     rng = np.random.default_rng(0)
     for width in widths(format):
         data, weights = random_weights(format, 299, width)
@@ -78,9 +80,9 @@ def test_products_at_every_kind_of_edge(kernel_sets, format, mode, tolerance):
 @sampled(LAYOUTS, "Q2_K", *(["Q5_1", "IQ2_XS"] if NATIVE else []))
 @pytest.mark.parametrize("num_tokens", [1, 8])
 def test_integer_sums_are_exact_and_never_saturate(kernel_sets, format, num_tokens):
-    """Activations that int8 holds exactly, and the largest of them against the largest weights."""
+    """The activations are exact in int8, and the largest of them meet the largest weights."""
     data, _ = random_weights(format, 300, 512)
-    data[:256] = np.arange(256)[:, None]  # some byte, repeated, makes the largest
+    data[:256] = np.arange(256)[:, None]  # One of these repeated bytes makes the largest weights.
     set_factors(data.reshape(-1, format.block_nbytes), format, np.random.default_rng(0))
     weights = dequantized(data, format)
     mixed = np.random.default_rng(0).integers(-127, 128, (num_tokens, 512)).astype(np.float32)

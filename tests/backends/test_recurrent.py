@@ -12,7 +12,7 @@ TREE = [-1, 0, 0, -1, 2, 1, 4]
 
 
 def schedules(layout):
-    """Prompts, then a chain and trees that micro-batches cut, their replays, and what follows those."""
+    """Yield tables for prefill, then a chain and trees in micro-batches, their replays, and decode."""
     for segments, pages, replays in (
         ([Segment(0, 0, [0] * 23), Segment(1, 0, [0])], [(0, 1), (2, 3)], []),
         (
@@ -36,10 +36,8 @@ def test_a_layer_follows_chains_trees_and_replays(cpu, shape, dilation):
     spec = DeltaRule(*shape, None, None)
     width, results = spec.input_size - 2 * spec.num_heads, []
     layout = RecurrentLayout(width, 4, dilation, spec.input_size, spec.key_dim * spec.output_size, len(TREE))
-    weights, taps = (
-        RuleWeights(spec, -np.exp(randoms(spec.num_heads)) / 8, randoms(1, spec.num_heads)[0]),
-        randoms(4, width),
-    )
+    weights = RuleWeights(spec, -np.exp(randoms(spec.num_heads)) / 8, randoms(1, spec.num_heads)[0])
+    taps = randoms(4, width)
     for kernels in (cpu, ReferenceKernels()):
         floats, outs = np.full(6 * layout.page_nbytes // 4, np.nan, np.float32), []
         for index, schedule in enumerate(schedules(layout)):

@@ -1,4 +1,4 @@
-"""Products with FP8 and its blocks' scales, against torch's values times those."""
+"""FP8 matmuls with block scales, against torch's FP8 values multiplied by the scales."""
 
 import os
 
@@ -16,7 +16,7 @@ few_and_many = pytest.mark.parametrize("num_tokens", [2, 21])
 
 
 def scaled_matrix(height, width, seed=0):
-    """With its true weights. Its scales are followed by NaNs."""
+    """Return an FP8 matrix, whose scales are followed by NaNs in memory, and its true weights."""
     data, values = random_weights(FP8, height + seed, width)
     shape = ceil_div(height, 128), ceil_div(width, 128)
     scales = np.random.default_rng(seed).uniform(1e-4, 1e-3, shape).astype(np.float32)
@@ -42,11 +42,11 @@ def test_partial_blocks_and_absent_scales(cpu, num_tokens):
 
 @few_and_many
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("share", "first_row", "height"), [(256, 128, 128), (200, 30, 150)])
-def test_heads_take_the_scales_of_their_stack(cpu, num_tokens, transposed, share, first_row, height):
-    stack, weights = scaled_matrix(3 * share, 300)
+@pytest.mark.parametrize(("head_rows", "first_row", "height"), [(256, 128, 128), (200, 30, 150)])
+def test_heads_take_the_scales_of_their_stack(cpu, num_tokens, transposed, head_rows, first_row, height):
+    stack, weights = scaled_matrix(3 * head_rows, 300)
     spec = PerHeadLinear(stack.spec, first_row, (height, 300), transposed)
-    heads = weights.reshape(3, share, 300)[:, first_row : first_row + height]
+    heads = weights.reshape(3, head_rows, 300)[:, first_row : first_row + height]
     x = randoms(num_tokens, 3, spec.linear.num_inputs)
     out = np.empty((num_tokens, 3, spec.linear.num_outputs), np.float32)
     cpu.linear_per_head(x, spec, stack, out)
@@ -62,7 +62,7 @@ def test_each_expert_has_its_own_scales(cpu, num_tokens):
         1,
         np.append(up.data, down.data),
         [None, None],
-        [np.concatenate([matrix.scales for matrix, _ in each]) for each in (ups, downs)],
+        [np.concatenate([matrix.scales for matrix, _ in matrices]) for matrices in (ups, downs)],
     )
     groups = np.array([[2, 0, num_tokens, 0, up.data.size]])
     x = randoms(num_tokens, 300)

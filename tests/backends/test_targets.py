@@ -11,9 +11,11 @@ from offload.backends.cpu.target import target
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"
-SUBJECTS = "products", "layers", "attention", "recurrent", "experts", "scales"
+SUBJECTS = "products", "pointwise", "attention", "recurrent", "moe", "scales"
 # Compiling is slow, so this leaves out what adds no vector code to the other tests.
-REPEATS = "whatever_its_wave or by_head or chosen or selection or bad_scores or (test_attention.py and BF16)"
+REPEATS = (
+    "in_any_expert_batch or per_head or chosen or selection or bad_scores or (test_attention.py and BF16)"
+)
 FAST_PATHS = f"not ({REPEATS} or exact- or transposed or (test_attention.py and F32))"
 
 

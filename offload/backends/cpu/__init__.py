@@ -1,1 +1,1 @@
-"""The CPU back end: numba kernels that work on weights as they lie in the file."""
+"""The CPU backend: numba kernels that compute on weights as the file encodes them."""

@@ -1,4 +1,4 @@
-"""What compiled code needs to share work between threads, none of which takes the GIL."""
+"""Atomic operations on int64 and locks, for compiled code. None of them takes the GIL."""
 
 import platform
 
@@ -22,7 +22,7 @@ def add(e: Emitter, address: Value, amount: Value) -> None:
 
 
 @emitted(types.boolean)
-def replace(e: Emitter, address: Value, old: Value, new: Value) -> Value:
+def compare_and_swap(e: Emitter, address: Value, old: Value, new: Value) -> Value:
     outcome = e.builder.cmpxchg(address.pointer(I64), old.raw, new.raw, "seq_cst")
     return address.wrap(e.builder.extract_value(outcome, 1))
 
@@ -35,7 +35,7 @@ def pause(e: Emitter) -> None:
 
 @emitted(types.int64)
 def new_lock(e: Emitter) -> Value:
-    """CPython's own, which is on every system, and which any thread may release."""
+    """Allocate one of CPython's locks, which exist on every system and which any thread may release."""
     return Value(e.builder, e.builder.ptrtoint(_external(e, "PyThread_allocate_lock", I8.as_pointer()), I64))
 
 

@@ -1,146 +1,176 @@
-"""Decoding a span, the run of a row that kernels take at once, into vector registers."""
+"""Dequantizing weights into vector registers. A span is the part of a row that kernels decode at once."""
 
 import functools
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 
-from offload.backends.cpu.memory import LINE_NBYTES
+from offload.backends.cpu.memory import LINE_NBYTES, address_of, copy, zero_padded
+from offload.backends.cpu.pool import Body, kernel
 from offload.backends.cpu.target import target
-from offload.backends.cpu.vectors import F32, I1, I8, I16, I32, I64, Value, join
+from offload.backends.cpu.vectors import F32, I1, I8, I16, I32, I64, Emitter, Value, concat, emitted
+from offload.ops.device import Array
 from offload.ops.linear import SCALE_BLOCK
 from offload.quant.blocks import LAYOUTS, Bits, BlockLayout, Field, Grid
 from offload.quant.formats import FP8, Format
+from offload.sizes import KIB
 
 QUANTIZED_SPAN = 256
 _DENSE_SPAN = 64
+_SHUFFLE_NBYTES = 16  # Shuffles are cheapest within this many bytes.
 
 
 def span_size(format: Format) -> int:
-    return QUANTIZED_SPAN if format in LAYOUTS else SCALE_BLOCK if format == FP8 else _DENSE_SPAN
+    if format in LAYOUTS:
+        return QUANTIZED_SPAN
+    return SCALE_BLOCK if format == FP8 else _DENSE_SPAN
 
 
-def span_floats(address: Value, format: Format) -> list[Value]:
-    """A span's weights, exactly."""
+@kernel
+def dequantize_rows(format: Format) -> Body:
+    """Dequantize `data`, [rows, bytes], into `out`, [rows, weights]. A task is a row."""
+    size = span_size(format)
+    span_nbytes = format.nbytes(size)
+
+    @emitted()
+    def decode(e: Emitter, span: Value, out: Value) -> None:
+        for index, vector in enumerate(dequantize_span(span, format)):
+            (out + 4 * len(vector) * index).store(vector)
+
+    def body(start: int, stop: int, workspace: int, data: Array, out: Array) -> None:
+        row_nbytes, width = data.shape[1], out.shape[1]
+        floats = workspace + KIB
+        for row in range(start, stop):
+            for first in range(0, width, size):
+                offset = first // size * span_nbytes
+                span = address_of(data) + row * row_nbytes + offset
+                decode(zero_padded(span, row_nbytes - offset, span_nbytes, workspace), floats)
+                copy(address_of(out) + 4 * (row * width + first), floats, 4 * min(size, width - first))
+
+    return body
+
+
+def dequantize_span(address: Value, format: Format) -> list[Value]:
+    """Return the exact weights of the span at `address`, as vectors of float32."""
     lanes = target().lanes
     if format not in LAYOUTS:
-        step = 2 * lanes if format == FP8 else lanes  # it passes through 16 bits
+        step = 2 * lanes if format == FP8 else lanes  # FP8 passes through float16.
         firsts = range(0, span_size(format), step)
         loaded = (target().load_floats(address + format.nbytes(first), format, step) for first in firsts)
         return [part for vector in loaded for part in vector.split(lanes)]
-    span, layout = QuantizedSpan(address, format), LAYOUTS[format]
-    coefficients, num_groups = span.coefficients(), QUANTIZED_SPAN // layout.group_size
+    layout = LAYOUTS[format]
+    span = QuantizedSpan(address, format)
+    coefficients = span.coefficients()
     floats: list[Value] = []
     for quants in (part for vector in span.quants() for part in vector.view(I8).split(lanes)):
         group = len(floats) * lanes // layout.group_size
-        weights = (quants.to(I32, signed=False) - layout.zero).to(F32) * coefficients.pick([group] * lanes)
+        weights = (quants.to(I32, signed=False) - layout.zero).to(F32) * coefficients.shuffle([group] * lanes)
         if layout.min_factor:
-            weights -= coefficients.pick([num_groups + group] * lanes)
+            weights -= coefficients.shuffle([QUANTIZED_SPAN // layout.group_size + group] * lanes)
         floats.append(weights)
     return floats
 
 
-@dataclass(frozen=True)
 class QuantizedSpan:
-    address: Value
-    format: Format
+    """Decodes one span of a block format, with the lanes of a vector running along the row."""
+
+    def __init__(self, address: Value, format: Format) -> None:
+        self._address, self._format, self._layout = address, format, LAYOUTS[format]
 
     def quants(self) -> list[Value]:
-        """Unsigned bytes, in the order of the weights, as vectors of 32-bit words."""
-        layout, step = LAYOUTS[self.format], 4 * target().lanes
+        """Return the quants as unsigned bytes, in the order of the weights, in vectors of 32-bit words."""
+        layout, format = self._layout, self._format
         if layout.grid:
             return self._from_grid(layout.grid)
+        step = 4 * target().lanes
         vectors = []
         for first in range(0, QUANTIZED_SPAN, step):
-            located = [
-                locate(self.format, layout.quant, first + n, self.format.block_size) for n in range(step)
-            ]
-            words = union(map(self._bytes, _by_part(located)))
+            located = [_locate(format, layout.quant, first + n, format.block_size) for n in range(step)]
+            words = _union(map(self._bytes, _by_part(located)))
             if layout.codebook:
-                words = target().look_up(layout.codebook, words)
+                words = target().lookup(layout.codebook, words)
             vectors.append(words ^ 0x80808080 if layout.signed_quants else words)
         return vectors
 
     def coefficients(self) -> Value:
-        """float32: each group's scale, and then, if the format has them, each group's minimum."""
+        """Return each group's scale and then, if the format has them, each group's minimum, as float32."""
         factors, multiples = self.factored()
         return factors if multiples is None else multiples.to(F32) * factors
 
     def factored(self) -> tuple[Value, Value | None]:
-        """The coefficients as their blocks' factors and, if the format has them, whole multiples of those."""
-        layout, format = LAYOUTS[self.format], self.format
-        groups, per_block = range(QUANTIZED_SPAN // layout.group_size), format.block_size // layout.group_size
+        """Return the coefficients as their blocks' factors and, if the format has them, integer multiples."""
+        layout, format = self._layout, self._format
+        groups = range(QUANTIZED_SPAN // layout.group_size)
+        per_block = format.block_size // layout.group_size
         places = [
-            in_block(format, factor, group // per_block)
+            _in_block(format, factor, group // per_block)
             for factor in filter(None, (layout.factor, layout.min_factor))
             for group in groups
         ]
         distinct = sorted(set(places))
-        factors = factors_of(
-            join([self._factor(bits) for bits in distinct]).pick(map(distinct.index, places)), layout
-        )
+        stored = concat([self._factor(bits) for bits in distinct])
+        factors = _factors_of(stored.shuffle(map(distinct.index, places)), layout)
         if not layout.scale:
-            return factors * (
-                [1.0] * len(groups) + [-1.0] * len(groups)
-            ) if layout.min_factor else factors, None
+            if layout.min_factor:
+                factors *= [1.0] * len(groups) + [-1.0] * len(groups)
+            return factors, None
         fields = filter(None, (layout.scale, layout.minimum))
-        located = [locate(format, field, group, per_block) for field in fields for group in groups]
+        located = [_locate(format, field, group, per_block) for field in fields for group in groups]
         if layout.signed_scales:
             return factors, self._gather([bits for [bits] in located]).to(I32)
         return factors, self._unsigned(located) - layout.scale_zero
 
     def _factor(self, place: Sequence[Bits]) -> Value:
-        layout = LAYOUTS[self.format]
-        if layout.scattered_factor:
+        if self._layout.scattered_factor:
             return self._number(place).to(I16).splat(1)
-        return (self.address + place[0].offset).load(I16 if layout.exponent_bias is None else I8, 1)
+        return (self._address + place[0].offset).load(I16 if self._layout.exponent_bias is None else I8, 1)
 
     def _from_grid(self, grid: Grid) -> list[Value]:
-        """With a load for each run: gathers are far slower than that on many processors."""
-        layout, lanes, size = LAYOUTS[self.format], target().lanes, grid.run_size
-        table = self.address.table((grid.entries() + layout.zero).tobytes())
+        """Look up each run with its own load, since gathers are far slower on many processors."""
+        layout = self._layout
+        step = 4 * target().lanes
+        size = grid.run_size
+        table = self._address.table((grid.entries() + layout.zero).tobytes())
         signs = self._signs(grid.signs) if grid.signs else []
         vectors: list[Value] = []
-        for first in range(0, QUANTIZED_SPAN, 4 * lanes):
-            quants = (
-                self._number(layout.quant(run)) for run in range(first // size, (first + 4 * lanes) // size)
-            )
-            levels = join(
-                [(table + quant * size).load(I64 if size == 8 else I32, 1) for quant in quants]
-            ).view(I8)
+        for first in range(0, QUANTIZED_SPAN, step):
+            quants = (self._number(layout.quant(run)) for run in range(first // size, (first + step) // size))
+            runs = [(table + quant * size).load(I64 if size == 8 else I32, 1) for quant in quants]
+            levels = concat(runs).view(I8)
             if signs:
                 levels = (levels.like(2 * layout.zero) - levels).where(signs[len(vectors)], levels)
             vectors.append(levels.view(I32))
         return vectors
 
     def _signs(self, field: Field) -> list[Value]:
-        """Whether each weight is negated, a vector at a time."""
+        """Return a mask for each vector of quants, which is set where a weight is negated."""
         signs = self._unsigned([field(index) for index in range(QUANTIZED_SPAN // 8)]).to(I8).view(I32)
         if sum(bits.width for bits in field(0)) == 7:
             parities = functools.reduce(lambda folded, shift: folded ^ folded << shift, (4, 2, 1), signs)
             signs |= parities & 0x80808080
-        if (step := 4 * target().lanes) == 64:
+        step = 4 * target().lanes
+        if step == 64:
             return signs.view(I1).split(step)
         # With no mask registers, LLVM would load a vector of bits one bit at a time.
         bits = [1 << n % 8 for n in range(step)]
-        spread = (part.pick(n // 8 for n in range(step)) for part in signs.view(I8).split(step // 8))
-        return [(each & bits).compare("!=", 0) for each in spread]
+        repeated = (part.shuffle(n // 8 for n in range(step)) for part in signs.view(I8).split(step // 8))
+        return [(vector & bits).compare("!=", 0) for vector in repeated]
 
     def _number(self, parts: Sequence[Bits]) -> Value:
-        """One value, as a scalar."""
-        stored = ((self.address + bits.offset).load(I8).to(I64, signed=False) for bits in parts)
-        return union(
+        """Assemble one value from its parts, as a scalar."""
+        stored = ((self._address + bits.offset).load(I8).to(I64, signed=False) for bits in parts)
+        return _union(
             byte >> bits.shift << bits.to & bits.mask for byte, bits in zip(stored, parts, strict=True)
         )
 
     def _unsigned(self, located: Sequence[Sequence[Bits]]) -> Value:
-        """A value in each 32-bit lane."""
-        return union(
+        """Assemble one value in each 32-bit lane."""
+        return _union(
             _shift(self._gather(bits).to(I32, signed=False), bits) & [b.mask for b in bits]
             for bits in _by_part(located)
         )
 
     def _bytes(self, bits: Sequence[Bits]) -> Value:
-        gathered, first = self._gather(bits), bits[0]
+        gathered = self._gather(bits)
+        first = bits[0]
         if all(b.shift == bits[index // 4 * 4].shift for index, b in enumerate(bits)):
             return _shift(gathered.view(I32), bits[::4]) & 0x01010101 * first.mask
         # No instruction shifts each byte by its own count, but a single bit can be tested.
@@ -149,34 +179,118 @@ class QuantizedSpan:
         return gathered.like(1 << first.to).where(is_set, 0).view(I32)
 
     def _gather(self, bits: Sequence[Bits]) -> Value:
-        """Each one's byte, from equal loads that never leave the span."""
+        """Gather the byte that holds each of `bits`, with loads of equal size that never leave the span."""
         offsets = sorted({b.offset for b in bits})
         run = next((n for n, offset in enumerate(offsets) if offset != offsets[0] + n), len(offsets))
         extent = offsets[-1] + 1 - offsets[0]
-        if len(offsets) > 4 * run and extent <= LINE_NBYTES:  # one load, in place of many small ones
+        if len(offsets) > 4 * run and extent <= LINE_NBYTES:  # One load beats many small ones.
             run = extent
         length = 1 << (run - 1).bit_length()
         starts: list[int] = []
         for offset in offsets:
             if not starts or offset >= starts[-1] + length:
-                starts.append(min(offset, self.format.nbytes(QUANTIZED_SPAN) - length))
+                starts.append(min(offset, self._format.nbytes(QUANTIZED_SPAN) - length))
         starts += starts[-1:] * ((1 << (len(starts) - 1).bit_length()) - len(starts))
         loaded = [offset for start in starts for offset in range(start, start + length)]
-        vector = join([(self.address + start).load(I8, length) for start in starts])
-        return vector.pick(loaded.index(b.offset) for b in bits)
+        vector = concat([(self._address + start).load(I8, length) for start in starts])
+        return vector.shuffle(loaded.index(b.offset) for b in bits)
 
 
-def locate(format: Format, field: Field, index: int, per_block: int) -> tuple[Bits, ...]:
-    """Where the value with that index lies in a span."""
+@functools.cache
+def can_decode_by_lane(format: Format) -> bool:
+    """Return whether every four quants occupy the same bits of four consecutive bytes."""
+    layout = LAYOUTS[format]
+    return not layout.grid and all(
+        layout.quant(index + n) == tuple(b._replace(offset=b.offset + n) for b in layout.quant(index))
+        for index in range(0, format.block_size, 4)
+        for n in range(4)
+    )
+
+
+class SpansByLane:
+    """Decodes the spans of several rows at once, with one row in each lane, as a GEMM tile needs them.
+
+    It transposes the stored bytes, which are about half the size of what they decode to. Each scale is then
+    unpacked once for all the rows.
+    """
+
+    def __init__(self, addresses: Sequence[Value], format: Format) -> None:
+        self._addresses, self._format, self._layout = addresses, format, LAYOUTS[format]
+        self._words: dict[int, Value] = {}  # by their offsets in a span
+
+    def quants(self) -> Iterator[tuple[int, Value]]:
+        """Yield each word of `QuantizedSpan.quants` and its index, in stored order to save registers."""
+        layout, format = self._layout, self._format
+        located = [_locate(format, layout.quant, n, format.block_size) for n in range(0, QUANTIZED_SPAN, 4)]
+        for index, parts in sorted(enumerate(located), key=lambda item: item[1]):
+            word = _union(_moved(self._word(b.offset), b.shift, b.to) & 0x01010101 * b.mask for b in parts)
+            if layout.codebook:
+                word = target().lookup(layout.codebook, word)
+            yield index, word ^ 0x80808080 if layout.signed_quants else word
+
+    def factored(self) -> Iterator[tuple[Value, Value | None]]:
+        """Yield what `QuantizedSpan.factored` returns, one coefficient at a time."""
+        layout, format = self._layout, self._format
+        per_block = format.block_size // layout.group_size
+        terms = [(layout.factor, layout.scale, 1.0), (layout.min_factor, layout.minimum, -1.0)]
+        for factor, field, sign in terms:
+            for group in range(QUANTIZED_SPAN // layout.group_size if factor else 0):
+                stored = self._number(_in_block(format, factor, group // per_block))
+                factors = _factors_of(stored.to(I8 if layout.exponent_bias else I16), layout)
+                if not field:
+                    yield factors * sign, None
+                    continue
+                scales = self._number(_locate(format, field, group, per_block))
+                yield factors, scales.to(I8).to(I32) if layout.signed_scales else scales - layout.scale_zero
+
+    def _number(self, parts: Sequence[Bits]) -> Value:
+        return _union(map(self._bits, parts))
+
+    def _bits(self, bits: Bits) -> Value:
+        """Extract `bits`, from a word that is already loaded if there is one."""
+        near = range(bits.offset, bits.offset - 4, -1)
+        last = self._format.nbytes(QUANTIZED_SPAN) - 4
+        offset = next((start for start in near if start in self._words), min(bits.offset, last))
+        return _moved(self._word(offset), 8 * (bits.offset - offset) + bits.shift, bits.to) & bits.mask
+
+    def _word(self, offset: int) -> Value:
+        if offset not in self._words:
+            last = self._format.nbytes(QUANTIZED_SPAN) - _SHUFFLE_NBYTES  # No load may leave the span.
+            start = next(at for at in range(offset, -1, -4) if at <= last)
+            runs = [(address + start).load(I32, 4) for address in self._addresses]
+            words = _transpose_fours([concat(runs[first::4]) for first in range(4)])
+            self._words |= {start + 4 * index: word for index, word in enumerate(words)}
+        return self._words[offset]
+
+
+def _moved(word: Value, source: int, to: int) -> Value:
+    return word >> source - to if source > to else word << to - source
+
+
+def _transpose_fours(rows: Sequence[Value]) -> list[Value]:
+    """Transpose each 4 x 4 square of four vectors."""
+    size = len(rows[0])
+
+    def mixed(a: Value, b: Value, order: Sequence[int]) -> Value:
+        return a.shuffle((first + lane for first in range(0, size, 4) for lane in order), b)
+
+    pairs = [
+        [mixed(a, b, (n, size + n, n + 1, size + n + 1)) for a, b in (rows[:2], rows[2:])] for n in (0, 2)
+    ]
+    return [mixed(a, b, (n, n + 1, size + n, size + n + 1)) for a, b in pairs for n in (0, 2)]
+
+
+def _locate(format: Format, field: Field, index: int, per_block: int) -> tuple[Bits, ...]:
+    """Return where a field's value with that index lies in a span of several blocks."""
     block, index = divmod(index, per_block)
-    return in_block(format, field(index), block)
+    return _in_block(format, field(index), block)
 
 
-def in_block(format: Format, parts: Iterable[Bits], block: int) -> tuple[Bits, ...]:
+def _in_block(format: Format, parts: Iterable[Bits], block: int) -> tuple[Bits, ...]:
     return tuple(bits._replace(offset=bits.offset + block * format.block_nbytes) for bits in parts)
 
 
-def factors_of(stored: Value, layout: BlockLayout) -> Value:
+def _factors_of(stored: Value, layout: BlockLayout) -> Value:
     if layout.exponent_bias is None:
         return target().from_half(stored) * float(layout.unit)
     # The two subnormal powers become zero: padding holds one, and multiplying by it is very slow.
@@ -184,14 +298,14 @@ def factors_of(stored: Value, layout: BlockLayout) -> Value:
 
 
 def _by_part(located: Sequence[Sequence[Bits]]) -> list[list[Bits]]:
-    """Each value's first part, each one's second, and so on. A value with fewer parts adds no bits."""
+    """List every value's first part, then every second, and so on. Missing parts have no bits."""
     depth = max(map(len, located))
     return [
         [bits[n] if n < len(bits) else bits[0]._replace(width=0) for bits in located] for n in range(depth)
     ]
 
 
-def union(parts: Iterable[Value]) -> Value:
+def _union(parts: Iterable[Value]) -> Value:
     return functools.reduce(lambda a, b: a | b, parts)
 
 

@@ -11,7 +11,7 @@ from offload.sizes import format_size
 from offload.trace import Trace
 
 
-class _Past:
+class _CompletedEvent:
     def query(self) -> bool:
         return True
 
@@ -31,7 +31,7 @@ class _ThreadQueue:
             event.synchronize()
 
     def record(self) -> QueueEvent:
-        return _Past()
+        return _CompletedEvent()
 
     def drain(self) -> None:
         pass
@@ -45,7 +45,7 @@ class CpuDevice:
         self.queue: Queue = _ThreadQueue(trace)
 
     def arena(self, nbytes: int) -> Array:
-        """It takes up memory only where it has been written."""
+        """Map an arena, which takes up physical memory only where it has been written."""
         try:
             return np.frombuffer(system.map_memory(nbytes), np.uint8)
         except OSError as error:

@@ -1,12 +1,13 @@
-"""The rows that a product multiplies, and their packing.
+"""The groups of rows that a matmul multiplies, and the packing of their activations.
 
-Every product is a wave's: groups of rows, each with a matrix of its own. A dense one has a single group.
-A group's packed activations are [spans, slots, bytes], where its rows fill whole steps of slots.
+Every matmul is a grouped one, as in an MoE layer: each group of rows has its own matrix. A dense matmul has a
+single group. A group's packed activations are [spans, rows, bytes], with its rows padded to a multiple of
+`step`, the number of tokens that the kernel takes at once.
 """
 
 from offload.backends.cpu.arithmetic import Arithmetic
 from offload.backends.cpu.jit import native
-from offload.backends.cpu.memory import address_of, clear, padded
+from offload.backends.cpu.memory import address_of, clear, zero_padded
 from offload.backends.cpu.pool import Body, kernel
 from offload.backends.cpu.vectors import emitted
 from offload.ops.batch import Indices
@@ -14,35 +15,35 @@ from offload.ops.device import Array
 from offload.ops.linear import SCALE_BLOCK
 from offload.ops.recurrent import IntTable
 
-EXPERT, FIRST, STOP, OFFSETS = range(4)  # the columns of `Wave.groups`
+EXPERT, FIRST, STOP, OFFSETS = range(4)  # the columns of `ExpertBatch.groups`
 
-# FP8's scales as [blocks down, blocks across]; which of the rows that they cover is the first matrix's first;
-# and how many rows later the next expert's begins.
+# FP8's block scales as [blocks down, blocks across], the row of weights at which the first expert's matrix
+# begins among the rows that they cover, and the number of rows from one expert's matrix to the next.
 Scales = tuple[Array, int, int]
 
 
 @native
-def share_of(group: int, start: int, stop: int, each: int) -> tuple[int, int]:
-    """Which of a group's `each` tasks lie in that range of them all."""
-    return max(start - group * each, 0), min(stop - group * each, each)
+def tasks_in_group(group: int, start: int, stop: int, tasks_per_group: int) -> tuple[int, int]:
+    """Return the part of tasks `start` to `stop` that belongs to a group, counted from the group's first."""
+    return max(start - group * tasks_per_group, 0), min(stop - group * tasks_per_group, tasks_per_group)
 
 
 @native
-def slots_of(groups: IntTable, group: int, step: int) -> tuple[int, int]:
-    """Its first, and how many."""
+def packed_rows(groups: IntTable, group: int, step: int) -> tuple[int, int]:
+    """Return a group's first row among the packed activations, and its number of rows with padding."""
     count = groups[group, STOP] - groups[group, FIRST]
     return groups[group, FIRST] + group * (step - 1), (count + step - 1) // step * step
 
 
 @native
-def row_of(pairs: Indices, index: int) -> int:
-    """Without pairs, rows are in order."""
-    return pairs[index] if len(pairs) else index
+def mapped_row(row_map: Indices, index: int) -> int:
+    """Look up a row. An empty map leaves the rows in order."""
+    return row_map[index] if len(row_map) else index
 
 
 @native
-def scales_of(scales: Scales | None, expert: int, row: int, column: int) -> int:
-    """The address of a stored weight's scale. Rows past the end share the last ones."""
+def scale_address(scales: Scales | None, expert: int, row: int, column: int) -> int:
+    """Return the address of a stored weight's scale. Rows past the end share the last scales."""
     if scales is None:
         return 0
     values, first_row, expert_rows = scales
@@ -52,30 +53,30 @@ def scales_of(scales: Scales | None, expert: int, row: int, column: int) -> int:
 
 @kernel
 def pack_activations(arithmetic: Arithmetic) -> Body:
-    """A task is a span of a group. `sharing` pairs in a row have the same row of `x`."""
-    span_nbytes, slot_nbytes = 4 * arithmetic.span_size, arithmetic.packed_nbytes
+    """Pack row `x_rows[i] // top_k` of `x` for each row `i` of the groups. A task is a span of a group."""
+    span_nbytes, packed_nbytes = 4 * arithmetic.span_size, arithmetic.packed_nbytes
     pack = emitted()(arithmetic.pack)
 
     def body(
         start: int, stop: int, workspace: int,
-        x: Array, groups: IntTable, pairs: Indices, sharing: int, step: int, scratch: Array,
+        x: Array, groups: IntTable, x_rows: Indices, top_k: int, step: int, scratch: Array,
     ) -> None:  # fmt: skip
         row_nbytes = 4 * x.shape[1]
         num_spans = (row_nbytes + span_nbytes - 1) // span_nbytes
         for group in range(start // num_spans, (stop - 1) // num_spans + 1):
-            low, high = share_of(group, start, stop, num_spans)
-            first_slot, num_slots = slots_of(groups, group, step)
-            packed = address_of(scratch) + first_slot * num_spans * slot_nbytes
+            low, high = tasks_in_group(group, start, stop, num_spans)
+            first_packed, num_packed = packed_rows(groups, group, step)
+            packed = address_of(scratch) + first_packed * num_spans * packed_nbytes
             for index in range(groups[group, FIRST], groups[group, STOP]):
-                row = address_of(x) + row_of(pairs, index) // sharing * row_nbytes
+                row = address_of(x) + mapped_row(x_rows, index) // top_k * row_nbytes
                 for span in range(low, high):
                     offset = span * span_nbytes
-                    floats = padded(row + offset, row_nbytes - offset, span_nbytes, workspace)
-                    pack(floats, packed + span * num_slots * slot_nbytes)
-                packed += slot_nbytes
-            # Stale bytes in the spare slots could be subnormal floats, which are very slow to multiply.
-            num_spare = num_slots - (groups[group, STOP] - groups[group, FIRST])
+                    floats = zero_padded(row + offset, row_nbytes - offset, span_nbytes, workspace)
+                    pack(floats, packed + span * num_packed * packed_nbytes)
+                packed += packed_nbytes
+            # Stale bytes in the padding could be subnormal floats, which are very slow to multiply.
+            num_padding = num_packed - (groups[group, STOP] - groups[group, FIRST])
             for span in range(low, high):
-                clear(packed + span * num_slots * slot_nbytes, num_spare * slot_nbytes)
+                clear(packed + span * num_packed * packed_nbytes, num_padding * packed_nbytes)
 
     return body

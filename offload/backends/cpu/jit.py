@@ -37,24 +37,25 @@ def native(function: Callable[..., Any]) -> Any:
 
 
 def cached(function: Callable[..., Any]) -> Any:
-    """Compile a function that Python calls. Its qualified name must tell it from every other."""
+    """Compile a function that Python calls, and cache it on disk. Its qualified name must be unique."""
     folder = _cache_folder()
     if folder is None:
         return numba.njit(**_OPTIONS)(function)
     # numba reads the setting as it decorates; other users of numba keep their own.
-    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    previous = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(folder)
     try:
         return numba.njit(cache=True, **_OPTIONS)(function)
     finally:
         numba.config.CACHE_DIR = previous
 
 
-class _Notice(event.Listener):  # type: ignore[misc]
-    given = False  # once in a process
+class _CompileNotice(event.Listener):  # type: ignore[misc]
+    was_logged = False  # in this process
 
     def on_start(self, _: object) -> None:
-        if not _Notice.given:
-            _Notice.given = True
+        if not _CompileNotice.was_logged:
+            _CompileNotice.was_logged = True
             logger.info("Compiling kernels for this processor. Later runs reuse them.")
 
     def on_end(self, _: object) -> None:
@@ -63,9 +64,9 @@ class _Notice(event.Listener):  # type: ignore[misc]
 
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
-    """Says why a start is slow, if anything has to be compiled, and what is wrong if the cache fails."""
+    """Log a notice if anything is compiled, and turn a failure of the cache into an `OffloadError`."""
     try:
-        with event.install_listener("numba:compile", _Notice()):
+        with event.install_listener("numba:compile", _CompileNotice()):
             yield
     except (OSError, EOFError, pickle.UnpicklingError) as error:
         raise OffloadError(
@@ -76,7 +77,7 @@ def explained() -> Iterator[None]:
 
 @functools.cache
 def _cache_folder() -> Path | None:
-    """Keyed by every source that shapes a kernel: numba notices an edit only in the function's own file."""
+    # The key covers every source that shapes a kernel: numba notices edits only in the function's own file.
     key = numba.__version__, cpu_target.target_context.codegen().magic_tuple(), source_digest()
     folder = system.cache_folder() / "kernels" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
     try:

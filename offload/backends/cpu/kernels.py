@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from offload.backends.cpu import attention, gemv, indexer, moe, pointwise, recurrent, write_kv
+from offload.backends.cpu import attention, dequantize, indexer, moe, pointwise, recurrent, write_kv
 from offload.backends.cpu.kv_pages import Pages
 from offload.backends.cpu.matmul import Matmuls
-from offload.backends.cpu.memory import or_absent
-from offload.backends.cpu.pointwise import RUN, parts_of
+from offload.backends.cpu.memory import or_empty
+from offload.backends.cpu.pointwise import TASK_WIDTH, norm_args
 from offload.backends.cpu.pool import GRAIN_NBYTES, WORKSPACE_NBYTES, ThreadPool
 from offload.backends.cpu.target import target
 from offload.ops.attention import AttentionWeights, IndexWeights
@@ -24,48 +24,48 @@ _NO_WINDOW = 1 << 30
 
 
 class CpuKernels:
-    """If `exact`, everything is float32. Otherwise activations are rounded to suit the weights' format."""
+    """With `exact`, all arithmetic is float32. Otherwise activations are rounded to suit the weights."""
 
     def __init__(self, num_threads: int, *, exact: bool) -> None:
         self.target = target()
         self.workspace_nbytes = num_threads * WORKSPACE_NBYTES
         self._pool = ThreadPool(num_threads)
-        self._products = Matmuls(self._pool, exact=exact)
+        self._matmuls = Matmuls(self._pool, exact=exact)
 
     def scratch_nbytes(self, linears: Iterable[Linear], num_rows: int) -> int:
-        """What `use_scratch` must be given for a dense product of that many rows."""
-        return self._products.scratch_nbytes(linears, num_rows)
+        """Return the size of the scratch memory that a dense matmul of `num_rows` rows needs."""
+        return self._matmuls.scratch_nbytes(linears, num_rows)
 
     def use_scratch(self, scratch: Array) -> None:
-        self._products.scratch = scratch
+        self._matmuls.scratch = scratch
 
     def close(self) -> None:
         self._pool.close()
-        self._products.close()
+        self._matmuls.close()
 
     def dequantize(self, data: Array, format: Format, out: Array) -> None:
         assert data.shape == (len(out), format.nbytes(out.shape[1]))
-        self._pool.run(gemv.dequantize_rows(format), len(out), _grain(out.shape[1]), data, out)
+        self._pool.run(dequantize.dequantize_rows(format), len(out), _grain(out.shape[1]), data, out)
 
     def normalize(self, x: Array, norm: NormWeights, out: Array) -> None:
         assert x.shape == out.shape
-        self._pool.run(pointwise.normalize(), len(x), _grain(x.shape[1]), x, parts_of(norm), out)
+        self._pool.run(pointwise.normalize(), len(x), _grain(x.shape[1]), x, norm_args(norm), out)
 
     def linear(self, x: Array, matrices: Sequence[Matrix], out: Array, *, accumulate: bool = False) -> None:
-        self._products.dense(x, matrices, out, accumulate)
+        self._matmuls.dense(x, matrices, out, accumulate)
 
     def linear_per_head(self, x: Array, spec: PerHeadLinear, stack: Matrix, out: Array) -> None:
-        self._products.by_head(x, spec, stack, out)
+        self._matmuls.per_head(x, spec, stack, out)
 
     def activate(self, x: Array, activation: Activation, out: Array) -> None:
         num_rows, width = out.shape
         assert x.shape == (num_rows, 2 * width) or (x.shape == out.shape and activation < Activation.CLAMPED)
-        num_tasks = num_rows * ceil_div(width, RUN)
-        self._pool.run(pointwise.activate(activation), num_tasks, _grain(min(width, RUN)), x, out)
+        num_tasks = num_rows * ceil_div(width, TASK_WIDTH)
+        self._pool.run(pointwise.activate(activation), num_tasks, _grain(min(width, TASK_WIDTH)), x, out)
 
     def write_kv(self, kv: Array, weights: AttentionWeights, paged: PagedBatch, first: int) -> None:
         assert kv.shape[1] == weights.spec.input_size - weights.spec.output_size
-        self._store(kv, 0, weights, paged, first)
+        self._rope_and_write(kv, 0, weights, paged, first)
 
     def attend(
         self,
@@ -76,20 +76,21 @@ class CpuKernels:
         out: Array,
         chosen: Array | None = None,
     ) -> None:
-        spec, metadata, num_threads = weights.spec, paged.unmasked or paged.metadata, self._pool.num_threads
+        spec = weights.spec
+        metadata = paged.unmasked or paged.metadata
         assert qkv.shape == (len(out), spec.input_size) and out.shape[1] == spec.output_size
-        self._store(qkv, spec.num_heads, weights, paged, first)
-        sight = None
+        self._rope_and_write(qkv, spec.num_heads, weights, paged, first)
+        choice = None
         if spec.indexer and chosen is not None:
             assert len(chosen) == len(qkv)
-            sight = chosen, spec.indexer.group_tokens, metadata.context_lens
+            choice = chosen, spec.indexer.group_tokens, metadata.context_lens
         num_queries = len(qkv) * spec.num_heads // spec.num_kv_heads
-        tile = attention.tile_size(spec, num_queries, num_threads)
+        tile = attention.tile_size(spec, num_queries, self._pool.num_threads)
         self._pool.run(
-            attention.attend(*_form(paged.layout), spec.keys_are_values, sight is not None),
+            attention.attend(*_page_variant(paged.layout), spec.keys_are_values, choice is not None),
             spec.num_kv_heads * ceil_div(num_queries, tile), 1,
             qkv, spec.head_dim, paged.layout.hadamard_order, tile, float(spec.scale),
-            spec.window or _NO_WINDOW, or_absent(weights.sinks), sight, _pages_of(paged),
+            spec.window or _NO_WINDOW, or_empty(weights.sinks), choice, _pages_of(paged),
             metadata.tables, metadata.seq_ids, metadata.parents, metadata.positions, metadata.slots,
             first, out,
         )  # fmt: skip
@@ -97,21 +98,17 @@ class CpuKernels:
     def select_tokens(
         self, x: Array, weights: IndexWeights, paged: PagedBatch, first: int, chosen: Array
     ) -> None:
-        spec, metadata, layout = weights.spec, paged.metadata, paged.layout
+        spec = weights.spec
+        metadata, layout = paged.metadata, paged.layout
         assert x.shape == (len(chosen), spec.width) and indexer.workspace_nbytes(spec) <= WORKSPACE_NBYTES
         num_tokens = int(paged.batch.positions[first : first + len(x)].max()) + 1
         assert num_tokens // spec.group_tokens <= chosen.shape[1] and chosen.dtype == np.float32
-        cache = (
-            _pages_of(paged),
-            layout.index_bytes.start,
-            layout.index_share,
-            metadata.tables,
-            metadata.seq_ids,
-        )
+        pages = _pages_of(paged)
+        cache = pages, layout.index_bytes.start, layout.index_share, metadata.tables, metadata.seq_ids
         self._pool.run(
             indexer.store_index(layout.format), len(x), len(x),
-            x, spec.head_dim, spec.group_tokens, parts_of(weights.query_norm), parts_of(weights.key_norm),
-            write_kv.rotation_of(weights.rope, weights.frequencies),
+            x, spec.head_dim, spec.group_tokens, norm_args(weights.query_norm), norm_args(weights.key_norm),
+            write_kv.rope_args(weights.rope, weights.frequencies),
             *cache, metadata.parents, metadata.positions, metadata.slots, first,
         )  # fmt: skip
         self._pool.run(
@@ -124,21 +121,24 @@ class CpuKernels:
     def move_slot(self, layout: PageLayout, pages: Array, source: int, target: int) -> None:
         for part in PageViews.of(layout, pages):
             if part.size:
-                runs = part.view(f"V{part.shape[-1]}")  # numpy is slow along a short axis
+                runs = part.view(f"V{part.shape[-1]}")  # numpy is slow along a short axis.
                 runs[divmod(target, PAGE_TOKENS)] = runs[divmod(source, PAGE_TOKENS)]
 
     def convolve(self, x: Array, taps: Array, recurrence: RecurrentState, out: Array) -> None:
-        places, width = recurrence.schedule.taps, taps.shape[1]
+        places = recurrence.schedule.taps
+        width = taps.shape[1]
         assert x.shape == out.shape and width <= x.shape[1] and places.shape == (len(x), len(taps))
-        num_tasks, grain = len(x) * ceil_div(width, RUN), _grain(len(taps) * min(width, RUN))
+        num_tasks = len(x) * ceil_div(width, TASK_WIDTH)
+        grain = _grain(len(taps) * min(width, TASK_WIDTH))
         self._pool.run(recurrent.convolve(), num_tasks, grain, x, taps, recurrence.floats, places, out)
 
     def copy_state(self, x: Array, width: int, floats: Array, moves: IntTable, placed: Array) -> None:
-        for source, home in moves.tolist():
-            floats[home : home + width] = x[~source, :width] if source < 0 else floats[source:][:width]
+        for source, start in moves.tolist():
+            floats[start : start + width] = x[~source, :width] if source < 0 else floats[source:][:width]
 
     def delta_rule(self, x: Array, weights: RuleWeights, recurrence: RecurrentState, out: Array) -> None:
-        spec, runs, steps = weights.spec, recurrence.schedule.runs, recurrence.schedule.steps
+        spec = weights.spec
+        runs, steps = recurrence.schedule.runs, recurrence.schedule.steps
         longest = max((stop - first for _, _, first, stop in runs.tolist()), default=0)
         assert recurrent.rule_workspace_nbytes(spec, longest) <= WORKSPACE_NBYTES
         assert len(weights.decay) == len(weights.decay_bias) == spec.num_heads
@@ -151,10 +151,10 @@ class CpuKernels:
     def route(self, scores: Array, weights: RoutingWeights, choices: Array, shares: Array) -> None:
         spec = weights.spec
         assert choices.shape == shares.shape == (len(scores), spec.top_k)
-        assert scores.shape[1] == spec.num_experts <= WORKSPACE_NBYTES // moe.EXPERT_NBYTES
+        assert scores.shape[1] == spec.num_experts <= WORKSPACE_NBYTES // moe.WORKSPACE_NBYTES_PER_EXPERT
         self._pool.run(
             moe.route(spec.sigmoid), len(scores), _grain(8 * spec.num_experts),
-            scores, or_absent(weights.bias), or_absent(weights.gains),
+            scores, or_empty(weights.bias), or_empty(weights.gains),
             spec.num_groups, spec.top_k_groups, spec.normalized, float(spec.gain), choices, shares,
         )  # fmt: skip
 
@@ -167,13 +167,11 @@ class CpuKernels:
         mixed: Array,
         results: Array,
     ) -> None:
-        assert (
-            len(inner) == len(mixed) == len(expert_batch.pairs)
-            and inner.shape[1] == weights.spec.mlp.inner_size
-        )
-        self._products.expand(x, weights, expert_batch, inner)
+        assert len(inner) == len(mixed) == len(expert_batch.pairs)
+        assert inner.shape[1] == weights.spec.mlp.inner_size
+        self._matmuls.experts_up(x, weights, expert_batch, inner)
         self.activate(inner, weights.spec.mlp.activation, mixed)
-        self._products.contract(mixed, weights, expert_batch, results)
+        self._matmuls.experts_down(mixed, weights, expert_batch, results)
 
     def combine(self, results: Array, shares: Array, out: Array) -> None:
         assert results.shape == (shares.size, out.shape[1]) and len(shares) == len(out)
@@ -182,29 +180,32 @@ class CpuKernels:
 
     def join_mxfp4(self, scales: Array, quants: Array, out: Array) -> None:
         assert len(out) == len(scales) + len(quants) == len(scales) * MXFP4.block_nbytes
-        moe.joiner()(scales.copy() if np.may_share_memory(scales, out) else scales, quants, out)
+        moe.mxfp4_joiner()(scales.copy() if np.may_share_memory(scales, out) else scales, quants, out)
 
-    def _store(
-        self, qkv: Array, num_queries: int, weights: AttentionWeights, paged: PagedBatch, first: int
+    def _rope_and_write(
+        self, qkv: Array, num_heads: int, weights: AttentionWeights, paged: PagedBatch, first: int
     ) -> None:
-        spec, metadata, rope = weights.spec, paged.metadata, weights.spec.rope
+        spec, rope = weights.spec, weights.spec.rope
+        metadata = paged.metadata
         assert first + len(qkv) <= len(paged.batch)
-        num_normalized = 2 + spec.normalizes_values if weights.query_norm and weights.key_norm else 0
+        num_normalized = 0
+        if weights.query_norm and weights.key_norm:
+            num_normalized = 3 if spec.normalizes_values else 2
         growth = (float(rope.query_growth), rope.growth_tokens) if rope else (0.0, 1)
-        # One range a thread: a page's rows of keys hold neighbouring tokens.
+        # Each thread gets one range, because neighbouring tokens share the cache lines of a page's keys.
         num_tasks = len(qkv) * spec.num_kv_heads
         self._pool.run(
-            write_kv.write_tokens(*_form(paged.layout)),
+            write_kv.write_tokens(*_page_variant(paged.layout)),
             num_tasks, ceil_div(num_tasks, self._pool.num_threads),
-            qkv, num_queries, spec.head_dim, paged.layout.hadamard_order,
-            parts_of(weights.query_norm), parts_of(weights.key_norm), num_normalized,
-            write_kv.rotation_of(rope, weights.frequencies), *growth,
+            qkv, num_heads, spec.head_dim, paged.layout.hadamard_order,
+            norm_args(weights.query_norm), norm_args(weights.key_norm), num_normalized,
+            write_kv.rope_args(rope, weights.frequencies), *growth,
             _pages_of(paged), metadata.tables, metadata.seq_ids, metadata.positions, metadata.slots, first,
         )  # fmt: skip
 
 
-def _form(layout: PageLayout) -> tuple[Format, int | None]:
-    """Compressed pages are read as float32, whatever format their indexer has."""
+def _page_variant(layout: PageLayout) -> tuple[Format, int | None]:
+    """Return the format and bits to compile for. Compressed pages are always read as float32."""
     return F32 if layout.bits else layout.format, layout.bits
 
 
@@ -213,5 +214,5 @@ def _pages_of(paged: PagedBatch) -> Pages:
 
 
 def _grain(num_floats: int) -> int:
-    """For tasks of that size."""
+    """Return how many tasks of `num_floats` each are worth handing to another thread."""
     return GRAIN_NBYTES // (4 * num_floats) + 1

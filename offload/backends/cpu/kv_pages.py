@@ -1,7 +1,10 @@
-"""Products with the rows of a page. `PageLayout` describes them."""
+"""Multiplying, quantizing and dequantizing the panels of a KV page, which `PageLayout` describes.
+
+Attention decodes a compressed panel to float32 in the processor's cache, once for all the queries of a tile.
+"""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 from numba import types
@@ -18,30 +21,108 @@ from offload.backends.cpu.vectors import (
     Emitter,
     Value,
     Variable,
+    concat,
     emitted,
-    join,
     transpose,
 )
 from offload.ops.device import Array
 from offload.ops.pages import LEVELS, PAGE_TOKENS, REACHES, SCALE_NBYTES, row_nbytes_of
 from offload.quant.formats import F16, Format
 
-# Compressed keys and values. `PageLayout` describes them.
-#
-# Attention decodes a panel to float32 in the processor's cache, once for all the queries of a tile.
-
-
+BLOCK_PAGES = 8  # the pages between two steps of the online softmax
+BLOCK_NBYTES = 4 * BLOCK_PAGES * PAGE_TOKENS  # one query's scores for those pages
 DECODED_ROW_NBYTES = 4 * PAGE_TOKENS
 
+Pages = tuple[Array, int, int]  # a layer's bytes, its number of KV heads, and a head's bytes in a page
+
 _HALF = PAGE_TOKENS // 2
-_SCALES_NBYTES = PAGE_TOKENS * SCALE_NBYTES  # with which a panel begins
+_SCALES_NBYTES = PAGE_TOKENS * SCALE_NBYTES  # A compressed panel begins with its tokens' scales.
+
+
+@native
+def head_address(pages: Pages, page: int, head: int) -> int:
+    data, _, head_nbytes = pages
+    return address_of(data) + page * data.strides[0] + head * head_nbytes  # type: ignore[no-any-return]
+
+
+def panel_matmul(format: Format, bits: int | None = None, *, keys: bool) -> Any:
+    """Return a function for `scores = vectors @ panel` (keys) or `vectors += scores @ panel` (values).
+
+    The panel is `depth` rows of a page: its keys, or some channels of its values. Meanwhile the function
+    prefetches as many rows at `ahead`, which with `bits` are still compressed.
+    """
+    lanes = target().lanes
+    row_nbytes, ahead_nbytes = format.nbytes(PAGE_TOKENS), row_nbytes_of(format, bits)
+    num_sums = 16 if target().num_registers == 32 else 12
+
+    def emit_rows(
+        e: Emitter, outs: list[Value], lefts: list[Value], panel: Value, depth: Value, ahead: Value
+    ) -> None:
+        num_vectors = min(PAGE_TOKENS // lanes, 4 if 4 * len(outs) <= 8 else 2)
+        with e.loop(PAGE_TOKENS // (lanes * num_vectors)) as strip:
+            columns = [(strip * num_vectors + vector) * lanes for vector in range(num_vectors)]
+            cells = [[out + column * 4 for column in columns] for out in outs]
+            sums = [
+                [Variable(e.zeros(F32, lanes) if keys else at.load(F32, lanes)) for at in row]
+                for row in cells
+            ]
+            with e.loop(depth) as k:
+                for offset in range(0, ahead_nbytes, LINE_NBYTES):
+                    (ahead + k * ahead_nbytes + offset).prefetch(level=2)
+                line = panel + k * row_nbytes
+                vectors = [
+                    target().load_floats(line + column * format.nbytes(1), format, lanes)
+                    for column in columns
+                ]
+                for left, row in zip(lefts, sums, strict=True):
+                    factor = (left + k * 4).load(F32).splat(lanes)
+                    for vector, total in zip(vectors, row, strict=True):
+                        total.value = vector.fma(factor, total.value)
+            for address, total in zip(chain(*cells), chain(*sums), strict=True):
+                address.store(total.value)
+
+    @emitted()
+    def matmul(e: Emitter, vectors: Value, stride: Value, scores: Value, count: Value, *rest: Value) -> None:
+        done = Variable(count.like(0))
+        for height in (num_sums // 2, 4, 2, 1):
+            with e.loop((count - done.value) // height):
+                rows = [done.value + n for n in range(height)]
+                sides = [scores + r * BLOCK_NBYTES for r in rows], [vectors + r * stride for r in rows]
+                outs, lefts = sides if keys else reversed(sides)
+                emit_rows(e, outs, lefts, *rest)
+                done.value += height
+
+    return matmul
+
+
+def panel_transposer(format: Format) -> Any:
+    """Return a function that transposes `PAGE_TOKENS` rows of keys into a panel of values."""
+    lanes = target().lanes
+    row_nbytes = format.nbytes(PAGE_TOKENS)
+    paired = format.nbytes(1) == 2  # Two 16-bit channels move together, as one word.
+
+    def words(address: Value) -> Value:
+        if not paired:
+            return address.load(I32, lanes)
+        low, high = ((address + at).load(I16, lanes).to(I32, signed=False) for at in (0, row_nbytes))
+        return low | high << 16
+
+    @emitted()
+    def transpose_panel(e: Emitter, keys: Value, panel: Value) -> None:
+        with e.loop(row_nbytes // (4 * lanes)) as down, e.loop(PAGE_TOKENS // lanes) as across:
+            stride = 2 * row_nbytes if paired else row_nbytes
+            corner = keys + down * (lanes * stride) + across * format.nbytes(lanes)
+            for token, row in enumerate(transpose([words(corner + n * stride) for n in range(lanes)])):
+                (panel + (across * lanes + token) * row_nbytes + down * (4 * lanes)).store(row)
+
+    return transpose_panel
 
 
 @emitted()
 def hadamard(e: Emitter, floats: Value, count: Value, order: Value) -> None:
-    """The Hadamard transform of each run of `2 ** order`, in place."""
-    size, one = order.like(1) << order, e.zeros(F32).like(1.0)
-    factor = one / size.to(F32).sqrt()
+    """Apply the Hadamard transform to each run of `2 ** order` floats, in place."""
+    size = order.like(1) << order
+    factor = e.zeros(F32).like(1.0) / size.to(F32).sqrt()
     for lanes, relation in ((target().lanes, ">="), (1, "<")):
         inner_order = lanes.bit_length() - 1
         with e.when(size.compare(relation, target().lanes)):
@@ -50,18 +131,18 @@ def hadamard(e: Emitter, floats: Value, count: Value, order: Value) -> None:
                 x = address.load(F32, lanes) * factor.splat(lanes)
                 for bit in (1 << step for step in range(inner_order)):
                     signs = [-1.0 if lane & bit else 1.0 for lane in range(lanes)]
-                    x = x.fma(signs, x.pick(lane ^ bit for lane in range(lanes)))
+                    x = x.fma(signs, x.shuffle(lane ^ bit for lane in range(lanes)))
                 address.store(x)
             with e.loop(order - inner_order) as step, e.loop(count // (2 * lanes)) as index:
                 distance, offset = order.like(4 * lanes) << step, index * (4 * lanes)
-                low = floats + offset + (offset & distance * -1)  # a zero bit goes in at `distance`
+                low = floats + offset + (offset & distance * -1)  # This inserts a zero bit at `distance`.
                 a, b = low.load(F32, lanes), (low + distance).load(F32, lanes)
                 low.store(a + b)
                 (low + distance).store(a - b)
 
 
-def group_writer(bits: int, *, keys: bool) -> Any:
-    """Quantizes `PAGE_TOKENS` floats, as those of the token with that index in a panel."""
+def group_quantizer(bits: int, *, keys: bool) -> Any:
+    """Return a function that quantizes `PAGE_TOKENS` channels of the token with some index in a panel."""
     nbytes = PAGE_TOKENS * bits // 8
 
     @emitted()
@@ -76,7 +157,8 @@ def group_writer(bits: int, *, keys: bool) -> Any:
         else:
             reached = y * _best_reach(e, y).splat(PAGE_TOKENS)
             low, high = _nearest(reached, e.zeros(I32, PAGE_TOKENS), range(len(LEVELS))).split(_HALF)
-            data, levels = (low | high << 4).to(I8), _nearest(reached, y, LEVELS)
+            data = (low | high << 4).to(I8)
+            levels = _nearest(reached, y, LEVELS)
         scale = extreme * ((y * y).reduce() / (y * levels).reduce().at_least(1.0))
         (panel + index * SCALE_NBYTES).store(target().narrow(scale, F16))
         if keys:
@@ -102,7 +184,7 @@ def _best_reach(e: Emitter, y: Value) -> Value:
 
 
 def _nearest(x: Value, like: Value, labels: Sequence[int]) -> Value:
-    """The label of the level that is nearest to each lane."""
+    """Return the label of the level that is nearest to each lane of `x`, in the type of `like`."""
     found = like.like(labels[0])
     for (below, above), label in zip(pairwise(LEVELS), labels[1:], strict=True):
         found = like.like(label).where(x.compare(">", (below + above) / 2), found)
@@ -110,7 +192,7 @@ def _nearest(x: Value, like: Value, labels: Sequence[int]) -> Value:
 
 
 def panel_reader(bits: int | None, *, keys: bool) -> Any:
-    """Gives the address of `count` panels as rows of floats: `spare`, if they had to be decoded."""
+    """Return a function that gives the address of `count` panels as floats, decoding into `spare`."""
 
     @emitted(types.int64)
     def read(e: Emitter, panels: Value, count: Value, spare: Value) -> Value:
@@ -129,124 +211,45 @@ def _decode_keys(e: Emitter, bits: int, panel: Value, out: Value) -> None:
     scales = target().load_floats(panel, F16, PAGE_TOKENS)
     with e.loop(_HALF) as row:
         line = panel + row * PAGE_TOKENS + _SCALES_NBYTES
-        pair = _unpacked(line) if bits == 4 else [_widened(line), _widened(line + _HALF * PAGE_TOKENS)]
+        pair = (
+            _load_nibbles(line) if bits == 4 else [_load_int8(line), _load_int8(line + _HALF * PAGE_TOKENS)]
+        )
         for half, levels in enumerate(pair):
             (out + (row + half * _HALF) * DECODED_ROW_NBYTES).store(levels * scales)
 
 
 def _decode_values(e: Emitter, bits: int, panel: Value, out: Value) -> None:
-    scales = out + (PAGE_TOKENS - 1) * DECODED_ROW_NBYTES  # in the last row, until its own turn comes
+    scales = out + (PAGE_TOKENS - 1) * DECODED_ROW_NBYTES  # The last row holds them until it is written.
     scales.store(target().load_floats(panel, F16, PAGE_TOKENS))
     with e.loop(_HALF) as index:  # two tokens at a time
         line = panel + index * (PAGE_TOKENS * bits // 4) + _SCALES_NBYTES
         if bits == 4:
-            pair = [join(each) for each in zip(*(half.split(_HALF) for half in _unpacked(line)), strict=True)]
+            pair = [
+                concat(parts) for parts in zip(*(v.split(_HALF) for v in _load_nibbles(line)), strict=True)
+            ]
         else:
-            pair = [_widened(line), _widened(line + PAGE_TOKENS)]
+            pair = [_load_int8(line), _load_int8(line + PAGE_TOKENS)]
         factors = [(scales + (index * 2 + n) * 4).load(F32).splat(PAGE_TOKENS) for n in range(2)]
         for n, (levels, factor) in enumerate(zip(pair, factors, strict=True)):
             (out + (index * 2 + n) * DECODED_ROW_NBYTES).store(levels * factor)
 
 
-def _widened(line: Value) -> Value:
+def _load_int8(line: Value) -> Value:
     return line.load(I8, PAGE_TOKENS).to(F32)
 
 
-def _unpacked(line: Value) -> list[Value]:
-    """The levels of the low halves of `PAGE_TOKENS` bytes, and those of the high halves."""
-    data, lanes = line.load(I8, PAGE_TOKENS), target().lanes
-    if lanes == len(LEVELS):  # one register holds them all as floats, and a permutation reads four bits
+def _load_nibbles(line: Value) -> list[Value]:
+    """Return the levels of the low nibbles of `PAGE_TOKENS` bytes, and those of the high nibbles."""
+    lanes = target().lanes
+    data = line.load(I8, PAGE_TOKENS)
+    if lanes == len(LEVELS):  # One register holds every level as a float, and a permutation reads four bits.
         words = data.to(I32, signed=False)
         table = Emitter(line.builder).zeros(F32, lanes).like(LEVELS)
         return [
-            join([table.call("llvm.x86.avx512.permvar.sf.512", part) for part in codes.split(lanes)])
+            concat([table.call("llvm.x86.avx512.permvar.sf.512", part) for part in codes.split(lanes)])
             for codes in (words, words >> 4)
         ]
     return [
-        join([target().look_up(LEVELS, part).view(I8) for part in codes.split(4 * lanes)]).to(F32)
+        concat([target().lookup(LEVELS, part).view(I8) for part in codes.split(4 * lanes)]).to(F32)
         for codes in (data & 15, data >> 4)
     ]
-
-
-BLOCK_PAGES = 8  # pages between two steps of the running softmax
-BLOCK_NBYTES = 4 * BLOCK_PAGES * PAGE_TOKENS  # of a query's scores
-
-Pages = tuple[Array, int, int]  # a layer's bytes, its KV heads, and the bytes of a head's part of a page
-
-
-@native
-def home_of(pages: Pages, page: int, head: int) -> int:
-    data, _, head_nbytes = pages
-    return address_of(data) + page * data.strides[0] + head * head_nbytes  # type: ignore[no-any-return]
-
-
-def panel_product(format: Format, bits: int | None = None, *, mixing: bool) -> Any:
-    """scores = vectors @ panel or, if mixing, vectors += scores @ panel, while fetching `ahead`.
-
-    A panel is `depth` rows of a page: its keys, or some channels of its values. With `bits`, what lies
-    ahead is still compressed.
-    """
-    lanes, row_nbytes = target().lanes, format.nbytes(PAGE_TOKENS)
-    ahead_nbytes = row_nbytes_of(format, bits)
-    num_sums = 16 if target().num_registers == 32 else 12
-
-    def emit_rows(
-        e: Emitter, outs: list[Value], lefts: list[Value], panel: Value, depth: Value, ahead: Value
-    ) -> None:
-        num_vectors = min(PAGE_TOKENS // lanes, 4 if 4 * len(outs) <= 8 else 2)
-        with e.loop(PAGE_TOKENS // (lanes * num_vectors)) as strip:
-            columns = [(strip * num_vectors + vector) * lanes for vector in range(num_vectors)]
-            homes = [[out + column * 4 for column in columns] for out in outs]
-            sums = [
-                [Variable(h.load(F32, lanes) if mixing else e.zeros(F32, lanes)) for h in row]
-                for row in homes
-            ]
-            with e.loop(depth) as k:
-                for offset in range(0, ahead_nbytes, LINE_NBYTES):
-                    (ahead + k * ahead_nbytes + offset).prefetch(level=2)
-                line = panel + k * row_nbytes
-                vectors = [
-                    target().load_floats(line + column * format.nbytes(1), format, lanes)
-                    for column in columns
-                ]
-                for left, row in zip(lefts, sums, strict=True):
-                    factor = (left + k * 4).load(F32).splat(lanes)
-                    for vector, total in zip(vectors, row, strict=True):
-                        total.value = vector.fma(factor, total.value)
-            for home_row, row in zip(homes, sums, strict=True):
-                for home, total in zip(home_row, row, strict=True):
-                    home.store(total.value)
-
-    @emitted()
-    def product(e: Emitter, vectors: Value, stride: Value, scores: Value, count: Value, *rest: Value) -> None:
-        done = Variable(count.like(0))
-        for height in (num_sums // 2, 4, 2, 1):
-            with e.loop((count - done.value) // height):
-                rows = [done.value + n for n in range(height)]
-                sides = [scores + r * BLOCK_NBYTES for r in rows], [vectors + r * stride for r in rows]
-                outs, lefts = reversed(sides) if mixing else sides
-                emit_rows(e, outs, lefts, *rest)
-                done.value += height
-
-    return product
-
-
-def panel_turner(format: Format) -> Any:
-    """From `PAGE_TOKENS` rows of keys to a panel of values. Narrow channels travel in pairs, as words."""
-    lanes, row_nbytes, paired = target().lanes, format.nbytes(PAGE_TOKENS), format.nbytes(1) == 2
-
-    def words(address: Value) -> Value:
-        if not paired:
-            return address.load(I32, lanes)
-        low, high = ((address + at).load(I16, lanes).to(I32, signed=False) for at in (0, row_nbytes))
-        return low | high << 16
-
-    @emitted()
-    def turn(e: Emitter, keys: Value, panel: Value) -> None:
-        with e.loop(row_nbytes // (4 * lanes)) as down, e.loop(PAGE_TOKENS // lanes) as across:
-            stride = row_nbytes * (1 + paired)
-            corner = keys + down * (lanes * stride) + across * format.nbytes(lanes)
-            for token, row in enumerate(transpose([words(corner + n * stride) for n in range(lanes)])):
-                (panel + (across * lanes + token) * row_nbytes + down * (4 * lanes)).store(row)
-
-    return turn

@@ -1,4 +1,4 @@
-"""Products with weights: choosing the kernels, and checking that they stay inside their buffers."""
+"""Launching matmuls: choosing the kernels, and checking that they stay inside their buffers."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from offload.backends.cpu.gemm import band_size, gemm
 from offload.backends.cpu.gemv import gemv
 from offload.backends.cpu.groups import FIRST, OFFSETS, STOP, Scales, pack_activations
 from offload.backends.cpu.int8 import Int8, ScaledInt8
-from offload.backends.cpu.memory import or_absent
+from offload.backends.cpu.memory import or_empty
 from offload.backends.cpu.pool import GRAIN_NBYTES, Kernel, ThreadPool
 from offload.backends.cpu.target import target
 from offload.ops.batch import MAX_CPU_TOKENS, Indices
@@ -23,11 +23,13 @@ from offload.quant.blocks import LAYOUTS
 from offload.quant.formats import BF16, FP8
 from offload.sizes import ceil_div, round_up
 
-_FEW_ROWS = 3  # up to here, decoding the weights again for each costs less than building a tile
+_MAX_GEMV_ROWS = 3  # Up to here, decoding the weights again for each row costs less than building a tile.
 _IN_ORDER: Indices = np.empty(0, np.int32)
 
 
 class _Packing(NamedTuple):
+    """How activations are packed for a matmul. Matmuls with equal packings can share them."""
+
     arithmetic: Arithmetic
     step: int
     num_spans: int
@@ -37,30 +39,30 @@ class _Packing(NamedTuple):
 
 
 class _Matmul(NamedTuple):
-    """How a matrix is multiplied by few rows, or by many."""
+    """The kernels and sizes with which one matrix is multiplied, by few rows or by many."""
 
     packing: _Packing
     pack: Kernel
     multiply: Kernel
-    num_tasks: int  # for each group
+    tasks_per_group: int
     grain: int
     num_inputs: int
     num_outputs: int
-    data_shape: tuple[int, int]
+    data_shape: tuple[int, int]  # stored rows, and bytes per row
 
 
 class _Rows(NamedTuple):
-    """Groups that are all of few rows or all of many, and where they find them."""
+    """Groups that all have few rows or all have many, with the maps to their rows in `x` and `out`."""
 
     groups: IntTable
-    many: bool
-    total: int  # in the whole wave
-    sources: Indices = _IN_ORDER
-    sharing: int = 1
-    targets: Indices = _IN_ORDER
+    many_rows: bool
+    total: int  # rows in the whole expert batch
+    x_rows: Indices = _IN_ORDER
+    top_k: int = 1
+    out_rows: Indices = _IN_ORDER
 
 
-# With its memory, the groups' column of offsets, its scales and its biases.
+# A matrix, its memory, the column of the groups that holds its offset there, its scales and its biases.
 _Operand = tuple[Linear, Array, int, Scales | None, Array | None]
 
 
@@ -68,80 +70,77 @@ class Matmuls:
     def __init__(self, pool: ThreadPool, *, exact: bool) -> None:
         self.scratch: Array = np.empty(0, np.uint8)
         self._pool, self._exact = pool, exact
-        self._product = functools.cache(self._choose)
-        self._by_head = functools.lru_cache(maxsize=8)(_rows_by_head)
+        self._matmul = functools.cache(self._choose_matmul)
+        self._rows_per_head = functools.lru_cache(maxsize=8)(_rows_per_head)
 
     def close(self) -> None:
-        self._product.cache_clear()
+        self._matmul.cache_clear()
         self.scratch = np.empty(0, np.uint8)
 
     def scratch_nbytes(self, linears: Iterable[Linear], num_rows: int) -> int:
-        sizes = {False, num_rows > _FEW_ROWS}
-        return max(self._packing(each, many).nbytes(num_rows, 1) for each in linears for many in sizes)
+        cases = {False, num_rows > _MAX_GEMV_ROWS}
+        return max(self._packing(linear, many).nbytes(num_rows, 1) for linear in linears for many in cases)
 
     def dense(self, x: Array, matrices: Sequence[Matrix], out: Array, accumulate: bool) -> None:
         assert len(x) == len(out)
-        operands = [
-            (each.spec, each.data.ravel(), OFFSETS, _scales(each.spec, each.scales), each.bias)
-            for each in matrices
-        ]
+        operands = [(m.spec, m.data.ravel(), OFFSETS, _scales(m.spec, m.scales), m.bias) for m in matrices]
         self._multiply(x, _one_group(len(x)), operands, out, accumulate)
 
-    def by_head(self, x: Array, spec: PerHeadLinear, stack: Matrix, out: Array) -> None:
-        (num_tokens, num_heads, _), row_nbytes = x.shape, stack.data.shape[1]
-        share = len(stack.data) // num_heads
-        assert out.shape[:2] == x.shape[:2] and spec.first_row + spec.shape[0] <= share
+    def per_head(self, x: Array, spec: PerHeadLinear, stack: Matrix, out: Array) -> None:
+        num_tokens, num_heads, _ = x.shape
+        row_nbytes = stack.data.shape[1]
+        head_rows = len(stack.data) // num_heads
+        assert out.shape[:2] == x.shape[:2] and spec.first_row + spec.shape[0] <= head_rows
         assert out.flags.c_contiguous and row_nbytes == spec.linear.weight.row_nbytes
-        rows = self._by_head(num_tokens, num_heads, share * row_nbytes)
-        scales = _scales(stack.spec, stack.scales, spec.first_row, share)
+        rows = self._rows_per_head(num_tokens, num_heads, head_rows * row_nbytes)
+        scales = _scales(stack.spec, stack.scales, spec.first_row, head_rows)
         operand = spec.linear, stack.data[spec.first_row :].ravel(), OFFSETS, scales, None
         self._multiply(x.reshape(rows.total, -1), rows, [operand], out.reshape(rows.total, -1))
 
-    def expand(self, x: Array, weights: ExpertWeights, expert_batch: ExpertBatch, inner: Array) -> None:
-        """The experts' first matrices, from the tokens' rows to the wave's."""
-        operands = [
-            _of_experts(weights, linear, index) for index, linear in enumerate(weights.spec.mlp.inputs)
-        ]
-        for groups, many in _by_size(expert_batch):
-            self._multiply(
-                x, _Rows(groups, many, len(inner), expert_batch.pairs, weights.top_k), operands, inner
-            )
+    def experts_up(self, x: Array, weights: ExpertWeights, batch: ExpertBatch, out: Array) -> None:
+        """Apply the gate and up projections. `x` has a row per token, and `out` follows `batch.pairs`."""
+        operands = [_expert_operand(weights, linear, i) for i, linear in enumerate(weights.spec.mlp.inputs)]
+        for groups, many_rows in _split_by_size(batch):
+            self._multiply(x, _Rows(groups, many_rows, len(out), batch.pairs, weights.top_k), operands, out)
 
-    def contract(
-        self, mixed: Array, weights: ExpertWeights, expert_batch: ExpertBatch, results: Array
-    ) -> None:
-        """Their last, from the wave's rows to the pairs'."""
+    def experts_down(self, x: Array, weights: ExpertWeights, batch: ExpertBatch, out: Array) -> None:
+        """Apply the down projection. `x` follows `batch.pairs`, and each pair names its row of `out`."""
         mlp = weights.spec.mlp
-        operand = _of_experts(weights, mlp.output, len(mlp.inputs))
-        for groups, many in _by_size(expert_batch):
-            self._multiply(
-                mixed, _Rows(groups, many, len(mixed), targets=expert_batch.pairs), [operand], results
-            )
+        operand = _expert_operand(weights, mlp.output, len(mlp.inputs))
+        for groups, many_rows in _split_by_size(batch):
+            self._multiply(x, _Rows(groups, many_rows, len(x), out_rows=batch.pairs), [operand], out)
 
     def _multiply(
         self, x: Array, rows: _Rows, operands: Iterable[_Operand], out: Array, accumulate: bool = False
     ) -> None:
-        groups, many, total, sources, sharing, targets = rows
-        run, scratch, packed_as, column = self._pool.run, self.scratch, None, 0
-        for linear, memory, offsets, scales, bias in operands:
-            packing, pack, multiply, each, grain, num_inputs, num_outputs, shape = self._product(linear, many)
+        """Multiply `x` by each operand, and write the results side by side in `out`."""
+        groups, many_rows, total, x_rows, top_k, out_rows = rows
+        packed_as = None
+        column = 0
+        for linear, memory, offset_column, scales, bias in operands:
+            matmul = self._matmul(linear, many_rows)
+            packing, pack, multiply, tasks_per_group, grain, num_inputs, num_outputs, shape = matmul
             assert x.shape[1] == num_inputs and column + num_outputs <= out.shape[1]
             assert shape[0] * shape[1] <= len(memory)
             if packing != packed_as:
-                assert packing.nbytes(total, len(groups)) <= len(scratch)
-                num_tasks, packed_as = len(groups) * packing.num_spans, packing
-                least = num_tasks * GRAIN_NBYTES // (4 * total * num_inputs) + 1
-                run(pack, num_tasks, least, x, groups, sources, sharing, packing.step, scratch)
-            run(
-                multiply, len(groups) * each, grain,
-                memory, groups, offsets, *shape, scratch,
-                scales, or_absent(bias), out, targets, column, accumulate,
+                assert packing.nbytes(total, len(groups)) <= len(self.scratch)
+                num_tasks = len(groups) * packing.num_spans
+                pack_grain = num_tasks * GRAIN_NBYTES // (4 * total * num_inputs) + 1
+                self._pool.run(
+                    pack, num_tasks, pack_grain, x, groups, x_rows, top_k, packing.step, self.scratch
+                )
+                packed_as = packing
+            self._pool.run(
+                multiply, len(groups) * tasks_per_group, grain,
+                memory, groups, offset_column, *shape, self.scratch,
+                scales, or_empty(bias), out, out_rows, column, accumulate,
             )  # fmt: skip
             column += num_outputs
 
-    def _choose(self, linear: Linear, many: bool) -> _Matmul:
-        packing, weight = self._packing(linear, many), linear.weight
-        if many or linear.transposed:
+    def _choose_matmul(self, linear: Linear, many_rows: bool) -> _Matmul:
+        packing = self._packing(linear, many_rows)
+        weight = linear.weight
+        if many_rows or linear.transposed:
             multiply = gemm(packing.arithmetic, linear.transposed)
             num_tasks, grain = ceil_div(linear.num_outputs, band_size(packing.arithmetic)), 1
         else:
@@ -150,58 +149,58 @@ class Matmuls:
         sizes = linear.num_inputs, linear.num_outputs, (weight.shape[0], weight.row_nbytes)
         return _Matmul(packing, pack_activations(packing.arithmetic), multiply, num_tasks, grain, *sizes)
 
-    def _packing(self, linear: Linear, many: bool) -> _Packing:
-        arithmetic = self._arithmetic(linear, many)
-        step = arithmetic.tile_shape[0] if many or linear.transposed else 1
+    def _packing(self, linear: Linear, many_rows: bool) -> _Packing:
+        arithmetic = self._arithmetic(linear, many_rows)
+        step = arithmetic.tile_shape[0] if many_rows or linear.transposed else 1
         return _Packing(arithmetic, step, ceil_div(linear.num_inputs, arithmetic.span_size))
 
-    def _arithmetic(self, linear: Linear, many: bool) -> Arithmetic:
+    def _arithmetic(self, linear: Linear, many_rows: bool) -> Arithmetic:
         format = linear.weight.format
         assert not (linear.transposed and format in LAYOUTS)
         if self._exact or linear.transposed:
             return Float32(format)
         if format in LAYOUTS:
-            return ScaledInt8(format) if many and ScaledInt8(format).applies else Int8(format)
-        has_pairs = target().lanes == 16 and "avx512bf16" in target().features
-        return BFloat16(format) if many and format == BF16 and has_pairs else Float32(format)
+            return ScaledInt8(format) if many_rows and ScaledInt8(format).is_supported else Int8(format)
+        has_bf16_dot = target().lanes == 16 and "avx512bf16" in target().features
+        return BFloat16(format) if many_rows and format == BF16 and has_bf16_dot else Float32(format)
 
 
-def _of_experts(weights: ExpertWeights, linear: Linear, index: int) -> _Operand:
+def _expert_operand(weights: ExpertWeights, linear: Linear, index: int) -> _Operand:
     scales = _scales(linear, weights.scales[index])
     return linear, weights.memory, OFFSETS + index, scales, weights.biases[index]
 
 
-def _scales(linear: Linear, values: Array | None, first_row: int = 0, share: int = 0) -> Scales | None:
-    """Heads each have a `share` of one matrix's rows. Experts each have blocks of their own."""
+def _scales(linear: Linear, values: Array | None, first_row: int = 0, head_rows: int = 0) -> Scales | None:
+    """Return FP8's scales. Each head has `head_rows` rows of one matrix, but experts have whole blocks."""
     if linear.weight.format != FP8:
         return None
     height, width = linear.weight.shape
     across = ceil_div(width, SCALE_BLOCK)
     blocks = np.ones((1, across), np.float32) if values is None else values.reshape(-1, across)
-    return blocks, first_row, share or round_up(height, SCALE_BLOCK)
+    return blocks, first_row, head_rows or round_up(height, SCALE_BLOCK)
 
 
 @functools.cache
-def _one_group(count: int) -> _Rows:
-    assert count <= MAX_CPU_TOKENS
-    return _Rows(np.array([[0, 0, count, 0]], np.int64), count > _FEW_ROWS, count)
+def _one_group(num_rows: int) -> _Rows:
+    assert num_rows <= MAX_CPU_TOKENS
+    return _Rows(np.array([[0, 0, num_rows, 0]], np.int64), num_rows > _MAX_GEMV_ROWS, num_rows)
 
 
-def _rows_by_head(num_tokens: int, num_heads: int, head_nbytes: int) -> _Rows:
-    """Each head is an expert that every token has chosen."""
+def _rows_per_head(num_tokens: int, num_heads: int, head_nbytes: int) -> _Rows:
+    """Treat each head as an expert that every token has chosen."""
     assert num_tokens <= MAX_CPU_TOKENS
     heads = np.arange(num_heads, dtype=np.int64)
     groups = np.column_stack([heads, heads * num_tokens, (heads + 1) * num_tokens, heads * head_nbytes])
-    pairs = np.arange(num_tokens * num_heads, dtype=np.int32).reshape(num_tokens, -1).T.flatten()
-    return _Rows(groups, num_tokens > _FEW_ROWS, len(pairs), pairs, 1, pairs)
+    rows = np.arange(num_tokens * num_heads, dtype=np.int32).reshape(num_tokens, -1).T.flatten()
+    return _Rows(groups, num_tokens > _MAX_GEMV_ROWS, len(rows), x_rows=rows, out_rows=rows)
 
 
-def _by_size(expert_batch: ExpertBatch) -> list[tuple[IntTable, bool]]:
-    """Its groups of few rows and those of many, if it has any."""
-    groups = expert_batch.groups
-    if 0 < len(expert_batch.pairs) < len(groups) + _FEW_ROWS:  # as in decoding, which has no time to count
+def _split_by_size(batch: ExpertBatch) -> list[tuple[IntTable, bool]]:
+    """Separate the groups of few rows from those of many. Return each part with whether it has many."""
+    groups = batch.groups
+    if 0 < len(batch.pairs) < len(groups) + _MAX_GEMV_ROWS:  # No group can be large, so decode skips numpy.
         return [(groups, False)]
     counts = groups[:, STOP] - groups[:, FIRST]
     assert counts.max(initial=0) <= MAX_CPU_TOKENS
-    parts = (groups[counts <= _FEW_ROWS], False), (groups[counts > _FEW_ROWS], True)
+    parts = (groups[counts <= _MAX_GEMV_ROWS], False), (groups[counts > _MAX_GEMV_ROWS], True)
     return [part for part in parts if len(part[0])]

@@ -1,4 +1,4 @@
-"""Raw memory, for kernels."""
+"""Access to raw memory from kernels, where an address is an int64."""
 
 from typing import Any
 
@@ -10,14 +10,14 @@ from offload.backends.cpu.jit import native
 from offload.backends.cpu.vectors import F32, I8, I32, Emitter, Value, emitted
 from offload.ops.device import Array
 
-LINE_NBYTES = 64
+LINE_NBYTES = 64  # a cache line
 
-_ABSENT = np.empty(0, np.float32)
+_EMPTY = np.empty(0, np.float32)
 
 
-def or_absent(vector: Array | None) -> Array:
-    """To a kernel an empty vector is an absent one. None would have it compiled again."""
-    return _ABSENT if vector is None else vector
+def or_empty(vector: Array | None) -> Array:
+    """Replace None with an empty vector, so that numba needs no second version of the kernel."""
+    return _EMPTY if vector is None else vector
 
 
 @native
@@ -46,14 +46,14 @@ def clear(e: Emitter, target: Value, nbytes: Value) -> None:
 
 
 @emitted()
-def fetch_lines(e: Emitter, address: Value, count: Value) -> None:
+def prefetch_lines(e: Emitter, address: Value, count: Value) -> None:
     with e.loop(count) as line:
         (address + line * LINE_NBYTES).prefetch(level=2)
 
 
 @emitted(types.int64)
-def padded(e: Emitter, source: Value, nbytes: Value, full_nbytes: Value, spare: Value) -> Value:
-    """`source` if it has `full_nbytes`, otherwise `spare`, filled with its `nbytes` and then zeros.
+def zero_padded(e: Emitter, source: Value, nbytes: Value, full_nbytes: Value, spare: Value) -> Value:
+    """Return `source` if its `nbytes` reach `full_nbytes`, and otherwise a zero-padded copy in `spare`.
 
     Zero bytes decode to zero weights in every format, so no kernel needs code for a partial span.
     """

@@ -5,23 +5,23 @@ import math
 from collections.abc import Callable
 
 from offload.backends.cpu.jit import native
-from offload.backends.cpu.memory import address_of, or_absent
+from offload.backends.cpu.memory import address_of, or_empty
 from offload.backends.cpu.pool import Body, kernel
-from offload.backends.cpu.target import along, sum_along
+from offload.backends.cpu.target import sum_floats, vector_loops
 from offload.backends.cpu.vectors import F32, I32, ROUNDER, Emitter, Value, emitted
 from offload.ops.device import Array
 from offload.ops.linear import CLAMP_LIMIT, CLAMP_SLOPE, ROOT_FLOOR, Activation, NormWeights
 
-RUN = 2048  # values of a row in one task
+TASK_WIDTH = 2048  # the most values of a row that one task covers
 
-NormParts = tuple[Array, Array, float, bool]  # weight, bias, epsilon, and whether it centres
+NormArgs = tuple[Array, Array, float, bool]  # weight, bias, epsilon, and whether it centres
 
-_LN2_HIGH = 355 / 512  # few enough bits that its multiples are exact
+_LN2_HIGH = 355 / 512  # This has so few bits that its multiples are exact.
 _ERFC_SERIES = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0.0
 
 
 def exp(x: Value) -> Value:
-    """To within 2e-7. Zero below -87, saturating above 88, and NaN for NaN."""
+    """Return e ** x to within 2e-7. It is zero below -87, saturates above 88, and keeps NaN."""
     clamped = x.at_least(-87.0).at_most(88.0)
     shifted = clamped.fma(1 / math.log(2), ROUNDER)
     power = shifted.view(I32) - x.like(ROUNDER).view(I32)
@@ -43,7 +43,7 @@ def silu(x: Value) -> Value:
 
 
 def _gelu(x: Value) -> Value:
-    """Abramowitz and Stegun's 7.1.26, which is within 2e-7 of erf."""
+    """Compute GELU with Abramowitz and Stegun's formula 7.1.26, which is within 2e-7 of erf."""
     step = x.like(1.0) / abs(x).fma(0.3275911 * 0.5**0.5, 1.0)
     tail = _polynomial(step, *_ERFC_SERIES) * exp(x * x * -0.5) * 0.5
     return x * tail.where(x.compare("<", 0.0), x.like(1.0) - tail)
@@ -72,17 +72,17 @@ _FUNCTIONS: dict[Activation, Callable[[Value], Value]] = {
 
 @kernel
 def activate(activation: Activation) -> Body:
-    """A task is a `RUN` of one row."""
-    function, paired = _FUNCTIONS[activation], activation is Activation.CLAMPED_PAIRS
+    """A task is up to `TASK_WIDTH` values of one row."""
+    function = _FUNCTIONS[activation]
 
     @emitted()
     def apply(e: Emitter, row: Value, first: Value, count: Value, gap: Value, results: Value) -> None:
-        """`gap` is from a gate to the value that it multiplies, or zero if there is none."""
-        for offset, lanes in along(e, count):
+        """`gap` is the bytes from a gate to the value that it multiplies, or 0 if there is no gating."""
+        for offset, lanes in vector_loops(e, count):
             at = first + offset
-            if paired:
+            if activation is Activation.CLAMPED_PAIRS:
                 both = (row + at * 2).load(F32, 2 * lanes)
-                gates, ups = (both.pick(range(side, 2 * lanes, 2)) for side in (0, 1))
+                gates, ups = (both.shuffle(range(side, 2 * lanes, 2)) for side in (0, 1))
             else:
                 gates, ups = (row + at).load(F32, lanes), (row + at + gap).load(F32, lanes)
             if function is _clamped:
@@ -91,23 +91,24 @@ def activate(activation: Activation) -> Body:
 
     def body(start: int, stop: int, workspace: int, x: Array, out: Array) -> None:
         width = out.shape[1]
-        num_runs, gap = (width + RUN - 1) // RUN, 4 * (x.shape[1] - width)
+        tasks_per_row = (width + TASK_WIDTH - 1) // TASK_WIDTH
+        gap = 4 * (x.shape[1] - width)
         for task in range(start, stop):
-            row, first = task // num_runs, task % num_runs * RUN
+            row, first = task // tasks_per_row, task % tasks_per_row * TASK_WIDTH
             source, results = address_of(x) + 4 * row * x.shape[1], address_of(out) + 4 * row * width
-            apply(source, 4 * first, min(RUN, width - first), gap, results)
+            apply(source, 4 * first, min(TASK_WIDTH, width - first), gap, results)
 
     return body
 
 
-def parts_of(norm: NormWeights | None) -> NormParts:
+def norm_args(norm: NormWeights | None) -> NormArgs:
     if norm is None:
-        return or_absent(None), or_absent(None), 0.0, False
-    return or_absent(norm.weight), or_absent(norm.bias), float(norm.spec.eps), norm.spec.centred
+        return or_empty(None), or_empty(None), 0.0, False
+    return or_empty(norm.weight), or_empty(norm.bias), float(norm.spec.eps), norm.spec.centred
 
 
 @native
-def normalize_row(source: int, target: int, size: int, norm: NormParts) -> None:
+def normalize_row(source: int, target: int, size: int, norm: NormArgs) -> None:
     weight, bias, eps, centred = norm
     weights, biases = address_of(weight) if len(weight) else 0, address_of(bias) if len(bias) else 0
     _normalize(source, target, size, weights, biases, eps, size if centred else 0)
@@ -115,17 +116,17 @@ def normalize_row(source: int, target: int, size: int, norm: NormParts) -> None:
 
 @emitted()
 def _normalize(
-    e: Emitter, x: Value, out: Value, size: Value, weights: Value, biases: Value, eps: Value, summed: Value
+    e: Emitter, x: Value, out: Value, size: Value, weights: Value, biases: Value, eps: Value, mean_size: Value
 ) -> None:
-    """Written out, since LLVM would not use vectors where `out` is `x`."""
-    mean = sum_along(e, summed, lambda offset, lanes: (x + offset).load(F32, lanes)) / size.to(F32)
+    # This is vectorized by hand, since LLVM would not do so where `out` is `x`. RMSNorm's `mean_size` is 0.
+    mean = sum_floats(e, mean_size, lambda offset, lanes: (x + offset).load(F32, lanes)) / size.to(F32)
 
     def centred(offset: Value, lanes: int) -> Value:
         return (x + offset).load(F32, lanes) - mean.splat(lanes)
 
-    squares = sum_along(e, size, lambda *place: centred(*place) * centred(*place))
+    squares = sum_floats(e, size, lambda *place: centred(*place) * centred(*place))
     scale = eps.like(1.0) / (squares / size.to(F32) + eps).sqrt()
-    for offset, lanes in along(e, size):
+    for offset, lanes in vector_loops(e, size):
         result = out + offset
         result.store(centred(offset, lanes) * scale.splat(lanes))
         for vector, combine in ((weights, Value.__mul__), (biases, Value.__add__)):
@@ -133,11 +134,17 @@ def _normalize(
                 result.store(combine(result.load(F32, lanes), (vector + offset).load(F32, lanes)))
 
 
+@emitted()
+def scale_row(e: Emitter, source: Value, size: Value, factor: Value, out: Value) -> None:
+    for offset, lanes in vector_loops(e, size):
+        (out + offset).store((source + offset).load(F32, lanes) * factor.splat(lanes))
+
+
 @kernel
 def normalize() -> Body:
     """A task is a row."""
 
-    def body(start: int, stop: int, workspace: int, x: Array, norm: NormParts, out: Array) -> None:
+    def body(start: int, stop: int, workspace: int, x: Array, norm: NormArgs, out: Array) -> None:
         size = x.shape[1]
         for row in range(start, stop):
             normalize_row(address_of(x) + 4 * row * size, address_of(out) + 4 * row * size, size, norm)

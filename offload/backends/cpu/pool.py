@@ -3,7 +3,7 @@
 A decoded token launches hundreds of kernels of some microseconds each, beside reader threads that take a
 core at any moment. numba's own pools split a loop evenly and wait for every thread, sleeping or not. Here
 threads claim shrinking ranges of tasks from one counter, and the caller, who works too, waits only for
-ranges that were claimed. Helpers spin briefly for the next kernel and then sleep, still in compiled code:
+ranges that were claimed. Workers spin briefly for the next kernel and then sleep, still in compiled code:
 between a GPU's launches, they would otherwise all queue for the GIL.
 """
 
@@ -26,18 +26,18 @@ from offload.backends.cpu.vectors import I64, Emitter, Value, emitted
 from offload.sizes import KIB, round_up
 
 P = ParamSpec("P")
-Board = NDArray[np.int64]
+Control = NDArray[np.int64]
 Body = Callable[..., None]
 Kernel = Any  # compiled by `kernel`, run by `ThreadPool.run`
 
-WORKSPACE_NBYTES = 512 * KIB  # of each thread
-GRAIN_NBYTES = 32 * KIB  # less work than this is not worth handing to another thread
+WORKSPACE_NBYTES = 512 * KIB  # per thread
+GRAIN_NBYTES = 32 * KIB  # Less work than this is not worth handing to another thread.
 _SPINS = 30_000 if atomics.CAN_PAUSE else 600_000  # about half a millisecond
-_FAN_OUT = 2  # the sleepers that a thread wakes. Each costs a system call, so they wake the others
+_FAN_OUT = 2  # Waking a worker costs a system call, so a thread wakes only this many, who wake the others.
 
-# The fields of the board that the threads share. `_DONE` has a cache line of its own. From `_SLEEPERS` on,
-# each helper posts the lock that it sleeps on.
-_LEFT, _TOTAL, _GRAIN, _FUNCTION, _ARGUMENTS, _NUM_THREADS, _WORKSPACE, _CLOSED = range(8)
+# The fields of the control block that the threads share. `_DONE` has a cache line of its own.
+# From `_SLEEPERS` on, each worker has a mailbox, which holds its lock while it sleeps and is otherwise 0.
+_UNCLAIMED, _TOTAL, _GRAIN, _FUNCTION, _ARGUMENTS, _NUM_THREADS, _WORKSPACE, _CLOSED = range(8)
 _DONE, _SLEEPERS = 16, 32
 _TASK = ir.FunctionType(ir.VoidType(), [I64] * 4)
 
@@ -47,51 +47,54 @@ class ThreadPool:
 
     def __init__(self, num_threads: int) -> None:
         self.num_threads = num_threads
-        board_nbytes = round_up(8 * (_SLEEPERS + num_threads), 4 * KIB)
-        self._memory = np.zeros(4 * KIB + board_nbytes + num_threads * WORKSPACE_NBYTES, np.uint8)
+        control_nbytes = round_up(8 * (_SLEEPERS + num_threads), 4 * KIB)
+        self._memory = np.zeros(4 * KIB + control_nbytes + num_threads * WORKSPACE_NBYTES, np.uint8)
         aligned = self._memory[-self._memory.ctypes.data % (4 * KIB) :]
-        self._board: Board = aligned[:board_nbytes].view(np.int64)
-        self._board[_NUM_THREADS], self._board[_WORKSPACE] = num_threads, aligned.ctypes.data + board_nbytes
-        self._called, self._is_served = threading.Event(), False
-        self._helpers = [
-            threading.Thread(target=self._help, args=(index,), name="offload-compute", daemon=True)
+        self._control: Control = aligned[:control_nbytes].view(np.int64)
+        self._control[_NUM_THREADS] = num_threads
+        self._control[_WORKSPACE] = aligned.ctypes.data + control_nbytes
+        self._released = threading.Event()  # Workers wait for the first `run`, or for `close`.
+        self._has_started = False
+        self._workers = [
+            threading.Thread(target=self._run_worker, args=(index,), name="offload-compute", daemon=True)
             for index in range(1, num_threads)
         ]
-        for helper in self._helpers:
-            helper.start()
+        for worker in self._workers:
+            worker.start()
 
     def run(self, kernel: Kernel, num_tasks: int, grain: int, *arguments: Any) -> None:
         """Run every task, in ranges of at least `grain`. A single range stays on this thread."""
-        if not self._is_served and self._helpers:
-            _service()  # compiled here, not by every helper at once
-            self._is_served = True
-            self._called.set()
-        kernel(self._board, num_tasks, grain, arguments)
+        if not self._has_started and self._workers:
+            _worker_code()  # Compile it here, or every worker would do so at once.
+            self._has_started = True
+            self._released.set()
+        kernel(self._control, num_tasks, grain, arguments)
 
     def close(self) -> None:
-        if self._is_served:
-            _service().dismiss(self._board)
-        self._called.set()
-        for helper in self._helpers:
-            if helper is not threading.current_thread():  # the garbage collector may close it from any
-                helper.join()
+        if self._has_started:
+            _worker_code().stop(self._control)
+        self._released.set()
+        for worker in self._workers:
+            if worker is not threading.current_thread():  # The garbage collector may call this on a worker.
+                worker.join()
 
-    def _help(self, index: int) -> None:
-        if self._called.wait() and self._is_served:
-            _service().serve(self._board, index, _SPINS)
+    def _run_worker(self, index: int) -> None:
+        if self._released.wait() and self._has_started:
+            _worker_code().serve(self._control, index, _SPINS)
 
 
 def kernel(factory: Callable[P, Body]) -> Callable[P, Kernel]:
-    """Decorate a function from a variant, such as a format, to `body(start, stop, workspace, *arguments)`.
+    """Make a kernel factory compile its result once for each variant, such as a weight format.
 
-    The body runs tasks `start` to `stop`, with the address of `WORKSPACE_NBYTES` of its thread's own.
+    The factory returns `body(start, stop, workspace, *arguments)`, which runs tasks `start` to `stop`.
+    `workspace` is the address of `WORKSPACE_NBYTES` that belong to the thread.
     """
 
     def build(*variant: P.args, **_: P.kwargs) -> Kernel:
         name = "_".join(map(str, (factory.__name__, *variant)))
         body = factory(*variant, **_)
-        body.__qualname__ = f"{name}_body"  # symbols from the cache share one namespace
-        # Bound as a global: numba's key for a closure would differ in every process.
+        body.__qualname__ = f"{name}_body"  # Symbols from the cache share one namespace.
+        # `_bind` is a global because numba's cache key for a closure would differ in every process.
         entry = FunctionType(_launch.__code__, {**globals(), "_bind": _binder(native(body))})
         entry.__qualname__ = name
         return cached(entry)
@@ -100,14 +103,14 @@ def kernel(factory: Callable[P, Body]) -> Callable[P, Kernel]:
 
 
 def _binder(body: Any) -> Any:
-    """An intrinsic from a kernel's arguments to the addresses of a `_TASK` function and of their copy."""
+    """Return an intrinsic that copies a kernel's arguments. It gives a `_TASK`'s address and the copy's."""
 
     @intrinsic
     def bind(_: Any, argument_types: Any) -> Any:
         signature = types.none(types.int64, types.int64, types.int64, *argument_types)
         compiled = body.get_compile_result(signature)
 
-        def generate(context: Any, builder: ir.IRBuilder, own: Any, values: Any) -> ir.Value:
+        def generate(context: Any, builder: ir.IRBuilder, bind_type: Any, values: Any) -> ir.Value:
             context.add_linking_libs([compiled.library])
             saved = cgutils.alloca_once_value(builder, values[0])
             task = ir.Function(builder.module, _TASK, f"{compiled.fndesc.mangled_name}.task")
@@ -119,7 +122,7 @@ def _binder(body: Any) -> Any:
             )
             inner.ret_void()
             return context.make_tuple(
-                builder, own.return_type, [builder.ptrtoint(p, I64) for p in (task, saved)]
+                builder, bind_type.return_type, [builder.ptrtoint(p, I64) for p in (task, saved)]
             )
 
         return types.UniTuple(types.int64, 2)(argument_types), generate
@@ -127,92 +130,97 @@ def _binder(body: Any) -> Any:
     return bind
 
 
-_bind: Any = None  # each kernel's copy of `_launch` has its own
+_bind: Any = None  # Each kernel's copy of `_launch` has its own.
 
 
-def _launch(board: Board, num_tasks: int, grain: int, arguments: tuple[Any, ...]) -> None:
+def _launch(control: Control, num_tasks: int, grain: int, arguments: tuple[Any, ...]) -> None:
     function, saved = _bind(arguments)
-    _share(board, function, saved, num_tasks, grain)
+    _dispatch(control, function, saved, num_tasks, grain)
 
 
 @native
-def _share(board: Board, function: int, arguments: int, num_tasks: int, grain: int) -> None:
-    if num_tasks <= grain or board[_NUM_THREADS] == 1:
-        _call(function, arguments, 0, num_tasks, board[_WORKSPACE])
+def _dispatch(control: Control, function: int, arguments: int, num_tasks: int, grain: int) -> None:
+    if num_tasks <= grain or control[_NUM_THREADS] == 1:
+        _call(function, arguments, 0, num_tasks, control[_WORKSPACE])
         return
-    board[_TOTAL], board[_GRAIN], board[_FUNCTION], board[_ARGUMENTS] = num_tasks, grain, function, arguments
-    board[_DONE] = 0
-    atomics.add(_field(board, _LEFT), num_tasks)
-    _wake(board, _FAN_OUT)
-    while atomics.read(_field(board, _DONE)) < num_tasks:
-        if not _work(board, board[_WORKSPACE]):
+    control[_TOTAL], control[_GRAIN] = num_tasks, grain
+    control[_FUNCTION], control[_ARGUMENTS] = function, arguments
+    control[_DONE] = 0
+    atomics.add(_field(control, _UNCLAIMED), num_tasks)
+    _wake(control, _FAN_OUT)
+    while atomics.read(_field(control, _DONE)) < num_tasks:
+        if not _work(control, control[_WORKSPACE]):
             atomics.pause()
 
 
-class _Service(NamedTuple):
-    serve: Callable[[Board, int, int], None]
-    dismiss: Callable[[Board], None]
+class _WorkerCode(NamedTuple):
+    serve: Callable[[Control, int, int], None]
+    stop: Callable[[Control], None]
 
 
 @functools.cache
-def _service() -> _Service:
-    service, board = _Service(cached(_serve), cached(_dismiss)), np.zeros(_SLEEPERS, np.int64)
-    service.dismiss(board)
-    service.serve(board, 0, 0)
-    return service
+def _worker_code() -> _WorkerCode:
+    code = _WorkerCode(cached(_serve), cached(_stop))
+    control = np.zeros(_SLEEPERS, np.int64)  # Both compile on their first call, so run them on a dummy.
+    code.stop(control)
+    code.serve(control, 0, 0)
+    return code
 
 
-def _serve(board: Board, index: int, spins: int) -> None:
-    lock, post = atomics.new_lock(), _field(board, _SLEEPERS + index)
+def _serve(control: Control, index: int, spins: int) -> None:
+    lock = atomics.new_lock()
+    mailbox = _field(control, _SLEEPERS + index)
     atomics.acquire(lock)
-    while not atomics.read(_field(board, _CLOSED)):
-        if atomics.read(_field(board, _LEFT)):
-            _wake(board, _FAN_OUT)
-        idle, workspace = 0, board[_WORKSPACE] + index * WORKSPACE_NBYTES
+    while not atomics.read(_field(control, _CLOSED)):
+        if atomics.read(_field(control, _UNCLAIMED)):
+            _wake(control, _FAN_OUT)
+        idle = 0
+        workspace = control[_WORKSPACE] + index * WORKSPACE_NBYTES
         while idle < spins:
-            idle = 0 if _work(board, workspace) else idle + 1
+            idle = 0 if _work(control, workspace) else idle + 1
             atomics.pause()
-        atomics.add(post, lock)
-        # Whoever came just before that found no lock to release.
-        missed = atomics.read(_field(board, _LEFT)) or atomics.read(_field(board, _CLOSED))
-        if not (missed and atomics.replace(post, lock, 0)):
+        atomics.add(mailbox, lock)
+        # A thread that posted work or closed the pool just before this found no lock to release.
+        missed = atomics.read(_field(control, _UNCLAIMED)) or atomics.read(_field(control, _CLOSED))
+        if not (missed and atomics.compare_and_swap(mailbox, lock, 0)):
             atomics.acquire(lock)
     atomics.release(lock)
     atomics.free_lock(lock)
 
 
-def _dismiss(board: Board) -> None:
-    atomics.add(_field(board, _CLOSED), 1)
-    _wake(board, board[_NUM_THREADS])
+def _stop(control: Control) -> None:
+    atomics.add(_field(control, _CLOSED), 1)
+    _wake(control, control[_NUM_THREADS])
 
 
 @native
-def _wake(board: Board, most: int) -> None:
-    for index in range(1, board[_NUM_THREADS]):
-        post = _field(board, _SLEEPERS + index)
-        lock = atomics.read(post)
-        if most and lock and atomics.replace(post, lock, 0):
+def _wake(control: Control, limit: int) -> None:
+    for index in range(1, control[_NUM_THREADS]):
+        mailbox = _field(control, _SLEEPERS + index)
+        lock = atomics.read(mailbox)
+        if limit and lock and atomics.compare_and_swap(mailbox, lock, 0):
             atomics.release(lock)
-            most -= 1
+            limit -= 1
 
 
 @native
-def _work(board: Board, workspace: int) -> bool:
-    """Claim one range and run it. A kernel outlasts its claims, so the board is stable once one succeeds."""
-    left = atomics.read(_field(board, _LEFT))
-    if left == 0:
+def _work(control: Control, workspace: int) -> bool:
+    """Try to claim one range of tasks and run it. Return whether any were unclaimed."""
+    unclaimed = atomics.read(_field(control, _UNCLAIMED))
+    if unclaimed == 0:
         return False
-    count = min(left, max(left // (2 * board[_NUM_THREADS]), board[_GRAIN]))
-    if atomics.replace(_field(board, _LEFT), left, left - count):
-        start = board[_TOTAL] - left
-        _call(board[_FUNCTION], board[_ARGUMENTS], start, start + count, workspace)
-        atomics.add(_field(board, _DONE), count)
+    count = min(unclaimed, max(unclaimed // (2 * control[_NUM_THREADS]), control[_GRAIN]))
+    if atomics.compare_and_swap(_field(control, _UNCLAIMED), unclaimed, unclaimed - count):
+        # A launch outlasts its claims, so the control block is stable once a claim succeeds.
+        start = control[_TOTAL] - unclaimed
+        _call(control[_FUNCTION], control[_ARGUMENTS], start, start + count, workspace)
+        atomics.add(_field(control, _DONE), count)
     return True
 
 
 @native
-def _field(board: Board, index: int) -> int:
-    return board.ctypes.data + 8 * index
+def _field(control: Control, index: int) -> int:
+    return control.ctypes.data + 8 * index
 
 
 @emitted()

@@ -16,29 +16,30 @@ from offload.quant.formats import Format
 @dataclass(frozen=True)
 class Target:
     name: str
-    lanes: int  # of 32 bits, in a vector register
+    lanes: int  # 32-bit lanes in a vector register
     num_registers: int
     features: frozenset[str]
 
     @property
-    def sums_pairs(self) -> bool:
-        """x86 without VNNI, where products of bytes pass through 16 bits."""
+    def lacks_vnni(self) -> bool:
+        """Whether this is x86 without VNNI, where dot products of bytes pass through 16 bits."""
         return self.name in ("avx2", "avx512")
 
     def dot(self, start: Value, quant_width: int) -> "ByteDot":
-        """A running sum, from `start`, for unsigned weights of `quant_width` bits."""
-        if self.sums_pairs:
+        """Begin a running dot product at `start`, for unsigned weights of `quant_width` bits."""
+        if self.lacks_vnni:
             return _PairDot(start, quant_width)
         return _PortableDot(start) if self.name == "portable" else _VnniDot(start)
 
-    def look_up(self, table: Sequence[int], indices: Value) -> Value:
-        """For each byte of a register, one of sixteen."""
+    def lookup(self, table: Sequence[int], indices: Value) -> Value:
+        """Replace each byte of a register with that entry of a table of 16."""
         indices = indices.view(I8)
-        entries, builder = indices.like(list(table) * (self.lanes // 4)), indices.builder
+        entries = indices.like(list(table) * (self.lanes // 4))
         if self.name != "portable":
             shuffle = "avx512.pshuf.b.512" if self.lanes == 16 else "avx2.pshuf.b"
             return entries.call(f"llvm.x86.{shuffle}", indices).view(I32)
-        found = entries.raw  # LLVM knows this for a shuffle, where the processor has one
+        builder = indices.builder
+        found = entries.raw  # LLVM turns this loop into a shuffle, where the processor has one.
         for lane in map(I32, range(len(indices))):
             entry = builder.extract_element(entries.raw, builder.extract_element(indices.raw, lane))
             found = builder.insert_element(found, entry, lane)
@@ -53,7 +54,7 @@ class Target:
         return self.from_half(bits) if format == formats.F16 else (bits.to(I32, signed=False) << 16).view(F32)
 
     def narrow(self, value: Value, format: Format) -> Value:
-        """float32 to `format`'s bits, rounding to nearest even. float16 saturates."""
+        """Convert float32 to `format`'s bits, rounding to nearest even. float16 saturates."""
         if format == formats.F32:
             return value
         if format == formats.F16:
@@ -63,7 +64,7 @@ class Target:
 
     @property
     def _converts_half(self) -> bool:
-        """Without an instruction LLVM would call a library function, which numba does not link."""
+        # With no instruction for float16, LLVM would call a library function, which numba does not link.
         return not self.features.isdisjoint({"f16c", "neon"})
 
     def from_half(self, bits: Value) -> Value:
@@ -71,7 +72,9 @@ class Target:
             return bits.view(F16).to(F32)
         wide = bits.to(I32, signed=False)
         shifted = (wide & 0x7FFF) << 13
-        magnitude = (shifted.view(F32) * 2.0**112).view(I32)  # moves the exponent's bias, subnormals too
+        magnitude = (shifted.view(F32) * 2.0**112).view(
+            I32
+        )  # This rebiases the exponent, even of subnormals.
         magnitude = magnitude.where(shifted.compare("<", 0x7C00 << 13), shifted | 0x7F800000)
         return (magnitude | (wide & 0x8000) << 16).view(F32)
 
@@ -84,15 +87,15 @@ class Target:
 
 
 def _fp8_as_half(codes: Value) -> Value:
-    """A 256th of each, subnormals too."""
-    bits = codes.to(I16) << 7  # with a copy of the sign in the exponent's top bit
-    return bits ^ (bits + 0x80) & 0x4000  # which clears itself, unless NaN's seven ones carry into it
+    """Return the float16 bits of each FP8 value divided by 256, which is exact even for subnormals."""
+    bits = codes.to(I16) << 7  # This leaves a copy of the sign in the exponent's top bit.
+    return bits ^ (bits + 0x80) & 0x4000  # The copy clears itself, unless NaN's seven ones carry into it.
 
 
 @functools.cache
 def target() -> Target:
-    """Follows numba's features, not the host's, so that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES select it."""
-    cpu_target.target_context.refresh()  # numba's own imports, now rather than after memory is measured
+    """Return the target that numba compiles for, which NUMBA_CPU_NAME and NUMBA_CPU_FEATURES can select."""
+    cpu_target.target_context.refresh()  # This makes numba's lazy imports before memory is measured.
     _, _, flags = cpu_target.target_context.codegen().magic_tuple()
     features = frozenset(flag[1:] for flag in flags.split(",") if flag.startswith("+"))
     if {"avx512bw", "avx512vl"} <= features:
@@ -104,8 +107,8 @@ def target() -> Target:
     return Target("portable", 4, 16, features)
 
 
-def along(e: Emitter, count: Value) -> Iterator[tuple[Value, int]]:
-    """Two loops over that many floats, by vectors and then singly. Each gives a byte offset and its lanes."""
+def vector_loops(e: Emitter, count: Value) -> Iterator[tuple[Value, int]]:
+    """Emit a vector loop over `count` floats and a scalar loop for the rest. Yield (byte offset, lanes)."""
     lanes = target().lanes
     with e.loop(count // lanes) as index:
         yield index * (4 * lanes), lanes
@@ -113,9 +116,9 @@ def along(e: Emitter, count: Value) -> Iterator[tuple[Value, int]]:
         yield ((count & -lanes) + index) * 4, 1
 
 
-def sum_along(e: Emitter, count: Value, term: Callable[[Value, int], Value]) -> Value:
+def sum_floats(e: Emitter, count: Value, term: Callable[[Value, int], Value]) -> Value:
     sums = {lanes: Variable(e.zeros(F32, lanes)) for lanes in (target().lanes, 1)}
-    for offset, lanes in along(e, count):
+    for offset, lanes in vector_loops(e, count):
         sums[lanes].value += term(offset, lanes)
     return sums[target().lanes].value.reduce() + sums[1].value.reduce()
 
@@ -141,7 +144,7 @@ class _PortableDot:
 
 
 def _add_pairs(vector: Value) -> Value:
-    return vector.pick(range(0, len(vector), 2)) + vector.pick(range(1, len(vector), 2))
+    return vector.shuffle(range(0, len(vector), 2)) + vector.shuffle(range(1, len(vector), 2))
 
 
 class _VnniDot(_PortableDot):
@@ -150,29 +153,29 @@ class _VnniDot(_PortableDot):
         self._total = self._total.call(name, weights.view(I8), activations.view(I8))
 
 
-def byte_pairs(weights: Value, activations: Value) -> Value:
-    """Unsigned bytes times signed ones, with neighbours summed into 16 bits."""
+def madd_bytes(weights: Value, activations: Value) -> Value:
+    """Multiply unsigned bytes by signed ones, and sum neighbouring pairs into 16 bits."""
     lanes = target().lanes
     name = "llvm.x86.avx512.pmaddubs.w.512" if lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
     return weights.view(I8).call(name, activations.view(I8), result=ir.VectorType(I16, 2 * lanes))
 
 
-def word_pairs(first: Value, second: Value) -> Value:
-    """The same from 16 bits into 32."""
+def madd_int16(first: Value, second: Value) -> Value:
+    """Multiply 16-bit integers, and sum neighbouring pairs into 32 bits."""
     lanes = target().lanes
     name = "llvm.x86.avx512.pmaddw.d.512" if lanes == 16 else "llvm.x86.avx2.pmadd.wd"
     return first.view(I16).call(name, second.view(I16), result=ir.VectorType(I32, lanes))
 
 
 class _PairDot:
-    """Pairs are summed in 16 bits. Narrow weights leave room to stay there for several steps."""
+    """Sums pairs in 16 bits, and stays there for as many steps as the weights' width allows."""
 
     def __init__(self, start: Value, quant_width: int) -> None:
         self._total = start
         # Two products of 8-bit weights would saturate, so those are multiplied a nibble at a time.
         self._shifts = (0, 4) if quant_width == 8 else (0,)
         largest = 15 if quant_width == 8 else 2**quant_width - 1
-        self._room = 32767 // (2 * 127 * largest)
+        self._max_pending = 32767 // (2 * 127 * largest)
         self._pending: list[Value] = []
         self._num_pending = 0
 
@@ -180,14 +183,15 @@ class _PairDot:
         parts = [weights]
         if len(self._shifts) > 1:
             parts = [weights.view(I32) >> shift & 0x0F0F0F0F for shift in self._shifts]
-        sums = [byte_pairs(part, activations) for part in parts]
-        self._pending = [(a + b).pinned() for a, b in zip(self._pending, sums, strict=False)] or sums
+        sums = [madd_bytes(part, activations) for part in parts]
+        self._pending = [(a + b).materialized() for a, b in zip(self._pending, sums, strict=False)] or sums
         self._num_pending += 1
-        if self._num_pending == self._room:
+        if self._num_pending == self._max_pending:
             self.total()
 
     def total(self) -> Value:
         for shift, sums in zip(self._shifts, self._pending, strict=False):
-            self._total += word_pairs(sums, sums.like(1 << shift))
-        self._pending, self._num_pending = [], 0
+            self._total += madd_int16(sums, sums.like(1 << shift))
+        self._pending = []
+        self._num_pending = 0
         return self._total

@@ -1,7 +1,7 @@
 """A small language for vector code: Python operators that emit LLVM instructions.
 
 An `@emitted` function runs once, while a kernel compiles. Its Python loops unroll, its Python `if`s choose
-code, and `Emitter.loop` and `Emitter.when` are the ones that happen at run time.
+code, and only `Emitter.loop` and `Emitter.when` branch at run time.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,10 +16,10 @@ from numba.extending import intrinsic
 I1, I8, I16, I32, I64 = (ir.IntType(width) for width in (1, 8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
 
-ROUNDER = 1.5 * 2**23  # adding this to a float32 leaves the nearest integer in its low bits
+ROUNDER = 1.5 * 2**23  # Adding this to a float32 leaves the nearest integer in its low bits.
 
 Element: TypeAlias = Any  # one of the types above
-Operand: TypeAlias = "Value | float | Sequence[float]"  # a number serves for every lane
+Operand: TypeAlias = "Value | float | Sequence[float]"  # A number is broadcast to every lane.
 
 
 def _width(element: Element) -> int:
@@ -49,12 +49,10 @@ class Value:
     __truediv__ = _operator("", "fdiv")
     __floordiv__ = _operator("sdiv")
     __and__ = _operator("and_")
+    __or__ = _operator("or_")
     __xor__ = _operator("xor")
     __lshift__ = _operator("shl")
     __rshift__ = _operator("lshr")
-
-    def __or__(self, other: Operand) -> "Value":
-        return self.wrap(self.builder.or_(self.raw, self.like(other).raw))
 
     def __abs__(self) -> "Value":
         return self.call(f"llvm.fabs.{self._suffix}")
@@ -66,6 +64,7 @@ class Value:
         return Value(self.builder, raw)
 
     def like(self, other: Operand) -> "Value":
+        """Return `other` as a constant of this value's type, unless it is a `Value` already."""
         if isinstance(other, Value):
             return other
         if self.lanes and not isinstance(other, Sequence):
@@ -80,7 +79,7 @@ class Value:
         return self.wrap(self.builder.select(condition.raw, self.raw, self.like(otherwise).raw))
 
     def at_least(self, other: Operand) -> "Value":
-        """A NaN stays, here and in `at_most`."""
+        """Return the maximum. A NaN in `self` survives, here and in `at_most`."""
         return self.like(other).where(self.compare("<", other), self)
 
     def at_most(self, other: Operand) -> "Value":
@@ -93,13 +92,13 @@ class Value:
         return self.call(f"llvm.sqrt.{self._suffix}")
 
     def view(self, element: Element) -> "Value":
-        """The same bits as lanes of another type."""
+        """Reinterpret the bits as lanes of another type."""
         lanes = len(self) * _width(self.element) // _width(element)
         kind = ir.VectorType(element, lanes) if self.lanes or lanes > 1 else element
         return self.wrap(self.builder.bitcast(self.raw, kind))
 
     def to(self, element: Element, *, signed: bool = True) -> "Value":
-        """The same numbers in another type. A narrower integer keeps the low bits."""
+        """Convert each lane to another type. A narrower integer keeps the low bits."""
         widens = _width(element) > _width(self.element)
         if self.is_float:
             name = "fpext" if widens else "fptrunc"
@@ -110,20 +109,20 @@ class Value:
         kind = ir.VectorType(element, self.lanes) if self.lanes else element
         return self.wrap(getattr(self.builder, name)(self.raw, kind))
 
-    def pick(self, indices: Iterable[int], second: "Value | None" = None) -> "Value":
-        """Lanes by index; those of `second` follow this vector's."""
+    def shuffle(self, indices: Iterable[int], second: "Value | None" = None) -> "Value":
+        """Select lanes by index. The lanes of `second` are numbered after this vector's."""
         order = list(indices)
         mask = ir.Constant(ir.VectorType(I32, len(order)), order)
         return self.wrap(self.builder.shuffle_vector(self.raw, (second or self).raw, mask))
 
     def split(self, lanes: int) -> list["Value"]:
-        return [self.pick(range(first, first + lanes)) for first in range(0, len(self), lanes)]
+        return [self.shuffle(range(first, first + lanes)) for first in range(0, len(self), lanes)]
 
     def splat(self, lanes: int) -> "Value":
-        return self.wrap(self.builder.bitcast(self.raw, ir.VectorType(self.element, 1))).pick([0] * lanes)
+        return self.wrap(self.builder.bitcast(self.raw, ir.VectorType(self.element, 1))).shuffle([0] * lanes)
 
     def reduce(self, combine: Callable[["Value", "Value"], "Value"] = __add__) -> "Value":
-        """Fold a power of two of lanes into a scalar."""
+        """Fold the lanes, whose number is a power of two, into a scalar."""
         if len(self) == 1:
             return self.wrap(self.builder.extract_element(self.raw, I32(0)))
         return combine(*self.split(len(self) // 2)).reduce(combine)
@@ -134,8 +133,8 @@ class Value:
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
         return self.wrap(self.builder.call(function, arguments))
 
-    def pinned(self) -> "Value":
-        """Computed by here, in a vector register. LLVM would reorder a long sum until its terms spill."""
+    def materialized(self) -> "Value":
+        """Force the value into a register here, or LLVM would reorder a long sum until its terms spill."""
         kind = ir.FunctionType(self.raw.type, [self.raw.type])
         return self.wrap(self.builder.asm(kind, "", "=v,0", [self.raw], side_effect=True))
 
@@ -150,14 +149,14 @@ class Value:
         self.builder.store(value.raw, self.pointer(value.raw.type), align=1)
 
     def table(self, data: bytes) -> "Value":
-        """The address of a copy that is compiled into the kernel."""
+        """Compile `data` into the kernel, and return its address."""
         contents = ir.Constant(ir.ArrayType(I8, len(data)), bytearray(data))
         variable = cgutils.global_constant(self.builder, "table", contents)
         variable.align = 64
         return self.wrap(self.builder.ptrtoint(variable, I64))
 
     def prefetch(self, level: int) -> None:
-        """Ask for the line at this address in cache `level`. Any address is safe."""
+        """Prefetch the line at this address into cache `level`. Any address is safe."""
         read, locality, data = (self.wrap(I32(number)) for number in (0, 4 - level, 1))
         self.wrap(self.pointer(I8)).call("llvm.prefetch.p0", read, locality, data, result=ir.VoidType())
 
@@ -166,22 +165,25 @@ class Value:
         return f"v{self.lanes}f32" if self.lanes else "f32"
 
 
-def join(parts: Sequence[Value]) -> Value:
-    """A power of two of equal vectors, end to end."""
+def concat(parts: Sequence[Value]) -> Value:
+    """Concatenate vectors of equal length. Their number must be a power of two."""
     if len(parts) == 1:
         return parts[0]
-    first, second = join(parts[: len(parts) // 2]), join(parts[len(parts) // 2 :])
-    return first.pick(range(2 * len(first)), second)
+    first, second = concat(parts[: len(parts) // 2]), concat(parts[len(parts) // 2 :])
+    return first.shuffle(range(2 * len(first)), second)
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
-    """A square of vectors. Each round exchanges one bit of the row's index with that bit of the lane's."""
-    rows, size = list(rows), len(rows)
+    """Transpose a square. Each round exchanges one bit of the row's index with that bit of the lane's."""
+    rows = list(rows)
+    size = len(rows)
     for bit in (1 << shift for shift in range(size.bit_length() - 1)):
         for low in (index for index in range(size) if not index & bit):
             a, b = rows[low], rows[low + bit]
-            rows[low] = a.pick((size + lane - bit if lane & bit else lane for lane in range(size)), b)
-            rows[low + bit] = a.pick((size + lane if lane & bit else lane + bit for lane in range(size)), b)
+            rows[low] = a.shuffle((size + lane - bit if lane & bit else lane for lane in range(size)), b)
+            rows[low + bit] = a.shuffle(
+                (size + lane if lane & bit else lane + bit for lane in range(size)), b
+            )
     return rows
 
 
@@ -210,14 +212,14 @@ class Emitter:
 
     @contextmanager
     def loop(self, count: Value | int) -> Iterator[Value]:
-        """Never unrolled further: Python loops have already made the body as long as it should be."""
+        """Emit a loop that LLVM does not unroll: Python loops have already made the body long enough."""
         with cgutils.for_range(self.builder, self.zeros(I64).like(count).raw) as loop:
             yield Value(self.builder, loop.index)
             latch = self.builder.block
         module = self.builder.module
         hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
         node = module.add_metadata([ir.MetaDataString(module, f"loop {len(module.metadata)}")])
-        node.operands = (node, hint)  # LLVM wants a loop's node to name itself first
+        node.operands = (node, hint)  # LLVM wants a loop's node to name itself first.
         latch.terminator.set_metadata("llvm.loop", node)
 
     def when(self, condition: Value) -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""Routing, waves of experts, and matrices by head, against the torch reference."""
+"""MoE routing, expert batches and per-head matmuls against the torch reference."""
 
 import itertools
 
@@ -11,8 +11,8 @@ from offload.ops.moe import ExpertBatch, Experts, ExpertWeights, Routing, Routin
 from offload.quant.formats import BF16, F16, F32, MXFP4, Q4_K, Q6_K
 from tests.backends.operands import random_weights, randoms
 
-NUM_EXPERTS, NUM_CHOSEN, NUM_TOKENS = 6, 2, 80
-SIZES = [3, 128, 1, 4, 2, 13]  # of each expert's group
+NUM_EXPERTS, TOP_K, NUM_TOKENS = 6, 2, 80
+SIZES = [3, 128, 1, 4, 2, 13]  # the rows in each expert's group
 MLPS = {  # the hidden size, the width, the kinds, and the activation
     "separate": (512, 256, [WeightKind(Q4_K), WeightKind(Q6_K), WeightKind(Q4_K)], Activation.SILU),
     "fused": (288, 96, [WeightKind(MXFP4), WeightKind(MXFP4)], Activation.CLAMPED_PAIRS),
@@ -31,7 +31,7 @@ def relative_errors(result, expected):
 
 
 def random_experts(hidden_size, width, kinds, activation):
-    """With biases, and with the offset of each expert's matrices, which are odd."""
+    """Return experts with biases, and the offsets of each one's matrices, which are odd on purpose."""
     inputs = tuple(Linear.sample(kind, 2 * width // len(kinds[:-1]), hidden_size) for kind in kinds[:-1])
     spec = Experts(MLP(inputs, Linear.sample(kinds[-1], hidden_size, width), activation), ())
     pieces = [np.zeros(1, np.uint8)]
@@ -41,37 +41,37 @@ def random_experts(hidden_size, width, kinds, activation):
         pieces += list(data[index:].reshape(NUM_EXPERTS, -1))
     offsets = np.cumsum([len(piece) for piece in pieces[:-1]]).reshape(-1, NUM_EXPERTS).T
     biases = [randoms(NUM_EXPERTS * linear.num_outputs) for linear in spec.linears]
-    return ExpertWeights(spec, NUM_CHOSEN, np.concatenate(pieces), biases), offsets
+    return ExpertWeights(spec, TOP_K, np.concatenate(pieces), biases), offsets
 
 
-def run_waves(kernels, weights, offsets, waves):
-    pairs = np.random.default_rng(0).permutation(NUM_TOKENS * NUM_CHOSEN).astype(np.int32)
+def run_expert_batches(kernels, weights, offsets, batches):
+    pairs = np.random.default_rng(0).permutation(NUM_TOKENS * TOP_K).astype(np.int32)
     members, mlp = np.split(pairs, np.cumsum(SIZES)), weights.spec.mlp
     x = randoms(NUM_TOKENS, mlp.output.num_outputs) / 8
     results = np.full((len(pairs), x.shape[1]), np.nan, np.float32)
-    for experts in waves:
-        bounds = itertools.pairwise(itertools.accumulate((SIZES[each] for each in experts), initial=0))
-        groups = np.array([[each, *span, *offsets[each]] for each, span in zip(experts, bounds, strict=True)])
-        expert_batch = ExpertBatch(groups, groups, np.concatenate([members[each] for each in experts]))
+    for experts in batches:
+        bounds = itertools.pairwise(itertools.accumulate((SIZES[e] for e in experts), initial=0))
+        groups = np.array([[e, *span, *offsets[e]] for e, span in zip(experts, bounds, strict=True)])
+        expert_batch = ExpertBatch(groups, groups, np.concatenate([members[e] for e in experts]))
         inner, mixed = (np.empty((len(expert_batch.pairs), width), np.float32) for _, width in mlp.widths)
         kernels.experts(x, weights, expert_batch, inner, mixed, results)
-    assert np.isnan(results[members[-1]]).all()  # in no wave
+    assert np.isnan(results[members[-1]]).all()  # These pairs are in no batch.
     return results[np.concatenate(members[:-1])]
 
 
 @each_mode
 @pytest.mark.parametrize("mlp", MLPS)
-def test_a_pair_has_one_result_whatever_its_wave(kernel_sets, mlp, mode, tolerance):
+def test_a_pair_has_one_result_in_any_expert_batch(kernel_sets, mlp, mode, tolerance):
     experts = random_experts(*MLPS[mlp])
-    together = run_waves(kernel_sets[mode], *experts, [[4, 1, 0, 5, 2, 3]])
-    expected = run_waves(ReferenceKernels(), *experts, [range(NUM_EXPERTS)])
+    together = run_expert_batches(kernel_sets[mode], *experts, [[4, 1, 0, 5, 2, 3]])
+    expected = run_expert_batches(ReferenceKernels(), *experts, [range(NUM_EXPERTS)])
     assert relative_errors(together, expected).max() < tolerance
-    assert (run_waves(kernel_sets[mode], *experts, [[2, 4], [3], [0], [5, 1]]) == together).all()
+    assert (run_expert_batches(kernel_sets[mode], *experts, [[2, 4], [3], [0], [5, 1]]) == together).all()
 
 
 @each_mode
 @pytest.mark.parametrize("kind", [WeightKind(MXFP4), WeightKind(F32, True)], ids=str)
-def test_matrices_by_head(kernel_sets, kind, mode, tolerance):
+def test_matmul_per_head(kernel_sets, kind, mode, tolerance):
     data, _ = random_weights(kind.format, 5 * 50, 96)
     stack = Matrix(Linear.sample(WeightKind(kind.format), len(data), 96), data, None)
     spec = PerHeadLinear(stack.spec, 9, (37, 96), kind.transposed)
@@ -84,9 +84,10 @@ def test_matrices_by_head(kernel_sets, kind, mode, tolerance):
 
 
 def routed(kernels, weights, scores):
-    choices, shares = (np.empty((len(scores), weights.spec.top_k), each) for each in (np.int32, np.float32))
-    kernels.route(scores, weights, choices, shares)
-    return choices, shares
+    shape = len(scores), weights.spec.top_k
+    topk_ids, topk_weights = np.empty(shape, np.int32), np.empty(shape, np.float32)
+    kernels.route(scores, weights, topk_ids, topk_weights)
+    return topk_ids, topk_weights
 
 
 ROUTINGS = {
@@ -99,10 +100,10 @@ ROUTINGS = {
 @pytest.mark.parametrize("name", ROUTINGS)
 def test_routing(cpu, name):
     scores = 2 * randoms(50, ROUTINGS[name].spec.num_experts)
-    choices, shares = routed(cpu, ROUTINGS[name], scores)
-    expected_choices, expected_shares = routed(ReferenceKernels(), ROUTINGS[name], scores)
-    assert (choices == expected_choices).all()
-    np.testing.assert_allclose(shares, expected_shares, rtol=1e-5)
+    topk_ids, topk_weights = routed(cpu, ROUTINGS[name], scores)
+    expected_ids, expected_weights = routed(ReferenceKernels(), ROUTINGS[name], scores)
+    assert (topk_ids == expected_ids).all()
+    np.testing.assert_allclose(topk_weights, expected_weights, rtol=1e-5)
 
 
 def test_ties_go_to_the_lower_expert(cpu):
@@ -111,26 +112,26 @@ def test_ties_go_to_the_lower_expert(cpu):
 
 
 @pytest.mark.parametrize("name", ROUTINGS)
-def test_bad_scores_choose_real_experts_and_spoil_their_shares(cpu, name):
+def test_bad_scores_choose_real_experts_and_make_their_weights_nan(cpu, name):
     spec = ROUTINGS[name].spec
     scores = randoms(2, spec.num_experts)
     scores[0], scores[1, -1] = np.nan, np.nan
-    choices, shares = routed(cpu, ROUTINGS[name], scores)
-    assert all(len(set(row) & set(range(spec.num_experts))) == spec.top_k for row in choices.tolist())
-    assert np.isnan(shares).all()
+    topk_ids, topk_weights = routed(cpu, ROUTINGS[name], scores)
+    assert all(len(set(row) & set(range(spec.num_experts))) == spec.top_k for row in topk_ids.tolist())
+    assert np.isnan(topk_weights).all()
 
 
-def test_combining_skips_rows_with_no_share(cpu):
-    results, shares, out = randoms(40, 3, 301), randoms(40, 3), np.full((40, 301), np.nan, np.float32)
-    shares[::2, 1] = shares[5] = 0
-    expected = np.einsum("tcw,tc->tw", results, shares)
-    results[shares == 0] = np.nan
-    cpu.combine(results.reshape(-1, 301), shares, out)
+def test_combining_skips_rows_with_zero_weight(cpu):
+    results, topk_weights, out = randoms(40, 3, 301), randoms(40, 3), np.full((40, 301), np.nan, np.float32)
+    topk_weights[::2, 1] = topk_weights[5] = 0
+    expected = np.einsum("tcw,tc->tw", results, topk_weights)
+    results[topk_weights == 0] = np.nan
+    cpu.combine(results.reshape(-1, 301), topk_weights, out)
     np.testing.assert_allclose(out, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("gap", [0, 5])
-def test_joining_in_place(cpu, gap):
+def test_joining_mxfp4_in_place(cpu, gap):
     slot, expected = np.random.default_rng(0).integers(0, 256, 1700 + gap, np.uint8), np.empty(1700, np.uint8)
     ReferenceKernels().join_mxfp4(slot[gap:][:100], slot[-1600:], expected)
     cpu.join_mxfp4(slot[gap:][:100], slot[-1600:], slot[:1700])

@@ -1,25 +1,30 @@
-"""At every register's width, whichever this processor has."""
+"""Decoding with one row in each lane, at every vector width, whichever this processor has."""
 
 import numba
 import numpy as np
 import pytest
 
-from offload.backends.cpu.gemm import CrossedSpans, can_cross
+from offload.backends.cpu.dequantize import SpansByLane, can_decode_by_lane
 from offload.backends.cpu.vectors import F32, emitted
 from offload.quant.blocks import LAYOUTS
 from offload.quant.formats import Q4_K, Q6_K, Q8_0
 from tests.backends.operands import random_weights
 from tests.sampling import sampled
 
-# A codebook's lookup has the processor's own width.
-CASES = [(f, n) for f, layout in LAYOUTS.items() if can_cross(f) and not layout.codebook for n in (4, 8, 16)]
+# Formats with a codebook are left out, because its lookup works only at the processor's own width.
+CASES = [
+    (f, n)
+    for f, layout in LAYOUTS.items()
+    if can_decode_by_lane(f) and not layout.codebook
+    for n in (4, 8, 16)
+]
 
 
 @pytest.mark.parametrize(("format", "lanes"), sampled(CASES, (Q4_K, 16), (Q6_K, 16), (Q8_0, 4)), ids=str)
-def test_crossed_spans_decode_to_the_gguf_packages_weights(format, lanes):
+def test_spans_by_lane_decode_to_the_gguf_packages_weights(format, lanes):
     @emitted()
     def decode(e, data, stride, quants, coefficients):
-        spans = CrossedSpans([data + stride * row for row in range(lanes)], format)
+        spans = SpansByLane([data + stride * row for row in range(lanes)], format)
         for index, word in spans.quants():
             (quants + 4 * lanes * index).store(word)
         for index, (factors, multiples) in enumerate(spans.factored()):

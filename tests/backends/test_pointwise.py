@@ -16,7 +16,9 @@ def test_activations(cpu, activation, shape):
         x.flat[:7] = [-1e4, -90, 0, 90, 1e4, 1e-9, np.nan]
         out, expected = np.empty((2, *shape), np.float32)
         ReferenceKernels().activate(x, activation, expected)
-        cpu.activate(x, activation, out := x if parts == 1 else out)
+        if parts == 1:
+            out = x
+        cpu.activate(x, activation, out)
         np.testing.assert_allclose(out, expected, rtol=1e-5, atol=2e-5)
 
 
