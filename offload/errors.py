@@ -2,7 +2,7 @@
 
 
 class OffloadError(Exception):
-    """Base class. Raised as itself for a failure while running, such as a read error."""
+    """The base class. It is raised directly for a failure while running, such as a read error."""
 
 
 class UsageError(OffloadError, ValueError):
@@ -22,5 +22,5 @@ class BudgetError(OffloadError):
 
 
 def cause_of(error: Exception) -> str:
-    """Without the number and the path that an `OSError` adds."""
+    """Return an error's message without the number and path that an `OSError` adds."""
     return getattr(error, "strerror", None) or str(error)

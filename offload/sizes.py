@@ -17,7 +17,7 @@ def is_size(value: object) -> bool:
 
 
 def parse_size(text: str) -> int:
-    """`8G` and `8GiB` are binary, `8GB` is decimal. A bare number is refused: its unit would be a guess."""
+    """Parse a size, which must have a unit. `8G` and `8GiB` are binary, and `8GB` is decimal."""
     match = _SIZE.fullmatch(text) if isinstance(text, str) else None
     if match is None:
         raise UsageError(f"{text!r} is not a size. Give a number with a unit, such as 8G, 512MiB or 7.5GB.")
@@ -42,7 +42,7 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def runs(values: Iterable[int]) -> Iterator[range]:
-    """The same values in the same order, with consecutive ones joined."""
+    """Yield the values in order, with consecutive ones joined into ranges."""
     for _, group in itertools.groupby(enumerate(values), lambda pair: pair[1] - pair[0]):
         run = [value for _, value in group]
         yield range(run[0], run[-1] + 1)

@@ -22,12 +22,13 @@ import psutil
 # Direct reads need their file offset, length and address to be multiples of the drive's block size.
 IO_ALIGNMENT = 4096
 
+_F_NOCACHE, _F_FULLFSYNC = 48, 51  # fcntl commands of macOS
 _PLATFORM: str = sys.platform
 _SEEK_LOCKS: weakref.WeakKeyDictionary[io.FileIO, threading.Lock] = weakref.WeakKeyDictionary()
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
-    """Absolute, with `~` as the user's home. Links stay as they are, and so does an unknown user."""
+    """Make a path absolute and expand `~`. Links, and the `~name` of an unknown user, stay as they are."""
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (pathlib's would raise)
 
 
@@ -36,36 +37,31 @@ def cache_folder() -> Path:
 
 
 def open_direct(path: Path) -> io.FileIO:
-    """Open a file so that reads bypass the page cache. Raises OSError where that is refused."""
+    """Open a file so that reads bypass the page cache. Raise `OSError` where that is refused."""
     if _PLATFORM == "win32":
         return _open_direct_windows(path)
     if _PLATFORM == "darwin":
-        return _open_direct_macos(path)
+        with contextlib.ExitStack() as on_error:
+            file = on_error.enter_context(io.FileIO(path))
+            set_direct(file, True)
+            on_error.pop_all()
+        return file
     if not hasattr(os, "O_DIRECT"):
         raise OSError("this system has no direct I/O")
     return io.FileIO(os.open(path, os.O_RDONLY | os.O_DIRECT))
 
 
 def set_direct(file: io.FileIO, direct: bool) -> None:
-    """Make an open file bypass the page cache, or use it again. Raises OSError where that is refused."""
+    """Make an open file bypass the page cache, or use it again. Raise `OSError` where that is refused."""
     if _PLATFORM == "win32" or not (_PLATFORM == "darwin" or hasattr(os, "O_DIRECT")):
         raise OSError("this system cannot change how an open file is cached")
     import fcntl
 
     if _PLATFORM == "darwin":
-        f_nocache = 48
-        fcntl.fcntl(file, f_nocache, int(direct))
+        fcntl.fcntl(file, _F_NOCACHE, int(direct))
     else:
         flags = fcntl.fcntl(file, fcntl.F_GETFL) & ~os.O_DIRECT
         fcntl.fcntl(file, fcntl.F_SETFL, flags | os.O_DIRECT if direct else flags)
-
-
-def _open_direct_macos(path: Path) -> io.FileIO:
-    with contextlib.ExitStack() as on_error:
-        file = on_error.enter_context(io.FileIO(path))
-        set_direct(file, True)
-        on_error.pop_all()
-    return file
 
 
 def _open_direct_windows(path: Path) -> io.FileIO:
@@ -73,7 +69,8 @@ def _open_direct_windows(path: Path) -> io.FileIO:
 
     create_file = ctypes.WinDLL("kernel32").CreateFileW  # type: ignore[attr-defined]
     create_file.restype = ctypes.c_ssize_t
-    generic_read, share_read, open_existing, no_buffering = ctypes.c_uint32(0x80000000), 1, 3, 0x20000000
+    generic_read = ctypes.c_uint32(0x80000000)
+    share_read, open_existing, no_buffering = 1, 3, 0x20000000
     handle = create_file(str(path), generic_read, share_read, None, open_existing, no_buffering, None)
     if handle == -1:
         raise OSError("unbuffered reads are not allowed")
@@ -88,12 +85,12 @@ def open_scattered(path: Path) -> io.FileIO:
 
 
 def unique_name() -> str:
-    """On Windows, `tempfile` takes a folder's refusal for a clash of names, and tries others for hours."""
+    """Return a random file name. On Windows, `tempfile` retries for hours in a folder that denies access."""
     return f"offload-{os.urandom(8).hex()}"
 
 
 def open_temporary(folder: Path) -> io.FileIO:
-    """A new file, which the system deletes when it is closed, or when the process ends in any way."""
+    """Create a file that the system deletes when it is closed, or when the process ends in any way."""
     if _PLATFORM != "win32":
         return tempfile.TemporaryFile(buffering=0, prefix="offload-", dir=folder)
     delete_on_close = os.O_TEMPORARY  # type: ignore[attr-defined]
@@ -103,7 +100,7 @@ def open_temporary(folder: Path) -> io.FileIO:
 
 
 def read_at(file: io.FileIO, offset: int, target: memoryview) -> int:
-    """One read, which may be short. Threads may share the file."""
+    """Read once, perhaps less than `target` holds, and return the count. Threads may share the file."""
     if _PLATFORM != "win32" and hasattr(os, "preadv"):
         return os.preadv(file.fileno(), [target], offset)
     with _SEEK_LOCKS.setdefault(file, threading.Lock()):
@@ -112,7 +109,7 @@ def read_at(file: io.FileIO, offset: int, target: memoryview) -> int:
 
 
 def write_at(file: io.FileIO, offset: int, source: memoryview) -> int:
-    """One write, which may be short. Threads may share the file."""
+    """Write once, perhaps less than `source` holds, and return the count. Threads may share the file."""
     if _PLATFORM != "win32":
         return os.pwrite(file.fileno(), source, offset)
     with _SEEK_LOCKS.setdefault(file, threading.Lock()):
@@ -121,20 +118,19 @@ def write_at(file: io.FileIO, offset: int, source: memoryview) -> int:
 
 
 def sync(file: IO[bytes]) -> None:
-    """Return once what was written would outlast a loss of power."""
+    """Wait until what was written to the file would survive a power failure."""
     file.flush()
     os.fsync(file.fileno())
-    if _PLATFORM == "darwin":  # whose fsync leaves it in the drive's own cache
+    if _PLATFORM == "darwin":  # there, fsync leaves the data in the drive's own cache
         import fcntl
 
-        f_fullfsync = 51
-        with contextlib.suppress(OSError):  # not every file system can
-            fcntl.fcntl(file, f_fullfsync)
+        with contextlib.suppress(OSError):  # not every file system supports it
+            fcntl.fcntl(file, _F_FULLFSYNC)
 
 
 def sync_folder(folder: Path) -> None:
-    """The same for the names in it."""
-    with contextlib.suppress(OSError):  # not every system can, and Windows need not
+    """Wait until the folder's entries would survive a power failure."""
+    with contextlib.suppress(OSError):  # not every system supports it, and Windows does not need it
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -143,12 +139,12 @@ def sync_folder(folder: Path) -> None:
 
 
 def is_broken_pipe(error: OSError) -> bool:
-    """Whether a write failed because nobody reads any more."""
+    """Return whether a write failed because its reader has gone."""
     return error.errno == errno.EPIPE or (_PLATFORM == "win32" and error.errno == errno.EINVAL)
 
 
 def mount_of(path: Path) -> tuple[str, str]:
-    """The device that holds it, and the type of its file system. Empty if the system does not say."""
+    """Return the device that holds a path and the type of its file system, or empty strings if unknown."""
     path = path.resolve()
     mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
     innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
@@ -156,7 +152,7 @@ def mount_of(path: Path) -> tuple[str, str]:
 
 
 def drop_cached(file: io.FileIO, offset: int, nbytes: int) -> None:
-    """Keep a cyclic scan from filling the page cache with pages that would be evicted before their reuse."""
+    """Evict a range from the page cache, which a cyclic scan would fill with pages that it never reuses."""
     _advise(file, offset, nbytes, "POSIX_FADV_DONTNEED")
 
 
@@ -166,7 +162,7 @@ def _advise(file: io.FileIO, offset: int, nbytes: int, advice: str) -> None:
 
 
 def map_memory(nbytes: int) -> mmap.mmap:
-    """Private memory, in huge pages if possible: direct reads into small pages run at half the speed."""
+    """Map private memory, in huge pages if possible: direct reads into small pages run at half the speed."""
     if _PLATFORM == "win32":
         return mmap.mmap(-1, nbytes)
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
@@ -176,7 +172,7 @@ def map_memory(nbytes: int) -> mmap.mmap:
 
 
 def max_pinned_nbytes() -> int:
-    """Windows shares half of its RAM with GPUs, and once all of that is pinned, fails other calls too."""
+    """Return how much RAM may be pinned. Windows lends GPUs half, and other calls fail once that is gone."""
     is_windows = _PLATFORM == "win32" or "microsoft" in platform.release().lower()
     return int(psutil.virtual_memory().total * (0.4 if is_windows else 1))
 
@@ -206,7 +202,7 @@ def peak_resident_nbytes() -> int:
 
 
 def format_time(moment: datetime, format: str) -> str:
-    """As glibc's `strftime`, in which `%-d` is a day with no padding."""
+    """Format a time as glibc's `strftime` does, in which `%-d` is a day with no padding."""
     if _PLATFORM == "win32":
         format = re.sub(r"%[%-]", lambda match: match[0].replace("-", "#"), format)
     return moment.strftime(format)
@@ -221,7 +217,7 @@ def processor_name() -> str:
 
 
 def usable_cores() -> int:
-    """Physical cores that this process may run on. A core's second thread adds nothing to these kernels."""
+    """Count the physical cores that this process may use. Hyperthreads add nothing to the CPU kernels."""
     logical = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
     return min(allowed, psutil.cpu_count(logical=False) or logical)

@@ -13,16 +13,16 @@ from offload.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-_NOTHING = contextlib.nullcontext()
-_PROCESS = {"name": "process_name", "ph": "M", "pid": 1, "args": {"name": "offload"}}
+_NO_SPAN = contextlib.nullcontext()
+_PROCESS_EVENT = {"name": "process_name", "ph": "M", "pid": 1, "args": {"name": "offload"}}
 
 
 class Trace:
-    """Events go to the file as they end, so memory stays flat. With no path, nothing is recorded."""
+    """Writes events as they end, so that memory stays flat. With no path, it records nothing."""
 
     def __init__(self, path: Path | None = None) -> None:
         self._file: TextIO | None = None
-        self._lock = threading.RLock()  # the garbage collector may close it in the middle of `add`
+        self._lock = threading.RLock()  # the garbage collector may call `close` in the middle of `add`
         self._tracks: dict[str, int] = {}
         self._origin = time.perf_counter()
         if path is not None:
@@ -30,18 +30,18 @@ class Trace:
                 self._file = path.open("w", encoding="utf-8")
             except OSError as error:
                 raise UsageError(f"Cannot write the trace to {path}: {error.strerror}.") from error
-            self._write('{"traceEvents": [\n' + json.dumps(_PROCESS))
+            self._write('{"traceEvents": [\n' + json.dumps(_PROCESS_EVENT))
 
     @property
     def enabled(self) -> bool:
         return self._file is not None
 
     def span(self, category: str, name: str, **details: object) -> contextlib.AbstractContextManager[object]:
-        """Record what this thread does meanwhile."""
-        return _NOTHING if self._file is None else self._span(category, name, details)
+        """Record the `with` block as an event on this thread's track."""
+        return _NO_SPAN if self._file is None else self._span(category, name, details)
 
     def add(self, track: str, category: str, name: str, start: float, stop: float, **details: object) -> None:
-        """The times are those of `perf_counter`."""
+        """Record an event whose `start` and `stop` are readings of `time.perf_counter`."""
         timing = {"ts": (start - self._origin) * 1e6, "dur": (stop - start) * 1e6}
         with self._lock:
             events: list[dict[str, object]] = []
@@ -65,14 +65,15 @@ class Trace:
             self.add(threading.current_thread().name, category, name, start, time.perf_counter(), **details)
 
     def _write(self, text: str, *, last: bool = False) -> None:
-        if (file := self._file) is None:
+        file = self._file
+        if file is None:
             return
         try:
             file.write(text)
             if last:
                 self._file = None
                 file.close()
-        except OSError as error:  # not worth losing the reply for
+        except OSError as error:  # a trace is not worth failing a request for
             self._file = None
             logger.warning("The trace in %s is incomplete: %s.", file.name, error.strerror)
             with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""The Windows and macOS forms, run against stand-ins for those systems' calls."""
+"""The Windows and macOS code paths, run against fakes of those systems' calls."""
 
 import ast
 import errno
@@ -23,7 +23,9 @@ from tests import tiny
 from tests.entrypoints.batch import jobs
 from tests.rig import run_logits, streaming
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the other tests run the real forms there")
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux", reason="the other tests run the real code paths there"
+)
 
 
 PACKAGE = Path(system.__file__).parent
@@ -86,7 +88,7 @@ def macos(monkeypatch):
 
 @pytest.fixture
 def windows(monkeypatch):
-    """No folder can be opened there, and no open file renamed or deleted."""
+    """Fake Windows, where no folder can be opened, and no open file renamed or deleted."""
     flags = []
 
     def open_(name, flags, *arguments, open_=os.open, **options):
@@ -99,8 +101,8 @@ def windows(monkeypatch):
 
     def unless_open(call):
         def checked(*paths, **options):
-            held = {os.path.realpath(f"/proc/self/fd/{each}") for each in os.listdir("/proc/self/fd")}  # noqa: PTH208
-            is_lock = re.search(r"\b(file)?lock\b", Path(paths[0]).name)  # filelock has its own form there
+            held = {os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")}  # noqa: PTH208
+            is_lock = re.search(r"\b(file)?lock\b", Path(paths[0]).name)  # filelock has its own Windows code
             if not is_lock and held.intersection(map(os.path.realpath, paths)):
                 raise PermissionError(errno.EACCES, "The file is being used by another process")
             return call(*paths, **options)
@@ -159,8 +161,8 @@ def test_macos_turns_caching_off_and_syncs_past_the_drives_cache(macos, tmp_path
 
 
 @pytest.mark.parametrize("name", ["windows", "macos"])
-def test_all_that_writes_to_disk(llama_folder, tmp_path, monkeypatch, request, caplog, name):
-    """Packs, the spill file, the prompt cache and a batch job's results."""
+def test_everything_that_writes_to_disk(llama_folder, tmp_path, monkeypatch, request, caplog, name):
+    """Exercise packs, the spill file, the prompt cache and a batch job's results."""
 
     def reply(**keywords):
         with LLM(llama_folder, dtype="float32", threads=1, context=256, **keywords) as llm:
@@ -187,7 +189,7 @@ def test_windows_refuses_a_folder_at_once(windows, llama_folder, tmp_path, monke
     assert calibration_cache.recall("key", 1) == [2.0]
 
 
-def test_what_windows_spells_otherwise(request):
+def test_windows_errors_time_formats_and_memory(request):
     closed, moment = OSError(errno.EINVAL, "Invalid argument"), SimpleNamespace(strftime=str)
     all_nbytes = system.psutil.virtual_memory().total
     assert not system.is_broken_pipe(closed) and system.format_time(moment, "%-d") == "%-d"
@@ -211,12 +213,12 @@ def test_windows_expands_no_argument(monkeypatch, capsys):
     assert "nothing named '$PATH'" in capsys.readouterr().err
 
 
-def test_no_other_module_has_a_call_that_differs():
+def test_no_other_module_makes_unportable_calls():
     found = []
     for path in set(PACKAGE.rglob("*.py")) - {Path(system.__file__)}:
         for node in ast.walk(ast.parse(path.read_bytes())):
             match node:
-                case ast.Import(names) if UNPORTABLE_MODULES.intersection(each.name for each in names):
+                case ast.Import(names) if UNPORTABLE_MODULES.intersection(alias.name for alias in names):
                     found.append((path.name, node.lineno))
                 case ast.ImportFrom(module) if module in UNPORTABLE_MODULES or module in PORTABLE:
                     found.append((path.name, node.lineno))

@@ -1,1 +1,1 @@
-"""Finds a model and reads its files. They are used in place and never altered."""
+"""Finding a model and reading its files, which are used in place and never altered."""

@@ -11,7 +11,7 @@ from offload.quant.formats import Format, TensorInfo
 from offload.sizes import round_up
 
 MAGIC = b"GGUF"
-MAX_ENTRIES = 1 << 16  # metadata keys in one file, and tensors likewise
+MAX_ENTRIES = 1 << 16  # metadata keys in one file, and also tensors
 MAX_ARRAY_ITEMS = 1 << 22  # in all of a file's arrays. Gemma 4's tokenizer has 1.3 million
 
 GGML_TYPES = {
@@ -54,7 +54,7 @@ GGML_TYPES = {
 }
 
 _STRING, _ARRAY = 8, 9
-_NUMBERS = {
+_NUMBER_DTYPES = {
     0: "u1",
     1: "i1",
     2: "u2",
@@ -71,18 +71,18 @@ _DEFAULT_ALIGNMENT = 32
 
 
 def parse_gguf(cursor: ByteCursor) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
-    """The metadata and the tensors of one file, which may be one part of a split model."""
+    """Return the metadata and tensors of one file, which may be one part of a split model."""
     _check_version(cursor)
-    num_tensors = _count(cursor, MAX_ENTRIES, "tensors")
+    num_tensors = _read_count(cursor, MAX_ENTRIES, "tensors")
     metadata: dict[str, Any] = {}
     num_items = 0
-    for _ in range(_count(cursor, MAX_ENTRIES, "metadata keys")):
-        [key] = _strings(cursor, 1)
+    for _ in range(_read_count(cursor, MAX_ENTRIES, "metadata keys")):
+        [key] = _read_strings(cursor, 1)
         if key in metadata:
             raise cursor.damaged(f"its header lists {key!r:.200} twice")
-        value = metadata[key] = _value(cursor, key, num_items)
+        value = metadata[key] = _read_value(cursor, key, num_items)
         num_items += len(value) if isinstance(value, list | np.ndarray) else 0
-    table = [_table_row(cursor) for _ in range(num_tensors)]
+    table = [_read_tensor_entry(cursor) for _ in range(num_tensors)]
 
     alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
     if not is_count(alignment) or alignment.bit_count() != 1:
@@ -108,35 +108,39 @@ def _check_version(cursor: ByteCursor) -> None:
         raise ModelError(f"{cursor.path} is GGUF version {version}. Use a file of version 2 or 3.")
 
 
-def _count(cursor: ByteCursor, limit: int, what: str, num_earlier: int = 0) -> int:
+def _read_count(cursor: ByteCursor, limit: int, what: str, num_earlier: int = 0) -> int:
     count = cursor.uint(8)
     if (total := num_earlier + count) > limit:
         raise cursor.damaged(f"it declares {total:,} {what}, over the limit of {limit:,}")
     return count
 
 
-def _value(cursor: ByteCursor, key: str, num_earlier: int) -> Any:
-    kind, count = cursor.uint(4), 1
-    if is_array := kind == _ARRAY:
+def _read_value(cursor: ByteCursor, key: str, num_earlier: int) -> Any:
+    value_type = cursor.uint(4)
+    is_array = value_type == _ARRAY
+    count = 1
+    if is_array:
+        value_type = cursor.uint(4)
         what = f"items in {key!r:.200} and the arrays before it"
-        kind, count = cursor.uint(4), _count(cursor, MAX_ARRAY_ITEMS, what, num_earlier)
-    if kind == _STRING:
-        strings = _strings(cursor, count)
+        count = _read_count(cursor, MAX_ARRAY_ITEMS, what, num_earlier)
+    if value_type == _STRING:
+        strings = _read_strings(cursor, count)
         return strings if is_array else strings[0]
-    if kind not in _NUMBERS:  # this includes arrays of arrays, which llama.cpp refuses too
-        raise cursor.damaged(f"{key!r:.200} holds values of the invalid type {kind}")
-    dtype = np.dtype("<" + _NUMBERS[kind])
+    if value_type not in _NUMBER_DTYPES:  # this includes arrays of arrays, which llama.cpp refuses too
+        raise cursor.damaged(f"{key!r:.200} holds values of the invalid type {value_type}")
+    dtype = np.dtype("<" + _NUMBER_DTYPES[value_type])
     numbers = np.frombuffer(cursor.read(count * dtype.itemsize), dtype)
     return numbers if is_array else numbers.item()
 
 
-def _strings(cursor: ByteCursor, count: int) -> list[str]:
-    """Nearly all of a header is its vocabulary, so this loop keeps its own bounds and calls little.
+def _read_strings(cursor: ByteCursor, count: int) -> list[str]:
+    """Read `count` strings. Every key and tensor name passes here, which bounds the size of the header.
 
-    Every key and tensor name passes here, which bounds the header as a whole.
+    Nearly all of a header is its vocabulary, so this loop checks its own bounds to save calls.
     """
     read, from_bytes = cursor.stream.read, int.from_bytes
-    end, limit = cursor.stream.tell(), min(cursor.file_nbytes, MAX_HEADER_NBYTES)
+    end = cursor.stream.tell()
+    limit = min(cursor.file_nbytes, MAX_HEADER_NBYTES)
     strings = []
     for _ in range(count):
         nbytes = from_bytes(read(8), "little")
@@ -149,13 +153,14 @@ def _strings(cursor: ByteCursor, count: int) -> list[str]:
     return strings
 
 
-def _table_row(cursor: ByteCursor) -> tuple[str, list[int], Format, int]:
-    [name] = _strings(cursor, 1)
+def _read_tensor_entry(cursor: ByteCursor) -> tuple[str, list[int], Format, int]:
+    [name] = _read_strings(cursor, 1)
     num_dims = cursor.uint(4)
     if num_dims > MAX_DIMS:
         raise cursor.damaged(f"tensor {name!r:.200} has no valid shape")
     shape = [cursor.uint(8) for _ in range(num_dims)][::-1]  # ggml lists the innermost dimension first
-    ggml_type, offset = cursor.uint(4), cursor.uint(8)
+    ggml_type = cursor.uint(4)
+    offset = cursor.uint(8)
     if ggml_type not in GGML_TYPES:
         raise ModelError(
             f"Tensor {name!r:.200} in {cursor.path} has the unknown ggml type {ggml_type}. "

@@ -1,12 +1,12 @@
-"""Bringing a model from the Hugging Face hub into its cache, and only the files that are needed."""
+"""Downloading a model from the Hugging Face hub into its cache, and only the files that are needed."""
 
 import io
 import logging
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,247 +22,99 @@ from offload.models import registry
 from offload.models.dflash import is_dflash
 from offload.sizes import KIB, MIB, format_size
 
-# A file on the hub as a seekable stream, fetched by range requests.
-
-
-TIMEOUT_S = 30
-
-_FIRST_NBYTES, _MAX_NBYTES = (
-    128 * KIB,
-    8 * MIB,
-)  # a shard's header fits in the first; a vocabulary takes a few
-
-
-class RemoteFile(io.RawIOBase):
-    """`explained` turns the errors of a request into the caller's own."""
-
-    def __init__(self, url: str, explained: Callable[[], AbstractContextManager[None]]) -> None:
-        self._url, self._explained = url, explained
-        self._position = self._start = 0
-        self._window, self.nbytes = self._fetch(0, _FIRST_NBYTES)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self.nbytes)[whence]
-        return self._position
-
-    def readinto(self, target: Any) -> int:
-        if not 0 <= self._position < self.nbytes:
-            return 0
-        if not 0 <= self._position - self._start < len(self._window):
-            in_order = self._position == self._start + len(self._window)
-            nbytes = min(4 * len(self._window), _MAX_NBYTES) if in_order else _FIRST_NBYTES
-            self._start, (self._window, _) = self._position, self._fetch(self._position, nbytes)
-        data = memoryview(self._window)[self._position - self._start :][: len(target)]
-        target[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def _fetch(self, start: int, nbytes: int) -> tuple[bytes, int]:
-        """Up to that many bytes, and the size of the file."""
-        from huggingface_hub import get_session, hf_raise_for_status, utils
-
-        wanted = {"Range": f"bytes={start}-{start + nbytes - 1}", "Accept-Encoding": "identity"}
-        headers = utils.build_hf_headers(library_name="offload", headers=wanted)  # type: ignore[attr-defined]
-        with (
-            self._explained(),
-            get_session().stream("GET", self._url, headers=headers, timeout=TIMEOUT_S) as response,
-        ):
-            if response.status_code == 416:  # no first byte
-                return b"", 0
-            if response.is_error:
-                response.read()
-                hf_raise_for_status(response)
-            # A mirror may ignore the range. Its answer is then read only as far as need be.
-            whole = response.status_code != 206
-            size = response.headers["Content-Length" if whole else "Content-Range"].rpartition("/")[2]
-            data, position = bytearray(), 0 if whole else start
-            for chunk in response.iter_bytes():
-                data += chunk[max(start - position, 0) :]
-                position += len(chunk)
-                if len(data) >= nbytes and (whole or len(data) > nbytes):
-                    break
-            return bytes(data[:nbytes]), int(size)
-
-
 logger = logging.getLogger(__name__)
 
-LISTING_TIMEOUT_S = 30
-SPARE_DISK_NBYTES = 64 * MIB  # a download never takes the last of a disk
-
+_TIMEOUT_S = 30
+_FIRST_WINDOW_NBYTES = 128 * KIB  # enough for a shard's header
+_MAX_WINDOW_NBYTES = 8 * MIB  # a vocabulary takes a few of these
+_SPARE_DISK_NBYTES = 64 * MIB  # a download never fills a disk completely
 _LOG_IN = "set HF_TOKEN to a token that may read it, or run `hf auth login`"
 
 
 def fetch(repo: str, quant: str | None) -> Path:
-    """The model's folder in the cache, or with `quant` its GGUF file.
+    """Download a model, and return its folder in the cache or, with `quant`, its GGUF file.
 
-    A model that is all there is used as it is, without asking the hub for a newer revision.
+    A model that is completely cached is used as it is, without asking the hub for a newer revision.
     """
     if cached := _find_cached(repo, quant):
         return cached
-    remote = _Remote(repo)
-    if quant is None:
-        return _fetch_folder(remote)
-    name = _gguf_name(remote, quant)
-    return remote.download_all(layout.gguf_parts(name)) / name
+    remote = _HubRepo(repo)
+    if quant is not None:
+        name = _select_gguf(remote, quant)
+        return remote.download_all(layout.gguf_parts(name)) / name
+    if layout.MANIFEST in remote.names:
+        return remote.download_all(list(Manifest.read(remote.download(layout.MANIFEST)).files))
+    snapshot, weights = _fetch_config(remote)
+    settings = [name for name in layout.SETTINGS if name in remote.names]
+    tokenizer = layout.tokenizer_files(remote.names)
+    return remote.download_all([*settings, *tokenizer, *_weight_files(snapshot, weights)])
 
 
 def describe(repo: str, quant: str | None) -> Checkpoint:
-    """Without downloading weights: their headers are read by range requests. Their paths need not exist."""
+    """Read a model's headers without downloading its weights. The tensors' paths need not exist."""
     if cached := _find_cached(repo, quant):
         return open_path(cached)
-    remote = _Remote(repo)
+    remote = _HubRepo(repo)
     if quant is not None:
-        root, name = _cache_folder() / repo, _gguf_name(remote, quant)
+        root = _cache_folder() / repo
+        name = _select_gguf(remote, quant)
         return open_gguf(root / name, remote.opener(root, layout.gguf_parts(name)))
     if layout.MANIFEST in remote.names:
-        snapshot, manifest = _fetch_manifest(remote)
+        snapshot = remote.download(layout.MANIFEST)
+        manifest = Manifest.read(snapshot)
         remote.download_all(manifest.settings)
         return open_pack(snapshot, remote.opener(snapshot, manifest.weights))
     snapshot, weights = _fetch_config(remote)
     tensors = read_weights(snapshot / weights, remote.opener(snapshot, _weight_files(snapshot, weights)))
-    return Checkpoint(snapshot, False, read_json(snapshot / layout.CONFIG), {}, tensors)
+    config = read_json(snapshot / layout.CONFIG)
+    return Checkpoint(snapshot, is_gguf=False, config=config, generation_config={}, tensors=tensors)
 
 
-def _cache_folder() -> Path:
-    return system.expanded(constants.HF_HUB_CACHE)
-
-
-def _find_cached(repo: str, quant: str | None) -> Path | None:
-    """Files appear in a snapshot whole, and optional ones are fetched first, so names tell enough."""
-    root = _cache_folder() / f"models--{repo.replace('/', '--')}"
-    try:
-        snapshot = root / "snapshots" / (root / "refs" / "main").read_text("ascii").strip()
-        names = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
-    except (OSError, ValueError):
-        return None
-    if quant is not None:
-        models = _matching(names, quant)
-        is_whole = len(models) == 1 and names.issuperset(layout.gguf_parts(models[0]))
-        return snapshot / models[0] if is_whole else None
-    if layout.MANIFEST in names:
-        return snapshot if names.issuperset(Manifest.read(snapshot).files) else None
-    weights = layout.best_weights(names)
-    if weights and layout.CONFIG in names and (layout.tokenizer_files(names) or _borrows_tokenizer(snapshot)):
-        return snapshot if names.issuperset(_weight_files(snapshot, weights)) else None
-    return None
-
-
-def _borrows_tokenizer(snapshot: Path) -> bool:
-    return is_dflash(read_json(snapshot / layout.CONFIG))
-
-
-def _weight_files(snapshot: Path, weights: str) -> list[str]:
-    return list(layout.read_index(snapshot / weights)) if weights.endswith(layout.INDEX_SUFFIX) else [weights]
-
-
-def _matching(names: Collection[str], quant: str) -> list[str]:
-    """Only exact matches, so that the part of a repository that is cached cannot answer for another."""
-    return [m for m in layout.gguf_models(names) if quant.upper() in (layout.quant_of(m).upper(), m.upper())]
-
-
-def _choices(remote: "_Remote") -> str:
-    return ", ".join(sorted({layout.quant_of(model) for model in layout.gguf_models(remote.names)}))
-
-
-def _fetch_folder(remote: "_Remote") -> Path:
-    if layout.MANIFEST in remote.names:
-        return remote.download_all(list(_fetch_manifest(remote)[1].files))
-    snapshot, weights = _fetch_config(remote)
-    settings = [name for name in layout.SETTINGS if name in remote.names]
-    return remote.download_all(
-        [*settings, *layout.tokenizer_files(remote.names), *_weight_files(snapshot, weights)]
-    )
-
-
-def _fetch_manifest(remote: "_Remote") -> tuple[Path, Manifest]:
-    snapshot = remote.download(layout.MANIFEST)
-    return snapshot, Manifest.read(snapshot)
-
-
-def _fetch_config(remote: "_Remote") -> tuple[Path, str]:
-    """With the index of the shards, if there is one. Returns the snapshot, and the name of its weights."""
-    repo, weights = remote.repo, layout.best_weights(remote.names)
-    if weights is None or layout.CONFIG not in remote.names:
-        if choices := _choices(remote):
-            raise ModelError(f"{repo} holds GGUF files. Choose one as {repo}:QUANT, from: {choices}.")
-        lacks = layout.CONFIG if weights else "safetensors, PyTorch or GGUF weights"
-        raise ModelError(f"{repo} has no {lacks}. Give the id of a whole model, not of an adapter or export.")
-    snapshot = remote.download(layout.CONFIG)
-    registry.check_supported(read_json(snapshot / layout.CONFIG))
-    if weights.endswith(layout.INDEX_SUFFIX):
-        remote.download(weights)
-    return snapshot, weights
-
-
-def _gguf_name(remote: "_Remote", quant: str) -> str:
-    repo, models = remote.repo, _matching(remote.names, quant)
-    if len(models) == 1:
-        return models[0]
-    if models:
-        raise ModelError(
-            f"{repo} has several {quant} models. Choose one as {repo}:FILE, from: {', '.join(models)}."
-        )
-    if choices := _choices(remote):
-        raise ModelError(f"{repo} has no {quant} model. Choose one as {repo}:QUANT, from: {choices}.")
-    raise ModelError(f"{repo} has no GGUF files. Leave out ':{quant}', or give the id of a GGUF repository.")
-
-
-class _Remote:
+class _HubRepo:
     """A repository on the hub. Its first download fixes the revision for the rest."""
 
     def __init__(self, repo: str) -> None:
-        from huggingface_hub import HfApi  # slow to import, and a cached model does without it
+        from huggingface_hub import HfApi  # slow to import, and not needed for a cached model
 
         self.repo = repo
         self._api = HfApi(library_name="offload")
         self._revision = "main"  # fetching by this name is what makes the cache remember the commit
-        # Until the hub has answered, the id may as well be a mistyped relative path.
-        with _explained(repo, preface=f"No such path exists: {repo}. "):
-            files = self._api.model_info(repo, timeout=LISTING_TIMEOUT_S).siblings
+        # Until the hub has answered, the id could equally be a mistyped relative path.
+        with _translate_errors(repo, preface=f"No such path exists: {repo}. "):
+            files = self._api.model_info(repo, timeout=_TIMEOUT_S).siblings
         self.names = {file.rfilename for file in files or ()}
 
     def download(self, name: str) -> Path:
         """Fetch one file unless it is cached, and return the snapshot's folder."""
-        with _explained(self.repo):
+        with _translate_errors(self.repo):
             path = Path(self._api.hf_hub_download(self.repo, name, revision=self._revision))
         snapshot = path.parents[name.count("/")]
         self._revision = snapshot.name
         return snapshot
 
     def download_all(self, names: Sequence[str]) -> Path:
-        """Fetch files in order, once it is known that all exist and fit."""
+        """Check that the files exist and fit on the disk, fetch them in order, and return the snapshot."""
         self._require(names)
-        with _explained(self.repo), ThreadPoolExecutor(8) as pool:
+        with _translate_errors(self.repo), ThreadPoolExecutor(8) as pool:
             nbytes = sum(pool.map(self._missing_nbytes, names))
             cache = _cache_folder()
             free_nbytes = shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists())).free
         if nbytes:
-            if nbytes + SPARE_DISK_NBYTES > free_nbytes:
+            if nbytes + _SPARE_DISK_NBYTES > free_nbytes:
                 raise ModelError(
-                    f"{self.repo} needs {format_size(nbytes + SPARE_DISK_NBYTES)} of disk, but {cache} has "
+                    f"{self.repo} needs {format_size(nbytes + _SPARE_DISK_NBYTES)} of disk, but {cache} has "
                     f"{format_size(free_nbytes)} free. Make room, or set HF_HUB_CACHE to a larger disk."
                 )
             logger.warning("Downloading %s of %s to %s.", format_size(nbytes), self.repo, cache)
         return [self.download(name) for name in names][-1]
 
     def opener(self, root: Path, names: Sequence[str]) -> Opener:
-        """Opens those files, as if they lay in `root`. The start of each is fetched now, all at once."""
+        """Return an `Opener` that finds these files under `root`. Their first bytes are prefetched."""
         self._require(names)
         with ThreadPoolExecutor(16) as pool:
-            files = dict(zip((root / name for name in names), pool.map(self._open, names), strict=True))
+            opened = pool.map(lambda name: _RemoteFile(self.repo, name, self._revision), names)
+            files = dict(zip((root / name for name in names), opened, strict=True))
         return lambda path: nullcontext(ByteCursor(io.BufferedReader(files[path]), files[path].nbytes, path))
-
-    def _open(self, name: str) -> RemoteFile:
-        from huggingface_hub import hf_hub_url
-
-        url = hf_hub_url(self.repo, name, revision=self._revision)
-        return RemoteFile(url, lambda: _explained(self.repo))
 
     def _require(self, names: Sequence[str]) -> None:
         for name in names:
@@ -274,15 +126,151 @@ class _Remote:
         return (file.file_size or 0) if file.will_download else 0
 
 
+class _RemoteFile(io.RawIOBase):
+    """A file on the hub as a seekable stream. Range requests fetch it one window at a time."""
+
+    def __init__(self, repo: str, name: str, revision: str) -> None:
+        from huggingface_hub import hf_hub_url
+
+        self._repo = repo
+        self._url = hf_hub_url(repo, name, revision=revision)
+        self._position = self._window_start = 0
+        self._window, self.nbytes = self._fetch(0, _FIRST_WINDOW_NBYTES)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self.nbytes}
+        self._position = origins[whence] + offset
+        return self._position
+
+    def readinto(self, target: Any) -> int:
+        if not 0 <= self._position < self.nbytes:
+            return 0
+        if not 0 <= self._position - self._window_start < len(self._window):
+            is_sequential = self._position == self._window_start + len(self._window)
+            nbytes = min(4 * len(self._window), _MAX_WINDOW_NBYTES) if is_sequential else _FIRST_WINDOW_NBYTES
+            self._window, _ = self._fetch(self._position, nbytes)
+            self._window_start = self._position
+        data = memoryview(self._window)[self._position - self._window_start :][: len(target)]
+        target[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def _fetch(self, start: int, nbytes: int) -> tuple[bytes, int]:
+        """Return up to `nbytes` from `start`, and the size of the whole file."""
+        from huggingface_hub import get_session, hf_raise_for_status, utils
+
+        wanted = {"Range": f"bytes={start}-{start + nbytes - 1}", "Accept-Encoding": "identity"}
+        headers = utils.build_hf_headers(library_name="offload", headers=wanted)  # type: ignore[attr-defined]
+        with (
+            _translate_errors(self._repo),
+            get_session().stream("GET", self._url, headers=headers, timeout=_TIMEOUT_S) as response,
+        ):
+            if response.status_code == 416:  # the file is empty
+                return b"", 0
+            if response.is_error:
+                response.read()
+                hf_raise_for_status(response)
+            # A mirror may ignore the range and send the whole file, which is then read only as far as needed.
+            is_whole = response.status_code != 206
+            size = response.headers["Content-Length" if is_whole else "Content-Range"].rpartition("/")[2]
+            data = bytearray()
+            position = 0 if is_whole else start
+            for chunk in response.iter_bytes():
+                data += chunk[max(start - position, 0) :]
+                position += len(chunk)
+                if len(data) >= nbytes and (is_whole or len(data) > nbytes):
+                    break
+            return bytes(data[:nbytes]), int(size)
+
+
+def _cache_folder() -> Path:
+    return system.expanded(constants.HF_HUB_CACHE)
+
+
+def _find_cached(repo: str, quant: str | None) -> Path | None:
+    """Return the model's path if it is completely cached.
+
+    Checking names is enough, since files appear in a snapshot whole and optional ones are fetched first.
+    """
+    root = _cache_folder() / f"models--{repo.replace('/', '--')}"
+    try:
+        snapshot = root / "snapshots" / (root / "refs" / "main").read_text("ascii").strip()
+        names = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
+    except (OSError, ValueError):
+        return None
+    if quant is not None:
+        models = _models_with_quant(names, quant)
+        is_whole = len(models) == 1 and names.issuperset(layout.gguf_parts(models[0]))
+        return snapshot / models[0] if is_whole else None
+    if layout.MANIFEST in names:
+        return snapshot if names.issuperset(Manifest.read(snapshot).files) else None
+    weights = layout.best_weights(names)
+    if not weights or layout.CONFIG not in names:
+        return None
+    # A DFlash draft head has no tokenizer of its own.
+    if not layout.tokenizer_files(names) and not is_dflash(read_json(snapshot / layout.CONFIG)):
+        return None
+    return snapshot if names.issuperset(_weight_files(snapshot, weights)) else None
+
+
+def _weight_files(snapshot: Path, weights: str) -> list[str]:
+    return list(layout.read_index(snapshot / weights)) if weights.endswith(layout.INDEX_SUFFIX) else [weights]
+
+
+def _models_with_quant(names: Collection[str], quant: str) -> list[str]:
+    """Return only exact matches, so that one cached quantization is never taken for a similar one."""
+    return [m for m in layout.gguf_models(names) if quant.upper() in (layout.quant_of(m).upper(), m.upper())]
+
+
+def _quant_choices(remote: _HubRepo) -> str:
+    return ", ".join(sorted({layout.quant_of(model) for model in layout.gguf_models(remote.names)}))
+
+
+def _fetch_config(remote: _HubRepo) -> tuple[Path, str]:
+    """Download the config and any shard index. Return the snapshot, and the name of its weights or index."""
+    repo = remote.repo
+    weights = layout.best_weights(remote.names)
+    if weights is None or layout.CONFIG not in remote.names:
+        if choices := _quant_choices(remote):
+            raise ModelError(f"{repo} holds GGUF files. Choose one as {repo}:QUANT, from: {choices}.")
+        lacks = layout.CONFIG if weights else "safetensors, PyTorch or GGUF weights"
+        raise ModelError(f"{repo} has no {lacks}. Give the id of a whole model, not of an adapter or export.")
+    snapshot = remote.download(layout.CONFIG)
+    registry.check_supported(read_json(snapshot / layout.CONFIG))
+    if weights.endswith(layout.INDEX_SUFFIX):
+        remote.download(weights)
+    return snapshot, weights
+
+
+def _select_gguf(remote: _HubRepo, quant: str) -> str:
+    repo = remote.repo
+    models = _models_with_quant(remote.names, quant)
+    if len(models) == 1:
+        return models[0]
+    if models:
+        raise ModelError(
+            f"{repo} has several {quant} models. Choose one as {repo}:FILE, from: {', '.join(models)}."
+        )
+    if choices := _quant_choices(remote):
+        raise ModelError(f"{repo} has no {quant} model. Choose one as {repo}:QUANT, from: {choices}.")
+    raise ModelError(f"{repo} has no GGUF files. Leave out ':{quant}', or give the id of a GGUF repository.")
+
+
 @contextmanager
-def _explained(repo: str, preface: str = "") -> Iterator[None]:
+def _translate_errors(repo: str, preface: str = "") -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # the client's transport, and so its errors, differ between its versions
-        raise ModelError(preface + _explain(repo, error)) from error
+    except Exception as error:  # the client's HTTP library, and so its errors, vary with its version
+        raise ModelError(preface + _error_message(repo, error)) from error
 
 
-def _explain(repo: str, error: BaseException) -> str:
+def _error_message(repo: str, error: BaseException) -> str:
     from huggingface_hub import errors
 
     if isinstance(error, errors.LocalEntryNotFoundError):  # the client's wrapper for any failed request

@@ -1,4 +1,4 @@
-"""Which files make up a model, judged by their names, in a folder and in a hub repository alike."""
+"""Which files make up a model. Their names decide, in a folder and in a hub repository alike."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -32,18 +32,18 @@ MANIFEST = "offload-pack.json"
 PACK_METADATA = "metadata.gguf"  # in place of the other settings, in a pack that was made from GGUF
 PACK_SETTINGS = (CONFIG, *SETTINGS, *(name for files in TOKENIZERS for name in files), PACK_METADATA)
 
-# Named so that no program takes a pack's weights for plain ones.
+# A pack's weights are named so that no other program takes them for plain safetensors.
 _PACK_WEIGHTS = re.compile(r"packed-\d{5}-of-\d{5}\.safetensors", re.ASCII)
 _GGUF_PART = re.compile(r"(.*)-\d{5}-of-(?!00000)(\d{5})(\.gguf)", re.IGNORECASE | re.ASCII)
 _QUANT = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|BF16|FP?16|FP?32|MXFP4|NVFP4)(?:_[A-Z0-9]{1,3})*(?![A-Z0-9])"
 )
-# macOS's "._" files, and llama.cpp's names for the drafts that are published beside a model.
+# These mark macOS's "._" files, and the draft heads that llama.cpp publishes beside a model.
 _COMPANION_PREFIXES = (".", "mtp-", "dflash-", "eagle3-", "dspark-")
 
 
 def best_weights(names: Collection[str]) -> str | None:
-    """The file that holds or indexes the weights of a model in the transformers layout."""
+    """Return the file that holds or indexes the weights of a model in the transformers layout."""
     return next((name for name in WEIGHTS if name in names), None)
 
 
@@ -51,7 +51,7 @@ def tokenizer_files(names: Collection[str]) -> Sequence[str]:
     return next((files for files in TOKENIZERS if all(name in names for name in files)), ())
 
 
-def pack_weights(count: int) -> list[str]:
+def pack_weight_names(count: int) -> list[str]:
     return [f"packed-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
 
 
@@ -60,18 +60,18 @@ def is_pack_weights(name: str) -> bool:
 
 
 def is_pack_content(name: str) -> bool:
-    """Whether a manifest may list that name."""
+    """Return whether a pack's manifest may list this name."""
     return name in PACK_SETTINGS or is_pack_weights(name)
 
 
 def read_index(path: Path) -> dict[str, list[str]]:
-    """Each shard's name, with the tensors that the index promises in it."""
+    """Return each shard's file name, with the tensors that the index says it holds."""
     weight_map = read_json(path).get("weight_map")
     if not (isinstance(weight_map, dict) and weight_map):
         raise ModelError(f"{path} has no weight_map that names the shards. Download it again.")
     shards: dict[str, list[str]] = {}
     for tensor, shard in weight_map.items():
-        if not (isinstance(shard, str) and _stays_inside(shard)):
+        if not (isinstance(shard, str) and _is_inside_folder(shard)):
             raise ModelError(
                 f"{path} puts tensor {tensor!r:.200} in {shard!r:.200}, which is not a file inside the "
                 "model's folder. Get the model from a source that you trust."
@@ -80,14 +80,14 @@ def read_index(path: Path) -> dict[str, list[str]]:
     return shards
 
 
-def _stays_inside(name: str) -> bool:
-    """Judged by the name, on any system's rules: a hub snapshot is made of links that do lead outside."""
+def _is_inside_folder(name: str) -> bool:
+    """Judge a path by its text, on every system's rules, since a hub snapshot's links do lead outside."""
     is_portable = name.isprintable() and "\\" not in name and ":" not in name
     return is_portable and all(part.strip(". ") for part in name.split("/"))
 
 
 def gguf_parts(name: str) -> list[str]:
-    """The names of all the parts of a model, given any one."""
+    """Return the names of all the parts of a split GGUF model, given any one."""
     if (match := _GGUF_PART.fullmatch(name)) is None:
         return [name]
     stem, total, suffix = match.groups()
@@ -95,7 +95,7 @@ def gguf_parts(name: str) -> list[str]:
 
 
 def gguf_models(names: Iterable[str]) -> list[str]:
-    """One file for each GGUF model. A model that is there both whole and in parts counts once."""
+    """Return one file for each GGUF model. A model that is there both whole and split counts once."""
     models: dict[str, str] = {}
     for name in sorted(names):
         if _is_gguf_model(name):
@@ -107,7 +107,7 @@ def gguf_models(names: Iterable[str]) -> list[str]:
 
 
 def _is_gguf_model(name: str) -> bool:
-    """Not a vision projector or an importance matrix, though a quantization may be named after one."""
+    """Exclude vision projectors and importance matrices, but not a quantization named after its imatrix."""
     base = name.rpartition("/")[2].lower()
     if "mmproj" in base or ("imatrix" in base and not _QUANT.search(name.upper())):
         return False
@@ -115,6 +115,6 @@ def _is_gguf_model(name: str) -> bool:
 
 
 def quant_of(name: str) -> str:
-    """The QUANT that selects a GGUF file: the last one in its path, or else the path itself."""
+    """Return the QUANT that selects a GGUF file: the last one in its path, or else the path itself."""
     quants: list[str] = _QUANT.findall(name.upper())
     return quants[-1] if quants else name

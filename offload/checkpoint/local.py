@@ -1,4 +1,4 @@
-"""Opening a model that is on disk: its headers, gathered across shards or parts."""
+"""Opening a model on disk by reading the headers of all its shards or parts."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -34,8 +34,8 @@ class Checkpoint:
     config: Mapping[str, Any] = field(repr=False)
     generation_config: Mapping[str, Any] = field(repr=False)  # empty if there is none
     tensors: Mapping[str, TensorInfo] = field(repr=False)
-    manifest: Manifest | None = field(default=None, repr=False)  # of a pack
-    # Of any other model's files of weights, from before their headers were read.
+    manifest: Manifest | None = field(default=None, repr=False)  # only a pack has one
+    # Unless the model is a pack, each weight file is stamped before its header is read.
     stamps: Mapping[Path, FileStamp] = field(default_factory=dict, repr=False, compare=False)
 
     def spec(self) -> ModelSpec:
@@ -43,7 +43,7 @@ class Checkpoint:
 
 
 def open_path(path: Path) -> Checkpoint:
-    """Open a model's folder, a GGUF file, or the folder around one of a model's other files."""
+    """Open a model, given its folder, its GGUF file, or any other of its files."""
     stamps: dict[Path, FileStamp] = {}
 
     @contextmanager
@@ -58,9 +58,9 @@ def open_path(path: Path) -> Checkpoint:
 def _open_path(path: Path, open_weights: Opener) -> Checkpoint:
     if path.is_dir():
         return _open_folder(path, open_weights)
-    if (path.name == layout.MANIFEST or layout.is_pack_weights(path.name)) or (
-        path.name in layout.PACK_SETTINGS and (path.parent / layout.MANIFEST).exists()
-    ):
+    if path.name == layout.MANIFEST or layout.is_pack_weights(path.name):
+        return open_pack(path.parent)
+    if path.name in layout.PACK_SETTINGS and (path.parent / layout.MANIFEST).exists():
         return open_pack(path.parent)
     if path.suffix.lower() in (".safetensors", ".bin", ".json") and (path.parent / layout.CONFIG).exists():
         checkpoint = _open_folder(path.parent, open_weights)
@@ -81,13 +81,15 @@ def _open_folder(folder: Path, open_weights: Opener) -> Checkpoint:
         names = {path.name for path in folder.iterdir()}
     except OSError as error:
         raise ModelError(f"{folder} cannot be read: {error.strerror}. Check its permissions.") from error
-    weights, ggufs = layout.best_weights(names), layout.gguf_models(names)
+    weights = layout.best_weights(names)
+    ggufs = layout.gguf_models(names)
     if layout.MANIFEST in names or (not weights and any(map(layout.is_pack_weights, names))):
         return open_pack(folder)
     if weights and (layout.CONFIG in names or not ggufs):
         config = read_json(folder / layout.CONFIG)
         generation = read_json(folder / layout.GENERATION_CONFIG) if layout.GENERATION_CONFIG in names else {}
-        return Checkpoint(folder, False, config, generation, read_weights(folder / weights, open_weights))
+        tensors = read_weights(folder / weights, open_weights)
+        return Checkpoint(folder, is_gguf=False, config=config, generation_config=generation, tensors=tensors)
     if len(ggufs) == 1:
         return open_gguf(folder / ggufs[0], open_weights)
     if ggufs:
@@ -99,30 +101,33 @@ def _open_folder(folder: Path, open_weights: Opener) -> Checkpoint:
 
 
 def open_pack(folder: Path, open_weights: Opener = open_model_file) -> Checkpoint:
-    """Its settings and headers are verified here, and its weights as they are read."""
+    """Open a pack and verify its settings and headers. Its weights are verified later, as they are read."""
     manifest = Manifest.read(folder)
     manifest.verify_settings(folder)
     tensors: dict[str, TensorInfo] = {}
     for name in manifest.weights:
         with open_weights(folder / name) as cursor:
             _add_tensors(tensors, parse_header(cursor, manifest.files[name]).tensors)
-    if layout.PACK_METADATA in manifest.files:
+    is_gguf = layout.PACK_METADATA in manifest.files
+    generation = {}
+    if is_gguf:
         with open_model_file(folder / layout.PACK_METADATA) as cursor:
-            return Checkpoint(folder, True, parse_gguf(cursor)[0], {}, tensors, manifest)
-    generation = (
-        read_json(folder / layout.GENERATION_CONFIG) if layout.GENERATION_CONFIG in manifest.files else {}
-    )
-    return Checkpoint(folder, False, read_json(folder / layout.CONFIG), generation, tensors, manifest)
+            config, _ = parse_gguf(cursor)
+    else:
+        if layout.GENERATION_CONFIG in manifest.files:
+            generation = read_json(folder / layout.GENERATION_CONFIG)
+        config = read_json(folder / layout.CONFIG)
+    return Checkpoint(folder, is_gguf, config, generation, tensors, manifest)
 
 
 def read_weights(path: Path, open_file: Opener = open_model_file) -> dict[str, TensorInfo]:
     parse = parse_safetensors if ".safetensors" in path.suffixes else parse_torch
     shards = layout.read_index(path) if path.name.endswith(layout.INDEX_SUFFIX) else {path.name: []}
     tensors: dict[str, TensorInfo] = {}
-    for shard, promised in shards.items():
+    for shard, listed in shards.items():
         with open_file(path.parent / shard) as cursor:
             found = parse(cursor)
-        for name in promised:
+        for name in listed:
             if name not in found:
                 raise ModelError(
                     f"{cursor.path} lacks tensor {name!r:.200}, which {path.name} puts there. "
@@ -139,8 +144,8 @@ def open_gguf(path: Path, open_file: Opener = open_model_file) -> Checkpoint:
     for number, part in enumerate(parts):
         with open_file(part) as cursor:
             metadata, found = parse_gguf(cursor)
-        # Merging parts leaves a count of 0 behind.
-        own_number, total = _split_key(metadata, "no"), _split_key(metadata, "count") or 1
+        own_number = _split_field(metadata, "no")
+        total = _split_field(metadata, "count") or 1  # merging parts leaves a count of 0 behind
         if (own_number, total) != (number, len(parts)):
             raise ModelError(
                 f"{part} is part {own_number + 1} of {total}, but its name does not say so. Give every "
@@ -148,15 +153,15 @@ def open_gguf(path: Path, open_file: Opener = open_model_file) -> Checkpoint:
             )
         config = config or metadata
         _add_tensors(tensors, found)
-    if len(parts) > 1 and (expected := _split_key(config, "tensors.count")) != len(tensors):
+    if len(parts) > 1 and (expected := _split_field(config, "tensors.count")) != len(tensors):
         raise ModelError(
             f"{parts[0]} promises {expected} tensors, but its parts hold {len(tensors)}. "
             "Download the model again, all from one revision."
         )
-    return Checkpoint(parts[0], True, config, {}, tensors)
+    return Checkpoint(parts[0], is_gguf=True, config=config, generation_config={}, tensors=tensors)
 
 
-def _split_key(metadata: Mapping[str, Any], key: str) -> int:
+def _split_field(metadata: Mapping[str, Any], key: str) -> int:
     value = metadata.get(f"split.{key}")
     return value if is_count(value) else 0
 

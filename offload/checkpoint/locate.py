@@ -1,4 +1,4 @@
-"""What a MODEL argument means: a path if it exists, and otherwise a hub id if it can be one."""
+"""Resolving a MODEL argument: it is a path if that exists, and otherwise a hub id if it can be one."""
 
 import os
 import re
@@ -15,40 +15,41 @@ _FORMS = "Give a model's folder, a .gguf file, or a hub id such as HuggingFaceTB
 
 
 def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
-    """Open a folder, a .gguf file, a hub id or `id:QUANT`, downloading if need be. Reads only headers."""
-    if isinstance(place := _locate(model), Path):
-        return open_path(place)
+    """Read the headers of a folder, a .gguf file, a hub id or `id:QUANT`, downloading it if needed."""
+    location = _locate(model)
+    if isinstance(location, Path):
+        return open_path(location)
     from offload.checkpoint.hub import fetch
 
-    return open_path(fetch(*place))
+    return open_path(fetch(*location))
 
 
 def describe_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
-    """The same, but weights that are on the hub stay there."""
-    if isinstance(place := _locate(model), Path):
-        return open_path(place)
+    """Read a model's headers as `open_checkpoint` does, but download no weights."""
+    location = _locate(model)
+    if isinstance(location, Path):
+        return open_path(location)
     from offload.checkpoint.hub import describe
 
-    return describe(*place)
+    return describe(*location)
 
 
 def _locate(model: str | os.PathLike[str]) -> Path | tuple[str, str | None]:
-    """A path, or a repository and its QUANT."""
+    """Return a path, or a repository and its QUANT."""
     text = os.fspath(model)
     if not text:
         raise ModelError(f"No model was given. {_FORMS}")
-    # Not resolved: in a hub snapshot, only the link has the file's name and neighbours.
+    # Links are not resolved, since in a hub snapshot only the link has the file's name and neighbours.
     path = system.expanded(text)
     hub_id = _HUB_ID.fullmatch(text) if isinstance(model, str) else None
     try:
         path.stat()
+        return path
     except PermissionError as error:
         if hub_id is None:
             raise ModelError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
     except (OSError, ValueError):
         pass
-    else:
-        return path
     if hub_id is None or (hub_id["quant"] is None and text.lower().endswith(_FILE_SUFFIXES)):
         raise ModelError(f"No such path exists: {text}. {_FORMS}")
     return hub_id["repo"], hub_id["quant"]

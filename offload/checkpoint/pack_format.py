@@ -1,4 +1,10 @@
-"""A pack's list of its files. Every other checksum hangs from it: docs/compression.md has the format."""
+"""The stored format of a pack, which docs/compression.md specifies.
+
+The manifest lists the pack's files, and every checksum is covered by one in it. A weight file is safetensors
+whose data is cut into chunks, each with a checksum. Decompressed, the chunks make a *plain* file in which
+every tensor is aligned for direct reads, and a `TensorInfo` points into that. Without zstd, the plain file is
+the stored one.
+"""
 
 import json
 import re
@@ -22,26 +28,19 @@ from offload.system import IO_ALIGNMENT
 VERSION = 1
 
 _OWN_CHECKSUM = re.compile(rb'(?<="manifest_checksum": ")[0-9a-f]{16}(?=")')
-_BLANK = b"0" * 16  # stands in for the manifest's checksum while that is computed
+_BLANK_CHECKSUM = b"0" * 16  # stands in for the manifest's own checksum while that is computed
 
-
-def checksum(data: bytes | memoryview) -> int:
-    return xxhash.xxh3_64_intdigest(data)
-
-
-def hex_checksum(data: bytes | memoryview) -> str:
-    return f"{checksum(data):016x}"
-
-
-def damaged(path: Path, cause: str) -> ModelError:
-    return ModelError(
-        f"{path} is damaged or was edited: {cause}. Delete the pack, then make or download it again."
-    )
+TABLE = "offload.chunks"  # the last tensor of a weight file
+TENSORS = "offload.tensors"  # a key of the header's metadata
+MAX_CHUNK_NBYTES = 512 * KIB
+MAX_FRAME_NBYTES = MAX_CHUNK_NBYTES + 4 * KIB  # zstd enlarges a chunk that it cannot compress
+# A row of the chunk table. `width` is the size of a value in a zstd frame, or 0 for a chunk stored as it is.
+CHUNK_DTYPE = np.dtype([("nbytes", "<u8"), ("stored_nbytes", "<u8"), ("width", "<u8"), ("checksum", "<u8")])
 
 
 class ManifestEntry(NamedTuple):
     nbytes: int
-    checksum: str  # of a file of weights, only of its header
+    checksum: str  # for a weight file, it covers only the header
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class Manifest:
                 "fingerprint": str(fingerprint),
                 "files": dict(files),
             }:
-                entries = {name: _entry(path, name, entry) for name, entry in files.items()}
+                entries = {name: _parse_entry(path, name, entry) for name, entry in files.items()}
                 manifest = cls(compression, source, fingerprint, entries)
                 if manifest.weights and manifest.settings:
                     return manifest
@@ -101,7 +100,7 @@ class Manifest:
     def encode(self) -> bytes:
         values = {
             "version": VERSION,
-            "manifest_checksum": _BLANK.decode(),
+            "manifest_checksum": _BLANK_CHECKSUM.decode(),
             "compression": self.compression,
             "source": self.source,
             "fingerprint": self.fingerprint,
@@ -115,48 +114,22 @@ class Manifest:
                 data = read_file(folder / name)
                 if (len(data), hex_checksum(data)) != self.files[name]:
                     raise damaged(folder / name, "its checksum does not match")
-            elif (folder / name).exists():  # it would be obeyed, with nothing to vouch for it
+            elif (folder / name).exists():  # it would take effect, though no checksum covers it
                 raise ModelError(
                     f"{folder / name} is not part of the pack. Move it to the original model's folder, "
                     "and pack that again."
                 )
 
 
-def _sealed(data: bytes) -> bytes:
-    blank = _OWN_CHECKSUM.sub(_BLANK, data, count=1)
-    return _OWN_CHECKSUM.sub(hex_checksum(blank).encode(), blank, count=1)
-
-
-def _entry(path: Path, name: str, entry: object) -> ManifestEntry:
-    match entry:
-        case {"nbytes": nbytes, "checksum": str(digits)} if is_count(nbytes) and layout.is_pack_content(name):
-            return ManifestEntry(nbytes, digits)
-    raise damaged(path, f"its entry for {name!r:.200} is not valid")
-
-
-# A pack's file of weights: safetensors, whose data is cut into chunks that each have a checksum.
-#
-# Unpacked, the chunks make a *plain* file in which every tensor is aligned for direct reads. A `TensorInfo`
-# points into that. Without zstd it is the stored file.
-
-
-TABLE = "offload.chunks"  # the last tensor
-TENSORS = "offload.tensors"  # in the header's metadata
-MAX_CHUNK_NBYTES = 512 * KIB
-MAX_FRAME_NBYTES = MAX_CHUNK_NBYTES + 4 * KIB  # of a chunk that would not shrink
-# `width` is 0 for a chunk that is stored as it is. Otherwise it is a frame of values of so many bytes.
-CHUNK = np.dtype([("nbytes", "<u8"), ("stored_nbytes", "<u8"), ("width", "<u8"), ("checksum", "<u8")])
-
-
 @dataclass(frozen=True)
-class Header:
+class PackHeader:
     tensors: Mapping[str, TensorInfo]
-    plain: range  # of the chunks, in the plain file
-    stored: range  # and in the stored one, where the table follows them
+    plain: range  # where the chunks lie in the plain file
+    stored: range  # where they lie in the stored file, in which the chunk table follows them
     table_checksum: str
 
 
-def parse_header(cursor: ByteCursor, entry: ManifestEntry) -> Header:
+def parse_header(cursor: ByteCursor, entry: ManifestEntry) -> PackHeader:
     if cursor.file_nbytes != entry.nbytes:
         raise damaged(cursor.path, f"it has {cursor.file_nbytes:,} bytes, and had {entry.nbytes:,}")
     start = 8 + cursor.uint(8)
@@ -166,21 +139,22 @@ def parse_header(cursor: ByteCursor, entry: ManifestEntry) -> Header:
     try:
         header = parse_json(data[8:])
         table, records = (parse_json(header["__metadata__"][key].encode()) for key in (TABLE, TENSORS))
-        plain, stored = (_span(start, n) for n in (table["nbytes"], header[TABLE]["data_offsets"][0]))
+        plain = _span(start, table["nbytes"])
+        stored = _span(start, header[TABLE]["data_offsets"][0])
         unpacked = replace(cursor, file_nbytes=plain.stop)
-        tensors = {name: _tensor(unpacked, name, record, start) for name, record in records.items()}
-        return Header(tensors, plain, stored, table["checksum"])
+        tensors = {name: _parse_tensor(unpacked, name, record, start) for name, record in records.items()}
+        return PackHeader(tensors, plain, stored, table["checksum"])
     except (AttributeError, LookupError, TypeError, ValueError):
         raise damaged(cursor.path, "its header is not a pack's") from None
 
 
-def parse_table(cursor: ByteCursor, header: Header) -> NDArray[np.void]:
+def parse_chunk_table(cursor: ByteCursor, header: PackHeader) -> NDArray[np.void]:
     cursor.require(header.stored.stop, "its data")
     cursor.stream.seek(header.stored.stop)
     data = cursor.read(cursor.file_nbytes - header.stored.stop)
-    if len(data) % CHUNK.itemsize or hex_checksum(data) != header.table_checksum:
+    if len(data) % CHUNK_DTYPE.itemsize or hex_checksum(data) != header.table_checksum:
         raise damaged(cursor.path, "the checksum of its table of chunks does not match")
-    table = np.frombuffer(data, CHUNK)
+    table = np.frombuffer(data, CHUNK_DTYPE)
     nbytes, stored_nbytes, widths = table["nbytes"], table["stored_nbytes"], table["width"]
     if widths.any():
         is_valid = np.isin(widths, (1, 2, 4)).all() and not (nbytes % widths).any()
@@ -195,7 +169,33 @@ def parse_table(cursor: ByteCursor, header: Header) -> NDArray[np.void]:
     return table
 
 
-def _tensor(cursor: ByteCursor, name: str, record: Mapping[str, Any], start: int) -> TensorInfo:
+def checksum(data: bytes | memoryview) -> int:
+    return xxhash.xxh3_64_intdigest(data)
+
+
+def hex_checksum(data: bytes | memoryview) -> str:
+    return f"{checksum(data):016x}"
+
+
+def damaged(path: Path, cause: str) -> ModelError:
+    return ModelError(
+        f"{path} is damaged or was edited: {cause}. Delete the pack, then make or download it again."
+    )
+
+
+def _sealed(data: bytes) -> bytes:
+    blank = _OWN_CHECKSUM.sub(_BLANK_CHECKSUM, data, count=1)
+    return _OWN_CHECKSUM.sub(hex_checksum(blank).encode(), blank, count=1)
+
+
+def _parse_entry(path: Path, name: str, entry: object) -> ManifestEntry:
+    match entry:
+        case {"nbytes": nbytes, "checksum": str(digits)} if is_count(nbytes) and layout.is_pack_content(name):
+            return ManifestEntry(nbytes, digits)
+    raise damaged(path, f"its entry for {name!r:.200} is not valid")
+
+
+def _parse_tensor(cursor: ByteCursor, name: str, record: Mapping[str, Any], start: int) -> TensorInfo:
     if not (format := FORMATS.get(record["format"]) or DTYPES.get(record["format"])):
         raise ModelError(
             f"Tensor {name!r:.200} in {cursor.path} has the unknown format {record['format']!r:.50}. "

@@ -1,11 +1,10 @@
-"""Reading untrusted headers: every length is checked against the file before anything is allocated."""
+"""Reading untrusted headers and JSON. Every length is checked against the file before it is allocated."""
 
-import contextlib
 import json
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TypeGuard
@@ -15,11 +14,14 @@ from offload.inputs import nests_within
 from offload.quant.formats import Format, TensorInfo
 from offload.sizes import MIB, format_size
 
-# Bounds a header and a JSON file alike. The largest real ones hold a vocabulary, in about 33 MiB.
+# This bounds both headers and JSON files. The largest real ones hold a vocabulary, in about 33 MiB.
 MAX_HEADER_NBYTES = 100 * MIB
 MAX_DIMS = 8
 
 _LFS_POINTER = b"version https://git-lfs"
+
+MAX_JSON_ITEMS = 1 << 22  # keys and values. Each takes up to 100 bytes of memory, and as few as 2 of text
+MAX_JSON_NESTING = 64
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class ByteCursor:
         )
 
     def require(self, end: int, what: str) -> None:
-        """Refuse the file unless it reaches the offset `end`."""
+        """Raise unless the file reaches the offset `end`."""
         if end > self.file_nbytes:
             raise ModelError(
                 f"{self.path} is truncated or damaged: {what} ends at byte {end:,}, "
@@ -60,7 +62,7 @@ class ByteCursor:
         return int.from_bytes(self.read(nbytes), "little")
 
     def tensor(self, name: str, offset: int, shape: object, format: Format) -> TensorInfo:
-        """The one way in which parsers describe a tensor, so that none can lie outside its file."""
+        """Describe a tensor. Every parser goes through this, so that no tensor lies outside its file."""
         if not (isinstance(shape, list | tuple) and len(shape) <= MAX_DIMS and all(map(is_count, shape))):
             raise self.damaged(f"tensor {name!r:.200} has no valid shape")
         if (shape[-1] if shape else 1) % format.block_size:
@@ -71,13 +73,13 @@ class ByteCursor:
 
 
 def is_count(value: object) -> TypeGuard[int]:
-    """Whether a parsed value can be a size or an offset. `True` is an int, but not a count."""
+    """Return whether a parsed value can be a size or an offset. `True` is an int, but not a count."""
     return type(value) is int and 0 <= value < 1 << 63
 
 
 @contextmanager
 def open_model_file(path: Path) -> Iterator[ByteCursor]:
-    """Open a file of a model, naming the usual ways in which a download goes wrong."""
+    """Open one of a model's files, with a clear error for each usual way in which a download fails."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
             raise ModelError(f"{path} is not a regular file. Put the model's file in its place.")
@@ -107,17 +109,11 @@ def read_file(path: Path) -> bytes:
         return cursor.read(cursor.file_nbytes)
 
 
-# The JSON of a model: configs, indexes, vocabularies and headers.
-
-
-MAX_JSON_ITEMS = 1 << 22  # keys and values. Each takes up to 100 bytes of memory, and as few as 2 of text
-MAX_JSON_NESTING = 64
-
-
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file: UTF-8 with or without a BOM, or UTF-16 as PowerShell writes it."""
+    """Read a JSON object in UTF-8, with or without a BOM, or in UTF-16 as PowerShell writes it."""
     try:
-        if isinstance(value := parse_json(read_file(path)), dict):
+        value = parse_json(read_file(path))
+        if isinstance(value, dict):
             return value
         problem = "it does not begin with '{'"
     except UnicodeDecodeError as error:
@@ -128,10 +124,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def parse_json(data: bytes, make_object: Callable[[list[tuple[str, Any]]], Any] | None = None) -> Any:
-    """Raises ValueError, also for what would take gigabytes, or be too deep for code that recurses."""
+    """Parse JSON. Raise `ValueError` if it is invalid, would take gigabytes, or is too deep to recurse on."""
     if sum(map(data.count, b",:[{")) > MAX_JSON_ITEMS:
         raise ValueError(f"it has over {MAX_JSON_ITEMS:,} keys and values")
-    with contextlib.suppress(RecursionError):
+    with suppress(RecursionError):
         value = json.loads(data, object_pairs_hook=make_object)  # given bytes, it detects the encoding
         if nests_within(value, MAX_JSON_NESTING):
             return value

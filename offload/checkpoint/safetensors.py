@@ -6,7 +6,7 @@ from offload.checkpoint.parsing import ByteCursor, is_count, parse_json
 from offload.errors import ModelError
 from offload.quant.formats import BF16, F16, F32, Format, TensorInfo
 
-_UNSUPPORTED = {  # by the bytes in one value
+_UNSUPPORTED = {  # types that no kernel reads, by the bytes in one value
     1: ("BOOL", "I8", "U8", "F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2", "F8_E5M2FNUZ", "F8_E8M0"),
     2: ("I16", "U16"),
     4: ("I32", "U32"),
@@ -36,10 +36,10 @@ def parse_safetensors(cursor: ByteCursor) -> dict[str, TensorInfo]:
     except ValueError as error:
         raise cursor.damaged(f"its header is not valid JSON ({error})") from None
     header.pop("__metadata__", None)
-    return {name: _tensor(cursor, name, entry, 8 + header_nbytes) for name, entry in header.items()}
+    return {name: _parse_tensor(cursor, name, entry, 8 + header_nbytes) for name, entry in header.items()}
 
 
-def _tensor(cursor: ByteCursor, name: str, entry: object, data_offset: int) -> TensorInfo:
+def _parse_tensor(cursor: ByteCursor, name: str, entry: object, data_offset: int) -> TensorInfo:
     match entry:
         case {"dtype": str(dtype), "shape": shape, "data_offsets": [start, end]} if is_count(start):
             if dtype not in DTYPES:

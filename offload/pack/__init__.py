@@ -1,1 +1,1 @@
-"""Writes packs, which are compressed copies of a model. `checkpoint` reads them."""
+"""Writing packs, which are compressed copies of a model. `offload.checkpoint` reads them."""

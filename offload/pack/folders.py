@@ -1,7 +1,8 @@
-"""The folder that a pack goes into. Whenever the process dies, it holds a whole pack or none that loads.
+"""A pack's folder, and what a pack takes from its source's folder besides the weights.
 
-Files are written and synced in a subfolder, which is on the same drive even if the folder is a mount point.
-They are then renamed into place, and the manifest, without which there is no pack, goes last.
+Whenever the process dies, the folder holds a whole pack or none that loads. Files are written and synced in a
+staging subfolder, which is on the same drive even if the folder is a mount point. They are then renamed into
+place. The manifest goes last, since without it there is no pack.
 """
 
 import contextlib
@@ -25,32 +26,35 @@ from offload.errors import ModelError, UsageError
 
 logger = logging.getLogger(__name__)
 
-_LOCK, _STAGING = ".offload-lock", ".offload-partial"
+_LOCK = ".offload-lock"
+_STAGING = ".offload-partial"
 _IGNORED = (_LOCK, _STAGING, "lost+found", ".DS_Store")
+
+_GGUF_TENSOR_COUNT = slice(8, 16)  # where a GGUF file stores its tensor count
 
 
 class Destination:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.staging = folder, folder / _STAGING
+        self.folder = folder
+        self.staging = folder / _STAGING
+        self._manifest = folder / layout.MANIFEST
 
     @property
     def is_ours(self) -> bool:
-        """Whether it holds a pack or the remains of one."""
+        """Whether the folder holds a pack or the remains of one."""
         return self._has_manifest() or self.staging.is_dir()
 
     def files(self) -> list[Path]:
-        """Those that `delete` removes."""
-        own = [
-            path
-            for path in self._paths()
-            if path.name == layout.MANIFEST or layout.is_pack_content(path.name)
-        ]
-        return [*(own if self._has_manifest() else ()), *self.staging.glob("*")]
+        """Return the files that `delete` would remove."""
+        paths = self._paths() if self._has_manifest() else []
+        own = [path for path in paths if path.name == layout.MANIFEST or layout.is_pack_content(path.name)]
+        return [*own, *self.staging.glob("*")]
 
     @contextlib.contextmanager
     def locked(self, *, wait: bool = True) -> Iterator[None]:
-        """Raises `filelock.Timeout` rather than wait. A folder that it made is not left behind empty."""
-        is_new, lock = not self.folder.exists(), filelock.FileLock(self.folder / _LOCK)
+        """Lock the folder, or without `wait` raise `filelock.Timeout`. A new folder is removed if empty."""
+        is_new = not self.folder.exists()
+        lock = filelock.FileLock(self.folder / _LOCK)
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
@@ -68,11 +72,11 @@ class Destination:
                 with contextlib.suppress(OSError):
                     self.folder.rmdir()
 
-    def check(self, *, is_ours: bool = False) -> None:
+    def check(self, *, may_replace: bool = False) -> None:
         """Refuse a folder in which a pack would replace, or mix with, files that are not a pack's."""
         if os.path.lexists(self.folder) and not self.folder.is_dir():
             raise UsageError(f"{self.folder} is not a folder. Give -o a new folder, or an empty one.")
-        if not is_ours and (others := self._in_the_way()):
+        if not may_replace and (others := self._foreign_names()):
             raise UsageError(
                 f"{self.folder} holds {min(others)}, and is not a pack. "
                 "Give -o a new folder, or an empty one."
@@ -80,8 +84,8 @@ class Destination:
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[Path]:
-        """Yields where to write, with the manifest last. A pack that is there stays until the block ends."""
-        self._reclaim()
+        """Yield the folder to write in, manifest last. An existing pack stays until the block ends."""
+        self._clean_up()
         try:
             self.staging.mkdir(exist_ok=True)
             yield self.staging
@@ -94,17 +98,17 @@ class Destination:
                 system.sync_folder(self.folder)
         finally:
             with contextlib.suppress(OSError):  # the next run tries again
-                self._reclaim()
+                self._clean_up()
 
     def delete(self) -> None:
-        """A pack's files, and no others."""
+        """Delete the pack's files, and no others."""
         if self._has_manifest():
-            self.staging.mkdir(exist_ok=True)  # until the end, it marks what is left as ours
-            if (manifest := self.folder / layout.MANIFEST).exists():
-                manifest.replace(self.staging / layout.MANIFEST)
-        self._reclaim(forget=True)
+            self.staging.mkdir(exist_ok=True)  # until the end, it marks the remaining files as a pack's
+            if self._manifest.exists():
+                self._manifest.replace(self.staging / layout.MANIFEST)
+        self._clean_up(remove_staging=True)
 
-    def _in_the_way(self) -> list[str]:
+    def _foreign_names(self) -> list[str]:
         names = [path.name for path in self._paths() if path.name not in _IGNORED]
         replaced = list(filter(layout.is_pack_content, names))
         if not self._has_manifest():
@@ -115,23 +119,29 @@ class Destination:
             return [] if self.staging.is_dir() or any(map(layout.is_pack_weights, names)) else names
 
     def _has_manifest(self) -> bool:
-        """One in the subfolder alone means that a process died while it was moving files."""
-        return any((folder / layout.MANIFEST).exists() for folder in (self.folder, self.staging))
+        """Look in staging too, where a process that died while moving files leaves the manifest."""
+        return self._manifest.exists() or (self.staging / layout.MANIFEST).exists()
 
-    def _reclaim(self, *, forget: bool = False) -> None:
-        if self._has_manifest() and not (self.folder / layout.MANIFEST).exists():
+    def _clean_up(self, *, remove_staging: bool = False) -> None:
+        if self._has_manifest() and not self._manifest.exists():
             self._delete_pack()
         if self.staging.exists():
             (self.staging / layout.MANIFEST).unlink(missing_ok=True)
             for path in self.staging.iterdir():
-                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-            is_marked = (self.folder / layout.MANIFEST).exists()
-            # Beside the user's files, it is the only sign that a pack was here and that another may come.
-            if is_marked or forget or all(path.name in _IGNORED for path in self._paths()):
+                if path.is_dir() and not path.is_symlink():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
+            # Among a user's files, the staging folder is the only sign that a pack may be written here.
+            if (
+                remove_staging
+                or self._manifest.exists()
+                or all(path.name in _IGNORED for path in self._paths())
+            ):
                 self.staging.rmdir()
 
     def _delete_pack(self) -> None:
-        (self.folder / layout.MANIFEST).unlink(missing_ok=True)
+        self._manifest.unlink(missing_ok=True)
         system.sync_folder(self.folder)
         for path in self._paths():
             if layout.is_pack_content(path.name):
@@ -147,14 +157,8 @@ def write_synced(path: Path, data: bytes) -> None:
         system.sync(file)
 
 
-# What a pack takes from its source beside the weights, and how it notices that the source has changed.
-
-
-_NUM_TENSORS = slice(8, 16)  # of a GGUF file's bytes
-
-
 def name_of(checkpoint: Checkpoint) -> str:
-    """Without the folders around it, since a pack may be published."""
+    """Return the source's name without the folders around it, since a pack may be published."""
     if checkpoint.manifest:
         return checkpoint.manifest.source
     for folder in checkpoint.path.parents:
@@ -165,14 +169,15 @@ def name_of(checkpoint: Checkpoint) -> str:
 
 
 def settings_paths(checkpoint: Checkpoint) -> dict[str, Path]:
-    """By their names in the pack."""
+    """Return the source's config and tokenizer files, by their names in the pack."""
     folder = checkpoint.path
     if checkpoint.manifest:
         return {name: folder / name for name in checkpoint.manifest.settings}
     if checkpoint.is_gguf:
         return {layout.PACK_METADATA: checkpoint.path}
     names = [name for name in layout.PACK_SETTINGS if (folder / name).is_file()]
-    if not (tokenizer := layout.tokenizer_files(names)):
+    tokenizer = layout.tokenizer_files(names)
+    if not tokenizer:
         raise ModelError(
             f"{folder} has no tokenizer, so its pack could not run. Copy the model's tokenizer.json into it."
         )
@@ -186,17 +191,17 @@ def read_setting(checkpoint: Checkpoint, name: str, path: Path) -> bytes:
         starts = [tensor.offset for tensor in checkpoint.tensors.values() if tensor.path == path]
         header = bytearray(cursor.read(min(*starts, cursor.file_nbytes, MAX_HEADER_NBYTES)))
     # The metadata comes first. With no tensors declared, the parser stops at its end.
-    header[_NUM_TENSORS] = bytes(8)
-    parse_gguf(ByteCursor(stream := io.BytesIO(header), len(header), path))
+    header[_GGUF_TENSOR_COUNT] = bytes(8)
+    stream = io.BytesIO(header)
+    parse_gguf(ByteCursor(stream, len(header), path))
     return bytes(header[: stream.tell()])
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
-    """Reading all of a model at every start would cost too much. Any write changes a file's times."""
+    """Hash the source's file names, sizes and times. Reading a whole model at each start costs too much."""
     digest = xxhash.xxh3_64()
-    for path in sorted(
-        {*settings_paths(checkpoint).values(), *(t.path for t in checkpoint.tensors.values())}
-    ):
+    weight_paths = {tensor.path for tensor in checkpoint.tensors.values()}
+    for path in sorted(weight_paths.union(settings_paths(checkpoint).values())):
         try:
             status = path.stat()
         except OSError as error:

@@ -5,7 +5,7 @@ from tests.checkpoint.samples import CONFIG, write_json
 
 @pytest.fixture
 def folder(tmp_path):
-    """A model's folder that still lacks its weights."""
+    """Return a model's folder that has a config but no weights yet."""
     path = tmp_path / "model"
     path.mkdir()
     write_json(path / "config.json", CONFIG)

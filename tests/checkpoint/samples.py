@@ -57,7 +57,7 @@ def stored_bytes(tensor):
 
 
 def assert_holds(checkpoint, expected):
-    """The checkpoint lists exactly these tensors, and their values lie where it says."""
+    """Assert that the checkpoint lists exactly these tensors, and that their values lie where it says."""
     assert checkpoint.tensors.keys() == expected.keys()
     for name, values in expected.items():
         values = torch.as_tensor(values).detach()
@@ -77,7 +77,7 @@ def cursor_over(data):
 
 
 def assert_survives_damage(parse, data):
-    """Whatever is overwritten or cut: tensors inside the file, or a ModelError, and no large allocation."""
+    """Assert that damaged copies give tensors inside the file or a ModelError, and allocate little."""
     positions = st.integers(0, len(data) - 1)
     patches = st.binary(min_size=1, max_size=8) | st.sampled_from(
         [b"\xff" * 8, b"\0" * 8, b"\xff\xff\xff\x7f"]
@@ -89,7 +89,7 @@ def assert_survives_damage(parse, data):
         damaged = bytearray(data)
         for position, patch in edits:
             damaged[position : position + len(patch)] = patch
-        # Buffered like a file: unlike BytesIO, it allocates whatever a read asks for.
+        # It is buffered like a real file, which unlike BytesIO allocates whatever a read asks for.
         cursor = ByteCursor(io.BufferedReader(io.BytesIO(damaged[:cut])), len(damaged[:cut]), Path("sample"))
         tracemalloc.start()
         try:

@@ -12,8 +12,6 @@ import pytest
 from huggingface_hub import close_session, constants
 from safetensors.numpy import save
 
-from offload.checkpoint import hub as remote_file
-from offload.checkpoint.layout import quant_of
 from offload.checkpoint.locate import describe_checkpoint, open_checkpoint
 from offload.errors import ModelError
 from offload.quant.formats import BF16
@@ -86,7 +84,8 @@ class MockHub(ThreadingHTTPServer):
         self.failures = {}  # a file's name, or "listing", to a status and an error code
         self.commit = self.next_commit = "a" * 40
         self.requests, self.downloads = [], []
-        self.serves_ranges, self.ranged_nbytes = True, 0
+        self.serves_ranges = True
+        self.ranged_nbytes = 0
 
 
 @pytest.fixture
@@ -140,7 +139,9 @@ def test_older_tokenizer_files_are_the_fallback(hub):
 
 def test_cached_model_is_silent_and_makes_no_request(hub, caplog, capfd):
     first = open_checkpoint(REPO)
-    hub.requests.clear(), caplog.clear(), capfd.readouterr()
+    hub.requests.clear()
+    caplog.clear()
+    capfd.readouterr()
     assert open_checkpoint(REPO) == first
     assert (hub.requests, caplog.text, *capfd.readouterr()) == ([], "", "", "")
 
@@ -213,7 +214,7 @@ def test_incomplete_repository(hub, name, cause):
         ("w1.safetensors", (403, ""), ["forbidden (403)", "HF_TOKEN"]),
     ],
 )
-def test_refusals_are_explained(hub, where, failure, words):
+def test_http_errors_are_explained(hub, where, failure, words):
     hub.failures[where] = failure
     message = refusal(REPO)
     assert [word for word in words if word not in message] == []
@@ -236,7 +237,7 @@ def test_no_network(hub, monkeypatch):
     ],
 )
 def test_quant_selects_its_files(gguf_hub, quant, files):
-    open_checkpoint(f"{REPO}:UD-Q4_K_M")  # a cached neighbour must not answer for it
+    open_checkpoint(f"{REPO}:UD-Q4_K_M")  # a similar quantization in the cache must not be used
     assert_holds(open_checkpoint(f"{REPO}:{quant}"), WEIGHTS)
     assert gguf_hub.downloads[1:] == files
     gguf_hub.requests.clear()
@@ -265,20 +266,6 @@ def test_quant_of_a_repository_without_gguf(hub):
     assert "Leave out ':Q8_0'" in refusal(f"{REPO}:Q8_0")
 
 
-@pytest.mark.parametrize(
-    ("name", "quant"),
-    [
-        ("Qwen3-8B.i1-IQ4_XS.gguf", "IQ4_XS"),
-        ("model_q4_0_4_8.gguf", "Q4_0_4_8"),
-        ("model-f16-q5_k_m_imatrix.gguf", "Q5_K_M"),
-        ("Q6_K/model-00001-of-00002.gguf", "Q6_K"),
-        ("model.gguf", "model.gguf"),
-    ],
-)
-def test_quant_in_a_name(name, quant):
-    assert quant_of(name) == quant
-
-
 def test_real_model():
     checkpoint = open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct")
     embedding = checkpoint.tensors["model.embed_tokens.weight"]
@@ -289,15 +276,15 @@ def test_real_model():
 
 def headers_of(checkpoint):
     return {
-        name: (each.path.name, each.offset, each.shape, each.format)
-        for name, each in checkpoint.tensors.items()
+        name: (tensor.path.name, tensor.offset, tensor.shape, tensor.format)
+        for name, tensor in checkpoint.tensors.items()
     }
 
 
 @pytest.mark.parametrize("serves_ranges", [True, False])
 @pytest.mark.parametrize("quant", ["", ":Q8_0"])
 def test_headers_are_read_without_downloading_weights(hub, tmp_path, monkeypatch, quant, serves_ranges):
-    monkeypatch.setattr(remote_file, "_FIRST_NBYTES", 16)  # so that a header takes several requests
+    monkeypatch.setattr("offload.checkpoint.hub._FIRST_WINDOW_NBYTES", 16)  # a header takes many requests
     large = {"w0": np.ones((512, 512), np.float32)}
     hub.files |= {
         "w0.safetensors": save(large),
@@ -305,17 +292,19 @@ def test_headers_are_read_without_downloading_weights(hub, tmp_path, monkeypatch
     }
     hub.serves_ranges = serves_ranges
     described = describe_checkpoint(REPO + quant)
-    assert not any(each.path.exists() for each in described.tensors.values())
+    assert not any(tensor.path.exists() for tensor in described.tensors.values())
     if serves_ranges:
         assert 0 < hub.ranged_nbytes < 10_000 and all(name.endswith(".json") for name in hub.downloads)
-    downloaded, hub.requests = open_checkpoint(REPO + quant), []
+    downloaded = open_checkpoint(REPO + quant)
+    hub.requests.clear()
     assert headers_of(described) == headers_of(downloaded) and described.config == downloaded.config
     assert describe_checkpoint(REPO + quant).path == downloaded.path and not hub.requests
 
 
 @pytest.mark.parametrize(("failure", "named"), [((403, "GatedRepo"), "gated model"), (None, "truncated")])
 def test_headers_that_cannot_be_read(hub, failure, named):
-    hub.failures["w1.safetensors"], hub.files["w1.safetensors"] = failure, hub.files["w1.safetensors"][:-4]
+    hub.failures["w1.safetensors"] = failure
+    hub.files["w1.safetensors"] = hub.files["w1.safetensors"][:-4]
     with pytest.raises(ModelError, match=named):
         describe_checkpoint(REPO)
 

@@ -1,7 +1,9 @@
-from offload.checkpoint.layout import gguf_models
+import pytest
+
+from offload.checkpoint.layout import gguf_models, quant_of
 
 
-def test_what_is_published_beside_a_gguf_model_is_not_one():
+def test_companion_files_are_not_gguf_models():
     models = ["Q8_0/m-imatrix-00001-of-00002.gguf", "m-MTP-Q4_0.gguf", "m-q5_k_m_imatrix.gguf"]
     others = [
         "mmproj-F16.gguf",
@@ -11,3 +13,17 @@ def test_what_is_published_beside_a_gguf_model_is_not_one():
         "dflash-m-Q8_0.gguf",
     ]
     assert gguf_models([*models, *others]) == models
+
+
+@pytest.mark.parametrize(
+    ("name", "quant"),
+    [
+        ("Qwen3-8B.i1-IQ4_XS.gguf", "IQ4_XS"),
+        ("model_q4_0_4_8.gguf", "Q4_0_4_8"),
+        ("model-f16-q5_k_m_imatrix.gguf", "Q5_K_M"),
+        ("Q6_K/model-00001-of-00002.gguf", "Q6_K"),
+        ("model.gguf", "model.gguf"),
+    ],
+)
+def test_quant_in_a_name(name, quant):
+    assert quant_of(name) == quant

@@ -93,7 +93,7 @@ def test_file_stands_for_its_folder(sharded, name, caplog):
     assert not caplog.records
 
 
-def test_other_files_are_not_silently_passed_over(sharded, caplog):
+def test_a_named_file_that_goes_unused_is_reported(sharded, caplog):
     write_shard(sharded / "adapter_model.safetensors", "w0")
     open_checkpoint(sharded / "adapter_model.safetensors")
     assert "do not include adapter_model.safetensors" in caplog.text
@@ -169,6 +169,6 @@ def test_empty_name_is_not_the_current_folder(sharded, monkeypatch):
 
 
 def test_local_model_imports_nothing_heavy(sharded):
-    script = "import sys, offload.checkpoint as c; c.open_checkpoint(sys.argv[1]); print(*sys.modules)"
+    script = "import sys, offload.checkpoint.locate as c; c.open_checkpoint(sys.argv[1]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script, sharded], text=True).split()
     assert not {"torch", "numba", "gguf", "safetensors", "huggingface_hub"} & set(modules)

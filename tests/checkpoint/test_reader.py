@@ -66,7 +66,7 @@ def test_short_reads_are_continued(path, monkeypatch):
     assert read_tail(path) == CONTENT[4096:]
 
 
-def test_a_failing_drive_is_an_error_not_a_refusal(path, monkeypatch, caplog):
+def test_a_failing_drive_is_an_error_not_a_fallback(path, monkeypatch, caplog):
     def fail(*_):
         raise OSError(errno.EIO, "Input/output error")
 

@@ -1,4 +1,4 @@
-"""Making packs in this process, and reading them as docs/compression.md says, with none of our code."""
+"""Helpers that make packs, and read them as docs/compression.md specifies, without offload's reader."""
 
 import json
 
@@ -37,7 +37,7 @@ def flip(path, offset):
 
 
 def stored_tensors(folder):
-    """By name: the format, the shape and the plain bytes."""
+    """Return each tensor's format, shape and plain bytes, by name."""
     tensors = {}
     for path in folder.glob("packed-*.safetensors"):
         with safetensors.safe_open(path, "pt") as file:
@@ -49,26 +49,28 @@ def stored_tensors(folder):
         for nbytes, stored_nbytes, width, checksum in np.frombuffer(table, "<u8").reshape(-1, 4).tolist():
             chunk, at = stored[at : at + stored_nbytes], at + stored_nbytes
             assert xxhash.xxh3_64_intdigest(chunk) == checksum
-            plain += (chunk := _joined(zstandard.decompress(chunk), width) if width else chunk)
+            plain += (chunk := _join_planes(zstandard.decompress(chunk), width) if width else chunk)
             assert len(chunk) == nbytes
         assert at == len(stored)
         for name, record in records.items():
             format, shape, offset = record["format"], record["shape"], record["offset"]
-            size, nbytes = (1, 1) if format in ("U8", "F8_E4M3") else gguf.GGML_QUANT_SIZES[_type(format)]
+            size, nbytes = (
+                (1, 1) if format in ("U8", "F8_E4M3") else gguf.GGML_QUANT_SIZES[_gguf_type(format)]
+            )
             assert offset % 4096 == 0
             tensors[name] = format, shape, plain[offset:][: int(np.prod(shape)) // size * nbytes]
     return tensors
 
 
 def dequantized(format, shape, data):
-    return gguf.dequantize(np.frombuffer(data, np.uint8).copy(), _type(format)).reshape(shape)
+    return gguf.dequantize(np.frombuffer(data, np.uint8).copy(), _gguf_type(format)).reshape(shape)
 
 
-def _type(format):
+def _gguf_type(format):
     return gguf.GGMLQuantizationType[format]
 
 
-def _joined(planes, width):
+def _join_planes(planes, width):
     if width == 1:
         return planes
     middle, rest = np.frombuffer(planes, np.uint8).astype("<u2").reshape(width // 2, 2, -1).transpose(1, 2, 0)

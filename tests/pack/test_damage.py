@@ -1,4 +1,4 @@
-"""A pack that has changed is reported with its file, and never computed with."""
+"""A damaged pack is reported with the name of the file, and its weights are never used."""
 
 import contextlib
 import json
@@ -34,13 +34,13 @@ def copy(tmp_path):
 def read_all(folder, direct=True):
     tensors = open_checkpoint(folder).tensors.values()
     with contextlib.closing(Reader(tensor.path for tensor in tensors)) as reader:
-        for each in tensors:
+        for tensor in tensors:
             if direct:
                 reader.read_direct(
-                    each.path, each.offset, MEMORY[: round_up(each.nbytes, 4096)].data, each.nbytes
+                    tensor.path, tensor.offset, MEMORY[: round_up(tensor.nbytes, 4096)].data, tensor.nbytes
                 )
             else:
-                reader.read(each.path, each.offset, MEMORY[: each.nbytes].data)
+                reader.read(tensor.path, tensor.offset, MEMORY[: tensor.nbytes].data)
 
 
 @pytest.mark.parametrize("kind", ["q4", "zstd", "gguf"])
@@ -94,7 +94,7 @@ def test_a_chunk_is_verified_once(copy, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("harm", "message"),
+    ("damage", "message"),
     [
         (lambda folder: tiny.edit_json(folder / MANIFEST, version=2), "version 2.*Upgrade offload"),
         (lambda folder: (m := folder / MANIFEST).write_text(m.read_text(), newline="\r\n"), "line ends"),
@@ -105,8 +105,8 @@ def test_a_chunk_is_verified_once(copy, monkeypatch):
         (lambda folder: (folder / "chat_template.jinja").write_text("x"), "jinja is not part of the pack"),
     ],
 )
-def test_other_harm_is_refused_by_name(copy, harm, message):
-    harm(folder := copy("q4"))
+def test_other_damage_names_its_file(copy, damage, message):
+    damage(folder := copy("q4"))
     with pytest.raises(ModelError, match=message):
         open_checkpoint(folder)
 

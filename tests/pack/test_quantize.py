@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 
 from offload.backends.cpu.target import target
-from offload.pack.quantize import TRIALS, Quantizer, largest_weight
+from offload.pack.quantize import CANDIDATES, Quantizer, largest_weight
 from offload.quant.formats import MXFP4, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0
 
-every_format = pytest.mark.parametrize("format", TRIALS, ids=str)
+every_format = pytest.mark.parametrize("format", CANDIDATES, ids=str)
 
 
 @pytest.fixture(scope="module")
 def quantizer():
-    with contextlib.closing(Quantizer(1)) as each:
-        yield each
+    with contextlib.closing(Quantizer(1)) as quantizer:
+        yield quantizer
 
 
 def normal(num_rows, width=512):
@@ -27,11 +27,11 @@ def normal(num_rows, width=512):
 
 
 def encoded(quantizer, floats, format, importance=None):
-    """Checks too that nothing is written around the result."""
-    room = np.full((len(floats) + 2, format.nbytes(floats.shape[1])), 0xA5, np.uint8)
-    quantizer.encode(floats, format, room[1:-1], importance)
-    assert (room[[0, -1]] == 0xA5).all()
-    return room[1:-1]
+    """Quantize, and check that nothing is written around the result."""
+    padded = np.full((len(floats) + 2, format.nbytes(floats.shape[1])), 0xA5, np.uint8)
+    quantizer.encode(floats, format, padded[1:-1], importance)
+    assert (padded[[0, -1]] == 0xA5).all()
+    return padded[1:-1]
 
 
 def decoded(blocks, format):
@@ -50,7 +50,7 @@ def test_is_closer_than_the_gguf_packages_quantizer(quantizer, format):
     assert error(decoded(ours, format), floats) < 0.96 * error(decoded(theirs, format), floats)
 
 
-# What llama.cpp's `ggml_quantize_chunk` leaves of the same numbers.
+# These are the errors of llama.cpp's `ggml_quantize_chunk` on the same numbers.
 @pytest.mark.parametrize(("format", "theirs"), [(Q4_K, 0.0714), (Q5_K, 0.0362), (Q6_K, 0.0178)], ids=str)
 def test_is_closer_than_llama_cpp(quantizer, format, theirs):
     floats = normal(100)

@@ -1,4 +1,4 @@
-"""What goes into a pack comes out, for the libraries that define its parts and for offload."""
+"""What goes into a pack comes out again, through both the reference libraries and offload."""
 
 import contextlib
 import dataclasses
@@ -37,15 +37,15 @@ CHAT = [{"role": "user", "content": "Hello"}]
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    """So that a tiny model has many chunks, slices and files."""
+    """Shrink the limits so that a tiny model has many chunks, slices and files."""
     monkeypatch.setattr(contents, "_CHUNK_NBYTES", 5000)
     monkeypatch.setattr(contents, "_ROW_CHUNK_NBYTES", 1500)
     monkeypatch.setattr(packer, "_SLICE_NBYTES_PER_THREAD", 16 * KIB)
     monkeypatch.setattr(contents, "_FILE_NBYTES", 200 * KIB)
 
 
-def assert_runs_as_its_weights(folder, name):
-    """Those are near the original's, and transformers gets the same logits from them."""
+def assert_matches_transformers(folder, name):
+    """Assert that the weights are near the originals, and give the same logits in transformers."""
     model, stored = tiny.build(name), stored_tensors(folder)
     for key, parameter in model.named_parameters():
         weights = torch.tensor(dequantized(*stored[key]))
@@ -58,10 +58,8 @@ def assert_runs_as_its_weights(folder, name):
 @pytest.mark.parametrize("name", sampled(CASES, "llama", "mixtral"))
 def test_zstd_changes_no_bit_of_the_weights_or_the_logits(tiny_model, tmp_path, small_pieces, name):
     source = tiny_model(name)[0]
-    original, stored = (
-        load_file(source / "model.safetensors"),
-        stored_tensors(pack(source, "zstd", tmp_path, 2)),
-    )
+    original = load_file(source / "model.safetensors")
+    stored = stored_tensors(pack(source, "zstd", tmp_path, threads=2))
     assert len(list(tmp_path.glob("packed-*"))) > 1 or name != "llama"
     for key, (_, shape, data) in stored.items():
         assert (shape, data) == (list(original[key].shape), original[key].numpy().tobytes())
@@ -69,18 +67,18 @@ def test_zstd_changes_no_bit_of_the_weights_or_the_logits(tiny_model, tmp_path, 
 
 
 @pytest.mark.parametrize("level", sampled(["q8", "q6", "q4"], "q8"))
-def test_a_quantized_pack_runs_as_its_weights(tiny_model, tmp_path, small_pieces, level):
-    formats = assert_runs_as_its_weights(pack(tiny_model("llama-256")[0], level, tmp_path), "llama-256")
+def test_a_quantized_pack_matches_transformers(tiny_model, tmp_path, small_pieces, level):
+    formats = assert_matches_transformers(pack(tiny_model("llama-256")[0], level, tmp_path), "llama-256")
     assert {"F32", {"q8": "Q8_0", "q6": "Q6_K", "q4": "Q4_K"}[level]} <= formats
 
 
 @pytest.mark.parametrize("name", sampled(CASES, "granitemoe"))
-def test_every_family_is_quantized_as_headers_foretell(tiny_model, tmp_path, small_pieces, name):
+def test_every_family_is_quantized_as_headers_predict(tiny_model, tmp_path, small_pieces, name):
     source = tiny_model(name)[0]
     contents = Contents.of(open_checkpoint(source), "q8")
-    foretold = dataclasses.replace(contents.checkpoint, tensors=contents.expected_tensors(tmp_path)).spec()
+    predicted = dataclasses.replace(contents.checkpoint, tensors=contents.expected_tensors(tmp_path)).spec()
     spec = load_spec(pack(source, "q8", tmp_path))
-    assert (spec.kinds, footprint(*spec.units)) == (foretold.kinds, footprint(*foretold.units))
+    assert (spec.kinds, footprint(*spec.units)) == (predicted.kinds, footprint(*predicted.units))
     original = load_file(source / "model.safetensors")
     for key, tensor in stored_tensors(tmp_path).items():
         if original[key].is_floating_point():
@@ -102,11 +100,11 @@ def test_fp8_scales_are_folded_in_or_kept(tiny_model, tmp_path, small_pieces):
     for key, tensor in stored.items():
         assert np.linalg.norm(dequantized(*tensor) - plain[key].numpy()) <= 0.1 * plain[key].norm()
     assert np.array_equal(run_logits(pack(source, "zstd", tmp_path / "z"), IDS), run_logits(source, IDS))
-    assert "F8_E4M3" in {each[0] for each in stored_tensors(pack(source, "q8", tmp_path / "q8")).values()}
+    assert "F8_E4M3" in {tensor[0] for tensor in stored_tensors(pack(source, "q8", tmp_path / "q8")).values()}
 
 
 @pytest.mark.parametrize("kind", sampled(["gguf", "bin", "pack", "split", "mxfp4", "vision"], "gguf", "bin"))
-def test_it_needs_nothing_of_its_source(tiny_model, tmp_path, kind):
+def test_a_pack_runs_without_its_source(tiny_model, tmp_path, kind):
     source = tmp_path / "source"
     if kind in ("gguf", "split"):
         source.mkdir()
@@ -129,11 +127,11 @@ def test_it_needs_nothing_of_its_source(tiny_model, tmp_path, kind):
 
     def reply(model):
         with LLM(model, dtype="float32", threads=1) as llm:
-            input_processor = (
+            defaults = (
                 llm._runtime.input_processor.end_ids,
                 llm._runtime.input_processor.sampling_defaults,
             )
-            return llm.generate(CHAT, max_tokens=8, seed=1).token_ids, input_processor
+            return llm.generate(CHAT, max_tokens=8, seed=1).token_ids, defaults
 
     expected, folder = reply(source), pack(source, "zstd", tmp_path / "pack")
     shutil.rmtree(source)
@@ -173,22 +171,22 @@ def test_the_bytes_counted_are_those_on_the_drive(tmp_path):
             return runner.nbytes_read
 
     source = tiny.save(tiny.build("llama-256"), tmp_path / "source")
-    assert nbytes_read(pack(source, "zstd", tmp_path / "pack")) < 0.6 * nbytes_read(source)  # of 7 bits each
+    assert nbytes_read(pack(source, "zstd", tmp_path / "pack")) < 0.6 * nbytes_read(
+        source
+    )  # of 7 bits tensor
 
 
 @pytest.mark.parametrize(("format", "dtype"), [(BF16, torch.bfloat16), (F16, torch.half), (F32, torch.float)])
 def test_normal_weights_shrink_as_plans_expect(format, dtype):
     weights = (0.02 * torch.randn(100_000, generator=torch.Generator().manual_seed(0))).to(dtype)
     data = weights.view(torch.uint8).numpy()
-    share = len(pack_reader.compress(data, pack_reader.width_of(format))) / len(data)
-    assert share == pytest.approx(pack_reader.expected_share(format), abs=0.012)
+    share = len(pack_reader.compress(data, pack_reader.value_width(format))) / len(data)
+    assert share == pytest.approx(pack_reader.expected_ratio(format), abs=0.012)
 
 
-def test_weights_that_are_not_numbers_are_named(tiny_model, tmp_path):
-    source, name = (
-        shutil.copytree(tiny_model("llama-256")[0], tmp_path / "source"),
-        "model.embed_tokens.weight",
-    )
+def test_a_tensor_with_nans_is_named(tiny_model, tmp_path):
+    source = shutil.copytree(tiny_model("llama-256")[0], tmp_path / "source")
+    name = "model.embed_tokens.weight"
     tiny.edit_tensors(source, lambda tensors: tensors[name][5].fill_(float("nan")))
     with pytest.raises(ModelError, match=f"{name} in .* NaN"):
         pack(source, "q8", tmp_path / "pack")
@@ -198,8 +196,8 @@ def test_weights_that_are_not_numbers_are_named(tiny_model, tmp_path):
 def test_packs_of_version_1_still_run():
     packs = HERE / "packs"
     assert json.loads((packs / "v1-q4" / MANIFEST).read_bytes())["version"] == 1
-    assert assert_runs_as_its_weights(packs / "v1-zstd", "llama-biased") == {"BF16"}
-    assert "Q4_K" in assert_runs_as_its_weights(packs / "v1-q4", "llama-256")
+    assert assert_matches_transformers(packs / "v1-zstd", "llama-biased") == {"BF16"}
+    assert "Q4_K" in assert_matches_transformers(packs / "v1-q4", "llama-256")
     assert np.array_equal(
         run_logits(packs / "v1-gguf" / WEIGHTS, IDS), run_logits(HERE / "ministral3.gguf", IDS)
     )

@@ -23,8 +23,8 @@ _WIDE = {
 }
 
 
-def described(case, **changes):
-    """The config and tensors of a widened case, as transformers names them."""
+def widened_headers(case, **changes):
+    """Return the config and tensors of a widened case, as transformers names them."""
     family, settings = CASES[case]
     settings = {key: value and _WIDE.get(key, value) for key, value in settings.items()} | changes
     config = transformers.AutoConfig.for_model(
@@ -48,13 +48,13 @@ def spec_of(config, tensors, formats=None):
 
 
 def chosen(case, level="q4", **changes):
-    return choose_formats(spec_of(*described(case, **changes)), level)
+    return choose_formats(spec_of(*widened_headers(case, **changes)), level)
 
 
 @pytest.mark.parametrize("case", ["llama", "gpt2", *MODERN])
 def test_every_matrix_is_quantized_but_gates_and_transposed_ones(case):
-    config, tensors = described(case)
-    matrices = {name for name, each in tensors.items() if len(each.shape) > 1}
+    config, tensors = widened_headers(case)
+    matrices = {name for name, tensor in tensors.items() if len(tensor.shape) > 1}
     gates = "router", ".gate.", "shared_expert_gate", "in_proj_a", "in_proj_b", "indexer", "inject"
     others = "conv", "bias", "wpe", "kv_b_proj", *{"gpt2": [".c_"], "gpt_oss": ["experts"]}.get(case, [])
     expected = {name for name in matrices if not any(part in name for part in (*gates, *others))}
@@ -93,10 +93,10 @@ def test_experts_stored_one_by_one_share_a_format(tiny_model):
 
 
 def test_experts_come_in_two_sizes():
-    config, tensors = described("mixtral", num_hidden_layers=16)
+    config, tensors = widened_headers("mixtral", num_hidden_layers=16)
     formats = choose_formats(spec_of(config, tensors), "q4")
     packed = spec_of(config, tensors, formats)
-    assert len({mixture.experts.nbytes for mixture in packed.moe_layers}) == 2
+    assert len({moe.experts.nbytes for moe in packed.moe_layers}) == 2
 
 
 def test_mxfp4_experts_stay(tiny_model, tmp_path):
@@ -106,9 +106,11 @@ def test_mxfp4_experts_stay(tiny_model, tmp_path):
 
 
 def test_importance_is_the_norm_just_before():
-    found = {name: each.tensor.name for name, each in choose_importance(spec_of(*described("qwen3"))).items()}
+    found = {
+        name: norm.tensor.name for name, norm in choose_importance(spec_of(*widened_headers("qwen3"))).items()
+    }
     assert found["model.layers.1.self_attn.v_proj.weight"] == "model.layers.1.input_layernorm.weight"
     assert found["model.layers.1.mlp.up_proj.weight"] == "model.layers.1.post_attention_layernorm.weight"
     assert found["model.embed_tokens.weight"] == "model.norm.weight"
     assert "model.layers.1.mlp.down_proj.weight" not in found
-    assert not choose_importance(spec_of(*described("opt-350m")))  # its norms follow the blocks
+    assert not choose_importance(spec_of(*widened_headers("opt-350m")))  # its norms follow the blocks

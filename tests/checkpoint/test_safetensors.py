@@ -12,7 +12,7 @@ from offload.sizes import GIB
 from tests.checkpoint.samples import assert_holds, assert_survives_damage, cursor_over, refusal, stored_bytes
 
 
-def framed(header):
+def with_length_prefix(header):
     text = header if isinstance(header, str) else json.dumps(header)
     return len(text).to_bytes(8, "little") + text.encode()
 
@@ -43,7 +43,7 @@ def test_every_dtype_is_listed(folder):
 def test_offsets_past_4_gib(folder):
     filler = entry(dtype="U8", shape=[5 * GIB], data_offsets=[0, 5 * GIB])
     with (folder / "model.safetensors").open("wb") as file:
-        file.write(framed({"filler": filler, "w": entry(data_offsets=[5 * GIB, 5 * GIB + 8])}))
+        file.write(with_length_prefix({"filler": filler, "w": entry(data_offsets=[5 * GIB, 5 * GIB + 8])}))
         file.seek(5 * GIB, 1)
         file.write(b"far away")
     assert stored_bytes(open_checkpoint(folder).tensors["w"]) == b"far away"
@@ -66,7 +66,7 @@ BAD_HEADERS = {
 @pytest.mark.parametrize(("header", "cause"), BAD_HEADERS.values(), ids=BAD_HEADERS)
 def test_bad_headers(header, cause):
     with pytest.raises(ModelError, match=cause):
-        parse_safetensors(cursor_over(framed(header) + bytes(8)))
+        parse_safetensors(cursor_over(with_length_prefix(header) + bytes(8)))
 
 
 def test_huge_header_is_not_read(folder):

@@ -26,7 +26,7 @@ STEPS = [(os, name) for name in ("mkdir", "fsync", "replace", "unlink", "rmdir")
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    return [contents_of(pack(each, "zstd", tmp_path_factory.mktemp("whole"))) for each in (SOURCE, OTHER)]
+    return [contents_of(pack(model, "zstd", tmp_path_factory.mktemp("whole"))) for model in (SOURCE, OTHER)]
 
 
 def before_each_step(monkeypatch, action, steps=STEPS):
@@ -96,7 +96,7 @@ def test_too_small_a_disk_is_refused_before_any_work(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("reuse", [False, True])
-def test_packers_at_once_take_turns(tmp_path, whole, monkeypatch, reuse):
+def test_concurrent_packers_run_one_at_a_time(tmp_path, whole, monkeypatch, reuse):
     writes, write = [], packer._write
     monkeypatch.setattr(packer, "_write", lambda *arguments: (writes.append(1), write(*arguments))[1])
     with ThreadPoolExecutor(4) as threads:
@@ -167,9 +167,8 @@ def test_a_setting_that_the_manifest_does_not_list_is_not_deleted(tmp_path):
 def test_a_failed_rerun_beside_the_users_files_does_not_block_the_next(tmp_path, whole, monkeypatch):
     (pack(SOURCE, "zstd", tmp_path) / "README.md").write_text("mine")
     (tmp_path / ".offload-partial").mkdir()
-    (tmp_path / "offload-pack.json").rename(
-        tmp_path / ".offload-partial/offload-pack.json"
-    )  # as after a kill
+    # This is what a kill leaves behind.
+    (tmp_path / "offload-pack.json").rename(tmp_path / ".offload-partial/offload-pack.json")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(packer, "_write", lambda *_: 1 / 0)
         pack(OTHER, "zstd", tmp_path)
