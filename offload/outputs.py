@@ -16,20 +16,20 @@ class Usage:
 @dataclass(frozen=True)
 class Stats:
     load_s: float  # opening the model and reading its resident weights
-    prefill_s: float  # up to the first token
-    decode_s: float  # the rest
+    prefill_s: float  # until the first token
+    decode_s: float  # after the first token
     decode_sweeps: int
     disk_bytes: int  # read during prefill and decoding
     peak_ram_bytes: int  # of the whole process so far
-    # Of the experts that decoding needed, the share that was cached, without prefetching. None if none was.
+    # The share of the experts needed in decoding that were cached without a prefetch. None if it needed none.
     expert_hit_rate: float | None
-    drafted_tokens: int  # guesses that were checked
-    accepted_tokens: int  # of those, the ones that the model chose too
+    drafted_tokens: int  # draft tokens that were verified
+    accepted_tokens: int  # draft tokens that the model sampled too
 
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A whole call, as an event and in `Reply.tool_calls`."""
+    """A complete tool call, as a stream event and in `Reply.tool_calls`."""
 
     name: str
     arguments: str  # a JSON object
@@ -48,14 +48,14 @@ class Reply:
 
 @dataclass(frozen=True)
 class Text:
-    """More of the reply. Never empty."""
+    """The next piece of the reply's text. It is never empty."""
 
     text: str
 
 
 @dataclass(frozen=True)
 class Reasoning:
-    """More of the model's reasoning. Never empty."""
+    """The next piece of the model's reasoning. It is never empty."""
 
     text: str
 
@@ -63,12 +63,12 @@ class Reasoning:
 class Logprob(NamedTuple):
     token_id: int
     logprob: float
-    top: tuple[tuple[int, float], ...]  # the likeliest ids with theirs, the best first
+    top: tuple[tuple[int, float], ...]  # the likeliest token ids and their logprobs, the best first
 
 
 @dataclass(frozen=True)
 class Logprobs:
-    """Only where they were asked for. A prompt's start at its second token, and come before the reply's."""
+    """Logprobs, sent only on request. The prompt's come first, and start at its second token."""
 
     of_prompt: bool
     scores: tuple[Logprob, ...]

@@ -1,4 +1,4 @@
-"""The keywords of a request, and what each may be."""
+"""A request's sampling parameters, and the rules that validate them."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -11,11 +11,11 @@ from offload.inputs import COUNT, Rule, count_up_to, is_integer, is_number
 from offload.parsers.dialect import Constraint
 from offload.parsers.grammar import Tools
 
-LONGEST_REPEAT = 64  # tokens. DRY counts a longer one as this long, which bounds its work
+MAX_DRY_REPEAT = 64  # DRY counts a repeat of more tokens as this long, which bounds its work.
 
 
 class SamplingParams(TypedDict, total=False):
-    """One that is left out, or None, takes the model's default."""
+    """The public options of a request. One that is missing or None takes the model's default."""
 
     max_tokens: int | None
     min_tokens: int | None
@@ -50,37 +50,37 @@ class SamplingParams(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class InternalParams:
-    """What the front ends may ask for beyond the public options."""
+    """The options of a request that only the entry points can set."""
 
-    num_top_logprobs: int | None = None  # unless None, the reply's tokens are scored
-    score_prompt: bool = False  # and the prompt's
+    num_top_logprobs: int | None = None  # With None, the reply has no logprobs at all.
+    score_prompt: bool = False  # whether the prompt's tokens get logprobs too
     constraint: Constraint | None = None
-    background: bool = False  # nobody is watching the reply come
-    verbatim: bool = False  # text is tokenized the usual way, even if the model generated it
+    background: bool = False  # Nobody is watching the stream, so throughput comes before latency.
+    verbatim: bool = False  # Tokenize the prompt afresh, without reusing the ids of generated text.
 
 
-def _between(least: float, most: float) -> Rule:
+def _between(low: float, high: float) -> Rule:
     def allows(value: Any) -> bool:
-        return isinstance(value, Real) and not isinstance(value, bool) and least <= cast(float, value) <= most
+        return isinstance(value, Real) and not isinstance(value, bool) and low <= cast(float, value) <= high
 
-    return Rule(f"a number from {least} to {most}", allows)
+    return Rule(f"a number from {low} to {high}", allows)
 
 
-_SHARE, _PENALTY, _BIAS = _between(0, 1), _between(-100, 100), _between(-math.inf, 10**6)
-_SCALE = Rule("a number of 0 or more", lambda value: is_number(value, 1e30))
-_WHOLE = Rule("a whole number of 0 or more", lambda value: is_integer(value) and value >= 0)
-_SWITCH = Rule("True or False", lambda value: value in (True, False))
+_PROBABILITY = _between(0, 1)
+_PENALTY = _between(-100, 100)
+_BIAS = _between(-math.inf, 10**6)
+_NON_NEGATIVE = Rule("a number of 0 or more", lambda value: is_number(value, 1e30))
+_WHOLE_NUMBER = Rule("a whole number of 0 or more", lambda value: is_integer(value) and value >= 0)
+_BOOLEAN = Rule("True or False", lambda value: value in (True, False))
 _IDS = Rule("whole numbers", lambda value: all(map(is_integer, value)))
-_STRINGS = Rule(
-    "strings that are not empty", lambda value: all(isinstance(each, str) and each for each in value)
-)
+_STRINGS = Rule("strings that are not empty", lambda value: all(isinstance(s, str) and s for s in value))
 RULES = {
     "max_tokens": COUNT,
-    "min_tokens": _WHOLE,
+    "min_tokens": _WHOLE_NUMBER,
     "stop": _STRINGS,
     "stop_token_ids": _IDS,
     "stop_when": Rule("a function of the reply so far", callable),
-    "ignore_eos": _SWITCH,
+    "ignore_eos": _BOOLEAN,
     "banned_strings": _STRINGS,
     "logit_bias": Rule(
         "a mapping of token ids to numbers up to a million",
@@ -89,31 +89,31 @@ RULES = {
         ),
     ),
     "repetition_penalty": _between(0.01, 100),
-    "repetition_range": _WHOLE,
+    "repetition_range": _WHOLE_NUMBER,
     "presence_penalty": _PENALTY,
     "frequency_penalty": _PENALTY,
-    "dry_multiplier": _SCALE,
+    "dry_multiplier": _NON_NEGATIVE,
     "dry_base": _between(1, 100),
-    "dry_allowed_length": count_up_to(LONGEST_REPEAT),
-    "dry_range": _WHOLE,
+    "dry_allowed_length": count_up_to(MAX_DRY_REPEAT),
+    "dry_range": _WHOLE_NUMBER,
     "dry_sequence_breakers": _STRINGS,
-    "temperature": _SCALE,
-    "top_n_sigma": _SCALE,
-    "top_k": _WHOLE,
-    "top_p": _SHARE,
-    "min_p": _SHARE,
-    "typical_p": _SHARE,
-    "xtc_probability": _SHARE,
-    "xtc_threshold": _SHARE,
+    "temperature": _NON_NEGATIVE,
+    "top_n_sigma": _NON_NEGATIVE,
+    "top_k": _WHOLE_NUMBER,
+    "top_p": _PROBABILITY,
+    "min_p": _PROBABILITY,
+    "typical_p": _PROBABILITY,
+    "xtc_probability": _PROBABILITY,
+    "xtc_threshold": _PROBABILITY,
     "seed": Rule("a whole number", is_integer),
     "tools": Rule("a list of tools", lambda value: isinstance(value, list | tuple)),
     "chat_template_kwargs": Rule("a dict", lambda value: isinstance(value, Mapping)),
-    "cache_prompt": _SWITCH,
+    "cache_prompt": _BOOLEAN,
 }
 
 
 def checked(options: SamplingParams) -> SamplingParams:
-    """The options that are set, with their collections as lists. Refuses any that is wrong."""
+    """Return the options that are set, with iterables as lists. Raise `UsageError` for an invalid one."""
     if unknown := sorted(options.keys() - RULES.keys()):
         raise UsageError(f"There is no option {unknown[0]}. There are: {', '.join(RULES)}.")
     given = {name: value for name, value in options.items() if value is not None}

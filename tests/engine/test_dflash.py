@@ -1,4 +1,4 @@
-"""DFlash drafts against their reference, and that they change speed only."""
+"""DFlash drafts match their reference implementation, and change nothing but speed."""
 
 import numpy as np
 import pytest
@@ -12,9 +12,9 @@ from offload.errors import OffloadError
 from offload.models.dflash import is_dflash, with_dflash
 from tests import rig, tiny
 from tests.blocks import BLOCK_TOKENS, Witness, save_draft
-from tests.engine.test_speculation import LETTERS, Oracle, use
+from tests.engine.test_speculator import Oracle, set_drafter
 from tests.sampling import examples
-from tests.traffic import ask, assert_exact, finish, free_checking, open_runtime, play, submit
+from tests.traffic import LETTERS, ask, assert_exact, finish, free_checking, open_runtime, play, submit
 
 PROMPT = [*tiny.random_ids(149), 70]  # more than one micro-batch
 FULL = pytest.mark.full
@@ -34,14 +34,14 @@ pytestmark = pytest.mark.usefixtures(free_checking.__name__)
         pytest.param("qwen3_5_moe", "plain", marks=FULL),
     ],
 )
-def test_guesses_are_the_references(tiny_model, tmp_path, monkeypatch, caplog, name, kind):
-    """After a prompt, after accepted paths that pass decoys, and after a cached prefix."""
+def test_proposals_are_the_references(tiny_model, tmp_path, monkeypatch, caplog, name, kind):
+    """They are compared after a prompt, after accepted paths that pass decoys, and after a cached prefix."""
     folder, model = tiny_model(name)
     witness, options = Witness(monkeypatch, save_draft(kind, model, tmp_path), model), {"logit_bias": LETTERS}
     with open_runtime(folder, draft=tmp_path) as runtime:
-        use(runtime, None)
+        set_drafter(runtime, None)
         expected = ask(runtime, PROMPT, max_tokens=24, cache_prompt=False, **options).token_ids
-        use(runtime, BlockDrafter(runtime.engine._runner, len(tiny.TOKENS)))
+        set_drafter(runtime, BlockDrafter(runtime.engine._runner, len(tiny.TOKENS)))
         witness.oracle = Oracle(expected, {5, 12, 13, 20})
         assert ask(runtime, PROMPT, max_tokens=24, **options).token_ids == expected
         starts = witness.checked()
@@ -55,25 +55,27 @@ def test_guesses_are_the_references(tiny_model, tmp_path, monkeypatch, caplog, n
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 @pytest.mark.parametrize("kind", ["plain", pytest.param("second", marks=FULL)])
 def test_the_first_choices_are_the_block_that_the_reference_checks(tiny_model, tmp_path, monkeypatch, kind):
-    """Its own loop decides which state and which position each guess goes with."""
+    """The reference's own loop decides which state and which position each draft token goes with."""
     folder, model = tiny_model("qwen3")
-    draft, ours, theirs, guess = save_draft(kind, model, tmp_path), {}, {}, BlockDrafter.guess
+    draft = save_draft(kind, model, tmp_path)
+    original = BlockDrafter.guess
+    ours, theirs = {}, {}
 
-    def noted(drafter, sequence, nodes):
+    def record_ours(drafter, sequence, nodes):
         if not (node := nodes[0]).parent:
             for _ in range(BLOCK_TOKENS - 1):
-                ((token_ids, logits),) = guess(drafter, sequence, [node])
+                ((token_ids, logits),) = original(drafter, sequence, [node])
                 node = DraftNode(int(token_ids[logits.argmax()]), node, node.depth + 1)
             ours[sequence.num_tokens - 1] = node.path
-        return guess(drafter, sequence, nodes)
+        return original(drafter, sequence, nodes)
 
-    def note(_, arguments, keywords):
+    def record_theirs(_, arguments, keywords):
         theirs[int(keywords["position_ids"][0, 0])] = arguments[0][0, 1:].tolist()
 
-    monkeypatch.setattr(BlockDrafter, "guess", noted)
+    monkeypatch.setattr(BlockDrafter, "guess", record_ours)
     with open_runtime(folder, draft=tmp_path) as runtime:
         reply = ask(runtime, PROMPT[:30], max_tokens=8, temperature=0)
-    with model.register_forward_pre_hook(note, with_kwargs=True):
+    with model.register_forward_pre_hook(record_theirs, with_kwargs=True):
         token_ids = dflash_generate(draft, model, torch.tensor([PROMPT[:30]]), 8 + BLOCK_TOKENS, None)
     assert reply.token_ids == token_ids[0, 30:38].tolist()
     starts = ours.keys() & theirs.keys()
@@ -113,7 +115,7 @@ def test_blocks_shrink_at_the_end_of_the_context(tiny_model, tmp_path, monkeypat
 
 
 @FULL
-def test_a_compressed_cache_keeps_the_guesses_near(tiny_model, tmp_path, monkeypatch, caplog):
+def test_a_compressed_cache_keeps_the_proposals_near(tiny_model, tmp_path, monkeypatch, caplog):
     folder, model = tiny_model("llama")
     witness = Witness(monkeypatch, save_draft("plain", model, tmp_path), model)
     with open_runtime(folder, draft=tmp_path, compress_kv="q8") as runtime:
@@ -123,7 +125,7 @@ def test_a_compressed_cache_keeps_the_guesses_near(tiny_model, tmp_path, monkeyp
 
 @pytest.fixture(scope="module")
 def published(tiny_model, tmp_path_factory):
-    """A model's spec, and the configuration and tensors of a draft for it."""
+    """Return a model's spec, and the configuration and tensors of a draft for it."""
     folder, model = tiny_model("llama")
     save_draft("second", model, own := tmp_path_factory.mktemp("draft"))
     draft = open_checkpoint(own)
@@ -155,7 +157,7 @@ def test_refusals_name_their_cause(published, changes, own, message):
         with_dflash(spec, {**config, **changes, "dflash_config": config["dflash_config"] | own}, tensors)
 
 
-def test_taps_that_are_not_given_are_the_references(published):
+def test_aux_layers_that_are_not_given_are_the_references(published):
     spec, config, tensors = published
     own = {key: value for key, value in config["dflash_config"].items() if key != "target_layer_ids"}
     draft_head = with_dflash(spec, {**config, "dflash_config": own}, tensors).draft_head

@@ -1,4 +1,4 @@
-"""A draft model guesses what it would itself reply, and changes speed only."""
+"""A draft model proposes what it would itself reply, and changes nothing but speed."""
 
 import logging
 import shutil
@@ -30,46 +30,48 @@ def small_trees(monkeypatch):
 @pytest.fixture(autouse=True)
 def no_failure(caplog):
     yield
-    assert not [each.message for each in caplog.get_records("call") if "draft failed" in each.message]
+    assert not [record for record in caplog.get_records("call") if "draft failed" in record.message]
 
 
 @pytest.fixture
-def guesses(monkeypatch):
+def proposals(monkeypatch):
     return noted_guesses(monkeypatch)
 
 
 def noted_guesses(monkeypatch):
-    """The last of each pass, after the tokens that it follows."""
-    seen, guess = [], ModelDrafter.guess
+    """Return a list that collects each pass's last proposal, with the tokens that it follows."""
+    seen = []
+    original = ModelDrafter.guess
 
-    def noted(self, sequence, nodes):
-        result = guess(self, sequence, nodes)
+    def record(self, sequence, nodes):
+        result = original(self, sequence, nodes)
         seen.append((sequence.transcript.token_ids.tolist() + nodes[-1].path, result[-1]))
         return result
 
-    monkeypatch.setattr(ModelDrafter, "guess", noted)
+    monkeypatch.setattr(ModelDrafter, "guess", record)
     return seen
 
 
 @pytest.fixture
-def reads(monkeypatch):
-    """How many tokens the draft had to catch up on for each tree."""
-    counts, catch_up = [], DraftCache.catch_up
+def catch_ups(monkeypatch):
+    """Collect how many tokens the draft had to catch up on for each tree."""
+    counts = []
+    start_tree = DraftCache.start_tree
 
     def counted(self, sequence):
-        counts.append(sum(self.num_unread(sequence)))
-        catch_up(self, sequence)
+        counts.append(sum(self.num_pending(sequence)))
+        start_tree(self, sequence)
 
-    monkeypatch.setattr(DraftCache, "catch_up", counted)
+    monkeypatch.setattr(DraftCache, "start_tree", counted)
     return counts
 
 
-def assert_own_logits(model, guesses, count=15):
-    assert len(guesses) > 1
-    for token_ids, guess in guesses[:: max(len(guesses) // count, 1)]:
+def assert_own_logits(model, proposals, count=15):
+    assert len(proposals) > 1
+    for token_ids, proposal in proposals[:: max(len(proposals) // count, 1)]:
         expected = tiny.reference_logits(model, token_ids)[-1]
-        assert len(guess.token_ids) and guess.token_ids.max() < len(tiny.TOKENS)
-        np.testing.assert_allclose(guess.logits, expected[guess.token_ids], atol=1e-3)
+        assert len(proposal.token_ids) and proposal.token_ids.max() < len(tiny.TOKENS)
+        np.testing.assert_allclose(proposal.logits, expected[proposal.token_ids], atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -82,20 +84,20 @@ def assert_own_logits(model, guesses, count=15):
         pytest.param("gpt2", marks=FULL),
     ],
 )
-def test_in_any_traffic_its_guesses_are_its_own_logits(tiny_model, guesses, name):
+def test_in_any_traffic_its_proposals_are_its_own_logits(tiny_model, proposals, name):
     folder, model = tiny_model(name)
     with open_runtime(folder, draft=folder) as runtime:
         sequences = play(runtime, 5, 6 * examples(1), temperature=0.3)
         status = runtime.engine.status
     for sequence in sequences:
         assert_exact(model, sequence)
-    assert_own_logits(model, guesses)
+    assert_own_logits(model, proposals)
     assert status.accepted_tokens > status.generated_tokens / 4
 
 
 @FULL
 @pytest.mark.parametrize("name", ["llama", "qwen3_5"])
-def test_it_follows_take_backs(tiny_model, guesses, name):
+def test_it_follows_rollbacks(tiny_model, proposals, name):
     folder, model = tiny_model(name)
     options = {"logit_bias": LETTERS, "max_tokens": 30}
     with open_runtime(folder, draft="none") as runtime:
@@ -105,24 +107,24 @@ def test_it_follows_take_backs(tiny_model, guesses, name):
     with open_runtime(folder, draft=folder) as runtime:
         reply = ask(runtime, PROMPT, **options)
     assert reply.text == expected.text != text and reply.stats.accepted_tokens > 3
-    assert_own_logits(model, guesses)
+    assert_own_logits(model, proposals)
 
 
 @pytest.mark.parametrize("name", ["llama", pytest.param("gemma4-moe", marks=FULL), "qwen3_5"])
-def test_a_swipe_or_a_next_turn_is_not_read_again(tiny_model, llama_folder, reads, name):
+def test_a_regeneration_or_a_next_turn_is_not_prefilled_again(tiny_model, llama_folder, catch_ups, name):
     with open_runtime(llama_folder, draft=tiny_model(name)[0], ram="2G") as runtime:
         first = ask(runtime, PROMPT, max_tokens=50)
         for prompt, seed in ((PROMPT + first.token_ids + [1, 2], 1), (PROMPT, 2)):
-            assert reads[0] > len(PROMPT) or seed == 2
-            reads.clear()
+            assert catch_ups[0] > len(PROMPT) or seed == 2
+            catch_ups.clear()
             ask(runtime, prompt, max_tokens=9, seed=seed)
-            assert 0 < max(reads) < 20
-        reads.clear()
+            assert 0 < max(catch_ups) < 20
+        catch_ups.clear()
         ask(runtime, PROMPT, max_tokens=9, cache_prompt=False)
-        assert reads[0] > len(PROMPT)
+        assert catch_ups[0] > len(PROMPT)
 
 
-def test_beyond_its_context_it_reads_the_end_and_warns_once(llama_folder, tmp_path, caplog, guesses):
+def test_beyond_its_context_it_reads_the_end_and_warns_once(llama_folder, tmp_path, caplog, proposals):
     short = shutil.copytree(llama_folder, tmp_path / "short")
     tiny.edit_json(short / "config.json", max_position_embeddings=96)
     with open_runtime(llama_folder, draft="none") as runtime:
@@ -130,12 +132,12 @@ def test_beyond_its_context_it_reads_the_end_and_warns_once(llama_folder, tmp_pa
     with open_runtime(llama_folder, draft=short) as runtime:
         replies = finish(runtime, *(submit(runtime, PROMPT, max_tokens=60) for _ in range(3)))
     assert [reply.token_ids for reply in replies] == [expected] * 3
-    assert max(len(token_ids) for token_ids, guess in guesses if len(guess.token_ids)) > 120
-    assert [each.levelno for each in caplog.records if "draft's context" in each.message] == [logging.WARNING]
+    assert max(len(token_ids) for token_ids, proposal in proposals if len(proposal.token_ids)) > 120
+    assert [r.levelno for r in caplog.records if "draft's context" in r.message] == [logging.WARNING]
 
 
 @FULL
-def test_sequences_sit_out_while_its_cache_is_full(tiny_model, monkeypatch, guesses):
+def test_sequences_are_not_drafted_for_while_its_cache_is_full(tiny_model, monkeypatch, proposals):
     folder, model = tiny_model("llama")
     monkeypatch.setattr(draft_plan, "_MIN_CONTEXT", 512)
     monkeypatch.setattr(draft_plan, "_CACHE_SHARE", 0)
@@ -143,11 +145,11 @@ def test_sequences_sit_out_while_its_cache_is_full(tiny_model, monkeypatch, gues
         sequences = [submit(runtime, tiny.random_ids(90, seed), max_tokens=40) for seed in range(4)]
         sweeps = [reply.stats.decode_sweeps for reply in finish(runtime, *sequences)]
     assert max(sweeps[:2]) < min(sweeps[2:]) and max(sweeps) < 39
-    assert_own_logits(model, guesses)
+    assert_own_logits(model, proposals)
 
 
 @pytest.mark.parametrize("size", [len(tiny.TOKENS) - 9, 400])
-def test_embeddings_of_different_sizes_pair_up(tiny_model, tmp_path, guesses, size):
+def test_embeddings_of_different_sizes_pair_up(tiny_model, tmp_path, proposals, size):
     folder, model = tiny_model("llama")
     draft = tiny.build("llama")
     draft.resize_token_embeddings(size, mean_resizing=False)
@@ -159,13 +161,13 @@ def test_embeddings_of_different_sizes_pair_up(tiny_model, tmp_path, guesses, si
         (reply,) = finish(runtime, sequence)
     assert_exact(model, sequence)
     assert reply.stats.accepted_tokens > 10
-    assert max(guess.token_ids.max() for _, guess in guesses) < len(tiny.TOKENS)
+    assert max(proposal.token_ids.max() for _, proposal in proposals) < len(tiny.TOKENS)
 
 
 @pytest.mark.parametrize(
     ("name", "other"), [("llama", "qwen3_5"), pytest.param("qwen3_5", "llama", marks=FULL)]
 )
-def test_twenty_swipes_with_another_tokenizer(tiny_model, tmp_path, guesses, name, other):
+def test_twenty_regenerations_with_another_tokenizer(tiny_model, tmp_path, proposals, name, other):
     folder, model = tiny_model(name)
     with open_runtime(
         folder, draft=tiny.with_other_tokenizer(tiny_model(other)[0], tmp_path / "draft")
@@ -181,7 +183,7 @@ def test_twenty_swipes_with_another_tokenizer(tiny_model, tmp_path, guesses, nam
                 finish(runtime, sequences[-1])
     for sequence in sequences:
         assert_exact(model, sequence)
-    proposed = np.concatenate([guess.token_ids for _, guess in guesses])
+    proposed = np.concatenate([proposal.token_ids for _, proposal in proposals])
     assert len(proposed) > 300 and proposed.max() < len(tiny.TOKENS)
 
 

@@ -55,8 +55,8 @@ def compile_grammar(tokens, constraint, prompt_ids=(), tools=TOOLS, dialect=Dial
     return Grammars(tokens, tokens.end_ids).compile(lark)
 
 
-def walks(tokens, grammar, count):
-    """Random replies, which lean towards whatever closes something."""
+def random_replies(tokens, grammar, count):
+    """Yield random replies that the grammar allows, biased towards tokens that close something."""
     spellings = list(map(tokens.spelling, range(tokens.vocab_size)))
     weights = np.array([tokens.vocab_size / 8 if s in CLOSERS else 1 for s in spellings])
     weights[[*tokens.end_ids, *Dialect.of(tokens).marker_ids.values()]] = tokens.vocab_size / 8
@@ -88,7 +88,7 @@ def check_calls(calls):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_forced_calls_parse_back(name):
     tokens, prompt_ids = tokenizer(name), encode(name, OPENED.get(name, ""))
-    for ids in walks(tokens, compile_grammar(tokens, FORCED, prompt_ids), 10):
+    for ids in random_replies(tokens, compile_grammar(tokens, FORCED, prompt_ids), 10):
         _, content, calls = read(tokens, prompt_ids, ids, TOOLS)
         assert not content
         check_calls(calls)
@@ -99,7 +99,7 @@ def test_content_or_one_call(name):
     tokens, prompt_ids = tokenizer(name), encode(name, OPENED.get(name, ""))
     grammar = compile_grammar(tokens, Constraint(SCHEMA, ("search",), parallel_calls=False), prompt_ids)
     kinds = set()
-    for ids in walks(tokens, grammar, 12):
+    for ids in random_replies(tokens, grammar, 12):
         _, content, calls = read(tokens, prompt_ids, ids, TOOLS)
         assert len(calls) == (not content)
         VALIDATOR.validate(json.loads(content) if content else calls[0][1])
@@ -121,10 +121,10 @@ def test_real_vocabularies(kind, request):
     tokens = request.getfixturevalue(kind)
     prompt_ids, grammars = tokens.encode("Hi", max_tokens=9), Grammars(tokens, tokens.end_ids)
     grammar = grammars.compile(Dialect.raw(tokens).grammar(Constraint(SCHEMA), prompt_ids, ()))
-    for ids in walks(tokens, grammar, 1):
+    for ids in random_replies(tokens, grammar, 1):
         VALIDATOR.validate(json.loads(read(tokens, prompt_ids, ids, ())[1]))
     grammar = grammars.compile(Dialect.of(tokens).grammar(FORCED, prompt_ids, TOOLS))
-    for ids in walks(tokens, grammar, 1):
+    for ids in random_replies(tokens, grammar, 1):
         check_calls(read(tokens, prompt_ids, ids, TOOLS)[2])
 
 
@@ -168,7 +168,7 @@ def test_every_end_id_is_allowed_exactly_when_complete():
         assert list(grammar.allowed(encode("qwen3", reply))[ends]) == [complete] * 2
 
 
-def test_goes_back_from_a_finished_reply():
+def test_rolls_back_from_a_finished_reply():
     grammar, fresh = (compile_grammar(tokenizer("qwen3"), Constraint({"type": "object"})) for _ in range(2))
     assert (
         set(np.flatnonzero(grammar.allowed(encode("qwen3", "<think></think>{}"))))

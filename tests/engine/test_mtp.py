@@ -22,7 +22,7 @@ from tests.sampling import sampled
 from tests.traffic import ask, assert_exact, free_checking, open_runtime, play
 
 PROMPT = tiny.random_ids(45)
-HOT = 5.0  # so that even a random head foresees some of the sampler's draws
+HOT = 5.0  # so that even a random head predicts some of the sampled tokens
 ON_DISK = dict.fromkeys(("weights", "kv_cache", "activations"), Split(0, 0))
 
 pytestmark = pytest.mark.usefixtures(free_checking.__name__)
@@ -35,12 +35,12 @@ def test_proposals_are_llama_cpps(name):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen4_exp", "glm4_moe_lite"])
-def test_so_are_those_from_gguf(name):
+def test_proposals_from_gguf_are_llama_cpps(name):
     with heads.open_runner(heads.FIXTURES / f"{name}.gguf") as runner:
         assert_like_llama_cpp(runner, name)
 
 
-def test_and_those_from_a_multimodal_model(tmp_path):
+def test_proposals_from_a_multimodal_model_are_llama_cpps(tmp_path):
     model = headed("qwen3_5")[1]
     heads.add(tiny.save(tiny.wrapped(model), tmp_path), model.config)
     with heads.open_runner(tmp_path) as runner:
@@ -91,12 +91,14 @@ def test_any_traffic_gives_exact_replies(caplog, name, room):
 
 @pytest.mark.parametrize("name", [pytest.param("qwen3_5", marks=pytest.mark.full), "glm4_moe_lite"])
 def test_the_heads_state_follows_accepted_paths_and_cached_prefixes(monkeypatch, name):
-    firsts, guess = [], HeadDrafter.guess
+    firsts = []
+    original = HeadDrafter.guess
 
     def recorded(drafter, sequence, nodes):
-        guesses = guess(drafter, sequence, nodes)
-        firsts.extend([(sequence.transcript.token_ids.tolist(), guesses[0])] * (not nodes[0].parent))
-        return guesses
+        result = original(drafter, sequence, nodes)
+        if not nodes[0].parent:
+            firsts.append((sequence.transcript.token_ids.tolist(), result[0]))
+        return result
 
     def error(token_ids, found):
         return np.abs(proposals(runner, token_ids)[0, found.token_ids] - found.logits).max()

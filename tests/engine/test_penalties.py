@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from offload import UsageError
 from offload.engine.sampling.penalties import Penalties
-from offload.sampling_params import LONGEST_REPEAT, checked
+from offload.sampling_params import MAX_DRY_REPEAT, checked
 from tests.sampling import examples
 
 WORDS = [b"a", b"b", b"c", b".\n", b"ab", b"x", b"y", b"z"]
@@ -26,16 +26,16 @@ def test_neutral_settings_copy_nothing():
     assert Penalties(options, np.int32([1]), 10, WORDS.__getitem__)(LOGITS, [1]) is LOGITS
 
 
-@pytest.mark.parametrize("num_last", [0, 1, 4, 99])
+@pytest.mark.parametrize("last_n", [0, 1, 4, 99])
 @pytest.mark.parametrize("factor", [0.7, 1.3])
-def test_bias_and_repetition_penalty_equal_those_of_transformers(factor, num_last):
+def test_bias_and_repetition_penalty_equal_those_of_transformers(factor, last_n):
     prompt_ids, reply_ids, bias = [6, 1, 1, 2], [3, 0, 3], {1: 2.5, 7: -1.0}
-    seen = torch.tensor([(prompt_ids + reply_ids)[-num_last:]])
-    expected = transformers.SequenceBiasLogitsProcessor({(i,): each for i, each in bias.items()})(
+    seen = torch.tensor([(prompt_ids + reply_ids)[-last_n:]])
+    expected = transformers.SequenceBiasLogitsProcessor({(i,): amount for i, amount in bias.items()})(
         seen, torch.tensor(LOGITS)[None]
     )
     expected = transformers.RepetitionPenaltyLogitsProcessor(factor)(seen, expected)[0]
-    options = {"logit_bias": bias, "repetition_penalty": factor, "repetition_range": num_last}
+    options = {"logit_bias": bias, "repetition_penalty": factor, "repetition_range": last_n}
     np.testing.assert_allclose(penalized(prompt_ids, reply_ids, **options), expected, rtol=1e-6)
 
 
@@ -53,14 +53,14 @@ def plain_dry(history, allowed_length, breakers):
     """A token's repeat is the longest end of the history, free of breakers, that it has followed before."""
 
     def is_unbroken(length):
-        text = b"".join(WORDS[each] for each in history)
+        text = b"".join(WORDS[i] for i in history)
         start = len(text) - sum(len(WORDS[each]) for each in history[-length:])
         return not any(text[:end].endswith(breakers) for end in range(start + 1, len(text) + 1))
 
     penalties = np.zeros(len(WORDS))
     for length in filter(is_unbroken, range(allowed_length, len(history))):
         for index in range(length, len(history)):
-            is_breaker = any(each in WORDS[history[index]] for each in breakers)
+            is_breaker = any(breaker in WORDS[history[index]] for breaker in breakers)
             if history[index - length : index] == history[-length:] and not is_breaker:
                 penalties[history[index]] = 0.8 * 1.5 ** (length - allowed_length)
     return penalties
@@ -74,20 +74,20 @@ def plain_dry(history, allowed_length, breakers):
     st.sampled_from([0, 0, 1, 9]),
     st.sampled_from([(), ("\n",), ("\n", "bc"), ("ab",)]),
 )
-def test_dry_equals_its_plain_definition(start, num_repeated, allowed_length, num_last, breakers):
+def test_dry_equals_its_plain_definition(start, num_repeated, allowed_length, last_n, breakers):
     history = start + start[:num_repeated]
     result = penalized(
         history[:2], history[2:], dry_multiplier=0.8, dry_base=1.5, dry_allowed_length=allowed_length,
-        dry_range=num_last, dry_sequence_breakers=breakers,
+        dry_range=last_n, dry_sequence_breakers=breakers,
     )  # fmt: skip
-    expected = plain_dry(history[-num_last:], allowed_length, tuple(map(str.encode, breakers)))
+    expected = plain_dry(history[-last_n:], allowed_length, tuple(map(str.encode, breakers)))
     np.testing.assert_allclose(LOGITS - result, expected, rtol=1e-5)
 
 
 @pytest.mark.filterwarnings("error")
 def test_dry_is_bounded_on_an_endless_repeat():
     result = penalized([0, 1] * 50_000, [], dry_multiplier=1, dry_base=1.1)
-    assert (LOGITS - result).tolist() == pytest.approx([1.1 ** (LONGEST_REPEAT - 2)] + [0] * 7)
+    assert (LOGITS - result).tolist() == pytest.approx([1.1 ** (MAX_DRY_REPEAT - 2)] + [0] * 7)
     assert np.isfinite(penalized([0, 1] * 50_000, [], dry_multiplier=1e30, dry_base=100)).all()
 
 

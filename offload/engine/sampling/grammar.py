@@ -1,4 +1,4 @@
-"""Which tokens a grammar allows next."""
+"""Constrained decoding with llguidance: which tokens a grammar allows next."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -16,12 +16,12 @@ from offload.tokenizer.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-# Otherwise llguidance tokenizes text that the grammar fixes, and allows only those tokens. Out of context
+# By default llguidance tokenizes the text that a grammar forces, and allows only those tokens. Out of context
 # that goes wrong: SentencePiece would start with a space.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
-_MAX_LEXER_STATES = 20_000  # about 1 KiB each, made as a reply needs them
+_MAX_LEXER_STATES = 20_000  # about 1 KiB each, allocated as a reply needs them
 _MAX_SYMBOLS = 50_000
-_MAX_TOKEN_NBYTES = 1000  # llguidance panics at a little more. A longer token is never allowed
+_MAX_TOKEN_NBYTES = 1000  # llguidance panics on slightly longer tokens, so those are never allowed.
 
 
 class Grammar:
@@ -30,15 +30,18 @@ class Grammar:
         self._consumed: list[int] = []
 
     def allowed(self, reply_ids: Sequence[int]) -> NDArray[np.bool_]:
-        """For each id of the tokenizer. Between calls, `reply_ids` may have grown or been cut back."""
-        self._follow([i for i in reply_ids if i not in self._end_ids])  # which are there if they were ignored
+        """Return a mask of the tokens that may come next. `reply_ids` may grow or shrink between calls."""
+        self._sync([i for i in reply_ids if i not in self._end_ids])  # The reply may hold ignored end tokens.
         bias = self._matcher.compute_logit_bias()
         if self._matcher.is_error():
-            raise OffloadError(f"The reply's grammar failed: {_reason(self._matcher)}. Try a simpler schema.")
+            raise OffloadError(
+                f"The reply's grammar failed: {_error_message(self._matcher)}. Try a simpler schema."
+            )
         return np.frombuffer(bias, np.uint8).astype(np.bool_)
 
-    def _follow(self, token_ids: list[int]) -> None:
-        consumed, shared = self._consumed, min(len(self._consumed), len(token_ids))
+    def _sync(self, token_ids: list[int]) -> None:
+        consumed = self._consumed
+        shared = min(len(consumed), len(token_ids))
         if consumed[:shared] != token_ids[:shared]:
             shared = next(n for n in range(shared) if consumed[n] != token_ids[n])
         if shared < len(consumed):
@@ -49,20 +52,20 @@ class Grammar:
 
 
 class Grammars:
-    """Takes its memory when it is made, which is before the plan."""
+    """Compiles Lark grammars for one tokenizer. Create it before planning, so that its memory is counted."""
 
     def __init__(self, tokenizer: Tokenizer, end_ids: Collection[int]) -> None:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         self._end_ids = frozenset(i for i in end_ids if 0 <= i < tokenizer.vocab_size)
-        # Text in a grammar never matches these. A grammar names them by id.
+        # Text in a grammar never matches a special token. A grammar names those by id.
         special = {*tokenizer.control_ids, *self._end_ids, *Dialect.of(tokenizer).marker_ids.values()}
         spellings = map(tokenizer.spelling, range(tokenizer.vocab_size))
-        tokens = [each if len(each) <= _MAX_TOKEN_NBYTES else b"" for each in spellings]
-        wrapper = TokenizerWrapper(_Vocabulary(tokenizer, tokens, list(special)))
+        tokens = [spelling if len(spelling) <= _MAX_TOKEN_NBYTES else b"" for spelling in spellings]
+        wrapper = TokenizerWrapper(_TokenizerAdapter(tokenizer, tokens, list(special)))
         # Slices would more than double the memory, to save part of a millisecond a token.
-        self._vocabulary = LLTokenizer(wrapper, eos_token=sorted(self._end_ids) or None, slices=[])
-        tokens.clear()  # llguidance has its own copy, but keeps the wrapper
+        self._tokenizer = LLTokenizer(wrapper, eos_token=sorted(self._end_ids) or None, slices=[])
+        tokens.clear()  # llguidance has its own copy, but keeps the wrapper alive.
         system.trim_heap()
 
     def compile(self, lark: str) -> Grammar:
@@ -75,27 +78,27 @@ class Grammars:
         limits = LLParserLimits(
             max_lexer_states=_MAX_LEXER_STATES, max_grammar_size=_MAX_SYMBOLS, verbose_errors=False
         )
-        matcher = LLMatcher(self._vocabulary, _OPTIONS + lark, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # some schemas fail only here
+        matcher = LLMatcher(self._tokenizer, _OPTIONS + lark, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # Some schemas fail only here.
         if matcher.is_error():
-            raise UsageError(f"The schema cannot be used: {_reason(matcher)}. Correct or simplify it.")
+            raise UsageError(f"The schema cannot be used: {_error_message(matcher)}. Correct or simplify it.")
         return Grammar(matcher, self._end_ids)
 
 
 @dataclass(frozen=True)
-class _Vocabulary:
-    """In the shape that llguidance's `TokenizerWrapper` takes."""
+class _TokenizerAdapter:
+    """Our tokenizer, in the shape that llguidance's `TokenizerWrapper` takes."""
 
     tokenizer: Tokenizer
     tokens: list[bytes]
     special_token_ids: list[int]
     bos_token_id = None
-    eos_token_id = 0  # replaced by the whole list
+    eos_token_id = 0  # `LLTokenizer` is given the real end tokens.
 
     def __call__(self, text: bytes) -> list[int]:
         return self.tokenizer.encode_text(text.decode())
 
 
-def _reason(matcher: "LLMatcher") -> str:
-    """Without the place in our Lark, and the quotation of it, which mean nothing to a caller."""
+def _error_message(matcher: "LLMatcher") -> str:
+    """Return the matcher's error without the location in our Lark source, which the user never sees."""
     return re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error()).partition("\n")[0][:300].rstrip(". ")

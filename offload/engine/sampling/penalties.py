@@ -1,146 +1,139 @@
-"""Changes to the logits that follow from the options and the tokens so far."""
+"""Logit processors: logit bias, and the repetition, presence, frequency and DRY penalties."""
 
-import functools
 import itertools
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from offload.sampling_params import LONGEST_REPEAT
+from offload.sampling_params import MAX_DRY_REPEAT
 
 Ids = NDArray[np.int32]
-Logits = NDArray[np.float32]
-Penalty = Callable[[Logits, Ids], None]  # changes the logits in place, given the prompt and the reply
+_Logits = NDArray[np.float32]
+_Processor = Callable[[_Logits, Ids], None]  # changes the logits in place, given the prompt and the reply
 
-BAN = -100  # a bias of this or less is no penalty: it takes the token out of the running
-_LARGEST = 1e30  # of logits and penalties, so that nothing made of them overflows
-_BREAKERS = ("\n", ":", '"', "*")
-
-
-@dataclass(frozen=True)
-class Bias:
-    ids: Ids
-    amounts: Logits
-
-    def __call__(self, logits: Logits, history: Ids) -> None:
-        logits[self.ids] += self.amounts
+BAN = -100  # A bias of this or less bans the token, which the sampler sees to.
+_MAX_MAGNITUDE = 1e30  # Logits and penalties are clipped to this, so that no sum or multiple overflows.
+_DEFAULT_BREAKERS = ("\n", ":", '"', "*")
 
 
-@dataclass(frozen=True)
-class Repetition:
-    factor: float
-    num_last: int  # 0 is all
+class Penalties:
+    """The logit processors that a request's options turn on, in the order in which they apply."""
 
-    def __call__(self, logits: Logits, history: Ids) -> None:
-        seen = np.zeros(len(logits), np.bool_)
-        seen[history[-self.num_last :]] = True
-        values = logits[ids := np.flatnonzero(seen)]
-        logits[ids] = np.where(values < 0, values * self.factor, values / self.factor)
+    def __init__(
+        self, options: Mapping[str, Any], prompt_ids: Ids, vocab_size: int, spelling: Callable[[int], bytes]
+    ) -> None:
+        self._prompt_ids = prompt_ids
+        self._vocab_size = vocab_size  # with padding, since a prompt may hold ids that have no logit
+        self._processors: list[_Processor] = []
+        if bias := {i: amount for i, amount in options.get("logit_bias", {}).items() if amount > BAN}:
+            amounts = np.fromiter(bias.values(), np.float32)
+            self._processors.append(partial(_add_bias, np.fromiter(bias, np.int32), amounts))
+        if (factor := float(options.get("repetition_penalty", 1))) != 1:
+            last_n = int(options.get("repetition_range", 0))
+            self._processors.append(partial(_penalize_repetition, factor, last_n))
+        presence = float(options.get("presence_penalty", 0))
+        frequency = float(options.get("frequency_penalty", 0))
+        if presence or frequency:
+            self._processors.append(partial(_penalize_occurrence, presence, frequency, len(prompt_ids)))
+        if multiplier := options.get("dry_multiplier"):
+            dry = _DryPenalty(
+                multiplier=float(multiplier),
+                base=float(options.get("dry_base", 1.75)),
+                allowed_length=int(options.get("dry_allowed_length", 2)),
+                last_n=int(options.get("dry_range", 0)),
+                breakers=_Breakers(options.get("dry_sequence_breakers", _DEFAULT_BREAKERS), spelling),
+            )
+            self._processors.append(dry)
+
+    def __bool__(self) -> bool:
+        return bool(self._processors)
+
+    def __call__(self, logits: _Logits, reply_ids: Sequence[int]) -> _Logits:
+        """Return the penalized logits, which are finite. `logits` is left unchanged."""
+        if not self._processors:
+            return logits
+        history = np.concatenate([self._prompt_ids, np.fromiter(reply_ids, np.int32)], dtype=np.int32)
+        padded = np.zeros(self._vocab_size, np.float32)
+        np.clip(logits, -_MAX_MAGNITUDE, _MAX_MAGNITUDE, out=padded[: len(logits)])
+        for processor in self._processors:
+            processor(padded, history)
+        return padded[: len(logits)]
 
 
-@dataclass(frozen=True)
-class Occurrence:
-    """OpenAI's two penalties, which count the reply alone."""
-
-    presence: float
-    frequency: float
-    num_prompt_tokens: int
-
-    def __call__(self, logits: Logits, history: Ids) -> None:
-        ids, counts = np.unique(history[self.num_prompt_tokens :], return_counts=True)
-        logits[ids] -= self.presence + self.frequency * counts
+def _add_bias(ids: Ids, amounts: _Logits, logits: _Logits, history: Ids) -> None:
+    logits[ids] += amounts
 
 
-class Breakers:
-    """Strings that a repeat does not reach across. Only tokens that come up are spelled."""
+def _penalize_repetition(factor: float, last_n: int, logits: _Logits, history: Ids) -> None:
+    """Penalize every token among the `last_n` of the history, or in all of it if that is 0."""
+    seen = np.zeros(len(logits), np.bool_)
+    seen[history[-last_n:]] = True
+    ids = np.flatnonzero(seen)
+    values = logits[ids]
+    logits[ids] = np.where(values < 0, values * factor, values / factor)
+
+
+def _penalize_occurrence(
+    presence: float, frequency: float, num_prompt_tokens: int, logits: _Logits, history: Ids
+) -> None:
+    """Apply OpenAI's presence and frequency penalties, which count the reply and not the prompt."""
+    ids, counts = np.unique(history[num_prompt_tokens:], return_counts=True)
+    logits[ids] -= presence + frequency * counts
+
+
+class _Breakers:
+    """DRY's sequence breakers: strings that no repeat reaches across. Tokens are spelled on demand."""
 
     def __init__(self, strings: Iterable[str], spelling: Callable[[int], bytes]) -> None:
-        self._strings = encoded = [each.encode(errors="replace") for each in strings]
+        self._strings = encoded = [string.encode(errors="replace") for string in strings]
         self._spelling = spelling
-        self.within = functools.lru_cache(4096)(lambda i: any(map(spelling(i).__contains__, encoded)))
+        self.occur_in = lru_cache(4096)(lambda token_id: any(map(spelling(token_id).__contains__, encoded)))
 
     def num_after_last(self, token_ids: Sequence[int]) -> int:
-        """How many of the tokens begin after the end of the last breaker."""
+        """Return how many of the tokens begin after the end of the last breaker."""
         pieces = list(map(self._spelling, token_ids))
         text = b"".join(pieces)
-        end = max((text.rfind(each) + len(each) for each in self._strings if each in text), default=0)
-        return len(pieces) - bisect_left(list(itertools.accumulate(map(len, pieces), initial=0)), end)
+        end = max((text.rfind(string) + len(string) for string in self._strings if string in text), default=0)
+        token_starts = list(itertools.accumulate(map(len, pieces), initial=0))
+        return len(pieces) - bisect_left(token_starts, end)
 
 
 @dataclass(frozen=True)
-class Dry:
+class _DryPenalty:
     """Penalizes each token that would extend a repeat, exponentially in the repeat's length."""
 
     multiplier: float
     base: float
     allowed_length: int
-    num_last: int  # 0 is all
-    breakers: Breakers
+    last_n: int  # tokens to search, or 0 for all
+    breakers: _Breakers
 
-    def __call__(self, logits: Logits, history: Ids) -> None:
-        history = history[-self.num_last :]
-        most = self.breakers.num_after_last(history[-LONGEST_REPEAT:].tolist())
-        if most < self.allowed_length:
+    def __call__(self, logits: _Logits, history: Ids) -> None:
+        history = history[-self.last_n :]
+        max_length = self.breakers.num_after_last(history[-MAX_DRY_REPEAT:].tolist())
+        if max_length < self.allowed_length:
             return
         longest = np.zeros(len(logits), np.uint8)
-        np.maximum.at(longest, history, _repeat_lengths(history, most))
+        np.maximum.at(longest, history, _repeat_lengths(history, max_length))
         extending = np.flatnonzero(longest >= self.allowed_length).tolist()
-        ids = list(itertools.filterfalse(self.breakers.within, extending))
+        ids = list(itertools.filterfalse(self.breakers.occur_in, extending))
         excess = longest[ids].astype(np.float64) - self.allowed_length
-        logits[ids] -= np.minimum(self.multiplier * self.base**excess, _LARGEST)
+        logits[ids] -= np.minimum(self.multiplier * self.base**excess, _MAX_MAGNITUDE)
 
 
-def _repeat_lengths(history: Ids, most: int) -> NDArray[np.uint8]:
-    """For each token, how many of those just before it are also the last ones, up to `most`."""
-    lengths, matching = np.zeros(len(history), np.uint8), np.ones(len(history), np.bool_)
-    for back in range(1, most + 1):
+def _repeat_lengths(history: Ids, max_length: int) -> NDArray[np.uint8]:
+    """Return, for each position, how many of the tokens just before it match the end of the history."""
+    lengths = np.zeros(len(history), np.uint8)
+    matching = np.ones(len(history), np.bool_)
+    for back in range(1, max_length + 1):
         matching[back - 1] = False
         matching[back:] &= history[:-back] == history[-back]
         if not matching.any():
             break
         lengths += matching.view(np.uint8)
     return lengths
-
-
-class Penalties:
-    """Those that `options` turn on, in the order in which they apply."""
-
-    def __init__(
-        self, options: Mapping[str, Any], prompt_ids: Ids, num_ids: int, spelling: Callable[[int], bytes]
-    ) -> None:
-        self._prompt_ids, self._num_ids = prompt_ids, num_ids
-        self._penalties: list[Penalty] = []
-        if bias := {i: amount for i, amount in options.get("logit_bias", {}).items() if amount > BAN}:
-            self._penalties.append(Bias(np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32)))
-        if (factor := options.get("repetition_penalty", 1)) != 1:
-            self._penalties.append(Repetition(float(factor), int(options.get("repetition_range", 0))))
-        presence, frequency = options.get("presence_penalty", 0), options.get("frequency_penalty", 0)
-        if presence or frequency:
-            self._penalties.append(Occurrence(float(presence), float(frequency), len(prompt_ids)))
-        if multiplier := options.get("dry_multiplier"):
-            dry = Dry(
-                float(multiplier),
-                float(options.get("dry_base", 1.75)),
-                int(options.get("dry_allowed_length", 2)),
-                int(options.get("dry_range", 0)),
-                Breakers(options.get("dry_sequence_breakers", _BREAKERS), spelling),
-            )
-            self._penalties.append(dry)
-
-    def __len__(self) -> int:
-        return len(self._penalties)
-
-    def __call__(self, logits: Logits, reply_ids: Sequence[int]) -> Logits:
-        """`logits` stay as they are, and what is returned is finite."""
-        if not self._penalties:
-            return logits
-        history = np.concatenate([self._prompt_ids, np.fromiter(reply_ids, np.int32)], dtype=np.int32)
-        padded = np.zeros(self._num_ids, np.float32)  # a prompt may hold ids that only pad the vocabulary
-        np.clip(logits, -_LARGEST, _LARGEST, out=padded[: len(logits)])
-        for penalty in self._penalties:
-            penalty(padded, history)
-        return padded[: len(logits)]

@@ -1,4 +1,8 @@
-"""The one place that decides a reply's text, its end and its counts. Every token passes through, singly."""
+"""The one place that decides a reply's text, finish reason and counts. Tokens pass through one at a time.
+
+Text that may begin a stop string or a banned string is held back. When a banned string is completed, the
+reply rolls back to the token in which it began, and that token is rejected at its position.
+"""
 
 import copy
 from bisect import bisect_left, bisect_right
@@ -11,159 +15,11 @@ from offload.outputs import FinishReason, Logprob, Logprobs, Part, Reasoning, Te
 from offload.parsers.parser import ReplyParser
 from offload.tokenizer.detokenizer import Detokenizer
 
-# Looking for many strings in text that arrives in pieces.
-
-
-class StringMatcher(NamedTuple):
-    """How far it has come. Offsets count characters from the start of the text."""
-
-    strings: tuple[str, ...]  # sorted
-    start: int = 0  # of the tail
-    tail: str = ""  # the longest end of the text that may begin one of the strings
-    found: int | None = None  # the start of the earliest string that the last piece completed
-
-    @classmethod
-    def of(cls, strings: Iterable[str]) -> "StringMatcher":
-        return cls(tuple(sorted(set(strings))))
-
-    def after(self, piece: str) -> "StringMatcher":
-        text, num_old = self.tail + piece, len(self.tail)
-        starts = [text.find(each, max(num_old - len(each) + 1, 0)) for each in self.strings if each in text]
-        found = min((self.start + start for start in starts if start >= 0), default=None)
-        num_safe = next((n for n in range(len(text)) if self._may_begin(text[n:])), len(text))
-        return StringMatcher(self.strings, self.start + num_safe, text[num_safe:], found)
-
-    def _may_begin(self, text: str) -> bool:
-        index = bisect_left(self.strings, text)
-        return index < len(self.strings) and self.strings[index].startswith(text)
-
-
-def fold(text: str) -> str:
-    """Without case, and with every character at its offset."""
-    if len(folded := text.casefold()) == len(text):
-        return folded
-    return "".join(each.casefold() if len(each.casefold()) == 1 else each.lower()[0] for each in text)
-
-
-# The end of a reply, which a stop string may yet cut off and a banned string may yet undo.
-
-
-_MAX_RETRIES = 8  # at one position, since each wastes sweeps
-
-
-class Mark(NamedTuple):
-    """How things stand after a token."""
-
-    detokenizer: Detokenizer
-    stops: StringMatcher
-    bans: StringMatcher
-    text: str = ""  # that the token completed
-    end: int = 0  # of the reply's text
-    reach: int = 0  # the same, but counting an unfinished character if a string may begin with it
-
-
-class HoldbackBuffer:
-    """A token becomes *firm* when it cannot be taken back, and *settled* when its text is released too."""
-
-    def __init__(self, detokenizer: Detokenizer, stops: Iterable[str], bans: Iterable[str]) -> None:
-        self.text = ""  # not released yet
-        self.num_firm = self.num_settled = 0
-        self._num_released = 0  # characters
-        self._marks = [
-            Mark(detokenizer, StringMatcher.of(stops), StringMatcher.of(map(fold, bans)))
-        ]  # from `num_settled`
-
-    def read(self, token_id: int | None, *, is_last: bool, may_stop: bool) -> Mark:
-        """What one more token would do; None is one without text. If there are bans, this changes nothing."""
-        last = self._marks[-1]
-        detokenizer = copy.deepcopy(last.detokenizer) if last.bans.strings else last.detokenizer
-        text = "" if token_id is None else detokenizer.push(token_id)
-        text += detokenizer.flush() if is_last else ""
-        stops = last.stops.after(text)
-        if not may_stop:
-            stops = stops._replace(found=None)
-        shown = text if stops.found is None else text[: max(stops.found - last.end, 0)]
-        end = last.end + len(text)
-        reach = end + bool(detokenizer.holding and (stops.strings or last.bans.strings))
-        return Mark(detokenizer, stops, last.bans.after(fold(shown)), text, end, reach)
-
-    def add(self, mark: Mark) -> None:
-        self._marks.append(mark)
-        self.text += mark.text
-
-    def origin(self, offset: int) -> int:
-        """The token in which the character at `offset` began, or if that is firm, the first that is not."""
-        return max(self._num_before(offset), self.num_firm)
-
-    def cut_back(self, num_tokens: int) -> None:
-        del self._marks[num_tokens - self.num_settled + 1 :]
-        self.text = self.text[: self._marks[-1].end - self._num_released]
-
-    def release(self) -> str:
-        """The text that nothing to come can change."""
-        bans = self._marks[-1].bans
-        self.num_firm = self.origin(bans.start) if bans.strings else self._num_tokens
-        # The reply may go back to the firm tokens, and a stop string go on from there.
-        return self._release(self._marks[self.num_firm - self.num_settled].stops.start)
-
-    def finish(self) -> str:
-        """All the rest, up to any stop string."""
-        last, self.num_firm = self._marks[-1], self._num_tokens
-        return self._release(last.reach if last.stops.found is None else last.stops.found)
-
-    @property
-    def reason(self) -> str | None:
-        """Why something is held, if anything is."""
-        if self.text and self._marks[-1].bans.tail:
-            return "holding text that may begin a banned string"
-        if self._marks[-1].detokenizer.holding:
-            return "holding part of a character"
-        return "holding text that may begin a stop string" if self.text else None
-
-    @property
-    def _num_tokens(self) -> int:
-        return self.num_settled + len(self._marks) - 1
-
-    def _num_before(self, offset: int) -> int:
-        """How many tokens have all their text before `offset`."""
-        return self.num_settled + bisect_right(self._marks, offset, lo=1, key=lambda mark: mark.reach) - 1
-
-    def _release(self, end: int) -> str:
-        count, self._num_released = end - self._num_released, end
-        released, self.text = self.text[:count], self.text[count:]
-        num_settled = min(self._num_before(end), self.num_firm)
-        del self._marks[: num_settled - self.num_settled]
-        self.num_settled = num_settled
-        return released
-
-
-class Retries:
-    """Where a reply has gone back to, and which tokens led from there to a banned string."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[int] = Counter()
-        self._refused: dict[int, tuple[int, ...]] = {}
-
-    def refused(self, position: int) -> tuple[int, ...]:
-        return self._refused.get(position, ())
-
-    def refuse(self, position: int, token_id: int) -> None:
-        self._counts[position] += 1
-        # What was refused further on followed this token.
-        self._refused = {each: ids for each, ids in self._refused.items() if each <= position}
-        self._refused[position] = (*self.refused(position), token_id)
-
-    def first_open(self, start: int, token_ids: Sequence[int]) -> int:
-        """The first position from `start` that is worth another try. The next to come always is."""
-        for position in range(start, len(token_ids)):
-            # A token that was taken although it had been refused has no alternative.
-            if self._counts[position] < _MAX_RETRIES and token_ids[position] not in self.refused(position):
-                return position
-        return len(token_ids)
+_MAX_RETRIES = 8  # at one position, since every rollback wastes sweeps
 
 
 class ReplySoFar(str):
-    """What `stop_when` is given: the text so far, which has a reply's `text` and `token_ids` too."""
+    """The argument of `stop_when`: the text so far, which also has a reply's `text` and `token_ids`."""
 
     token_ids: list[int]
 
@@ -178,7 +34,7 @@ class StopConditions:
     token_ids: frozenset[int] = frozenset()  # end tokens and stop ids
     strings: tuple[str, ...] = ()
     when: Callable[[ReplySoFar], object] | None = None
-    min_tokens: int = 0  # among which is no end token, and no stop string counts
+    min_tokens: int = 0  # Before this many, end tokens are masked and stop strings do not count.
 
 
 class StopChecker:
@@ -187,90 +43,95 @@ class StopChecker:
         stopping: StopConditions,
         detokenizer: Detokenizer,
         parser: ReplyParser,
-        banned: Collection[str] = (),
+        banned_strings: Collection[str] = (),
     ) -> None:
         self.stopping = stopping
         self.token_ids: list[int] = []
-        self.text = ""  # released
+        self.text = ""  # released so far
         self.reasoning = ""
         self.tool_calls: list[ToolCall] = []
         self.finish_reason: FinishReason | None = None
-        self._parser, self._has_bans = parser, bool(banned)
-        self._holding, self._retries = HoldbackBuffer(detokenizer, stopping.strings, banned), Retries()
-        self._scores: list[Logprob | None] = []  # of the tokens that may yet be taken back
+        self._parser = parser
+        self._has_bans = bool(banned_strings)
+        self._holdback = HoldbackBuffer(detokenizer, stopping.strings, banned_strings)
+        self._retries = _Retries()
+        self._logprobs: list[Logprob | None] = []  # of the tokens that may yet be rolled back
 
-    def admit(self, token_id: int, score: Logprob | None = None) -> list[Part | Logprobs]:
-        """Take the next token and return what it releases. That may take back some of `token_ids`."""
+    def admit(self, token_id: int, logprob: Logprob | None = None) -> list[Part | Logprobs]:
+        """Append a token and return the events that it releases. A banned string shortens `token_ids`."""
         assert self.finish_reason is None
-        holding, mark = self._holding, self._read(token_id)
-        position = self._way_back(mark)
+        holdback = self._holdback
+        state = self._state_after(token_id)
+        position = self._rollback_position(state)
         self.token_ids.append(token_id)
-        self._scores.append(score)
+        self._logprobs.append(logprob)
         if position is not None:
-            self._take_back(position)
+            self._roll_back(position)
             return []
-        holding.add(mark)
-        num_firm, parts = holding.num_firm, []
-        if token_id in self.stopping.token_ids or mark.stops.found is not None:
+        holdback.append(state)
+        num_final_before = holdback.num_final
+        parts = []
+        if token_id in self.stopping.token_ids or state.stops.match_start is not None:
             self.finish_reason = "stop"
         else:
-            parts = self._keep(self._parser.feed(holding.release()))
-            self.finish_reason = self._judge()
+            parts = self._record(self._parser.feed(holdback.release()))
+            self.finish_reason = self._check_limits()
         if self.finish_reason:
-            parts += self._keep([*self._parser.feed(holding.finish()), *self._parser.finish()])
-        scores = tuple(filter(None, self._scores[: holding.num_firm - num_firm]))
-        del self._scores[: holding.num_firm - num_firm]
-        return [Logprobs(False, scores), *parts] if scores else [*parts]
+            parts += self._record([*self._parser.feed(holdback.finish()), *self._parser.finish()])
+        num_newly_final = holdback.num_final - num_final_before
+        logprobs = tuple(filter(None, self._logprobs[:num_newly_final]))
+        del self._logprobs[:num_newly_final]
+        return [Logprobs(False, logprobs), *parts] if logprobs else [*parts]
 
     def forbids(self, token_id: int) -> bool:
-        """Whether `admit` would take back this token and no other, and so waste a sweep."""
-        return self._has_bans and self._way_back(self._read(token_id)) == len(self.token_ids)
+        """Return whether adding this token would roll back only itself, and so waste a sweep."""
+        return self._has_bans and self._rollback_position(self._state_after(token_id)) == len(self.token_ids)
 
     @property
-    def refused_ids(self) -> Collection[int]:
-        """Tokens that have led from here to a banned string."""
-        return self._retries.refused(len(self.token_ids))
+    def rejected_ids(self) -> Collection[int]:
+        """The tokens that have led from this position to a banned string."""
+        return self._retries.rejected(len(self.token_ids))
 
     @property
     def premature_ids(self) -> Collection[int]:
-        """Tokens that would end the reply before `min_tokens`."""
+        """The tokens that would end the reply before `min_tokens`."""
         return self.stopping.token_ids if len(self.token_ids) < self.stopping.min_tokens else ()
 
     @property
     def num_settled(self) -> int:
-        """Of `token_ids`, those that can no longer be taken back, and whose text will be in the reply."""
-        return self._holding.num_settled
+        """How many of `token_ids` can neither be rolled back nor be cut off by a stop string."""
+        return self._holdback.num_settled
 
     @property
     def why_silent(self) -> str:
-        """Why the last token released nothing."""
-        if self.refused_ids:
+        """Why the last token released no text, in words for the user."""
+        if self.rejected_ids:
             return "took back a banned string"
-        if reason := self._holding.reason:
+        if reason := self._holdback.reason:
             return reason
         return "holding a marker or a tool call" if self._parser.holding else "the token has no text"
 
-    def _read(self, token_id: int) -> Mark:
-        stopping, position = self.stopping, len(self.token_ids)
-        is_end = token_id in stopping.token_ids
-        return self._holding.read(
+    def _state_after(self, token_id: int) -> "_TextState":
+        position = len(self.token_ids)
+        is_end = token_id in self.stopping.token_ids
+        return self._holdback.state_after(
             None if is_end else token_id,
-            is_last=is_end or position + 1 == stopping.max_tokens,
-            may_stop=position >= stopping.min_tokens,
+            is_last=is_end or position + 1 == self.stopping.max_tokens,
+            may_stop=position >= self.stopping.min_tokens,
         )
 
-    def _way_back(self, mark: Mark) -> int | None:
-        """If the next token completes a banned string, the position at which to try again."""
-        if mark.bans.found is None:
+    def _rollback_position(self, state: "_TextState") -> int | None:
+        """Return the position at which to sample again, if the next token completes a banned string."""
+        if state.bans.match_start is None:
             return None
-        return self._retries.first_open(self._holding.origin(mark.bans.found), self.token_ids)
+        return self._retries.first_retryable(self._holdback.token_at(state.bans.match_start), self.token_ids)
 
-    def _take_back(self, position: int) -> None:
-        self._retries.refuse(position, self.token_ids[position])
-        self._holding.cut_back(position)
-        del self.token_ids[position:], self._scores[position - self._holding.num_firm :]
+    def _roll_back(self, position: int) -> None:
+        self._retries.reject(position, self.token_ids[position])
+        self._holdback.truncate(position)
+        del self.token_ids[position:], self._logprobs[position - self._holdback.num_final :]
 
-    def _keep(self, parts: list[Part]) -> list[Part]:
+    def _record(self, parts: list[Part]) -> list[Part]:
         for part in parts:
             if isinstance(part, Text):
                 self.text += part.text
@@ -280,13 +141,162 @@ class StopChecker:
                 self.tool_calls.append(part)
         return parts
 
-    def _judge(self) -> FinishReason | None:
-        if self.stopping.when and self.stopping.when(self._reply_so_far()):
-            return "stop"
+    def _check_limits(self) -> FinishReason | None:
+        if self.stopping.when:
+            is_reasoning = self.reasoning and not self.text  # Then the held text is probably reasoning too.
+            reply = ReplySoFar("" if is_reasoning else self.text + self._holdback.text)
+            reply.token_ids = list(self.token_ids)
+            if self.stopping.when(reply):
+                return "stop"
         return "length" if len(self.token_ids) == self.stopping.max_tokens else None
 
-    def _reply_so_far(self) -> ReplySoFar:
-        is_reasoning = self.reasoning and not self.text  # and so, as far as can be told, is what is held
-        reply = ReplySoFar("" if is_reasoning else self.text + self._holding.text)
-        reply.token_ids = list(self.token_ids)
-        return reply
+
+class StringMatcher(NamedTuple):
+    """An immutable search for many strings in text that arrives in pieces. Offsets count characters."""
+
+    strings: tuple[str, ...]  # sorted
+    tail_start: int = 0
+    tail: str = ""  # the longest suffix of the text that may begin one of the strings
+    match_start: int | None = None  # of the earliest string that the last piece completed
+
+    @classmethod
+    def of(cls, strings: Iterable[str]) -> "StringMatcher":
+        return cls(tuple(sorted(set(strings))))
+
+    def after(self, piece: str) -> "StringMatcher":
+        text = self.tail + piece
+        # A match must end in the new piece. Those within the tail have been reported already.
+        starts = [text.find(s, max(len(self.tail) - len(s) + 1, 0)) for s in self.strings if s in text]
+        match_start = min((self.tail_start + start for start in starts if start >= 0), default=None)
+        num_safe = next((n for n in range(len(text)) if self._is_prefix(text[n:])), len(text))
+        return StringMatcher(self.strings, self.tail_start + num_safe, text[num_safe:], match_start)
+
+    def _is_prefix(self, text: str) -> bool:
+        index = bisect_left(self.strings, text)
+        return index < len(self.strings) and self.strings[index].startswith(text)
+
+
+class _TextState(NamedTuple):
+    """The state of a reply's text after one token, to which the reply can roll back."""
+
+    detokenizer: Detokenizer
+    stops: StringMatcher
+    bans: StringMatcher
+    text: str = ""  # the characters that the token completed
+    end: int = 0  # the length of the reply's text
+    partial_end: int = 0  # the same, but counting an unfinished character if a string may begin with it
+
+
+class HoldbackBuffer:
+    """The end of a reply, which a stop string may yet cut off and a banned string may yet roll back.
+
+    A token is *final* once it cannot be rolled back, and *settled* once its text has been released too.
+    """
+
+    def __init__(self, detokenizer: Detokenizer, stops: Iterable[str], bans: Iterable[str]) -> None:
+        self.text = ""  # not released yet
+        self.num_final = self.num_settled = 0
+        self._num_released = 0  # characters
+        initial = _TextState(detokenizer, StringMatcher.of(stops), StringMatcher.of(map(_casefold, bans)))
+        self._states = [initial]  # after the settled tokens, and then after each later token
+
+    def state_after(self, token_id: int | None, *, is_last: bool, may_stop: bool) -> _TextState:
+        """Return the state after one more token, where None is a token without text.
+
+        Only with banned strings is the detokenizer copied. Without them, the result must be appended.
+        """
+        last = self._states[-1]
+        detokenizer = copy.deepcopy(last.detokenizer) if last.bans.strings else last.detokenizer
+        text = "" if token_id is None else detokenizer.push(token_id)
+        if is_last:
+            text += detokenizer.flush()
+        stops = last.stops.after(text)
+        if not may_stop:
+            stops = stops._replace(match_start=None)
+        shown = text if stops.match_start is None else text[: max(stops.match_start - last.end, 0)]
+        end = last.end + len(text)
+        partial_end = end + 1 if detokenizer.holding and (stops.strings or last.bans.strings) else end
+        return _TextState(detokenizer, stops, last.bans.after(_casefold(shown)), text, end, partial_end)
+
+    def append(self, state: _TextState) -> None:
+        self._states.append(state)
+        self.text += state.text
+
+    def token_at(self, offset: int) -> int:
+        """Return the position of the first token that is not final and has text at or after `offset`."""
+        return max(self._num_tokens_before(offset), self.num_final)
+
+    def truncate(self, num_tokens: int) -> None:
+        del self._states[num_tokens - self.num_settled + 1 :]
+        self.text = self.text[: self._states[-1].end - self._num_released]
+
+    def release(self) -> str:
+        """Remove and return the text that no later token can change."""
+        bans = self._states[-1].bans
+        self.num_final = self.token_at(bans.tail_start) if bans.strings else self._num_tokens
+        # The reply may roll back to the final tokens, and complete a stop string from there.
+        return self._release_until(self._states[self.num_final - self.num_settled].stops.tail_start)
+
+    def finish(self) -> str:
+        """Remove and return the rest of the text, up to the stop string if there is one."""
+        self.num_final = self._num_tokens
+        last = self._states[-1]
+        stop_start = last.stops.match_start
+        return self._release_until(last.partial_end if stop_start is None else stop_start)
+
+    @property
+    def reason(self) -> str | None:
+        if self.text and self._states[-1].bans.tail:
+            return "holding text that may begin a banned string"
+        if self._states[-1].detokenizer.holding:
+            return "holding part of a character"
+        return "holding text that may begin a stop string" if self.text else None
+
+    @property
+    def _num_tokens(self) -> int:
+        return self.num_settled + len(self._states) - 1
+
+    def _num_tokens_before(self, offset: int) -> int:
+        index = bisect_right(self._states, offset, lo=1, key=lambda state: state.partial_end)
+        return self.num_settled + index - 1
+
+    def _release_until(self, end: int) -> str:
+        count = end - self._num_released
+        released, self.text = self.text[:count], self.text[count:]
+        self._num_released = end
+        num_settled = min(self._num_tokens_before(end), self.num_final)
+        del self._states[: num_settled - self.num_settled]
+        self.num_settled = num_settled
+        return released
+
+
+class _Retries:
+    """How often a reply has rolled back to each position, and which tokens were rejected there."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[int] = Counter()
+        self._rejected: dict[int, tuple[int, ...]] = {}
+
+    def rejected(self, position: int) -> tuple[int, ...]:
+        return self._rejected.get(position, ())
+
+    def reject(self, position: int, token_id: int) -> None:
+        self._counts[position] += 1
+        # Rejections at later positions depended on this token, so they no longer hold.
+        self._rejected = {earlier: ids for earlier, ids in self._rejected.items() if earlier <= position}
+        self._rejected[position] = (*self.rejected(position), token_id)
+
+    def first_retryable(self, start: int, token_ids: Sequence[int]) -> int:
+        """Return the first position from `start` that is worth another try. `len(token_ids)` always is."""
+        for position in range(start, len(token_ids)):
+            # A token that was sampled although it had been rejected has no alternative.
+            if self._counts[position] < _MAX_RETRIES and token_ids[position] not in self.rejected(position):
+                return position
+        return len(token_ids)
+
+
+def _casefold(text: str) -> str:
+    """Fold the case without changing any character's offset."""
+    if len(folded := text.casefold()) == len(text):
+        return folded
+    return "".join(char.casefold() if len(char.casefold()) == 1 else char.lower()[0] for char in text)

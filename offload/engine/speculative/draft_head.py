@@ -1,4 +1,7 @@
-"""Drafting with a sidecar that reads tokens one after another, on the model's own pages."""
+"""Drafters that run on the target model's own runner and KV pages: MTP heads, self-drafting and DFlash.
+
+Their KV writes are tentative, and the sweep that verifies the tree overwrites them.
+"""
 
 import functools
 import math
@@ -9,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from offload.engine.sequence import Sequence
-from offload.engine.speculative.tree import NO_GUESS, DraftNode, DraftTree, Proposal
+from offload.engine.speculative.tree import NO_PROPOSAL, Drafter, DraftNode, DraftTree, Proposal
 from offload.executor.logits import Logits
 from offload.executor.runner import Runner
 from offload.layers.dflash import DFlashInput, Selector
@@ -17,101 +20,28 @@ from offload.ops.batch import Segment
 from offload.planner.forecast import MAX_NODES
 from offload.quant.formats import TensorInfo
 
-# Drafting with a sidecar that guesses at every position of a block in one pass.
 
-
-class BlockDrafter:
-    """The pass at the root answers for the whole tree. The sweep that checks it replaces what it wrote."""
-
-    def __init__(self, runner: Runner, vocab_size: int) -> None:
-        draft_head = runner.plan.spec.draft_head
-        assert draft_head and isinstance(draft_head.spec.project_in, DFlashInput)
-        block = draft_head.spec.project_in
-        self.usual_hit_rate, self._mask_id = draft_head.usual_hit_rate, block.mask_id
-        self._runner, self._tables, self._vocab_size = runner, runner.state.tables, vocab_size
-        self._most_tokens = min(block.block_tokens, runner.max_draft_tokens, runner.plan.tuning.sweep_tokens)
-        self._selector = last if isinstance(last := draft_head.spec.head[-1], Selector) else None
-        self._positions: list[Callable[[int], Proposal]] = []
-
-    def most_nodes(self, sequence: Sequence) -> int:
-        """It needs the taps of every token before the root, and only committed tokens have left theirs."""
-        is_ready = self._tables[sequence].num_tokens == sequence.num_tokens - 1
-        return (1 + MAX_NODES) * (is_ready and self._block_tokens(sequence) > 1)
-
-    def start_s(self, sequence: Sequence) -> float:
-        return self._runner.steady_costs.draft_s(self._block_tokens(sequence), sequence.num_tokens)
-
-    usual_start_s = start_s
-
-    def step_s(self, sequence: Sequence, num_nodes: int) -> float:
-        return 0.0
-
-    def guess(self, sequence: Sequence, nodes: SequenceOf[DraftNode]) -> list[Proposal]:
-        if not nodes[0].parent:
-            num_past, count = sequence.num_tokens - 1, self._block_tokens(sequence)
-            self._tables.grow(sequence, num_past + count)
-            token_ids = [nodes[0].token_id, *[self._mask_id] * (count - 1)]
-            # The root's row is not used, but a filter in the last layer reaches back to it.
-            logits = self._runner.draft(Segment(sequence, num_past, token_ids, range(count)), 0)
-            self._positions = [self._position(logits, row) for row in range(1, count)]
-        positions = self._positions
-        return [positions[n.depth](n.token_id) if n.depth < len(positions) else NO_GUESS for n in nodes]
-
-    def release(self, sequence: Sequence) -> None:
-        pass
-
-    def _block_tokens(self, sequence: Sequence) -> int:
-        """Fewer than it was trained with only where the room ends."""
-        return min(self._most_tokens, self._tables[sequence].max_tokens - sequence.num_tokens + 1)
-
-    def _position(self, logits: Logits, row: int) -> Callable[[int], Proposal]:
-        """From the token before it to the guess. Lazy, since a tree seldom reaches the later ones."""
-        if not (selector := self._selector):
-            likeliest = functools.cache(lambda: Proposal.of(logits[row][: self._vocab_size]))
-            return lambda _: likeliest()
-
-        @functools.cache
-        def candidates() -> tuple[Proposal, np.ndarray]:
-            *head, selected = logits.blocks
-            guess = Proposal.of(replace(logits, blocks=head)[row][: self._vocab_size])
-            best = np.argsort(-guess.logits)[: selector.num_candidates]
-            guess = Proposal(guess.token_ids[best], guess.logits[best])
-            return guess, self._rows(selector.successors, guess.token_ids.tolist()) * selected[row]
-
-        def after(token_id: int) -> Proposal:
-            guess, successors = candidates()
-            gains = (successors * self._rows(selector.predecessors, [token_id])).sum(1)
-            return guess._replace(logits=guess.logits + gains)
-
-        return after
-
-    def _rows(self, table: TensorInfo, token_ids: list[int]) -> np.ndarray:
-        rows = np.empty((len(token_ids), table.shape[1]), np.float32)
-        for token_id, row in zip(token_ids, rows, strict=True):  # one fits the staging area in any plan
-            self._runner.rows.fetch(table, [token_id], row[None])
-        return rows
-
-
-class HeadDrafter:
-    """Its writes are tentative, and the sweep that checks its guesses replaces them."""
+class HeadDrafter(Drafter):
+    """Drafts autoregressively, with one pass of the draft head for each round of new nodes."""
 
     def __init__(self, runner: Runner, vocab_size: int) -> None:
         assert runner.plan.spec.draft_head
         self.usual_hit_rate = runner.plan.spec.draft_head.usual_hit_rate
         self._runner, self._tables, self._vocab_size = runner, runner.state.tables, vocab_size
-        self._nodes: list[DraftNode] = []
+        self._nodes: list[DraftNode] = []  # of the current tree, as far as it has been expanded
 
-    def most_nodes(self, sequence: Sequence) -> int:
-        num_pending, plan = self._num_pending(sequence), self._runner.plan
-        if num_pending > self._runner.max_draft_tokens:
+    def max_nodes(self, sequence: Sequence) -> int:
+        plan, table = self._runner.plan, self._tables[sequence]
+        trunk_tokens = sequence.num_tokens - table.num_tokens
+        if trunk_tokens > self._runner.max_draft_tokens:
             return 0
-        most = min(plan.layout.max_tree_tokens(default=num_pending + MAX_NODES), plan.tuning.sweep_tokens)
-        return 1 + min(self._tables[sequence].max_tokens - sequence.num_tokens, most - num_pending)
+        limit = min(plan.layout.max_tree_tokens(default=trunk_tokens + MAX_NODES), plan.tuning.sweep_tokens)
+        return 1 + min(table.max_tokens - sequence.num_tokens, limit - trunk_tokens)
 
     def start_s(self, sequence: Sequence) -> float:
         return self.step_s(sequence, 1)
 
-    usual_start_s = start_s
+    warm_start_s = start_s
 
     def step_s(self, sequence: Sequence, num_nodes: int) -> float:
         if num_nodes > self._runner.max_draft_tokens:
@@ -119,18 +49,87 @@ class HeadDrafter:
         return self._runner.steady_costs.draft_s(num_nodes, sequence.num_tokens)
 
     def guess(self, sequence: Sequence, nodes: SequenceOf[DraftNode]) -> list[Proposal]:
-        num_past, num_pending = self._tables[sequence].num_tokens, self._num_pending(sequence)
-        if not nodes[0].parent:  # all at once, since the cache moves as it grows, and would lose the tree
-            self._tables.grow(sequence, sequence.num_tokens + self.most_nodes(sequence) - 1)
-            self._nodes = []
-        num_done = len(self._nodes) and num_pending - 1 + len(self._nodes)
-        self._nodes += nodes
+        num_past = self._tables[sequence].num_tokens
         trunk = Segment(sequence, num_past, sequence.token_ids(num_past, sequence.num_tokens))
+        if not nodes[0].parent:
+            # Take every page now, since the KV cache moves when it grows, and would lose the tree so far.
+            self._tables.grow(sequence, sequence.num_tokens + self.max_nodes(sequence) - 1)
+            self._nodes = []
+        num_done = len(trunk.token_ids) - 1 + len(self._nodes) if self._nodes else 0
+        self._nodes += nodes
         logits = self._runner.draft(DraftTree(self._nodes).segment(trunk), num_done)
         return [Proposal.of(row[: self._vocab_size]) for row in logits]
 
-    def release(self, sequence: Sequence) -> None:
-        pass
 
-    def _num_pending(self, sequence: Sequence) -> int:
-        return sequence.num_tokens - self._tables[sequence].num_tokens
+class BlockDrafter(Drafter):
+    """Drafts with DFlash, whose one pass at the root predicts a block of positions for the whole tree."""
+
+    def __init__(self, runner: Runner, vocab_size: int) -> None:
+        draft_head = runner.plan.spec.draft_head
+        assert draft_head and isinstance(draft_head.spec.project_in, DFlashInput)
+        block = draft_head.spec.project_in
+        self.usual_hit_rate = draft_head.usual_hit_rate
+        self._runner, self._tables, self._vocab_size = runner, runner.state.tables, vocab_size
+        self._mask_id = block.mask_id
+        self._max_tokens = min(block.block_tokens, runner.max_draft_tokens, runner.plan.tuning.sweep_tokens)
+        self._last_head_block = draft_head.spec.head[-1]
+        self._by_depth: list[Callable[[int], Proposal]] = []
+
+    def max_nodes(self, sequence: Sequence) -> int:
+        # It needs the aux hidden states of every token before the root, which only committed tokens have.
+        is_ready = self._tables[sequence].num_tokens == sequence.num_tokens - 1
+        return 1 + MAX_NODES if is_ready and self._block_tokens(sequence) > 1 else 0
+
+    def start_s(self, sequence: Sequence) -> float:
+        return self._runner.steady_costs.draft_s(self._block_tokens(sequence), sequence.num_tokens)
+
+    warm_start_s = start_s
+
+    def step_s(self, sequence: Sequence, num_nodes: int) -> float:
+        return 0.0
+
+    def guess(self, sequence: Sequence, nodes: SequenceOf[DraftNode]) -> list[Proposal]:
+        if not nodes[0].parent:
+            num_past = sequence.num_tokens - 1
+            count = self._block_tokens(sequence)
+            self._tables.grow(sequence, num_past + count)
+            token_ids = [nodes[0].token_id, *[self._mask_id] * (count - 1)]
+            # The root's logits are not used, but a convolution in the last layer reaches back to its row.
+            logits = self._runner.draft(Segment(sequence, num_past, token_ids, range(count)), 0)
+            self._by_depth = [self._lazy_proposal(logits, row) for row in range(1, count)]
+        by_depth = self._by_depth
+        return [by_depth[n.depth](n.token_id) if n.depth < len(by_depth) else NO_PROPOSAL for n in nodes]
+
+    def _block_tokens(self, sequence: Sequence) -> int:
+        """Return the block size, which shrinks where the sequence's reserved pages end."""
+        return min(self._max_tokens, self._tables[sequence].max_tokens - sequence.num_tokens + 1)
+
+    def _lazy_proposal(self, logits: Logits, row: int) -> Callable[[int], Proposal]:
+        """Return a function from the previous token to the row's proposal. Trees seldom reach late rows."""
+        selector = self._last_head_block
+        if not isinstance(selector, Selector):
+            cached = functools.cache(lambda: Proposal.of(logits[row][: self._vocab_size]))
+            return lambda _: cached()
+
+        @functools.cache
+        def shortlist() -> tuple[Proposal, np.ndarray]:
+            *head_blocks, selector_output = logits.blocks
+            proposal = Proposal.of(replace(logits, blocks=head_blocks)[row][: self._vocab_size])
+            best = np.argsort(-proposal.logits)[: selector.num_candidates]
+            successors = self._fetch_rows(selector.successors, proposal.token_ids[best].tolist())
+            return Proposal(proposal.token_ids[best], proposal.logits[best]), successors * selector_output[
+                row
+            ]
+
+        def after(token_id: int) -> Proposal:
+            proposal, successors = shortlist()
+            bonus = (successors * self._fetch_rows(selector.predecessors, [token_id])).sum(1)
+            return proposal._replace(logits=proposal.logits + bonus)
+
+        return after
+
+    def _fetch_rows(self, table: TensorInfo, token_ids: list[int]) -> np.ndarray:
+        rows = np.empty((len(token_ids), table.shape[1]), np.float32)
+        for token_id, row in zip(token_ids, rows, strict=True):  # Only one is sure to fit the staging area.
+            self._runner.rows.fetch(table, [token_id], row[None])
+        return rows

@@ -1,4 +1,4 @@
-"""Drafting with a smaller model, which has its own runner."""
+"""Drafting with a smaller model, which has its own runner and KV cache."""
 
 import functools
 import logging
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offload.engine.sequence import Sequence
-from offload.engine.speculative.tree import NO_GUESS, DraftNode, Proposal
+from offload.engine.speculative.tree import NO_PROPOSAL, Drafter, DraftNode, Proposal
 from offload.executor.runner import Runner
 from offload.memory.kv_manager import BlockTable
 from offload.ops.batch import Batch, Segment
@@ -21,43 +21,119 @@ from offload.planner.forecast import roughly
 from offload.planner.work import BatchShape
 from offload.tokenizer.token_reuse import num_shared
 
-MAX_UNSETTLED = 4  # tokens that are kept out of the draft's state, in case they are taken back
-
-_USUAL_UNREAD = 2  # the model's own token, and a last guess that the draft was not asked about
-
-
-# A draft model's state: what it has read of each sequence, and the tree that it is looking down.
-
-
 logger = logging.getLogger(__name__)
 
-_MAX_KEPT = 16
+_MAX_UNSETTLED = 4  # tokens that stay uncommitted in the draft's KV cache, in case they are rolled back
+_WARM_START_TOKENS = 2  # the target's own token, and the last accepted one, which was not expanded
+_MAX_PREFIXES = 16
 
-Path = SequenceOf[int]  # the tokens after a text's stable ones
-Ask = Callable[[SequenceOf[Path]], list[NDArray[np.float32] | None]]
+TokenPath = SequenceOf[int]  # the tokens after a text's stable ones
+Forward = Callable[[SequenceOf[TokenPath]], list[NDArray[np.float32] | None]]  # `DraftCache.forward`
 
 
 @dataclass(frozen=True, eq=False)
 class DraftText:
-    """A sequence in the draft's own tokens."""
+    """A sequence in the draft model's own tokens."""
 
     token_ids: NDArray[np.int32]
-    num_stable: int  # those after them, at least one, may yet be taken back or cut otherwise
-    num_lasting: int  # that the conversation's next prompt will also start with
+    num_stable: int  # The tokens after these, at least one, may yet be rolled back or tokenized differently.
+    num_lasting: int  # The conversation's next prompt will also start with this many.
+
+
+class Vocabulary(Protocol):
+    """Translates between the target model's tokens and the draft model's."""
+
+    usual_hit_rate: float
+    rows_per_node: int  # the most rows of the draft's logits that expanding one node takes
+
+    def text(self, sequence: Sequence) -> DraftText | None:
+        """Return the sequence in the draft's tokens, or None if its end has no translation."""
+
+    def guess(self, sequence: Sequence, nodes: SequenceOf[DraftNode], forward: Forward) -> list[Proposal]:
+        """Return the target's tokens that may follow each node. `text` must have been called first."""
+
+    def release(self, sequence: Sequence) -> None:
+        return
+
+
+class SameVocabulary(Vocabulary):
+    """Serves two models whose vocabularies differ only in padding and a few added tokens."""
+
+    usual_hit_rate = SAME_HIT_RATE
+    rows_per_node = 1
+
+    def __init__(self, target_vocab_size: int, num_draft_embeddings: int) -> None:
+        self._vocab_size = target_vocab_size
+        self._max_id = num_draft_embeddings - 1
+
+    def text(self, sequence: Sequence) -> DraftText:
+        token_ids = np.minimum(sequence.transcript.token_ids, self._max_id)
+        return DraftText(token_ids, num_stable(sequence), min(sequence.num_lasting, len(sequence.prompt_ids)))
+
+    def guess(self, sequence: Sequence, nodes: SequenceOf[DraftNode], forward: Forward) -> list[Proposal]:
+        tail = sequence.token_ids(num_stable(sequence), sequence.num_tokens)
+        rows = forward([[min(token_id, self._max_id) for token_id in tail + node.path] for node in nodes])
+        return [NO_PROPOSAL if row is None else Proposal.of(row[: self._vocab_size]) for row in rows]
+
+
+class ModelDrafter(Drafter):
+    def __init__(self, runner: Runner, vocabulary: Vocabulary) -> None:
+        self.usual_hit_rate = vocabulary.usual_hit_rate
+        self._plan, self._vocabulary = runner.plan, vocabulary
+        self._cache = DraftCache(runner)
+        self._cost = functools.lru_cache(maxsize=1024)(runner.costs.cost)
+
+    def max_nodes(self, sequence: Sequence) -> int:
+        text = self._vocabulary.text(sequence)
+        if not text or not self._cache.sync(sequence, text):
+            return 0
+        _, num_trunk = self._cache.num_pending(sequence)
+        return max(1 + self._cache.max_tree_tokens - num_trunk, 0)
+
+    def start_s(self, sequence: Sequence) -> float:
+        num_prefill, num_trunk = self._cache.num_pending(sequence)
+        num_past = self._cache.num_committed(sequence)
+        chunk_tokens = self._plan.tuning.sweep_tokens
+        num_chunks, remainder = divmod(num_prefill, chunk_tokens)
+        prefill_s = num_chunks * self._pass_s(chunk_tokens, num_past + num_prefill // 2, num_outputs=0)
+        prefill_s += self._pass_s(remainder, num_past + num_prefill, num_outputs=0)
+        return prefill_s + self._pass_s(num_trunk, num_past + num_prefill, num_outputs=1)
+
+    def warm_start_s(self, sequence: Sequence) -> float:
+        return self._pass_s(_WARM_START_TOKENS, min(sequence.num_tokens, self._plan.context), num_outputs=1)
+
+    def step_s(self, sequence: Sequence, num_nodes: int) -> float:
+        if num_nodes * self._vocabulary.rows_per_node > self._plan.max_outputs:
+            return math.inf
+        return self._pass_s(num_nodes, min(sequence.num_tokens, self._plan.context), num_outputs=num_nodes)
+
+    def guess(self, sequence: Sequence, nodes: SequenceOf[DraftNode]) -> list[Proposal]:
+        if not nodes[0].parent:
+            self._cache.start_tree(sequence)
+        return self._vocabulary.guess(sequence, nodes, self._cache.forward)
+
+    def release(self, sequence: Sequence) -> None:
+        self._cache.release(sequence)
+        self._vocabulary.release(sequence)
+
+    def _pass_s(self, num_tokens: int, num_past: int, num_outputs: int) -> float:
+        if not num_tokens:
+            return 0.0
+        return self._cost(BatchShape(1, num_tokens, roughly(num_past), num_outputs)).seconds
 
 
 @dataclass
 class _Trie:
-    """The tokens after a sequence's committed ones. They stay in the cache until another's turn comes."""
+    """The tree of tokens after a sequence's committed ones. Its KV lasts until the next tree is started."""
 
     sequence: Sequence
     token_ids: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
-    num_done: int = 0
-    _indices: dict[tuple[int, int], int] = field(default_factory=dict)
+    num_computed: int = 0
+    _indices: dict[tuple[int, int], int] = field(default_factory=dict)  # by parent and token id
 
     def find(self, token_ids: Iterable[int]) -> list[int]:
-        """The nodes of as many of them as it has."""
+        """Return the nodes along the longest prefix of `token_ids` that is in the trie."""
         nodes = [-1]
         for token_id in token_ids:
             if (node := self._indices.get((nodes[-1], token_id))) is None:
@@ -65,10 +141,10 @@ class _Trie:
             nodes.append(node)
         return nodes[1:]
 
-    def add(self, token_ids: SequenceOf[int], most: int) -> int | None:
-        """The last one's node, if there is room. It is always new, since logits do not last."""
+    def add(self, token_ids: SequenceOf[int], max_size: int) -> int | None:
+        """Add a path if it fits, and return its last node. That is always new, since logits are not kept."""
         known = self.find(token_ids[:-1])
-        if len(self.token_ids) + len(token_ids) - len(known) > most:
+        if len(self.token_ids) + len(token_ids) - len(known) > max_size:
             return None
         node = known[-1] if known else -1
         for token_id in token_ids[len(known) :]:
@@ -80,226 +156,149 @@ class _Trie:
 
 
 class DraftCache:
-    """Running sequences are promised room, and one that finds none sits out. Finished ones give way."""
+    """The draft model's KV cache: what it holds of each sequence, cached prefixes, and the current tree.
+
+    Running sequences reserve pages, which evicts prefixes. A sequence that finds none is not drafted for.
+    """
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._tables, plan = runner, runner.state.tables, runner.plan
-        self._max_tree_tokens = min(
+        plan = runner.plan
+        self._runner, self._tables = runner, runner.state.tables
+        self.max_tree_tokens = min(
             plan.layout.max_tree_tokens(default=plan.context), plan.tuning.sweep_tokens, plan.context // 4
         )
-        self._texts: dict[Sequence, DraftText] = {}  # each starts with the tokens of its table
+        self._texts: dict[Sequence, DraftText] = {}  # Each starts with the tokens in its block table.
         self._trie: _Trie | None = None
-        self._warned = False
+        self._has_warned = False
 
-    def follow(self, sequence: Sequence, text: DraftText) -> bool:
-        """Bring its table in step with the text, which reads nothing. Returns whether it has one."""
-        text = self._last_part(text)
-        if (trie := self._trie) and trie.num_done:
-            self._commit(trie, text if trie.sequence is sequence else self._texts[trie.sequence])
+    def sync(self, sequence: Sequence, text: DraftText) -> bool:
+        """Make the sequence's block table a prefix of `text`, computing nothing. Return whether it fits."""
+        text = self._fit_to_context(text)
+        if (trie := self._trie) and trie.num_computed:
+            self._commit_accepted(trie, text if trie.sequence is sequence else self._texts[trie.sequence])
         self._trie = None
-        max_tokens = text.num_stable + self._max_tree_tokens
-        if before := self._texts.get(sequence):
+        max_tokens = text.num_stable + self.max_tree_tokens
+        if old_text := self._texts.get(sequence):
             table = self._tables[sequence]
-            if 0 < (count := _resumable(table, before, text)) < table.num_tokens:
+            count = _num_reusable(table, old_text, text)
+            if 0 < count < table.num_tokens:
                 self._tables.rewind(sequence, count)
             if (table.num_tokens and not count) or not self._tables.reserve(sequence, max_tokens):
                 self.release(sequence)
-        if sequence not in self._texts and not self._tables.admit(
-            sequence, max_tokens, self._best_start(text) if sequence.cached else None
-        ):
-            return False
+        if sequence not in self._texts:
+            prefix = self._longest_prefix(text) if sequence.cached else None
+            if not self._tables.admit(sequence, max_tokens, prefix):
+                return False
         self._texts[sequence] = text
         self._runner.copy_on_write(sequence)
         return True
 
-    def num_read(self, sequence: Sequence) -> int:
+    def num_committed(self, sequence: Sequence) -> int:
         return self._tables[sequence].num_tokens
 
-    def num_unread(self, sequence: Sequence) -> tuple[int, int]:
-        """The tokens that `catch_up` will read, and those that will then go with the first path."""
+    def num_pending(self, sequence: Sequence) -> tuple[int, int]:
+        """Return how many tokens `start_tree` will prefill, and how many then form the tree's trunk."""
         text, table = self._texts[sequence], self._tables[sequence]
-        many = len(text.token_ids) - table.num_tokens > self._max_tree_tokens // 4
-        apart = many or not table.takes_tree or self._mark(sequence) > table.num_tokens
-        stop = text.num_stable if apart else table.num_tokens
+        is_far_behind = len(text.token_ids) - table.num_tokens > self.max_tree_tokens // 4
+        prefills = is_far_behind or not table.takes_tree or self._snapshot_at(sequence) > table.num_tokens
+        stop = text.num_stable if prefills else table.num_tokens
         return stop - table.num_tokens, len(text.token_ids) - stop
 
-    def room(self, sequence: Sequence) -> int:
-        """For tokens after the text's last."""
-        return self._max_tree_tokens - self.num_unread(sequence)[1]
-
-    def catch_up(self, sequence: Sequence) -> None:
-        """Read what is too much for a tree, and start one."""
-        text, table, mark = self._texts[sequence], self._tables[sequence], self._mark(sequence)
-        end = table.num_tokens + self.num_unread(sequence)[0]
+    def start_tree(self, sequence: Sequence) -> None:
+        """Prefill the tokens that cannot go in a tree's trunk, and start an empty tree."""
+        text, table = self._texts[sequence], self._tables[sequence]
+        snapshot = self._snapshot_at(sequence)
+        end = table.num_tokens + self.num_pending(sequence)[0]
         while (start := table.num_tokens) < end and not sequence.cancelled:
-            stop = min(start + self._runner.plan.tuning.sweep_tokens, mark if mark > start else end)
+            stop = min(start + self._runner.plan.tuning.sweep_tokens, snapshot if snapshot > start else end)
             self._tables.grow(sequence, stop)
             self._runner.run(Batch.pack([Segment(sequence, start, text.token_ids[start:stop].tolist())]))
             self._runner.commit(sequence, range(stop - start))
-            if stop == mark:
-                self._keep(sequence)
+            if stop == snapshot:
+                self._cache_prefix(sequence)
         self._trie = _Trie(sequence)
 
-    def logits(self, paths: SequenceOf[Path]) -> list[NDArray[np.float32] | None]:
-        """After each, in one pass. None where the tree is full."""
+    def forward(self, paths: SequenceOf[TokenPath]) -> list[NDArray[np.float32] | None]:
+        """Return the logits after each path, from one pass, or None for a path that does not fit the tree."""
         trie = self._trie
         assert trie
-        text, start = self._texts[trie.sequence], self.num_read(trie.sequence)
+        text = self._texts[trie.sequence]
+        start = self.num_committed(trie.sequence)
         trunk = text.token_ids[start : text.num_stable].tolist()
-        nodes = [trie.add([*trunk, *path], self._max_tree_tokens) for path in paths]
+        nodes = [trie.add([*trunk, *path], self.max_tree_tokens) for path in paths]
         if not (outputs := [node for node in nodes if node is not None]):
             return [None] * len(paths)
         self._tables.grow(trie.sequence, start + len(trie.token_ids))
         segment = Segment(trie.sequence, start, trie.token_ids[:], outputs, trie.parents[:])
-        rows = iter(self._runner.run(Batch.pack([segment]), num_done=trie.num_done))
-        trie.num_done = len(trie.token_ids)
+        rows = iter(self._runner.run(Batch.pack([segment]), num_done=trie.num_computed))
+        trie.num_computed = len(trie.token_ids)
         return [None if node is None else next(rows) for node in nodes]
 
     def release(self, sequence: Sequence) -> None:
         if self._trie and self._trie.sequence is sequence:
             self._trie = None
         if sequence in self._texts:
-            self._keep(sequence)
+            self._cache_prefix(sequence)
             del self._texts[sequence]
             self._tables.release(sequence)
 
-    def _commit(self, trie: _Trie, text: DraftText) -> None:
-        """The part of the last tree that has come true, which therefore need not be read again."""
-        table, before = self._tables[trie.sequence], self._texts[trie.sequence]
-        if table.tentative and table.takes_tree and _resumable(table, before, text) == table.num_tokens:
-            stable = text.token_ids[table.num_tokens : text.num_stable][: trie.num_done].tolist()
-            path = [node for node in trie.find(stable) if node < trie.num_done]
+    def _commit_accepted(self, trie: _Trie, text: DraftText) -> None:
+        """Commit the path through the last tree that `text` took, so that it is not computed again."""
+        table, old_text = self._tables[trie.sequence], self._texts[trie.sequence]
+        if table.tentative and table.takes_tree and _num_reusable(table, old_text, text) == table.num_tokens:
+            stable = text.token_ids[table.num_tokens : text.num_stable][: trie.num_computed].tolist()
+            path = [node for node in trie.find(stable) if node < trie.num_computed]
             self._texts[trie.sequence] = text
             self._runner.commit(trie.sequence, path)
 
-    def _last_part(self, text: DraftText) -> DraftText:
-        """A long one is cut in large steps. It keeps its first token, which attention rests on."""
+    def _fit_to_context(self, text: DraftText) -> DraftText:
+        """Drop the start of an overlong text, except for its first token, which is the attention sink."""
         context = self._runner.plan.context
-        if (excess := text.num_stable - (most := context - self._max_tree_tokens)) <= 0:
+        max_stable = context - self.max_tree_tokens
+        if (excess := text.num_stable - max_stable) <= 0:
             return text
-        if not self._warned:
-            self._warned = True
+        if not self._has_warned:
+            self._has_warned = True
             logger.warning(
                 "The text is over the draft's context of %d tokens. It sees only the end.", context
             )
-        count = excess + -excess % (most // 2)
+        count = excess + -excess % (max_stable // 2)  # Cuts are large, since each one costs a new prefill.
         token_ids = np.append(text.token_ids[:1], text.token_ids[1 + count :])
         return DraftText(token_ids, text.num_stable - count, max(text.num_lasting - count, 0))
 
-    def _mark(self, sequence: Sequence) -> int:
-        """Where to keep a snapshot, for layers that cannot go back."""
-        text, wanted = self._texts[sequence], sequence.cached and self._runner.plan.layout.counts_sequences
-        return text.num_lasting if wanted and text.num_lasting <= text.num_stable else 0
+    def _snapshot_at(self, sequence: Sequence) -> int:
+        """Return the length at which to cache a prefix for layers that cannot roll back, or 0 for none."""
+        text = self._texts[sequence]
+        is_needed = sequence.cached and self._runner.plan.layout.counts_sequences
+        return text.num_lasting if is_needed and text.num_lasting <= text.num_stable else 0
 
-    def _best_start(self, text: DraftText) -> BlockTable | None:
+    def _longest_prefix(self, text: DraftText) -> BlockTable | None:
         sources = list(self._tables.kept.items())
-        for sequence, own in self._texts.items():
+        for sequence, other_text in self._texts.items():
             if sequence.cached and "state" not in self._tables[sequence].pages:
-                sources.append((own, self._tables[sequence]))
-        counts = {table: _resumable(table, own, text) for own, table in sources}
+                sources.append((other_text, self._tables[sequence]))
+        counts = {table: _num_reusable(table, table_text, text) for table_text, table in sources}
         best = max(counts, key=counts.__getitem__, default=None)
         return best.prefix(counts[best]) if best and counts[best] else None
 
-    def _keep(self, sequence: Sequence) -> None:
-        tables, table = self._tables, self._tables[sequence]
-        if not (sequence.cached and (count := table.num_tokens)):
+    def _cache_prefix(self, sequence: Sequence) -> None:
+        """Cache the sequence's committed tokens, and drop the prefixes that are redundant or too old."""
+        table = self._tables[sequence]
+        count = table.num_tokens
+        if not sequence.cached or not count:
             return
-        new = DraftText(self._texts[sequence].token_ids[:count].copy(), count, 0)
-        for age, (old, kept) in enumerate(reversed(list(tables.kept.items())), 1):
-            shared = min(num_shared(old.token_ids, new.token_ids), kept.num_tokens)
-            if table.resumable(shared) == kept.num_tokens or age >= _MAX_KEPT:
-                tables.release(old)
-        tables.keep(new, sequence, count)
-
-
-def _resumable(table: BlockTable, own: DraftText, wanted: DraftText) -> int:
-    return table.resumable(num_shared(own.token_ids, wanted.token_ids[: wanted.num_stable]))
-
-
-class Vocabulary(Protocol):
-    """Stands between the model's tokens and the draft's."""
-
-    usual_hit_rate: float
-    rows_per_node: int  # of the draft's logits, at most
-
-    def text(self, sequence: Sequence) -> DraftText | None:
-        """None if its end is nothing that the draft can read."""
-
-    def guess(self, sequence: Sequence, nodes: SequenceOf[DraftNode], ask: Ask) -> list[Proposal]:
-        """After `text`."""
-
-    def release(self, sequence: Sequence) -> None: ...
-
-
-class SameVocabulary:
-    """Only the padding and a few added tokens may differ."""
-
-    usual_hit_rate, rows_per_node = SAME_HIT_RATE, 1
-
-    def __init__(self, vocab_size: int, num_embeddings: int) -> None:
-        """Of the model's tokenizer, and of the draft."""
-        self._vocab_size, self._last_id = vocab_size, num_embeddings - 1
-
-    def text(self, sequence: Sequence) -> DraftText:
-        token_ids = np.minimum(sequence.transcript.token_ids, self._last_id)
-        num_lasting = min(sequence.num_lasting, len(sequence.prompt_ids))
-        return DraftText(token_ids, num_stable(sequence), num_lasting)
-
-    def guess(self, sequence: Sequence, nodes: SequenceOf[DraftNode], ask: Ask) -> list[Proposal]:
-        tail = sequence.token_ids(num_stable(sequence), sequence.num_tokens)
-        rows = ask([[min(each, self._last_id) for each in tail + node.path] for node in nodes])
-        return [NO_GUESS if row is None else Proposal.of(row[: self._vocab_size]) for row in rows]
-
-    def release(self, sequence: Sequence) -> None:
-        pass
+        text = DraftText(self._texts[sequence].token_ids[:count].copy(), num_stable=count, num_lasting=0)
+        for age, (old_text, old_table) in enumerate(reversed(list(self._tables.kept.items())), 1):
+            shared = min(num_shared(old_text.token_ids, text.token_ids), old_table.num_tokens)
+            if table.resumable(shared) == old_table.num_tokens or age >= _MAX_PREFIXES:
+                self._tables.release(old_text)
+        self._tables.keep(text, sequence, count)
 
 
 def num_stable(sequence: Sequence) -> int:
-    return min(max(sequence.num_settled, sequence.num_tokens - MAX_UNSETTLED), sequence.num_tokens - 1)
+    """Return how many of the sequence's tokens the draft model may commit. The last is never among them."""
+    return min(max(sequence.num_settled, sequence.num_tokens - _MAX_UNSETTLED), sequence.num_tokens - 1)
 
 
-class ModelDrafter:
-    def __init__(self, runner: Runner, vocabulary: Vocabulary) -> None:
-        self.usual_hit_rate = vocabulary.usual_hit_rate
-        self._plan, self._vocabulary, self._reading = runner.plan, vocabulary, DraftCache(runner)
-        self._cost = functools.lru_cache(maxsize=1024)(runner.costs.cost)
-
-    def most_nodes(self, sequence: Sequence) -> int:
-        text = self._vocabulary.text(sequence)
-        if not text or not self._reading.follow(sequence, text):
-            return 0
-        return max(1 + self._reading.room(sequence), 0)
-
-    def start_s(self, sequence: Sequence) -> float:
-        num_apart, num_together = self._reading.num_unread(sequence)
-        num_past = self._reading.num_read(sequence)
-        num_chunks, rest = divmod(num_apart, size := self._plan.tuning.sweep_tokens)
-        return (
-            num_chunks * self._pass_s(size, num_past + num_apart // 2, 0)
-            + self._pass_s(rest, num_past + num_apart, 0)
-            + self._pass_s(num_together, num_past + num_apart, 1)
-        )
-
-    def usual_start_s(self, sequence: Sequence) -> float:
-        return self._pass_s(_USUAL_UNREAD, min(sequence.num_tokens, self._plan.context), 1)
-
-    def step_s(self, sequence: Sequence, num_nodes: int) -> float:
-        if num_nodes * self._vocabulary.rows_per_node > self._plan.max_outputs:
-            return math.inf
-        return self._pass_s(num_nodes, min(sequence.num_tokens, self._plan.context), num_nodes)
-
-    def guess(self, sequence: Sequence, nodes: SequenceOf[DraftNode]) -> list[Proposal]:
-        if not nodes[0].parent:
-            self._reading.catch_up(sequence)
-        return self._vocabulary.guess(sequence, nodes, self._reading.logits)
-
-    def release(self, sequence: Sequence) -> None:
-        self._reading.release(sequence)
-        self._vocabulary.release(sequence)
-
-    def _pass_s(self, num_tokens: int, num_past: int, num_outputs: int) -> float:
-        return (
-            self._cost(BatchShape(1, num_tokens, roughly(num_past), num_outputs)).seconds
-            if num_tokens
-            else 0.0
-        )
+def _num_reusable(table: BlockTable, table_text: DraftText, text: DraftText) -> int:
+    return table.resumable(num_shared(table_text.token_ids, text.token_ids[: text.num_stable]))

@@ -1,4 +1,4 @@
-"""Whether to speculate in a sweep, and how much. It goes by counts and stored rates, never by the clock."""
+"""Decides whether to speculate in a sweep, and how much, from counts and the cost model, never the clock."""
 
 import contextlib
 import functools
@@ -14,109 +14,116 @@ from offload.planner.forecast import MAX_NODES, best_chain, checking_s, roughly
 
 logger = logging.getLogger(__name__)
 
-_TRIAL_SHARE = 0.02  # of the time, for seeing whether a drafter that was losing has got better
-_LEAST_SPEED, _PATIENCE_SWEEPS = 0.96, 32  # against decoding with the draft's memory, and in a row
-_BEST_HIT_RATE = 0.85  # a drafter that would lose even so is never tried
-_LEAST_HORIZON, _USUAL_GAIN = 48, 3  # tokens: that a reply is expected to go on for, and of a sweep
+_RETRY_SHARE = 0.02  # of the time, spent on seeing whether an unprofitable drafter has improved
+_BEST_HIT_RATE = 0.85  # A drafter that would be unprofitable even at this rate is never retried.
+_MIN_SPEEDUP = 0.96  # over plain decoding in which the draft model's memory holds weights
+_MAX_SLOW_SWEEPS = 32  # After this many in a row below that speedup, the draft model is evicted.
+_MIN_EXPECTED_TOKENS = 48  # A reply is expected to go on for at least this long.
+_TOKENS_PER_SWEEP = 3  # assumed, while drafting
 
 
 class Speculator:
-    """N-grams guess alone, or beside a drafter."""
+    """Builds each sweep's draft trees from n-grams, together with a drafter if there is one."""
 
     def __init__(self, runner: Runner, drafter: Drafter | None) -> None:
-        self._runner, self._tables, self._drafter = runner, runner.state.tables, drafter
-        self._odds = AcceptanceModel(drafter.usual_hit_rate if drafter else 0)
-        self._curves = functools.lru_cache(maxsize=16)(checking_s)
-        self._credit_s, self._num_losses = 0.0, 0
+        self._runner, self._drafter = runner, drafter
+        self._tables = runner.state.tables
+        self._acceptance = AcceptanceModel(drafter.usual_hit_rate if drafter else 0)
+        self._verify_s = functools.lru_cache(maxsize=16)(checking_s)
+        self._retry_budget_s = 0.0
+        self._num_slow_sweeps = 0
 
     def most_nodes(self, num_sequences: int) -> int:
-        """For each of so many in one sweep."""
+        """Return how many draft tokens each sequence may have in a sweep of `num_sequences`."""
         return min(self._runner.plan.max_outputs // num_sequences - 1, MAX_NODES)
 
     def propose(self, segments: Mapping[Sequence, Segment]) -> dict[Sequence, DraftTree]:
-        """A tree may be just its root.
-
-        A sweep with some of a prompt has no time to spare, and cached prefixes may share the slots it writes.
-        """
-        if any(
-            each.first_token_at is None or segment.num_past + 1 < len(each.prompt_ids) or not segment.outputs
-            for each, segment in segments.items()
-        ):
-            return {}
-        runner, count, trees = self._runner, len(segments), {}
-        num_past = roughly(sum(each.num_tokens for each in segments) // count)
-        spare_tokens = runner.plan.tuning.sweep_tokens - sum(
-            len(each.token_ids) for each in segments.values()
-        )
-        most = min(self.most_nodes(count), spare_tokens // count)
+        """Return trees for the sequences that may gain from one. A tree may be just its root."""
         for sequence, trunk in segments.items():
-            if (room := min(most, self._room(sequence, trunk))) > 0:
-                curve = self._curves(runner.steady_costs, count, num_past, most)[: room + 1]
-                if count == 1 and self._drafter and runner.plan.request.draft_nbytes:
-                    self._review(self._drafter, sequence, curve, num_past)
-                if tree := self._grow(sequence, curve):
-                    trees[sequence] = tree
-                    self._tables.grow(sequence, sequence.num_tokens + len(tree.nodes) - 1)
+            has_prompt_tokens = trunk.num_past + 1 < len(sequence.prompt_ids)
+            if sequence.first_token_at is None or has_prompt_tokens or not trunk.outputs:
+                return {}  # Prefill leaves no time to spare, and cached prefixes may share its KV slots.
+        plan, num_sequences = self._runner.plan, len(segments)
+        num_past = roughly(sum(sequence.num_tokens for sequence in segments) // num_sequences)
+        spare_tokens = plan.tuning.sweep_tokens - sum(len(trunk.token_ids) for trunk in segments.values())
+        max_nodes = min(self.most_nodes(num_sequences), spare_tokens // num_sequences)
+        trees = {}
+        for sequence, trunk in segments.items():
+            if (room := min(max_nodes, self._room_for_nodes(sequence, trunk))) <= 0:
+                continue
+            verify_s = self._verify_s(self._runner.steady_costs, num_sequences, num_past, max_nodes)
+            verify_s = verify_s[: room + 1]
+            if num_sequences == 1 and self._drafter and plan.request.draft_nbytes:
+                self._evict_if_slow(self._drafter, sequence, verify_s, num_past)
+            if tree := self._build_tree(sequence, verify_s):
+                trees[sequence] = tree
+                self._tables.grow(sequence, sequence.num_tokens + len(tree.nodes) - 1)
         return trees
 
     def learn(self, trees: Iterable[DraftTree]) -> None:
         for tree in trees:
             for node, token_id in tree.outcomes:
-                self._odds.learn(node, token_id)
+                self._acceptance.update(node, token_id)
 
     def release(self, sequence: Sequence) -> None:
         if self._drafter:
-            with self._dropped_on_failure():
+            with self._dropping_drafter_on_error():
                 self._drafter.release(sequence)
 
-    def _room(self, sequence: Sequence, trunk: Segment) -> int:
+    def _room_for_nodes(self, sequence: Sequence, trunk: Segment) -> int:
         table = self._tables[sequence]
         if sequence.num_tokens + 1 >= sequence.max_total_tokens or not table.takes_tree:
             return 0
-        most = self._runner.plan.layout.max_tree_tokens(default=len(trunk.token_ids) + MAX_NODES)
-        return min(table.max_tokens - sequence.num_tokens, most - len(trunk.token_ids))
+        max_tree_tokens = self._runner.plan.layout.max_tree_tokens(default=len(trunk.token_ids) + MAX_NODES)
+        return min(table.max_tokens - sequence.num_tokens, max_tree_tokens - len(trunk.token_ids))
 
-    def _review(self, drafter: Drafter, sequence: Sequence, curve: list[float], num_past: float) -> None:
-        """A draft model that has long gained less than its memory would, as weights, is dropped for good."""
-        runner, usual_s, step_s = self._runner, drafter.usual_start_s(sequence), drafter.step_s(sequence, 1)
-        (plain_s,) = self._curves(runner.costs_of(runner.plan.steady.without_draft), 1, num_past, 0)
-        gain = best_chain(self._odds.hit_rate, curve, usual_s, step_s)
-        self._num_losses = self._num_losses + 1 if gain.tokens_per_s * plain_s < _LEAST_SPEED else 0
-        if self._num_losses == _PATIENCE_SWEEPS:
+    def _evict_if_slow(
+        self, drafter: Drafter, sequence: Sequence, verify_s: list[float], num_past: float
+    ) -> None:
+        """Drop the draft model for good if it has long gained less than weights in its memory would."""
+        runner = self._runner
+        warm_start_s, step_s = drafter.warm_start_s(sequence), drafter.step_s(sequence, 1)
+        (plain_s,) = self._verify_s(runner.costs_of(runner.plan.steady.without_draft), 1, num_past, 0)
+        speedup = best_chain(self._acceptance.hit_rate, verify_s, warm_start_s, step_s).tokens_per_s * plain_s
+        self._num_slow_sweeps = self._num_slow_sweeps + 1 if speedup < _MIN_SPEEDUP else 0
+        if self._num_slow_sweeps == _MAX_SLOW_SWEEPS:
             self._drafter = None
             runner.evict_draft()
             logger.warning("The draft gains less than its memory costs, so that now holds weights instead.")
 
-    def _grow(self, sequence: Sequence, curve: list[float]) -> DraftTree | None:
-        if all(seconds >= curve[0] * (1 + num_nodes) for num_nodes, seconds in enumerate(curve)):
-            return None
+    def _build_tree(self, sequence: Sequence, verify_s: list[float]) -> DraftTree | None:
+        if all(seconds >= verify_s[0] * (1 + num_nodes) for num_nodes, seconds in enumerate(verify_s)):
+            return None  # Even if every draft token were accepted, plain sweeps would be as fast.
         if self._drafter:
-            with self._dropped_on_failure():
-                if tree := self._draft(self._drafter, sequence, curve):
+            with self._dropping_drafter_on_error():
+                if tree := self._draft(self._drafter, sequence, verify_s):
                     return tree
-        return TreeBuilder(sequence, self._odds, curve, 1 / curve[0]).tree()
+        return TreeBuilder(sequence, self._acceptance, verify_s, 1 / verify_s[0]).build()
 
-    def _draft(self, drafter: Drafter, sequence: Sequence, curve: list[float]) -> DraftTree | None:
-        if not (most_nodes := drafter.most_nodes(sequence)):
+    def _draft(self, drafter: Drafter, sequence: Sequence, verify_s: list[float]) -> DraftTree | None:
+        """Build a tree with the drafter, unless that is unprofitable and no retry is due."""
+        if not (max_nodes := drafter.max_nodes(sequence)):
             return None
-        start_s, usual_s = drafter.start_s(sequence), drafter.usual_start_s(sequence)
-        step_s, num_left = drafter.step_s(sequence, 1), sequence.max_total_tokens - sequence.num_tokens
-        # Catching up serves the rest of the reply, which is taken to be as long as it has been so far.
-        num_sweeps = max(
-            min(max(_LEAST_HORIZON, len(sequence.stop_checker.token_ids)), num_left) / _USUAL_GAIN, 1
-        )
-        gain = best_chain(self._odds.hit_rate, curve, usual_s + (start_s - usual_s) / num_sweeps, step_s)
+        start_s, warm_start_s = drafter.start_s(sequence), drafter.warm_start_s(sequence)
+        step_s = drafter.step_s(sequence, 1)
+        # Catching up serves the rest of the reply, which is taken to be as long as the reply so far.
+        num_expected = max(_MIN_EXPECTED_TOKENS, len(sequence.stop_checker.token_ids))
+        num_left = min(num_expected, sequence.max_total_tokens - sequence.num_tokens)
+        catch_up_s = (start_s - warm_start_s) / max(num_left / _TOKENS_PER_SWEEP, 1)
+        gain = best_chain(self._acceptance.hit_rate, verify_s, warm_start_s + catch_up_s, step_s)
         if gain.num_tokens == 1:
-            self._credit_s += _TRIAL_SHARE * curve[0]
-            if self._credit_s < start_s or best_chain(_BEST_HIT_RATE, curve, usual_s, step_s).num_tokens == 1:
+            self._retry_budget_s += _RETRY_SHARE * verify_s[0]
+            if self._retry_budget_s < start_s:
                 return None
-            self._credit_s = 0
-        growth = TreeBuilder(sequence, self._odds, curve, gain.tokens_per_s)
-        growth.draft(drafter, most_nodes)
-        return growth.tree()
+            if best_chain(_BEST_HIT_RATE, verify_s, warm_start_s, step_s).num_tokens == 1:
+                return None
+            self._retry_budget_s = 0
+        builder = TreeBuilder(sequence, self._acceptance, verify_s, gain.tokens_per_s)
+        builder.expand(drafter, max_nodes)
+        return builder.build()
 
     @contextlib.contextmanager
-    def _dropped_on_failure(self) -> Iterator[None]:
+    def _dropping_drafter_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:

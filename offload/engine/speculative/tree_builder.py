@@ -1,11 +1,10 @@
-"""Growing one tree, best first, for as long as a guess is worth the time that it takes."""
+"""Grows a draft tree, best node first, for as long as a draft token is worth the time that it takes."""
 
 import heapq
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from collections.abc import Sequence as SequenceOf
 
 import numpy as np
 
@@ -13,138 +12,150 @@ from offload.engine.sequence import Sequence
 from offload.engine.speculative.ngram import NgramIndex, NgramMatch
 from offload.engine.speculative.tree import Candidate, Drafter, DraftNode, DraftTree, Proposal
 
-# How likely a guess is to be right, learned from counts of those before it.
-
-
-LEAST_CHANCE = 0.005
-
-_MOST_CHANCE = 0.99
-_PRIOR_HITS = 2  # what a source states counts as trials with so many hits
-_MEMORY = 0.99  # of a kind's counts, with each trial
-_HIT_RATE_MEMORY, _HIT_RATE_PRIOR = 0.98, 4
-_ECHO_HALF = 4  # the length of a match that is taken to go on half of the time
-_ECHO_BESIDE_DRAFT = 0.3  # a drafter has seen the same text
-
-
-class AcceptanceModel:
-    def __init__(self, usual_hit_rate: float) -> None:
-        self._counts: dict[Hashable, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))  # hits and trials
-        self._first_choices = usual_hit_rate * _HIT_RATE_PRIOR, float(_HIT_RATE_PRIOR)
-
-    @property
-    def hit_rate(self) -> float:
-        """Of the first choice at nodes that the drafter was asked about."""
-        return self._first_choices[0] / self._first_choices[1]
-
-    def offers(
-        self, drafted: Mapping[int, float] | None, echoes: Mapping[int, NgramMatch]
-    ) -> dict[int, Candidate]:
-        """`drafted` is the drafter's probabilities, if it was asked."""
-        offers = {}
-        for token_id in {**(drafted or {}), **echoes}:
-            stated, echo = (drafted or {}).get(token_id, 0.0), echoes.get(token_id)
-            kind = (
-                None if drafted is None else _grade(stated),
-                echo and (echo.length.bit_length(), echo.share > 0.6),
-            )
-            if echo:
-                weight = 1 if drafted is None else _ECHO_BESIDE_DRAFT
-                stated += (1 - stated) * weight * echo.share * echo.length / (echo.length + _ECHO_HALF)
-            if stated >= LEAST_CHANCE:
-                (hits, trials), prior = self._counts[kind], _PRIOR_HITS / min(stated, 0.5)
-                offers[token_id] = Candidate(kind, stated, (hits + prior * stated) / (trials + prior))
-        scale = _MOST_CHANCE / max(sum(offer.chance for offer in offers.values()), _MOST_CHANCE)
-        return {token_id: offer._replace(chance=offer.chance * scale) for token_id, offer in offers.items()}
-
-    def learn(self, node: DraftNode, token_id: int) -> None:
-        """That token followed the node. Offers count whether they were checked or not."""
-        offers = node.offers or {}
-        for offered, offer in offers.items():
-            hits, trials = self._counts[offer.kind]
-            self._counts[offer.kind] = _MEMORY * hits + (offered == token_id), _MEMORY * trials + 1
-        if node.drafted:
-            hits, trials = (_HIT_RATE_MEMORY * each for each in self._first_choices)
-            first = max(offers, key=lambda each: offers[each].stated, default=None)
-            self._first_choices = hits + (first == token_id), trials + 1
-
-
-def _grade(probability: float) -> int:
-    bounded = min(max(probability, LEAST_CHANCE), 1 - LEAST_CHANCE)
-    return round(math.log(bounded / (1 - bounded)))
-
-
-_BLUR = 0.6  # about how far a drafter's logits are from the model's
+_MIN_PROB, _MAX_PROB = 0.005, 0.99
+_LOGIT_ERROR = 0.6  # about how far a drafter's logits are from the target model's
+_PRIOR_HITS = 2  # A raw probability weighs as much as the trials that would give this many hits.
+_BUCKET_DECAY = 0.99  # of a bucket's counts, with each trial
+_HIT_RATE_DECAY = 0.98
+_HIT_RATE_PRIOR_TRIALS = 4.0
+_NGRAM_EVEN_LENGTH = 4  # A match of this length is assumed to continue half of the time.
+_NGRAM_WEIGHT_WITH_DRAFTER = 0.3  # The drafter has seen the same text, so a match adds little.
 
 
 class TreeBuilder:
-    """A second is worth `tokens_per_s`: what the sequence gains in one if it goes on as it has."""
+    """Builds one sequence's tree for one sweep, given the sweep's time by number of draft tokens.
+
+    Costs are in tokens: a second costs `tokens_per_s`, which the sequence would otherwise generate in it.
+    """
 
     def __init__(
-        self, sequence: Sequence, odds: AcceptanceModel, checking_s: SequenceOf[float], tokens_per_s: float
+        self, sequence: Sequence, acceptance: "AcceptanceModel", verify_s: list[float], tokens_per_s: float
     ) -> None:
-        self._sequence, self._odds, self._tokens_per_s = sequence, odds, tokens_per_s
-        self._prices = [tokens_per_s * (seconds - checking_s[0]) for seconds in checking_s]
+        self._sequence, self._acceptance, self._tokens_per_s = sequence, acceptance, tokens_per_s
+        self._costs = [tokens_per_s * (seconds - verify_s[0]) for seconds in verify_s]
         token_ids = sequence.transcript.token_ids
         self._root = DraftNode(int(token_ids[-1]))
         self._ngrams = NgramIndex(token_ids, self._root)
         self._max_depth = sequence.max_total_tokens - sequence.num_tokens - 1
 
-    def draft(self, drafter: Drafter, most_nodes: int) -> None:
-        sequence, nodes = self._sequence, [self._root]
-        while nodes and not sequence.cancelled:
-            for node, guess in zip(nodes, drafter.guess(sequence, nodes), strict=True):
-                node.offers = self._odds.offers(self._probabilities(node, guess), self._ngrams.echoes(node))
-                node.drafted = True
-            most_nodes -= len(nodes)
-            nodes = self._worth_asking(drafter, most_nodes)
+    def expand(self, drafter: Drafter, max_nodes: int) -> None:
+        nodes = [self._root]
+        while nodes and not self._sequence.cancelled:
+            for node, proposal in zip(nodes, drafter.guess(self._sequence, nodes), strict=True):
+                draft_probs = self._draft_probs(node, proposal)
+                node.candidates = self._acceptance.candidates(draft_probs, self._ngrams.lookup(node))
+                node.is_drafted = True
+            max_nodes -= len(nodes)
+            nodes = self._worth_expanding(drafter, max_nodes)
 
-    def tree(self) -> DraftTree:
-        return DraftTree(list(self._root.among(set(self._worth_checking()))))
+    def build(self) -> DraftTree:
+        return DraftTree(list(self._root.walk(set(self._worth_verifying()))))
 
-    def _worth_checking(self) -> list[DraftNode]:
-        """The likeliest first. Where the drafter was not asked, n-grams go on alone."""
-        nodes, heap, order = list[DraftNode](), list[tuple[float, int, DraftNode]](), itertools.count()
-        node, best, profit, total = self._root, 0, 0.0, 0.0
+    def _worth_verifying(self) -> list[DraftNode]:
+        """Return the most profitable nodes, likeliest first. N-grams expand what the drafter has not."""
+        nodes: list[DraftNode] = []
+        heap: list[tuple[float, int, DraftNode]] = []
+        tiebreaker = itertools.count()
+        node = self._root
+        best_count = 0
+        best_profit = gain = 0.0
         while True:
-            if node.offers is None:
-                node.offers = self._odds.offers(None, self._ngrams.echoes(node))
-            for token_id, offer in node.offers.items() if node.depth < self._max_depth else ():
-                if (chance := node.chance * offer.chance) >= LEAST_CHANCE:
-                    heapq.heappush(heap, (-chance, next(order), node.child(token_id)))
-            count = len(nodes)
-            if not heap or all(
-                total - heap[0][0] * more - price <= profit
-                for more, price in enumerate(self._prices[count + 1 :], 1)
-            ):
-                return nodes[:best]
-            nodes.append(node := heapq.heappop(heap)[2])
-            total += node.chance
-            if total - self._prices[count + 1] > profit:
-                best, profit = count + 1, total - self._prices[count + 1]
+            if node.candidates is None:
+                node.candidates = self._acceptance.candidates(None, self._ngrams.lookup(node))
+            if node.depth < self._max_depth:
+                for token_id, candidate in node.candidates.items():
+                    if (prob := node.path_prob * candidate.accept_prob) >= _MIN_PROB:
+                        heapq.heappush(heap, (-prob, next(tiebreaker), node.child(token_id)))
+            if not heap:
+                break
+            node = heapq.heappop(heap)[2]
+            # No later node is likelier than this one, which bounds the profit of every larger tree.
+            larger = enumerate(self._costs[len(nodes) + 1 :], 1)
+            if all(gain + node.path_prob * num_more - cost <= best_profit for num_more, cost in larger):
+                break
+            nodes.append(node)
+            gain += node.path_prob
+            if (profit := gain - self._costs[len(nodes)]) > best_profit:
+                best_count, best_profit = len(nodes), profit
+        return nodes[:best_count]
 
-    def _worth_asking(self, drafter: Drafter, most_nodes: int) -> list[DraftNode]:
-        """Those whose likely children would pay for both the drafter's step and their place in the sweep."""
-        chosen, prices = self._worth_checking(), self._prices
-        count = len(chosen)
-        least = chosen[-1].chance if count + 1 == len(prices) else max(prices[count + 1] - prices[count], 0)
-        open_ = [
-            n for n in chosen if n.parent and n.parent.drafted and not n.drafted and n.depth < self._max_depth
-        ]
-        best, profit, total = 0, 0.0, 0.0
-        for number, node in enumerate(open_[:most_nodes], 1):
-            total += max(node.chance * self._odds.hit_rate - least, 0)
-            if (net := total - self._tokens_per_s * drafter.step_s(self._sequence, number)) > profit:
-                best, profit = number, net
-        return open_[:best]
+    def _worth_expanding(self, drafter: Drafter, max_nodes: int) -> list[DraftNode]:
+        """Return the nodes whose likely children would pay for both a drafter step and their verification."""
+        nodes = self._worth_verifying()
+        if len(nodes) + 1 == len(self._costs):  # The tree is full, so a child would displace its last node.
+            child_cost = nodes[-1].path_prob
+        else:
+            child_cost = max(self._costs[len(nodes) + 1] - self._costs[len(nodes)], 0)
+        frontier = [node for node in nodes if node.parent and node.parent.is_drafted and not node.is_drafted]
+        frontier = [node for node in frontier if node.depth < self._max_depth]
+        best_count = 0
+        best_profit = gain = 0.0
+        for count, node in enumerate(frontier[:max_nodes], 1):
+            gain += max(node.path_prob * self._acceptance.hit_rate - child_cost, 0)
+            if (profit := gain - self._tokens_per_s * drafter.step_s(self._sequence, count)) > best_profit:
+                best_count, best_profit = count, profit
+        return frontier[:best_count]
 
-    def _probabilities(self, node: DraftNode, guess: Proposal) -> dict[int, float]:
-        """The sampler's draws are known in advance, so its token is as predictable as a greedy one."""
-        if not len(guess.token_ids):
+    def _draft_probs(self, node: DraftNode, proposal: Proposal) -> dict[int, float]:
+        """Return how likely each token is to be sampled. The sampler's noise is known, and is counted in."""
+        if not len(proposal.token_ids):
             return {}
         reply_ids = self._sequence.stop_checker.token_ids + node.path
-        scores = self._sequence.sampler.foresee(guess.token_ids, guess.logits, reply_ids)
-        weights = np.exp((scores - scores.max()) / _BLUR)
-        likely = weights > LEAST_CHANCE * weights.sum()
-        return dict(
-            zip(guess.token_ids[likely].tolist(), (weights[likely] / weights.sum()).tolist(), strict=True)
-        )
+        scores = self._sequence.sampler.draft_scores(proposal.token_ids, proposal.logits, reply_ids)
+        probs = np.exp((scores - scores.max()) / _LOGIT_ERROR)
+        probs /= probs.sum()
+        is_likely = probs > _MIN_PROB
+        return dict(zip(proposal.token_ids[is_likely].tolist(), probs[is_likely].tolist(), strict=True))
+
+
+class AcceptanceModel:
+    """Estimates how likely a draft token is to be accepted, from decaying counts of similar ones."""
+
+    def __init__(self, usual_hit_rate: float) -> None:
+        self._counts: dict[Hashable, tuple[float, float]] = defaultdict(lambda: (0.0, 0.0))  # hits and trials
+        self._top_hits = usual_hit_rate * _HIT_RATE_PRIOR_TRIALS
+        self._top_trials = _HIT_RATE_PRIOR_TRIALS
+
+    @property
+    def hit_rate(self) -> float:
+        """How often the top candidate is accepted, at nodes that the drafter expanded."""
+        return self._top_hits / self._top_trials
+
+    def candidates(
+        self, draft_probs: Mapping[int, float] | None, matches: Mapping[int, NgramMatch]
+    ) -> dict[int, Candidate]:
+        """Merge a drafter's probabilities, which are None if it was not asked, with the n-gram matches."""
+        candidates = {}
+        for token_id in {**(draft_probs or {}), **matches}:
+            prob = draft_probs.get(token_id, 0.0) if draft_probs else 0.0
+            draft_bucket = None if draft_probs is None else _rounded_log_odds(prob)
+            ngram_bucket = None
+            if match := matches.get(token_id):
+                length, vote_share = match
+                ngram_bucket = length.bit_length(), vote_share > 0.6
+                weight = 1 if draft_probs is None else _NGRAM_WEIGHT_WITH_DRAFTER
+                prob += (1 - prob) * weight * vote_share * length / (length + _NGRAM_EVEN_LENGTH)
+            if prob >= _MIN_PROB:
+                bucket = draft_bucket, ngram_bucket
+                hits, trials = self._counts[bucket]
+                prior = _PRIOR_HITS / min(prob, 0.5)
+                candidates[token_id] = Candidate(bucket, prob, (hits + prior * prob) / (trials + prior))
+        scale = _MAX_PROB / max(sum(c.accept_prob for c in candidates.values()), _MAX_PROB)
+        return {token_id: c._replace(accept_prob=c.accept_prob * scale) for token_id, c in candidates.items()}
+
+    def update(self, node: DraftNode, sampled_id: int) -> None:
+        """Count a trial for each of the node's candidates, whether or not the sweep verified it."""
+        candidates = node.candidates or {}
+        for token_id, candidate in candidates.items():
+            hits, trials = self._counts[candidate.bucket]
+            hit = 1 if token_id == sampled_id else 0
+            self._counts[candidate.bucket] = _BUCKET_DECAY * hits + hit, _BUCKET_DECAY * trials + 1
+        if node.is_drafted:
+            top_id = max(candidates, key=lambda token_id: candidates[token_id].raw_prob, default=None)
+            self._top_hits = _HIT_RATE_DECAY * self._top_hits + (1 if top_id == sampled_id else 0)
+            self._top_trials = _HIT_RATE_DECAY * self._top_trials + 1
+
+
+def _rounded_log_odds(prob: float) -> int:
+    clipped = min(max(prob, _MIN_PROB), 1 - _MIN_PROB)
+    return round(math.log(clipped / (1 - clipped)))

@@ -1,4 +1,4 @@
-"""The gate and the chooser without a model, over a vocabulary that is made to be awkward."""
+"""Tests the stop checker and the sampler without a model, on a deliberately awkward vocabulary."""
 
 import tracemalloc
 from types import SimpleNamespace
@@ -28,49 +28,49 @@ class MarkerParser:
 
     def feed(self, text):
         parts = []
-        for each in text:
+        for char in text:
             if self.holding:
-                self.call += each
-            elif each == ".":
+                self.call += char
+            elif char == ".":
                 self.holding = True
-            elif each == "c":
+            elif char == "c":
                 self.kind = Text
             else:
-                parts.append(self.kind(each))
+                parts.append(self.kind(char))
         return parts
 
     def finish(self):
         return [ToolCall(self.call, "{}")] if self.holding else []
 
 
-def new_gate(banned=(), stop=(), max_tokens=12, parser=None, **stopping):
+def new_checker(banned=(), stop=(), max_tokens=12, parser=None, **conditions):
     plain = SimpleNamespace(feed=lambda text: [Text(text)] if text else [], finish=list, holding=False)
     detokenizer = Detokenizer(lambda i: WORDS[i % len(WORDS)], (), prefix_space=False)
     return StopChecker(
-        StopConditions(max_tokens, frozenset([END]), tuple(stop), **stopping),
+        StopConditions(max_tokens, frozenset([END]), tuple(stop), **conditions),
         detokenizer,
         parser or plain,
         banned,
     )
 
 
-def new_chooser(draw=None, banned_ids=(), allowed=None):
-    """`allowed` gives the words that may follow some bytes."""
+def new_sampler(chain=None, banned_ids=(), allowed=None):
+    """Make a sampler. `allowed` is its grammar: a function from the bytes so far to the next words."""
     grammar = SimpleNamespace(allowed=lambda reply: np.isin(range(len(WORDS)), ids(*allowed(spelled(reply)))))
     penalties = Penalties({}, np.int32([2]), len(WORDS), WORDS.__getitem__)
-    return Sampler(draw or SamplerChain(), 1, penalties, banned_ids, allowed and grammar)
+    return Sampler(chain or SamplerChain(), 1, penalties, banned_ids, allowed and grammar)
 
 
 def ids(*words):
-    return [WORDS.index(each) for each in words]
+    return [WORDS.index(word) for word in words]
 
 
 def spelled(token_ids):
-    return b"".join(WORDS[each] for each in token_ids)
+    return b"".join(WORDS[token_id] for token_id in token_ids)
 
 
-def admit(stop_checker, *words):
-    return [event for each in ids(*words) for event in stop_checker.admit(each)]
+def add_words(stop_checker, *words):
+    return [event for token_id in ids(*words) for event in stop_checker.admit(token_id)]
 
 
 def preferring(*words):
@@ -80,27 +80,24 @@ def preferring(*words):
 
 
 def run(stop_checker, sampler, model):
-    """Checks what holds after every token, and returns the number of sweeps."""
-    settled, scores, text = [], [], ""
+    """Generate a reply, check the invariants after every token, and return the number of sweeps."""
+    settled, logprobs, text = [], [], ""
     for num_sweeps in range(1, 2000):
         token_id = sampler(model(stop_checker.token_ids), stop_checker)
         events = stop_checker.admit(token_id, Logprob(token_id, -len(stop_checker.token_ids), ()))
-        assert not any(isinstance(each, Logprobs) for each in events[1:])
-        scores += [score for each in events if isinstance(each, Logprobs) for score in each.scores]
-        text += "".join(each.text for each in events if isinstance(each, Text))
-        assert [(each.token_id, -each.logprob) for each in scores] == [
-            (each, position) for position, each in enumerate(stop_checker.token_ids[: len(scores)])
-        ]
-        assert (
-            len(settled) <= stop_checker.num_settled <= len(scores)
-            and stop_checker.token_ids[: len(settled)] == settled
+        assert not any(isinstance(event, Logprobs) for event in events[1:])
+        logprobs += [entry for event in events if isinstance(event, Logprobs) for entry in event.scores]
+        text += "".join(event.text for event in events if isinstance(event, Text))
+        assert [(-entry.logprob, entry.token_id) for entry in logprobs] == list(
+            enumerate(stop_checker.token_ids[: len(logprobs)])
         )
+        assert len(settled) <= stop_checker.num_settled <= len(logprobs)
+        assert stop_checker.token_ids[: len(settled)] == settled
         settled = stop_checker.token_ids[: stop_checker.num_settled]
-        assert text == stop_checker.text and text.startswith(
-            spelled(settled).decode(errors="replace").rstrip("\ufffd")
-        )
+        assert text == stop_checker.text
+        assert text.startswith(spelled(settled).decode(errors="replace").rstrip("\ufffd"))
         if stop_checker.finish_reason:
-            assert len(scores) == len(stop_checker.token_ids)
+            assert len(logprobs) == len(stop_checker.token_ids)
             return num_sweeps
     raise AssertionError("the reply never ends")
 
@@ -117,21 +114,19 @@ def test_no_banned_string_appears_and_the_text_is_that_of_the_tokens(banned, sto
         logits = np.random.default_rng([seed, *token_ids[-2:]]).standard_normal(len(WORDS), np.float32)
         return logits + preferring(b"a", b"b") / 2 - preferring(b"")
 
-    stop_checker = new_gate(banned, stop)
-    run(stop_checker, new_chooser(SamplerChain(temperature, seed=seed)), model)
+    stop_checker = new_checker(banned, stop)
+    run(stop_checker, new_sampler(SamplerChain(temperature, seed=seed)), model)
     whole = spelled(stop_checker.token_ids).decode(errors="replace")
-    cut = min((whole.find(each) for each in stop if each in whole), default=None)
-    assert stop_checker.text == whole[:cut] and not any(
-        each.lower() in stop_checker.text.lower() for each in banned
-    )
-    assert not any(each in spelled(stop_checker.token_ids[:-1]).decode(errors="replace") for each in stop)
+    cut = min((whole.find(string) for string in stop if string in whole), default=None)
+    assert stop_checker.text == whole[:cut]
+    assert not any(string.lower() in stop_checker.text.lower() for string in banned)
+    assert not any(string in spelled(stop_checker.token_ids[:-1]).decode(errors="replace") for string in stop)
     if cut is None:
         assert stop_checker.num_settled == len(stop_checker.token_ids)
-        assert (
-            stop_checker.token_ids[-1] == END
-            if stop_checker.finish_reason == "stop"
-            else len(stop_checker.token_ids) == 12
-        )
+        if stop_checker.finish_reason == "stop":
+            assert stop_checker.token_ids[-1] == END
+        else:
+            assert len(stop_checker.token_ids) == 12
     else:
         assert (
             len(spelled(stop_checker.token_ids[: stop_checker.num_settled + 1]).decode(errors="replace"))
@@ -139,46 +134,43 @@ def test_no_banned_string_appears_and_the_text_is_that_of_the_tokens(banned, sto
         )
 
 
-def test_a_ban_goes_back_to_the_token_in_which_it_began():
-    stop_checker = new_gate(["Abc"])
-    assert admit(stop_checker, b".", b"ba", b"b") == [Text(".")] and stop_checker.num_settled == 1
+def test_a_ban_rolls_back_to_the_token_in_which_it_began():
+    stop_checker = new_checker(["Abc"])
+    assert add_words(stop_checker, b".", b"ba", b"b") == [Text(".")] and stop_checker.num_settled == 1
     assert stop_checker.why_silent == "holding text that may begin a banned string"
-    assert admit(stop_checker, b"cab") == [] and stop_checker.why_silent == "took back a banned string"
-    assert (
-        stop_checker.token_ids == ids(b".")
-        and new_chooser()(preferring(b"ba", b"c"), stop_checker) == ids(b"c")[0]
-    )
-    assert admit(stop_checker, b"c", b"ba", b".") == [Text("c"), Text("ba.")]
+    assert add_words(stop_checker, b"cab") == [] and stop_checker.why_silent == "took back a banned string"
+    assert stop_checker.token_ids == ids(b".")
+    assert new_sampler()(preferring(b"ba", b"c"), stop_checker) == ids(b"c")[0]
+    assert add_words(stop_checker, b"c", b"ba", b".") == [Text("c"), Text("ba.")]
 
 
-def test_a_ban_goes_back_to_the_first_byte_of_a_character():
-    stop_checker = new_gate(["éb"])
-    assert admit(stop_checker, b"c", b"a\xc3", b"\x89b") == [Text("c")] and stop_checker.token_ids == ids(
-        b"c"
-    )
-    assert admit(stop_checker, b"\xc3", b"\xa9", b".") == [Text("é.")]
+def test_a_ban_rolls_back_to_the_first_byte_of_a_character():
+    stop_checker = new_checker(["éb"])
+    assert add_words(stop_checker, b"c", b"a\xc3", b"\x89b") == [Text("c")]
+    assert stop_checker.token_ids == ids(b"c")
+    assert add_words(stop_checker, b"\xc3", b"\xa9", b".") == [Text("é.")]
 
 
-def test_a_stop_string_may_go_on_from_where_a_ban_goes_back_to():
-    stop_checker = new_gate(["ab"], stop=["c."])
-    assert admit(stop_checker, b"c", b"a", b"b", b".") == [] and stop_checker.finish_reason == "stop"
+def test_a_stop_string_may_go_on_from_where_a_ban_rolls_back_to():
+    stop_checker = new_checker(["ab"], stop=["c."])
+    assert add_words(stop_checker, b"c", b"a", b"b", b".") == [] and stop_checker.finish_reason == "stop"
 
 
 def test_a_banned_string_that_a_stop_string_cuts_off_does_not_count():
-    stop_checker = new_gate(["cab"], stop=["b"])
-    assert admit(stop_checker, b"cab") == [Text("ca")] and stop_checker.num_settled == 0
+    stop_checker = new_checker(["cab"], stop=["b"])
+    assert add_words(stop_checker, b"cab") == [Text("ca")] and stop_checker.num_settled == 0
 
 
 def test_a_token_that_holds_a_banned_string_costs_no_sweep():
-    stop_checker = new_gate(["a", "b", "c", "\ufffd"], max_tokens=1)
-    assert (
-        run(stop_checker, new_chooser(), lambda _: preferring(*WORDS[2:])) == 1 and stop_checker.text == "."
-    )
+    stop_checker = new_checker(["a", "b", "c", "\ufffd"], max_tokens=1)
+    assert run(stop_checker, new_sampler(), lambda _: preferring(*WORDS[2:])) == 1
+    assert stop_checker.text == "."
 
 
 def test_retries_at_a_position_are_bounded():
-    stop_checker, sampler, logits = new_gate(["ab"]), new_chooser(), np.zeros(99 * len(WORDS), np.float32)
-    (a, b), num_retries = ids(b"a", b"b"), 0
+    stop_checker, sampler, logits = new_checker(["ab"]), new_sampler(), np.zeros(99 * len(WORDS), np.float32)
+    a, b = ids(b"a", b"b")
+    num_retries = 0
     logits[a :: len(WORDS)] = 1  # 99 tokens spell "a"
     while not stop_checker.admit(sampler(logits, stop_checker)) and not stop_checker.forbids(b):
         stop_checker.admit(b)
@@ -191,29 +183,29 @@ def one_of(*choices):
 
 
 def test_a_ban_finds_another_way_through_a_grammar():
-    stop_checker = new_gate([".ab"])
-    run(stop_checker, new_chooser(allowed=one_of(b".abc", b".c")), lambda _: preferring(b"a", b"ab"))
+    stop_checker = new_checker([".ab"])
+    run(stop_checker, new_sampler(allowed=one_of(b".abc", b".c")), lambda _: preferring(b"a", b"ab"))
     assert (stop_checker.text, stop_checker.finish_reason) == (".c", "stop")
 
 
 def test_a_grammar_that_needs_a_banned_string_is_an_error():
     with pytest.raises(UsageError, match="banned string"):
-        run(new_gate(["abc"]), new_chooser(allowed=one_of(b".abc")), lambda _: preferring())
+        run(new_checker(["abc"]), new_sampler(allowed=one_of(b".abc")), lambda _: preferring())
 
 
-def test_banned_ids_and_min_tokens_give_way_to_a_grammar():
-    stop_checker = new_gate(min_tokens=5)
-    sampler = new_chooser(SamplerChain(1, top_p=0.5), ids(b".", b"a"), one_of(b".a", b".c"))
+def test_banned_ids_and_min_tokens_yield_to_a_grammar():
+    stop_checker = new_checker(min_tokens=5)
+    sampler = new_sampler(SamplerChain(1, top_p=0.5), ids(b".", b"a"), one_of(b".a", b".c"))
     run(stop_checker, sampler, lambda _: preferring(b"a"))
     assert (stop_checker.text, stop_checker.finish_reason) == (".c", "stop")
 
 
 def test_parts_are_gathered_and_nothing_after_a_stop_is_parsed():
     seen = []
-    stop_checker = new_gate(stop=["bac"], parser=MarkerParser(), when=seen.append)
-    assert admit(stop_checker, b"a", b"c", b"A", b".", b"a") == [Reasoning("a"), Text("A")]
+    stop_checker = new_checker(stop=["bac"], parser=MarkerParser(), when=seen.append)
+    assert add_words(stop_checker, b"a", b"c", b"A", b".", b"a") == [Reasoning("a"), Text("A")]
     assert stop_checker.why_silent == "holding a marker or a tool call" and seen == ["", "", "A", "A", "A"]
-    assert admit(stop_checker, b"ba", b"cab") == stop_checker.tool_calls == [ToolCall("a", "{}")]
+    assert add_words(stop_checker, b"ba", b"cab") == stop_checker.tool_calls == [ToolCall("a", "{}")]
     assert (stop_checker.reasoning, stop_checker.text, stop_checker.num_settled) == ("a", "A", 5)
 
 
@@ -223,20 +215,24 @@ def test_parts_are_gathered_and_nothing_after_a_stop_is_parsed():
 def test_extreme_settings_leave_a_token(temperature, share):
     options = {"repetition_penalty": 100, "frequency_penalty": 100, "dry_multiplier": 1e30, "dry_base": 100}
     penalties = Penalties(options, np.int32([2] * 99), len(WORDS), WORDS.__getitem__)
-    sampler = SamplerChain(temperature, 1e30 * share, 3, share, share, share, 1, share)
+    filters = dict.fromkeys(("top_p", "min_p", "typical_p", "xtc_threshold"), share)
+    chain = SamplerChain(temperature, top_n_sigma=1e30 * share, top_k=3, xtc_probability=1, **filters)
     for logits in (preferring(), preferring(b"a", b"b") * 1e38, preferring(b"a", b"b") * -1e38):
-        assert Sampler(sampler, 99, penalties, range(4, 99))(logits, new_gate(min_tokens=1)) in (1, 2, 3)
+        assert Sampler(chain, 99, penalties, range(4, 99))(logits, new_checker(min_tokens=1)) in (1, 2, 3)
 
 
-@pytest.mark.parametrize("spread", [0, 3])
-def test_every_sampler_at_once_stays_within_what_is_planned(spread):
+@pytest.mark.parametrize("scale", [0, 3])
+def test_every_sampler_at_once_stays_within_what_is_planned(scale):
     count, rng = 100_000, np.random.default_rng(0)
-    logits = rng.standard_normal(count, np.float32) * spread
+    logits = rng.standard_normal(count, np.float32) * scale
     options = {"repetition_penalty": 1.1, "presence_penalty": 1, "dry_multiplier": 1}
     penalties = Penalties(options, np.int32([2] * 99), count, WORDS.__getitem__)
     grammar = SimpleNamespace(allowed=lambda _: np.ones(count, bool))
-    sampler = Sampler(SamplerChain(1, 50, count - 9, 0.999, 1e-9, 0.99, 1), 99, penalties, [5], grammar)
-    stop_checker = new_gate(["a", "b", "c"], min_tokens=1)
+    chain = SamplerChain(
+        1, top_n_sigma=50, top_k=count - 9, top_p=0.999, min_p=1e-9, typical_p=0.99, xtc_probability=1
+    )
+    sampler = Sampler(chain, 99, penalties, [5], grammar)
+    stop_checker = new_checker(["a", "b", "c"], min_tokens=1)
     tracemalloc.start()
     try:
         sampler(logits, stop_checker)

@@ -1,4 +1,4 @@
-"""A draft changes speed only."""
+"""Speculation changes the speed of a reply, and nothing else."""
 
 import logging
 
@@ -24,20 +24,20 @@ pytestmark = pytest.mark.usefixtures(free_checking.__name__)
 
 
 class Oracle:
-    """Knows the reply, and puts a decoy first at some positions. At those in `wrong`, only decoys."""
+    """A drafter that knows the reply, but ranks a decoy first at times. At `wrong` it has only decoys."""
 
     usual_hit_rate = 0.9
 
     def __init__(self, token_ids, wrong=()):
         self.token_ids, self.wrong = token_ids, wrong
 
-    def most_nodes(self, sequence):
+    def max_nodes(self, sequence):
         return 64
 
     def start_s(self, sequence, num_nodes=1):
         return 0.0
 
-    usual_start_s = step_s = start_s
+    warm_start_s = step_s = start_s
 
     def guess(self, sequence, nodes):
         return [self._after(len(sequence.stop_checker.token_ids) + node.depth) for node in nodes]
@@ -51,11 +51,10 @@ class Oracle:
         pass
 
 
-def use(runtime, drafter):
+def set_drafter(runtime, drafter):
     engine = runtime.engine
-    engine._speculator = engine._scheduler._speculator = drafter and speculator.Speculator(
-        engine._runner, drafter
-    )
+    new = speculator.Speculator(engine._runner, drafter) if drafter else None
+    engine._speculator = engine._scheduler._speculator = new
 
 
 def outcome(reply):
@@ -66,10 +65,10 @@ def outcome(reply):
 def test_a_draft_that_is_wrong_at_each_position_in_turn(tiny_model, name):
     folder, model = tiny_model(name)
     with open_runtime(folder, draft="auto") as runtime:
-        use(runtime, None)
+        set_drafter(runtime, None)
         expected = ask(runtime, PROMPT, max_tokens=12, temperature=0).token_ids
         for wrong in range(12):
-            use(runtime, Oracle(expected, {wrong}))
+            set_drafter(runtime, Oracle(expected, {wrong}))
             sequence = submit(runtime, PROMPT, max_tokens=12, temperature=0)
             (reply,) = finish(runtime, sequence)
             assert reply.token_ids == expected and reply.stats.decode_sweeps <= 5
@@ -80,7 +79,7 @@ def test_a_draft_that_is_wrong_at_each_position_in_turn(tiny_model, name):
 @pytest.mark.parametrize("name", ["llama", "qwen3_5"])
 def test_a_reply_may_end_at_every_place_in_a_block(tiny_model, name):
     with open_runtime(tiny_model(name)[0], draft="auto") as runtime:
-        use(runtime, None)
+        set_drafter(runtime, None)
         options = {"logit_bias": LETTERS, "max_tokens": 14}
         whole = ask(runtime, PROMPT, cache_prompt=False, **options)
         for place in range(1, 11):
@@ -90,16 +89,17 @@ def test_a_reply_may_end_at_every_place_in_a_block(tiny_model, name):
                 {"stop": whole.text[place : place + 2]},
                 {"banned_strings": [whole.text[place : place + 3]]},
             ):
-                use(runtime, None)
+                set_drafter(runtime, None)
                 expected = ask(runtime, PROMPT, cache_prompt=False, **options | ending)
-                use(runtime, Oracle(whole.token_ids))
+                set_drafter(runtime, Oracle(whole.token_ids))
                 runtime.engine._prefixes.clear()
                 sequence = submit(runtime, PROMPT, **options | ending)
                 assert outcome(finish(runtime, sequence)[0]) == outcome(expected)
                 assert (
-                    "".join(each.text for each in sequence.outbox if isinstance(each, Text)) == expected.text
+                    "".join(event.text for event in sequence.outbox if isinstance(event, Text))
+                    == expected.text
                 )
-                assert sum(isinstance(each, Finished) for each in sequence.outbox) == 1
+                assert sum(isinstance(event, Finished) for event in sequence.outbox) == 1
                 cached = max(table.num_tokens for table in runtime.engine._tables.kept.values())
                 assert cached <= len(PROMPT) + len(expected.text)
         assert runtime.engine.status.accepted_tokens > 100
@@ -111,7 +111,7 @@ def test_penalties_and_a_grammar_see_each_accepted_token(llama_folder):
     with open_runtime(llama_folder, draft="auto") as runtime:
         replies = []
         for _ in range(2):
-            use(runtime, replies and Oracle(replies[0].token_ids, {7}))
+            set_drafter(runtime, replies and Oracle(replies[0].token_ids, {7}))
             (sequence,) = runtime.sequences(PROMPT, options, InternalParams(constraint=Constraint(schema)))
             replies.append(list(runtime.events(sequence))[-1].reply)
     assert outcome(replies[0]) == outcome(replies[1]) and replies[1].stats.accepted_tokens > 10
@@ -139,7 +139,7 @@ def test_any_traffic_gives_exact_replies(tiny_model, caplog, name, draft, room):
     assert "draft failed" not in caplog.text
 
 
-def test_the_samplers_randomness_is_foreseen(tiny_model):
+def test_drafting_uses_the_samplers_noise(tiny_model):
     """A random model's next token is nearly uniform, so only a draft that knows the draw can hit it."""
     replies = []
     for draft in ("none", "self"):
@@ -149,7 +149,7 @@ def test_the_samplers_randomness_is_foreseen(tiny_model):
 
 
 def test_n_grams_repeat_what_came_before(llama_folder):
-    cycle = {each: -100 for each in range(len(tiny.TOKENS)) if each != 70}
+    cycle = {i: -100 for i in range(len(tiny.TOKENS)) if i != 70}
     with open_runtime(llama_folder, draft="ngram") as runtime:
         reply = ask(runtime, PROMPT, max_tokens=100, logit_bias=cycle)
     assert reply.token_ids == [70] * 100 and reply.stats.decode_sweeps < 16
@@ -158,7 +158,7 @@ def test_n_grams_repeat_what_came_before(llama_folder):
 def test_a_drafter_that_raises_leaves_one_warning(llama_folder, caplog):
     with open_runtime(llama_folder, draft="auto") as runtime:
         expected = ask(runtime, PROMPT, max_tokens=9).token_ids
-        use(runtime, Oracle([]))
+        set_drafter(runtime, Oracle([]))
         assert [ask(runtime, PROMPT, max_tokens=9).token_ids for _ in range(2)] == [expected] * 2
     assert [record.levelno for record in caplog.records if "draft" in record.message] == [logging.WARNING]
 
@@ -170,16 +170,16 @@ def test_a_useless_drafter_is_seldom_asked_and_a_better_one_is_noticed(llama_fol
         def start_s(self, sequence, num_nodes=1):
             return 0.3 * num_nodes
 
-        usual_start_s = step_s = start_s
+        warm_start_s = step_s = start_s
 
         def guess(self, sequence, nodes):
             self.calls += 1
             return super().guess(sequence, nodes)
 
-    monkeypatch.setattr(speculator, "checking_s", lambda *most: [1 + n / 20 for n in range(most[-1] + 1)])
+    monkeypatch.setattr(speculator, "checking_s", lambda *args: [1 + n / 20 for n in range(args[-1] + 1)])
     with open_runtime(llama_folder, context=1024, draft="auto") as runtime:
         expected = ask(runtime, PROMPT, max_tokens=400).token_ids
-        use(runtime, drafter := Slow(expected, range(400)))
+        set_drafter(runtime, drafter := Slow(expected, range(400)))
         ask(runtime, PROMPT, max_tokens=100)
         drafter.calls = 0
         assert ask(runtime, PROMPT, max_tokens=200).token_ids == expected[:200]
@@ -197,7 +197,9 @@ def test_a_model_with_four_bits_cannot_draft_for_itself(tiny_model):
 
 def test_a_draft_that_is_cancelled_leaves_nothing_in_a_cached_prefix(tiny_model, monkeypatch):
     """The prompt's last chunk waits uncommitted, as the first token is held, but a snapshot shares it."""
-    (folder, model), prompt, draft = tiny_model("gemma4"), PROMPT[-9:], Runner.draft
+    folder, model = tiny_model("gemma4")
+    prompt = PROMPT[-9:]
+    draft = Runner.draft
     options = {"temperature": 0, "logit_bias": LETTERS, "max_tokens": 8}
     with open_runtime(folder, draft="self") as runtime:
         first = ask(runtime, prompt, cache_prompt=False, **options).text[0]
@@ -210,7 +212,7 @@ def test_a_draft_that_is_cancelled_leaves_nothing_in_a_cached_prefix(tiny_model,
     assert_exact(model, again)
 
 
-def test_guesses_take_no_room_from_waiting_requests(llama_folder):
+def test_draft_tokens_take_no_room_from_waiting_requests(llama_folder):
     sweeps = []
     for draft in ("none", "ngram"):
         with open_runtime(llama_folder, contexts=1, draft=draft) as runtime:
@@ -224,7 +226,7 @@ def test_a_tool_call_after_a_stop_in_the_block_is_never_parsed(llama_folder, mon
     with open_runtime(llama_folder, context=1024, draft="auto") as runtime:
         call = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
         script = runtime.input_processor.tokenizer.encode(f"abc!{call}<|end|>", max_tokens=99)
-        use(runtime, Oracle(script))
+        set_drafter(runtime, Oracle(script))
         monkeypatch.setattr(
             Sampler, "__call__", lambda _, logits, stop_checker: script[len(stop_checker.token_ids)]
         )
@@ -232,10 +234,6 @@ def test_a_tool_call_after_a_stop_in_the_block_is_never_parsed(llama_folder, mon
             ask(runtime, chat, tools=tools, stop=stop, temperature=0, ignore_eos=False)
             for stop in (None, "!")
         )
-    assert [each.name for each in whole.tool_calls] == ["f"] and whole.stats.decode_sweeps < 12
-    assert (cut.text, cut.tool_calls, cut.usage.completion_tokens, cut.stats.decode_sweeps) == (
-        "abc",
-        (),
-        4,
-        1,
-    )
+    assert [call.name for call in whole.tool_calls] == ["f"] and whole.stats.decode_sweeps < 12
+    assert (cut.text, cut.tool_calls) == ("abc", ())
+    assert (cut.usage.completion_tokens, cut.stats.decode_sweeps) == (4, 1)

@@ -28,15 +28,15 @@ def tokenizers():
 
 @pytest.fixture(scope="module")
 def spellers(tokenizers):
-    return {name: Speller(each, each.vocab_size) for name, each in tokenizers.items()}
+    return {name: Speller(tokenizer, tokenizer.vocab_size) for name, tokenizer in tokenizers.items()}
 
 
-class Growing:
-    """As much of a sequence as translation looks at."""
+class FakeSequence:
+    """The parts of a `Sequence` that `CrossTokenizer` reads."""
 
     num_lasting = 0
 
-    def cut(self, token_ids):
+    def set_tokens(self, token_ids):
         self.transcript, self.num_tokens = Transcript.of(token_ids), len(token_ids)
         self.num_settled, self.token_ids = len(token_ids), lambda start, stop: token_ids[start:stop]
         return self
@@ -44,44 +44,41 @@ class Growing:
 
 def test_vocabularies_are_told_apart_by_their_tokens(tokenizers):
     smol = tokenizers[SMOL]
-    shifted = SimpleNamespace(vocab_size=smol.vocab_size, token_bytes=lambda each: smol.token_bytes(each ^ 1))
+    shifted = SimpleNamespace(vocab_size=smol.vocab_size, token_bytes=lambda i: smol.token_bytes(i ^ 1))
     extended = SimpleNamespace(vocab_size=smol.vocab_size + 9, token_bytes=smol.token_bytes)
-    assert [same_vocabulary(smol, each) for each in (extended, shifted, tokenizers[GPT2])] == [
-        True,
-        False,
-        False,
-    ]
+    assert same_vocabulary(smol, extended)
+    assert not same_vocabulary(smol, shifted) and not same_vocabulary(smol, tokenizers[GPT2])
 
 
 @pytest.mark.parametrize(("model", "draft"), [(SMOL, GPT2), (GPT2, SMOL)])
 def test_a_draft_that_knows_the_text_is_understood(tokenizers, spellers, model, draft):
-    """At every token, the draft has the text so far. It continues as its tokenizer cuts the whole."""
+    """At every token, an oracle draft continues the text with its own tokenization of the whole."""
     ours, theirs = (tokenizers[name].encode_text(TEXT) for name in (model, draft))
-    translation, sequence, hits = CrossTokenizer(spellers[model], spellers[draft]), Growing(), []
+    translator, sequence, hits = CrossTokenizer(spellers[model], spellers[draft]), FakeSequence(), []
     for count in range(3, len(ours)):
-        text = translation.text(sequence.cut(ours[:count]))
+        text = translator.text(sequence.set_tokens(ours[:count]))
         assert spellers[draft].spell(text.token_ids) == spellers[model].spell(ours[:count])
         stable = text.token_ids[: text.num_stable].tolist()
         assert stable == theirs[: len(stable)] and len(text.token_ids) - len(stable) < 12
 
-        def ask_oracle(paths, stable=stable):
+        def oracle_forward(paths, stable=stable):
             rows = np.zeros((len(paths), tokenizers[draft].vocab_size), np.float32)
             for row, path in zip(rows, paths, strict=True):
                 if [*stable, *path] == theirs[: (place := len(stable) + len(path))]:
                     row[theirs[place]] = 20
             return rows
 
-        (guess,) = translation.guess(sequence, [DraftNode(ours[count - 1])], ask_oracle)
-        hits.append(ours[count] in guess.token_ids[np.argsort(-guess.logits)[:2]])
+        (proposal,) = translator.guess(sequence, [DraftNode(ours[count - 1])], oracle_forward)
+        hits.append(ours[count] in proposal.token_ids[np.argsort(-proposal.logits)[:2]])
     assert np.mean(hits) > 0.85
     rewritten = [*ours[:9], *ours[30:40]]
-    text = translation.text(sequence.cut(rewritten))
+    text = translator.text(sequence.set_tokens(rewritten))
     assert spellers[draft].spell(text.token_ids) == spellers[model].spell(rewritten)
 
 
 def test_control_tokens_cross_only_if_both_have_them(tokenizers, spellers):
     token_ids = tokenizers[SMOL].encode("<|im_start|>user\nHi<|endoftext|>there<|im_end|>", max_tokens=99)
-    text = CrossTokenizer(spellers[SMOL], spellers[GPT2]).text(Growing().cut(token_ids))
+    text = CrossTokenizer(spellers[SMOL], spellers[GPT2]).text(FakeSequence().set_tokens(token_ids))
     assert tokenizers[GPT2].decode(text.token_ids.tolist()) == "user\nHi<|endoftext|>there"
 
 
@@ -96,7 +93,7 @@ def test_replies_are_the_plain_ones_through_the_server_too(monkeypatch, caplog, 
             _, _, served = stage.post("/v1/completions", {"prompt": prompt, "stop": stop, **options})
         runtime.engine._speculator = None
         plain, stopped = (
-            ask(runtime, prompt, cache_prompt=False, **options, stop=each) for each in ([], stop)
+            ask(runtime, prompt, cache_prompt=False, **options, stop=strings) for strings in ([], stop)
         )
     assert drafted.token_ids == plain.token_ids and drafted.stats.decode_sweeps <= 6
     assert served["choices"][0]["text"] == stopped.text != plain.text

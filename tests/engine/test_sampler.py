@@ -18,7 +18,7 @@ WARPERS = {
 
 
 def warped(logits, settings):
-    """The probabilities that transformers draws from."""
+    """Return the probabilities that transformers would sample from."""
     scores = torch.tensor(logits, dtype=torch.float64)[None]
     for name, value in settings.items():
         scores = WARPERS[name](value)(None, scores)
@@ -30,10 +30,10 @@ def candidates(logits, **settings):
     return ids[weights > 0].tolist()
 
 
-def random_logits(count, spread, seed):
-    """A tenth of them are masked."""
+def random_logits(count, scale, seed):
+    """Return random logits, a tenth of which are masked."""
     rng = np.random.default_rng(seed)
-    return np.where(rng.random(count) < 0.1, -np.inf, rng.standard_normal(count) * spread).astype(np.float32)
+    return np.where(rng.random(count) < 0.1, -np.inf, rng.standard_normal(count) * scale).astype(np.float32)
 
 
 @pytest.mark.parametrize(
@@ -51,13 +51,15 @@ def random_logits(count, spread, seed):
     ids=str,
 )
 def test_frequencies_match_the_distribution_of_transformers(settings):
-    expected, draws, sampler = warped(LOGITS, settings), 2000, SamplerChain(**settings, seed=1)
-    counts = np.bincount([sampler(LOGITS, position) for position in range(draws)], minlength=len(LOGITS))
+    expected = warped(LOGITS, settings)
+    chain = SamplerChain(**settings, seed=1)
+    draws = 2000
+    counts = np.bincount([chain(LOGITS, position) for position in range(draws)], minlength=len(LOGITS))
     assert not counts[expected == 0].any() and counts[expected > 0.01].all()
     assert (np.abs(counts - draws * expected) <= 4 * np.sqrt(draws * expected) + 1).all()
 
 
-@pytest.mark.parametrize("spread", [0.001, 1, 8])
+@pytest.mark.parametrize("scale", [0.001, 1, 8])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -69,18 +71,18 @@ def test_frequencies_match_the_distribution_of_transformers(settings):
     ],
     ids=str,
 )
-def test_filters_keep_what_those_of_transformers_keep(settings, spread):
+def test_filters_keep_what_those_of_transformers_keep(settings, scale):
     settings = {"temperature": 1.3, **settings}
     for seed in range(5):
-        logits = random_logits(1000, spread, seed)
+        logits = random_logits(1000, scale, seed)
         differing = set(candidates(logits, **settings)) ^ set(np.flatnonzero(warped(logits, settings)))
-        assert len(differing) <= (2 if spread < 1 else 0)  # near-ties
+        assert len(differing) <= (2 if scale < 1 else 0)  # near-ties
 
 
 @pytest.mark.parametrize("count", [0.5, 1, 3])
 def test_top_n_sigma_keeps_those_near_the_best_at_any_temperature(count):
     logits = random_logits(500, 3, 0)
-    finite = [float(each) for each in logits if each > -np.inf]
+    finite = [float(logit) for logit in logits if logit > -np.inf]
     expected = np.flatnonzero(logits >= max(finite) - count * statistics.pstdev(finite)).tolist()
     logits[logits.argmin()] = -1e20  # as after a long repeat
     for temperature in (0.5, 50):
@@ -97,22 +99,22 @@ def test_xtc_keeps_the_least_likely_of_the_top_choices(threshold, expected):
 
 
 def test_the_coin_of_xtc_is_independent_of_the_draw():
-    sampler = SamplerChain(1, xtc_probability=0.25, seed=0)
-    draws = [sampler(np.log(np.float32([0.8, 0.2])), position) for position in range(2000)]
+    chain = SamplerChain(1, xtc_probability=0.25, seed=0)
+    draws = [chain(np.log(np.float32([0.8, 0.2])), position) for position in range(2000)]
     assert draws.count(0) / 2000 == pytest.approx(0.75 * 0.8, abs=0.04)
-    assert draws[:50] == [sampler(np.log(np.float32([0.8, 0.2])), position) for position in range(50)]
+    assert draws[:50] == [chain(np.log(np.float32([0.8, 0.2])), position) for position in range(50)]
 
 
 def test_a_filter_changes_a_draw_only_by_removing_the_winner():
     plain, filtered = SamplerChain(2.0, seed=7), SamplerChain(2.0, top_k=12, top_p=0.9, seed=7)
     kept = candidates(LOGITS, temperature=2.0, top_k=12, top_p=0.9)
     positions = [position for position in range(100) if plain(LOGITS, position) in kept]
-    assert len(positions) > 50 and all(plain(LOGITS, each) == filtered(LOGITS, each) for each in positions)
+    assert len(positions) > 50 and all(plain(LOGITS, n) == filtered(LOGITS, n) for n in positions)
 
 
 def test_a_draw_depends_on_seed_and_position_alone():
-    def draws(sampler, positions):
-        return {position: sampler(LOGITS, position) for position in positions}
+    def draws(chain, positions):
+        return {position: chain(LOGITS, position) for position in positions}
 
     assert draws(SamplerChain(2.0, seed=-5), range(50)) == draws(
         SamplerChain(2.0, seed=-5), reversed(range(50))
@@ -143,8 +145,8 @@ def test_a_vanishing_temperature_is_greedy(temperature):
     ],
 )
 def test_defaults_are_the_models_own(generation_config, metadata, options, expected):
-    chosen = make_sampler_chain(model_defaults(generation_config, metadata), {**options, "seed": 3})
-    assert chosen == SamplerChain(**expected, seed=3)
+    chain = make_sampler_chain(model_defaults(generation_config, metadata), {**options, "seed": 3})
+    assert chain == SamplerChain(**expected, seed=3)
 
 
 @pytest.mark.parametrize(("last_n", "expected"), [(64, (1.1, 64)), (-1, (1.1, 0)), (0, (1, 0))])
