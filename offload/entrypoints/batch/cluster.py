@@ -1,4 +1,4 @@
-"""A crew on a Ray cluster: one engine for each GPU, or if there is none, for each node.
+"""A worker pool on a Ray cluster: one engine for each GPU, or for each node if there are no GPUs.
 
 Ray restarts an engine that dies and repeats its calls. If it cannot, the others take over its lines.
 """
@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import math
 import os
 import re
 import socket
@@ -24,74 +25,24 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from offload import system
 from offload.config import spill_place
-from offload.entrypoints.batch.input import Line, Survey
-from offload.entrypoints.batch.output import Result
-from offload.entrypoints.batch.worker import BatchJob, BatchWorker, News, Tally
+from offload.entrypoints.batch.input import Line, PendingLines
+from offload.entrypoints.batch.output import LineResult
+from offload.entrypoints.batch.worker import BatchJob, BatchWorker, PoolUpdate, WorkerStats
 from offload.errors import ModelError, OffloadError, UsageError
 from offload.planner.policy import MAX_SEQUENCES
 from offload.sizes import ceil_div
 
-# An engine as a Ray actor. Each line is one call, and the calls that are open share sweeps.
-
-
-_REPORT_INTERVAL_S = 1.0
-
-
-class RayWorker:
-    def __init__(self, job: BatchJob, survey: Survey, offload_dir: Path | None, num_cpus: int) -> None:
-        self._job, self._survey, self._offload_dir, self._num_cpus = job, survey, offload_dir, num_cpus
-        self._thread = ThreadPoolExecutor(1, "engine")
-        self._waiting, self._open = deque[Line](), dict[int, asyncio.Future[Result]]()
-        self._working: asyncio.Task[None] | None = None
-
-    async def report(self) -> Tally:
-        """The first waits for the engine to start."""
-        await asyncio.gather(asyncio.sleep(_REPORT_INTERVAL_S), self._starting)
-        return self._starting.result().tally
-
-    async def answer(self, line: Line) -> Result:
-        if line.number not in self._open:  # Ray repeats a call whose connection broke
-            self._open[line.number] = asyncio.get_running_loop().create_future()
-            self._waiting.append(line)
-        if not self._working or self._working.done():
-            self._working = asyncio.create_task(self._work())
-        return await self._open[line.number]
-
-    @functools.cached_property
-    def _starting(self) -> asyncio.Future[BatchWorker]:
-        """Not in the constructor, whose errors Ray would turn into text."""
-        return asyncio.wrap_future(self._thread.submit(self._start))
-
-    def _start(self) -> BatchWorker:
-        settings, (folder, nbytes) = self._job.settings, spill_place(self._offload_dir)
-        threads = settings.threads or max(min(self._num_cpus, system.usable_cores()), 1)
-        settings = replace(settings, spill_folder=folder, spill_nbytes=nbytes, threads=threads)
-        return BatchWorker(replace(self._job, settings=settings), self._survey)
-
-    async def _work(self) -> None:
-        try:
-            answerer = await self._starting
-            while self._open:
-                for result in await asyncio.wrap_future(self._thread.submit(self._step, answerer)):
-                    self._open.pop(result.line.number).set_result(result)
-        except Exception as error:
-            self._waiting.clear()
-            while self._open:
-                self._open.popitem()[1].set_exception(error)
-
-    def _step(self, answerer: BatchWorker) -> list[Result]:
-        return list(answerer.step(self._waiting.popleft() for _ in range(len(self._waiting))))
-
-
 logger = logging.getLogger(__name__)
 
-_CONNECT_TIMEOUT_S, _PATIENCE_S = 10, 30
-_ACTOR = {"max_restarts": 3, "max_task_retries": -1, "max_concurrency": 2 * MAX_SEQUENCES}
-_SPARE_SHARE = 1.25  # an engine has more lines than it runs, so that none waits for the network
+_CONNECT_TIMEOUT_S = 10
+_REPORT_INTERVAL_S = 1.0
+_START_NOTICE_AFTER_S = 30
+_ACTOR_OPTIONS = {"max_restarts": 3, "max_task_retries": -1, "max_concurrency": 2 * MAX_SEQUENCES}
+_OVERSUBSCRIPTION = 1.25  # An engine gets more lines than it runs, so that it never waits for the network.
 
 
-class _Seat(NamedTuple):
-    """One engine's part of a node."""
+class _NodeShare(NamedTuple):
+    """The part of a node's resources that one engine gets."""
 
     node_id: str
     num_cpus: float
@@ -99,114 +50,175 @@ class _Seat(NamedTuple):
     memory_nbytes: int
 
     @property
-    def on_node(self) -> Any:
+    def affinity(self) -> Any:
         return NodeAffinitySchedulingStrategy(self.node_id, soft=False)
 
 
 @contextlib.contextmanager
-def connected(address: str) -> Iterator[None]:
+def connect(address: str) -> Iterator[None]:
     try:
         if (os.environ.get("RAY_ADDRESS") if address == "auto" else address) == "local":
             # Its dashboard would ask cloud providers' metadata servers where it is, even with statistics off.
             raise ValueError("local would start one, and offload only joins")
-        if found := re.fullmatch(r"\[?([^/]+?)\]?:([0-9]+)", address):  # Ray itself would try for minutes
+        if found := re.fullmatch(r"\[?([^/]+?)\]?:([0-9]+)", address):  # Ray itself would try for minutes.
             socket.create_connection((found[1], int(found[2])), _CONNECT_TIMEOUT_S).close()
         ray.init(address, logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError, OverflowError, ImportError) as error:
         raise UsageError(
             f"No Ray cluster can be joined at {address}: {error}. Start one with `ray start --head`."
         ) from error
-    with contextlib.redirect_stdout(sys.stderr):  # where Ray prints its warnings, the last as it shuts down
+    with contextlib.redirect_stdout(sys.stderr):  # Ray prints warnings to stdout, even as it shuts down.
         try:
             yield
         finally:
-            ray.shutdown()  # which ends the engines
+            ray.shutdown()  # This ends the engines.
 
 
 class RayPool:
     def __init__(self, job: BatchJob, offload_dir: Path | None) -> None:
-        self._job, self._offload_dir, self._seats = job, offload_dir, list(_seats(job.settings.device))
-        if not self._seats:
+        self._job = job
+        self._offload_dir = offload_dir
+        self._shares = _divide_nodes(job.settings.device)
+        if not self._shares:
             kind = "GPU" if job.settings.device == "cuda" else "CPU"
             raise UsageError(f"No node of the Ray cluster has a {kind}. Add one that has.")
 
     def identity(self) -> bytes:
-        task, nodes = ray.remote(num_cpus=0, max_calls=1)(_identity), {s.node_id: s for s in self._seats}
-        calls = [task.options(scheduling_strategy=seat.on_node).remote(self._job) for seat in nodes.values()]
+        task = ray.remote(num_cpus=0, max_calls=1)(_identity)
+        nodes = {share.node_id: share.affinity for share in self._shares}
+        calls = [task.options(scheduling_strategy=node).remote(self._job) for node in nodes.values()]
         try:
             first, *others = set(ray.get(calls))
         except RayError as error:
-            raise _ours(error) from None
+            raise _unwrap(error) from None
         if others:
             raise ModelError(f"The nodes have different models at {self._job.model}. Copy one to all.")
         return bytes(first)
 
-    def answer(self, lines: Iterator[Line], survey: Survey) -> Generator[News, None, None]:
-        seats, num_left = self._seats[: survey.num_lines], survey.num_lines
-        logger.info("Starting %d engine%s.", len(seats), "s" * (len(seats) > 1))
-        own = survey._replace(num_lines=ceil_div(num_left, len(seats)))
-        workers = [self._start(seat, own) for seat in seats]
-        calls: dict[Any, tuple[Any, Line | None]] = {each.report.remote(): (each, None) for each in workers}
-        tallies, loads, orphans = dict[Any, Tally](), Counter[Any](), deque[Line]()
+    def run(self, lines: Iterator[Line], pending: PendingLines) -> Generator[PoolUpdate, None, None]:
+        shares = self._shares[: pending.num_lines]
+        logger.info("Starting %d %s.", len(shares), "engines" if len(shares) > 1 else "engine")
+        per_worker = pending._replace(num_lines=ceil_div(pending.num_lines, len(shares)))
+        workers = [self._start_worker(share, per_worker) for share in shares]
+        # Each open call maps to its worker and its line. A call for stats has no line.
+        calls: dict[Any, tuple[Any, Line | None]] = {w.report.remote(): (w, None) for w in workers}
+        stats: dict[Any, WorkerStats] = {}  # of the workers that have started
+        num_assigned: Counter[Any] = Counter()
+        retries: deque[Line] = deque()
+        num_left = pending.num_lines
         while num_left:
-            for worker in filter(tallies.__contains__, workers):
-                most = min(
-                    int(_SPARE_SHARE * tallies[worker].max_running) + 1,
-                    ceil_div(survey.num_lines, len(workers)),
-                )
-                while loads[worker] < most and (line := orphans.popleft() if orphans else next(lines, None)):
+            for worker in filter(stats.__contains__, workers):
+                capacity = int(_OVERSUBSCRIPTION * stats[worker].max_running) + 1
+                while num_assigned[worker] < min(capacity, ceil_div(pending.num_lines, len(workers))):
+                    line = retries.popleft() if retries else next(lines, None)
+                    if line is None:
+                        break
                     calls[worker.answer.remote(line)] = worker, line
-                    loads[worker] += 1
-            worker, line = calls.pop(call := _next_ready(list(calls)))
+                    num_assigned[worker] += 1
+            call = _next_ready(list(calls))
+            worker, line = calls.pop(call)
             try:
                 value = ray.get(call)
             except RayError as error:
-                orphans += [line] if line else []
-                _give_up(worker, workers, error)
+                if line:
+                    retries.append(line)
+                _drop_worker(worker, workers, error)
                 continue
             if line:
-                loads[worker], num_left = loads[worker] - 1, num_left - 1
+                num_assigned[worker] -= 1
+                num_left -= 1
                 yield value
             else:
-                tallies[worker], calls[worker.report.remote()] = value, (worker, None)
-                yield list(tallies.values())
+                stats[worker] = value
+                calls[worker.report.remote()] = worker, None
+                yield list(stats.values())
 
-    def _start(self, seat: _Seat, survey: Survey) -> Any:
+    def _start_worker(self, share: _NodeShare, pending: PendingLines) -> Any:
         settings = self._job.settings
-        settings = replace(
-            settings,
-            # All that is free would be too much: Ray ends workers when a node is nearly full.
-            ram_nbytes=settings.ram_nbytes or seat.memory_nbytes,
-            device=settings.device if seat.num_gpus else "cpu",
-        )
-        job, room = (
-            replace(self._job, settings=settings),
-            {"num_cpus": seat.num_cpus, "num_gpus": seat.num_gpus},
-        )
-        actor = ray.remote(**_ACTOR, **room, scheduling_strategy=seat.on_node)(RayWorker)
-        return actor.remote(job, survey, self._offload_dir, int(seat.num_cpus))
+        # All the free memory would be too much, because Ray kills workers when a node is nearly full.
+        ram_nbytes = settings.ram_nbytes or share.memory_nbytes
+        device = settings.device if share.num_gpus else "cpu"
+        job = replace(self._job, settings=replace(settings, ram_nbytes=ram_nbytes, device=device))
+        resources = {"num_cpus": share.num_cpus, "num_gpus": share.num_gpus}
+        actor = ray.remote(**_ACTOR_OPTIONS, **resources, scheduling_strategy=share.affinity)(RayWorker)
+        return actor.remote(job, pending, self._offload_dir, int(share.num_cpus))
 
 
-def _seats(device: str) -> Iterator[_Seat]:
-    """Beside GPUs, a node without one would only hold up the job's end."""
+class RayWorker:
+    """A `BatchWorker` as a Ray actor. Each line is one call, and the open calls share sweeps."""
+
+    def __init__(self, job: BatchJob, pending: PendingLines, offload_dir: Path | None, num_cpus: int) -> None:
+        self._job = job
+        self._pending = pending
+        self._offload_dir = offload_dir
+        self._num_cpus = num_cpus
+        self._thread = ThreadPoolExecutor(1, "engine")
+        self._waiting: deque[Line] = deque()
+        self._results: dict[int, asyncio.Future[LineResult]] = {}  # by line number
+        self._task: asyncio.Task[None] | None = None
+
+    async def report(self) -> WorkerStats:
+        """Return the stats after a pause. The first call also waits for the engine to start."""
+        await asyncio.gather(asyncio.sleep(_REPORT_INTERVAL_S), self._startup)
+        return self._startup.result().stats
+
+    async def answer(self, line: Line) -> LineResult:
+        if line.number not in self._results:  # Ray repeats a call whose connection broke.
+            self._results[line.number] = asyncio.get_running_loop().create_future()
+            self._waiting.append(line)
+        if not self._task or self._task.done():
+            self._task = asyncio.create_task(self._work())
+        return await self._results[line.number]
+
+    @functools.cached_property
+    def _startup(self) -> asyncio.Future[BatchWorker]:
+        """Start the engine on first use, because Ray would turn a constructor's errors into text."""
+        return asyncio.wrap_future(self._thread.submit(self._start))
+
+    def _start(self) -> BatchWorker:
+        settings = self._job.settings
+        folder, nbytes = spill_place(self._offload_dir)
+        threads = settings.threads or max(min(self._num_cpus, system.usable_cores()), 1)
+        settings = replace(settings, spill_folder=folder, spill_nbytes=nbytes, threads=threads)
+        return BatchWorker(replace(self._job, settings=settings), self._pending)
+
+    async def _work(self) -> None:
+        try:
+            worker = await self._startup
+            while self._results:
+                for result in await asyncio.wrap_future(self._thread.submit(self._step, worker)):
+                    self._results.pop(result.line.number).set_result(result)
+        except Exception as error:
+            self._waiting.clear()
+            while self._results:
+                self._results.popitem()[1].set_exception(error)
+
+    def _step(self, worker: BatchWorker) -> list[LineResult]:
+        return list(worker.step(self._waiting.popleft() for _ in range(len(self._waiting))))
+
+
+def _divide_nodes(device: str) -> list[_NodeShare]:
+    """Return a share for each engine. If GPUs are used, a node without one would only delay the job's end."""
     nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-    on_gpus = device == "cuda" or (
-        device == "auto" and any(each.get("GPU", 0) >= 1 for each in nodes.values())
-    )
-    for node_id, has in nodes.items():
-        if count := int(has.get("GPU", 0) if on_gpus else has.get("CPU", 0) > 0):
-            yield from [
-                _Seat(node_id, has.get("CPU", 0) // count, int(on_gpus), int(has["memory"]) // count)
-            ] * count
+    has_gpu = any(resources.get("GPU", 0) >= 1 for resources in nodes.values())
+    use_gpus = device == "cuda" or (device == "auto" and has_gpu)
+    shares = []
+    for node_id, resources in nodes.items():
+        num_cpus = resources.get("CPU", 0)
+        count = int(resources.get("GPU", 0)) if use_gpus else min(math.ceil(num_cpus), 1)
+        for _ in range(count):
+            memory_nbytes = int(resources["memory"]) // count
+            shares.append(_NodeShare(node_id, num_cpus // count, 1 if use_gpus else 0, memory_nbytes))
+    return shares
 
 
 def _next_ready(calls: list[Any]) -> Any:
-    """An engine that runs reports every second."""
-    if not (ready := ray.wait(calls, timeout=_PATIENCE_S)[0]):
+    ready, _ = ray.wait(calls, timeout=_START_NOTICE_AFTER_S)
+    if not ready:  # A running engine reports every second.
         logger.info(
             "No engine is running yet. Each needs its node's CPUs to be free, and then loads the model."
         )
-        ready = ray.wait(calls)[0]
+        ready, _ = ray.wait(calls)
     return ready[0]
 
 
@@ -214,15 +226,15 @@ def _identity(job: BatchJob) -> bytes:
     return job.identity()
 
 
-def _give_up(worker: Any, workers: list[Any], error: Exception) -> None:
+def _drop_worker(worker: Any, workers: list[Any], error: Exception) -> None:
     if worker in workers:
         workers.remove(worker)
         ray.kill(worker)
         if not workers:
-            raise _ours(error) from None
-        logger.warning("An engine is lost, and the others take its requests. %s", _ours(error))
+            raise _unwrap(error) from None
+        logger.warning("An engine is lost, and the others take its requests. %s", _unwrap(error))
 
 
-def _ours(error: Exception) -> OffloadError:
+def _unwrap(error: Exception) -> OffloadError:
     cause = getattr(error, "cause", None)
     return cause if isinstance(cause, OffloadError) else OffloadError(f"Ray reports: {cause or error}")

@@ -1,4 +1,4 @@
-"""Reading a job's input, a line at a time."""
+"""A job's input: reading its lines, applying the command's defaults, and tracking which are done."""
 
 import contextlib
 import hashlib
@@ -27,19 +27,23 @@ from offload.inputs import Rule, encoding_of, is_integer, one_of
 from offload.sampling_params import SamplingParams
 from offload.sizes import KIB, MIB, format_size
 
-Route = Literal["chat", "completion", "text"]
+Endpoint = Literal["chat", "completion", "text"]
 
-DEFAULT_ID = "line-"  # before its number
+DEFAULT_ID_PREFIX = "line-"  # The line's number follows.
 MAX_ID_CHARS = 512
-REQUEST_NBYTES = 16 * MIB  # the most that one may hold on the heap
+MAX_REQUEST_NBYTES = 16 * MIB  # on the heap
+WORKLIST_CACHE_NBYTES = 2 * MIB
 
-_ROUTES: dict[str, Route] = {"/v1/chat/completions": "chat", "/v1/completions": "completion"}
+_ENDPOINTS: dict[str, Endpoint] = {"/v1/chat/completions": "chat", "/v1/completions": "completion"}
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TELLING_LINES = 4
-_OBJECT = re.compile(r'\s*\{\s*".*\}\s*')
+_NUM_SNIFFED_LINES = 4
+_MAX_SAMPLE_LINES = 48
+_MAX_SAMPLE_CHARS = MIB
+_COLUMNS = "number, id, endpoint, body, problem"
+_JSON_OBJECT = re.compile(r'\s*\{\s*".*\}\s*')
 _DOCUMENT_START = re.compile(r'\s*([\[{]\s*$|\[\s*\{\s*")')
 _SURROGATES = re.compile("[\ud800-\udfff]")
-_ID = Rule(
+_CUSTOM_ID = Rule(
     f"a string of up to {MAX_ID_CHARS} characters, or a whole number",
     lambda value: (isinstance(value, str) or is_integer(value)) and 0 < len(str(value)) <= MAX_ID_CHARS,
 )
@@ -48,40 +52,41 @@ _ID = Rule(
 class Line(NamedTuple):
     number: int
     custom_id: str | int
-    route: Route
-    body: str  # JSON. Of a text, the prompt as a string
-    fault: str | None = None  # why it is no request
+    endpoint: Endpoint
+    body: str  # JSON; for a line of plain text, the prompt as a JSON string
+    problem: str | None = None  # why the line is not a request
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    """Those that are not blank. The first few tell JSON from plain prompts, unless the file's name does."""
-    texts = _texts(path)
-    head = list(itertools.islice(texts, _TELLING_LINES))
+    """Yield the lines that are not blank. The file's name or first lines tell JSON from plain prompts."""
+    texts = _read_texts(path)
+    head = list(itertools.islice(texts, _NUM_SNIFFED_LINES))
     first = head[0][1] if head else ""
-    are_objects = 2 * sum(bool(_OBJECT.fullmatch(text)) for _, text in head) >= len(head)
-    if _DOCUMENT_START.match(first) and not are_objects:
+    objects = [text for _, text in head if _JSON_OBJECT.fullmatch(text)]
+    mostly_objects = 2 * len(objects) >= len(head)
+    if _DOCUMENT_START.match(first) and not mostly_objects:
         raise UsageError(
             f"{path} is one JSON document, not JSON Lines. Put each request on a line of its own, "
             "with no brackets or commas between them."
         )
-    is_json = are_objects or first.startswith('{"') or path.suffix.lower() in _JSON_SUFFIXES
+    is_json = mostly_objects or first.startswith('{"') or path.suffix.lower() in _JSON_SUFFIXES
     for number, text in itertools.chain(head, texts):
-        custom_id: str | int = f"{DEFAULT_ID}{number}"
+        custom_id: str | int = f"{DEFAULT_ID_PREFIX}{number}"
         try:
-            data = _encoded(text)
+            data = _encode_line(text)
             if not is_json:
                 yield Line(number, custom_id, "text", json.dumps(text, ensure_ascii=False))
                 continue
-            item = _item(data)
-            custom_id = optional(item, "custom_id", _ID, custom_id)
-            route, body = _routed(item)
-            yield Line(number, custom_id, route, json.dumps(body, ensure_ascii=False))
+            item = _parse_object(data)
+            custom_id = optional(item, "custom_id", _CUSTOM_ID, custom_id)
+            endpoint, body = _endpoint_and_body(item)
+            yield Line(number, custom_id, endpoint, json.dumps(body, ensure_ascii=False))
         except UsageError as error:
             yield Line(number, custom_id, "text", '""', str(error))
 
 
-def _texts(path: Path) -> Iterator[tuple[int, str]]:
-    """Of a line that is too long, only enough to show that."""
+def _read_texts(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield each line's number and text. A line that is too long is cut, but stays over the limit."""
     try:
         with path.open("rb") as file:
             encoding = encoding_of(file.peek(4))
@@ -95,8 +100,9 @@ def _texts(path: Path) -> Iterator[tuple[int, str]]:
                     raise UsageError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
                 while rest and not rest.endswith("\n"):
                     rest = stream.readline(MAX_BODY_NBYTES)
-                # Files that were joined have a mark at the start of each.
-                if (text := text.removesuffix("\n").lstrip("\ufeff")).strip():
+                # Concatenated files have a byte-order mark at the start of each.
+                text = text.removesuffix("\n").lstrip("\ufeff")
+                if text.strip():
                     yield number, text
     except UnicodeError as error:
         raise UsageError(f"{path} is not whole {encoding.upper()} text. Save it as UTF-8.") from error
@@ -104,27 +110,29 @@ def _texts(path: Path) -> Iterator[tuple[int, str]]:
         raise UsageError(f"{path} cannot be read: {error.strerror}. Give -i a file of requests.") from error
 
 
-def _encoded(text: str) -> bytes:
+def _encode_line(text: str) -> bytes:
     if _SURROGATES.search(text) or "\0" in text:
         raise UsageError("It is not UTF-8 text. Save the file as UTF-8.")
-    if len(data := text.encode()) > MAX_BODY_NBYTES:
+    data = text.encode()
+    if len(data) > MAX_BODY_NBYTES:
         raise UsageError(f"It is over {format_size(MAX_BODY_NBYTES)}. Shorten it.")
     return data
 
 
-def _item(data: bytes) -> dict[str, Any]:
-    if parsing_nbytes(data) > REQUEST_NBYTES:
+def _parse_object(data: bytes) -> dict[str, Any]:
+    if parsing_nbytes(data) > MAX_REQUEST_NBYTES:
         raise UsageError("It holds too many JSON values. Split it.")
-    OBJECT.check("It", item := parsed_json(data, "It"))
+    item = parsed_json(data, "It")
+    OBJECT.check("It", item)
     return dict(item)
 
 
-def _routed(item: dict[str, Any]) -> tuple[Route, dict[str, Any]]:
+def _endpoint_and_body(item: dict[str, Any]) -> tuple[Endpoint, dict[str, Any]]:
     if "body" in item:
         optional(item, "method", one_of("POST", "post"))
         body = required(item, "body", OBJECT)
-        if url := optional(item, "url", one_of(*_ROUTES)):
-            return _ROUTES[url], body
+        if url := optional(item, "url", one_of(*_ENDPOINTS)):
+            return _ENDPOINTS[url], body
     else:
         body = {name: value for name, value in item.items() if name != "custom_id"}
     if (body.get("messages") is None) == (body.get("prompt") is None):
@@ -132,70 +140,63 @@ def _routed(item: dict[str, Any]) -> tuple[Route, dict[str, Any]]:
     return "completion" if body.get("messages") is None else "chat", body
 
 
-# What the command's flags add to each line.
-
-
 @dataclass(frozen=True)
 class Defaults:
-    options: SamplingParams = field(default_factory=SamplingParams)  # for those that a line leaves out
+    """What the command's flags add to each line."""
+
+    options: SamplingParams = field(default_factory=SamplingParams)  # for the options that a line leaves out
     system: str | None = None  # for chats that have no system message
-    raw: bool = False  # lines of text are continued, not answered
+    raw: bool = False  # Lines of text are continued, not answered as chats.
 
     def request(self, line: Line, end_ids: Iterable[int] = (), has_template: bool = True) -> ParsedRequest:
-        """Without a model's `end_ids`, good only for finding a line's faults."""
-        if line.fault:
-            raise UsageError(line.fault)
-        route, body = line.route, json.loads(line.body)
-        if route == "text" and (self.system is not None or (has_template and not self.raw)):
-            route, body = "chat", {"messages": [{"role": "user", "content": body}]}
-        elif route == "text":
+        """Parse the line. Without the model's `end_ids`, the result serves only to validate it."""
+        if line.problem:
+            raise UsageError(line.problem)
+        endpoint = line.endpoint
+        body = json.loads(line.body)
+        if endpoint == "text" and (self.system is not None or (has_template and not self.raw)):
+            endpoint = "chat"
+            body = {"messages": [{"role": "user", "content": body}]}
+        elif endpoint == "text":
             body = {"prompt": body}
-        request = (chat_request if route == "chat" else completion_request)(body, end_ids)
+        parse = chat_request if endpoint == "chat" else completion_request
+        request = parse(body, end_ids)
         prompts = request.prompts
-        if route == "chat" and self.system is not None:
+        if endpoint == "chat" and self.system is not None:
             messages = body["messages"]
-            if not any(each.get("role") in ("system", "developer") for each in messages):
+            if not any(message.get("role") in ("system", "developer") for message in messages):
                 prompts = [[{"role": "system", "content": self.system}, *messages]]
-        # No result depends on the text that others have generated.
+        # `verbatim` keeps a result from depending on the tokens that other lines generated.
         extras = replace(request.extras, background=True, verbatim=True)
         options = self.options | request.options
         return replace(request, prompts=prompts, options=options, extras=extras, stream=False)
 
     def digest(self, line: Line) -> str:
-        """Of what is asked, however it is spelled. Outputs hold it, so it must never change."""
+        """Hash what the line asks, however its JSON is laid out. Outputs store this, so never change it."""
         flags = {**self.options, "system": self.system, "raw": self.raw}
         given = {
             name: value for name, value in flags.items() if value not in (None, []) and value is not False
         }
-        facts = line.custom_id, line.route, json.loads(line.body), line.fault is None, given
-        return hashlib.blake2b(json.dumps(facts, sort_keys=True).encode(), digest_size=8).hexdigest()
+        fields = line.custom_id, line.endpoint, json.loads(line.body), line.problem is None, given
+        return hashlib.blake2b(json.dumps(fields, sort_keys=True).encode(), digest_size=8).hexdigest()
 
 
-# A job's lines, and which are done. They wait on disk, so memory does not grow with their number.
-
-
-CACHE_NBYTES = 2 * MIB
-
-_SAMPLE_LINES, _SAMPLE_CHARS = 48, MIB
-_COLUMNS = "number, id, route, body, fault"
-
-
-class Survey(NamedTuple):
-    """Of the lines that are not done."""
-
+class PendingLines(NamedTuple):
     num_lines: int
     sample: list[Line]
 
 
 class Worklist:
+    """A job's lines, and which are done. They wait on disk, so memory does not grow with their number."""
+
     def __init__(self) -> None:
-        self._db = sqlite3.connect("")  # a temporary file, which the system deletes however the process ends
+        self._db = sqlite3.connect("")  # This temporary file is deleted however the process ends.
         self._db.executescript(f"""
-            PRAGMA cache_size = -{CACHE_NBYTES // KIB};
+            PRAGMA cache_size = -{WORKLIST_CACHE_NBYTES // KIB};
             PRAGMA journal_mode = OFF;
             CREATE TABLE lines (
                 number INTEGER PRIMARY KEY, id TEXT UNIQUE, digest TEXT, done INTEGER DEFAULT 0,
-                route TEXT, fault TEXT, body TEXT
+                endpoint TEXT, problem TEXT, body TEXT
             );
         """)
 
@@ -212,7 +213,7 @@ class Worklist:
     def add(self, line: Line, digest: str) -> None:
         key = json.dumps(line.custom_id)
         with contextlib.suppress(sqlite3.IntegrityError):
-            values = line.number, key, line.route, line.body, line.fault, digest
+            values = line.number, key, line.endpoint, line.body, line.problem, digest
             self._db.execute(f"INSERT INTO lines ({_COLUMNS}, digest) VALUES (?, ?, ?, ?, ?, ?)", values)
             return
         (first,) = self._db.execute("SELECT number FROM lines WHERE id = ?", [key]).fetchone()
@@ -222,26 +223,26 @@ class Worklist:
         row = self._db.execute("SELECT digest FROM lines WHERE id = ?", [json.dumps(custom_id)]).fetchone()
         return row[0] if row else None
 
-    def finish(self, custom_id: object) -> bool:
-        """Returns whether it was not done before."""
+    def mark_done(self, custom_id: object) -> bool:
+        """Mark the line as done, and return whether it was pending."""
         change = "UPDATE lines SET done = 1 WHERE id = ? AND NOT done"
         return self._db.execute(change, [json.dumps(custom_id)]).rowcount > 0
 
     def pending(self) -> Iterator[Line]:
         return self._lines("NOT done ORDER BY number")
 
-    def survey(self) -> Survey:
-        """Digests are as good as random, and the same in every run."""
+    def sample_pending(self) -> PendingLines:
+        """Count and sample the pending lines. Ordering by digest is as good as random, and repeatable."""
         (count,) = self._db.execute("SELECT count(*) FROM lines WHERE NOT done").fetchone()
-        chosen = (
-            f"SELECT number FROM lines WHERE NOT done AND fault IS NULL ORDER BY digest LIMIT {_SAMPLE_LINES}"
-        )
-        sample, num_chars = [], 0
-        for line in self._lines(f"number IN ({chosen})"):
+        valid = "SELECT number FROM lines WHERE NOT done AND problem IS NULL"
+        sample = []
+        num_chars = 0
+        for line in self._lines(f"number IN ({valid} ORDER BY digest LIMIT {_MAX_SAMPLE_LINES})"):
             sample.append(line)
-            if (num_chars := num_chars + len(line.body)) > _SAMPLE_CHARS:
+            num_chars += len(line.body)
+            if num_chars > _MAX_SAMPLE_CHARS:
                 break
-        return Survey(count, sample)
+        return PendingLines(count, sample)
 
     def _lines(self, condition: str) -> Iterator[Line]:
         for number, key, *rest in self._db.execute(f"SELECT {_COLUMNS} FROM lines WHERE {condition}"):

@@ -1,62 +1,141 @@
-"""A job from start to end."""
+"""Runs a job from start to end, and keeps count of how far it has come."""
 
 import logging
-from collections.abc import Callable, Generator
+import time
+from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from offload.entrypoints.batch.input import Defaults, Worklist, read_lines
-from offload.entrypoints.batch.output import OutputFile, Result, model_digest, record_of, resume
-from offload.entrypoints.batch.progress import JobProgress
-from offload.entrypoints.batch.worker import BatchJob, WorkerPool
+from offload.entrypoints.batch.output import LineError, LineResult, OutputFile, encode_record, resume
+from offload.entrypoints.batch.worker import BatchJob, WorkerPool, WorkerStats
 from offload.errors import UsageError
 from offload.outputs import Progress
 
 logger = logging.getLogger(__name__)
 
-_NAMED_FAULTS = 5
+_MAX_REPORTED_PROBLEMS = 5
+_PRIOR_LINES = 8  # The sample's estimate of a line's tokens weighs as much as this many results.
 
 
 def run_job(
-    job: BatchJob, source: Path, target: Path, hire: Callable[[], AbstractContextManager[WorkerPool]]
-) -> Generator[JobProgress | Progress, None, None]:
-    """The same figures each time that they change, and at least once. No crew is hired for a bad input."""
+    job: BatchJob, source: Path, target: Path, open_pool: Callable[[], AbstractContextManager[WorkerPool]]
+) -> Generator["JobProgress | Progress", None, None]:
+    """Yield one `JobProgress` at the start and whenever it changes, and `Progress` while the model loads.
+
+    The pool is opened only after the input and output files have been checked.
+    """
     with OutputFile(target) as output, Worklist() as worklist:
-        num_lines = _check(source, job.defaults, worklist)
-        next(output.stamps(), None)  # another program's file is refused before any download
-        with hire() as crew:
-            model = model_digest(crew.identity())
-            earlier = resume(output, worklist, model)
-            yield (figures := JobProgress(num_lines, sum(earlier), earlier.num_failed))
-            if not (survey := worklist.survey()).num_lines:
+        num_lines = _fill_worklist(source, job.defaults, worklist)
+        next(output.record_infos(), None)  # Refuse another program's file before any download.
+        with open_pool() as pool:
+            model_digest = pool.identity()[:8].hex()
+            resumed = resume(output, worklist, model_digest)
+            progress = JobProgress(num_lines, num_resumed=sum(resumed), num_failed=resumed.num_failed)
+            yield progress
+            pending = worklist.sample_pending()
+            if not pending.num_lines:
                 return
-            if figures.num_earlier:
-                logger.info("Resuming: %d of %d requests are done.", figures.num_earlier, num_lines)
-            with closing(crew.answer(worklist.pending(), survey)) as answering:
-                for news in answering:
-                    if isinstance(news, Result):
-                        output.append(record_of(news, model, job.defaults.digest(news.line)))
-                        figures.add(news)
-                    elif not isinstance(news, Progress):
-                        figures.count(news)
-                    yield news if isinstance(news, Progress) else figures
+            if progress.num_resumed:
+                logger.info("Resuming: %d of %d requests are done.", progress.num_resumed, num_lines)
+            with closing(pool.run(worklist.pending(), pending)) as updates:
+                for update in updates:
+                    if isinstance(update, LineResult):
+                        output.append(encode_record(update, model_digest, job.defaults.digest(update.line)))
+                        progress.add_result(update)
+                    elif not isinstance(update, Progress):
+                        progress.set_worker_stats(update)
+                    yield update if isinstance(update, Progress) else progress
 
 
-def _check(source: Path, defaults: Defaults, worklist: Worklist) -> int:
-    """Fill the list, and report the faults that show without a model. Returns the number of lines."""
-    num_lines, num_bad, faults = 0, 0, list[str]()
+def _fill_worklist(source: Path, defaults: Defaults, worklist: Worklist) -> int:
+    """Add every line, warn of the problems that show without a model, and return the number of lines."""
+    num_lines = num_bad = 0
+    problems = []
     for line in read_lines(source):
         try:
             defaults.request(line)
         except UsageError as error:
             num_bad += 1
-            faults += [f"Line {line.number}: {error}"] * (num_bad <= _NAMED_FAULTS)
+            if num_bad <= _MAX_REPORTED_PROBLEMS:
+                problems.append(f"Line {line.number}: {error}")
         worklist.add(line, defaults.digest(line))
         num_lines += 1
     if num_bad == num_lines:
-        raise UsageError(f"{source} holds no request. {faults[0] if faults else 'Write one on each line.'}")
-    for fault in faults:
-        logger.warning("%s", fault)
-    if num_bad > _NAMED_FAULTS:
-        logger.warning("And %d more bad lines. Each gets an error record.", num_bad - _NAMED_FAULTS)
+        detail = problems[0] if problems else "Write one on each line."
+        raise UsageError(f"{source} holds no request. {detail}")
+    for problem in problems:
+        logger.warning("%s", problem)
+    if num_bad > len(problems):
+        logger.warning("And %d more bad lines. Each gets an error record.", num_bad - len(problems))
     return num_lines
+
+
+@dataclass
+class JobProgress:
+    num_lines: int
+    num_resumed: int  # records that the output already held
+    num_failed: int  # error records, resumed ones included
+    num_new: int = 0  # results and error records of this run
+    prompt_tokens: int = 0  # The token counts cover this run only.
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    num_tokens: int = 0  # As in `WorkerStats`, a prompt counts once for each of its replies.
+    worker_stats: Sequence[WorkerStats] = ()
+    created_at: float = field(default_factory=time.perf_counter)
+    started_at: float | None = None  # when the weights were loaded
+    updated_at: float = 0.0
+
+    def add_result(self, result: LineResult) -> None:
+        self.num_new += 1
+        self.num_tokens += result.num_tokens
+        self.updated_at = time.perf_counter()
+        if isinstance(result.outcome, LineError):
+            self.num_failed += 1
+        else:
+            usage = result.outcome["usage"]
+            self.prompt_tokens += usage["prompt_tokens"]
+            self.cached_tokens += usage["prompt_tokens_details"]["cached_tokens"]
+            self.completion_tokens += usage["completion_tokens"]
+
+    def set_worker_stats(self, worker_stats: Sequence[WorkerStats]) -> None:
+        self.worker_stats = worker_stats
+        self.updated_at = time.perf_counter()
+        self.started_at = self.started_at or self.updated_at
+
+    @property
+    def num_done(self) -> int:
+        return self.num_resumed + self.num_new
+
+    @property
+    def load_s(self) -> float:
+        return (self.started_at or self.created_at) - self.created_at
+
+    @property
+    def run_s(self) -> float:
+        return self.updated_at - self.started_at if self.started_at else 0.0
+
+    @property
+    def peak_ram_nbytes(self) -> int:
+        return max((stats.peak_ram_nbytes for stats in self.worker_stats), default=0)
+
+    @property
+    def tokens_per_s(self) -> tuple[float, float]:
+        """Return the rates of prompt tokens and of generated tokens, counting requests in flight."""
+        seconds = self.run_s or float("inf")
+        prompt_tokens = sum(stats.prompt_tokens for stats in self.worker_stats)
+        generated_tokens = sum(stats.generated_tokens for stats in self.worker_stats)
+        return prompt_tokens / seconds, generated_tokens / seconds
+
+    @property
+    def remaining_s(self) -> float | None:
+        """Estimate the time left as if all tokens took equally long, as they do when compute is the limit."""
+        rate = sum(self.tokens_per_s)
+        if not rate:
+            return None
+        prior_tokens = _PRIOR_LINES * self.worker_stats[0].expected_line_tokens
+        tokens_per_line = (self.num_tokens + prior_tokens) / (self.num_new + _PRIOR_LINES)
+        tokens_in_flight = max(rate * self.run_s - self.num_tokens, 0)
+        num_left = self.num_lines - self.num_done
+        return max(num_left * tokens_per_line - tokens_in_flight, num_left) / rate

@@ -1,10 +1,11 @@
-"""One engine's part in a job: lines in, results out."""
+"""Runs a job's lines on one engine, whose policy is fitted to a sample of them."""
 
 import contextlib
+import itertools
 import logging
 import math
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence, Sized
 from contextlib import closing
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -15,16 +16,17 @@ from offload.checkpoint.locate import open_checkpoint
 from offload.config import EngineConfig
 from offload.engine.input_processor import InputProcessor
 from offload.engine.prefix_cache import MIN_SHARED_TOKENS
-from offload.entrypoints.batch.input import CACHE_NBYTES, REQUEST_NBYTES, Defaults, Line, Survey
-from offload.entrypoints.batch.output import INVALID, Failure, Result
-from offload.entrypoints.protocols.errors import APIError, blaming_the_request
-from offload.entrypoints.protocols.intake import (
-    TOKEN_NBYTES,
-    score_nbytes,
-    scores_nbytes,
-    sequence_nbytes,
-    take_in,
+from offload.entrypoints.batch.input import (
+    MAX_REQUEST_NBYTES,
+    WORKLIST_CACHE_NBYTES,
+    Defaults,
+    Line,
+    PendingLines,
 )
+from offload.entrypoints.batch.output import INVALID_REQUEST, LineError, LineResult
+from offload.entrypoints.protocols import intake
+from offload.entrypoints.protocols.errors import APIError, template_errors_as_usage
+from offload.entrypoints.protocols.requests import ParsedRequest
 from offload.entrypoints.protocols.responses import ResponseBuilder
 from offload.errors import OffloadError, UsageError
 from offload.feed import QueuedRequest, RequestQueue
@@ -32,77 +34,12 @@ from offload.loader.identity import model_identity
 from offload.outputs import Progress
 from offload.planner.policy import Policy
 from offload.runtime import Runtime, check_early
-from offload.tokenizer.token_reuse import Transcript, num_shared
-
-# Fitting a policy to a job, from a sample of its lines.
-
-
-_USUAL_REPLY_TOKENS = 256  # most end long before a larger limit
-_MOST_TOKENS = 1 << 15  # that are tokenized before there is a plan with room for that
-
-
-class _Sampled(NamedTuple):
-    prompt: Transcript
-    reply_tokens: int  # likely
-    nbytes: int
-
-
-class Average(NamedTuple):
-    """Of a job's lines."""
-
-    num_sequences: float
-    prompt_tokens: float  # of a sequence
-    shared_tokens: int  # of those, that all start with
-    reply_tokens: float
-    nbytes: float  # that a sequence holds on the heap
-
-    @classmethod
-    def of(
-        cls, sample: list[Line], defaults: Defaults, input_processor: InputProcessor, context: int
-    ) -> Self:
-        context, found, num_lines = min(context, _MOST_TOKENS), list[_Sampled](), 0
-        for line in sample:
-            with contextlib.suppress(Exception):  # it gets its error record in its turn
-                found += list(_sequences(line, defaults, input_processor, context))
-                num_lines += 1
-        if not found:  # most likely, all are too long
-            return cls(1, context, 0, 1, 0)
-        prompts = [each.prompt.token_ids for each in found]
-        shared = min((num_shared(prompts[0], each) for each in prompts[1:]), default=0)
-        return cls(
-            len(found) / num_lines, fmean(map(len, prompts)), shared * (shared >= MIN_SHARED_TOKENS),
-            fmean(each.reply_tokens for each in found), fmean(each.nbytes for each in found),
-        )  # fmt: skip
-
-    @property
-    def line_tokens(self) -> float:
-        return self.num_sequences * (self.prompt_tokens + self.reply_tokens)
-
-    def fitted(self, policy: Policy, num_lines: int) -> Policy:
-        """What the policy says stands."""
-        count = math.ceil(num_lines * self.num_sequences)
-        own_tokens = math.ceil(self.prompt_tokens - self.shared_tokens * (1 - 1 / count))
-        policy = policy.with_workload(
-            None, policy.prompt_tokens or own_tokens, policy.max_tokens or math.ceil(self.reply_tokens)
-        )
-        return replace(policy, num_requests=count, sequence_nbytes=math.ceil(self.nbytes))
-
-
-def _sequences(
-    line: Line, defaults: Defaults, input_processor: InputProcessor, context: int
-) -> Iterator[_Sampled]:
-    request = defaults.request(line, input_processor.end_ids, input_processor.tokenizer.has_chat_template)
-    options, count = request.options, request.count * len(request.prompts)
-    usual = context if options.get("ignore_eos") else max(_USUAL_REPLY_TOKENS, options.get("min_tokens") or 0)
-    for prompt in request.prompts:
-        transcript = input_processor.encode(prompt, context, options, ()).transcript
-        length = min(usual, options.get("max_tokens") or context, context - len(transcript.token_ids))
-        nbytes = sequence_nbytes(request, len(transcript.token_ids)) + scores_nbytes(request, context)
-        nbytes = min(nbytes + len(line.body) // count, REQUEST_NBYTES // count)
-        yield from [_Sampled(transcript, length, nbytes)] * request.count
-
+from offload.tokenizer.token_reuse import num_shared
 
 logger = logging.getLogger(__name__)
+
+_TYPICAL_REPLY_TOKENS = 256  # Most replies end long before a larger `max_tokens`.
+_MAX_SAMPLED_TOKENS = 1 << 15  # The sample is tokenized before there is a plan with room for longer prompts.
 
 
 @dataclass(frozen=True)
@@ -113,106 +50,32 @@ class BatchJob:
     defaults: Defaults
 
     def identity(self) -> bytes:
-        """Downloads the model if need be, but reads next to none of it."""
+        """Return the model's identity. This may download the model, but reads next to none of it."""
         check_early(self.model, self.settings)
         return model_identity(open_checkpoint(self.model), self.settings.compression)
 
 
-class Tally(NamedTuple):
-    """Of one engine, so far."""
-
+class WorkerStats(NamedTuple):
     max_running: int
-    line_tokens: float  # expected
-    prompt_tokens: int  # read or found in the cache
+    expected_line_tokens: float
+    prompt_tokens: int  # computed or found in the cache
     generated_tokens: int
     peak_ram_nbytes: int
 
 
-class BatchWorker:
-    def __init__(self, job: BatchJob, survey: Survey) -> None:
-        def tune(policy: Policy, input_processor: InputProcessor, context: int) -> Policy:
-            self._average = Average.of(survey.sample, job.defaults, input_processor, context)
-            return self._average.fitted(policy, survey.num_lines)
-
-        # One request may take the feed past its backlog.
-        settings = replace(job.settings, with_extras=True, reserved_nbytes=REQUEST_NBYTES + CACHE_NBYTES)
-        self._job, self._runtime = job, Runtime(job.model, settings, tune)
-        self._feed = RequestQueue[tuple[Line, ResponseBuilder]](self._runtime)
-        logger.info("Up to %d sequences share each sweep.", self._runtime.engine.max_running)
-
-    @property
-    def loading(self) -> Progress | None:
-        return self._feed.loading
-
-    @property
-    def tally(self) -> Tally:
-        status = self._runtime.engine.status
-        return Tally(
-            status.max_running, self._average.line_tokens, status.computed_tokens + status.cached_tokens,
-            status.generated_tokens, system.peak_resident_nbytes(),
-        )  # fmt: skip
-
-    def step(self, lines: Iterator[Line]) -> Iterator[Result]:
-        """Take as many as there is room for, and do a sweep. Raises if the machine or the model fails."""
-        while self._feed.has_room and (line := next(lines, None)):
-            try:
-                self._feed.add(self._order(line))
-            except Exception as error:  # or this line would end every run of the job
-                yield Result(line, _failure(error))
-        for order in self._feed.step():
-            line, answer = order.tag
-            if order.error and (cause := self._runtime.engine.status.failure):  # no fault of this line's
-                raise order.error if isinstance(order.error, OffloadError) else OffloadError(cause)
-            outcome = _failure(order.error) if order.error else answer.whole(order.events)
-            yield Result(line, outcome, sum(sequence.num_tokens for sequence in order.sequences))
-
-    def close(self) -> None:
-        self._runtime.close()
-
-    def _order(self, line: Line) -> QueuedRequest[tuple[Line, ResponseBuilder]]:
-        runtime, input_processor, nbytes = self._runtime, self._runtime.input_processor, len(line.body)
-        request = self._job.defaults.request(
-            line, input_processor.end_ids, input_processor.tokenizer.has_chat_template
-        )
-        # The plan has room to tokenize a whole context. One request may keep its tokens there.
-        most_nbytes = REQUEST_NBYTES + 3 * TOKEN_NBYTES * runtime.context
-
-        def reserve(more_nbytes: int) -> None:
-            nonlocal nbytes
-            if (nbytes := nbytes + more_nbytes) > most_nbytes:
-                raise UsageError(
-                    "It takes too much memory. Ask for fewer prompts, replies or logprobs in it."
-                )
-
-        with blaming_the_request():
-            sequences, answer = take_in(runtime, request, self._job.model_name, reserve)
-        room_nbytes = min(len(sequences) * scores_nbytes(request, runtime.context), most_nbytes - nbytes)
-        return QueuedRequest(
-            (line, answer), sequences, nbytes + room_nbytes, room_nbytes // score_nbytes(request)
-        )
-
-
-def _failure(error: Exception) -> Failure:
-    refusal = APIError.of(error)
-    return Failure(refusal.code or ("server_error" if refusal.status >= 500 else INVALID), str(refusal))
-
-
-# Who does a job's work.
-
-
-News = Result | Progress | Sequence[Tally]  # the last has each engine's
+PoolUpdate = LineResult | Progress | Sequence[WorkerStats]
 
 
 class WorkerPool(Protocol):
     def identity(self) -> bytes:
-        """Of the model."""
+        """Return the identity of the model that the workers will load."""
 
-    def answer(self, lines: Iterator[Line], survey: Survey) -> Generator[News, None, None]:
-        """One result for each line, as they end. Tallies begin once an engine has started."""
+    def run(self, lines: Iterator[Line], pending: PendingLines) -> Generator[PoolUpdate, None, None]:
+        """Yield each line's result as it ends, and the workers' stats once an engine has started."""
 
 
 class LocalPool:
-    """One engine, in this process."""
+    """A pool of one worker, in this process."""
 
     def __init__(self, job: BatchJob) -> None:
         self._job = job
@@ -220,11 +83,146 @@ class LocalPool:
     def identity(self) -> bytes:
         return self._job.identity()
 
-    def answer(self, lines: Iterator[Line], survey: Survey) -> Generator[News, None, None]:
-        num_left = survey.num_lines
-        with closing(BatchWorker(self._job, survey)) as answerer:
+    def run(self, lines: Iterator[Line], pending: PendingLines) -> Generator[PoolUpdate, None, None]:
+        num_left = pending.num_lines
+        with closing(BatchWorker(self._job, pending)) as worker:
             while num_left:
-                for result in answerer.step(lines):
+                for result in worker.step(lines):
                     num_left -= 1
                     yield result
-                yield answerer.loading or [answerer.tally]
+                yield worker.queue.loading or [worker.stats]
+
+
+class BatchWorker:
+    def __init__(self, job: BatchJob, pending: PendingLines) -> None:
+        def tune(policy: Policy, input_processor: InputProcessor, context: int) -> Policy:
+            self._average = AverageLine.from_sample(pending.sample, job.defaults, input_processor, context)
+            return self._average.fit_policy(policy, pending.num_lines)
+
+        # The last request to be added may take the queue past its own limit on memory.
+        reserved_nbytes = MAX_REQUEST_NBYTES + WORKLIST_CACHE_NBYTES
+        settings = replace(job.settings, with_extras=True, reserved_nbytes=reserved_nbytes)
+        self._job = job
+        self._runtime = Runtime(job.model, settings, tune)
+        self.queue = RequestQueue[tuple[Line, ResponseBuilder]](self._runtime)
+        logger.info("Up to %d sequences share each sweep.", self._runtime.engine.max_running)
+
+    @property
+    def stats(self) -> WorkerStats:
+        status = self._runtime.engine.status
+        return WorkerStats(
+            max_running=status.max_running,
+            expected_line_tokens=self._average.num_tokens,
+            prompt_tokens=status.computed_tokens + status.cached_tokens,
+            generated_tokens=status.generated_tokens,
+            peak_ram_nbytes=system.peak_resident_nbytes(),
+        )
+
+    def step(self, lines: Iterator[Line]) -> Iterator[LineResult]:
+        """Queue as many lines as there is room for, and run a sweep. Raise if the machine or model fails."""
+        while self.queue.has_room and (line := next(lines, None)):
+            try:
+                self.queue.add(self._prepare(line))
+            except Exception as error:  # Otherwise this line would end every run of the job.
+                yield LineResult(line, _line_error(error))
+        for queued in self.queue.step():
+            line, builder = queued.tag
+            if queued.error and (cause := self._runtime.engine.status.failure):  # The line is not at fault.
+                raise queued.error if isinstance(queued.error, OffloadError) else OffloadError(cause)
+            outcome = _line_error(queued.error) if queued.error else builder.full_response(queued.events)
+            yield LineResult(line, outcome, sum(sequence.num_tokens for sequence in queued.sequences))
+
+    def close(self) -> None:
+        self._runtime.close()
+
+    def _prepare(self, line: Line) -> QueuedRequest[tuple[Line, ResponseBuilder]]:
+        runtime = self._runtime
+        request = _parse_line(line, self._job.defaults, runtime.input_processor)
+        nbytes = len(line.body)
+        # The plan has room to tokenize a whole context. One request may keep its tokens there.
+        max_nbytes = MAX_REQUEST_NBYTES + 3 * intake.TOKEN_NBYTES * runtime.context
+
+        def reserve(more_nbytes: int) -> None:
+            nonlocal nbytes
+            nbytes += more_nbytes
+            if nbytes > max_nbytes:
+                raise UsageError(
+                    "It takes too much memory. Ask for fewer prompts, replies or logprobs in it."
+                )
+
+        with template_errors_as_usage():
+            sequences, builder = intake.create_sequences(runtime, request, self._job.model_name, reserve)
+        wanted_nbytes = len(sequences) * intake.max_logprobs_nbytes(request, runtime.context)
+        logprobs_nbytes = min(wanted_nbytes, max_nbytes - nbytes)
+        max_logprobs = logprobs_nbytes // intake.logprob_nbytes(request)
+        return QueuedRequest((line, builder), sequences, nbytes + logprobs_nbytes, max_logprobs)
+
+
+def _parse_line(line: Line, defaults: Defaults, input_processor: InputProcessor) -> ParsedRequest:
+    return defaults.request(line, input_processor.end_ids, input_processor.tokenizer.has_chat_template)
+
+
+def _line_error(error: Exception) -> LineError:
+    api_error = APIError.from_exception(error)
+    code = api_error.code or ("server_error" if api_error.status >= 500 else INVALID_REQUEST)
+    return LineError(code, str(api_error))
+
+
+class AverageLine(NamedTuple):
+    num_sequences: float
+    prompt_tokens: float  # per sequence
+    shared_tokens: int  # the prefix that all prompts have in common
+    reply_tokens: float
+    sequence_nbytes: float  # on the heap
+
+    @classmethod
+    def from_sample(
+        cls, sample: list[Line], defaults: Defaults, input_processor: InputProcessor, context: int
+    ) -> Self:
+        context = min(context, _MAX_SAMPLED_TOKENS)
+        lines = []
+        for line in sample:
+            with contextlib.suppress(Exception):  # A bad line gets its error record when its turn comes.
+                lines.append(list(_estimate_sequences(line, defaults, input_processor, context)))
+        if not lines:  # Most likely, they are all too long.
+            return cls(1, prompt_tokens=context, shared_tokens=0, reply_tokens=1, sequence_nbytes=0)
+        prompts, reply_tokens, nbytes = zip(*itertools.chain(*lines), strict=True)
+        shared_tokens = min((num_shared(prompts[0], prompt) for prompt in prompts[1:]), default=0)
+        return cls(
+            num_sequences=len(prompts) / len(lines),
+            prompt_tokens=fmean(map(len, prompts)),
+            shared_tokens=shared_tokens if shared_tokens >= MIN_SHARED_TOKENS else 0,
+            reply_tokens=fmean(reply_tokens),
+            sequence_nbytes=fmean(nbytes),
+        )
+
+    @property
+    def num_tokens(self) -> float:
+        return self.num_sequences * (self.prompt_tokens + self.reply_tokens)
+
+    def fit_policy(self, policy: Policy, num_lines: int) -> Policy:
+        """Fill in the workload of a job with that many lines. Lengths that the policy states are kept."""
+        count = math.ceil(num_lines * self.num_sequences)
+        own_tokens = math.ceil(self.prompt_tokens - self.shared_tokens * (1 - 1 / count))
+        policy = policy.with_workload(
+            None, policy.prompt_tokens or own_tokens, policy.max_tokens or math.ceil(self.reply_tokens)
+        )
+        return replace(policy, num_requests=count, sequence_nbytes=math.ceil(self.sequence_nbytes))
+
+
+def _estimate_sequences(
+    line: Line, defaults: Defaults, input_processor: InputProcessor, context: int
+) -> Iterator[tuple[Sized, int, int]]:
+    """Yield the prompt's ids, the reply's likely length and the heap bytes of each of a line's sequences."""
+    request = _parse_line(line, defaults, input_processor)
+    options = request.options
+    num_sequences = request.count * len(request.prompts)
+    typical = max(_TYPICAL_REPLY_TOKENS, options.get("min_tokens") or 0)
+    expected = min(context if options.get("ignore_eos") else typical, options.get("max_tokens") or context)
+    for prompt in request.prompts:
+        token_ids = input_processor.encode(prompt, context, options, ()).transcript.token_ids
+        reply_tokens = min(expected, context - len(token_ids))
+        nbytes = intake.sequence_nbytes(request, len(token_ids))
+        nbytes += intake.max_logprobs_nbytes(request, context) + len(line.body) // num_sequences
+        nbytes = min(nbytes, MAX_REQUEST_NBYTES // num_sequences)
+        yield from [(token_ids, reply_tokens, nbytes)] * request.count

@@ -13,7 +13,7 @@ from offload.outputs import Progress
 from offload.sizes import format_size
 
 if TYPE_CHECKING:
-    from offload.entrypoints.batch.progress import JobProgress
+    from offload.entrypoints.batch.run import JobProgress
     from offload.entrypoints.batch.worker import BatchJob, WorkerPool
 
 
@@ -27,13 +27,13 @@ def batch(
         Path,
         options.option("Results, in OpenAI's batch format. Resumed if it exists.", "FILE", "-o", "--output"),
     ],
-    running: options.RunFlags,
+    run_flags: options.RunFlags,
     ray: Annotated[
         str | None, options.option("Run on that Ray cluster, such as auto or HOST:6379.", "ADDRESS")
     ] = None,
     system: options.System = None,
     raw: Annotated[bool, options.flag("--raw", "Continue lines of text, with no chat template.")] = False,
-    replying: options.SamplingFlags,
+    sampling_flags: options.SamplingFlags,
     as_json: Annotated[bool, options.flag("--json", "Print the summary as one JSON object.")] = False,
 ) -> None:
     """Answer a file of requests, as many at a time as is quickest. Run it again to resume."""
@@ -44,98 +44,98 @@ def batch(
     from offload.entrypoints.cli.terminal import Terminal
 
     options.check_raw(raw, system)
-    if ray is not None and (running.trace or running.device.startswith("cuda:")):
+    if ray is not None and (run_flags.trace or run_flags.device.startswith("cuda:")):
         raise UsageError("--trace and --device cuda:N are for one engine. Leave them out with --ray.")
-    defaults, place = Defaults(replying.options(), system, raw), options.local_path(model) or model
-    settings = running.settings("throughput")
-    if settings.draft not in DRAFTS:  # Ray's engines start in another folder
+    defaults = Defaults(sampling_flags.to_params(), system, raw)
+    settings = run_flags.to_config("throughput")
+    if settings.draft not in DRAFTS:  # Ray's engines start in another folder.
         settings = replace(settings, draft=str(options.local_path(settings.draft) or settings.draft))
-    job = BatchJob(place, options.name_of(model), settings, defaults)
-    offload_dir = running.offload_dir and job.settings.spill_folder
+    job = BatchJob(options.local_path(model) or model, options.model_name(model), settings, defaults)
+    offload_dir = run_flags.offload_dir and job.settings.spill_folder
 
-    figures = None
+    progress = None
     with Terminal() as terminal:
         try:
-            with closing(run_job(job, source, target, lambda: _crew(job, ray, offload_dir))) as run:
-                for news in run:
-                    if isinstance(news, Progress):
-                        terminal.progress(news)
+            with closing(run_job(job, source, target, lambda: _open_pool(job, ray, offload_dir))) as run:
+                for update in run:
+                    if isinstance(update, Progress):
+                        terminal.progress(update)
                     else:
-                        figures = news
-                        terminal.show("answering", figures.num_done, figures.num_lines, _progress(figures))
+                        progress = update
+                        text = _progress_text(progress)
+                        terminal.show_bar("answering", progress.num_done, progress.num_lines, text)
         except KeyboardInterrupt:
-            if figures:
-                terminal.note(f"{figures.num_done} of {figures.num_lines} are done. Run it again to resume.")
+            if progress:
+                done = f"{progress.num_done} of {progress.num_lines}"
+                terminal.note(f"{done} are done. Run it again to resume.")
             raise
-        assert figures
+        assert progress
         if as_json:
-            terminal.write(json.dumps(_as_object(figures)))
-        terminal.note(_summary(figures, target))
+            terminal.write(json.dumps(_json_report(progress)))
+        terminal.note(_summary(progress, target))
 
 
 @contextmanager
-def _crew(job: "BatchJob", address: str | None, offload_dir: Path | None) -> Iterator["WorkerPool"]:
+def _open_pool(job: "BatchJob", address: str | None, offload_dir: Path | None) -> Iterator["WorkerPool"]:
     from offload.entrypoints.batch.worker import LocalPool
 
     if address is None:
         yield LocalPool(job)
         return
     try:
-        from offload.entrypoints.batch.cluster import RayPool, connected
+        from offload.entrypoints.batch.cluster import RayPool, connect
     except ImportError as error:
         raise UsageError(f"--ray needs Ray ({error}). Install offload with its ray extra.") from error
-    with connected(address):
+    with connect(address):
         yield RayPool(job, offload_dir)
 
 
-def _progress(figures: "JobProgress") -> str:
-    text = f"{figures.num_done} of {figures.num_lines} requests"
-    if (left_s := figures.left_s) is None:
+def _progress_text(progress: "JobProgress") -> str:
+    text = f"{progress.num_done} of {progress.num_lines} requests"
+    if progress.remaining_s is None:
         return text
-    read, generated = figures.rates
-    return f"{text}, {generated:.1f} tokens/s out and {read:.1f} in, {_clock(left_s)} left"
+    prompt_rate, reply_rate = progress.tokens_per_s
+    remaining = _format_duration(progress.remaining_s)
+    return f"{text}, {reply_rate:.1f} tokens/s out and {prompt_rate:.1f} in, {remaining} left"
 
 
-def _summary(figures: "JobProgress", target: Path) -> str:
-    text = f"{target} has {figures.num_done - figures.num_failed} results"
-    if figures.num_failed:
-        text += f" and {figures.num_failed} error record{'s' * (figures.num_failed > 1)}"
-    if figures.num_earlier:
-        text += f", {figures.num_earlier} of them from before"
-    if not figures.run_s:
+def _summary(progress: "JobProgress", target: Path) -> str:
+    text = f"{target} has {progress.num_done - progress.num_failed} results"
+    if progress.num_failed:
+        text += f" and {progress.num_failed} error record{'s' if progress.num_failed > 1 else ''}"
+    if progress.num_resumed:
+        text += f", {progress.num_resumed} of them from before"
+    if not progress.run_s:
         return f"{text}."
     return (
-        f"{text}. In {_clock(figures.run_s)}: prompts {figures.prompt_tokens} tokens "
-        f"({figures.cached_tokens} cached), replies {figures.completion_tokens} tokens at "
-        f"{figures.completion_tokens / figures.run_s:.1f}/s, peak RAM {format_size(_peak_nbytes(figures))}"
+        f"{text}. In {_format_duration(progress.run_s)}: prompts {progress.prompt_tokens} tokens "
+        f"({progress.cached_tokens} cached), replies {progress.completion_tokens} tokens at "
+        f"{progress.completion_tokens / progress.run_s:.1f}/s, "
+        f"peak RAM {format_size(progress.peak_ram_nbytes)}"
     )
 
 
-def _as_object(figures: "JobProgress") -> dict[str, Any]:
+def _json_report(progress: "JobProgress") -> dict[str, Any]:
     return {
         "requests": {
-            "total": figures.num_lines,
-            "failed": figures.num_failed,
-            "resumed": figures.num_earlier,
+            "total": progress.num_lines,
+            "failed": progress.num_failed,
+            "resumed": progress.num_resumed,
         },
         "usage": {
-            "prompt_tokens": figures.prompt_tokens,
-            "completion_tokens": figures.completion_tokens,
-            "cached_tokens": figures.cached_tokens,
+            "prompt_tokens": progress.prompt_tokens,
+            "completion_tokens": progress.completion_tokens,
+            "cached_tokens": progress.cached_tokens,
         },
         "stats": {
-            "load_s": figures.load_s,
-            "run_s": figures.run_s,
-            "sequences": sum(each.max_running for each in figures.tallies),
-            "peak_ram_bytes": _peak_nbytes(figures),
+            "load_s": progress.load_s,
+            "run_s": progress.run_s,
+            "sequences": sum(stats.max_running for stats in progress.worker_stats),
+            "peak_ram_bytes": progress.peak_ram_nbytes,
         },
     }
 
 
-def _peak_nbytes(figures: "JobProgress") -> int:
-    return max((each.peak_ram_nbytes for each in figures.tallies), default=0)
-
-
-def _clock(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

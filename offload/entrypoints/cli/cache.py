@@ -23,14 +23,14 @@ def list_(as_json: options.Json = False) -> None:
     from offload.entrypoints.cli.cache_items import cache_items
     from offload.entrypoints.cli.terminal import Terminal
 
-    folder, stored = system.cache_folder(), cache_items()
-    total = sum(each.nbytes for each in stored)
+    folder = system.cache_folder()
+    items = cache_items()
+    total = sum(item.nbytes for item in items)
     entries = [
-        {"kind": each.kind, "name": each.name, "path": str(each.path), "bytes": each.nbytes}
-        for each in stored
+        {"kind": item.kind, "name": item.name, "path": str(item.path), "bytes": item.nbytes} for item in items
     ]
-    width = max((len(each.name) for each in stored), default=0)
-    lines = [f"{format_size(each.nbytes):>10}  {each.name:{width}}  {each.note}".rstrip() for each in stored]
+    width = max((len(item.name) for item in items), default=0)
+    lines = [f"{format_size(item.nbytes):>10}  {item.name:{width}}  {item.note}".rstrip() for item in items]
     lines.append(f"{format_size(total):>10}  in all, in {folder}")
     with Terminal() as terminal:
         report = {"path": str(folder), "bytes": total, "entries": entries}
@@ -48,21 +48,22 @@ def clear(
     from offload.entrypoints.cli.cache_items import KINDS, cache_items, delete
     from offload.entrypoints.cli.terminal import Terminal
 
-    stored, freed, busy = cache_items(), 0, False
+    items = cache_items()
+    freed_nbytes = exit_status = 0
     for name in names or ():
-        if name not in KINDS and all(name != each.name for each in stored):
+        if name not in KINDS and all(name != item.name for item in items):
             raise UsageError(
                 f"The cache has nothing named {name!r:.200}. Give {', '.join(KINDS)}, or a name from "
                 "`offload cache list`."
             )
     with Terminal() as terminal:
-        for each in stored:
-            if not names or {each.kind, each.name}.intersection(names):
-                nbytes = each.nbytes
-                if delete(each):
-                    freed += nbytes
+        for item in items:
+            if not names or {item.kind, item.name}.intersection(names):
+                nbytes = item.nbytes
+                if delete(item):
+                    freed_nbytes += nbytes
                 else:
-                    busy = True
-                    terminal.note(f"{each.name} stays, because another process is making it.")
-        terminal.note(f"freed {format_size(freed)}")
-    raise typer.Exit(busy)
+                    exit_status = 1
+                    terminal.note(f"{item.name} stays, because another process is making it.")
+        terminal.note(f"freed {format_size(freed_nbytes)}")
+    raise typer.Exit(exit_status)

@@ -1,4 +1,4 @@
-"""What offload has put in its cache folder. That folder may hold other things too, which are left alone."""
+"""Finds and deletes what offload has put in its cache folder, and leaves anything else there alone."""
 
 import contextlib
 import re
@@ -23,7 +23,7 @@ _KERNEL = re.compile(r".+\.nb[ic](\.tmp\.\w+)?")  # numba's index and code
 
 class CacheItem(NamedTuple):
     kind: str
-    name: str  # of a pack, or else its kind
+    name: str  # a pack's name, or else the kind
     path: Path
     files: list[Path]
     note: str = ""
@@ -38,11 +38,12 @@ def cache_items() -> list[CacheItem]:
     try:
         keyed = (path for path in _children(root / "kernels") if _KEY.fullmatch(path.name))
         kernels = [file for folder in keyed for file in _files(folder) if _KERNEL.fullmatch(file.name)]
-        rates = [path for path in _children(root / "calibration") if _is_memo(path)]
-        others = [
-            CacheItem(k, k, root / k, files) for k, files in (("kernels", kernels), ("calibration", rates))
-        ]
-        return [*_packs(), *(each for each in others if each.files)]
+        calibrations = [path for path in _children(root / "calibration") if _is_calibration(path)]
+        items = list(_packs())
+        for kind, files in (("kernels", kernels), ("calibration", calibrations)):
+            if files:
+                items.append(CacheItem(kind, kind, root / kind, files))
+        return items
     except OSError as error:
         raise OffloadError(
             f"{error.filename} cannot be read: {error.strerror}. Check its permissions."
@@ -50,10 +51,11 @@ def cache_items() -> list[CacheItem]:
 
 
 def delete(item: CacheItem) -> bool:
-    """Returns False for a pack that another process is making."""
+    """Delete the item. Return False, and keep it, if it is a pack that another process is making."""
     try:
         if item.kind == "packs":
-            with (destination := Destination(item.path)).locked(wait=False):
+            destination = Destination(item.path)
+            with destination.locked(wait=False):
                 destination.delete()
         else:
             for file in item.files:
@@ -66,7 +68,7 @@ def delete(item: CacheItem) -> bool:
         ) from error
     folders = {parent for file in item.files for parent in file.parents if parent.is_relative_to(item.path)}
     for folder in sorted({item.path, *folders}, reverse=True):
-        with contextlib.suppress(OSError):  # unless it is empty
+        with contextlib.suppress(OSError):  # A folder that is not empty stays.
             folder.rmdir()
     return True
 
@@ -82,12 +84,12 @@ def _packs() -> Iterator[CacheItem]:
             yield CacheItem("packs", folder.name, folder, destination.files(), note)
 
 
-def _is_memo(path: Path) -> bool:
+def _is_calibration(path: Path) -> bool:
     return path.suffix == ".json" and bool(_KEY.fullmatch(path.stem)) and path.is_file()
 
 
 def _children(folder: Path) -> list[Path]:
-    """Without links, which lead to things that someone else put there."""
+    """List a folder without its links, which lead to things that someone else put there."""
     return sorted(path for path in folder.iterdir() if not path.is_symlink()) if folder.is_dir() else []
 
 
@@ -99,5 +101,5 @@ def _files(folder: Path) -> Iterator[Path]:
 def _size(file: Path) -> int:
     try:
         return file.stat().st_size
-    except FileNotFoundError:  # a packer has just moved it
+    except FileNotFoundError:  # A packing process has just moved it.
         return 0

@@ -1,15 +1,23 @@
 """`offload chat`."""
 
+import itertools
 import re
 import signal
+import sys
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing
 from typing import TYPE_CHECKING
 
 from offload.entrypoints.cli import options, signals
+from offload.entrypoints.cli.streams import MAX_NBYTES, piped
 from offload.errors import UsageError
+from offload.inputs import decode_text
 from offload.outputs import Finished, Progress, Reasoning, Text
+from offload.sizes import format_size
 
 if TYPE_CHECKING:
+    from prompt_toolkit import PromptSession
+
     from offload.engine.sequence import Sequence
     from offload.entrypoints.cli.terminal import Terminal
     from offload.runtime import Runtime
@@ -28,17 +36,17 @@ Alt-Enter, or \\ before Enter, starts a new line. Ctrl-C ends a reply."""
 def chat(
     *,
     model: options.Model,
-    running: options.RunFlags,
+    run_flags: options.RunFlags,
     system: options.System = None,
-    replying: options.SamplingFlags,
+    sampling_flags: options.SamplingFlags,
 ) -> None:
     """Hold a conversation in the terminal."""
-    from offload.entrypoints.cli.editor import user_messages
     from offload.entrypoints.cli.terminal import Terminal
     from offload.runtime import Runtime
 
-    request, settings = replying.options(), running.settings()  # before a download of many gigabytes
-    typed = user_messages()  # before the runtime, so that the budget counts the editor
+    params = sampling_flags.to_params()  # Check the flags before a download of many gigabytes.
+    settings = run_flags.to_config()
+    messages = _user_messages()  # Load the editor before the runtime, so that the budget counts it.
 
     with Terminal() as terminal, closing(Runtime(model, settings)) as runtime:
         if not runtime.input_processor.tokenizer.has_chat_template:
@@ -46,10 +54,10 @@ def chat(
                 f"{model} has no chat template. Choose a model that is tuned for chat, "
                 "or let this one continue a text with offload generate."
             )
-        conversation = _Conversation(runtime, request, terminal, system)
+        conversation = _Conversation(runtime, params, terminal, system)
         terminal.note(f"Context: {runtime.context} tokens. /help lists the commands, and Ctrl-D leaves.")
-        for text in typed:
-            with signals.surviving_ctrl_c():  # one that comes just before or after the reply
+        for text in messages:
+            with signals.suppress_ctrl_c():  # Ctrl-C may also come just before or after the reply.
                 match text.strip():
                     case "":
                         pass
@@ -70,27 +78,30 @@ def chat(
 
 
 class _Conversation:
-    """A message joins it only with a reply, since many templates insist that the roles alternate."""
+    """The chat history. A message joins it only with a reply, since many templates make roles alternate."""
 
     def __init__(
-        self, runtime: "Runtime", request: "SamplingParams", terminal: "Terminal", system: str | None
+        self, runtime: "Runtime", params: "SamplingParams", terminal: "Terminal", system: str | None
     ) -> None:
-        self._runtime, self._request, self._terminal = runtime, request, terminal
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._runtime = runtime
+        self._params = params
+        self._terminal = terminal
+        self._system_messages = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[tuple[Message, Message]] = []
         self._unanswered: str | None = None
 
     def ask(self, text: str) -> None:
-        self._unanswered, message = text, {"role": "user", "content": text}
-        messages = [*self._opening, *(each for turn in self._turns for each in turn), message]
+        self._unanswered = text
+        message = {"role": "user", "content": text}
+        messages = [*self._system_messages, *itertools.chain(*self._turns), message]
         try:
-            (sequence,) = self._runtime.sequences(messages, self._request)
+            (sequence,) = self._runtime.sequences(messages, self._params)
         except UsageError as error:
             self._terminal.error(error)
             advice = " After /undo or /clear, /retry sends it." if self._turns else ""
             self._terminal.note(f"The message was not sent.{advice}")
             return
-        if reply := self._follow(sequence):
+        if reply := self._stream_reply(sequence):
             self._turns.append((message, reply))
             self._unanswered = None
 
@@ -113,10 +124,10 @@ class _Conversation:
         self._turns.clear()
         self._terminal.note("Started a new conversation.")
 
-    def _follow(self, sequence: "Sequence") -> Message | None:
-        """Show the reply as it comes, and return what was shown. None if it was stopped before it began."""
+    def _stream_reply(self, sequence: "Sequence") -> Message | None:
+        """Show the reply as it comes. Return what was shown, or None if it never began or failed."""
         content = reasoning = ""
-        with self._stoppable(sequence):
+        with self._cancel_on_ctrl_c(sequence):
             try:
                 for event in self._runtime.events(sequence):
                     match event:
@@ -124,14 +135,14 @@ class _Conversation:
                             self._terminal.progress(event)
                         case Reasoning():
                             reasoning += event.text
-                            self._terminal.think(event.text)
+                            self._terminal.write_reasoning(event.text)
                         case Text():
                             content += event.text
                             self._terminal.write(event.text)
                         case Finished(reply):
-                            self._terminal.finish(reply)
+                            self._terminal.write_summary(reply)
             except _Stopped:
-                self._runtime.engine.step()  # it leaves now, so that the next prompt finds its state
+                self._runtime.engine.step()  # Retire it now, so that the next prompt finds it cached.
                 if not content and not reasoning:
                     self._terminal.note("Stopped before the reply began. /retry sends the message again.")
                     return None
@@ -142,15 +153,73 @@ class _Conversation:
         thought = {"reasoning_content": reasoning} if reasoning else {}
         return {"role": "assistant", "content": content, **thought}
 
-    def _stoppable(self, sequence: "Sequence") -> AbstractContextManager[None]:
-        """Ctrl-C cancels it. A KeyboardInterrupt could land anywhere in an engine that has to go on."""
+    def _cancel_on_ctrl_c(self, sequence: "Sequence") -> AbstractContextManager[None]:
+        """Cancel without a KeyboardInterrupt, which could land anywhere in an engine that has to go on."""
 
         def stop(*_: object) -> None:
             self._runtime.engine.cancel(sequence)
             sequence.outbox.append(_Stopped())
 
-        return signals.handled([signal.SIGINT], stop)
+        return signals.handling([signal.SIGINT], stop)
 
 
 class _Stopped(Exception):
-    """The user has heard enough."""
+    """The user pressed Ctrl-C during a reply."""
+
+
+def _user_messages() -> Iterator[str]:
+    """Return a lazy iterator over typed or piped messages. The line editor is loaded at once."""
+    if sys.stdin is None:
+        return iter(())
+    return _typed_messages(_create_editor()) if sys.stdin.isatty() else _piped_messages()
+
+
+def _piped_messages() -> Iterator[str]:
+    with piped() as stream:
+        while line := stream.readline(MAX_NBYTES + 1):
+            if len(line) > MAX_NBYTES:
+                raise UsageError(f"A line is over {format_size(MAX_NBYTES)}, more than any context holds.")
+            yield decode_text(line, "Standard input").removesuffix("\n")
+
+
+def _typed_messages(editor: "PromptSession[str]") -> Iterator[str]:
+    while True:
+        text = ""
+        try:
+            with signals.suppress_ctrl_c():  # Ctrl-C discards what was typed, as in a shell.
+                print(file=sys.stderr)
+                text = editor.prompt()
+        except EOFError:
+            return
+        yield text
+
+
+def _create_editor() -> "PromptSession[str]":
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.filters import is_searching
+    from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+
+    @keys.add("escape", "enter", filter=~is_searching)
+    def new_line(event: KeyPressEvent) -> None:
+        event.current_buffer.newline(copy_margin=False)
+
+    @keys.add("enter", filter=~is_searching)
+    def send(event: KeyPressEvent) -> None:
+        buffer = event.current_buffer
+        if buffer.document.is_cursor_at_the_end and buffer.text.endswith("\\"):
+            buffer.delete_before_cursor()
+            new_line(event)
+        else:
+            buffer.validate_and_handle()
+
+    return PromptSession(
+        [("bold ansicyan", "> ")],
+        multiline=True,
+        prompt_continuation="  ",
+        key_bindings=keys,
+        enable_suspend=True,
+        output=None if sys.stdout.isatty() else create_output(sys.stderr),
+    )

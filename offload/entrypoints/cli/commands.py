@@ -1,4 +1,7 @@
-"""The commands together, and how their errors end. Nothing heavy is imported until one runs."""
+"""Registers the commands, and turns their errors into exit statuses.
+
+Each command imports what is heavy only when it runs, so that `--help` stays quick.
+"""
 
 import sys
 
@@ -13,7 +16,7 @@ from offload.entrypoints.cli.options import expand_groups
 from offload.entrypoints.cli.pack import pack
 from offload.entrypoints.cli.plan import plan
 from offload.entrypoints.cli.serve import serve
-from offload.entrypoints.cli.streams import defused
+from offload.entrypoints.cli.streams import escape_controls
 from offload.errors import BudgetError, ModelError, OffloadError, UsageError
 
 app = typer.Typer(
@@ -38,7 +41,7 @@ def run() -> None:
         # On Windows, `*`, `~` and `%NAME%` would be expanded in every argument, prompts included.
         app(prog_name="offload", windows_expand_args=False)
     except OffloadError as error:
-        print(defused(f"error: {error}"), file=sys.stderr)
+        print(escape_controls(f"error: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError | ModelError | BudgetError) else 1)
     except MemoryError:
         sys.exit("error: The system has no more memory to give. Close other programs, or lower --ram.")

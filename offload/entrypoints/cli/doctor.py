@@ -32,17 +32,14 @@ def doctor(
 
     with Terminal() as terminal:
         result = checkup(settings)
-        report = _as_object(result, str(settings.spill_folder))
-        terminal.write(json.dumps(report) if as_json else "\n".join(_lines(report)))
-    raise typer.Exit(any(result.faults.values()))
+        report = _json_report(result, str(settings.spill_folder))
+        terminal.write(json.dumps(report) if as_json else "\n".join(_text_report(report)))
+    raise typer.Exit(1 if any(result.faults.values()) else 0)
 
 
-def _as_object(result: "DoctorReport", folder: str) -> dict[str, Any]:
+def _json_report(result: "DoctorReport", folder: str) -> dict[str, Any]:
     hardware = result.hardware
-    report: dict[str, Any] = {
-        "disk": {"folder": folder, **hardware.disk._asdict()},
-        "gpu": None,
-    }
+    report: dict[str, Any] = {"disk": {"folder": folder, **hardware.disk._asdict()}, "gpu": None}
     for tier, rates in zip(result.names, filter(None, (hardware.cpu, hardware.gpu)), strict=True):
         report[tier] = {
             "name": result.names[tier],
@@ -59,23 +56,25 @@ def _as_object(result: "DoctorReport", folder: str) -> dict[str, Any]:
     return report
 
 
-def _lines(report: Mapping[str, Any]) -> Iterator[str]:
+def _text_report(report: Mapping[str, Any]) -> Iterator[str]:
     disk = report["disk"]
     yield f"Disk     {disk['bytes_per_s'] / 1e9:.1f} GB/s of direct reads, at {disk['folder']}"
     yield f"{'':9}{1 - disk['contention']:.0%} of reading overlaps work that keeps every thread on RAM"
     for name, memory in (("cpu", "RAM"), ("gpu", "VRAM")):
         yield ""
-        if not (site := report[name]):
+        device = report[name]
+        if not device:
             yield "GPU      none in use"
             continue
-        yield f"{name.upper():9}{site['name']}"
-        rate, budget = site["memory_bytes_per_s"] / 1e9, format_size(site["budget_bytes"])
+        yield f"{name.upper():9}{device['name']}"
+        rate = device["memory_bytes_per_s"] / 1e9
+        budget = format_size(device["budget_bytes"])
         yield f"{memory:9}{budget} by default; a copy reads and writes {rate:.0f} GB/s"
-        if "bus_bytes_per_s" in site:
-            yield f"PCIe     {site['bus_bytes_per_s'] / 1e9:.1f} GB/s from pinned RAM"
-        faults = [f"{kernel} kernel failed ({how})" for kernel, how in site["failed_kernels"].items()]
+        if "bus_bytes_per_s" in device:
+            yield f"PCIe     {device['bus_bytes_per_s'] / 1e9:.1f} GB/s from pinned RAM"
+        faults = [f"{kernel} kernel failed ({how})" for kernel, how in device["failed_kernels"].items()]
         yield f"Kernels  {'; '.join(faults) or 'all agree with the reference'}"
         yield "Billions of weights multiplied a second, by tokens at a time:"
-        yield f"{'':9}" + "".join(f"{count:>9}" for count in next(iter(site["weights_per_s"].values())))
-        for kind, rates in site["weights_per_s"].items():
+        yield f"{'':9}" + "".join(f"{count:>9}" for count in next(iter(device["weights_per_s"].values())))
+        for kind, rates in device["weights_per_s"].items():
             yield f"{kind:9}" + "".join(f"{rate / 1e9:9.2f}" for rate in rates.values())

@@ -1,43 +1,17 @@
-"""The arguments that commands share. `groups.spread` makes options of a dataclass's fields."""
+"""The arguments that commands share. A dataclass is a group of options, which `expand_groups` unpacks."""
 
-import dataclasses
 import functools
 import inspect
 import os
 import re
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
 from offload.errors import UsageError
-
-# Lets commands share a group of options as one argument.
-
-
-def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """The same command, in which each parameter that is a dataclass has become that class's fields."""
-    parameters, groups = list[inspect.Parameter](), dict[str, Any]()
-    for name, parameter in inspect.signature(command).parameters.items():
-        if dataclasses.is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation
-            parameters += inspect.signature(groups[name]).parameters.values()
-        else:
-            parameters.append(parameter)
-
-    @functools.wraps(command)
-    def gathered(**values: Any) -> None:
-        for name, group in groups.items():
-            values[name] = group(**{each.name: values.pop(each.name) for each in dataclasses.fields(group)})
-        command(**values)
-
-    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
-    gathered.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
-    gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return gathered
-
 
 if TYPE_CHECKING:
     from offload.config import EngineConfig
@@ -60,16 +34,17 @@ def check_raw(raw: bool, system: str | None) -> None:
 
 
 def local_path(model: str) -> Path | None:
-    """Absolute, if the model is no hub id."""
+    """Return the model's absolute path, or None if it is a hub id."""
     from offload.system import expanded
 
     path = os.path.normpath(expanded(model))
     return Path(path) if model and os.path.exists(path) else None  # noqa: PTH110 (pathlib's can raise)
 
 
-def name_of(model: str) -> str:
-    """What responses call it: a local model's name, without its path."""
-    return path.name.removesuffix(".gguf") if (path := local_path(model)) else model
+def model_name(model: str) -> str:
+    """Return the model's name in responses, which leaves out a local model's folder."""
+    path = local_path(model)
+    return path.name.removesuffix(".gguf") if path else model
 
 
 Model = Annotated[
@@ -95,7 +70,7 @@ System = Annotated[str | None, option("A system message.", "TEXT")]
 
 @dataclass(frozen=True)
 class PlanFlags:
-    """What decides a plan."""
+    """The flags that decide a plan."""
 
     ram: Ram = None
     vram: Annotated[str | None, option("The same for its memory on the GPU.", "SIZE")] = None
@@ -130,19 +105,17 @@ class PlanFlags:
     compress_weight: Annotated[bool, flag("--compress-weight", "FlexGen's name for --compress q4.")] = False
     compress_cache: Annotated[bool, flag("--compress-cache", "FlexGen's name for --compress-kv q4.")] = False
 
-    def settings(self, goal: str = "latency") -> "EngineConfig":
+    def to_config(self, goal: str = "latency") -> "EngineConfig":
         from offload.config import EngineConfig
 
         keywords = asdict(self)
-        for alias, own in (("compress_weight", "compress"), ("compress_cache", "compress_kv")):
+        for alias, target in (("compress_weight", "compress"), ("compress_cache", "compress_kv")):
             if keywords.pop(alias):
-                if keywords[own] not in (None, "q4"):
-                    alias_flag, own_flag = (f"--{name.replace('_', '-')}" for name in (alias, own))
-                    raise UsageError(
-                        f"{alias_flag} means {own_flag} q4, but {own_flag} is {keywords[own]!r:.80}. "
-                        "Leave one of them out."
-                    )
-                keywords[own] = "q4"
+                if keywords[target] not in (None, "q4"):
+                    alias_flag, target_flag = (f"--{name.replace('_', '-')}" for name in (alias, target))
+                    conflict = f"means {target_flag} q4, but {target_flag} is {keywords[target]!r:.80}"
+                    raise UsageError(f"{alias_flag} {conflict}. Leave one of them out.")
+                keywords[target] = "q4"
         return EngineConfig.checked(**keywords, goal=goal)
 
 
@@ -170,8 +143,31 @@ class SamplingFlags:
     min_p: Annotated[float | None, option("Drop tokens under P times as likely as the best.", "P")] = None
     seed: Annotated[int | None, option("Makes sampling repeatable.", "N")] = None
 
-    def options(self) -> "SamplingParams":
+    def to_params(self) -> "SamplingParams":
         from offload.sampling_params import checked
 
-        stop = [re.sub(r"\\([nrt\\])", lambda match: _ESCAPES[match[1]], each) for each in self.stop or []]
+        stop = [re.sub(r"\\([nrt\\])", lambda match: _ESCAPES[match[1]], text) for text in self.stop or []]
         return checked(cast("SamplingParams", asdict(self) | {"stop": stop}))
+
+
+def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a command so that Typer sees the fields of each dataclass parameter as separate options."""
+    parameters: list[inspect.Parameter] = []
+    groups: dict[str, Any] = {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        if is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            parameters += inspect.signature(groups[name]).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        command(**values)
+
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    wrapper.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper

@@ -28,11 +28,13 @@ def pack(
     one_of(*COMPRESSIONS).check("compress", compress)
     Rule("a folder's path", bool).check("-o", output)
     settings = EngineConfig.checked(ram=ram, threads=threads, compress=compress)
-    folder, start = system.expanded(output), time.perf_counter()
+    folder = system.expanded(output)
+    start = time.perf_counter()
     with Terminal() as terminal:
         contents, manifest = packing.pack(model, folder, settings)
         nbytes = sum(entry.nbytes for entry in manifest.files.values())
-        seconds, peak_nbytes = time.perf_counter() - start, system.peak_resident_nbytes()
+        seconds = time.perf_counter() - start
+        peak_nbytes = system.peak_resident_nbytes()
         if as_json:
             report = {"path": str(folder), "bytes": nbytes, "source_bytes": contents.source_nbytes}
             terminal.write(json.dumps(report | {"seconds": seconds, "peak_ram_bytes": peak_nbytes}))

@@ -11,7 +11,7 @@ from offload.entrypoints.cli.options import option
 def plan(
     *,
     model: options.Model,
-    planning: options.PlanFlags,
+    plan_flags: options.PlanFlags,
     sequences: Annotated[int | None, option("Requests in flight. Default: the policy's.", "N")] = None,
     prompt_tokens: Annotated[int | None, option("Of each request. Default: 512.", "N")] = None,
     max_tokens: Annotated[int | None, option("Of each reply. Default: 128.", "N")] = None,
@@ -25,7 +25,7 @@ def plan(
     from offload.entrypoints.cli.terminal import Terminal
     from offload.loader.dry_run import dry_run
 
-    settings = planning.settings()
+    settings = plan_flags.to_config()
     settings = replace(settings, policy=settings.policy.with_workload(sequences, prompt_tokens, max_tokens))
     with Terminal() as terminal:
         report = as_object(dry_run(model, settings, hardware))

@@ -1,4 +1,4 @@
-"""A plan as JSON, and that as a page of text."""
+"""Reports a plan as a JSON object, and formats that object as text."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,23 +14,28 @@ from offload.planner.forecast import drafted, sustained_s, zstd_speedup
 from offload.planner.plan import draft_nbytes
 from offload.sizes import format_size
 
-_TIERS = {"gpu": "GPU", "cpu": "RAM", "disk": "Disk"}
+_TIER_NAMES = {"gpu": "GPU", "cpu": "RAM", "disk": "Disk"}
 _SHADES = {"gpu": "█", "cpu": "▒", "disk": "·"}
 _PARTS = {"weight_bytes": "Weights", "kv_cache_bytes": "KV cache", "activation_bytes": "Activations"}
-_LIMITS = {"gpu": "the GPU", "cpu": "the CPU", "disk": "the disk", "bus": "the bus to the GPU"}
+_BOTTLENECK_NAMES = {"gpu": "the GPU", "cpu": "the CPU", "disk": "the disk", "bus": "the bus to the GPU"}
+_WEIGHT_VERBS = {"gpu": "are uploaded", "cpu": "are multiplied by the CPU"}
+_KV_VERBS = {"gpu": "is uploaded", "cpu": "is attended to by the CPU"}
 _BAR_WIDTH = 30
 
 
-def as_object(preview: DryRun) -> dict[str, Any]:
-    plan, forecast = preview.plan, preview.forecast
-    placement, (count, prompt, reply) = forecast.placement, forecast.workload
+def as_object(run: DryRun) -> dict[str, Any]:
+    plan = run.plan
+    forecast = run.forecast
+    placement = forecast.placement
+    count, prompt, reply = forecast.workload
     cache = plan.placer.place(KVCapacity(min(count * pages_for(prompt + reply), plan.max_pages), count)).cache
     slots = {tier: placement.experts.get(tier, ExpertSlots(0, 0)).count for tier in (Tier.GPU, Tier.CPU)}
-    hidden_nbytes, budgets = 4 * plan.spec.residual_size * plan.tuning.sweep_tokens, plan.request.budgets
+    hidden_nbytes = 4 * plan.spec.residual_size * plan.tuning.sweep_tokens
+    budgets = plan.request.budgets
     return {
         "hardware": {
-            "name": preview.hardware.name,
-            "source": "measured" if preview.measured else "datasheet",
+            "name": run.hardware.name,
+            "source": "measured" if run.measured else "datasheet",
         },
         "workload": {"sequences": count, "prompt_tokens": prompt, "max_tokens": reply},
         "context": plan.context,
@@ -40,7 +45,7 @@ def as_object(preview: DryRun) -> dict[str, Any]:
         "activation_bytes": {
             tier: round(plan.tuning.activations.share(tier) * hidden_nbytes) for tier in Tier
         },
-        "peak_bytes": preview.peak_nbytes,
+        "peak_bytes": run.peak_nbytes,
         "budget_bytes": {
             tier: budgets[tier].nbytes if tier in budgets else 0 for tier in (Tier.GPU, Tier.CPU)
         },
@@ -53,36 +58,37 @@ def as_object(preview: DryRun) -> dict[str, Any]:
         "prefill_tokens_per_s": forecast.prefill_tokens_per_s,
         "decode_tokens_per_s": forecast.decode_tokens_per_s,
         "sustained_tokens_per_s": count * reply / sustained_s(plan, forecast),
-        "draft": _draft(preview),
-        "zstd": _zstd(preview),
+        "draft": _draft(run),
+        "zstd": _zstd(run),
         "prefill": _phase(forecast.prefill),
         "decode": _phase(forecast.decode),
     }
 
 
-def _draft(preview: DryRun) -> dict[str, Any] | None:
-    if preview.bundle.method == "none":
+def _draft(run: DryRun) -> dict[str, Any] | None:
+    if run.bundle.method == "none":
         return None
-    gain = drafted(preview.plan, preview.hardware, preview.forecast, preview.draft)
+    gain = drafted(run.plan, run.hardware, run.forecast, run.draft)
     return {
-        "method": preview.bundle.method,
-        "name": preview.draft_title,
-        "bytes": draft_nbytes(preview.plan),
-        "context": preview.draft.plan.context if preview.draft else preview.plan.context,
+        "method": run.bundle.method,
+        "name": run.draft_title,
+        "bytes": draft_nbytes(run.plan),
+        "context": run.draft.plan.context if run.draft else run.plan.context,
         "assumed_hit_rate": gain and gain.hit_rate,
         "tokens_per_sweep": gain and gain.tokens_per_sweep,
         "tokens_per_s": gain and gain.tokens_per_s,
     }
 
 
-def _zstd(preview: DryRun) -> dict[str, Any] | None:
-    if not (unpacking := preview.hardware.unpacking):
+def _zstd(run: DryRun) -> dict[str, Any] | None:
+    unpacking = run.hardware.unpacking
+    if not unpacking:
         return None
     return {
         "stored_share": unpacking.stored_share,
         "decompress_bytes_per_s": unpacking.core_bytes_per_s * unpacking.num_threads,
-        "disk_bytes_per_s": preview.hardware.disk.bytes_per_s,
-        "decode_speedup": zstd_speedup(preview.plan, preview.hardware),
+        "disk_bytes_per_s": run.hardware.disk.bytes_per_s,
+        "decode_speedup": zstd_speedup(run.plan, run.hardware),
     }
 
 
@@ -103,8 +109,9 @@ def _phase(cost: Cost) -> dict[str, Any]:
 
 def as_text(report: Mapping[str, Any]) -> str:
     hardware, workload, sweep = report["hardware"], report["workload"], report["sweep"]
-    has_gpu, count = report["budget_bytes"]["gpu"] > 0, workload["sequences"]
-    tiers = list(_TIERS)[not has_gpu :]
+    count = workload["sequences"]
+    has_gpu = report["budget_bytes"]["gpu"] > 0
+    tiers = ["gpu", "cpu", "disk"] if has_gpu else ["cpu", "disk"]
     draft = report["draft"] if report["draft"] and report["draft"]["tokens_per_s"] else None
 
     def row(title: str, cells: list[str], end: str = "") -> str:
@@ -113,16 +120,13 @@ def as_text(report: Mapping[str, Any]) -> str:
     def sizes(nbytes: Mapping[str, int]) -> list[str]:
         return [format_size(nbytes[tier]) if nbytes.get(tier) else "-" for tier in tiers]
 
+    legend = "  ".join(f"{_SHADES[tier]} {_TIER_NAMES[tier]}" for tier in tiers)
     lines = [
         f"Machine   {hardware['name']} ({hardware['source']} figures)",
-        f"Workload  {count} sequence{'s' * (count > 1)} of {workload['prompt_tokens']} + "
+        f"Workload  {count} sequence{'s' if count > 1 else ''} of {workload['prompt_tokens']} + "
         f"{workload['max_tokens']} tokens, in a context of {report['context']}",
         "",
-        row(
-            "",
-            [_TIERS[tier] for tier in tiers],
-            "  ".join(f"{_SHADES[tier]} {_TIERS[tier]}" for tier in tiers),
-        ),
+        row("", [_TIER_NAMES[tier] for tier in tiers], legend),
         *(row(title, sizes(report[key]), _bar(report[key])) for key, title in _PARTS.items()),
         *([row("Draft", sizes(draft["bytes"]), draft["name"])] if draft else []),
         row("Peak", sizes(report["peak_bytes"]), "with the context full"),
@@ -130,22 +134,20 @@ def as_text(report: Mapping[str, Any]) -> str:
         "",
     ]
     for name in ("prefill", "decode"):
-        phase, speed = report[name], _speed(report[f"{name}_tokens_per_s"])
-        lines.append(
-            f"{name.capitalize():10}{speed} tokens/s predicted, limited by {_LIMITS[phase['bottleneck']]}"
-        )
-        for key, what, verbs in (
-            ("weight", "weights", {"gpu": "are uploaded", "cpu": "are multiplied by the CPU"}),
-            ("kv_cache", "KV cache", {"gpu": "is uploaded", "cpu": "is attended to by the CPU"}),
-        ):
-            if has_gpu and report[f"{key}_bytes"]["cpu"] + report[f"{key}_bytes"]["disk"]:
-                site = phase["weights_compute" if key == "weight" else "kv_cache_compute"]
-                lines.append(f"{'':10}{what} outside the GPU {verbs[site]}")
+        phase = report[name]
+        speed = _format_rate(report[f"{name}_tokens_per_s"])
+        bottleneck = _BOTTLENECK_NAMES[phase["bottleneck"]]
+        lines.append(f"{name.capitalize():10}{speed} tokens/s predicted, limited by {bottleneck}")
+        if has_gpu and report["weight_bytes"]["cpu"] + report["weight_bytes"]["disk"]:
+            lines.append(f"{'':10}weights outside the GPU {_WEIGHT_VERBS[phase['weights_compute']]}")
+        if has_gpu and report["kv_cache_bytes"]["cpu"] + report["kv_cache_bytes"]["disk"]:
+            lines.append(f"{'':10}KV cache outside the GPU {_KV_VERBS[phase['kv_cache_compute']]}")
     if count > 1:
-        speed = _speed(report["sustained_tokens_per_s"])
+        speed = _format_rate(report["sustained_tokens_per_s"])
         lines.append(f"Batch     {speed} tokens/s generated, predicted for a long job, prompts included")
     if draft:
-        gained, speed = draft["tokens_per_sweep"], _speed(draft["tokens_per_s"])
+        gained = draft["tokens_per_sweep"]
+        speed = _format_rate(draft["tokens_per_s"])
         gain = f"{speed} tokens/s predicted, at {gained:.1f} tokens a sweep" if gained > 1 else "no faster"
         lines.append(f"Drafted   {gain}, assuming that {draft['assumed_hit_rate']:.0%} of guesses are right")
     if zstd := report["zstd"]:
@@ -167,12 +169,13 @@ def as_text(report: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _speed(rate: float) -> str:
+def _format_rate(rate: float) -> str:
     return f"{rate:.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
 def _bar(nbytes: Mapping[str, int]) -> str:
-    bar, done = "", 0
+    bar = ""
+    done = 0
     for tier, shade in _SHADES.items():
         done += nbytes[tier]
         bar = bar.ljust(round(_BAR_WIDTH * done / sum(nbytes.values())), shade)

@@ -13,7 +13,7 @@ from offload.errors import UsageError
 def serve(
     *,
     model: options.Model,
-    running: options.RunFlags,
+    run_flags: options.RunFlags,
     host: Annotated[
         str, options.option("The address to listen on. Default: 127.0.0.1.", "HOST", "--host")
     ] = "127.0.0.1",
@@ -29,13 +29,14 @@ def serve(
     ] = None,
 ) -> None:
     """Serve OpenAI's API, and a chat page."""
-    signals.expect(signal.SIGTERM)
+    signals.treat_as_success(signal.SIGTERM)
     # The web stack is imported before memory is measured for the plan.
     from offload.entrypoints.cli.terminal import Terminal
     from offload.entrypoints.server.access import Access
-    from offload.entrypoints.server.app import Server, is_loopback, listen, url_of
+    from offload.entrypoints.server.app import Server
     from offload.entrypoints.server.memory import RESERVED_NBYTES
     from offload.entrypoints.server.service import Service
+    from offload.entrypoints.server.transport import is_loopback, listen, url_of
     from offload.runtime import Runtime
 
     if not 0 <= port <= 65535:
@@ -44,20 +45,21 @@ def serve(
         api_key = os.environ.get("OFFLOAD_API_KEY") or None
     access = Access.checked(api_key, allow_origin or [], allow_host or [])
     access = replace(access, hosts=access.hosts | {host.lower()})
-    settings = replace(running.settings(), with_extras=True, reserved_nbytes=RESERVED_NBYTES)
+    settings = replace(run_flags.to_config(), with_extras=True, reserved_nbytes=RESERVED_NBYTES)
 
     with ExitStack() as handlers, Terminal() as terminal, listen(host, port) as listener:
         if access.api_key is None and not is_loopback(listener):
             terminal.note(f"warning: anyone who can reach {host} can use this model. Set --api-key.")
         with (
             closing(Runtime(model, settings)) as runtime,
-            closing(Service(runtime, options.name_of(model))) as service,
+            closing(Service(runtime, options.model_name(model))) as service,
         ):
             server = Server(service, access)
-            # These stay while the prompt cache is saved, which only another Ctrl-C breaks off.
-            handlers.enter_context(signals.handled(set(signals.ENDING) - {signal.SIGINT}, server.handle_exit))
-            with signals.handled([signal.SIGINT], server.handle_exit):
+            # These handlers stay while the prompt cache is saved, so only another Ctrl-C interrupts that.
+            other_signals = set(signals.ENDING) - {signal.SIGINT}
+            handlers.enter_context(signals.handling(other_signals, server.handle_exit))
+            with signals.handling([signal.SIGINT], server.handle_exit):
                 terminal.note(f"Serving {service.model_name} at {url_of(listener)}")
                 server.run([listener])
     if server.signal:
-        signals.leave(server.signal)
+        signals.exit_now(server.signal)

@@ -1,4 +1,4 @@
-"""Ending on Ctrl-C and its like. The command unwinds, so that nothing half made is left, and says nothing.
+"""Exits quietly on Ctrl-C and similar signals. The command unwinds first, so nothing half made is left.
 
 Every such signal raises KeyboardInterrupt, the one exception that libraries both let pass and act on.
 """
@@ -18,54 +18,54 @@ Handler = Callable[[int, FrameType | None], object]
 ENDING: list[int] = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)
 ]
-UNWINDING_S = 5.0
+UNWINDING_S = 5.0  # After this long, the process exits even if it is still unwinding.
 
-_statuses = {number: 128 + number for number in ENDING}
+_exit_statuses = {number: 128 + number for number in ENDING}
 _received: int | None = None
 
 
 @contextmanager
 def ending() -> Iterator[None]:
-    """Around all that the process does."""
+    """Make the exit signals unwind this block and then end the process. It wraps the whole command."""
     sys.unraisablehook = _on_unraisable
-    _handle(ENDING, _unwind)
+    _install(ENDING, _unwind)
     try:
         yield
     finally:
-        _handle(ENDING, lambda number, _: leave(_received or number))
-        if _received:  # whatever the exception has been turned into on its way, such as an ImportError
-            leave(_received)
+        _install(ENDING, lambda number, _: exit_now(_received or number))
+        if _received:  # The KeyboardInterrupt may have become another exception, such as an ImportError.
+            exit_now(_received)
 
 
-def expect(number: int) -> None:
-    """That signal is the usual way to end this command, so its status is 0."""
-    _statuses[number] = 0
+def treat_as_success(number: int) -> None:
+    """Exit with status 0 on this signal, because it is the usual way to end the command."""
+    _exit_statuses[number] = 0
 
 
-def leave(number: int) -> NoReturn:
-    """Without waiting for download threads, which would hold up an ordinary exit."""
-    os._exit(_statuses[number])
+def exit_now(number: int) -> NoReturn:
+    """Exit without waiting for download threads, which would hold up an ordinary exit."""
+    os._exit(_exit_statuses[number])
 
 
-def _handle(numbers: Iterable[int], handler: Handler) -> None:
+def _install(numbers: Iterable[int], handler: Handler) -> None:
     for number in numbers:
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup, or in a shell's background job
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup and background jobs ignore some signals.
             signal.signal(number, handler)
 
 
 @contextmanager
-def handled(numbers: Iterable[int], handler: Handler) -> Iterator[None]:
+def handling(numbers: Iterable[int], handler: Handler) -> Iterator[None]:
     with ExitStack() as restore:
         for number in numbers:
             restore.callback(signal.signal, number, signal.getsignal(number))
-            _handle([number], handler)
+            _install([number], handler)
         yield
 
 
 @contextmanager
-def surviving_ctrl_c() -> Iterator[None]:
-    """It ends only this block. The other signals still end the command."""
-    with suppress(KeyboardInterrupt), handled([signal.SIGINT], signal.default_int_handler):
+def suppress_ctrl_c() -> Iterator[None]:
+    """Let Ctrl-C end only this block. The other signals still end the command."""
+    with suppress(KeyboardInterrupt), handling([signal.SIGINT], signal.default_int_handler):
         yield
     if _received:
         raise KeyboardInterrupt
@@ -73,21 +73,22 @@ def surviving_ctrl_c() -> Iterator[None]:
 
 def _unwind(number: int, _: FrameType | None) -> None:
     global _received
-    if not _received:  # another would break into the clearing up, and wrappers often send two
-        _received, deadline = number, threading.Timer(UNWINDING_S, leave, [number])
+    if not _received:  # A second signal would interrupt the cleanup, and wrappers often send two.
+        _received = number
+        deadline = threading.Timer(UNWINDING_S, exit_now, [number])
         deadline.daemon = True
         deadline.start()
         raise KeyboardInterrupt
 
 
 def _on_unraisable(unraisable: Any) -> None:
-    """Python drops an interrupt that lands in a finalizer or a compiler's callback. The next call gets it."""
+    """Raise again, at the next call, an interrupt that Python dropped in a finalizer or a callback."""
 
     def interrupt(frame: FrameType, *_: object) -> None:
         if frame.f_code is not _on_unraisable.__code__:
-            raise KeyboardInterrupt  # which also removes this function
+            raise KeyboardInterrupt  # Raising also removes this profile function.
 
     if isinstance(unraisable.exc_value, KeyboardInterrupt):
         sys.setprofile(interrupt)
-    elif not _received:  # what an interrupt left half made may fail in its finalizer
+    elif not _received:  # After an interrupt, half-made objects may fail in their finalizers.
         sys.__unraisablehook__(unraisable)

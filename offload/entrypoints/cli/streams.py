@@ -1,4 +1,4 @@
-"""Standard streams that are closed, full or unread. Lost output ends a command; lost notices do not."""
+"""Copes with standard streams that are closed, full or unread. Only lost stdout ends a command."""
 
 import contextlib
 import errno
@@ -16,20 +16,22 @@ from offload.errors import OffloadError, UsageError
 from offload.inputs import decode_text
 from offload.sizes import MIB, format_size
 
-# A prompt on standard input, as editors and shells save it.
-
-
 logger = logging.getLogger(__name__)
 
 MAX_NBYTES = 16 * MIB
-_PATIENCE_S = 3
+_REMINDER_AFTER_S = 3
+_CONTROL_ESCAPES = {
+    **{code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\t\n"},  # pictures such as ␛
+    **dict.fromkeys(range(0x7F, 0xA0), "\N{REPLACEMENT CHARACTER}"),
+    ord("\r"): "",
+}
 
 
 def read_stdin() -> str:
-    """Empty if it is a terminal or closed."""
+    """Return all of standard input as text, or "" if it is a terminal or closed."""
     if sys.stdin is None or sys.stdin.isatty():
         return ""
-    reminder = threading.Timer(_PATIENCE_S, logger.warning, ["Waiting for standard input to end."])
+    reminder = threading.Timer(_REMINDER_AFTER_S, logger.warning, ["Waiting for standard input to end."])
     data = b""
     try:
         reminder.start()
@@ -44,9 +46,9 @@ def read_stdin() -> str:
 
 @contextlib.contextmanager
 def piped() -> Iterator[BinaryIO]:
-    """The block ends quietly if it is open for writing only, as under nohup."""
-    with contextlib.suppress(AttributeError, OSError):  # Windows has no such mode, or only for pipes
-        os.set_blocking(sys.stdin.fileno(), True)  # or a pause would pass for its end
+    """Yield standard input as bytes. If it is write-only, as under nohup, the block ends quietly."""
+    with contextlib.suppress(AttributeError, OSError):  # Windows has no such mode, or only for pipes.
+        os.set_blocking(sys.stdin.fileno(), True)  # Otherwise a pause would look like the end.
     try:
         yield sys.stdin.buffer
     except OSError as error:
@@ -56,37 +58,33 @@ def piped() -> Iterator[BinaryIO]:
             ) from error
 
 
-_DEFUSED = {
-    **{code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\t\n"},  # their pictures: ␛
-    **dict.fromkeys(range(0x7F, 0xA0), "\N{REPLACEMENT CHARACTER}"),
-    ord("\r"): "",
-}
-
-
-def defused(text: str) -> str:
-    """Without its control characters, no text can drive a terminal, however it is split into tokens."""
-    return text.translate(_DEFUSED)
+def escape_controls(text: str) -> str:
+    """Replace control characters, so that no text can drive a terminal, however it is split into tokens."""
+    return text.translate(_CONTROL_ESCAPES)
 
 
 def guard() -> None:
-    # A closed one's number would go to the next file to be opened, and what libraries print would land there.
+    """Plug any closed standard stream, and replace stdout and stderr with writers that handle failure."""
+    # The next file to be opened would get a closed stream's descriptor, and with it what libraries print.
     while (descriptor := os.open(os.devnull, os.O_RDONLY)) <= 2:
         pass
     os.close(descriptor)
     # A reply is any Unicode, whatever the locale says.
-    sys.stdout = _text(_Outlet(sys.stdout, 1, _lose_output), "utf-8", "replace")
-    sys.stderr = _text(_Outlet(sys.stderr, 2), getattr(sys.stderr, "encoding", "utf-8"), "backslashreplace")
+    sys.stdout = _text_stream(_UnbufferedWriter(sys.stdout, 1, _on_stdout_error), "utf-8", "replace")
+    encoding = getattr(sys.stderr, "encoding", "utf-8")
+    sys.stderr = _text_stream(_UnbufferedWriter(sys.stderr, 2), encoding, "backslashreplace")
 
 
-class _Outlet(io.RawIOBase):
-    """Writes all or drops it, so that nothing is left to fail again as Python exits."""
+class _UnbufferedWriter(io.RawIOBase):
+    """Writes all the data or drops it, so that nothing is left to fail again as Python exits."""
 
     def __init__(
-        self, stream: TextIO | None, descriptor: int, fail: Callable[[OSError], None] | None = None
+        self, stream: TextIO | None, descriptor: int, on_error: Callable[[OSError], None] | None = None
     ) -> None:
         binary = stream.buffer if stream else io.FileIO(descriptor, "w", closefd=False)
-        self._raw: Any = getattr(binary, "raw", binary)  # a Windows console's is no plain file
-        self.name, self._fail = descriptor, fail
+        self._raw: Any = getattr(binary, "raw", binary)  # A Windows console is not a plain file.
+        self.name = descriptor
+        self._on_error = on_error
 
     def writable(self) -> bool:
         return True
@@ -101,21 +99,22 @@ class _Outlet(io.RawIOBase):
         rest = memoryview(data)
         try:
             while rest:
-                if not (count := self._raw.write(rest)):  # another program has made it non-blocking
+                if count := self._raw.write(rest):
+                    rest = rest[count:]
+                else:  # Another program has made the stream non-blocking.
                     time.sleep(0.01)
-                rest = rest[count or 0 :]
         except OSError as error:
-            fail, self._fail = self._fail, None
-            if fail:
-                fail(error)
+            on_error, self._on_error = self._on_error, None
+            if on_error:
+                on_error(error)
         return len(data)
 
 
-def _text(outlet: _Outlet, encoding: str, errors: str) -> TextIO:
-    return io.TextIOWrapper(outlet, encoding, errors, newline="\n", write_through=True)
+def _text_stream(writer: _UnbufferedWriter, encoding: str, errors: str) -> TextIO:
+    return io.TextIOWrapper(writer, encoding, errors, newline="\n", write_through=True)
 
 
-def _lose_output(error: OSError) -> None:
-    if system.is_broken_pipe(error):  # the reader has had enough
+def _on_stdout_error(error: OSError) -> None:
+    if system.is_broken_pipe(error):  # The reader has had enough.
         raise SystemExit(1)
     raise OffloadError(f"Standard output cannot be written: {error.strerror}. Send it elsewhere.") from error

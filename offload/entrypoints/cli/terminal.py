@@ -1,4 +1,4 @@
-"""The answer on stdout; reasoning, notices, progress and figures on stderr."""
+"""Writes the answer to stdout, and reasoning, notices, progress and statistics to stderr."""
 
 import logging
 import sys
@@ -8,7 +8,7 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
-from offload.entrypoints.cli.streams import defused
+from offload.entrypoints.cli.streams import escape_controls
 from offload.errors import OffloadError
 from offload.outputs import Progress, Reply
 from offload.sizes import format_size
@@ -26,14 +26,11 @@ class Terminal(logging.Handler):
         super().__init__()
         self._console = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
         self._bar = progress.Progress(
-            console=self._console,
-            transient=True,
-            refresh_per_second=2,
-            redirect_stdout=False,
+            console=self._console, transient=True, refresh_per_second=2, redirect_stdout=False
         )
         self._tasks: dict[str, progress.TaskID] = {}
         self._logged_at = time.monotonic()
-        self._line_open = self._thinking = False
+        self._line_open = self._reasoning_open = False
 
     def __enter__(self) -> Self:
         logging.getLogger("offload").addHandler(self)
@@ -49,7 +46,7 @@ class Terminal(logging.Handler):
         if event := getattr(record, "progress", None):
             self.progress(event)
         else:
-            self._console.print(defused(record.getMessage()))
+            self._console.print(escape_controls(record.getMessage()))
 
     def note(self, text: str) -> None:
         self._end_line()
@@ -57,7 +54,7 @@ class Terminal(logging.Handler):
 
     def error(self, error: OffloadError) -> None:
         self._end_line()
-        self._console.print(defused(f"error: {error}"))
+        self._console.print(escape_controls(f"error: {error}"))
 
     def progress(self, event: Progress) -> None:
         if event.stage == "decode":
@@ -65,14 +62,14 @@ class Terminal(logging.Handler):
         count = f"{event.done} of {event.total} tokens"
         if event.stage == "load":
             count = f"{format_size(event.done)} of {format_size(event.total)}"
-        self.show(event.message, event.done, event.total, count, timed=True)
+        self.show_bar(event.message, event.done, event.total, count, with_eta=True)
 
-    def show(self, title: str, done: int, total: int, count: str, *, timed: bool = False) -> None:
-        """A bar, or where none can be drawn, a line now and then. If `timed`, the bar gives the time left."""
+    def show_bar(self, title: str, done: int, total: int, count: str, *, with_eta: bool = False) -> None:
+        """Draw a progress bar. Where none can be drawn, print a line now and then."""
         if self._console.is_interactive:
             if title not in self._tasks:
                 self._hide_bar()
-                self._bar.columns = (*_COLUMNS, progress.TimeRemainingColumn()) if timed else _COLUMNS
+                self._bar.columns = (*_COLUMNS, progress.TimeRemainingColumn()) if with_eta else _COLUMNS
                 self._tasks[title] = self._bar.add_task(title.capitalize(), count=count)
                 self._bar.start()
             self._bar.update(self._tasks[title], completed=done, total=total, count=count)
@@ -80,18 +77,18 @@ class Terminal(logging.Handler):
             self._logged_at = time.monotonic()
             self._console.print(f"{title.capitalize()}: {count}")
 
-    def think(self, text: str) -> None:
+    def write_reasoning(self, text: str) -> None:
         self._hide_bar()
-        self._console.out(defused(text), style="dim", end="")
-        self._thinking = True
+        self._console.out(escape_controls(text), style="dim", end="")
+        self._reasoning_open = True
 
     def write(self, text: str) -> None:
-        self._make_way()
+        self._end_stderr_output()
         self._line_open = not text.endswith("\n")
-        sys.stdout.write(defused(text) if sys.stdout.isatty() else text)
+        sys.stdout.write(escape_controls(text) if sys.stdout.isatty() else text)
         sys.stdout.flush()
 
-    def finish(self, reply: Reply) -> None:
+    def write_summary(self, reply: Reply) -> None:
         usage, stats = reply.usage, reply.stats
         speed = f" at {(usage.completion_tokens - 1) / stats.decode_s:.3g}/s" if stats.decode_s else ""
         if stats.accepted_tokens:
@@ -104,15 +101,14 @@ class Terminal(logging.Handler):
         )
 
     def _end_line(self) -> None:
-        self._make_way()
+        self._end_stderr_output()
         if self._line_open:
             self.write("\n")
 
-    def _make_way(self) -> None:
-        """End whatever is under way on stderr."""
+    def _end_stderr_output(self) -> None:
         self._hide_bar()
-        if self._thinking:
-            self._thinking = False
+        if self._reasoning_open:
+            self._reasoning_open = False
             self._console.line()
 
     def _hide_bar(self) -> None:

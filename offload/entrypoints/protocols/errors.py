@@ -15,17 +15,17 @@ class APIError(OffloadError):
     """An error with its HTTP status. The message is fit for a client to read."""
 
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
-        super().__init__(message.encode(errors="replace").decode())  # a file's name need not be Unicode
-        self.status, self.code = status, code
+        super().__init__(message.encode(errors="replace").decode())  # A file's name need not be Unicode.
+        self.status = status
+        self.code = code
 
     @staticmethod
-    def of(error: Exception) -> "APIError":
+    def from_exception(error: Exception) -> "APIError":
         if isinstance(error, APIError):
             return error
         if isinstance(error, UsageError):
-            return APIError(
-                400, str(error), "context_length_exceeded" if isinstance(error, TooLong) else None
-            )
+            code = "context_length_exceeded" if isinstance(error, TooLong) else None
+            return APIError(400, str(error), code)
         cause = str(error) if isinstance(error, OffloadError) else f"{type(error).__name__}: {error}"
         return APIError(500, without_folders(cause))
 
@@ -36,8 +36,8 @@ class APIError(OffloadError):
 
 
 @contextlib.contextmanager
-def blaming_the_request() -> Iterator[None]:
-    """For reading one, where a model's error means that the chat template cannot render its messages."""
+def template_errors_as_usage() -> Iterator[None]:
+    """Blame a `ModelError` on the request that is being parsed: the chat template cannot render it."""
     try:
         yield
     except ModelError as error:
@@ -45,4 +45,5 @@ def blaming_the_request() -> Iterator[None]:
 
 
 def without_folders(message: str) -> str:
+    """Strip the folders from any paths, so that clients do not learn the server's layout."""
     return _FOLDERS.sub("", message)

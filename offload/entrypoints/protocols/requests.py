@@ -1,4 +1,4 @@
-"""From a request's body to the arguments of `Runtime.sequences`. Unknown fields are ignored."""
+"""Parses and validates OpenAI's request bodies. Unknown fields are ignored, and so are null ones."""
 
 import contextlib
 import functools
@@ -19,9 +19,6 @@ from offload.inputs import Rule, count_up_to, is_integer, nests_within, one_of
 from offload.parsers.dialect import Constraint
 from offload.parsers.grammar import Schema, Tools
 from offload.sampling_params import RULES, InternalParams, SamplingParams, checked
-
-# Reading one field of a request's body. A null is the same as no field.
-
 
 Body = Mapping[str, Any]
 
@@ -47,7 +44,7 @@ def required(body: Body, name: str, rule: Rule) -> Any:
 
 
 def parsed_json(data: bytes | bytearray, what: str) -> Any:
-    """Unlike the standard parser, this refuses lone surrogates and deep nesting, and decodes no copy."""
+    """Parse JSON without a decoded copy. Unlike `json.loads`, refuse lone surrogates and deep nesting."""
     try:
         return pydantic_core.from_json(data, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
@@ -55,14 +52,11 @@ def parsed_json(data: bytes | bytearray, what: str) -> Any:
 
 
 def checked_body(body: Any) -> Body:
-    """Refuses what is not an object, or is too deep for code that recurses."""
+    """Refuse a body that is not an object, or is nested too deep for code that recurses."""
     OBJECT.check("The request's body", body)
     if not nests_within(body, MAX_NESTING):
         raise UsageError(f"The request's body is nested over {MAX_NESTING} deep. Flatten it.")
     return dict(body)
-
-
-# Tools, and the form that a reply must have.
 
 
 _TOOL_CHOICE = Rule(
@@ -72,7 +66,7 @@ _TOOL_CHOICE = Rule(
 
 
 def schema_of(body: Body) -> Schema | None:
-    """From OpenAI's `response_format`, or the field that llama.cpp and vLLM have for it."""
+    """Return the JSON schema from OpenAI's `response_format`, or from llama.cpp's or vLLM's own field."""
     response_format = optional(body, "response_format", OBJECT, {"type": "text"})
     one_of("text", "json_object", "json_schema").check("response_format's type", response_format.get("type"))
     match response_format["type"]:
@@ -86,7 +80,7 @@ def schema_of(body: Body) -> Schema | None:
 
 
 def tools_and_constraint(body: Body, *, parallel_calls: bool) -> tuple[Tools, Constraint | None]:
-    """The tools that the model is shown, and what it is then forced to write."""
+    """Return the tools to show the model, and the constraint on what it may write."""
     tools, schema = normalize_tools(optional(body, "tools", LIST, [])), schema_of(body)
     choice = optional(body, "tool_choice", _TOOL_CHOICE, "auto")
     if choice == "none":
@@ -108,9 +102,6 @@ def _is_function(value: Any) -> bool:
         case {"function": {"name": str(name)}}:
             return bool(name) and value.get("type", "function") == "function"
     return False
-
-
-# Samplers and stop conditions, under the names and with the "off" values of each client.
 
 
 logger = logging.getLogger(__name__)
@@ -136,7 +127,7 @@ _ALIASES = {
     "typical": "typical_p",
     "nsigma": "top_n_sigma",
 }
-_NAMES = {  # of two, the later wins
+_NAMES = {  # If a request uses two names for one option, the later one here wins.
     **_ALIASES,
     **{name: name for name in RULES if name not in _NOT_SAMPLING},
     "max_completion_tokens": "max_tokens",
@@ -146,7 +137,7 @@ _UNSET = {
     **dict.fromkeys(("dry_allowed_length", "dry_base"), 0),
 }
 _MINUS_ONE_IS_ZERO = ("top_k", "top_n_sigma", "repetition_range", "dry_range")
-# What is not implemented, and its value when it would do nothing. An empty or zero value does nothing too.
+# These fields are not implemented. Each maps to its neutral value, and an empty or zero value is neutral too.
 _UNSUPPORTED = {
     **dict.fromkeys(("top_a", "epsilon_cutoff", "eta_cutoff", "smoothing_factor", "skew"), 0),
     **dict.fromkeys(("mirostat", "mirostat_mode", "dynamic_temperature", "dynatemp_range"), 0),
@@ -157,7 +148,7 @@ _UNSUPPORTED = {
     ),
     "verbosity": "medium",
 }
-# OpenAI's services around a model. Even an empty object asks for one.
+# These fields ask for OpenAI's services around a model, even with an empty object.
 _SERVICES = ("audio", "moderation", "web_search_options")
 _TOKEN_ID = re.compile(r"\s*[0-9]{1,9}\s*")
 _BIASES = Rule(
@@ -175,13 +166,14 @@ _BANS = Rule("a list of token ids, or a string of them", lambda value: isinstanc
 
 
 def sampling_options(body: Body, end_ids: Iterable[int]) -> SamplingParams:
+    """Read the samplers and stop conditions, under every client's names and "off" values."""
     for name, neutral in _UNSUPPORTED.items():
         if body.get(name) and body[name] != neutral:
             _warn_once(name)
     for name in _SERVICES:
         if body.get(name) is not None:
             _warn_once(name)
-    if isinstance(target := body.get("adaptive_target"), int | float) and target > 0:  # any negative is off
+    if isinstance(target := body.get("adaptive_target"), int | float) and target > 0:  # A negative is off.
         _warn_once("adaptive_target")
     given = {
         own: body[name] for name, own in _NAMES.items() if body.get(name) not in (None, _UNSET.get(name))
@@ -216,7 +208,7 @@ def _strings(name: str, value: Any) -> list[str]:
 
 
 def _listed_in(text: str) -> Any:
-    """A JSON list, with or without its brackets, or plain items between commas."""
+    """Parse a JSON list, with or without its brackets, or else plain items between commas."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text if text.startswith("[") else f"[{text}]")
     return text.split(",")
@@ -257,7 +249,7 @@ _LOGPROBS = Rule(
 
 @dataclass(frozen=True)
 class ParsedRequest:
-    """Its choices are `count` replies to the first prompt, then as many to the next."""
+    """A valid request. Its choices are `count` replies to the first prompt, then as many to the next."""
 
     is_chat: bool
     prompts: Sequence[Prompt]
@@ -268,7 +260,7 @@ class ParsedRequest:
     include_usage: bool  # in a chunk of its own
     return_progress: bool
     echo: bool = False
-    prompt_only: bool = False  # `max_tokens` was 0, so the one token that is generated is not reported
+    prompt_only: bool = False  # `max_tokens` was 0, so the one token that is generated is not reported.
     parallel_calls: bool = True
 
 
@@ -281,7 +273,7 @@ def chat_request(body: Any, end_ids: Iterable[int]) -> ParsedRequest:
     options |= SamplingParams(tools=tools, chat_template_kwargs=_template_variables(body))
 
     num_top = optional(body, "top_logprobs", up_to(MAX_TOP_LOGPROBS))
-    if logprobs := optional(body, "logprobs", _LOGPROBS):  # some clients give the number here
+    if logprobs := optional(body, "logprobs", _LOGPROBS):  # Some clients give the number here.
         num_top = num_top or (0 if logprobs is True else logprobs)
     elif num_top:
         raise UsageError("top_logprobs needs logprobs. Set that to true.")
@@ -326,7 +318,7 @@ def _template_variables(body: Body) -> dict[str, Any]:
         for name, rule in (("reasoning_effort", STRING), ("enable_thinking", FLAG))
         if body.get(name) is not None
     }
-    if variables.get("reasoning_effort") == "none":  # most templates know only the switch
+    if variables.get("reasoning_effort") == "none":  # Most templates know only `enable_thinking`.
         variables.setdefault("enable_thinking", False)
     return {**variables, **optional(body, "chat_template_kwargs", OBJECT, {})}
 

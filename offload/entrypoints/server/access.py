@@ -1,4 +1,4 @@
-"""Who may ask. A browser is not the user: any web page can have it send requests to this machine."""
+"""Access control. A browser is not the user: any web page can make it send requests to this machine."""
 
 import hmac
 import ipaddress
@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from offload.entrypoints.protocols.errors import APIError
-from offload.entrypoints.server.responses import refused
+from offload.entrypoints.server.transport import error_response
 from offload.errors import UsageError
 
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
@@ -20,25 +20,25 @@ _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 @dataclass(frozen=True)
 class Access:
     api_key: str | None = None
-    origins: frozenset[str] = frozenset()  # "*" is any, in both
-    hosts: frozenset[str] = frozenset()
+    origins: frozenset[str] = frozenset()  # "*" allows any origin.
+    hosts: frozenset[str] = frozenset()  # "*" allows any host.
 
     @classmethod
     def checked(cls, api_key: str | None, origins: Collection[str], hosts: Collection[str]) -> Self:
         if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key.strip()):
             raise UsageError("--api-key is empty, or cannot be sent in a header. Use printable ASCII.")
         for host in hosts:
-            if "/" in host or not _name_in(host):
+            if "/" in host or not _hostname(host):
                 raise UsageError(f"--allow-host takes a name, such as mybox.lan, not {host!r:.80}.")
-        return cls(
-            api_key and api_key.strip(), frozenset(map(_origin, origins)), frozenset(map(_name_in, hosts))
-        )
+        allowed_origins = frozenset(map(_normalize_origin, origins))
+        return cls(api_key and api_key.strip(), allowed_origins, frozenset(map(_hostname, hosts)))
 
     def check_source(self, headers: Headers) -> None:
-        host, origin = headers.get("host"), headers.get("origin")
-        # Another's domain can be made to resolve to this machine, but an address or localhost cannot.
-        name = _name_in(host) if host is not None else "localhost"
-        if not (name == "localhost" or _is_address(name) or self.hosts & {name, "*"}):
+        host = headers.get("host")
+        origin = headers.get("origin")
+        # DNS rebinding can point a foreign domain at this machine, but not an IP address or localhost.
+        name = _hostname(host) if host is not None else "localhost"
+        if not (name == "localhost" or _is_ip_address(name) or self.hosts & {name, "*"}):
             raise APIError(403, f"The host {host!r:.80} is not allowed. Start the server with --allow-host.")
         if origin not in (None, f"http://{host}", f"https://{host}") and not self.origins & {origin, "*"}:
             raise APIError(
@@ -50,41 +50,42 @@ class Access:
             return
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        if not any(hmac.compare_digest(each.encode(), self.api_key.encode()) for each in offered):
+        if not any(hmac.compare_digest(key.encode(), self.api_key.encode()) for key in offered):
             raise APIError(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
 
 
-class SourceGuard:
+class SourceMiddleware:
     def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+        self._app = app
+        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             self._access.check_source(Headers(scope=scope))
-        except APIError as refusal:
-            await refused(refusal)(scope, receive, send)
+        except APIError as error:
+            await error_response(error)(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
 
-def _origin(given: str) -> str:
-    """As a browser would write it."""
+def _normalize_origin(given: str) -> str:
+    """Return the origin as a browser would write it."""
     origin = given.lower().removesuffix("/")
     scheme, separator, host = origin.partition("://")
-    if origin not in ("*", "null") and (not separator or "/" in host or not _name_in(host)):
+    if origin not in ("*", "null") and (not separator or "/" in host or not _hostname(host)):
         raise UsageError(f"--allow-origin takes an origin, such as http://localhost:3000, not {given!r:.80}.")
     return origin.removesuffix(_DEFAULT_PORTS.get(scheme, ""))
 
 
-def _name_in(host: str) -> str:
-    """Without port or brackets. Empty if there is none."""
+def _hostname(host: str) -> str:
+    """Return the name without its port or brackets, or "" if there is no valid name."""
     try:
         return "" if "@" in host else urlsplit(f"//{host}").hostname or ""
     except ValueError:
         return ""
 
 
-def _is_address(name: str) -> bool:
+def _is_ip_address(name: str) -> bool:
     try:
         ipaddress.ip_address(name)
     except ValueError:

@@ -1,4 +1,4 @@
-"""What requests may hold at once, so that `--ram` covers them too."""
+"""Accounts for the memory that requests hold, so that `--ram` covers them too."""
 
 import threading
 
@@ -7,11 +7,11 @@ from offload.entrypoints.protocols.intake import TOKEN_NBYTES
 from offload.sizes import KIB, MIB
 
 MAX_CONNECTIONS = 256
-CONNECTION_NBYTES = 16 * KIB  # for a request's head, and then for what the socket has not taken
-ALLOWANCE_NBYTES = 32 * MIB
+CONNECTION_NBYTES = 16 * KIB  # for a request's headers, and later for its write buffer
+ALLOWANCE_NBYTES = 32 * MIB  # for all requests together
 RESERVED_NBYTES = ALLOWANCE_NBYTES + MAX_CONNECTIONS * CONNECTION_NBYTES
 
-_GROWTH_NBYTES = 4 * MIB  # new requests leave this to the replies that are under way
+_HEADROOM_NBYTES = 4 * MIB  # New requests leave this much for the replies that are being generated.
 
 
 class RequestMemory:
@@ -19,39 +19,42 @@ class RequestMemory:
         self.lock = threading.Lock()
         self.held_nbytes = 0
         # The plan has room to tokenize a whole context. A request that is alone may keep its tokens there.
-        self.alone_nbytes = ALLOWANCE_NBYTES + 3 * TOKEN_NBYTES * context
+        self.max_request_nbytes = ALLOWANCE_NBYTES + 3 * TOKEN_NBYTES * context
 
 
 class MemoryShare:
-    """One request's part of the allowance. Any thread may use it."""
+    """One request's part of the `RequestMemory`. Any thread may use it."""
 
-    def __init__(self, allowance: RequestMemory) -> None:
-        self._allowance, self._nbytes, self._closed = allowance, 0, False
+    def __init__(self, memory: RequestMemory) -> None:
+        self._memory = memory
+        self._nbytes = 0
+        self._closed = False
 
-    def take(self, nbytes: int, *, under_way: bool = False) -> None:
-        allowance, spared = self._allowance, 0 if under_way else _GROWTH_NBYTES
-        with allowance.lock:
-            if self._closed:  # a thread was still at work for it
+    def reserve(self, nbytes: int, *, use_headroom: bool = False) -> None:
+        memory = self._memory
+        headroom = 0 if use_headroom else _HEADROOM_NBYTES
+        with memory.lock:
+            if self._closed:  # The request ended while a thread was still working for it.
                 return
-            if self._nbytes + nbytes > allowance.alone_nbytes - spared:
+            if self._nbytes + nbytes > memory.max_request_nbytes - headroom:
                 raise APIError(
                     413,
                     "The request needs more memory than the server sets aside for one. "
                     "Ask for fewer prompts, replies or logprobs at a time, or stream the reply.",
                 )
-            is_alone = allowance.held_nbytes == self._nbytes
-            if not is_alone and allowance.held_nbytes + nbytes > ALLOWANCE_NBYTES - spared:
+            is_alone = memory.held_nbytes == self._nbytes
+            if not is_alone and memory.held_nbytes + nbytes > ALLOWANCE_NBYTES - headroom:
                 raise APIError(429, "Other requests hold the server's memory. Try again shortly.")
             self._nbytes += nbytes
-            allowance.held_nbytes += nbytes
+            memory.held_nbytes += nbytes
 
-    def give_back(self, nbytes: int) -> None:
-        with self._allowance.lock:
+    def release(self, nbytes: int) -> None:
+        with self._memory.lock:
             nbytes = min(nbytes, self._nbytes)
             self._nbytes -= nbytes
-            self._allowance.held_nbytes -= nbytes
+            self._memory.held_nbytes -= nbytes
 
     def close(self) -> None:
-        with self._allowance.lock:
+        with self._memory.lock:
             self._closed = True
-        self.give_back(self._nbytes)
+        self.release(self._nbytes)

@@ -1,4 +1,4 @@
-"""What is recorded of each request: a line in the log, and figures for Prometheus."""
+"""Logs a line for each request, and exports metrics for Prometheus."""
 
 import logging
 import time
@@ -9,16 +9,16 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from offload.entrypoints.server.responses import CLIENT_LEFT
 from offload.entrypoints.server.service import Service
+from offload.entrypoints.server.transport import CLIENT_CLOSED_REQUEST
 
 logger = logging.getLogger(__name__)
 
-_POLLED = ("/health", "/metrics", "/status")
+_POLLED_ROUTES = ("/health", "/metrics", "/status")  # These are logged only when they fail.
 _BUCKETS_S = (0.01, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
 
 
-def registry_of(service: Service) -> CollectorRegistry:
+def build_registry(service: Service) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(_EngineCollector(service))
     ProcessCollector(registry=registry)
@@ -35,7 +35,7 @@ class _EngineCollector(Collector):
             ("sequences_running", "Replies under way.", status.num_running),
             ("sequences_waiting", "Replies that wait for room.", status.num_waiting),
             ("prefixes", "Entries in the prefix cache.", status.num_prefixes),
-            ("request_memory_bytes", "Set aside for open requests.", self._service.allowance.held_nbytes),
+            ("request_memory_bytes", "Set aside for open requests.", self._service.memory.held_nbytes),
         ):
             yield GaugeMetricFamily(f"offload_{name}", text, value)
         for name, text, value in (
@@ -56,12 +56,12 @@ class _EngineCollector(Collector):
             yield family
 
 
-class Recorded:
-    """ASGI middleware. Neither the log nor a label ever holds a request's text."""
+class MetricsMiddleware:
+    """Times and logs each request. Neither the log nor a label ever holds a request's text."""
 
     def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
         self._app = app
-        self._seconds = Histogram(
+        self._durations = Histogram(
             "offload_request_seconds",
             "From a request's first byte to the end of its response.",
             ["route", "status"],
@@ -70,20 +70,21 @@ class Recorded:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start, status = time.perf_counter(), CLIENT_LEFT
+        start = time.perf_counter()
+        status = CLIENT_CLOSED_REQUEST
 
-        async def noting(message: Message) -> None:
+        async def tracked_send(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
         try:
-            await self._app(scope, receive, noting)
+            await self._app(scope, receive, tracked_send)
         finally:
             seconds = time.perf_counter() - start
             route = scope["path"] if "endpoint" in scope and not scope["path_params"] else "other"
-            self._seconds.labels(route, status).observe(seconds)
-            if status != 200 or route not in _POLLED:
+            self._durations.labels(route, status).observe(seconds)
+            if status != 200 or route not in _POLLED_ROUTES:
                 outcome = scope["state"].get("outcome")
                 line = f"{scope['method']:.20} {scope['raw_path'].decode():.100} {status} in {seconds:.2f} s"
                 logger.info("%s", f"{line}: {outcome}" if outcome else line)

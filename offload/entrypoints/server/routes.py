@@ -1,21 +1,36 @@
-"""The routes that say what is served and how it is doing, and the built-in page."""
+"""The routes: completions, tokenizing, information about the server, and the built-in page."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, Iterable
 from importlib import resources
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
 
+from offload.engine.sequence import Sequence
+from offload.entrypoints.protocols import requests
 from offload.entrypoints.protocols.errors import APIError
-from offload.entrypoints.protocols.intake import TOKEN_NBYTES
-from offload.entrypoints.protocols.requests import FLAG, LIST, STRING, Body, checked_body, optional, required
+from offload.entrypoints.protocols.intake import TOKEN_NBYTES, create_sequences
+from offload.entrypoints.protocols.requests import FLAG, LIST, STRING, Body, ParsedRequest, optional, required
+from offload.entrypoints.protocols.responses import ResponseBuilder
 from offload.entrypoints.server.memory import MemoryShare
-from offload.entrypoints.server.responses import JsonResponse
-from offload.entrypoints.server.service import Service
+from offload.entrypoints.server.service import ActiveRequest, Service
+from offload.entrypoints.server.transport import CLIENT_CLOSED_REQUEST, JsonResponse, encode_sse, write_body
 from offload.errors import UsageError
 from offload.planner.ledger import HEAP_NBYTES_PER_TOKEN
 
+MAX_REQUESTS = 128
+KEEP_ALIVE_S = 3.0
+MIN_TOKEN_LIMIT = 8192  # Clients count a text's tokens to learn that it is longer than the context.
+MAX_EXTRA_TOKENS = 32768  # lm-eval tokenizes a whole document, and then scores it in windows.
+_NBYTES_PER_DECODED_BYTE = 16  # Decoded text is sent twice, and may be escaped.
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Without this, nginx holds the chunks back.
+]
 PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/page.js": ("page.js", "text/javascript"),
@@ -29,11 +44,129 @@ _PAGE_HEADERS = {
 }
 
 
-def property_routes(service: Service) -> APIRouter:
-    router, tokenizer = APIRouter(), service.tokenizer
-    name, context = service.model_name, service.runtime.context
+class CompletionsRoute:
+    """An ASGI application in which one task owns a request, from its body to the last byte of the response.
+
+    It leaves a summary for the log in the scope's `outcome`.
+    """
+
+    def __init__(self, service: Service, parse: Callable[[Any, Iterable[int]], ParsedRequest]) -> None:
+        self._service = service
+        self._parse = parse
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service = self._service
+        if service.num_requests >= MAX_REQUESTS:
+            raise APIError(429, f"The queue is full, with {MAX_REQUESTS} requests. Try again shortly.")
+        service.num_requests += 1
+        try:
+            async with service.parse_request(Request(scope, receive), self._prepare) as (prepared, share):
+                request, sequences, builder = prepared
+                active = ActiveRequest(request, sequences, share)
+                watcher = asyncio.create_task(_fail_on_disconnect(receive, active))
+                try:
+                    service.engine_thread.submit(active)
+                    if request.stream:
+                        await _stream(active, builder, send)
+                    else:
+                        events = await active.all_events()
+                        await JsonResponse(builder.full_response(events))(scope, receive, send)
+                finally:
+                    watcher.cancel()
+                    service.engine_thread.remove(active)
+                    scope["state"]["outcome"] = _outcome(active, builder)
+        finally:
+            service.num_requests -= 1
+
+    def _prepare(
+        self, body: Any, share: MemoryShare
+    ) -> tuple[ParsedRequest, list[Sequence], ResponseBuilder]:
+        runtime = self._service.runtime
+        request = self._parse(body, runtime.input_processor.end_ids)
+        return request, *create_sequences(runtime, request, self._service.model_name, share.reserve)
+
+
+async def _fail_on_disconnect(receive: Receive, active: ActiveRequest) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    active.fail(APIError(CLIENT_CLOSED_REQUEST, "The client left."))
+
+
+async def _stream(active: ActiveRequest, builder: ResponseBuilder, send: Send) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    await write_body(send, encode_sse(builder.first_chunks()))
+    loop = asyncio.get_running_loop()
+    keep_alive_at = loop.time() + KEEP_ALIVE_S
+    while not builder.finished:
+        events = await active.next_events(keep_alive_at - loop.time())
+        if active.error and not events:
+            await write_body(send, encode_sse([active.error.body]))
+            break
+        data = encode_sse(builder.chunks(events))
+        if data or loop.time() >= keep_alive_at:
+            await write_body(send, data or encode_sse([builder.keep_alive_chunk()]))
+            keep_alive_at = loop.time() + KEEP_ALIVE_S
+        active.mark_sent(events)
+    await write_body(send, b"data: [DONE]\n\n", last=True)
+
+
+def _outcome(active: ActiveRequest, builder: ResponseBuilder) -> str:
+    if not builder.finished:
+        return str(active.error or "")
+    timings = builder.usage_and_timings()["timings"]
+    speed = f" at {timings['predicted_per_second']:.3g}/s" if timings["predicted_per_second"] else ""
+    return (
+        f"prompt {timings['cache_n'] + timings['prompt_n']} tokens ({timings['cache_n']} cached) "
+        f"in {timings['prompt_ms'] / 1000:.1f} s, reply {timings['predicted_n']} tokens{speed}"
+    )
+
+
+class TokenizerRoute:
+    """An ASGI application, so that a request keeps its share of memory until the response is sent."""
+
+    def __init__(self, service: Service, handle: Callable[[Service, Body, MemoryShare], Response]) -> None:
+        self._service = service
+        self._handle = handle
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._service.parse_request(Request(scope, receive), self._respond) as (response, _):
+            await response(scope, receive, send)
+
+    def _respond(self, body: Any, share: MemoryShare) -> Response:
+        return self._handle(self._service, requests.checked_body(body), share)
+
+
+def tokenize(service: Service, body: Body, share: MemoryShare) -> JsonResponse:
+    """Accept and answer in the shapes of llama.cpp, vLLM and text-generation-webui at once."""
+    name = next((name for name in ("content", "text") if body.get(name) is not None), "prompt")
+    # vLLM's `prompt` gets a BOS unless told otherwise, and llama.cpp's `content` does not.
+    add_bos = optional(body, "add_special", FLAG, name == "prompt")
+    add_bos = optional(body, "add_special_tokens", FLAG, add_bos)
+    context = service.runtime.context
+    text = required(body, name, STRING)
+    limit = max(context, MIN_TOKEN_LIMIT)
+    try:
+        ids = service.tokenizer.encode(text, max_tokens=limit, add_bos=add_bos)
+    except UsageError:  # The text is longer than the plan has room for, so the request pays for the rest.
+        share.reserve(MAX_EXTRA_TOKENS * HEAP_NBYTES_PER_TOKEN)
+        ids = service.tokenizer.encode(text, max_tokens=limit + MAX_EXTRA_TOKENS, add_bos=add_bos)
+    return JsonResponse({"tokens": ids, "count": len(ids), "length": len(ids), "max_model_len": context})
+
+
+def detokenize(service: Service, body: Body, share: MemoryShare) -> JsonResponse:
+    ids = service.runtime.input_processor.token_ids("tokens", required(body, "tokens", LIST))
+    num_bytes = sum(len(service.tokenizer.spelling(token_id)) for token_id in ids)
+    share.reserve(TOKEN_NBYTES * len(ids) + _NBYTES_PER_DECODED_BYTE * num_bytes)
+    text = service.tokenizer.decode(ids)
+    return JsonResponse({"prompt": text, "content": text})
+
+
+def info_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+    tokenizer = service.tokenizer
+    context = service.runtime.context
     model: dict[str, Any] = {
-        "id": name,
+        "id": service.model_name,
         "object": "model",
         "created": service.started_at,
         "owned_by": "offload",
@@ -50,52 +183,50 @@ def property_routes(service: Service) -> APIRouter:
 
     @router.get("/v1/internal/model/info")
     async def model_info() -> Response:
-        return JsonResponse({"model_name": name})
+        return JsonResponse({"model_name": service.model_name})
 
     @router.get("/props")
     async def props() -> Response:
-        return JsonResponse(
-            {
-                "chat_template": tokenizer.chat_template or "",
-                "default_generation_settings": {"n_ctx": context},
-                "total_slots": service.runtime.engine.status.max_running,
-            }
-        )
+        properties = {
+            "chat_template": tokenizer.chat_template or "",
+            "default_generation_settings": {"n_ctx": context},
+            "total_slots": service.runtime.engine.status.max_running,
+        }
+        return JsonResponse(properties)
 
     @router.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
-        named = {each: tokenizer.named_tokens.get(each) for each in ("bos_token", "eos_token", "pad_token")}
+        named = {name: tokenizer.named_tokens.get(name) for name in ("bos_token", "eos_token", "pad_token")}
         return JsonResponse(named | {"chat_template": tokenizer.chat_template})
 
     @router.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if trouble := service.worker.trouble:
-            raise APIError(503, trouble)
+        if error := service.engine_thread.health_error:
+            raise APIError(503, error)
         return JsonResponse({"status": "ok"})
 
     @router.get("/status")
     async def status() -> Response:
-        now = service.runtime.engine.status
+        state = service.runtime.engine.status
         tiers = {
             tier: {
                 "budget_bytes": use.budget_nbytes,
                 "weight_bytes": use.weight_nbytes,
                 "cache_bytes": use.cache_nbytes,
             }
-            for tier, use in now.tiers.items()
+            for tier, use in state.tiers.items()
         }
-        return JsonResponse(
-            {
-                "model": name,
-                "context": context,
-                "running": now.num_running,
-                "waiting": now.num_waiting,
-                "prefixes": now.num_prefixes,
-                "sweeps": now.num_sweeps,
-                "read_bytes": now.nbytes_read,
-                "tiers": tiers,
-            }
-        )
+        report = {
+            "model": service.model_name,
+            "context": context,
+            "running": state.num_running,
+            "waiting": state.num_waiting,
+            "prefixes": state.num_prefixes,
+            "sweeps": state.num_sweeps,
+            "read_bytes": state.nbytes_read,
+            "tiers": tiers,
+        }
+        return JsonResponse(report)
 
     async def page(http: Request) -> Response:
         file_name, media_type = PAGE_FILES[http.scope["path"]]
@@ -105,49 +236,3 @@ def property_routes(service: Service) -> APIRouter:
     for path in PAGE_FILES:
         router.add_api_route(path, page, methods=["GET", "HEAD"])
     return router
-
-
-# Tokenizing for clients, in the shapes of llama.cpp, vLLM and text-generation-webui at once.
-
-
-MIN_TOKEN_LIMIT = 8192  # clients count a text's tokens to learn that it is longer than the context
-MAX_EXTRA_TOKENS = 32768  # lm-eval tokenizes a whole document, and then scores it in windows
-_NBYTES_PER_BYTE = 16  # of decoded text, which is sent twice and may be escaped
-
-
-def tokenize(service: Service, body: Body, share: MemoryShare) -> JsonResponse:
-    name = next((name for name in ("content", "text") if body.get(name) is not None), "prompt")
-    # vLLM's `prompt` gets a BOS unless told otherwise, and llama.cpp's `content` does not.
-    add_bos = optional(body, "add_special", FLAG, name == "prompt")
-    add_bos = optional(body, "add_special_tokens", FLAG, add_bos)
-    context = service.runtime.context
-    text, limit = required(body, name, STRING), max(context, MIN_TOKEN_LIMIT)
-    try:
-        ids = service.tokenizer.encode(text, max_tokens=limit, add_bos=add_bos)
-    except UsageError:  # longer than the plan has room for, so the request pays for the rest
-        share.take(MAX_EXTRA_TOKENS * HEAP_NBYTES_PER_TOKEN)
-        ids = service.tokenizer.encode(text, max_tokens=limit + MAX_EXTRA_TOKENS, add_bos=add_bos)
-    return JsonResponse({"tokens": ids, "count": len(ids), "length": len(ids), "max_model_len": context})
-
-
-def detokenize(service: Service, body: Body, share: MemoryShare) -> JsonResponse:
-    ids = service.runtime.input_processor.token_ids("tokens", required(body, "tokens", LIST))
-    share.take(sum(TOKEN_NBYTES + _NBYTES_PER_BYTE * len(service.tokenizer.spelling(each)) for each in ids))
-    text = service.tokenizer.decode(ids)
-    return JsonResponse({"prompt": text, "content": text})
-
-
-class Conversion:
-    """An ASGI application, so that a request keeps its share of memory until it has been answered."""
-
-    def __init__(
-        self, service: Service, convert: Callable[[Service, Body, MemoryShare], JsonResponse]
-    ) -> None:
-        self._service, self._convert = service, convert
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._service.reading(Request(scope, receive), self._read) as (response, _):
-            await response(scope, receive, send)
-
-    def _read(self, body: Any, share: MemoryShare) -> JsonResponse:
-        return self._convert(self._service, checked_body(body), share)

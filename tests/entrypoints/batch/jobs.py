@@ -23,7 +23,7 @@ def write_lines(path, items):
 
 
 def prompts(count, most_tokens=12):
-    """Simple lines of many lengths, each sampled with its own seed."""
+    """Return simple lines of many lengths, each sampled with its own seed."""
     return [
         {"custom_id": f"p{n}", "prompt": f"{n} " + "ab" * (n * 7 % 30), "max_tokens": 1 + n * 5 % most_tokens}
         | {"temperature": 1, "seed": n, "ignore_eos": True}
@@ -38,9 +38,9 @@ def start(source, target, model=MODEL, defaults=None, **keywords):
 
 
 def run(*arguments, **keywords):
-    """Returns the last figures."""
-    *_, figures = start(*arguments, **keywords)
-    return figures
+    """Run a job to its end, and return its progress."""
+    *_, progress = start(*arguments, **keywords)
+    return progress
 
 
 def command(source, target, *flags, model=MODEL):
@@ -53,7 +53,7 @@ def run_command(*arguments, **keywords):
 
 
 def records(path):
-    """By id, each of which must be there once."""
+    """Return the records by `custom_id`, and check that no id repeats."""
     found = [json.loads(line) for line in path.read_text().splitlines()]
     by_id = {record["custom_id"]: record for record in found}
     assert len(by_id) == len(found)

@@ -13,7 +13,8 @@ from tests.entrypoints.batch import jobs
 from tests.entrypoints.batch.jobs import num_lines, prompts, run, solo_texts, texts, write_lines
 from tests.entrypoints.server.processes import until
 
-PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second: loopback
+# The second setting keeps the cluster on loopback.
+PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 @pytest.fixture
@@ -36,11 +37,12 @@ def cluster(monkeypatch, tmp_path_factory):
 
 
 def engines():
-    """Those of this test's cluster, which descend from this process."""
+    """Return the engine processes of this test's cluster, which descend from this process."""
     found = []
     for process in psutil.Process().children(recursive=True):
         try:
-            found += [process] * process.cmdline()[0].startswith("ray::Worker")
+            if process.cmdline()[0].startswith("ray::RayWorker"):
+                found.append(process)
         except (psutil.Error, IndexError):
             continue
     return found
@@ -49,7 +51,7 @@ def engines():
 @pytest.mark.parametrize("victim", ["engine", pytest.param("node", marks=pytest.mark.full)])
 def test_a_killed_worker_loses_nothing(cluster, source, target, solo, victim):
     items = prompts(240, most_tokens=21)
-    run(write_lines(source, items[:5]), target)  # what was begun here goes on there
+    run(write_lines(source, items[:5]), target)  # The cluster resumes a job that began locally.
     flags = "--ray", cluster.address, "--ram", "1G", "--gpu-batch-size", 2, "--json"
     command = jobs.command(write_lines(source, items), target, *flags)
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
@@ -61,16 +63,16 @@ def test_a_killed_worker_loses_nothing(cluster, source, target, solo, victim):
                 before[0].kill()
             else:
                 cluster.remove_node(cluster.second, allow_graceful=False)
-            summary, said = process.communicate(timeout=300)
+            summary, stderr = process.communicate(timeout=300)
         finally:
             process.kill()
-    assert process.returncode == 0 and texts(target) == solo_texts(solo, items), said
+    assert process.returncode == 0 and texts(target) == solo_texts(solo, items), stderr
     assert json.loads(summary)["requests"] == {"total": 240, "failed": 0, "resumed": 5}
-    assert ("An engine is lost" in said) == (victim == "node")
+    assert ("An engine is lost" in stderr) == (victim == "node")
 
 
 @pytest.mark.full
-def test_a_workers_refusal_is_the_commands(cluster, source, target):
+def test_a_workers_usage_error_ends_the_command(cluster, source, target):
     result = jobs.run_command(
         write_lines(source, prompts(2)), target, "--ray", cluster.address, "--ram", "50M"
     )
@@ -95,9 +97,9 @@ def test_an_address_where_nothing_listens_is_refused(source, target):
 
 @pytest.mark.parametrize("address", ["local", "auto"])
 def test_no_cluster_is_started(monkeypatch, address):
-    from offload.entrypoints.batch.cluster import connected
+    from offload.entrypoints.batch.cluster import connect
 
     monkeypatch.setenv("RAY_ADDRESS", "local")
     monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("Ray would have started a cluster"))
-    with pytest.raises(UsageError, match="only joins"), connected(address):
+    with pytest.raises(UsageError, match="only joins"), connect(address):
         pass

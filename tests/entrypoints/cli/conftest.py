@@ -8,16 +8,16 @@ from offload.entrypoints.cli import commands
 
 @pytest.fixture
 def refused(monkeypatch, capsys):
-    """From a bad call to what it says. It runs in this process, which saves seconds each time."""
+    """Give a function that makes a bad call and returns stderr. It runs in this process, to save seconds."""
 
     def call(*arguments, stdin=b""):
         monkeypatch.setattr(sys, "argv", ["offload", *map(str, arguments)])
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
         capsys.readouterr()
-        with pytest.raises(SystemExit) as ending:
+        with pytest.raises(SystemExit) as exit_info:
             commands.run()
-        answer, said = capsys.readouterr()
-        assert (ending.value.code, answer, said.lower().count("error:")) == (2, "", 1), said
-        return said
+        stdout, stderr = capsys.readouterr()
+        assert (exit_info.value.code, stdout, stderr.lower().count("error:")) == (2, "", 1), stderr
+        return stderr
 
     return call

@@ -18,7 +18,7 @@ COMMAND = [sys.executable, "-m", "offload", "chat"]
 REPLY = {"role": "assistant", "content": ANSWER, "reasoning_content": REASONING}
 UP, ALT_ENTER, CTRL_C, CTRL_D = "\x1b[A", "\x1b\r", "\x03", "\x04"
 EDITING = r"\x1b\[\?2004h"  # bracketed paste, which the editor turns on as it starts to read
-FIGURES = r"prompt (\d+) tokens(?: \((\d+) cached\))? in .*? peak RAM ([\d.]+) MiB"
+SUMMARY = r"prompt (\d+) tokens(?: \((\d+) cached\))? in .*? peak RAM ([\d.]+) MiB"
 
 on_a_terminal = pytest.mark.skipif(sys.platform == "win32", reason="pseudo-terminals")
 
@@ -48,7 +48,7 @@ class Screen:
 
 @contextlib.contextmanager
 def chatting(*arguments):
-    """Ends with Ctrl-D, which must give status 0."""
+    """Run a chat on a pseudo-terminal, and end it with Ctrl-D, which must give status 0."""
     import fcntl
     import pty
     import termios
@@ -80,8 +80,8 @@ def piped(*arguments, lines):
 
 
 def histories(said):
-    """What the reciter's template was given, at each "?"."""
-    text = said.decode().replace("\N{REPLACEMENT CHARACTER}", "\x9b")  # an error is made harmless too
+    """Return the messages that the reciter's template was given at each "?"."""
+    text = said.decode().replace("\N{REPLACEMENT CHARACTER}", "\x9b")  # Errors are escaped too.
     return [json.loads(each) for each in re.findall(r"error: .*?(\[\{.*\}\])", text)]
 
 
@@ -99,7 +99,7 @@ def test_editing_and_what_a_terminal_is_sent(tmp_path):
             ("\x1b[200~/exit\r\rpasted\x1b[201~", "/exit\n\npasted"),
         ]:
             screen.type(f"{keys}\r")
-            shown = screen.until(FIGURES).string.decode()
+            shown = screen.until(SUMMARY).string.decode()
             screen.type("?\r")
             assert histories(screen.until("not sent").string) == [answered(message)]
             screen.type("/clear\r")
@@ -121,7 +121,7 @@ def test_ctrl_c_ends_a_reply_or_its_prefill_and_the_chat_goes_on_within_the_budg
         screen.until(r"Stopped\.")
 
         screen.type("Go on.\r")
-        num_prompt, num_cached, peak = screen.until(FIGURES).groups(0)
+        num_prompt, num_cached, peak = screen.until(SUMMARY).groups(0)
     # The first message is gone. The second, 39 tokens in the template, is there with the start of its reply.
     assert 39 <= int(num_cached) < int(num_prompt) < 100
     assert float(peak) <= 420
@@ -139,7 +139,7 @@ def test_commands_and_a_full_context_with_a_line_for_each_turn(tmp_path):
     assert (result.returncode, result.stdout.decode()) == (0, f"{ANSWER}\n" * 6)
     first = "s\n\n/usr/bin is what?"  # a template that refuses gets the system message folded in
     assert histories(result.stderr) == [answered(first), answered(first, long)]
-    assert re.findall(FIGURES, result.stderr.decode())[-1][0] == str(len("system: s" + "user: c") + 3)
+    assert re.findall(SUMMARY, result.stderr.decode())[-1][0] == str(len("system: s" + "user: c") + 3)
     said = ["nothing to undo", "nothing to retry", "Alt-Enter", "no command /nonsense", "context holds 300"]
     assert [result.stderr.decode().count(each) for each in said] == [1] * 5
 

@@ -23,12 +23,12 @@ from tests.pack.packs import WEIGHTS
 LAPTOP = "name = 'x'\n[cpu]\nmemory = '16G'\nmemory_gb_per_s = 50\ntflops = 1\n[disk]\nread_gb_per_s = {}\n"
 
 
-def here(*arguments):
+def invoke(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def plan(*arguments):
-    return json.loads(here("plan", *arguments, "--json").stdout)
+    return json.loads(invoke("plan", *arguments, "--json").stdout)
 
 
 @pytest.fixture
@@ -78,20 +78,20 @@ def test_the_cache_lists_and_clears_only_what_is_ours(llama_folder, tiny_model, 
     def sizes():
         return {
             each["name"]: each["bytes"]
-            for each in json.loads(here("cache", "list", "--json").stdout)["entries"]
+            for each in json.loads(invoke("cache", "list", "--json").stdout)["entries"]
         }
 
     assert sizes().items() >= {first.name: nbytes, "x-q4-0123abcd": 5, "kernels": 5, "calibration": 5}.items()
     assert (
-        re.search(r"5 bytes  x-q4-0123abcd +unfinished", here("cache", "list").stdout) and len(sizes()) == 5
+        re.search(r"5 bytes  x-q4-0123abcd +unfinished", invoke("cache", "list").stdout) and len(sizes()) == 5
     )
     with pytest.raises(UsageError, match="nothing named 'kernel'"):
-        here("cache", "clear", "calibration", "kernel")
-    here("cache", "clear", "kernels", first.name)
+        invoke("cache", "clear", "calibration", "kernel")
+    invoke("cache", "clear", "kernels", first.name)
     assert sizes().keys() == {second.name, "x-q4-0123abcd", "calibration"}
     with Destination(second).locked():
-        assert here("cache", "clear").exit_code == 1
-    assert list(sizes()) == [second.name] and here("cache", "clear").exit_code == 0 and not second.exists()
+        assert invoke("cache", "clear").exit_code == 1
+    assert list(sizes()) == [second.name] and invoke("cache", "clear").exit_code == 0 and not second.exists()
     assert {str(path.relative_to(cache)) for path in cache.rglob("*") if path.is_file()} == set(theirs)
     assert (elsewhere / WEIGHTS).exists()
 
@@ -111,13 +111,13 @@ def test_a_plan_says_whether_zstd_pays(tmp_path, cache):
     plain, packed = plan(*flags), plan(*flags, "--compress", "zstd")
     speedup = packed["decode_tokens_per_s"] / plain["decode_tokens_per_s"]
     assert 1.35 < speedup < 1.5 and packed["zstd"]["decode_speedup"] == pytest.approx(speedup, rel=0.02)
-    assert "zstd helps" in here("plan", *flags, "--compress", "zstd").stdout
+    assert "zstd helps" in invoke("plan", *flags, "--compress", "zstd").stdout
     assert (
         0.3 < plan(*flags, "--compress-weight")["weight_bytes"]["disk"] / plain["weight_bytes"]["disk"] < 0.4
     )
     machine.write_text(LAPTOP.format(14))
-    assert "zstd hurts" in here("plan", *flags, "--compress", "zstd").stdout
-    assert "neither" in here("plan", SMOL, "--hardware", machine, "--compress", "zstd").stdout
+    assert "zstd hurts" in invoke("plan", *flags, "--compress", "zstd").stdout
+    assert "neither" in invoke("plan", SMOL, "--hardware", machine, "--compress", "zstd").stdout
     assert not (cache / "packs").exists()
 
 
@@ -133,7 +133,7 @@ def test_a_plan_says_whether_zstd_pays(tmp_path, cache):
 )
 def test_bad_flags_are_refused_before_the_model_is_looked_for(arguments, message):
     with pytest.raises(UsageError, match=message):
-        here(*arguments, "./no/such/model")
+        invoke(*arguments, "./no/such/model")
 
 
 @pytest.mark.parametrize("keywords", [{"compress": "zstd"}, {"draft": "self"}])
@@ -153,10 +153,8 @@ def test_too_little_memory_leaves_nothing(llama_folder, cache):
     "level", ["zstd", *(pytest.param(each, marks=pytest.mark.full) for each in ("q8", "q4"))]
 )
 def test_the_budget_that_is_suggested_holds(tmp_path, level):
-    command, cold = (
-        ("pack", SMOL, "--compress", level, "-o", tmp_path / "pack"),
-        {"OFFLOAD_CACHE": str(tmp_path)},
-    )
+    command = "pack", SMOL, "--compress", level, "-o", tmp_path / "pack"
+    cold = {"OFFLOAD_CACHE": str(tmp_path)}
     refusal = offload(*command, "--ram", "20M", **cold)
     (enough,) = re.findall(r"--ram (\d+M) or more", refusal.stderr)
     report = json_of(*command, "--ram", enough, **cold)

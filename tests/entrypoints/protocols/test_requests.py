@@ -1,4 +1,4 @@
-"""Bodies as real clients send them, to options."""
+"""Parsing request bodies as real clients send them."""
 
 import contextlib
 import json

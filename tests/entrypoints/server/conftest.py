@@ -1,14 +1,14 @@
 import pytest
 
-from tests.entrypoints.server.processes import SMOL, Served, client_of
+from tests.entrypoints.server.processes import SMOL, ServerProcess, client_of
 from tests.entrypoints.server.stage import Stage, small_runtime
 from tests.reciter import save_reciter
 
 
 @pytest.fixture(scope="session")
 def server():
-    """One real process on a real model. In float32, so that batching and caching change no token."""
-    with Served(SMOL, "--context", "2048", "--dtype", "float32") as served:
+    """Serve a real model in a real process, in float32 so that batching and caching change no token."""
+    with ServerProcess(SMOL, "--context", "2048", "--dtype", "float32") as served:
         assert served.url
         yield served
     assert "Traceback" not in served.log, served.log

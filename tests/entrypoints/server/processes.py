@@ -21,7 +21,7 @@ def until(condition, timeout_s=300):
 
 
 def heed_signals():
-    """For a child. A shell's background jobs and nohup ignore these, and children inherit that."""
+    """Restore SIGINT and SIGHUP in a child, which inherits their being ignored under nohup or `&`."""
     for name in {"SIGINT", "SIGHUP"} & signal.Signals.__members__.keys():
         signal.signal(signal.Signals[name], signal.SIG_DFL)
 
@@ -30,7 +30,7 @@ def client_of(url, api_key="none"):
     return openai.OpenAI(base_url=f"{url}/v1", api_key=api_key, max_retries=0)
 
 
-class Served:
+class ServerProcess:
     def __init__(self, model, *flags, env=None):
         command = [sys.executable, "-m", "offload", "serve", str(model), "--port", "0", *flags]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8", env=env)

@@ -10,8 +10,9 @@ from dataclasses import replace
 from offload.config import EngineConfig
 from offload.engine.sampling.sampler import Sampler
 from offload.entrypoints.server.access import Access
-from offload.entrypoints.server.app import Server, listen, url_of
+from offload.entrypoints.server.app import Server
 from offload.entrypoints.server.service import Service
+from offload.entrypoints.server.transport import listen, url_of
 from offload.executor.runner import Runner, SweepCancelled
 from offload.runtime import Runtime
 from tests.entrypoints.server.processes import client_of, until
@@ -27,17 +28,19 @@ def small_runtime(folder):
 
 
 def call(url, method, path, body=None, headers=None):
-    """Status, headers and content, with nothing added or checked on the way."""
-    with contextlib.closing(http.client.HTTPConnection(url.removeprefix("http://"), timeout=120)) as link:
-        link.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers or {})
-        response = link.getresponse()
+    """Send a raw request, and return the status, the headers and the content."""
+    with contextlib.closing(
+        http.client.HTTPConnection(url.removeprefix("http://"), timeout=120)
+    ) as connection:
+        connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers or {})
+        response = connection.getresponse()
         content = response.read()
     if response.headers["content-type"] == "application/json" and content:
         content = json.loads(content, parse_constant=_not_json)
     return response.status, response.headers, content
 
 
-def chunks_in(content):
+def parse_sse(content):
     *lines, done, rest = content.decode().split("\n\n")
     assert (done, rest) == ("data: [DONE]", "") and all(line.startswith("data: {") for line in lines)
     return [json.loads(line.removeprefix("data: "), parse_constant=_not_json) for line in lines]
@@ -49,14 +52,14 @@ def _not_json(word):
 
 class Stage:
     def __init__(self, runtime, monkeypatch, access=None):
-        self.engine, self._tokenizer, self._patch = (
-            runtime.engine,
-            runtime.input_processor.tokenizer,
-            monkeypatch,
-        )
+        self.engine = runtime.engine
+        self._tokenizer = runtime.input_processor.tokenizer
+        self._patch = monkeypatch
         self.service = Service(runtime, "reciter")
-        self._server, self._listener = Server(self.service, access or Access()), listen("127.0.0.1", 0)
-        self.url, self._address = url_of(self._listener), self._listener.getsockname()
+        self._server = Server(self.service, access or Access())
+        self._listener = listen("127.0.0.1", 0)
+        self.url = url_of(self._listener)
+        self._address = self._listener.getsockname()
         self.client = client_of(self.url)
         self._thread = threading.Thread(target=self._server.run, args=([self._listener],))
         self._thread.start()
@@ -67,27 +70,29 @@ class Stage:
     def __exit__(self, kind, *_):
         try:
             if kind is None:
-                self.settle()
+                self.wait_until_idle()
         finally:
             self.client.close()
             self._server.should_exit = True
             self._thread.join()
             self.service.close()
 
-    def settle(self):
-        """However requests ended, they come to hold nothing."""
+    def wait_until_idle(self):
+        """Wait until the engine is idle and no request holds memory, however the requests ended."""
         service = self.service
-        until(lambda: self.engine.idle and not service.num_requests and not service.allowance.held_nbytes, 60)
+        until(lambda: self.engine.idle and not service.num_requests and not service.memory.held_nbytes, 60)
 
-    def script(self, text):
+    def script_reply(self, text):
         token_ids = self._tokenizer.encode(text + "<|end|>", max_tokens=1000)
         self._patch.setattr(
             Sampler, "__call__", lambda _, logits, stop_checker: token_ids[len(stop_checker.token_ids)]
         )
 
-    def hold(self, after=0):
-        """After so many more sweeps, the next lasts until the event is set, or until nobody needs it."""
-        released, run, passes = threading.Event(), Runner.run, iter(range(1, after + 1))
+    def block_sweeps(self, after=0):
+        """Let `after` sweeps pass, then block each until the returned event is set or it is cancelled."""
+        released = threading.Event()
+        run = Runner.run
+        passes = iter(range(1, after + 1))
 
         def held(runner, batch, abandoned=lambda: False):
             if not next(passes, 0):
@@ -106,16 +111,17 @@ class Stage:
         return call(self.url, "GET", path, None, headers)
 
     def connect(self):
-        link = socket.socket()
-        link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        link.settimeout(60)
-        link.connect(self._address)
-        return link
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(60)
+        connection.connect(self._address)
+        return connection
 
-    def begin(self, path, body):
-        """A request whose response nobody reads."""
-        link, data = self.connect(), json.dumps(body).encode()
-        link.sendall(
+    def send_unread(self, path, body):
+        """Send a request and return its socket, without reading the response."""
+        connection = self.connect()
+        data = json.dumps(body).encode()
+        connection.sendall(
             f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
         )
-        return link
+        return connection

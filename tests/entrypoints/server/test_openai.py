@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from tests.entrypoints.server.processes import SMOL, until
 from tests.entrypoints.server.stage import call
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's, of `completions`
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The client deprecates `completions`.
 
 GREETING = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello! How can I help you today?"
 CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
@@ -96,7 +96,7 @@ def test_scoring_as_lm_eval_does_it(client, reference):
 
 
 @pytest.mark.full
-def test_scores_are_transformers(client, reference):
+def test_logprobs_match_transformers(client, reference):
     import torch
     import transformers
 

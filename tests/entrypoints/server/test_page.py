@@ -28,7 +28,7 @@ def browser():
 
 @pytest.fixture
 def page(browser, server):
-    """In no test may it log an error, but for a status that it was sent, or ask another origin."""
+    """Open the page. It may not call another origin, or log any error except an HTTP 400 or 401."""
     complaints, urls = [], []
     with browser.new_context() as context:
         page = context.new_page()
@@ -42,7 +42,7 @@ def page(browser, server):
 
 
 def send(page, text, route=CHAT):
-    """Returns the request's body."""
+    """Send a message, and return the request's body."""
     page.get_by_label("Message").fill(text)
     with page.expect_request(route) as sent:
         page.get_by_label("Message").press("Enter")

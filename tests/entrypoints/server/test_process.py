@@ -12,7 +12,7 @@ import openai
 import psutil
 import pytest
 
-from tests.entrypoints.server.processes import SMOL, Served, client_of, until
+from tests.entrypoints.server.processes import SMOL, ServerProcess, client_of, until
 from tests.entrypoints.server.stage import TEXT, call
 
 pytestmark = [
@@ -24,7 +24,10 @@ pytestmark = [
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
 def test_a_signal_ends_open_streams_and_closes_the_model(reciter, tmp_path, sent, status):
     trace, env = tmp_path / "trace.json", os.environ | {"OFFLOAD_API_KEY": "sesame"}
-    with Served(reciter, "--trace", trace, env=env) as served, client_of(served.url, "sesame") as client:
+    with (
+        ServerProcess(reciter, "--trace", trace, env=env) as served,
+        client_of(served.url, "sesame") as client,
+    ):
         assert call(served.url, "GET", "/status")[0] == 401
         assert client.models.list().data[0].id == reciter.name
         request = {"prompt": ["x"] * 8, "n": 16, "stream": True, "extra_body": {"ignore_eos": True}}
@@ -38,7 +41,7 @@ def test_a_signal_ends_open_streams_and_closes_the_model(reciter, tmp_path, sent
 
 
 def test_sigterm_while_loading(reciter):
-    with Served(reciter) as served:
+    with ServerProcess(reciter) as served:
         until(lambda: psutil.Process(served.process.pid).net_connections())
         served.process.terminate()
         assert served.wait() == 0 and "Traceback" not in served.log
@@ -47,13 +50,13 @@ def test_sigterm_while_loading(reciter):
 def test_a_taken_port_is_found_before_the_model():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
-        with Served("/no/such/model", "--port", port) as served:
+        with ServerProcess("/no/such/model", "--port", port) as served:
             assert served.wait() == 2 and f"Cannot listen on 127.0.0.1:{port}" in served.log
 
 
 @pytest.mark.full
 def test_listening_beyond_loopback_without_a_key_is_warned_of():
-    with Served("/no/such/model", "--host", "0.0.0.0") as served:
+    with ServerProcess("/no/such/model", "--host", "0.0.0.0") as served:
         assert served.wait() == 2 and "Set --api-key" in served.log
 
 
@@ -72,7 +75,7 @@ def test_the_budget_holds_under_large_requests():
             "response_format": {"type": "json_object"},
         },
     ]
-    with Served(SMOL, "--ram", "400M", "--context", "1024") as served:
+    with ServerProcess(SMOL, "--ram", "400M", "--context", "1024") as served:
         url = served.url
         with ThreadPoolExecutor(12) as pool:
             statuses = set(pool.map(lambda body: call(url, "POST", TEXT, body)[0], heavy * 6))

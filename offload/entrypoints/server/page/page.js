@@ -145,25 +145,25 @@ class Turn {
 }
 
 let turns = [];
-let underWay = null; // the AbortController of the reply that is arriving
+let activeRequest = null; // the AbortController of the reply that is arriving
 
 async function send() {
   const draft = $("#draft");
-  if (underWay || !draft.value.trim()) return;
+  if (activeRequest || !draft.value.trim()) return;
   const turn = new Turn(draft.value);
   const messages = [...turns.flatMap(({ message, reply }) => [message, reply]), turn.message];
   turns.push(turn);
   setDraft("");
   showError("");
-  setUnderWay(new AbortController());
+  setActiveRequest(new AbortController());
   $("#messages").append(turn.view);
   turn.view.scrollIntoView({ block: "end" });
   try {
-    for await (const chunk of chunksOf(await requestReply(messages, underWay.signal))) {
-      following(() => turn.take(chunk));
+    for await (const chunk of chunksOf(await requestReply(messages, activeRequest.signal))) {
+      keepingEndInView(() => turn.take(chunk));
     }
   } catch (error) {
-    const stopped = underWay.signal.aborted;
+    const stopped = activeRequest.signal.aborted;
     turn.ending = stopped ? "stopped" : "cut short";
     if (!stopped) showError(error instanceof TypeError ? "The server cannot be reached." : error.message);
     if (!turn.begun && turns.includes(turn)) {
@@ -172,19 +172,19 @@ async function send() {
     }
   }
   turn.close();
-  setUnderWay(null);
+  setActiveRequest(null);
 }
 
 /** Keep the end in view through a change, unless the reader has scrolled away from it. */
-function following(change) {
+function keepingEndInView(change) {
   const scroller = $("#scroller");
   const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 48;
   change();
   if (atEnd) scroller.scrollTop = scroller.scrollHeight;
 }
 
-function setUnderWay(controller) {
-  underWay = controller;
+function setActiveRequest(controller) {
+  activeRequest = controller;
   if ($("#composer").contains(document.activeElement)) $("#draft").focus();
   $("#send").hidden = Boolean(controller);
   $("#stop").hidden = !controller;
@@ -266,12 +266,12 @@ $("#draft").addEventListener("keydown", (event) => {
   event.preventDefault();
   send();
 });
-$("#stop").addEventListener("click", () => underWay?.abort());
+$("#stop").addEventListener("click", () => activeRequest?.abort());
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.isComposing) underWay?.abort();
+  if (event.key === "Escape" && !event.isComposing) activeRequest?.abort();
 });
 $("#new-chat").addEventListener("click", () => {
-  underWay?.abort();
+  activeRequest?.abort();
   turns = [];
   $("#messages").replaceChildren();
   showError("");

@@ -33,8 +33,8 @@ def smol():
 
 
 @pytest.fixture(scope="module")
-def spelling(smol):
-    """Sampling that favours single letters, which the tokenizer would join."""
+def letter_sampling(smol):
+    """Return sampling options that favour single letters, which the tokenizer would join."""
     bias = {smol.token_to_id(letter): 12 for letter in "est"}
     return {"temperature": 1, "logit_bias": bias, "extra_body": {"top_k": 0}}
 
@@ -43,8 +43,8 @@ def cached(usage):
     return usage.prompt_tokens_details.cached_tokens
 
 
-def hear(client, messages, **fields):
-    """A streamed reply: the message as a client keeps it, its usage, and the names of any scored tokens."""
+def stream_chat(client, messages, **fields):
+    """Return the message as a client keeps it, its usage, and the tokens of any logprobs."""
     with client.chat.completions.stream(
         model="", messages=messages, stream_options={"include_usage": True}, **fields
     ) as stream:
@@ -64,16 +64,16 @@ def is_unusual(smol, text, tokens):
     return text.isascii() and usual != tokens[: len(usual)]
 
 
-def test_each_turn_of_a_sampled_chat_computes_only_what_is_new(client, smol, spelling):
+def test_each_turn_of_a_sampled_chat_computes_only_what_is_new(client, smol, letter_sampling):
     topics, max_tokens = (2 * TOPICS, 60) if sampling.full else (TOPICS[:6], 16)
     messages, last, unusual = [], None, []
     for seed, topic in enumerate(topics):
         messages.append(say("user", question := f"Tell me about {topic}."))
-        message, usage, tokens = hear(
-            client, messages, seed=seed, max_tokens=max_tokens, logprobs=True, **spelling
+        message, usage, tokens = stream_chat(
+            client, messages, seed=seed, max_tokens=max_tokens, logprobs=True, **letter_sampling
         )
         if last:
-            assert cached(usage) == last.total_tokens - 1  # no sweep has read a reply's last token
+            assert cached(usage) == last.total_tokens - 1  # A reply's last token has no KV yet.
             assert usage.prompt_tokens - cached(usage) <= 1 + len(
                 smol.encode(BETWEEN_REPLIES.format(question))
             )
@@ -83,16 +83,16 @@ def test_each_turn_of_a_sampled_chat_computes_only_what_is_new(client, smol, spe
         ask_for_a_title(client, messages)
     assert any(unusual[:-1])
 
-    swipe = hear(client, messages[:-1], max_tokens=1)[1]
-    assert swipe.prompt_tokens == last.prompt_tokens == cached(swipe) + 1
+    regenerated = stream_chat(client, messages[:-1], max_tokens=1)[1]
+    assert regenerated.prompt_tokens == last.prompt_tokens == cached(regenerated) + 1
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client's, of `completions`
-def test_a_raw_continuation_keeps_the_generated_tokens_and_an_echo_does_not(client, smol, spelling):
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The client deprecates `completions`.
+def test_a_raw_continuation_keeps_the_generated_tokens_and_an_echo_does_not(client, smol, letter_sampling):
     def complete(prompt, **fields):
         return client.completions.create(model="", prompt=prompt, logprobs=0, **fields)
 
-    first = complete(prompt := "The lighthouse keeper wrote:", max_tokens=12, seed=0, **spelling)
+    first = complete(prompt := "The lighthouse keeper wrote:", max_tokens=12, seed=0, **letter_sampling)
     (choice,) = first.choices
     assert is_unusual(smol, choice.text, choice.logprobs.tokens)
 
@@ -103,8 +103,8 @@ def test_a_raw_continuation_keeps_the_generated_tokens_and_an_echo_does_not(clie
     assert echoed == [smol.decode([each]) for each in smol.encode(prompt).ids]
 
 
-def save_chatter(source, folder, template, markers):
-    """A tiny model with a real template, whose markers take the place of its own control tokens."""
+def save_chat_model(source, folder, template, markers):
+    """Save a tiny model with a real template, whose markers replace its own control tokens."""
     shutil.copytree(source, folder, dirs_exist_ok=True)
     tiny.edit_json(folder / "config.json", max_position_embeddings=2048)
     tiny.edit_json(folder / "tokenizer.json", added_tokens=[])
@@ -119,7 +119,7 @@ def save_chatter(source, folder, template, markers):
 @pytest.mark.parametrize("name", ["llama", "gemma4", "qwen3_5"], ids=["full", "windowed", "recurrent"])
 def test_a_reply_that_the_template_writes_otherwise_is_kept(name, script, tiny_model, tmp_path, monkeypatch):
     template, markers, pieces, follow_up = SCRIPTS[script]
-    tokenizer = save_chatter(tiny_model(name)[0], tmp_path, template, markers)
+    tokenizer = save_chat_model(tiny_model(name)[0], tmp_path, template, markers)
     reply_ids = [each for piece in (*pieces, markers[0]) for each in tokenizer.encode(piece).ids]
     monkeypatch.setattr(
         Sampler, "__call__", lambda _, logits, stop_checker: reply_ids[len(stop_checker.token_ids)]
@@ -128,7 +128,7 @@ def test_a_reply_that_the_template_writes_otherwise_is_kept(name, script, tiny_m
 
     with small_runtime(tmp_path) as runtime, Stage(runtime, monkeypatch) as stage:
         for _ in range(3):
-            message, usage, _ = hear(stage.client, messages, tools=tools)
+            message, usage, _ = stream_chat(stage.client, messages, tools=tools)
             assert message.get("reasoning_content", "").strip() == "Hm." * (script == "reasoning")
             assert len(message.get("tool_calls", ())) == len(tools)
             if last:
@@ -139,9 +139,9 @@ def test_a_reply_that_the_template_writes_otherwise_is_kept(name, script, tiny_m
             messages, last = [*messages, message, follow_up], usage
             ask_for_a_title(stage.client, messages)
 
-        swipe = hear(stage.client, messages[:-2], tools=tools)[1]
-        assert swipe.prompt_tokens == last.prompt_tokens and cached(swipe) >= cached(last) + len(
+        regenerated = stream_chat(stage.client, messages[:-2], tools=tools)[1]
+        assert regenerated.prompt_tokens == last.prompt_tokens and cached(regenerated) >= cached(last) + len(
             follow_up["content"]
         )
-        usual = hear(stage.client, messages[:-2], tools=tools, extra_body={"cache_prompt": False})[1]
+        usual = stream_chat(stage.client, messages[:-2], tools=tools, extra_body={"cache_prompt": False})[1]
         assert usual.prompt_tokens != last.prompt_tokens

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from offload.entrypoints.protocols import responses
-from offload.entrypoints.server import completions
-from tests.entrypoints.server.stage import CHAT, HELLO, TEXT, chunks_in
+from offload.entrypoints.server import routes
+from tests.entrypoints.server.stage import CHAT, HELLO, TEXT, parse_sse
 
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in "fg"]
 CALLS = "\n".join(
@@ -15,41 +15,41 @@ CALLS = "\n".join(
 )
 
 
-def both_ways(stage, **request):
-    """The whole choice, having checked that the client's own accumulator makes the same of a stream."""
+def streamed_and_whole(stage, **request):
+    """Return the unstreamed choice, after checking that the client makes the same one from a stream."""
     request = {"model": "", "messages": HELLO, **request}
     with stage.client.chat.completions.stream(**request) as stream:
         streamed = stream.until_done().current_completion_snapshot.choices[0]
     whole = stage.client.chat.completions.create(**request).choices[0]
 
-    def essence(choice):
+    def summary(choice):
         message = choice.message
         calls = [(each.function.name, each.function.arguments) for each in message.tool_calls or ()]
         assert all(re.fullmatch("[A-Za-z0-9]{9}", each.id) for each in message.tool_calls or ())
         return choice.finish_reason, message.content or "", getattr(message, "reasoning_content", None), calls
 
-    assert essence(streamed) == essence(whole)
+    assert summary(streamed) == summary(whole)
     return whole
 
 
 def test_reasoning_and_calls(stage):
-    stage.script(f"<think>hmm</think>{CALLS}")
-    choice = both_ways(stage, tools=TOOLS)
+    stage.script_reply(f"<think>hmm</think>{CALLS}")
+    choice = streamed_and_whole(stage, tools=TOOLS)
     message = choice.message
     assert (choice.finish_reason, message.reasoning_content, message.content) == ("tool_calls", "hmm", None)
     assert [each.function.name for each in message.tool_calls] == ["f", "g"]
     assert json.loads(message.tool_calls[0].function.arguments) == {"x": 1}
     assert message.tool_calls[0].id != message.tool_calls[1].id
 
-    assert len(both_ways(stage, tools=TOOLS, parallel_tool_calls=False).message.tool_calls) == 1
-    choice = both_ways(stage, tools=TOOLS, tool_choice="none")
+    assert len(streamed_and_whole(stage, tools=TOOLS, parallel_tool_calls=False).message.tool_calls) == 1
+    choice = streamed_and_whole(stage, tools=TOOLS, tool_choice="none")
     assert (choice.finish_reason, choice.message.content, choice.message.tool_calls) == ("stop", CALLS, None)
 
 
 def test_stop_strings_limits_and_split_characters(stage):
-    stage.script("a🦊.\nYou: b")
-    assert both_ways(stage, stop="\nYou:").message.content == "a🦊."
-    choice = both_ways(stage, stop="\nYou:", max_completion_tokens=8, logprobs=True)
+    stage.script_reply("a🦊.\nYou: b")
+    assert streamed_and_whole(stage, stop="\nYou:").message.content == "a🦊."
+    choice = streamed_and_whole(stage, stop="\nYou:", max_completion_tokens=8, logprobs=True)
     assert (choice.message.content, choice.finish_reason) == ("a🦊.\nY", "length")
     assert bytes(byte for each in choice.logprobs.content for byte in each.bytes).decode() == "a🦊.\nY"
     assert "reasoning_content" not in choice.message.to_dict()
@@ -58,9 +58,9 @@ def test_stop_strings_limits_and_split_characters(stage):
 @pytest.mark.parametrize("max_tokens", [0, 9])
 @pytest.mark.parametrize("prompt", ["x", "é, x"])
 def test_a_streamed_echo_adds_up_to_the_whole(stage, prompt, max_tokens):
-    stage.script("ab")
+    stage.script_reply("ab")
     request = {"prompt": prompt, "echo": True, "logprobs": 2, "max_tokens": max_tokens, "n": 2}
-    whole, chunks = stage.post(TEXT, request)[2], chunks_in(stage.post(TEXT, request | {"stream": True})[2])
+    whole, chunks = stage.post(TEXT, request)[2], parse_sse(stage.post(TEXT, request | {"stream": True})[2])
     num_generated = 3 * bool(max_tokens)
     assert whole["usage"]["completion_tokens"] == chunks[-1]["timings"]["predicted_n"] == 2 * num_generated
     assert not any("usage" in chunk for chunk in chunks) and sum("timings" in chunk for chunk in chunks) == 1
@@ -75,9 +75,9 @@ def test_a_streamed_echo_adds_up_to_the_whole(stage, prompt, max_tokens):
 
 
 def test_a_silent_model_is_kept_alive_and_the_other_routes_answer(stage, monkeypatch):
-    monkeypatch.setattr(completions, "KEEP_ALIVE_S", 0.01)
+    monkeypatch.setattr(routes, "KEEP_ALIVE_S", 0.01)
     monkeypatch.setattr(responses, "STATUS_INTERVAL_S", 0.02)
-    released = stage.hold()
+    released = stage.block_sweeps()
     stream = stage.client.chat.completions.create(
         model="", messages=HELLO, stream=True, extra_body={"return_progress": True, "cache_prompt": False}
     )
@@ -102,5 +102,5 @@ def test_a_silent_model_is_kept_alive_and_the_other_routes_answer(stage, monkeyp
 
 
 def test_a_quick_reply_has_only_openais_fields_and_the_timings(stage):
-    chunks = chunks_in(stage.post(CHAT, {"messages": HELLO, "stream": True})[2])
+    chunks = parse_sse(stage.post(CHAT, {"messages": HELLO, "stream": True})[2])
     assert set().union(*chunks) == {"id", "object", "created", "model", "choices", "timings"}

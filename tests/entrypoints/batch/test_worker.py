@@ -38,10 +38,10 @@ def batches(monkeypatch):
     ids=["planned", "all on disk"],
 )
 def test_each_result_is_that_of_a_run_alone(source, target, solo, batches, keywords):
-    figures = run(write_lines(source, items := prompts(40)), target, **keywords)
+    progress = run(write_lines(source, items := prompts(40)), target, **keywords)
     assert max(len(batch.segments) for batch in batches) > 8
     assert texts(target) == solo_texts(solo, items)
-    assert figures.completion_tokens == sum(item["max_tokens"] for item in items)
+    assert progress.completion_tokens == sum(item["max_tokens"] for item in items)
 
 
 def test_a_finished_sequence_is_replaced_at_once_and_nothing_is_padded(source, target, batches):
@@ -65,9 +65,9 @@ def test_prompts_are_spread_over_sweeps_until_the_last_has_a_place(source, targe
 
 def test_a_shared_prefix_is_computed_once(source, target, solo, batches):
     items = [item | {"prompt": "xyz" * 50 + item["prompt"][:3]} for item in prompts(30)]
-    figures = run(write_lines(source, items), target, gpu_batch_size=6, draft="none")
+    progress = run(write_lines(source, items), target, gpu_batch_size=6, draft="none")
     assert sum(int((batch.positions < 150).sum()) for batch in batches) == 150
-    assert figures.cached_tokens >= 29 * 150 and texts(target) == solo_texts(solo, items)
+    assert progress.cached_tokens >= 29 * 150 and texts(target) == solo_texts(solo, items)
 
 
 def test_bodies_are_the_servers_and_bad_lines_get_error_records(source, target, solo):
@@ -82,7 +82,7 @@ def test_bodies_are_the_servers_and_bad_lines_get_error_records(source, target, 
         "large": {"messages": HELLO, "n": 16, "ignore_eos": True, "logprobs": True, "top_logprobs": 20},
     }
     lines = [{"custom_id": key, "method": "POST", "body": body} for key, body in bodies.items()]
-    figures, found = run(write_lines(source, [*lines, "", "{"]), target), records(target)
+    progress, found = run(write_lines(source, [*lines, "", "{"]), target), records(target)
 
     assert all(list(each) == ["id", "custom_id", "response", "error"] for each in found.values())
     good = {key: each["response"] for key, each in found.items() if not each["error"]}
@@ -99,7 +99,7 @@ def test_bodies_are_the_servers_and_bad_lines_get_error_records(source, target, 
     assert (
         bad["long"]["code"] == "context_length_exceeded" and "lower its max_tokens" in bad["large"]["message"]
     )
-    assert bad["hot"]["message"].startswith("Line 5: temperature must be") and figures.num_failed == 4
+    assert bad["hot"]["message"].startswith("Line 5: temperature must be") and progress.num_failed == 4
 
 
 def test_generate_many_keeps_the_order_and_shares_sweeps(solo, batches):

@@ -1,4 +1,4 @@
-"""Nothing is lost, done twice, mixed or overwritten."""
+"""Resuming a job: no result is lost, computed twice, mixed up or overwritten."""
 
 import contextlib
 import errno
@@ -51,7 +51,7 @@ def test_after_ten_kills_at_random_moments_every_id_is_there_once(source, target
     write_lines(source, items := prompts(330, most_tokens=8))
     rng, counts = random.Random(0), []
     for _ in range(10):
-        wanted = num_lines(target) + rng.randrange(8)  # with none, it dies while it starts
+        wanted = num_lines(target) + rng.randrange(8)  # With 0 more, it is killed as it starts.
         with subprocess.Popen(jobs.command(source, target, "--gpu-batch-size", 3)) as process:
             until(lambda: num_lines(target) >= wanted or process.poll() is not None)  # noqa: B023
             time.sleep(rng.random() * 0.01)
@@ -75,13 +75,13 @@ def test_ctrl_c_says_how_to_go_on_and_a_pipe_will_do_as_input(source, target):
             process.stdin.write(source.read_bytes())
         until(lambda: num_lines(target) or process.poll() is not None)
         process.send_signal(signal.SIGINT)
-        said = process.stderr.read().decode()
-    assert process.returncode == 130 and "of 200 are done. Run it again" in said and records(target)
+        stderr = process.stderr.read().decode()
+    assert process.returncode == 130 and "of 200 are done. Run it again" in stderr and records(target)
 
 
 @pytest.mark.usefixtures("done")
 @pytest.mark.parametrize(
-    ("damage", "num_earlier"),
+    ("damage", "num_resumed"),
     [
         (lambda data: data, 4),
         (lambda data: data[:-1], 4),
@@ -92,13 +92,13 @@ def test_ctrl_c_says_how_to_go_on_and_a_pipe_will_do_as_input(source, target):
     ],
     ids=["whole", "no newline", "saved again", "torn", "zeros", "first torn"],
 )
-def test_only_what_is_missing_is_run(source, target, whole, solo, damage, num_earlier):
+def test_only_what_is_missing_is_run(source, target, whole, solo, damage, num_resumed):
     target.write_bytes(damage(whole))
-    figures = run(write_lines(source, items := prompts(5)[::-1]), target)
+    progress = run(write_lines(source, items := prompts(5)[::-1]), target)
     lines = target.read_text("utf-8-sig").split("\n")
     target.write_text("\n".join(filter(None, lines)))
-    assert target.read_bytes().splitlines()[:num_earlier] == whole.splitlines()[:num_earlier]
-    assert (figures.num_earlier, figures.num_new) == (num_earlier, 5 - num_earlier)
+    assert target.read_bytes().splitlines()[:num_resumed] == whole.splitlines()[:num_resumed]
+    assert (progress.num_resumed, progress.num_new) == (num_resumed, 5 - num_resumed)
     assert texts(target) == solo_texts(solo, items) and lines[-1] == ""
 
 
@@ -107,7 +107,7 @@ def test_a_finished_job_loads_nothing_wherever_its_model_has_moved(source, targe
     monkeypatch.setattr(Runner, "__init__", None)
     respelled = [json.dumps(item, sort_keys=True, separators=(",", ":")) for item in ITEMS]
     moved = shutil.copy(MODEL, source.with_name("moved.gguf"))
-    assert run(write_lines(source, respelled), target, moved, ram="3G").num_earlier == 4
+    assert run(write_lines(source, respelled), target, moved, ram="3G").num_resumed == 4
     assert target.read_bytes() == whole
 
 
@@ -130,7 +130,7 @@ def test_the_output_of_another_job_is_left_as_it_is(source, target, whole, items
 
 
 @pytest.mark.usefixtures("done")
-def test_so_is_any_other_file(source, target, whole):
+def test_a_file_that_is_not_an_output_is_left_as_it_is(source, target, whole):
     first, rest = whole.split(b"\n", 1)
     for data, cause in (
         (b"notes", "Line 1 of"),
@@ -158,21 +158,21 @@ def test_two_runs_on_one_output_are_refused(source, target):
         next(first)
         result = jobs.run_command(source, link)
     assert result.returncode == 2 and "Another run is writing" in result.stderr
-    assert run(source, link).num_earlier == 4
+    assert run(source, link).num_resumed == 4
 
 
-def test_an_error_record_stands_only_while_its_line_is_sure_to_fail(source, target):
+def test_an_error_record_is_kept_only_while_its_line_is_sure_to_fail(source, target):
     long, hot = {"prompt": "a" * 100, "max_tokens": 1}, {"prompt": "a", "max_tokens": 1, "temperature": -1}
     assert run(write_lines(source, [ITEMS[0], long, hot, "{"]), target, context=64).num_failed == 3
-    before, figures = records(target), run(source, target)
-    assert (figures.num_new, figures.num_failed) == (1, 2) and records(target)["line-3"] == before["line-3"]
+    before, progress = records(target), run(source, target)
+    assert (progress.num_new, progress.num_failed) == (1, 2) and records(target)["line-3"] == before["line-3"]
     assert run(write_lines(source, [ITEMS[0], long, hot | {"temperature": 1}]), target).num_failed == 0
     assert texts(target).keys() == {"p0", "line-2", "line-3"} and records(target)["p0"] == before["p0"]
 
 
 def test_a_job_that_was_stopped_at_its_first_error_goes_on_once_that_is_mended(source, target):
     with contextlib.closing(jobs.start(write_lines(source, ["{", ITEMS[1]]), target)) as job:
-        next(figures for figures in job if num_lines(target))
+        next(progress for progress in job if num_lines(target))
     assert list(records(target)) == ["line-1"]
     run(write_lines(source, ITEMS[:2]), target)
     assert texts(target).keys() == {"p0", "p1"}
@@ -195,11 +195,11 @@ def test_a_failing_machine_stops_the_job_and_blames_no_line(source, target, solo
     with monkeypatch.context() as patch, pytest.raises(OffloadError, match=r"cannot be (read|written)"):
         patch.setattr(*{"read": (Runner, "run", sweep), "write": (output, "FileIO", FullDisk)}[fault])
         run(source, target)
-    assert 0 < run(source, target).num_earlier < 20 and texts(target) == solo_texts(solo, items)
+    assert 0 < run(source, target).num_resumed < 20 and texts(target) == solo_texts(solo, items)
 
 
 def test_an_output_of_version_1_is_resumed(tmp_path):
-    """Made by `offload batch qwen3.gguf -i in.jsonl -o out.jsonl` with `FLAGS` and these."""
+    """The fixture came from `offload batch qwen3.gguf` with `FLAGS` and the flags below."""
     folder = shutil.copytree(jobs.FIXTURES / "batch", tmp_path / "batch")
     result = jobs.run_command(
         folder / "in.jsonl", folder / "out.jsonl", "--max-tokens", 2, "--seed", 0, "--json"

@@ -41,7 +41,7 @@ def read(path, data):
 @pytest.mark.parametrize("form", SAVED)
 def test_every_way_of_saving_gives_the_same_requests(tmp_path, name, form):
     assert [
-        (*line[1:3], json.loads(line.body), line.fault) for line in read(tmp_path / name, SAVED[form])
+        (*line[1:3], json.loads(line.body), line.problem) for line in read(tmp_path / name, SAVED[form])
     ] == [
         ("a", "chat", CHAT, None),
         (7, "completion", {"prompt": [1, 2]}, None),
@@ -61,7 +61,7 @@ def test_text_is_a_chat_unless_it_is_raw_or_the_model_has_no_template(tmp_path):
 @pytest.mark.parametrize("first", [b"{'prompt': 'a'}", b"# mine", b'[{"role": "user"}]', b"{"])
 def test_a_bad_first_line_does_not_hide_that_the_rest_is_json(tmp_path, first):
     bad, *good = read(tmp_path / "stdin", first + b"\n" + CLEAN.encode())
-    assert bad.fault and [line.custom_id for line in good] == ["a", 7, "c", "d"]
+    assert bad.problem and [line.custom_id for line in good] == ["a", 7, "c", "d"]
 
 
 def test_flags_fill_in_only_what_a_line_leaves_out(source):
@@ -75,7 +75,7 @@ def test_flags_fill_in_only_what_a_line_leaves_out(source):
 
 
 @pytest.mark.parametrize(
-    ("data", "fault"),
+    ("data", "problem"),
     [
         (b'{"prompt": "x",}', "not valid JSON"),
         (b'{"prompt": "\\ud800"}', "not valid JSON"),
@@ -92,10 +92,10 @@ def test_flags_fill_in_only_what_a_line_leaves_out(source):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_line_leaves_its_neighbours_alone(source, data, fault):
+def test_a_bad_line_leaves_its_neighbours_alone(source, data, problem):
     before, bad, after = read(source, b'{"prompt": "a"}\n' + data + b'\n{"prompt": "b"}')
-    assert fault in bad.fault and bad.custom_id == "line-2"
-    assert (before.fault, after.fault, after.number) == (None, None, 3)
+    assert problem in bad.problem and bad.custom_id == "line-2"
+    assert (before.problem, after.problem, after.number) == (None, None, 3)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_a_bad_file_is_refused_before_the_model_is_opened(source, target, data, 
     assert not list(target.parent.iterdir())
 
 
-def test_so_is_a_misspelt_draft(source, target):
+def test_a_misspelt_draft_is_refused_before_the_model_is_opened(source, target):
     with pytest.raises(UsageError, match="Did you mean ngram"):
         run(write_lines(source, ITEMS), target, "no/such/model", draft="ngrams")
 

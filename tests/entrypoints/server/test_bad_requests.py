@@ -17,9 +17,9 @@ from offload.sampling_params import RULES
 from offload.sizes import MIB
 from tests import sampling
 from tests.entrypoints.server.processes import client_of
-from tests.entrypoints.server.stage import CHAT, HELLO, TEXT, Stage, call, chunks_in
+from tests.entrypoints.server.stage import CHAT, HELLO, TEXT, Stage, call, parse_sse
 
-SITE = "https://app.example"
+ORIGIN = "https://app.example"
 
 
 def status_of(response):
@@ -54,9 +54,9 @@ def test_a_long_document_is_tokenized_with_memory_of_its_own(stage):
     planned = max(stage.service.runtime.context, MIN_TOKEN_LIMIT)
     most = planned + MAX_EXTRA_TOKENS
     assert tokenize(most)[2]["count"] == most and status_of(tokenize(most + 1)) == 400
-    stage.settle()
-    with contextlib.closing(MemoryShare(stage.service.allowance)) as other:
-        other.take(16 * MIB)
+    stage.wait_until_idle()
+    with contextlib.closing(MemoryShare(stage.service.memory)) as other:
+        other.reserve(16 * MIB)
         assert (status_of(tokenize(planned)), status_of(tokenize(planned + 1))) == (200, 429)
 
 
@@ -77,7 +77,7 @@ _VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(_KEYS, inner, max_size=2),
     max_leaves=4,
 )
-_PLACES = [
+_FIELDS = [
     *RULES,
     *("prompt", "messages", "n", "echo", "logprobs", "top_logprobs", "stream", "stream_options", "model"),
     *("tool_choice", "response_format", "json_schema", "custom_token_bans", "n_predict", "mirostat"),
@@ -94,8 +94,8 @@ _PLACES = [
     deadline=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
-@given(st.sampled_from(_PLACES), _VALUES, st.sampled_from(["auto", "required"]))
-def test_any_value_in_any_place(stage, place, value, tool_choice):
+@given(st.sampled_from(_FIELDS), _VALUES, st.sampled_from(["auto", "required"]))
+def test_any_value_in_any_field(stage, field, value, tool_choice):
     function = {"name": "f", "parameters": {"type": "object", "properties": {"x": {"type": "string"}}}}
     made = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     turns = [
@@ -107,14 +107,14 @@ def test_any_value_in_any_place(stage, place, value, tool_choice):
     body = target = json.loads(
         json.dumps(body | tools | {"tokens": [1], "dry_multiplier": 1, "temperature": 1})
     )
-    *path, last = (int(each) if each.isdigit() else each for each in place.split("."))
+    *path, last = (int(each) if each.isdigit() else each for each in field.split("."))
     for step in path:
         target = target[step]
     target[last] = value
     for route in (CHAT, TEXT, "/tokenize", "/detokenize"):
         response = stage.post(route, body)
         assert status_of(response) in (200, 400), response
-        assert isinstance(response[2], dict) or not any("error" in each for each in chunks_in(response[2]))
+        assert isinstance(response[2], dict) or not any("error" in each for each in parse_sse(response[2]))
 
 
 def test_a_foreign_page_is_refused(stage):
@@ -123,7 +123,7 @@ def test_a_foreign_page_is_refused(stage):
         assert status_of(stage.get("/v1/models", {"host": host})) == 200
     for host in ("other.example", "localhost.other.example", "127.0.0.1.example", "a@localhost", "[", ""):
         assert status_of(stage.get("/", {"host": host})) == 403
-    for origin in (SITE, "null", "http://localhost:3000", "http://192.0.2.1", own + ".example"):
+    for origin in (ORIGIN, "null", "http://localhost:3000", "http://192.0.2.1", own + ".example"):
         assert status_of(stage.post(CHAT, {"messages": HELLO}, {"origin": origin})) == 403
     assert status_of(stage.post(CHAT, {"messages": HELLO}, {"origin": own})) == 200
     policy = stage.get("/")[1]["content-security-policy"]
@@ -132,7 +132,7 @@ def test_a_foreign_page_is_refused(stage):
 
 def test_a_key_and_allowed_callers(runtime, monkeypatch):
     with Stage(
-        runtime, monkeypatch, Access.checked("sesame", [SITE.upper() + ":443/"], ["MyBox.lan"])
+        runtime, monkeypatch, Access.checked("sesame", [ORIGIN.upper() + ":443/"], ["MyBox.lan"])
     ) as stage:
         for path in ("/v1/models", "/status", "/metrics", "/props", "/tokenizer_info", "/tokenize", CHAT):
             assert status_of(stage.get(path)) == 401
@@ -145,10 +145,10 @@ def test_a_key_and_allowed_callers(runtime, monkeypatch):
                 wrong.models.list()
 
         asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
-        status, headers, _ = call(stage.url, "OPTIONS", CHAT, None, asking | {"origin": SITE})
-        assert (status, headers["access-control-allow-origin"]) == (200, SITE)
-        assert stage.post(CHAT, {}, {"origin": SITE})[1]["access-control-allow-origin"] == SITE
-        assert status_of(call(stage.url, "OPTIONS", CHAT, None, asking | {"origin": SITE + ".org"})) == 403
+        status, headers, _ = call(stage.url, "OPTIONS", CHAT, None, asking | {"origin": ORIGIN})
+        assert (status, headers["access-control-allow-origin"]) == (200, ORIGIN)
+        assert stage.post(CHAT, {}, {"origin": ORIGIN})[1]["access-control-allow-origin"] == ORIGIN
+        assert status_of(call(stage.url, "OPTIONS", CHAT, None, asking | {"origin": ORIGIN + ".org"})) == 403
 
 
 @pytest.mark.parametrize(
