@@ -127,9 +127,8 @@ class OutputFile:
         with self._reporting_write_errors():
             try:
                 with partial.open("wb") as file:
-                    file.writelines(
-                        text.rstrip() + b"\n" for info, text in self._read_records() if wanted(info)
-                    )
+                    records = self._read_records()
+                    file.writelines(text.rstrip() + b"\n" for info, text in records if wanted(info))
                     system.sync(file)
                 shutil.copymode(self._path, partial)
                 partial.replace(self._path)

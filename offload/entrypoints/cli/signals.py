@@ -47,12 +47,6 @@ def exit_now(number: int) -> NoReturn:
     os._exit(_exit_statuses[number])
 
 
-def _install(numbers: Iterable[int], handler: Handler) -> None:
-    for number in numbers:
-        if signal.getsignal(number) != signal.SIG_IGN:  # nohup and background jobs ignore some signals.
-            signal.signal(number, handler)
-
-
 @contextmanager
 def handling(numbers: Iterable[int], handler: Handler) -> Iterator[None]:
     with ExitStack() as restore:
@@ -69,6 +63,12 @@ def suppress_ctrl_c() -> Iterator[None]:
         yield
     if _received:
         raise KeyboardInterrupt
+
+
+def _install(numbers: Iterable[int], handler: Handler) -> None:
+    for number in numbers:
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup and background jobs ignore some signals.
+            signal.signal(number, handler)
 
 
 def _unwind(number: int, _: FrameType | None) -> None:

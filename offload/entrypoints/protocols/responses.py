@@ -36,7 +36,6 @@ class ResponseBuilder:
     def __init__(
         self, request: ParsedRequest, prompt_ids: Sequence[Sequence[int]], tokenizer: Tokenizer, model: str
     ) -> None:
-        """`prompt_ids` holds the prompt of each choice."""
         self._request = request
         self._choices: list[Choice] = [
             ChatChoice(index, request, tokenizer)

@@ -169,14 +169,14 @@ class ActiveRequest:
             timer.cancel()
 
 
-class EngineThread:
+class EngineThread(threading.Thread):
     def __init__(self, engine: Engine) -> None:
+        super().__init__(name="engine", daemon=True)
         self._engine = engine
         self._requests: set[ActiveRequest] = set()
         self._woken = threading.Event()
         self._stop_reason: str | None = None
-        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-        self._thread.start()
+        self.start()
 
     @property
     def health_error(self) -> str | None:
@@ -204,14 +204,7 @@ class EngineThread:
             self._cancel(request)
         self._woken.set()
 
-    def join(self) -> None:
-        self._thread.join()
-
-    def _cancel(self, request: ActiveRequest) -> None:
-        for sequence in request.sequences:
-            self._engine.cancel(sequence)
-
-    def _run(self) -> None:
+    def run(self) -> None:
         try:
             while not self._stop_reason:
                 if self._engine.idle:
@@ -220,6 +213,10 @@ class EngineThread:
                     self._step()
         except Exception as error:
             self.stop(f"The engine has stopped, and the server must be restarted: {log_and_convert(error)}")
+
+    def _cancel(self, request: ActiveRequest) -> None:
+        for sequence in request.sequences:
+            self._engine.cancel(sequence)
 
     def _step(self) -> None:
         self._engine.step()

@@ -34,9 +34,8 @@ def listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server(address, family=family, backlog=LISTEN_BACKLOG)
     except (OSError, UnicodeError) as error:
         cause = cause_of(error).partition(" (while")[0]
-        raise UsageError(
-            f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port."
-        ) from None
+        advice = "Choose another --host or --port."
+        raise UsageError(f"Cannot listen on {host}:{port}: {cause}. {advice}") from None
     # asyncio turns Nagle's delay off only on sockets that name their protocol.
     return socket.socket(family, kind, protocol, listener.detach())
 
