@@ -1,4 +1,4 @@
-"""The keywords of `LLM`, checked before anything is downloaded."""
+"""The engine's configuration: the keywords of `LLM`, checked before anything is downloaded."""
 
 import os
 import re
@@ -16,13 +16,14 @@ from offload.planner.policy import Policy
 from offload.quant.formats import BF16, F16, F32, Format
 from offload.sizes import parse_size
 
+DRAFTS = ("auto", "none", "ngram", "mtp", "self")
+
 _CACHE_FORMATS = {"auto": F16, "float32": F32, "bfloat16": BF16, "float16": F16}
 _CACHE_BITS = {"none": None, "q8": 8, "q4": 4}
-DRAFTS = ("auto", "none", "ngram", "mtp", "self")
+_MAX_THREADS = 256
 _DRAFT = Rule(
     f"{', '.join(DRAFTS)} or a model", lambda value: isinstance(value, str | os.PathLike) and value != ""
 )
-_MAX_THREADS = 256
 _DEVICE = Rule(
     "auto, cpu, cuda or cuda:N",
     lambda value: isinstance(value, str) and bool(re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", value)),
@@ -40,14 +41,14 @@ class EngineConfig:
     policy: Policy
     spill_folder: Path
     spill_nbytes: int
-    compression: str | None = None  # of the weights
-    cache_bits: int | None = None
+    compression: str | None = None  # the weights' format in a pack
+    cache_bits: int | None = None  # set if the KV cache is quantized
     draft: str = "none"  # one of `DRAFTS`, or a model
     prompt_folder: Path | None = None
     prompt_folder_nbytes: int | None = None
     trace: Path | None = None
-    with_extras: bool = False  # requests may have `Extras`, which take memory
-    reserved_nbytes: int = 0  # of RAM, for what a front end will hold
+    with_extras: bool = False  # whether requests may have `Extras`, which take memory
+    reserved_nbytes: int = 0  # RAM that a front end will hold
 
     @classmethod
     def checked(
@@ -72,33 +73,45 @@ class EngineConfig:
         prompt_cache_size: str | None = None,
         trace: str | os.PathLike[str] | None = None,
     ) -> Self:
+        """Build a config from the user's keywords, or raise a `UsageError` that names the bad one."""
         ram_nbytes, vram_nbytes, prompt_folder_nbytes = (
             None if size is None else parse_size(size) for size in (ram, vram, prompt_cache_size)
         )
         if prompt_cache_size is not None and prompt_cache is None:
             raise UsageError("--prompt-cache-size limits the folder of --prompt-cache. Give that too.")
-        for name, rule, count in (
-            ("context", COUNT, context),
-            ("threads", count_up_to(_MAX_THREADS), threads),
-        ):
-            if count is not None:
-                rule.check(name, count)
+        if context is not None:
+            COUNT.check("context", context)
+        if threads is not None:
+            count_up_to(_MAX_THREADS).check("threads", threads)
         one_of(*_CACHE_FORMATS).check("dtype", dtype)
-        compress, compress_kv = ("none" if each is None else each for each in (compress, compress_kv))
-        one_of("none", *COMPRESSIONS).check("compress", compress)
-        one_of(*_CACHE_BITS).check("compress_kv", compress_kv)
+        if compress is not None:
+            one_of("none", *COMPRESSIONS).check("compress", compress)
+        if compress_kv is not None:
+            one_of(*_CACHE_BITS).check("compress_kv", compress_kv)
         _DEVICE.check("device", device)
         _DRAFT.check("draft", draft)
-        wishes = Policy(goal) if policy is None else Policy.load(policy, goal)
+        loaded = Policy(goal) if policy is None else Policy.load(policy, goal)
         if percent is not None:
-            wishes = wishes.with_percent(percent)
-        wishes = wishes.with_batches(gpu_batch_size, num_gpu_batches)
-        folder, spill_nbytes = spill_place(_path("offload_dir", offload_dir))
+            loaded = loaded.with_percent(percent)
+        loaded = loaded.with_batches(gpu_batch_size, num_gpu_batches)
+        spill_folder, spill_nbytes = spill_place(_path("offload_dir", offload_dir))
         return cls(
-            ram_nbytes, vram_nbytes, context, dtype, threads, device, wishes, folder, spill_nbytes,
-            None if compress == "none" else compress, _CACHE_BITS[compress_kv], os.fspath(draft),
-            _path("prompt_cache", prompt_cache), prompt_folder_nbytes, _path("trace", trace),
-        )  # fmt: skip
+            ram_nbytes=ram_nbytes,
+            vram_nbytes=vram_nbytes,
+            context=context,
+            dtype=dtype,
+            threads=threads,
+            device=device,
+            policy=loaded,
+            spill_folder=spill_folder,
+            spill_nbytes=spill_nbytes,
+            compression=None if compress == "none" else compress,
+            cache_bits=_CACHE_BITS[compress_kv or "none"],
+            draft=os.fspath(draft),
+            prompt_folder=_path("prompt_cache", prompt_cache),
+            prompt_folder_nbytes=prompt_folder_nbytes,
+            trace=_path("trace", trace),
+        )
 
     @property
     def cache_format(self) -> Format:
@@ -115,7 +128,7 @@ class EngineConfig:
 
 
 def spill_place(offload_dir: Path | None) -> tuple[Path, int]:
-    """A folder of this machine, and the room there."""
+    """Return the folder for this machine's spill file, and the bytes that it may take there."""
     folder = offload_dir or system.cache_folder()
     return folder, spill_room(folder, chosen=bool(offload_dir))
 

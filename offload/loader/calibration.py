@@ -1,11 +1,11 @@
-"""This machine's rates: each measured when it is first needed, and remembered."""
+"""Measures this machine's rates, each when it is first needed, and caches them for later runs."""
 
 import contextlib
+import functools
 import logging
 import os
-import time
+import statistics
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,132 +19,121 @@ from offload.checkpoint.reader import NUM_DECOMPRESSORS
 from offload.limits import host_limits
 from offload.loader import calibration_cache, probes
 from offload.loader.devices import Devices
+from offload.loader.probes import DeviceProbe, DriveProbe
 from offload.ops.device import Tier
 from offload.ops.linear import WeightKind
-from offload.planner.hardware import Curve, Disk, Hardware, Rates, Unpacking
-from offload.planner.request import Budget
+from offload.planner.hardware import Curve, Decompression, Disk, Hardware, Rates
 from offload.sizes import MIB
 
 logger = logging.getLogger(__name__)
 
-_MIN_SAMPLE_NBYTES, _MIN_GPU_SAMPLE_NBYTES = 10 * MIB, 56 * MIB  # within what every plan keeps in reserve
-_MIN_FILE_NBYTES, _OWN_FILE_NBYTES = 64 * MIB, 512 * MIB
+_MIN_SAMPLE_NBYTES, _MIN_GPU_SAMPLE_NBYTES = 10 * MIB, 56 * MIB  # Every plan has this much in reserve.
+_MIN_FILE_NBYTES, _OWN_FILE_NBYTES = 64 * MIB, 512 * MIB  # the smallest file worth timing, and one we write
 _ASSUMED_DISK = Disk(1e9)  # for a drive with no file on it that is large enough to time
 
-
-def _sample_nbytes(room_nbytes: int, least_nbytes: int) -> int:
-    return min(max(room_nbytes // MIB * MIB, least_nbytes), probes.SAMPLE_NBYTES)
-
-
-def _size(path: Path) -> int:
-    """A model's file may lose its name once it is open."""
-    try:
-        return path.stat().st_size
-    except OSError:
-        return 0
+_ZSTD_ROUNDS = 16
+_ZSTD_READER_SHARE = 0.55  # System calls, checksums and thread switches leave this much of zstd's bare rate.
+_ASSUMED_ZSTD_BYTES_PER_S, _ASSUMED_CORES = 1.2e9, 6  # for a machine that is known only by a hardware file
+_CLEAR_SPEEDUP = 0.05
 
 
 class Calibration:
-    """Works in `room_nbytes` of RAM. Figures from a small sample give way once a larger one is possible."""
+    """Measures within `room_nbytes` of RAM. A figure from a small sample is redone once a larger one fits."""
 
-    def __init__(self, processors: Devices, room_nbytes: int, *, afresh: bool = False) -> None:
-        self._processors, self._afresh = processors, afresh
+    def __init__(self, devices: Devices, room_nbytes: int, *, ignore_cache: bool = False) -> None:
+        self._devices, self._ignore_cache = devices, ignore_cache
         self._sample_nbytes = _sample_nbytes(room_nbytes, _MIN_SAMPLE_NBYTES)
-        vram = processors.gpu.budget() if processors.gpu else Budget(0, 0)
-        self._gpu_sample_nbytes = _sample_nbytes(vram.nbytes - vram.process_nbytes, _MIN_GPU_SAMPLE_NBYTES)
-        self._probes: dict[Tier, probes.DeviceProbe] = {}
+        gpu_room_nbytes = devices.gpu.budget().free_nbytes if devices.gpu else 0
+        self._gpu_sample_nbytes = _sample_nbytes(gpu_room_nbytes, _MIN_GPU_SAMPLE_NBYTES)
+        self._probes: dict[Tier, DeviceProbe] = {}
         self._announced = False
 
     def hardware(self, kinds: Sequence[WeightKind], disk: Disk) -> Hardware:
-        hardware = Hardware(system.processor_name(), disk, self._rates(Tier.CPU, kinds))
-        self._release()
-        if gpu := self._processors.gpu:
-            with gpu.device.active():
-                rates = self._rates(Tier.GPU, kinds)
-                bus, crossing = self._measured(
-                    Tier.GPU, "bus", lambda p: [p.bus_bytes_per_s(), p.crossing_s()]
-                )
-                self._release()
-            name = f"{gpu.device.name}, {hardware.name}"
-            hardware = replace(hardware, name=name, gpu=rates, bus_bytes_per_s=bus, crossing_s=crossing)
-        return hardware
+        cpu_rates = self._rates(Tier.CPU, kinds)
+        self._release_probes()
+        if not (gpu := self._devices.gpu):
+            return Hardware(system.processor_name(), disk, cpu_rates)
+        with gpu.device.active():
+            gpu_rates = self._rates(Tier.GPU, kinds)
+            bus, latency = self._probed(Tier.GPU, "bus", lambda p: [p.bus_bytes_per_s(), p.bus_latency_s()])
+            self._release_probes()
+        name = f"{gpu.device.name}, {system.processor_name()}"
+        return Hardware(name, disk, cpu_rates, gpu_rates, bus_bytes_per_s=bus, bus_latency_s=latency)
 
-    def drive_of(self, paths: Iterable[Path]) -> Disk:
-        """The one that holds the largest of these files."""
-        (file_nbytes, path), processors = max((_size(path), path) for path in paths), self._processors
+    def disk_of_files(self, paths: Iterable[Path]) -> Disk:
+        """Return the speed of the drive that holds the largest of these files."""
+        file_nbytes, path = max((_file_nbytes(path), path) for path in paths)
         if file_nbytes < _MIN_FILE_NBYTES:
-            return self._known_drive(path) or _ASSUMED_DISK
+            return self._cached_disk(path) or _ASSUMED_DISK
 
         def measure() -> list[float]:
-            rate, contention = probes.DriveProbe(
-                path, processors.cpu_kernels, processors.cpu, self._sample_nbytes
-            ).figures()
-            return [rate, max(contention, 1e-3)]
+            probe = DriveProbe(path, self._devices.cpu_kernels, self._devices.cpu, self._sample_nbytes)
+            disk = probe.measure()
+            return [disk.bytes_per_s, max(disk.contention, 1e-3)]  # The cache takes only positive figures.
 
         nbytes = min(file_nbytes, probes.DRIVE_NBYTES) * self._sample_nbytes // probes.SAMPLE_NBYTES
-        return Disk(*self._figures(self._drive_key(path), nbytes, measure))
+        return Disk(*self._cached(self._disk_key(path), nbytes, measure))
 
-    def drive_at(self, folder: Path, free_nbytes: int) -> Disk:
-        """That folder's. If it has not been timed, a file is written there for the purpose."""
-        if not self._afresh and (known := self._known_drive(folder)):
+    def disk_of_folder(self, folder: Path, free_nbytes: int) -> Disk:
+        """Return the speed of a folder's drive. If it has not been timed, write a file there to time it."""
+        if not self._ignore_cache and (known := self._cached_disk(folder)):
             return known
         path = folder / system.unique_name()
         with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
             cleanup.callback(path.unlink, missing_ok=True)
             with path.open("xb") as file:
-                block = os.urandom(MIB)  # a drive may compress zeros
+                block = os.urandom(MIB)  # A drive may compress zeros.
                 file.writelines(block for _ in range(min(_OWN_FILE_NBYTES, free_nbytes) // MIB))
                 system.sync(file)
-            if _size(path) >= _MIN_FILE_NBYTES:
-                return self.drive_of([path])
-        logger.warning(
-            "There is no room in %s to time a drive, so 1 GB/s is assumed. Use --offload-dir.", folder
-        )
+            if _file_nbytes(path) >= _MIN_FILE_NBYTES:
+                return self.disk_of_files([path])
+        message = "There is no room in %s to time a drive, so 1 GB/s is assumed. Use --offload-dir."
+        logger.warning(message, folder)
         return _ASSUMED_DISK
 
-    def _known_drive(self, path: Path) -> Disk | None:
-        return Disk(*figures) if (figures := calibration_cache.recall(self._drive_key(path), 0)) else None
+    def _cached_disk(self, path: Path) -> Disk | None:
+        figures = calibration_cache.recall(self._disk_key(path), 0)
+        return Disk(*figures) if figures else None
 
-    def _drive_key(self, path: Path) -> object:
-        return "drive", system.mount_of(path), self._processors.num_threads
+    def _disk_key(self, path: Path) -> object:
+        return "drive", system.mount_of(path), self._devices.num_threads
 
-    def _rates(self, site: Tier, kinds: Sequence[WeightKind]) -> Rates:
-        def curve(name: str, measure: Callable[[probes.DeviceProbe], Curve]) -> Curve:
-            figures = self._measured(
-                site, name, lambda probe: [x for pair in zip(*measure(probe), strict=True) for x in pair]
-            )
+    def _rates(self, tier: Tier, kinds: Sequence[WeightKind]) -> Rates:
+        def curve(name: str, measure: Callable[..., Curve], *arguments: object) -> Curve:
+            def flattened(probe: DeviceProbe) -> list[float]:
+                return [figure for point in zip(*measure(probe, *arguments), strict=True) for figure in point]
+
+            figures = self._probed(tier, name, flattened)
             return Curve(tuple(figures[::2]), tuple(figures[1::2]))
 
-        format, bits = self._processors.settings.cache_format, self._processors.settings.cache_bits
-        memory, call_s = self._measured(
-            site, "basics", lambda p: [p.memory_bytes_per_s(), p.call_s(kinds[0])]
-        )
-        products = {kind: curve(str(kind), lambda p, kind=kind: p.products(kind)) for kind in kinds}  # type: ignore[misc]
-        attention = curve(f"attention {bits or format}", lambda p: p.attention(format, bits))
-        return Rates(memory, call_s, attention, products)
+        format, bits = self._devices.config.cache_format, self._devices.config.cache_bits
+        memory, call_s = self._probed(tier, "basics", lambda p: [p.memory_bytes_per_s(), p.call_s(kinds[0])])
+        matmuls = {kind: curve(str(kind), DeviceProbe.matmul, kind) for kind in kinds}
+        attention = curve(f"attention {bits or format}", DeviceProbe.attention, format, bits)
+        return Rates(memory, call_s, attention, matmuls)
 
-    def _measured(
-        self, site: Tier, name: str, measure: Callable[[probes.DeviceProbe], list[float]]
-    ) -> list[float]:
-        processors = self._processors
-        gpu = processors.gpu if site is Tier.GPU else None
+    def _probed(self, tier: Tier, name: str, measure: Callable[[DeviceProbe], list[float]]) -> list[float]:
+        """Return a device's figures, making a probe for it only if they are not cached."""
+        devices = self._devices
+        gpu = devices.gpu if tier is Tier.GPU else None
         nbytes = self._gpu_sample_nbytes if gpu else self._sample_nbytes
 
-        def probe() -> probes.DeviceProbe:
-            if site not in self._probes:
-                kernels, device = (gpu.kernels, gpu.device) if gpu else (processors.cpu_kernels, None)
-                self._probes[site] = probes.DeviceProbe(kernels, processors.cpu, device, nbytes)
-            return self._probes[site]
+        def probe() -> DeviceProbe:
+            if tier not in self._probes:
+                kernels, device = (gpu.kernels, gpu.device) if gpu else (devices.cpu_kernels, None)
+                self._probes[tier] = DeviceProbe(kernels, devices.cpu, device, nbytes)
+            return self._probes[tier]
 
         if gpu:
             identity: tuple[object, ...] = gpu.device.uuid, gpu.precision.name, sorted(gpu.fallbacks)
         else:
-            target = [os.environ.get(f"NUMBA_CPU_{each}") for each in ("NAME", "FEATURES")]
-            identity = system.processor_name(), target, processors.num_threads, processors.settings.exact
-        return self._figures((name, identity, source_digest()), nbytes, lambda: measure(probe()))
+            target = [os.environ.get("NUMBA_CPU_NAME"), os.environ.get("NUMBA_CPU_FEATURES")]
+            identity = system.processor_name(), target, devices.num_threads, devices.config.exact
+        return self._cached((name, identity, source_digest()), nbytes, lambda: measure(probe()))
 
-    def _figures(self, key: object, nbytes: int, measure: Callable[[], list[float]]) -> list[float]:
-        if not self._afresh and (known := calibration_cache.recall(key, nbytes // 2)):
+    def _cached(self, key: object, nbytes: int, measure: Callable[[], list[float]]) -> list[float]:
+        """Return the cached figures if their sample was at least half of `nbytes`, or else measure them."""
+        if not self._ignore_cache and (known := calibration_cache.recall(key, nbytes // 2)):
             return known
         if not self._announced:
             self._announced = True
@@ -156,40 +145,33 @@ class Calibration:
         calibration_cache.remember(key, nbytes, figures)
         return figures
 
-    def _release(self) -> None:
-        """Kernels hold on to a sample through their scratch."""
+    def _release_probes(self) -> None:
+        """Free the probes' samples, which the kernels would otherwise keep alive as their scratch."""
         if self._probes.pop(Tier.CPU, None):
-            self._processors.cpu_kernels.use_scratch(self._processors.cpu.arena(1))
-        if self._probes.pop(Tier.GPU, None) and (gpu := self._processors.gpu):
+            self._devices.cpu_kernels.use_scratch(self._devices.cpu.arena(1))
+        if self._probes.pop(Tier.GPU, None) and (gpu := self._devices.gpu):
             gpu.release()
 
 
-# How fast zstd packs are decompressed here, and whether that pays.
-
-
-_NUM_ROUNDS = 16
-_READER_SHARE = 0.55  # of the bare rate, once system calls, checksums and switching threads have had theirs
-_ASSUMED_CORE_BYTES_PER_S, _ASSUMED_CORES = 1.2e9, 6  # of a described machine
-_CLEAR_CHANGE = 0.05
-
-
-def measured_unpacking(stored_share: float) -> Unpacking:
+def measured_decompression(stored_share: float) -> Decompression:
     key = "zstd", system.processor_name(), zstandard.ZSTD_VERSION
-    if not (figures := calibration_cache.recall(key, 0)):
-        calibration_cache.remember(key, MAX_CHUNK_NBYTES, figures := [_core_bytes_per_s()])
+    figures = calibration_cache.recall(key, 0)
+    if not figures:
+        figures = [_measure_zstd()]
+        calibration_cache.remember(key, MAX_CHUNK_NBYTES, figures)
     num_cores = host_limits().num_cores
-    return Unpacking(stored_share, figures[0], num_cores, min(num_cores, NUM_DECOMPRESSORS))
+    return Decompression(stored_share, figures[0], num_cores, min(num_cores, NUM_DECOMPRESSORS))
 
 
-def assumed_unpacking(stored_share: float) -> Unpacking:
-    return Unpacking(stored_share, _ASSUMED_CORE_BYTES_PER_S, _ASSUMED_CORES, _ASSUMED_CORES)
+def assumed_decompression(stored_share: float) -> Decompression:
+    return Decompression(stored_share, _ASSUMED_ZSTD_BYTES_PER_S, _ASSUMED_CORES, _ASSUMED_CORES)
 
 
 def verdict(speedup: float) -> str:
-    """`speedup` is of decoding, against the same weights without zstd."""
-    if speedup > 1 + _CLEAR_CHANGE:
+    """Say whether zstd pays, given how many times faster it makes decoding."""
+    if speedup > 1 + _CLEAR_SPEEDUP:
         return f"zstd helps on this drive: decoding should be {speedup:.2f} times as fast as without it"
-    if speedup < 1 - _CLEAR_CHANGE:
+    if speedup < 1 - _CLEAR_SPEEDUP:
         return (
             f"zstd hurts on this drive, which is too fast for it: decoding should be {1 / speedup:.2f} times "
             "as fast without it"
@@ -197,18 +179,28 @@ def verdict(speedup: float) -> str:
     return "zstd saves disk space here, but neither helps nor hurts the speed of decoding"
 
 
-def _core_bytes_per_s() -> float:
-    """Of normally distributed bfloat16. As in a sweep, no buffer is still in the core's caches."""
+def _measure_zstd() -> float:
+    """Return the bytes of normally distributed bfloat16 that one core decompresses in a second."""
     floats = np.random.default_rng(0).standard_normal(MAX_CHUNK_NBYTES // 2, np.float32)
     frame = pack_reader.compress((floats.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8), 2)
+    # The buffers rotate so that, as in a sweep, none is still in the core's caches. They take less memory
+    # than the reader's workspaces, which are not in use yet.
     memory = np.frombuffer(system.map_memory(NUM_DECOMPRESSORS * 4 * MAX_CHUNK_NBYTES), np.uint8)
-    turns = []  # in less memory than the reader's workspaces, which are not in use yet
+    runs = []
     for buffers in memory.reshape(NUM_DECOMPRESSORS, 4, -1):
-        (stored := buffers[0, : len(frame)].data)[:] = frame
-        turns.append((pack_reader.Decompressor(buffers[2:].ravel()), stored, buffers[1]))
-    seconds = []
-    for decompressor, stored, out in turns * _NUM_ROUNDS:
-        start = time.perf_counter()
-        decompressor.decompress(stored, 2, out)
-        seconds.append(time.perf_counter() - start)
-    return _READER_SHARE * MAX_CHUNK_NBYTES / float(np.median(seconds))
+        stored = buffers[0, : len(frame)].data
+        stored[:] = frame
+        decompressor = pack_reader.Decompressor(buffers[2:].ravel())
+        runs.append(functools.partial(decompressor.decompress, stored, 2, buffers[1]))
+    return _ZSTD_READER_SHARE * MAX_CHUNK_NBYTES / statistics.median(map(probes.timed, runs * _ZSTD_ROUNDS))
+
+
+def _sample_nbytes(room_nbytes: int, min_nbytes: int) -> int:
+    return min(max(room_nbytes // MIB * MIB, min_nbytes), probes.SAMPLE_NBYTES)
+
+
+def _file_nbytes(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:  # A model's file may be deleted once it is open.
+        return 0

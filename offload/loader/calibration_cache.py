@@ -12,12 +12,12 @@ from offload import system
 _VERSION = 1
 
 
-def recall(key: object, least_nbytes: int) -> list[float] | None:
-    """The figures for `key`, if they were measured on a sample of at least that size."""
+def recall(key: object, min_nbytes: int) -> list[float] | None:
+    """Return the figures for `key`, if they were measured on a sample of at least that size."""
     with contextlib.suppress(OSError, ValueError, RecursionError):
         match json.loads(_path(key).read_bytes()):
-            case {"sample_nbytes": int(nbytes), "figures": list(figures)} if nbytes >= least_nbytes:
-                if figures and all(isinstance(each, int | float) and 0 < each < math.inf for each in figures):
+            case {"sample_nbytes": int(nbytes), "figures": list(figures)} if nbytes >= min_nbytes:
+                if figures and all(isinstance(x, int | float) and 0 < x < math.inf for x in figures):
                     return figures
     return None
 

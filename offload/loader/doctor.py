@@ -1,4 +1,4 @@
-"""Checking every kernel on this machine, and measuring it anew."""
+"""`offload doctor`: self-tests every kernel on this machine, and measures the machine anew."""
 
 import contextlib
 from typing import NamedTuple
@@ -11,7 +11,6 @@ from offload.loader.calibration import Calibration
 from offload.loader.devices import Devices
 from offload.ops.device import Tier
 from offload.planner.hardware import Hardware
-from offload.planner.request import Budget
 from offload.trace import Trace
 
 
@@ -19,26 +18,25 @@ class DoctorReport(NamedTuple):
     hardware: Hardware
     names: dict[Tier, str]
     budget_nbytes: dict[Tier, int]
-    faults: dict[Tier, dict[str, str]]  # by kernel
+    faults: dict[Tier, dict[str, str]]  # how each kernel failed, by its name
 
 
-def checkup(settings: EngineConfig) -> DoctorReport:
+def checkup(config: EngineConfig) -> DoctorReport:
     from offload.backends.cpu import jit
 
     with contextlib.ExitStack() as resources, jit.explained():
-        processors = Devices(settings, Trace(), resources)
-        needs = KernelNeeds.all(settings.cache_format, settings.cache_bits)
-        kernels = processors.cpu_kernels
-        names = {
-            Tier.CPU: f"{system.processor_name()}, {processors.num_threads} threads, {kernels.target.name}"
-        }
-        faults = {Tier.CPU: dict(failures(kernels, needs, processors.cpu, None))}
-        budgets = {Tier.CPU: Budget(processors.ram_nbytes, system.resident_nbytes())}
-        if gpu := processors.gpu:
-            gpu.check(needs, processors.cpu)
+        devices = Devices(config, Trace(), resources)
+        needs = KernelNeeds.all(config.cache_format, config.cache_bits)
+        kernels = devices.cpu_kernels
+        names = {Tier.CPU: f"{system.processor_name()}, {devices.num_threads} threads, {kernels.target.name}"}
+        failed = {Tier.CPU: dict(failures(kernels, needs, devices.cpu, None))}
+        budget_nbytes = {Tier.CPU: devices.ram_nbytes}
+        if gpu := devices.gpu:
+            gpu.check(needs, devices.cpu)
             names[Tier.GPU] = f"{gpu.device.name}, {gpu.precision}"
-            faults[Tier.GPU], budgets[Tier.GPU] = gpu.fallbacks, gpu.budget()
-        calibration = Calibration(processors, processors.ram_nbytes - system.resident_nbytes(), afresh=True)
-        disk = calibration.drive_at(settings.spill_folder, settings.spill_nbytes)
+            failed[Tier.GPU] = gpu.fallbacks
+            budget_nbytes[Tier.GPU] = gpu.budget().nbytes
+        calibration = Calibration(devices, devices.ram_nbytes - system.resident_nbytes(), ignore_cache=True)
+        disk = calibration.disk_of_folder(config.spill_folder, config.spill_nbytes)
         hardware = calibration.hardware(list(needs.kinds), disk)
-    return DoctorReport(hardware, names, {tier: budget.nbytes for tier, budget in budgets.items()}, faults)
+    return DoctorReport(hardware, names, budget_nbytes, failed)

@@ -1,4 +1,4 @@
-"""`--draft`: opening what it names, and making the drafter that uses that."""
+"""Opens what `--draft` names, and builds the speculator that uses it."""
 
 import os
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from offload.engine.speculative.speculator import Speculator
 from offload.engine.speculative.tree import Drafter
 from offload.executor.runner import Runner
 from offload.layers.model import ModelSpec
-from offload.loader.bundle import SELF_COMPRESSION, ModelBundle, check_copy, open_draft
+from offload.loader.bundle import SELF_COMPRESSION, ModelBundle, check_self_draft, open_draft
 from offload.loader.packing import open_compressed
 from offload.tokenizer.loading import load_tokenizer
 from offload.tokenizer.tokenizer import Tokenizer
@@ -23,8 +23,8 @@ from offload.tokenizer.vocabulary import Speller, same_vocabulary
 @dataclass(frozen=True)
 class Drafting:
     bundle: ModelBundle
-    vocab_size: int  # of the model's tokenizer
-    vocabulary: Vocabulary | None = None  # of a draft model
+    vocab_size: int  # the size of the target model's tokenizer
+    vocabulary: Vocabulary | None = None  # maps token ids to and from a draft model's
 
     def speculator(self, runner: Runner, draft_runner: Runner | None) -> Speculator | None:
         if self.bundle.method == "none":
@@ -39,14 +39,15 @@ class Drafting:
         return Speculator(runner, drafter)
 
 
-def check_draft(model: str | os.PathLike[str], settings: EngineConfig) -> None:
-    """By headers, before anything large is downloaded or packed."""
-    if settings.draft == "self":
-        check_copy(describe_checkpoint(model).spec(), settings)
-    elif settings.draft == "mtp":
-        ModelBundle.of(checkpoint := describe_checkpoint(model), checkpoint.spec(), settings)
-    elif settings.draft not in DRAFTS:
-        open_draft(settings.draft, describe_checkpoint)
+def check_draft(model: str | os.PathLike[str], config: EngineConfig) -> None:
+    """Refuse an unusable `--draft` from headers alone, before anything large is downloaded or packed."""
+    if config.draft == "self":
+        check_self_draft(describe_checkpoint(model).spec(), config)
+    elif config.draft == "mtp":
+        checkpoint = describe_checkpoint(model)
+        ModelBundle.of(checkpoint, checkpoint.spec(), config)
+    elif config.draft not in DRAFTS:
+        open_draft(config.draft, describe_checkpoint)
 
 
 def open_drafting(
@@ -54,19 +55,20 @@ def open_drafting(
     checkpoint: Checkpoint,
     spec: ModelSpec,
     tokenizer: Tokenizer,
-    settings: EngineConfig,
+    config: EngineConfig,
 ) -> Drafting:
-    bundle = ModelBundle.of(checkpoint, spec, settings)
-    if settings.draft == "self":
-        copy = open_compressed(model, replace(settings, compression=SELF_COMPRESSION))
-        bundle = bundle.with_copy(copy.spec(), copy.manifest)
-    elif settings.draft not in DRAFTS:
-        bundle = bundle.with_model(draft := open_draft(settings.draft, open_checkpoint))
+    bundle = ModelBundle.of(checkpoint, spec, config)
+    if config.draft == "self":
+        copy = open_compressed(model, replace(config, compression=SELF_COMPRESSION))
+        bundle = bundle.with_self_draft(copy.spec(), copy.manifest)
+    elif config.draft not in DRAFTS:
+        draft = open_draft(config.draft, open_checkpoint)
+        bundle = bundle.with_draft_model(draft)
     if not bundle.draft:
         return Drafting(bundle, tokenizer.vocab_size)
-    own = load_tokenizer(draft.path, draft.config if draft.is_gguf else None)
-    if same_vocabulary(tokenizer, own):
+    draft_tokenizer = load_tokenizer(draft.path, draft.config if draft.is_gguf else None)
+    if same_vocabulary(tokenizer, draft_tokenizer):
         vocab_size = min(tokenizer.vocab_size, spec.vocab_size)
         return Drafting(bundle, tokenizer.vocab_size, SameVocabulary(vocab_size, bundle.draft.vocab_size))
-    translation = CrossTokenizer(Speller(tokenizer, spec.vocab_size), Speller(own, bundle.draft.vocab_size))
-    return Drafting(replace(bundle, translated=True), tokenizer.vocab_size, translation)
+    spellers = Speller(tokenizer, spec.vocab_size), Speller(draft_tokenizer, bundle.draft.vocab_size)
+    return Drafting(replace(bundle, cross_tokenizer=True), tokenizer.vocab_size, CrossTokenizer(*spellers))

@@ -1,4 +1,4 @@
-"""The plan that a model would get, from its config and headers alone."""
+"""Makes the plan that a model would get, from its config and headers alone."""
 
 import contextlib
 import os
@@ -12,18 +12,17 @@ from offload.checkpoint.locate import describe_checkpoint
 from offload.checkpoint.reader import workspace_nbytes
 from offload.config import DRAFTS, EngineConfig
 from offload.limits import HostLimits
-from offload.loader import calibration as unpacking
-from offload.loader import devices, probes
-from offload.loader.bundle import SELF_COMPRESSION, ModelBundle, check_copy, open_draft
-from offload.loader.calibration import Calibration
-from offload.loader.devices import Devices
+from offload.loader import probes
+from offload.loader.bundle import SELF_COMPRESSION, ModelBundle, check_self_draft, open_draft
+from offload.loader.calibration import Calibration, assumed_decompression, measured_decompression
+from offload.loader.devices import LIBRARY_VRAM_NBYTES, Devices, falling_back_to_cpu, require_ram_for_gpu
 from offload.loader.fitting import (
     CACHED_KERNEL_NBYTES,
     PROCESS_NBYTES,
-    checked_gpu,
+    check_gpu,
     compiling_nbytes,
+    estimate_process_nbytes,
     fit,
-    usual_nbytes,
 )
 from offload.loader.packing import cached_folder, wanted_contents
 from offload.memory.disk import spill_room
@@ -38,16 +37,18 @@ from offload.planner.search import fitting_context, make_plan
 from offload.sizes import GIB, MIB
 from offload.trace import Trace
 
-_MOST_PADDING = 512  # of an embedding. Sizes that differ by more are taken to be those of two tokenizers
-_TABLE_SHARE = 1 / 8192  # of a pack's weights: where its chunks lie, and their checksums
-# On a described machine: what the system and the desktop are assumed to hold, and to leave on disk.
+_MAX_VOCAB_PADDING = 512  # Embeddings whose sizes differ by more are taken to belong to different tokenizers.
+_CHUNK_TABLE_SHARE = 1 / 8192  # a pack's offsets and checksums, as a share of its weights
+# A machine from a hardware file is assumed to have this much taken by other programs, and free on disk.
 _SYSTEM_RAM_NBYTES, _DESKTOP_VRAM_NBYTES, _FREE_DISK_NBYTES = 3 * GIB, 400 * MIB, 200 * GIB
+
+_Machine = tuple[Hardware, int, dict[Tier, Budget]]  # its rates, RAM's budget, and the GPU's if it has one
 
 
 class DryRun(NamedTuple):
     plan: Plan
     hardware: Hardware
-    measured: bool  # or else from datasheets
+    measured: bool  # If not, the rates come from datasheets.
     forecast: Forecast
     peak_nbytes: dict[Tier, int]
     bundle: ModelBundle
@@ -55,114 +56,105 @@ class DryRun(NamedTuple):
     draft: DraftPlan | None
 
 
-class _Pack(NamedTuple):
-    framed: bool
-    nbytes: int  # of its weights
+class _PackSize(NamedTuple):
+    is_zstd: bool
+    stored_nbytes: int
     plain_nbytes: int
 
 
 def dry_run(
-    model: str | os.PathLike[str], settings: EngineConfig, described: str | os.PathLike[str] | None
+    model: str | os.PathLike[str], config: EngineConfig, hardware_file: str | os.PathLike[str] | None
 ) -> DryRun:
-    description = None if described is None else load_description(described)
-    bundle, pack, folder = _lined_up(model, settings)
+    description = None if hardware_file is None else load_description(hardware_file)
+    bundle, pack, folder = _describe_model(model, config)
     if description:
-        settings = replace(settings, spill_nbytes=_FREE_DISK_NBYTES)
-        hardware, ram_nbytes, on_gpu = _described(description, settings)
+        config = replace(config, spill_nbytes=_FREE_DISK_NBYTES)
+        hardware, ram_nbytes, gpu_budgets = _described_machine(description, config)
     else:
-        hardware, ram_nbytes, on_gpu = _measured(bundle, settings, folder)
-    if pack and pack.framed:
-        rates = unpacking.assumed_unpacking if description else unpacking.measured_unpacking
-        hardware = replace(hardware, unpacking=rates(pack.nbytes / pack.plain_nbytes))
+        hardware, ram_nbytes, gpu_budgets = _measured_machine(bundle, config, folder)
+    if pack and pack.is_zstd:
+        rates = assumed_decompression if description else measured_decompression
+        hardware = replace(hardware, unpacking=rates(pack.stored_nbytes / pack.plain_nbytes))
 
-    process_nbytes = _process_nbytes(bundle, pack, settings, has_gpu=bool(on_gpu))
+    estimate = estimate_process_nbytes(bundle, config, has_gpu=bool(gpu_budgets))
+    process_nbytes = estimate + _reader_nbytes(bundle, pack)
     compiling = compiling_nbytes(*bundle.specs)
-    steady_nbytes = usual_nbytes(bundle, settings, has_gpu=bool(on_gpu)) + CACHED_KERNEL_NBYTES
-    worst, usual = (
-        {Tier.CPU: Budget(ram_nbytes, process_nbytes + kernels_nbytes, steady_nbytes), **on_gpu}
-        for kernels_nbytes in (compiling, CACHED_KERNEL_NBYTES)
-    )
-    bundle, request, draft = fit(bundle, settings, worst)
-    plan = make_plan(replace(request, budgets=usual, context_cap=fitting_context(request)), hardware, draft)
+
+    def budgets(kernels_nbytes: int) -> dict[Tier, Budget]:
+        ram = Budget(ram_nbytes, process_nbytes + kernels_nbytes, estimate + CACHED_KERNEL_NBYTES)
+        return {Tier.CPU: ram, **gpu_budgets}
+
+    bundle, request, draft = fit(bundle, config, budgets(compiling))
+    request = replace(request, budgets=budgets(CACHED_KERNEL_NBYTES), context_cap=fitting_context(request))
+    plan = make_plan(request, hardware, draft)
     peaks = {tier: peak_nbytes(plan, tier) for tier in Tier}
     # A first run also compiles kernels, and measures the machine before there is an arena.
     first_run = max(peaks[Tier.CPU], process_nbytes + probes.SAMPLE_NBYTES) + compiling
     peaks[Tier.CPU] = min(first_run, ram_nbytes)
-    plain = forecast(plan, hardware, plan.workload)
-    return DryRun(plan, hardware, not description, plain, peaks, bundle, bundle.title(settings), draft)
+    speeds = forecast(plan, hardware, plan.workload)
+    return DryRun(plan, hardware, not description, speeds, peaks, bundle, bundle.draft_title(config), draft)
 
 
-def _process_nbytes(bundle: ModelBundle, pack: _Pack | None, settings: EngineConfig, *, has_gpu: bool) -> int:
-    nbytes = usual_nbytes(bundle, settings, has_gpu=has_gpu)
+def _reader_nbytes(bundle: ModelBundle, pack: _PackSize | None) -> int:
+    """Return the memory that reading the model's pack, or else its draft's, would take."""
     if pack:
-        return nbytes + workspace_nbytes(framed=pack.framed) + int(_TABLE_SHARE * pack.plain_nbytes)
-    return nbytes + workspace_nbytes(framed=False) * (bundle.method == "self" or any(bundle.manifests))
+        return workspace_nbytes(framed=pack.is_zstd) + int(_CHUNK_TABLE_SHARE * pack.plain_nbytes)
+    return workspace_nbytes(framed=False) if bundle.method == "self" or any(bundle.manifests) else 0
 
 
-def _lined_up(
-    model: str | os.PathLike[str], settings: EngineConfig
-) -> tuple[ModelBundle, _Pack | None, Path]:
-    """With a folder on the drive to time, in case the weights are not there yet."""
+def _describe_model(
+    model: str | os.PathLike[str], config: EngineConfig
+) -> tuple[ModelBundle, _PackSize | None, Path]:
+    """Return the bundle, its pack's size, and a folder on the drive to time if the weights are absent."""
     source = describe_checkpoint(model)
-    checkpoint, pack = _to_run(source, settings.compression)
-    bundle = ModelBundle.of(checkpoint, checkpoint.spec(), settings)
-    if settings.draft == "self":
-        check_copy(source.spec(), settings)
-        bundle = bundle.with_copy(_to_run(source, SELF_COMPRESSION)[0].spec(), None)
-    elif settings.draft not in DRAFTS:
-        bundle = bundle.with_model(open_draft(settings.draft, describe_checkpoint))
-    if draft := bundle.draft:
-        bundle = replace(bundle, translated=abs(draft.vocab_size - bundle.spec.vocab_size) > _MOST_PADDING)
-    return bundle, pack, settings.spill_folder if checkpoint is source else system.cache_folder()
+    checkpoint, pack = _as_packed(source, config.compression)
+    bundle = ModelBundle.of(checkpoint, checkpoint.spec(), config)
+    if config.draft == "self":
+        check_self_draft(source.spec(), config)
+        copy, _ = _as_packed(source, SELF_COMPRESSION)
+        bundle = bundle.with_self_draft(copy.spec(), None)
+    elif config.draft not in DRAFTS:
+        bundle = bundle.with_draft_model(open_draft(config.draft, describe_checkpoint))
+    if bundle.draft and abs(bundle.draft.vocab_size - bundle.spec.vocab_size) > _MAX_VOCAB_PADDING:
+        bundle = replace(bundle, cross_tokenizer=True)
+    return bundle, pack, config.spill_folder if checkpoint is source else system.cache_folder()
 
 
-def _to_run(checkpoint: Checkpoint, compression: str | None) -> tuple[Checkpoint, _Pack | None]:
-    """A pack need not have been made."""
+def _as_packed(checkpoint: Checkpoint, compression: str | None) -> tuple[Checkpoint, _PackSize | None]:
+    """Return the checkpoint as it would be after compression, without making the pack."""
     if contents := wanted_contents(checkpoint, compression):
-        pack = _Pack(contents.framed, contents.expected_nbytes, sum(item.nbytes for item in contents.items))
-        return replace(checkpoint, tensors=contents.expected_tensors(cached_folder(contents))), pack
+        plain_nbytes = sum(item.nbytes for item in contents.items)
+        packed = replace(checkpoint, tensors=contents.expected_tensors(cached_folder(contents)))
+        return packed, _PackSize(contents.framed, contents.expected_nbytes, plain_nbytes)
     if not (manifest := checkpoint.manifest):
         return checkpoint, None
-    nbytes = sum(manifest.files[name].nbytes for name in manifest.weights)
+    stored_nbytes = sum(manifest.files[name].nbytes for name in manifest.weights)
     plain_nbytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
-    return checkpoint, _Pack(manifest.compression == LOSSLESS, nbytes, plain_nbytes)
+    return checkpoint, _PackSize(manifest.compression == LOSSLESS, stored_nbytes, plain_nbytes)
 
 
-def _described(
-    description: MachineDescription, settings: EngineConfig
-) -> tuple[Hardware, int, dict[Tier, Budget]]:
-    hardware, total_nbytes, vram_nbytes = description
-    free_nbytes = max(total_nbytes - _SYSTEM_RAM_NBYTES, total_nbytes // 2)
-    ram_nbytes = ram_budget(settings.ram_nbytes, HostLimits(total_nbytes, free_nbytes, 0), 0)
-    if hardware.gpu and settings.device != "cpu":
-        with devices.passed_over(settings):
-            devices.require_ram(ram_nbytes)
-            held = devices.LIBRARY_VRAM_NBYTES
-            free_nbytes = vram_nbytes - held - (0 if settings.vram_nbytes else _DESKTOP_VRAM_NBYTES)
-            return (
-                hardware,
-                ram_nbytes,
-                {Tier.GPU: Budget(vram_budget(settings.vram_nbytes, free_nbytes, held), held)},
-            )
+def _described_machine(description: MachineDescription, config: EngineConfig) -> _Machine:
+    hardware, total_ram, total_vram = description
+    free_ram = max(total_ram - _SYSTEM_RAM_NBYTES, total_ram // 2)
+    ram_nbytes = ram_budget(config.ram_nbytes, HostLimits(total_ram, free_ram, num_cores=0), process_nbytes=0)
+    if hardware.gpu and config.device != "cpu":
+        with falling_back_to_cpu(config):
+            require_ram_for_gpu(ram_nbytes)
+            free_vram = total_vram - LIBRARY_VRAM_NBYTES - (0 if config.vram_nbytes else _DESKTOP_VRAM_NBYTES)
+            vram_nbytes = vram_budget(config.vram_nbytes, free_vram, LIBRARY_VRAM_NBYTES)
+            return hardware, ram_nbytes, {Tier.GPU: Budget(vram_nbytes, LIBRARY_VRAM_NBYTES)}
     return replace(hardware, gpu=None), ram_nbytes, {}
 
 
-def _measured(
-    bundle: ModelBundle, settings: EngineConfig, folder: Path
-) -> tuple[Hardware, int, dict[Tier, Budget]]:
+def _measured_machine(bundle: ModelBundle, config: EngineConfig, folder: Path) -> _Machine:
     with contextlib.ExitStack() as resources:
-        processors = Devices(settings, Trace(), resources)
-        on_gpu = checked_gpu(bundle, processors)
-        room_nbytes = (
-            processors.ram_nbytes
-            - system.resident_nbytes()
-            - PROCESS_NBYTES
-            - compiling_nbytes(*bundle.specs)
-        )
-        calibration = Calibration(processors, room_nbytes)
+        devices = Devices(config, Trace(), resources)
+        gpu_budgets = check_gpu(bundle, devices)
+        taken = system.resident_nbytes() + PROCESS_NBYTES + compiling_nbytes(*bundle.specs)
+        calibration = Calibration(devices, devices.ram_nbytes - taken)
         paths = bundle.spec.own_paths
         if all(path.is_file() for path in paths):
-            disk = calibration.drive_of(paths)
+            disk = calibration.disk_of_files(paths)
         else:
-            disk = calibration.drive_at(folder, spill_room(folder, chosen=False))
-        return calibration.hardware(bundle.kinds, disk), processors.ram_nbytes, on_gpu
+            disk = calibration.disk_of_folder(folder, spill_room(folder, chosen=False))
+        return calibration.hardware(bundle.weight_kinds, disk), devices.ram_nbytes, gpu_budgets

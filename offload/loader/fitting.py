@@ -1,4 +1,4 @@
-"""What a model and its draft ask of the budgets."""
+"""Turns a model and its draft into a plan request that fits the budgets."""
 
 import contextlib
 import logging
@@ -11,7 +11,7 @@ from offload.errors import BudgetError
 from offload.layers.model import ModelSpec
 from offload.limits import host_limits
 from offload.loader.bundle import ModelBundle
-from offload.loader.devices import LATE_RAM_NBYTES, LIBRARY_RAM_NBYTES, Devices
+from offload.loader.devices import JIT_RAM_NBYTES, LIBRARY_RAM_NBYTES, Devices
 from offload.memory.kv_layout import KVLayout
 from offload.memory.placement import footprint
 from offload.ops.device import Tier
@@ -23,103 +23,106 @@ from offload.sizes import MIB
 
 logger = logging.getLogger(__name__)
 
-# The command's own memory, which a real run measures: Python and numba, the tokenizer, and kernels.
-PROCESS_NBYTES, _PROCESS_NBYTES_PER_WORD, CACHED_KERNEL_NBYTES = 132 * MIB, 900, 20 * MIB
+# Estimates of the process's own memory, which a real run measures: Python and numba, tokenizer, kernels.
+PROCESS_NBYTES, _TOKENIZER_NBYTES_PER_WORD, CACHED_KERNEL_NBYTES = 132 * MIB, 900, 20 * MIB
 _THREAD_NBYTES = MIB // 2
 _SPELLER_NBYTES_PER_WORD = 64
-_KEPT_CONTEXT = 0.75  # of what fits without a sidecar that nobody asked for
-_LOGITS_SHARE = 0.01  # of RAM, for rows beyond the least
-_SCORED_TOKENS = 128  # of a prompt in one sweep
-_SMALL_TREE, _RECURRENT_TREE = 16, 32  # tokens: for n-grams, and the most whose inputs a recurrent page keeps
+_MIN_CONTEXT_SHARE = 0.75  # A draft head that nobody asked for must leave this share of the context.
+_LOGITS_SHARE = 0.01  # the share of RAM for rows of logits beyond the minimum
+_PROMPT_LOGPROB_TOKENS = 128  # in one sweep
+_NGRAM_TREE_TOKENS = 16
+_RECURRENT_TREE_TOKENS = 32  # the largest tree whose inputs a recurrent page keeps
 
 
-class Fit(NamedTuple):
+class FittedModel(NamedTuple):
     bundle: ModelBundle
     request: PlanRequest
     draft: DraftPlan | None = None
 
 
+def fit(bundle: ModelBundle, config: EngineConfig, budgets: Mapping[Tier, Budget]) -> FittedModel:
+    """Choose the best draft that leaves the model room, or the smallest if none does."""
+    request = _request(bundle, config, budgets)
+    if bundle.fallback:
+        headless = fit(bundle.fallback, config, budgets)
+        min_context = _MIN_CONTEXT_SHARE * fitting_context(headless.request)
+        forces_streaming = _fits_whole(headless.request) and not _fits_whole(request)
+        if _context_or_zero(request) < min_context or forces_streaming:
+            logger.info("The model's prediction head would take too much memory, so n-grams draft alone.")
+            return headless
+    if not bundle.draft:
+        return FittedModel(bundle, request)
+    for plan in draft_plans(bundle.draft, _kv_layout(bundle.draft, config, _RECURRENT_TREE_TOKENS), request):
+        draft = DraftPlan(plan, TRANSLATED_HIT_RATE if bundle.cross_tokenizer else SAME_HIT_RATE)
+        request = replace(request, draft_nbytes=draft.arena_nbytes)
+        if _context_or_zero(request):
+            break
+    return FittedModel(bundle, request, draft)
+
+
 def compiling_nbytes(*specs: ModelSpec) -> int:
-    """The most that readying the CPU's kernels adds to the process, which is when none is cached."""
-    others = len({type(mixer) for spec in specs for mixer in spec.mixers}) - 1
-    others += any(spec.moe_layers for spec in specs) + 2 * any(spec.indexers for spec in specs)
-    others += len(specs) - 1  # a draft's activations and norms may be other variants
-    return 64 * MIB + 12 * MIB * (len({kind.format for spec in specs for kind in spec.kinds}) + others)
+    """Return the most that preparing the CPU's kernels adds to the process, which is when none is cached."""
+    count = len({kind.format for spec in specs for kind in spec.kinds})
+    count += len({type(mixer) for spec in specs for mixer in spec.mixers}) - 1
+    count += 1 if any(spec.moe_layers for spec in specs) else 0
+    count += 2 if any(spec.indexers for spec in specs) else 0
+    count += len(specs) - 1  # A draft model's activations and norms may need other variants.
+    return 64 * MIB + 12 * MIB * count
 
 
-def drafting_nbytes(bundle: ModelBundle) -> int:
-    """What a draft model will add to the process, beside its arenas."""
+def draft_heap_nbytes(bundle: ModelBundle) -> int:
     return heap_nbytes(bundle.draft) if bundle.draft else 0
 
 
-def usual_nbytes(bundle: ModelBundle, settings: EngineConfig, *, has_gpu: bool) -> int:
-    """An estimate of the process, without its kernels, its arenas and what reads a pack."""
-    nbytes = PROCESS_NBYTES + _PROCESS_NBYTES_PER_WORD * bundle.spec.vocab_size + drafting_nbytes(bundle)
-    nbytes += _THREAD_NBYTES * (settings.threads or host_limits().num_cores)
-    nbytes += (LIBRARY_RAM_NBYTES + LATE_RAM_NBYTES) * has_gpu
-    if bundle.draft and bundle.translated:
-        nbytes += _PROCESS_NBYTES_PER_WORD * bundle.draft.vocab_size
+def estimate_process_nbytes(bundle: ModelBundle, config: EngineConfig, *, has_gpu: bool) -> int:
+    """Estimate the process's memory without its kernels, its arenas and a pack's reader."""
+    nbytes = PROCESS_NBYTES + _TOKENIZER_NBYTES_PER_WORD * bundle.spec.vocab_size + draft_heap_nbytes(bundle)
+    nbytes += _THREAD_NBYTES * (config.threads or host_limits().num_cores)
+    if has_gpu:
+        nbytes += LIBRARY_RAM_NBYTES + JIT_RAM_NBYTES
+    if bundle.draft and bundle.cross_tokenizer:
+        nbytes += _TOKENIZER_NBYTES_PER_WORD * bundle.draft.vocab_size
         nbytes += _SPELLER_NBYTES_PER_WORD * sum(spec.vocab_size for spec in bundle.specs)
     return nbytes
 
 
-def checked_gpu(bundle: ModelBundle, processors: Devices) -> dict[Tier, Budget]:
-    """Its budget, if there is one, once the models' kernels are known to work on it."""
-    if not (gpu := processors.gpu):
+def check_gpu(bundle: ModelBundle, devices: Devices) -> dict[Tier, Budget]:
+    """Self-test the GPU kernels that the bundle needs, and return the GPU's budget if there is one."""
+    if not (gpu := devices.gpu):
         return {}
     from offload.backends.selftest.needs import KernelNeeds
 
-    settings = processors.settings
+    config = devices.config
     for spec in bundle.specs:
-        gpu.check(KernelNeeds.of(spec, settings.cache_format, bits=settings.cache_bits), processors.cpu)
+        gpu.check(KernelNeeds.of(spec, config.cache_format, bits=config.cache_bits), devices.cpu)
     return {Tier.GPU: gpu.budget()}
 
 
-def fit(bundle: ModelBundle, settings: EngineConfig, budgets: Mapping[Tier, Budget]) -> Fit:
-    """With the best draft that leaves the model room. If none does, with the smallest."""
-    request = _request(bundle, settings, budgets)
-    if bundle.fallback:
-        lesser = fit(bundle.fallback, settings, budgets)
-        wanted = _KEPT_CONTEXT * fitting_context(lesser.request)
-        if _context(request) < wanted or _fits_whole(lesser.request) > _fits_whole(request):
-            logger.info("The model's prediction head would take too much memory, so n-grams draft alone.")
-            return lesser
-    if not bundle.draft:
-        return Fit(bundle, request)
-    for plan in draft_plans(bundle.draft, _layout(bundle.draft, settings, _RECURRENT_TREE), request):
-        draft = DraftPlan(plan, TRANSLATED_HIT_RATE if bundle.translated else SAME_HIT_RATE)
-        if _context(request := replace(request, draft_nbytes=draft.arena_nbytes)):
-            break
-    return Fit(bundle, request, draft)
-
-
 def _fits_whole(request: PlanRequest) -> bool:
-    """In the fastest tier, about. A head is not worth making such a model stream."""
-    spec, budget = request.spec, request.budgets.get(Tier.GPU) or request.budgets[Tier.CPU]
+    """Return roughly whether all the weights fit in the fastest tier."""
+    spec = request.spec
+    budget = request.budgets.get(Tier.GPU) or request.budgets[Tier.CPU]
     nbytes = footprint(*spec.all_units) + spec.slots.nbytes(len(spec.slots))
-    return nbytes <= budget.nbytes - (budget.usual_nbytes or budget.process_nbytes)
+    return nbytes <= budget.without_noise().free_nbytes
 
 
-def _context(request: PlanRequest) -> int:
+def _context_or_zero(request: PlanRequest) -> int:
     with contextlib.suppress(BudgetError):
         return fitting_context(request)
     return 0
 
 
-def _request(bundle: ModelBundle, settings: EngineConfig, budgets: Mapping[Tier, Budget]) -> PlanRequest:
+def _request(bundle: ModelBundle, config: EngineConfig, budgets: Mapping[Tier, Budget]) -> PlanRequest:
     spec = bundle.spec
-    affordable = int(_LOGITS_SHARE * budgets[Tier.CPU].nbytes) // (4 * spec.vocab_size)
-    tree_tokens = 0 if bundle.method == "none" else _SMALL_TREE
+    affordable_rows = int(_LOGITS_SHARE * budgets[Tier.CPU].nbytes) // (4 * spec.vocab_size)
+    tree_tokens = 0 if bundle.method == "none" else _NGRAM_TREE_TOKENS
     if spec.draft_head or bundle.draft:
-        tree_tokens = min(max(affordable, 2 * _SMALL_TREE), 1 + MAX_NODES)
-    layout = _layout(spec, settings, tree_tokens)
-    request = PlanRequest(
-        spec, layout, settings.exact, budgets, settings.spill_nbytes, settings.policy, settings.context
-    )
-    return replace(
-        request, wanted_outputs=max(settings.with_extras * min(affordable, _SCORED_TOKENS), tree_tokens)
-    )
+        tree_tokens = min(max(affordable_rows, 2 * _NGRAM_TREE_TOKENS), 1 + MAX_NODES)
+    logprob_rows = min(affordable_rows, _PROMPT_LOGPROB_TOKENS) if config.with_extras else 0
+    layout = _kv_layout(spec, config, tree_tokens)
+    request = PlanRequest(spec, layout, config.exact, budgets, config.spill_nbytes, config.policy)
+    return replace(request, context=config.context, wanted_outputs=max(logprob_rows, tree_tokens))
 
 
-def _layout(spec: ModelSpec, settings: EngineConfig, tree_tokens: int) -> KVLayout:
-    return KVLayout.of(spec, settings.cache_format, min(tree_tokens, _RECURRENT_TREE), settings.cache_bits)
+def _kv_layout(spec: ModelSpec, config: EngineConfig, tree_tokens: int) -> KVLayout:
+    return KVLayout.of(spec, config.cache_format, min(tree_tokens, _RECURRENT_TREE_TOKENS), config.cache_bits)

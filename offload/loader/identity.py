@@ -1,6 +1,6 @@
-"""What tells the states of one model and its settings from those of any other.
+"""Hashes that identify a model's weights, and the KV state that they produce under given settings.
 
-Stored prompts are found by it, and batch jobs resumed, so a change to what is hashed loses them all.
+The prompt cache and resumed batch jobs are keyed by them, so a change to what is hashed loses them all.
 """
 
 import hashlib
@@ -22,29 +22,32 @@ from offload.pack.contents import LOSSLESS
 from offload.quant.formats import TensorInfo
 
 _SAMPLE_NBYTES = 4096
-_MAX_SAMPLES, _ENOUGH_SAMPLES = 4, 4096  # of one tensor, and of a model, whose every tensor still gives one
-_IDLE_KEYS = "tokenizer.", "split.", "_name_or_path", "transformers_version"  # how they begin
+_MAX_TENSOR_SAMPLES, _MAX_MODEL_SAMPLES = 4, 4096  # Every tensor still gives at least one.
+_IGNORED_KEY_PREFIXES = "tokenizer.", "split.", "_name_or_path", "transformers_version"
 
 
-def state_identity(checkpoint: Checkpoint, spec: ModelSpec, settings: EngineConfig) -> bytes:
-    """It depends on no path, budget or device, but on a sidecar's layers.
+def state_identity(checkpoint: Checkpoint, spec: ModelSpec, config: EngineConfig) -> bytes:
+    """Return a hash for KV state. It covers a draft head's layers, but no path, budget or device.
 
     `checkpoint` is the pack, if the weights are compressed.
     """
-    layout = KVLayout.of(spec, settings.cache_format, bits=settings.cache_bits)
-    return _digest(*_facts(checkpoint), settings.dtype, PAGE_TOKENS, list(map(_geometry, layout.layers)))
+    layout = KVLayout.of(spec, config.cache_format, bits=config.cache_bits)
+    return _digest(
+        *_config_and_weights(checkpoint), config.dtype, PAGE_TOKENS, list(map(_geometry, layout.layers))
+    )
 
 
 def model_identity(source: Checkpoint, compression: str | None) -> bytes:
-    """Of the weights that a run computes with. No pack need have been made."""
-    return _digest(*_facts(source), None if compression == LOSSLESS else compression)
+    """Return a hash of the weights that a run computes with. No pack need have been made."""
+    return _digest(*_config_and_weights(source), None if compression == LOSSLESS else compression)
 
 
-def _facts(checkpoint: Checkpoint) -> tuple[object, object]:
-    config = {key: value for key, value in checkpoint.config.items() if not key.startswith(_IDLE_KEYS)}
-    if manifest := checkpoint.manifest:  # whose checksums cover every byte
+def _config_and_weights(checkpoint: Checkpoint) -> tuple[object, object]:
+    items = checkpoint.config.items()
+    config = {key: value for key, value in items if not key.startswith(_IGNORED_KEY_PREFIXES)}
+    if manifest := checkpoint.manifest:  # A pack's checksums cover every byte.
         return config, [manifest.files[name].checksum for name in sorted(manifest.weights)]
-    return config, _sampled(checkpoint.tensors)
+    return config, _hash_tensors(checkpoint.tensors)
 
 
 def _digest(*facts: object) -> bytes:
@@ -59,20 +62,21 @@ def _geometry(layer: LayerLayout) -> tuple[Any, ...]:
     return layer.width, layer.num_taps, layer.dilation, layer.state_size
 
 
-def _sampled(tensors: Mapping[str, TensorInfo]) -> str:
-    """The same however the tensors are shared out among files."""
-    count, total = min(max(_ENOUGH_SAMPLES // len(tensors), 1), _MAX_SAMPLES), 0
+def _hash_tensors(tensors: Mapping[str, TensorInfo]) -> str:
+    """Hash samples of every tensor. The hashes are XORed, so that it does not matter how they are sharded."""
+    count = min(max(_MAX_MODEL_SAMPLES // len(tensors), 1), _MAX_TENSOR_SAMPLES)
+    total = 0
     for path in {tensor.path for tensor in tensors.values()}:
-        own = sorted((each for each in tensors.values() if each.path == path), key=lambda each: each.offset)
+        in_file = [tensor for tensor in tensors.values() if tensor.path == path]
         try:
             with system.open_scattered(path) as file:
-                total ^= _fold(file, own, count)
+                total ^= _hash_file(file, sorted(in_file, key=lambda tensor: tensor.offset), count)
         except OSError as error:
             raise ModelError(f"{path} cannot be read: {error.strerror}. Restore it.") from error
     return f"{total:032x}"
 
 
-def _fold(file: io.FileIO, tensors: list[TensorInfo], count: int) -> int:
+def _hash_file(file: io.FileIO, tensors: list[TensorInfo], count: int) -> int:
     total = 0
     for tensor in tensors:
         description = json.dumps((tensor.name, tensor.shape, tensor.format.name))
@@ -87,8 +91,8 @@ def _fold(file: io.FileIO, tensors: list[TensorInfo], count: int) -> int:
 
 
 def _samples(tensor: TensorInfo, count: int) -> Iterator[tuple[int, int]]:
-    """The middle of each of so many equal parts, or all of a small one."""
+    """Yield the offset and size of a sample from the middle of each of a tensor's `count` equal parts."""
     for index in range(count):
-        start, stop = (tensor.nbytes * each // count for each in (index, index + 1))
+        start, stop = tensor.nbytes * index // count, tensor.nbytes * (index + 1) // count
         nbytes = min(stop - start, _SAMPLE_NBYTES)
         yield tensor.offset + (start + stop - nbytes) // 2, nbytes

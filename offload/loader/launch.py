@@ -1,4 +1,4 @@
-"""Making a model ready to run."""
+"""Makes a model ready to run: opens the devices, compiles kernels, plans, and builds the runners."""
 
 import contextlib
 import gc
@@ -11,17 +11,16 @@ from offload.checkpoint.reader import Reader
 from offload.config import EngineConfig
 from offload.executor.machine import Machine
 from offload.executor.runner import Runner
-from offload.loader import calibration as unpacking
 from offload.loader.bundle import ModelBundle
-from offload.loader.calibration import Calibration
-from offload.loader.devices import LATE_RAM_NBYTES, Devices
+from offload.loader.calibration import Calibration, measured_decompression, verdict
+from offload.loader.devices import JIT_RAM_NBYTES, Devices
 from offload.loader.fitting import (
     CACHED_KERNEL_NBYTES,
-    checked_gpu,
+    check_gpu,
     compiling_nbytes,
-    drafting_nbytes,
+    draft_heap_nbytes,
+    estimate_process_nbytes,
     fit,
-    usual_nbytes,
 )
 from offload.memory.disk import DriveQueue, SpillFile
 from offload.ops.device import Tier
@@ -37,66 +36,63 @@ from offload.trace import Trace
 
 logger = logging.getLogger(__name__)
 
-_SLACK_NBYTES = 4 * MIB  # what measuring adds to the heap
+_CALIBRATION_HEAP_NBYTES = 4 * MIB
 
 
 def launch(
-    bundle: ModelBundle, settings: EngineConfig, trace: Trace, resources: contextlib.ExitStack
+    bundle: ModelBundle, config: EngineConfig, trace: Trace, resources: contextlib.ExitStack
 ) -> tuple[Runner, Runner | None]:
-    """The model's runner, and a draft model's."""
+    """Return the model's runner, and the draft model's if there is one."""
     from offload.backends.cpu import jit, warm_up
 
     paths = (path for spec in bundle.specs for path in spec.paths)
     reader = Reader(paths, *bundle.manifests, stamps=bundle.stamps)
     resources.callback(reader.close)
-    processors = Devices(settings, trace, resources)
-    gpu, cpu_kernels, on_gpu = processors.gpu, processors.cpu_kernels, checked_gpu(bundle, processors)
+    devices = Devices(config, trace, resources)
+    gpu, cpu_kernels = devices.gpu, devices.cpu_kernels
+    gpu_budgets = check_gpu(bundle, devices)
 
     def budgets(coming_nbytes: int) -> dict[Tier, Budget]:
+        """Measure the process, and add to that what it has yet to allocate."""
         gc.collect()
         system.trim_heap()
-        coming_nbytes += cpu_kernels.workspace_nbytes + reader.workspace_nbytes + LATE_RAM_NBYTES * bool(gpu)
-        coming_nbytes += settings.reserved_nbytes + drafting_nbytes(bundle)
-        usual = (
-            usual_nbytes(bundle, settings, has_gpu=bool(gpu))
-            + CACHED_KERNEL_NBYTES
-            + settings.reserved_nbytes
-        )
-        return {
-            Tier.CPU: Budget(processors.ram_nbytes, system.resident_nbytes() + coming_nbytes, usual),
-            **on_gpu,
-        }
+        coming_nbytes += cpu_kernels.workspace_nbytes + reader.workspace_nbytes
+        coming_nbytes += config.reserved_nbytes + draft_heap_nbytes(bundle) + (JIT_RAM_NBYTES if gpu else 0)
+        estimate = estimate_process_nbytes(bundle, config, has_gpu=bool(gpu))
+        estimate += CACHED_KERNEL_NBYTES + config.reserved_nbytes
+        ram = Budget(devices.ram_nbytes, system.resident_nbytes() + coming_nbytes, estimate)
+        return {Tier.CPU: ram, **gpu_budgets}
 
     # A budget is accepted or refused with the most that compiling can take, whatever the kernel cache holds.
     # The plan then goes by what it did take, so that the rest holds weights.
-    bundle, request, draft = fit(bundle, settings, budgets(compiling_nbytes(*bundle.specs)))
-    context, drafts = fitting_context(request), [draft] if draft else []
+    bundle, request, draft = fit(bundle, config, budgets(compiling_nbytes(*bundle.specs)))
+    context = fitting_context(request)
     with jit.explained():
-        for each in (request, *(each.plan.request for each in drafts)):
-            warm_up.warm_up(cpu_kernels, each.spec, each.layout)
-    ram = budgets(_SLACK_NBYTES)[Tier.CPU]
-    calibration = Calibration(processors, int(0.9 * (ram.nbytes - ram.process_nbytes)))
-    hardware = calibration.hardware(bundle.kinds, calibration.drive_of(request.spec.own_paths))
-    if reader.stored_share and (own := bundle.manifests[0]) and own.compression == LOSSLESS:
-        hardware = replace(hardware, unpacking=unpacking.measured_unpacking(reader.stored_share))
-    plan = make_plan(replace(request, budgets=budgets(0), context_cap=context), hardware, *drafts)
-    _announce(plan, settings, gpu.device.name if gpu else None)
-    _announce_draft(bundle, plan, draft, settings)
+        warm_up.warm_up(cpu_kernels, request.spec, request.layout)
+        if draft:
+            warm_up.warm_up(cpu_kernels, draft.plan.spec, draft.plan.layout)
+    calibration = Calibration(devices, int(0.9 * budgets(_CALIBRATION_HEAP_NBYTES)[Tier.CPU].free_nbytes))
+    hardware = calibration.hardware(bundle.weight_kinds, calibration.disk_of_files(request.spec.own_paths))
+    manifest = bundle.manifests[0]
+    if reader.stored_share and manifest and manifest.compression == LOSSLESS:
+        hardware = replace(hardware, unpacking=measured_decompression(reader.stored_share))
+    plan = make_plan(replace(request, budgets=budgets(0), context_cap=context), hardware, draft)
+    _log_plan(plan, config, gpu.device.name if gpu else None)
+    _log_draft(bundle, plan, draft, config)
     if speedup := zstd_speedup(plan, hardware):
-        logger.info("%s.", unpacking.verdict(speedup))
+        logger.info("%s.", verdict(speedup))
 
-    spill_file = resources.enter_context(contextlib.closing(SpillFile(settings.spill_folder)))
+    spill_file = resources.enter_context(contextlib.closing(SpillFile(config.spill_folder)))
 
-    def machine(own: Plan, prefix: str = "") -> Machine:
-        names = (prefix + name for name in ("read", "spill", "fetch"))
-        reads, spills, fetches = (
-            resources.enter_context(contextlib.closing(DriveQueue(n, trace))) for n in names
-        )
+    def machine(plan: Plan, prefix: str = "") -> Machine:
+        queues = (DriveQueue(prefix + name, trace) for name in ("read", "spill", "fetch"))
+        reads, spills, fetches = (resources.enter_context(contextlib.closing(queue)) for queue in queues)
         kernels: dict[Tier, Kernels] = {Tier.CPU: cpu_kernels}
-        if card := gpu if Tier.GPU in own.ledgers else None:
-            kernels[Tier.GPU] = card.kernels
-        device = card.device if card else None
-        return Machine(processors.cpu, device, kernels, reader, spill_file, reads, spills, fetches, trace)
+        device = None
+        if gpu and Tier.GPU in plan.ledgers:
+            kernels[Tier.GPU] = gpu.kernels
+            device = gpu.device
+        return Machine(devices.cpu, device, kernels, reader, spill_file, reads, spills, fetches, trace)
 
     runner = Runner(plan, hardware, machine(plan))
     if not draft:
@@ -106,33 +102,28 @@ def launch(
     return runner, draft_runner
 
 
-def _announce(plan: Plan, settings: EngineConfig, gpu_name: str | None) -> None:
-    if settings.context is None and plan.context < plan.spec.max_context:
-        logger.warning(
-            "The context is %d tokens, lowered from %d to fit in memory.", plan.context, plan.spec.max_context
-        )
+def _log_plan(plan: Plan, config: EngineConfig, gpu_name: str | None) -> None:
+    if config.context is None and plan.context < plan.spec.max_context:
+        message = "The context is %d tokens, lowered from %d to fit in memory."
+        logger.warning(message, plan.context, plan.spec.max_context)
     placement = plan.place(0)
     nbytes = placement.weight_nbytes(plan.spec)
     places = {Tier.GPU: f"on the {gpu_name}", Tier.CPU: "in RAM"}
     held = [(format_size(nbytes[tier]), place) for tier, place in places.items() if nbytes[tier]]
     (size, place), *others = held or [("None", "in memory")]
-    staying = f"{size} of the weights stay {place}" + "".join(
-        f" and {size} {place}" for size, place in others
-    )
+    staying = " and ".join([f"{size} of the weights stay {place}", *map(" ".join, others)])
     if nbytes[Tier.DISK]:
-        how = (
-            "are read from disk when chosen"
-            if len(placement.weights.homes) == len(plan.spec.all_units)
-            else "stream from disk"
-        )
+        only_experts = len(placement.weights.homes) == len(plan.spec.all_units)
+        how = "are read from disk when chosen" if only_experts else "stream from disk"
         logger.info("%s; %s %s.", staying, format_size(nbytes[Tier.DISK]), how)
     else:
         logger.info("%s.", staying if others else f"All {size} of weights stay {place}")
 
 
-def _announce_draft(bundle: ModelBundle, plan: Plan, draft: DraftPlan | None, settings: EngineConfig) -> None:
+def _log_draft(bundle: ModelBundle, plan: Plan, draft: DraftPlan | None, config: EngineConfig) -> None:
     places = {Tier.GPU: "on the GPU", Tier.CPU: "in RAM"}
     nbytes = draft_nbytes(plan)
-    if held := [f"{format_size(nbytes[tier])} {place}" for tier, place in places.items() if nbytes[tier]]:
+    held = [f"{format_size(nbytes[tier])} {place}" for tier, place in places.items() if nbytes[tier]]
+    if held:
         context = f", with a context of {draft.plan.context} tokens" if draft else ""
-        logger.info("Drafting with %s: %s%s.", bundle.title(settings), " and ".join(held), context)
+        logger.info("Drafting with %s: %s%s.", bundle.draft_title(config), " and ".join(held), context)

@@ -1,4 +1,4 @@
-"""`--compress`: finding a model's pack in the cache, or making it."""
+"""Finds the pack that `--compress` asks for in the cache, or makes it."""
 
 import hashlib
 import logging
@@ -21,7 +21,7 @@ from offload.sizes import format_size
 
 logger = logging.getLogger(__name__)
 
-_NOTABLE_SHARE = 0.25  # of the weights. Norms and routers, which are never quantized, are far less
+_WARNING_SHARE = 0.25  # Norms and routers, which are never quantized, are a far smaller share of the weights.
 
 
 def packs_folder() -> Path:
@@ -29,43 +29,44 @@ def packs_folder() -> Path:
 
 
 def cached_folder(contents: Contents) -> Path:
-    """One for each source and compression, so that the pack of a changed source replaces the old one."""
+    """Return a folder named for the source's path and compression, so that a new pack replaces the old."""
     checkpoint = contents.checkpoint
     name = re.sub(r"[^A-Za-z0-9.]+", "-", folders.name_of(checkpoint).rpartition("/")[2]).strip("-.")[:60]
-    place = hashlib.sha256(os.fsencode(checkpoint.path.resolve())).hexdigest()[:8]
-    return packs_folder() / f"{name or 'model'}-{contents.compression}-{place}"
+    path_hash = hashlib.sha256(os.fsencode(checkpoint.path.resolve())).hexdigest()[:8]
+    return packs_folder() / f"{name or 'model'}-{contents.compression}-{path_hash}"
 
 
 def wanted_contents(checkpoint: Checkpoint, compression: str | None) -> Contents | None:
-    """None if the model is to be used as it is."""
+    """Return what the pack would hold, or None if the checkpoint is to be used as it is."""
     if not compression or (checkpoint.manifest and checkpoint.manifest.compression == compression):
         return None
     contents = _contents(checkpoint, compression)
     return contents if _changes_anything(contents) else None
 
 
-def open_compressed(model: str | os.PathLike[str], settings: EngineConfig) -> Checkpoint:
+def open_compressed(model: str | os.PathLike[str], config: EngineConfig) -> Checkpoint:
     checkpoint = open_checkpoint(model)
-    if not (contents := wanted_contents(checkpoint, settings.compression)):
+    if not (contents := wanted_contents(checkpoint, config.compression)):
         return checkpoint
-    check_context(contents.spec, settings.context)  # before minutes of packing
-    _pack(contents, folder := cached_folder(contents), settings, reuse=True)
-    del checkpoint, contents  # a GGUF file's metadata is large
+    check_context(contents.spec, config.context)  # Refuse before minutes of packing.
+    folder = cached_folder(contents)
+    _pack(contents, folder, config, reuse=True)
+    del checkpoint, contents  # A GGUF file's metadata is large.
     return open_checkpoint(folder)
 
 
-def pack(model: str | os.PathLike[str], folder: Path, settings: EngineConfig) -> tuple[Contents, Manifest]:
+def pack(model: str | os.PathLike[str], folder: Path, config: EngineConfig) -> tuple[Contents, Manifest]:
     from offload.pack.packer import check_destination
 
-    assert settings.compression
-    check_destination(folder)  # before a download of many gigabytes
-    contents = _contents(open_checkpoint(model), settings.compression)
+    assert config.compression
+    check_destination(folder)  # Refuse before a download of many gigabytes.
+    contents = _contents(open_checkpoint(model), config.compression)
     if not _changes_anything(contents):
         raise UsageError(
-            f"{settings.compression} would change no tensor of {model}. "
+            f"{config.compression} would change no tensor of {model}. "
             "Use it as it is, or pack the original weights."
         )
-    return contents, _pack(contents, folder, settings, reuse=False)
+    return contents, _pack(contents, folder, config, reuse=False)
 
 
 def _changes_anything(contents: Contents) -> bool:
@@ -75,7 +76,7 @@ def _changes_anything(contents: Contents) -> bool:
 def _contents(checkpoint: Checkpoint, compression: str) -> Contents:
     contents = Contents.of(checkpoint, compression)
     kept = sum(item.nbytes for item in contents.items if not item.is_quantized)
-    if not contents.framed and kept > _NOTABLE_SHARE * contents.source_nbytes:
+    if not contents.framed and kept > _WARNING_SHARE * contents.source_nbytes:
         logger.warning(
             "%s leaves %s of the %s of weights as they are: they are quantized already, or their layout "
             "suits no block format.",
@@ -86,11 +87,10 @@ def _contents(checkpoint: Checkpoint, compression: str) -> Contents:
     return contents
 
 
-def _pack(contents: Contents, folder: Path, settings: EngineConfig, *, reuse: bool) -> Manifest:
+def _pack(contents: Contents, folder: Path, config: EngineConfig, *, reuse: bool) -> Manifest:
     from offload.pack.packer import PackBudget, make_pack
 
     limits = host_limits()
-    ram_nbytes = ram_budget(settings.ram_nbytes, limits, system.resident_nbytes())
-    return make_pack(
-        contents, folder, PackBudget(ram_nbytes, settings.threads or limits.num_cores), reuse=reuse
-    )
+    ram_nbytes = ram_budget(config.ram_nbytes, limits, system.resident_nbytes())
+    budget = PackBudget(ram_nbytes, config.threads or limits.num_cores)
+    return make_pack(contents, folder, budget, reuse=reuse)

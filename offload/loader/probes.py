@@ -1,4 +1,4 @@
-"""Timing a site's kernels, the bus and a drive, for a fraction of a second each."""
+"""Times a device's kernels, the bus and a drive, for a fraction of a second each."""
 
 import contextlib
 import itertools
@@ -28,30 +28,32 @@ from offload.trace import Trace
 SAMPLE_NBYTES = 256 * MIB  # well over a processor's caches
 DRIVE_NBYTES = 4096 * MIB
 
-_POINT_S, _DRIVE_S, _MIN_RUNS = 0.12, 0.6, 3
-_FILL = 0x3C  # bytes that are ordinary numbers in every format
+_POINT_S, _DRIVE_S = 0.12, 0.6  # the time spent on one point of a curve, and on one pass over a drive
+_MIN_RUNS = 3
+_FILL = 0x3C  # A run of this byte is an ordinary number in every format.
 _WIDTH, _KV_HEADS, _HEAD_DIM, _KEY_PAGES = 4096, 8, 128, 64
 
 
 class _Scale(NamedTuple):
     token_counts: tuple[int, ...]
-    num_results: int  # of one product
+    num_results: int  # the most outputs of one matmul
 
 
 _CPU, _GPU = _Scale((1, 4, 32, 128), 1 << 18), _Scale((1, 4, 16, 64, 512), 1 << 22)
 
 
 class DeviceProbe:
-    """Operands come in turn from all over a sample, so that they come from memory, as a model's do."""
+    """Times one device. Operands rotate through a large sample, so they miss the caches as a model's do."""
 
     def __init__(self, kernels: Kernels, cpu: Device, gpu: Gpu | None, nbytes: int) -> None:
-        self._kernels, self._cpu, self._gpu, self._device = kernels, cpu, gpu, gpu or cpu
+        self._kernels, self._cpu, self._gpu = kernels, cpu, gpu
+        self._device = gpu or cpu
         self._scale = _GPU if gpu else _CPU
         arena = self._device.arena(nbytes)
         arena[:] = _FILL
         x_nbytes = 4 * _WIDTH * (self._scale.token_counts[-1] + 8)
         x_stop, out_stop, stop = itertools.accumulate((x_nbytes, 4 * self._scale.num_results, x_nbytes))
-        self._x, self._out = (self._device.floats(arena[a:b]) for a, b in ((0, x_stop), (x_stop, out_stop)))
+        self._x, self._out = self._device.floats(arena[:x_stop]), self._device.floats(arena[x_stop:out_stop])
         self._indices, self._sample = arena[stop : stop + MIB], arena[stop + MIB :]
         kernels.use_scratch(arena[out_stop:stop])
         if gpu:
@@ -59,45 +61,40 @@ class DeviceProbe:
             gpu.attach(self._host)
 
     def memory_bytes_per_s(self) -> float:
-        """Read and written."""
+        """Return the bandwidth of a copy, counting both the bytes read and the bytes written."""
         half = len(self._sample) // 2
-        return (
-            2
-            * half
-            / self._seconds(lambda: self._device.queue.copy(self._sample[:half], self._sample[-half:]))
-        )
+        return 2 * half / self._copy_s(self._sample[:half], self._sample[-half:])
 
     def call_s(self, kind: WeightKind) -> float:
-        product = self._product(kind, 1, 16, 256)
-        return self._seconds(lambda: [product() for _ in range(100)]) / 100
+        matmul = self._matmul_call(kind, num_tokens=1, num_outputs=16, num_inputs=256)
+        return self._seconds(lambda: [matmul() for _ in range(100)]) / 100
 
-    def products(self, kind: WeightKind) -> Curve:
+    def matmul(self, kind: WeightKind) -> Curve:
+        sample_rows = len(self._sample) // kind.format.nbytes(_WIDTH)
         seconds = []
         for count in self._scale.token_counts:
-            rows = (
-                min(self._scale.num_results // count, len(self._sample) // kind.format.nbytes(_WIDTH))
-                // 64
-                * 64
-            )
-            seconds.append(self._seconds(self._product(kind, count, rows, _WIDTH)) / (rows * _WIDTH))
+            rows = min(self._scale.num_results // count, sample_rows) // 64 * 64
+            seconds.append(self._seconds(self._matmul_call(kind, count, rows, _WIDTH)) / (rows * _WIDTH))
         return Curve(self._scale.token_counts, tuple(seconds))
 
     def attention(self, format: Format, bits: int | None) -> Curve:
-        shapes = (1, 1), (1, 8), (self._scale.token_counts[-1] // 4, 4)  # tokens, and heads to a KV head
+        shapes = (1, 1), (1, 8), (self._scale.token_counts[-1] // 4, 4)  # (tokens, GQA group size)
         layout = PageLayout(_KV_HEADS, _HEAD_DIM, format, bits=bits)
         seconds = tuple(self._attention_s(layout, *shape) for shape in shapes)
         self._sample[:] = _FILL
         return Curve(tuple(tokens * group for tokens, group in shapes), seconds)
 
     def bus_bytes_per_s(self) -> float:
-        target = self._sample[: len(self._host)]
         self._host[:] = _FILL
-        return len(self._host) / self._seconds(lambda: self._device.queue.copy(target, self._host))
+        return len(self._host) / self._copy_s(self._sample[: len(self._host)], self._host)
 
-    def crossing_s(self) -> float:
-        return self._seconds(lambda: self._device.queue.copy(self._host[:_WIDTH], self._sample[:_WIDTH]))
+    def bus_latency_s(self) -> float:
+        return self._copy_s(self._host[:_WIDTH], self._sample[:_WIDTH])
 
-    def _product(
+    def _copy_s(self, target: Array, source: Array) -> float:
+        return self._seconds(lambda: self._device.queue.copy(target, source))
+
+    def _matmul_call(
         self, kind: WeightKind, num_tokens: int, num_outputs: int, num_inputs: int
     ) -> Callable[[], None]:
         linear = Linear.sample(kind, num_outputs, num_inputs)
@@ -111,7 +108,9 @@ class DeviceProbe:
     def _attention_s(self, layout: PageLayout, num_tokens: int, group: int) -> float:
         num_pages = min(_KEY_PAGES * (8 if self._gpu else 1), len(self._sample) // layout.page_nbytes)
         batch = Batch.pack([Segment(0, num_pages * PAGE_TOKENS - num_tokens, [0] * num_tokens)])
-        metadata = self._placed(AttentionMetadata.of(batch, np.arange(num_pages, dtype=np.int32)[None]))
+        metadata = AttentionMetadata.of(batch, np.arange(num_pages, dtype=np.int32)[None])
+        if self._gpu:
+            metadata = AttentionMetadata(*Uploads(self._gpu, self._host, self._indices).put(*metadata))
         spans = self._spans(num_pages * layout.page_nbytes)
         layers = itertools.cycle(
             PagedBatch(batch, layout, span.reshape(-1, *layout.shape), metadata) for span in spans
@@ -122,18 +121,12 @@ class DeviceProbe:
         seconds = self._seconds(lambda: self._kernels.attend(qkv, weights, next(layers), 0, out))
         return seconds / (num_pages * PAGE_TOKENS * 2 * _KV_HEADS * _HEAD_DIM)
 
-    def _placed(self, metadata: AttentionMetadata) -> AttentionMetadata:
-        if not self._gpu:
-            return metadata
-        return AttentionMetadata(*Uploads(self._gpu, self._host, self._indices).put(*metadata))
-
     def _spans(self, nbytes: int) -> Iterator[Array]:
-        return (
-            self._sample[start : start + nbytes] for start in range(0, len(self._sample) - nbytes + 1, nbytes)
-        )
+        for start in range(0, len(self._sample) - nbytes + 1, nbytes):
+            yield self._sample[start : start + nbytes]
 
     def _seconds(self, work: Callable[[], object]) -> float:
-        """The median, after one run that may compile."""
+        """Return the median time of `work`, leaving out a first run that may compile."""
 
         def finish() -> None:
             work()
@@ -141,45 +134,50 @@ class DeviceProbe:
 
         times: list[float] = []
         while len(times) <= _MIN_RUNS or sum(times[1:]) < _POINT_S:
-            times.append(_timed(finish))
+            times.append(timed(finish))
         return statistics.median(times[1:])
 
 
 class DriveProbe:
-    """Direct reads as a sweep makes them: many at once, into memory that has been used before."""
+    """Times direct reads as a sweep makes them: many at once, into memory that has been used before."""
 
     def __init__(self, path: Path, kernels: Kernels, cpu: Device, nbytes: int) -> None:
-        self._path, self._kernels, memory = path, kernels, cpu.arena(nbytes)
+        self._path, self._kernels = path, kernels
+        memory = cpu.arena(nbytes)
         memory[:] = _FILL
         self._piece = min(nbytes // 16, 32 * MIB) // IO_ALIGNMENT * IO_ALIGNMENT
         self._targets = memory[: 8 * self._piece].reshape(8, -1)
         self._floats = _rows(cpu.floats(memory[8 * self._piece :]), 2 * self._piece // _WIDTH, _WIDTH)
 
-    def figures(self) -> Disk:
-        work_s = statistics.median(_timed(self._work) for _ in range(2 * _MIN_RUNS))
+    def measure(self) -> Disk:
+        work_s = statistics.median(timed(self._work) for _ in range(2 * _MIN_RUNS))
         alone, _ = self._read(busy=False)
         loaded, works_per_s = self._read(busy=True)
-        together = min(max(loaded / alone + works_per_s * work_s, 1), 2)  # 2 if neither slows the other
+        together = min(max(loaded / alone + works_per_s * work_s, 1), 2)  # It is 2 if they fully overlap.
         return Disk(alone, 2 / together - 1)
 
     def _work(self) -> None:
-        """On every thread, and bound by memory, as decoding is."""
+        """Run a kernel that uses every thread and is bound by memory, as decoding is."""
         norm = NormWeights(Norm(None, None, 1e-5, False), None, None)
         self._kernels.normalize(self._floats, norm, self._floats)
 
     def _read(self, *, busy: bool) -> tuple[float, float]:
-        """Bytes a second, and if `busy`, how often a second the work was done meanwhile."""
+        """Return the bytes read in a second and, if `busy`, how often `_work` ran in a second meanwhile."""
         offsets = range(0, min(self._path.stat().st_size, DRIVE_NBYTES) - self._piece + 1, self._piece)
         with (
             contextlib.closing(RawReader([self._path])) as reader,
             contextlib.closing(DriveQueue("probe", Trace())) as drive,
         ):
-            start, num_works = time.perf_counter(), 0
+            start = time.perf_counter()
+            num_works = 0
             for target, offset in zip(itertools.cycle(self._targets), offsets):
                 drive.copy(target, FileSpan(reader.file(self._path), offset, self._piece, "probe"))
             reads = drive.record()
             while not reads.query() and time.perf_counter() - start < _DRIVE_S:
-                self._work() if busy else time.sleep(0.002)
+                if busy:
+                    self._work()
+                else:
+                    time.sleep(0.002)
                 num_works += 1
             works_per_s = num_works / (time.perf_counter() - start)
             if reads.query():
@@ -188,7 +186,7 @@ class DriveProbe:
             return max(drive.nbytes_read, 1) / (time.perf_counter() - start), works_per_s
 
 
-def _timed(work: Callable[[], object]) -> float:
+def timed(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start

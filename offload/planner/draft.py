@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from offload.layers.model import ModelSpec
@@ -15,12 +16,13 @@ from offload.planner.policy import Policy
 from offload.planner.request import Budget, PlanRequest, Tuning
 from offload.sizes import MIB
 
-SAME_HIT_RATE, TRANSLATED_HIT_RATE = 0.7, 0.5  # of its first choice, until it has been tried
+# How often a draft's top token is assumed to be accepted, until that has been measured.
+SAME_HIT_RATE, TRANSLATED_HIT_RATE = 0.7, 0.5
 
-_CACHE_SHARE = 0.03  # of the budget of its site
-_GPU_SHARE = 0.5  # the most that it may take of the room there
+_CACHE_SHARE = 0.03  # the share of its device's budget that the draft's KV cache may take
+_GPU_SHARE = 0.5  # the share of the GPU's room that the whole draft may take
 _MIN_CONTEXT = 1024
-_CONTEXTS = 4  # of the model's, beyond which a cache would seldom fill
+_MAX_CONTEXT_FACTOR = 4  # A KV cache of more than this many times the model's context would seldom fill.
 _MIN_SEQUENCES = 2  # one that runs, and a snapshot of its prompt
 _NUM_OUTPUTS = 16
 _UNBOUNDED = Budget(1 << 50, 0)
@@ -37,33 +39,39 @@ class DraftPlan(NamedTuple):
 
 
 def heap_nbytes(spec: ModelSpec) -> int:
-    """What drafting adds to the process beside the arenas."""
+    """Return the memory that a draft model adds to the process outside its arenas."""
     return _HEAP_NBYTES + _HEAP_NBYTES_PER_WORD * spec.vocab_size + _HEAP_NBYTES_PER_EXPERT * len(spec.slots)
 
 
-def draft_plans(spec: ModelSpec, layout: KVLayout, host: PlanRequest) -> Iterator[Plan]:
-    """The best first. The last is the smallest, and is the same whatever the budgets."""
-    if (gpu := host.budgets.get(Tier.GPU)) and host.policy.weights_site is not Tier.CPU:
-        plan = _resident(spec, layout, host, Tier.GPU, _CACHE_SHARE * gpu.nbytes)
-        if plan.arena_nbytes(Tier.GPU) <= _GPU_SHARE * (gpu.nbytes - gpu.process_nbytes):
+def draft_plans(spec: ModelSpec, layout: KVLayout, target: PlanRequest) -> Iterator[Plan]:
+    """Yield plans for a draft of `target`, best first. The last is the smallest, whatever the budgets."""
+    gpu = target.budgets.get(Tier.GPU)
+    if gpu and target.policy.weights_site is not Tier.CPU:
+        plan = _resident(spec, layout, target, Tier.GPU, _CACHE_SHARE * gpu.nbytes)
+        if plan.arena_nbytes(Tier.GPU) <= _GPU_SHARE * gpu.free_nbytes:
             yield plan
-    for cache_nbytes in (_CACHE_SHARE * host.budgets[Tier.CPU].nbytes, 0):
-        yield _resident(spec, layout, host, Tier.CPU, cache_nbytes)
+    for kv_nbytes in (_CACHE_SHARE * target.budgets[Tier.CPU].nbytes, 0):
+        yield _resident(spec, layout, target, Tier.CPU, kv_nbytes)
 
 
-def _resident(spec: ModelSpec, layout: KVLayout, host: PlanRequest, site: Tier, cache_nbytes: float) -> Plan:
-    def nbytes(num_tokens: int, count: int) -> int:
-        return sum(layout.sizes(KVCapacity(pages_for(num_tokens), count), MAX_CPU_TOKENS))
+def _resident(spec: ModelSpec, layout: KVLayout, target: PlanRequest, tier: Tier, kv_nbytes: float) -> Plan:
+    """Return a plan in one tier that spends `kv_nbytes` first on context and then on sequences."""
 
-    most = min(spec.max_context, max(_CONTEXTS * (host.context or host.spec.max_context), _MIN_CONTEXT))
-    contexts = [*range(_MIN_CONTEXT, most, PAGE_TOKENS), most]
-    context = contexts[bisect.bisect(contexts, cache_nbytes, 1, key=lambda n: nbytes(n, _MIN_SEQUENCES)) - 1]
-    counts = range(_MIN_SEQUENCES, host.min_running + 1)
-    allowed = max(cache_nbytes, nbytes(context, _MIN_SEQUENCES))
+    def nbytes(num_tokens: int, num_sequences: int = _MIN_SEQUENCES) -> int:
+        return sum(layout.sizes(KVCapacity(pages_for(num_tokens), num_sequences), MAX_CPU_TOKENS))
+
+    useful = _MAX_CONTEXT_FACTOR * (target.context or target.spec.max_context)
+    max_context = min(spec.max_context, max(useful, _MIN_CONTEXT))
+    contexts = [*range(_MIN_CONTEXT, max_context, PAGE_TOKENS), max_context]
+    context = contexts[bisect.bisect(contexts, kv_nbytes, lo=1, key=nbytes) - 1]
+    counts = range(_MIN_SEQUENCES, target.min_running + 1)
+    allowed = max(kv_nbytes, nbytes(context))
     count = counts[bisect.bisect(counts, allowed, key=lambda n: nbytes(context, n)) - 1]
 
-    split = Split(1, 0) if site is Tier.GPU else Split(0, 1)
-    policy = Policy(weights=split, kv_cache=split, weights_site=site, attention_site=site)
-    budgets = dict.fromkeys((Tier.CPU, site), _UNBOUNDED)
-    request = PlanRequest(spec, layout, host.exact, budgets, 0, policy, context, None, count, _NUM_OUTPUTS)
-    return Plan.lay_out(request, Tuning(1, MAX_CPU_TOKENS, MAX_CPU_TOKENS, 1, 1, split, 1), context)
+    split = Split(1, 0) if tier is Tier.GPU else Split(0, 1)
+    policy = Policy(weights=split, kv_cache=split, weights_site=tier, attention_site=tier)
+    budgets = dict.fromkeys((Tier.CPU, tier), _UNBOUNDED)
+    request = PlanRequest(spec, layout, target.exact, budgets, spill_nbytes=0, policy=policy, context=context)
+    request = replace(request, min_running=count, wanted_outputs=_NUM_OUTPUTS)
+    tuning = Tuning(micro_batch_tokens=MAX_CPU_TOKENS, sweep_tokens=MAX_CPU_TOKENS, activations=split)
+    return Plan.lay_out(request, tuning, context)

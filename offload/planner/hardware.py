@@ -4,7 +4,7 @@ import bisect
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from offload.errors import UsageError
@@ -14,9 +14,9 @@ from offload.planner.toml_file import read_settings
 from offload.quant.formats import FORMATS
 from offload.sizes import is_size, parse_size
 
-# Of a datasheet's peaks, what real transfers and kernels are assumed to reach.
+# The shares of a datasheet's peaks that real transfers and kernels are assumed to reach.
 _LINK_SHARE, _BANDWIDTH_SHARE, _ARITHMETIC_SHARE, _ATTENTION_SHARE = 0.8, 0.7, 0.5, 0.25
-_CPU_CALL_S, _GPU_CALL_S, _CROSSING_S = 10e-6, 30e-6, 50e-6  # from Python
+_CPU_CALL_S, _GPU_CALL_S, _BUS_LATENCY_S = 10e-6, 30e-6, 50e-6  # including Python's overhead
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _SIZE = Rule(
@@ -24,17 +24,17 @@ _SIZE = Rule(
     lambda value: is_size(value) and 0 < parse_size(value) <= 1 << 50,
 )
 _RATE = Rule("a number from 0.001 to 100000", lambda value: is_number(value, 1e5) and value >= 1e-3)
-_PROCESSOR = {"memory": _SIZE, "memory_gb_per_s": _RATE, "tflops": _RATE}
+_DEVICE_RULES = {"memory": _SIZE, "memory_gb_per_s": _RATE, "tflops": _RATE}
 RULES = {
     "name": Rule("one line of text", lambda value: isinstance(value, str) and not _CONTROLS.search(value)),
-    **{f"{site}.{key}": rule for site in ("cpu", "gpu") for key, rule in _PROCESSOR.items()},
+    **{f"{device}.{key}": rule for device in ("cpu", "gpu") for key, rule in _DEVICE_RULES.items()},
     "gpu.bus_gb_per_s": _RATE,
     "disk.read_gb_per_s": _RATE,
 }
 
 
 class Curve(NamedTuple):
-    """Seconds by a count: straight between its points, and in proportion after the last."""
+    """Time as a function of a count: linear between its points, and proportional after the last."""
 
     counts: tuple[float, ...]
     seconds: tuple[float, ...]
@@ -45,33 +45,32 @@ class Curve(NamedTuple):
             return self.seconds[-1] * count / self.counts[-1]
         if index == 0:
             return self.seconds[0]
-        (low, high), (start, stop) = self.counts[index - 1 : index + 1], self.seconds[index - 1 : index + 1]
+        low, high = self.counts[index - 1 : index + 1]
+        start, stop = self.seconds[index - 1 : index + 1]
         return start + (stop - start) * (count - low) / (high - low)
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Of one site."""
-
     memory_bytes_per_s: float
-    call_s: float  # of a kernel with nothing to do
-    attention: Curve  # for each cached number, by the queries that share it
-    products: Mapping[WeightKind, Curve]  # for each weight, by tokens
+    call_s: float  # the time of a kernel with nothing to do
+    attention: Curve  # seconds for each cached number, by the queries that share it
+    products: Mapping[WeightKind, Curve]  # seconds for each weight, by the number of tokens
 
 
 class Disk(NamedTuple):
     bytes_per_s: float
-    # Reading and other work on RAM slow each other: this share of the shorter is not hidden by the longer.
+    # Reads and other work on RAM slow each other: this share of the shorter is not hidden by the longer.
     contention: float = 0.1
 
 
-class Unpacking(NamedTuple):
-    """Of weights that are stored with zstd. Its bytes are the plain ones."""
+class Decompression(NamedTuple):
+    """How fast weights that are stored with zstd are decompressed."""
 
-    stored_share: float
-    core_bytes_per_s: float
+    stored_share: float  # compressed bytes over decompressed bytes
+    core_bytes_per_s: float  # decompressed bytes
     num_cores: int
-    num_threads: int  # that can be at it together
+    num_threads: int  # the most that decompress at once
 
 
 @dataclass(frozen=True)
@@ -81,8 +80,8 @@ class Hardware:
     cpu: Rates
     gpu: Rates | None = None
     bus_bytes_per_s: float = float("inf")
-    crossing_s: float = 0.0  # of a small copy between the sites, waited for
-    unpacking: Unpacking | None = None
+    bus_latency_s: float = 0.0  # the time of a small, synchronous copy between the devices
+    unpacking: Decompression | None = None
 
 
 class MachineDescription(NamedTuple):
@@ -92,36 +91,33 @@ class MachineDescription(NamedTuple):
 
 
 def load_description(source: str | os.PathLike[str]) -> MachineDescription:
-    """One of the machines that come with offload, or a file."""
-    values = read_settings(source, "hardware", "hardware", RULES)
+    """Load a machine that ships with offload by its name, or a hardware file by its path."""
+    values = read_settings(source, RULES, kind="hardware", presets_folder="hardware")
     has_gpu = any(key.startswith("gpu.") for key in values)
     for key in RULES:
         if key not in values and key != "name" and (has_gpu or not key.startswith("gpu.")):
             raise UsageError(f"The hardware file {source} lacks {key}. Add it.")
-    name, disk = values.get("name") or str(source), Disk(values["disk.read_gb_per_s"] * 1e9 * _LINK_SHARE)
-    cpu, ram_nbytes = _rates(values, "cpu", _CPU_CALL_S), parse_size(values["cpu.memory"])
-    if not has_gpu:
-        return MachineDescription(Hardware(name, disk, cpu), ram_nbytes, 0)
-    gpu, bus = _rates(values, "gpu", _GPU_CALL_S), values["gpu.bus_gb_per_s"] * 1e9 * _LINK_SHARE
-    return MachineDescription(
-        Hardware(name, disk, cpu, gpu, bus, _CROSSING_S), ram_nbytes, parse_size(values["gpu.memory"])
-    )
+    disk = Disk(values["disk.read_gb_per_s"] * 1e9 * _LINK_SHARE)
+    hardware = Hardware(values.get("name") or str(source), disk, _rates(values, "cpu", _CPU_CALL_S))
+    if has_gpu:
+        gpu = _rates(values, "gpu", _GPU_CALL_S)
+        bus = values["gpu.bus_gb_per_s"] * 1e9 * _LINK_SHARE
+        hardware = replace(hardware, gpu=gpu, bus_bytes_per_s=bus, bus_latency_s=_BUS_LATENCY_S)
+    vram_nbytes = parse_size(values["gpu.memory"]) if has_gpu else 0
+    return MachineDescription(hardware, parse_size(values["cpu.memory"]), vram_nbytes)
 
 
-def _rates(values: Mapping[str, Any], site: str, call_s: float) -> Rates:
-    bytes_per_s, ops_per_s = (
-        values[f"{site}.memory_gb_per_s"] * 1e9 * _BANDWIDTH_SHARE,
-        values[f"{site}.tflops"] * 1e12,
-    )
+def _rates(values: Mapping[str, Any], device: str, call_s: float) -> Rates:
+    bytes_per_s = values[f"{device}.memory_gb_per_s"] * 1e9 * _BANDWIDTH_SHARE
+    ops_per_s = values[f"{device}.tflops"] * 1e12
 
     def curve(nbytes: float, share: float) -> Curve:
-        """Reading and arithmetic are taken not to overlap."""
-        counts = 1, 4096
+        counts = 1, 4096  # Reading and arithmetic are taken not to overlap, so two points are enough.
         return Curve(counts, tuple(nbytes / bytes_per_s + 2 * n / (ops_per_s * share) for n in counts))
 
-    products = {
+    matmuls = {
         WeightKind(format, transposed): curve(format.block_nbytes / format.block_size, _ARITHMETIC_SHARE)
         for format in FORMATS.values()
         for transposed in (False, True)
     }
-    return Rates(bytes_per_s, call_s, curve(2, _ATTENTION_SHARE), products)
+    return Rates(bytes_per_s, call_s, curve(2, _ATTENTION_SHARE), matmuls)

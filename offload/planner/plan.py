@@ -15,12 +15,13 @@ from offload.ops.device import Tier
 from offload.ops.pages import pages_for
 from offload.planner import ledger
 from offload.planner.placer import NoRoom, Placer
-from offload.planner.request import Budget, PlanRequest, Tuning, Workload
+from offload.planner.request import PlanRequest, Tuning, Workload
 from offload.sizes import MIB, round_up
 from offload.system import IO_ALIGNMENT
 
-_PLAIN_READ_AHEAD = 2
-_SNAPSHOTS = 24  # of windows and recurrent state, beside those of the running sequences
+_READ_AHEAD_WITHOUT_DRAFT = 2
+_NUM_SNAPSHOTS = 24  # cached copies of sliding windows and recurrent state, beside the running sequences'
+_HUGE_PAGE_NBYTES = 2 * MIB
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,18 @@ class Plan:
 
     @classmethod
     def lay_out(cls, request: PlanRequest, tuning: Tuning, context: int) -> Self:
-        """Raises `NoRoom` if it does not fit."""
+        """Lay out an arena for each tier, or raise `NoRoom`."""
         parts, rooms = {}, {}
-        for tier in (*(site for site in Tier if site in request.budgets), Tier.DISK):
-            parts[tier], stop = ledger.fixed_parts(request, tuning, tier, context), request.spill_nbytes
-            if tier is not Tier.DISK:
+        for tier in (tier for tier in Tier if tier in request.budgets or tier is Tier.DISK):
+            parts[tier] = ledger.fixed_parts(request, tuning, tier, context)
+            if tier is Tier.DISK:
+                stop = request.spill_nbytes
+            else:
                 stop = request.budgets[tier].nbytes - ledger.outside_nbytes(request, tuning, tier, context)
             rooms[tier] = range(sum(parts[tier].values()), stop // IO_ALIGNMENT * IO_ALIGNMENT)
             if rooms[tier].stop < rooms[tier].start:
                 raise NoRoom(tier)
-        placer = _roomiest(request, tuning, context, rooms)
+        placer = _make_placer(request, tuning, context, rooms)
         ledgers = {tier: ledger.laid_out(parts[tier] | {"shared": len(placer.rooms[tier])}) for tier in parts}
         return cls(context, ledgers, placer)
 
@@ -63,7 +66,7 @@ class Plan:
 
     @property
     def max_pages(self) -> int:
-        """For all sequences together. At least a full context."""
+        """The KV pages of all sequences together, which hold at least one full context."""
         return self.placer.most.num_pages
 
     @property
@@ -84,11 +87,8 @@ class Plan:
 
     @functools.cached_property
     def steady(self) -> "Plan":
-        """Without the noise of measuring the process, for choices that should be the same in every run."""
-        budgets = {
-            tier: Budget(each.nbytes, each.usual_nbytes or each.process_nbytes)
-            for tier, each in self.request.budgets.items()
-        }
+        """This plan without the noise of measuring the process, for choices that every run should share."""
+        budgets = {tier: budget.without_noise() for tier, budget in self.request.budgets.items()}
         with contextlib.suppress(NoRoom):
             if budgets != self.request.budgets:
                 return Plan.lay_out(replace(self.request, budgets=budgets), self.tuning, self.context)
@@ -96,130 +96,120 @@ class Plan:
 
     @functools.cached_property
     def without_draft(self) -> "Plan":
-        """In the same arenas, with a draft model's memory, and that of reading ahead, left to weights."""
-        rooms = {tier: range(each["draft"].start, each["shared"].stop) for tier, each in self.ledgers.items()}
+        """A plan for the same arenas that gives the draft model's memory and deep read-ahead to weights."""
+        rooms = {tier: range(old["draft"].start, old["shared"].stop) for tier, old in self.ledgers.items()}
         ledgers = {
             tier: {**self.ledgers[tier], "draft": room[:0], "shared": room} for tier, room in rooms.items()
         }
-        read_ahead = self.request.policy.read_ahead or min(self.tuning.read_ahead, _PLAIN_READ_AHEAD)
-        request, tuning = replace(self.request, draft_nbytes={}), replace(self.tuning, read_ahead=read_ahead)
+        read_ahead = self.request.policy.read_ahead or min(self.tuning.read_ahead, _READ_AHEAD_WITHOUT_DRAFT)
+        request = replace(self.request, draft_nbytes={})
+        tuning = replace(self.tuning, read_ahead=read_ahead)
         return Plan(self.context, ledgers, Placer(request, tuning, rooms, self.placer.most))
 
     def arena_nbytes(self, tier: Tier) -> int:
         return self.ledgers[tier]["shared"].stop
 
-    def micro_batch_tokens(self, route: ComputePlacement) -> int:
-        most = self.tuning.micro_batch_tokens
-        return most if route.weights is Tier.GPU else min(most, MAX_CPU_TOKENS)
+    def micro_batch_tokens(self, compute: ComputePlacement) -> int:
+        limit = self.tuning.micro_batch_tokens
+        return limit if compute.weights is Tier.GPU else min(limit, MAX_CPU_TOKENS)
 
-    def capacity(self, fill: KVCapacity) -> KVCapacity:
-        """What is laid out for that much. The cache moves whenever it grows, so it grows in steps."""
-        (num_pages, num_sequences), free = fill, self._free
+    def capacity(self, needed: KVCapacity) -> KVCapacity:
+        """Return the capacity to lay out for `needed`. Growing moves the KV cache, so it grows in steps."""
+        num_pages, num_sequences = needed
         assert num_pages <= self.max_pages and num_sequences <= self.placer.most.num_sequences
-        if num_pages <= free.num_pages and num_sequences <= free.num_sequences:
-            return free
+        if num_pages <= self._free_capacity.num_pages and num_sequences <= self._free_capacity.num_sequences:
+            return self._free_capacity
         step = max((1 << num_pages.bit_length()) // 16, 2)
         return KVCapacity(min(round_up(max(num_pages, 1), step), self.max_pages), num_sequences)
 
     def place(self, num_pages: int, num_sequences: int = 1) -> Placement:
-        """With room for at least that many."""
-        if (fill := self.capacity(KVCapacity(num_pages, num_sequences))) not in self._last_placed:
-            self._last_placed.clear()
-            self._last_placed[fill] = self.placer.place(fill)
-        return self._last_placed[fill]
+        """Return a placement with room for at least that many KV pages and sequences."""
+        rounded = self.capacity(KVCapacity(num_pages, num_sequences))
+        if rounded not in self._last_placement:
+            self._last_placement.clear()
+            self._last_placement[rounded] = self.placer.place(rounded)
+        return self._last_placement[rounded]
 
     @functools.cached_property
-    def _last_placed(self) -> dict[KVCapacity, Placement]:
+    def _last_placement(self) -> dict[KVCapacity, Placement]:
         return {}
 
     @functools.cached_property
-    def _free(self) -> KVCapacity:
-        """The most that displaces nothing. Pages come before sequences."""
+    def _free_capacity(self) -> KVCapacity:
+        """The largest KV capacity that displaces nothing. More pages are preferred to more sequences."""
 
-        def rest(*fill: int) -> object:
-            weights, cache, experts = self.placer.place(KVCapacity(*fill))
-            return (
-                weights,
-                experts,
-                [home.tier for home in cache.homes],
-                [len(ring) // max(cache.sizes) for ring in cache.rings.values()],
-            )
+        def outline(num_pages: int, num_sequences: int) -> object:
+            weights, cache, experts = self.placer.place(KVCapacity(num_pages, num_sequences))
+            ring_depths = [len(ring) // max(cache.sizes) for ring in cache.rings.values()]
+            return weights, experts, [home.tier for home in cache.homes], ring_depths
 
-        first, count = rest(1), self.placer.most.num_sequences
-        if self.layout.counts_sequences and rest(*self.placer.most) != first:
-            count = bisect.bisect(range(1, count + 1), False, key=lambda n: rest(self.max_pages, n) != first)
-        count, counts = max(count, 1), range(1, self.max_pages + 1)
-        return KVCapacity(bisect.bisect(counts, False, key=lambda pages: rest(pages, count) != first), count)
-
-
-def _roomiest(request: PlanRequest, tuning: Tuning, context: int, rooms: Mapping[Tier, range]) -> Placer:
-    """Where each sequence holds state of its own, fewer may overlap, down to the workload's number."""
-    most = _most(request, tuning, context, rooms)
-    while request.layout.counts_sequences and most.num_sequences > tuning.num_sequences:
-        with contextlib.suppress(NoRoom):
-            return _trimmed(Placer(request, tuning, rooms, most))
-        most = KVCapacity(
-            _needed_pages(request, tuning, context), max(most.num_sequences // 2, tuning.num_sequences)
-        )
-    return _trimmed(Placer(request, tuning, rooms, most))
-
-
-def _needed_pages(request: PlanRequest, tuning: Tuning, context: int) -> int:
-    """For the workload or a full context."""
-    count, prompt, reply = request.workload(tuning, context)
-    return max(pages_for(context), count * pages_for(prompt + reply))
-
-
-def _most(request: PlanRequest, tuning: Tuning, context: int, rooms: Mapping[Tier, range]) -> KVCapacity:
-    """More than is needed, for overlapping requests and cached prefixes, if the best tier has room."""
-    needed, running = _needed_pages(request, tuning, context), request.max_running(tuning)
-    if request.policy.weights or request.policy.kv_cache:
-        return KVCapacity(needed, running)
-    placer, order = Placer(request, tuning, rooms, KVCapacity(needed)), request.spec.slots
-    room = len(placer.free(next(iter(rooms)))) - 2 * placer.stage_nbytes - order.nbytes(order.least)
-    count = running + _SNAPSHOTS * request.layout.counts_sequences
-    if 2 * sum(placer.sizes(KVCapacity(needed, count))) > room:
-        count = running
-    counts = range(1, running * pages_for(context) + 1)
-    num_pages = bisect.bisect(counts, room, key=lambda pages: sum(placer.sizes(KVCapacity(pages, count))))
-    return KVCapacity(max(needed, num_pages), count)
-
-
-def _trimmed(placer: Placer) -> Placer:
-    """Without the memory that no placement would use."""
-    used = {tier: placer.used_nbytes(tier, placer.most) for tier in placer.rooms}
-    return replace(placer, rooms={tier: room[: used[tier]] for tier, room in placer.rooms.items()})
-
-
-# The most that a plan will hold in each tier.
-
-
-_HUGE_PAGE_NBYTES = 2 * MIB
+        empty = outline(1, 1)
+        max_pages, count = self.placer.most
+        if self.layout.counts_sequences and outline(max_pages, count) != empty:
+            count = bisect.bisect(range(1, count + 1), False, key=lambda n: outline(max_pages, n) != empty)
+        count = max(count, 1)
+        num_pages = bisect.bisect(range(1, max_pages + 1), False, key=lambda n: outline(n, count) != empty)
+        return KVCapacity(num_pages, count)
 
 
 def peak_nbytes(plan: Plan, tier: Tier) -> int:
-    """With the context of every sequence of the workload full, as far as there are pages."""
+    """Return a tier's use when every sequence of the workload has a full context, as far as pages allow."""
     if tier not in plan.ledgers:
         return 0
     shared = plan.ledgers[tier]["shared"]
     count = plan.tuning.num_sequences
-    fill = KVCapacity(min(count * pages_for(plan.context), plan.max_pages), count)
-    if (grown := plan.place(*fill)) is not plan.place(0, count):  # it has room to spare
-        fill = grown.cache.fill
-    used = plan.placer.used_nbytes(tier, fill)
+    needed = KVCapacity(min(count * pages_for(plan.context), plan.max_pages), count)
+    grown = plan.place(*needed)
+    if grown is not plan.place(0, count):  # The KV cache grew by a whole step, which is more than it needs.
+        needed = grown.cache.fill
+    used = plan.placer.used_nbytes(tier, needed)
     if tier is Tier.DISK:
         return shared.start + used
     # The GPU's arena is held whole. RAM is held once written, by the huge page.
     used = len(shared) if tier is Tier.GPU else used + (2 * len(plan.layout.layers) + 4) * _HUGE_PAGE_NBYTES
-    return (
-        ledger.outside_nbytes(plan.request, plan.tuning, tier, plan.context)
-        + shared.start
-        + min(used, len(shared))
-    )
+    outside = ledger.outside_nbytes(plan.request, plan.tuning, tier, plan.context)
+    return outside + shared.start + min(used, len(shared))
 
 
 def draft_nbytes(plan: Plan) -> dict[Tier, int]:
-    """What a draft model or a sidecar's own units hold in each arena."""
+    """Return the bytes in each arena of a draft model, or of the units that only a draft head uses."""
     nbytes = {tier: plan.request.draft_nbytes.get(tier, 0) for tier in (Tier.GPU, Tier.CPU)}
     nbytes[plan.request.draft_head_tier] += footprint(*set(plan.spec.draft_units).difference(plan.spec.units))
     return nbytes
+
+
+def _make_placer(request: PlanRequest, tuning: Tuning, context: int, rooms: Mapping[Tier, range]) -> Placer:
+    """Return a placer for the largest KV capacity that fits, or raise `NoRoom`."""
+    count, prompt, reply = request.workload(tuning, context)
+    min_pages = max(pages_for(context), count * pages_for(prompt + reply))
+    placer = Placer(request, tuning, rooms, KVCapacity(min_pages))
+    capacity = _desired_capacity(placer, context)
+    # Where each sequence holds state of its own, try fewer sequences, down to the workload's number.
+    while request.layout.counts_sequences and capacity.num_sequences > count:
+        with contextlib.suppress(NoRoom):
+            return _trimmed(Placer(request, tuning, rooms, capacity))
+        capacity = KVCapacity(min_pages, max(capacity.num_sequences // 2, count))
+    return _trimmed(Placer(request, tuning, rooms, capacity))
+
+
+def _desired_capacity(placer: Placer, context: int) -> KVCapacity:
+    """Extend a placer's capacity for concurrent requests and cached prefixes, within the fastest tier."""
+    request, min_pages = placer.request, placer.most.num_pages
+    running = request.max_running(placer.tuning)
+    if request.policy.weights or request.policy.kv_cache:
+        return KVCapacity(min_pages, running)
+    fastest = next(iter(placer.rooms))
+    slots = request.spec.slots
+    room = len(placer.room_after_draft_head(fastest)) - 2 * placer.stage_nbytes - slots.nbytes(slots.least)
+    count = running + _NUM_SNAPSHOTS if request.layout.counts_sequences else running
+    if 2 * sum(placer.sizes(KVCapacity(min_pages, count))) > room:
+        count = running
+    page_counts = range(1, running * pages_for(context) + 1)
+    num_pages = bisect.bisect(page_counts, room, key=lambda n: sum(placer.sizes(KVCapacity(n, count))))
+    return KVCapacity(max(min_pages, num_pages), count)
+
+
+def _trimmed(placer: Placer) -> Placer:
+    """Return the placer without the memory that none of its placements would use."""
+    used = {tier: placer.used_nbytes(tier, placer.most) for tier in placer.rooms}
+    return replace(placer, rooms={tier: room[: used[tier]] for tier, room in placer.rooms.items()})

@@ -13,11 +13,11 @@ from offload.planner.toml_file import read_settings
 
 MAX_SEQUENCES = 4096
 USUAL_PROMPT_TOKENS = 512
-LARGEST_MICRO_BATCH = 1024  # in tokens. More gain nothing
+LARGEST_MICRO_BATCH = 1024  # More tokens than this gain nothing.
 
-_FLEXGEN_BATCH_SIZE = 4  # its default
+_FLEXGEN_DEFAULT_BATCH_SIZE = 4
 _PERCENT = Rule("a percentage from 0 to 100", lambda value: is_number(value, 100))
-_SITE = one_of("auto", "cpu", "gpu")
+_DEVICE = one_of("auto", "cpu", "gpu")
 _SPLIT_NAMES = ("weights", "kv_cache", "activations")
 RULES = {
     "goal": one_of("latency", "throughput"),
@@ -25,8 +25,8 @@ RULES = {
     "workload.prompt_tokens": COUNT,
     "workload.max_tokens": COUNT,
     **{f"{name}.{tier}": _PERCENT for name in _SPLIT_NAMES for tier in Tier},
-    "weights.compute": _SITE,
-    "kv_cache.compute": _SITE,
+    "weights.compute": _DEVICE,
+    "kv_cache.compute": _DEVICE,
     "sweep.micro_batch_tokens": count_up_to(8192),
     "sweep.max_tokens": count_up_to(1 << 17),
     "sweep.read_ahead": count_up_to(64),
@@ -36,7 +36,7 @@ RULES = {
 
 @dataclass(frozen=True)
 class Policy:
-    """docs/policies.md describes each field, by its key in a file."""
+    """docs/policies.md describes each field under its key in a policy file."""
 
     goal: str = "latency"
     num_sequences: int | None = None
@@ -51,28 +51,26 @@ class Policy:
     sweep_tokens: int | None = None
     read_ahead: int | None = None
     upload_ahead: int | None = None
-    # No file has these.
-    gpu_batch_size: int | None = None  # sequences, whose prompts make a micro-batch
-    num_requests: int | None = None  # in all, if the work is a job. Its lengths are then only a guide
-    sequence_nbytes: int = 0  # that each of a job's holds on the heap
+    # The rest cannot be set in a file.
+    gpu_batch_size: int | None = None  # the sequences whose prompts make one micro-batch
+    num_requests: int | None = None  # This is set for a batch job, whose lengths are then only a guide.
+    sequence_nbytes: int = 0  # the heap that each sequence of a batch job holds
 
     @classmethod
     def load(cls, source: str | os.PathLike[str], goal: str = "latency") -> Self:
-        """A preset's name, or a file, which may name another goal."""
-        values = read_settings(source, "policy", ".", RULES)
-        sites = (values.get(f"{name}.compute", "auto") for name in _SPLIT_NAMES[:2])
-        weights_site, attention_site = (None if site == "auto" else Tier(site) for site in sites)
-        weights, kv_cache, activations = (_split(values, name, str(source)) for name in _SPLIT_NAMES)
+        """Load a preset by its name, or a file. `goal` applies unless the policy names its own."""
+        values = read_settings(source, RULES, kind="policy", presets_folder=".")
+        devices = {"cpu": Tier.CPU, "gpu": Tier.GPU}
         policy = cls(
             goal=values.get("goal", goal),
             num_sequences=values.get("workload.sequences"),
             prompt_tokens=values.get("workload.prompt_tokens"),
             max_tokens=values.get("workload.max_tokens"),
-            weights=weights,
-            kv_cache=kv_cache,
-            activations=activations,
-            weights_site=weights_site,
-            attention_site=attention_site,
+            weights=_split(values, "weights", str(source)),
+            kv_cache=_split(values, "kv_cache", str(source)),
+            activations=_split(values, "activations", str(source)),
+            weights_site=devices.get(values.get("weights.compute", "auto")),
+            attention_site=devices.get(values.get("kv_cache.compute", "auto")),
             micro_batch_tokens=values.get("sweep.micro_batch_tokens"),
             sweep_tokens=values.get("sweep.max_tokens"),
             read_ahead=values.get("sweep.read_ahead"),
@@ -83,7 +81,7 @@ class Policy:
         return policy
 
     def with_percent(self, percent: Iterable[float]) -> Self:
-        """FlexGen's six numbers: the GPU's and RAM's percentages of weights, KV cache and activations."""
+        """Apply FlexGen's six percentages: the GPU's and RAM's, of weights, KV cache and activations."""
         numbers = list(percent) if isinstance(percent, Iterable) else []
         if len(numbers) != 2 * len(_SPLIT_NAMES):
             raise UsageError(f"percent must be six numbers, WG WC KG KC AG AC, not {percent!r:.80}.")
@@ -95,18 +93,16 @@ class Policy:
         return replace(self, weights=weights, kv_cache=kv_cache, activations=activations)
 
     def with_batches(self, gpu_batch_size: int | None, num_gpu_batches: int | None) -> Self:
-        """FlexGen's two numbers, whose product is in flight."""
-        given = {"gpu_batch_size": gpu_batch_size, "num_gpu_batches": num_gpu_batches}
-        given = {name: count for name, count in given.items() if count is not None}
-        if not given:
+        """Apply FlexGen's two batch sizes, which multiply to give the number of sequences in flight."""
+        if gpu_batch_size is None and num_gpu_batches is None:
             return self
-        for name, count in given.items():
-            COUNT.check(name, count)
-        size = gpu_batch_size or _FLEXGEN_BATCH_SIZE
+        for name, count in ("gpu_batch_size", gpu_batch_size), ("num_gpu_batches", num_gpu_batches):
+            if count is not None:
+                COUNT.check(name, count)
+        size = gpu_batch_size or _FLEXGEN_DEFAULT_BATCH_SIZE
         count = size * (num_gpu_batches or 1)
         count_up_to(MAX_SEQUENCES).check("gpu_batch_size times num_gpu_batches", count)
-        policy = replace(self, goal="throughput", gpu_batch_size=size)
-        return policy.with_workload(count, None, None)
+        return replace(self, goal="throughput", gpu_batch_size=size).with_workload(count, None, None)
 
     def with_workload(
         self, num_sequences: int | None, prompt_tokens: int | None, max_tokens: int | None
@@ -115,7 +111,8 @@ class Policy:
         for name, count in given.items():
             if count is not None:
                 RULES[f"workload.{name}"].check(name, count)
-        prompt_tokens, micro_batch_tokens = prompt_tokens or self.prompt_tokens, self.micro_batch_tokens
+        prompt_tokens = prompt_tokens or self.prompt_tokens
+        micro_batch_tokens = self.micro_batch_tokens
         if size := self.gpu_batch_size:
             micro_batch_tokens = min(size * (prompt_tokens or USUAL_PROMPT_TOKENS), LARGEST_MICRO_BATCH)
         return replace(
@@ -127,7 +124,7 @@ class Policy:
         )
 
     def gpu_uses(self) -> Iterator[str]:
-        """What in it needs a GPU."""
+        """Yield a phrase for each part of the policy that needs a GPU."""
         for name, split in zip(_SPLIT_NAMES, (self.weights, self.kv_cache, self.activations), strict=True):
             if split and split.gpu:
                 yield f"puts {split.gpu:.0%} of the {name.replace('kv_', 'KV ')} on the GPU"

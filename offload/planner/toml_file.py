@@ -15,7 +15,7 @@ from offload.sizes import KIB, format_size
 
 VERSION = 1
 MAX_NBYTES = 64 * KIB
-# tomllib takes memory by the square of a key's parts, and Python refuses to print a very long number.
+# tomllib's memory grows with the square of a key's parts, and Python refuses to print a very long number.
 MAX_KEY_PARTS, MAX_NUMBER_CHARS = 64, 500
 
 _KEY_DOT = re.compile(r"""\.[ \t]*[\w"'-]""")
@@ -27,10 +27,10 @@ _POLICIES = (_PACKAGE if (_PACKAGE / "policies").is_dir() else _PACKAGE.parent) 
 
 
 def read_settings(
-    source: str | os.PathLike[str], kind: str, shipped: str, rules: Mapping[str, Rule]
+    source: str | os.PathLike[str], rules: Mapping[str, Rule], *, kind: str, presets_folder: str
 ) -> dict[str, Any]:
-    """Values by dotted key, from the user's file or the one of that name in the `shipped` folder."""
-    presets = {path.stem: path for path in (_POLICIES / shipped).glob("*.toml")}
+    """Return the checked values, by dotted key, of the preset that `source` names or else of that file."""
+    presets = {path.stem: path for path in (_POLICIES / presets_folder).glob("*.toml")}
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"{kind} must be a name or a file's path, not {source!r:.80}.")
     try:
@@ -58,9 +58,10 @@ def read_settings(
     if version != VERSION:
         raise UsageError(f"{where} has version {version!r:.20}, and this offload reads version {VERSION}.")
     for key, value in values.items():
+        is_empty_section = value == {} and any(known.startswith(f"{key}.") for known in rules)
         if key in rules:
             rules[key].check(f"{key} in {source}", value)
-        elif not (value == {} and any(known.startswith(f"{key}.") for known in rules)):
+        elif not is_empty_section:
             near = difflib.get_close_matches(key, rules, n=1)
             hint = f"Did you mean {near[0]}?" if near else f"The keys are: {', '.join(rules)}."
             raise UsageError(f"{where} has the unknown key {key!r:.80}. {hint}")

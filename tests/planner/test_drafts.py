@@ -24,7 +24,7 @@ from offload.sizes import GIB, MIB, parse_size
 from tests.entrypoints.cli.test_generate import SMOL, generate, reply_of
 from tests.traffic import open_runtime
 
-HEADED = Path(__file__).parents[1] / "fixtures/mtp/glm4_moe_lite.gguf"
+WITH_MTP = Path(__file__).parents[1] / "fixtures/mtp/glm4_moe_lite.gguf"
 ON_DISK = [0, 0, 0, 100, 0, 100]
 
 
@@ -38,7 +38,7 @@ def report(model, **keywords):
 
 
 def test_a_draft_takes_the_room_of_weights_and_gains_more(large):
-    plain, drafted = (report(large, ram="8G", draft=each) for each in ("none", SMOL))
+    plain, drafted = (report(large, ram="8G", draft=draft) for draft in ("none", SMOL))
     draft = drafted["draft"]
     assert plain["draft"] is None and 256 * MIB < draft["bytes"]["cpu"] < 280 * MIB + 0.03 * 8 * GIB
     assert drafted["weight_bytes"]["cpu"] < plain["weight_bytes"]["cpu"] - 256 * MIB
@@ -49,20 +49,26 @@ def test_a_draft_takes_the_room_of_weights_and_gains_more(large):
 
 def test_a_sweep_holds_a_tree_and_reads_go_on_while_the_draft_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path))
-    (policy := tmp_path / "policy.toml").write_text("workload.prompt_tokens = 1")
+    policy = tmp_path / "policy.toml"
+    policy.write_text("workload.prompt_tokens = 1")
     plain, drafted = (
-        report(SMOL, draft=each, percent=ON_DISK, policy=policy, context=8) for each in ("none", "self")
+        report(SMOL, draft=draft, percent=ON_DISK, policy=policy, context=8) for draft in ("none", "self")
     )
     assert drafted["sweep"]["max_tokens"] >= 64 > plain["sweep"]["max_tokens"]
     assert drafted["sweep"]["read_ahead"] > plain["sweep"]["read_ahead"]
     assert 60 * MIB < drafted["draft"]["bytes"]["cpu"] < 120 * MIB and not packs_folder().exists()
 
 
-def test_the_drive_that_is_timed_is_the_models_and_not_its_copys(tiny_model, monkeypatch):
-    folder, timed, drive_of = tiny_model("llama-256")[0], [], Calibration.drive_of
-    monkeypatch.setattr(
-        Calibration, "drive_of", lambda self, paths: timed.append(paths) or drive_of(self, paths)
-    )
+def test_the_drive_that_is_timed_holds_the_model_and_not_its_self_draft(tiny_model, monkeypatch):
+    folder = tiny_model("llama-256")[0]
+    timed = []
+    disk_of_files = Calibration.disk_of_files
+
+    def record(self, paths):
+        timed.append(paths)
+        return disk_of_files(self, paths)
+
+    monkeypatch.setattr(Calibration, "disk_of_files", record)
     with open_runtime(folder, draft="self"):
         dry_run(folder, EngineConfig.checked(draft="self"), None)
     assert timed == [{folder / "model.safetensors"}] * 2
@@ -78,13 +84,13 @@ def test_a_refusal_names_a_budget_that_works(large):
 
 
 def test_auto_does_without_a_head_that_does_not_fit(caplog):
-    checkpoint = open_checkpoint(HEADED)
+    checkpoint = open_checkpoint(WITH_MTP)
 
     def method(draft, nbytes):
-        settings = EngineConfig.checked(draft=draft, context=256)
+        config = EngineConfig.checked(draft=draft, context=256)
         try:
-            bundle = ModelBundle.of(checkpoint, checkpoint.spec(), settings)
-            chosen = fit(bundle, settings, {Tier.CPU: Budget(nbytes, 0)})
+            bundle = ModelBundle.of(checkpoint, checkpoint.spec(), config)
+            chosen = fit(bundle, config, {Tier.CPU: Budget(nbytes, 0)})
             return fitting_context(chosen.request) and chosen.bundle.method
         except BudgetError:
             return None
@@ -98,11 +104,11 @@ def test_auto_does_without_a_head_that_does_not_fit(caplog):
 @pytest.mark.parametrize(("draft", "has_head"), [("auto", True), ("ngram", False)])
 def test_a_plan_and_a_run_agree_on_a_head(draft, has_head):
     keywords = {"draft": draft, "device": "cpu", "dtype": "float32", "context": 256}
-    foreseen = dry_run(HEADED, EngineConfig.checked(**keywords), None).plan
-    with open_runtime(HEADED, **keywords) as runtime:
+    planned = dry_run(WITH_MTP, EngineConfig.checked(**keywords), None).plan
+    with open_runtime(WITH_MTP, **keywords) as runtime:
         run = runtime.engine._runner.plan
-    assert bool(foreseen.spec.draft_head) == bool(run.spec.draft_head) == has_head
-    assert foreseen.place(0).weight_nbytes(foreseen.spec) == run.place(0).weight_nbytes(run.spec)
+    assert bool(planned.spec.draft_head) == bool(run.spec.draft_head) == has_head
+    assert planned.place(0).weight_nbytes(planned.spec) == run.place(0).weight_nbytes(run.spec)
 
 
 @pytest.mark.full

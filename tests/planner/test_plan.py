@@ -56,7 +56,8 @@ def plan_for(*arguments, hardware=HARDWARE, **options):
 
 def assert_sound(plan, num_pages, num_sequences=1):
     weights, cache, experts = plan.place(num_pages, num_sequences)
-    order, layers = plan.spec.slots, list(zip(cache.homes, cache.sizes, strict=True))
+    order = plan.spec.slots
+    layers = list(zip(cache.homes, cache.sizes, strict=True))
     assert cache.fill.num_pages >= num_pages and len(layers) == len(plan.spec.mixers)
     assert experts[CPU].count >= order.least
     for tier, parts in plan.ledgers.items():
@@ -64,7 +65,7 @@ def assert_sound(plan, num_pages, num_sequences=1):
         spans += [(home.offset, nbytes) for home, nbytes in layers if home.tier is tier]
         if tier in experts and (nbytes := order.nbytes(experts[tier].count)):
             spans.append((experts[tier].stop - nbytes, nbytes))
-        spans += [(ring.start, len(ring)) for each in (weights, cache) if (ring := each.rings.get(tier))]
+        spans += [(ring.start, len(ring)) for part in (weights, cache) if (ring := part.rings.get(tier))]
         assert all(start % 4096 == 0 for start, _ in spans)
         spans = sorted(
             [(0, parts["shared"].start), *spans, (plan.arena_nbytes(tier), 0)], key=lambda span: span[0]
@@ -101,18 +102,15 @@ def test_nothing_overlaps_and_all_fits_however_full_the_context(
             break
         except BudgetError as error:
             if not (remedy := re.search(r"It needs --(v?)ram (\w+)", str(error))):
-                assert "more on disk than" in str(error) and any(
-                    split and split.share(DISK) for split in splits[1:]
-                )
+                assert "more on disk than" in str(error)
+                assert any(split and split.share(DISK) for split in splits[1:])
                 return
-            tier, enough, message = GPU if remedy[1] else CPU, parse_size(remedy[2]), str(error)
+            tier = GPU if remedy[1] else CPU
+            enough = parse_size(remedy[2])
             assert enough > request.budgets[tier].nbytes
-            with pytest.raises(BudgetError, match=message[:40]):
-                fitting_context(
-                    replace(
-                        request, budgets={**request.budgets, tier: Budget(enough - 16 * MIB, PROCESS_NBYTES)}
-                    )
-                )
+            too_little = {**request.budgets, tier: Budget(enough - 16 * MIB, PROCESS_NBYTES)}
+            with pytest.raises(BudgetError, match=str(error)[:40]):
+                fitting_context(replace(request, budgets=too_little))
             request = replace(request, budgets={**request.budgets, tier: Budget(enough, PROCESS_NBYTES)})
     assert plan.context == (context or plan.context) and plan.max_pages >= pages_for(plan.context)
     assert_sound(plan, round(fullness * plan.max_pages))
@@ -130,7 +128,8 @@ def test_the_budget_is_used_and_resident_layers_are_spread(spec, ram_gib):
 
 @pytest.mark.parametrize("vram", [None, 8 * GIB])
 def test_a_growing_cache_displaces_weights_without_moving_many(spec, vram):
-    plan, tier = plan_for(spec, 8 * GIB, vram), GPU if vram else CPU
+    plan = plan_for(spec, 8 * GIB, vram)
+    tier = GPU if vram else CPU
     before, after = plan.place(0).weights, plan.place(GIB // cache_nbytes(plan, 1)).weights
     assert 0.7 * GIB < before.nbytes(tier) - after.nbytes(tier) < 1.3 * GIB
     moved = [unit for unit, home in after.homes.items() if before.homes.get(unit) != home]
@@ -139,15 +138,10 @@ def test_a_growing_cache_displaces_weights_without_moving_many(spec, vram):
 
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_a_plan_near_its_least_budget_holds_at_every_size_of_cache(spec, on_gpu):
-    """There the rings shrink as the cache grows, so that a full cache may spill less than a smaller one."""
+    """Near that budget the rings shrink as the cache grows, so a fuller cache may spill less."""
     for mib in range(700, 1500, 80):
-        plan = plan_for(
-            spec,
-            *((950 * MIB, mib * MIB) if on_gpu else (mib * MIB, None)),
-            32768,
-            micro_batch_tokens=16,
-            sweep_tokens=16,
-        )
+        ram, vram = (950 * MIB, mib * MIB) if on_gpu else (mib * MIB, None)
+        plan = plan_for(spec, ram, vram, 32768, micro_batch_tokens=16, sweep_tokens=16)
         for num_pages in range(0, 1025, 32):
             assert_sound(plan, num_pages)
 
@@ -184,11 +178,8 @@ def test_a_split_is_followed(spec):
     for num_pages in (0, plan.max_pages):
         weights, cache, _ = plan.place(num_pages)
         shares = [weights.nbytes(tier) / footprint(*spec.units) for tier in (GPU, CPU)]
-        assert shares == pytest.approx([0.3, 0.5], abs=0.01) and list(map(cache.num_layers, Tier)) == [
-            16,
-            32,
-            16,
-        ]
+        assert shares == pytest.approx([0.3, 0.5], abs=0.01)
+        assert list(map(cache.num_layers, Tier)) == [16, 32, 16]
 
 
 def test_an_impossible_split_is_refused_with_the_reason(spec):
@@ -202,9 +193,8 @@ def test_few_tokens_stay_with_their_operands_and_many_go_to_the_gpu(spec):
     plan = plan_for(spec, 32 * GIB, 8 * GIB, 8192, kv_cache=Split(0, 1), upload_ahead=3)
     costs = CostModel(plan, HARDWARE, plan.place(200))
     assert costs.route(BatchShape(1, 1, 4000, 1)).weights is CPU
-    assert costs.route(BatchShape(24, 24, 250, 24)) == ComputePlacement(
-        GPU, CPU
-    )  # the bus is busy, and the CPU is not
+    # The bus is busy with weights and the CPU is idle, so the CPU attends.
+    assert costs.route(BatchShape(24, 24, 250, 24)) == ComputePlacement(GPU, CPU)
     assert costs.route(BatchShape(1, 512, 4000, 1)) == ComputePlacement(GPU, GPU)
     slow_bus = CostModel(plan, replace(HARDWARE, bus_bytes_per_s=1e8), plan.place(200))
     assert slow_bus.route(BatchShape(1, 512, 4000, 1)).weights is CPU
@@ -251,13 +241,14 @@ def test_a_drive_that_measured_no_overlap_is_still_read_ahead(spec):
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_the_ledger_covers_what_the_cpu_kernels_pack(spec, exact):
-    kernels, request = CpuKernels(1, exact=exact), replace(request_for(spec, GIB), exact=exact)
+    kernels = CpuKernels(1, exact=exact)
+    request = replace(request_for(spec, GIB), exact=exact)
     for num_tokens in (1, 5, 17, 128):
         needed = kernels.scratch_nbytes(spec.linears[:14], num_tokens)
         assert 0 < needed <= ledger.packed_nbytes(request, num_tokens)
 
 
-def test_a_curve():
+def test_a_curve_interpolates_and_then_grows_in_proportion():
     assert [Curve((1, 5), (2.0, 4.0)).at(count) for count in (0.5, 1, 2, 5, 10)] == [2, 2, 2.5, 4, 8]
 
 

@@ -24,7 +24,7 @@ def plans(request):
 def test_a_job_trades_weights_for_sequences_but_for_no_more_than_it_has(plans):
     small, large = (forecast(plan, HARDWARE, plan.workload) for plan in plans.values())
     assert small.workload.num_sequences == 21 and large.workload.num_sequences > 64
-    on_disk = [each.placement.weight_nbytes(plans[21].spec)[Tier.DISK] for each in (small, large)]
+    on_disk = [job.placement.weight_nbytes(plans[21].spec)[Tier.DISK] for job in (small, large)]
     assert on_disk[0] < on_disk[1] and large.decode_tokens_per_s > 2 * small.decode_tokens_per_s
 
 
@@ -35,8 +35,9 @@ def test_prompts_hide_the_transfers_of_replies_only_if_there_are_several(plans):
     assert some.seconds - some.prefill_s <= sustained_s(plan, some) < some.seconds
 
 
-def test_short_replies_still_get_long_sweeps_and_long_lines_no_refusal(request):
-    model, job = request.getfixturevalue("spec"), {"goal": "throughput", "num_requests": 900, "max_tokens": 1}
+def test_short_replies_get_long_sweeps_and_a_job_with_long_prompts_is_not_refused(request):
+    model = request.getfixturevalue("spec")
+    job = {"goal": "throughput", "num_requests": 900, "max_tokens": 1}
     plan = plan_for(model, 8 * GIB, 6 * GIB, context=512, prompt_tokens=64, sequence_nbytes=GIB >> 8, **job)
     assert plan.tuning.sweep_tokens >= 1024 and plan.backlog_nbytes > plan.tuning.num_sequences * GIB >> 8
     assert plan_for(model, GIB, prompt_tokens=40_000, spill=0, **job).context < 40_000

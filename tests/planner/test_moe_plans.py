@@ -1,4 +1,4 @@
-"""Plans for mixtures, hybrids and windows."""
+"""Plans for MoE models, hybrid models and sliding windows."""
 
 import pytest
 from hypothesis import given, settings
@@ -47,9 +47,8 @@ def test_experts_get_what_is_left_and_give_it_to_state(hybrid):
     assert len(one.weights.homes) == len(hybrid.units) and one.weights == four.weights
     assert one.weight_nbytes(hybrid)[CPU] + PROCESS_NBYTES > 0.92 * 8 * GIB
     lost = hybrid.slots.nbytes(one.experts[CPU].count) - hybrid.slots.nbytes(four.experts[CPU].count)
-    assert (
-        lost == pytest.approx(four.cache.nbytes(CPU) - one.cache.nbytes(CPU), rel=0.02) and lost > 300 * MIB
-    )
+    assert lost == pytest.approx(four.cache.nbytes(CPU) - one.cache.nbytes(CPU), rel=0.02)
+    assert lost > 300 * MIB
 
 
 def test_a_split_shares_out_the_experts(hybrid):
@@ -60,31 +59,30 @@ def test_a_split_shares_out_the_experts(hybrid):
 
 def test_a_token_reads_its_own_experts_and_a_prompt_all(hybrid):
     plan = plan_for(hybrid, 8 * GIB, 6 * GIB, 4096)
-    costs, on_disk = CostModel(plan, HARDWARE, plan.place(0)), plan.place(0).weight_nbytes(hybrid)[DISK]
+    costs = CostModel(plan, HARDWARE, plan.place(0))
+    on_disk = plan.place(0).weight_nbytes(hybrid)[DISK]
     token, prompt = (costs.cost(BatchShape(1, count, 0, 1)) for count in (1, 1024))
     assert token.disk_s * HARDWARE.disk.bytes_per_s == pytest.approx(on_disk * 8 / 256, rel=0.01)
     assert prompt.disk_s * HARDWARE.disk.bytes_per_s == pytest.approx(on_disk, rel=0.05)
     assert (token.route.weights, prompt.route.weights) == (CPU, GPU)
 
 
-def test_only_layers_that_see_everything_grow_with_the_context(tiny_model):
+def test_only_full_attention_layers_grow_with_the_context(tiny_model):
     plan = plan_for(load_spec(tiny_model("gemma4")[0]), GIB, context=1024, sweep_tokens=32)
     short, long = (plan.placer.sizes(KVCapacity(num_pages)) for num_pages in (8, 32))
     assert [after // before for before, after in zip(short, long, strict=True)] == [1, 1, 4]
 
 
-def test_latent_attention_keeps_one_vector_a_token(tiny_model):
+def test_mla_keeps_one_vector_a_token(tiny_model):
     (layout,) = plan_for(load_spec(tiny_model("deepseek_v3")[0]), GIB).layout.distinct
-    assert layout.page_nbytes == 32 * 2 * 64  # of 40 + 8 channels, in whole blocks of a drive
+    assert layout.page_nbytes == 32 * 2 * 64  # 40 + 8 channels, padded to whole blocks of a drive
 
 
 def test_units_that_the_gpu_gives_up_move_no_expert_in_ram(hybrid):
     plan = plan_for(hybrid, 12 * GIB, 2 * GIB, 65536)
     before, after = plan.place(0), plan.place(plan.max_pages)
-    assert (
-        after.weights.nbytes(CPU) > before.weights.nbytes(CPU)
-        and after.experts[CPU].stop == before.experts[CPU].stop
-    )
+    assert after.weights.nbytes(CPU) > before.weights.nbytes(CPU)
+    assert after.experts[CPU].stop == before.experts[CPU].stop
 
 
 def test_a_default_context_leaves_room_for_overlapping_requests(hybrid):

@@ -23,7 +23,19 @@ activations = { disk = 100 }
 sweep = { micro_batch_tokens = 8, max_tokens = 64, read_ahead = 3, upload_ahead = 4 }
 """
 MEANING = Policy(
-    "throughput", 3, 40, 9, Split(0.125, 0.5), Split(0, 0.7), Split(0, 0), Tier.GPU, Tier.CPU, 8, 64, 3, 4
+    goal="throughput",
+    num_sequences=3,
+    prompt_tokens=40,
+    max_tokens=9,
+    weights=Split(0.125, 0.5),
+    kv_cache=Split(0, 0.7),
+    activations=Split(0, 0),
+    weights_site=Tier.GPU,
+    attention_site=Tier.CPU,
+    micro_batch_tokens=8,
+    sweep_tokens=64,
+    read_ahead=3,
+    upload_ahead=4,
 )
 
 
@@ -84,7 +96,7 @@ def test_a_bad_policy_is_refused_with_the_reason(written, text, named):
 
 
 @pytest.mark.parametrize("source", ["fast", ".", "", "a\0b", 7])
-def test_what_is_no_policy(source):
+def test_a_source_that_is_neither_a_preset_nor_a_file_is_refused(source):
     with pytest.raises(UsageError, match=r"latency, low-memory, throughput|name or a file"):
         Policy.load(source)
 
