@@ -65,7 +65,7 @@ def _join(chunks: Iterable[str]) -> str:
     meter, kept, num_chars = METER.get(), [], 0
     for chunk in chunks:
         num_chars += len(chunk)
-        meter.allow(num_chars)
+        meter.check_size(num_chars)
         kept.append(chunk)
     return "".join(kept)
 
@@ -79,7 +79,7 @@ def _to_json(
 ) -> str:
     """Stand in for Jinja's `tojson`, which escapes HTML and sorts keys. No model was trained on that."""
     if isinstance(indent, int):
-        METER.get().allow(indent)
+        METER.get().check_size(indent)
     encoder = json.JSONEncoder(
         ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

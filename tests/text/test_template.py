@@ -8,6 +8,7 @@ from offload.chat import sandbox
 from offload.chat.sandbox import TemplateLimitError
 from offload.chat.template import render_template
 from offload.errors import ModelError, UsageError
+from tests.text.chats import CHAT, reference
 
 BIG = "{% set big = 'a' * 100000 %}"
 LOOP = "{% set ns = namespace(x=[]) %}{% for _ in range(99999) %}"
@@ -54,6 +55,24 @@ def test_a_loop_is_left_early_only_when_it_would_do_nothing(body, expected):
     assert render_template("{% set ns = namespace(done=false) %}" + loop, {}) == expected
 
 
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "messages | groupby('role') | map('first') | batch(3, '-') | list",
+        "messages | map(attribute='content') | map('length') | sum / 7 | round(2)",
+        "messages | slice(2) | list | pprint",
+        "messages[0].content | striptags | center(9) | urlencode",
+        "(messages[2].content * 9) | wordwrap(8) | truncate(30)",
+        "messages[0].role.zfill(6).ljust(9, '.').swapcase().translate({85: 'you'})",
+        "messages[0].content.encode().hex()",
+        "'%(role)s' % messages[0] ~ '{role}'.format_map(messages[1])",
+    ],
+)
+def test_standard_filters_and_methods_equal_transformers(expression):
+    source = f"{{{{ {expression} }}}}"
+    assert render_template(source, {"messages": CHAT}) == reference(source, CHAT)
+
+
 def test_strftime_now():
     assert int(render_template("{{ strftime_now('%Y') }}", {})) - datetime.now().year in (0, -1)
 
@@ -74,9 +93,6 @@ def test_raise_exception_is_the_callers_error():
         "{{ '{0.__class__.__name__}'.format(1) }}",
         "{% include 'other.jinja' %}",
         "{{ messages.append(1) }}",
-        "{{ 'a'.ljust(10**9) }}",
-        "{{ 'a' | center(10**9) }}",
-        "{{ ['a'] | map('center', 10**9) | list }}",
         "{{ '%999999999d' is odd }}",
         "{{ lipsum(10**9) }}",
     ],
@@ -132,6 +148,24 @@ OVERSIZED = {
     "percent star": "{{ '%*d' | format(10**9, 1) }}",
     "format width": "{{ '{:>{}}'.format(1, 10**9) }}",
     "format fields": BIG + "{{ ('{0}' * 9999).format(big) }}",
+    "percent key": "{{ '%(a)999999999d' % {'a': 1} }}",
+    "padding method": "{{ 'a'.ljust(10**9) }}",
+    "padding filter": "{{ 'a' | center(10**9) }}",
+    "mapped padding": "{{ ['a'] | map('center', 10**9) | list }}",
+    "method as an attribute": "{{ ('a' | attr('zfill'))(10**9) }}",
+    "bytes": "{{ 'a'.encode() * 10**10 }}",
+    "bytes method": BIG + "{{ big.encode().replace('a'.encode(), big.encode()) }}",
+    "bytes percent": "{{ '%999999999d'.encode() % 1 }}",
+    "to_bytes": "{{ (1).to_bytes(length=10**9) }}",
+    "expandtabs": "{{ ('\t' * 9999).expandtabs(99999) }}",
+    "translate": BIG + "{{ big.translate({97: big}) }}",
+    "batch": "{{ [1] | batch(10**9, 0) | list }}",
+    "slice": "{{ [1] | slice(10**9) | list }}",
+    "round": "{{ 1 | round(-10**9) }}",
+    "wordwrap": BIG + "{{ big | wordwrap(1, wrapstring=big) }}",
+    "urlize": BIG + "{{ ('www.a.org ' * 9999) | urlize(target=big) }}",
+    "pprint": BIG + "{{ {big: [1] * 3000} | pprint }}",
+    "shared views": repeat("[]", "{1: ns.x, 2: ns.x}.items().mapping"),
     "strip": BIG + "{{ big.strip(big) }}",
     "source": "a" * 200000,
 }
