@@ -1,19 +1,11 @@
 """Validates the values that users pass, and decodes text however their editor or shell saved it."""
 
-import codecs
+import json
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 from offload.errors import UsageError
-
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class Rule(NamedTuple):
@@ -61,7 +53,9 @@ def nests_within(value: object, max_depth: int) -> bool:
 
 def encoding_of(start: bytes) -> str:
     """Return the encoding that a byte-order mark names, or else UTF-8."""
-    return next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+    encoding = json.detect_encoding(start)
+    # It names a byte order only where it guesses from NUL bytes, which would let binary files pass as text.
+    return "utf-8" if encoding.endswith(("-le", "-be")) else encoding
 
 
 def decode_text(data: bytes, source: str) -> str:

@@ -22,6 +22,7 @@ FORMS = {
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "PowerShell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "big-endian": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
     "no last line end": lambda text: text.removesuffix("\n").encode(),
 }
 

@@ -1,7 +1,6 @@
 """Loads the tokenizer in a Hugging Face folder: `tokenizer.json`, GPT-2's pair of files, or SentencePiece."""
 
 import codecs
-import contextlib
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,7 +12,7 @@ from tokenizers import AddedToken, models, pre_tokenizers
 from offload.checkpoint.layout import CONFIG
 from offload.checkpoint.parsing import read_file, read_json
 from offload.errors import ModelError, UsageError
-from offload.inputs import decode_text
+from offload.inputs import decode_text, encoding_of
 from offload.tokenizer import bpe
 from offload.tokenizer.bpe import TokenType
 from offload.tokenizer.tokenizer import Tokenizer, correct_end_ids
@@ -99,9 +98,14 @@ def _leading_id(backend: tokenizers.Tokenizer) -> int | None:
 
 
 def _from_json(path: Path) -> tokenizers.Tokenizer:
-    with contextlib.suppress(ValueError):  # as a string, it would take up to four times the memory
-        return tokenizers.Tokenizer.from_buffer(read_file(path).removeprefix(codecs.BOM_UTF8))
-    return tokenizers.Tokenizer.from_str(_read_text(path))
+    data = read_file(path).removeprefix(codecs.BOM_UTF8)
+    if encoding_of(data) != "utf-8":  # UTF-8 stays bytes: as a string, it can take four times the memory
+        data = _read_text(path).encode()
+    try:
+        return tokenizers.Tokenizer.from_buffer(data)
+    except ValueError:
+        _read_text(path)  # if the encoding is at fault, this says so
+        raise
 
 
 def _from_merges(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
