@@ -8,6 +8,8 @@ from typing import Literal
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from offload.tokenizer.damage import DamagedTokenizer
+
 SPACE = "▁"  # SentencePiece's symbol for a space
 # Finding SentencePiece's merges cuts every piece at every character, so their lengths are bounded.
 MAX_PIECE_CHARS = 512  # its trainer's own limit
@@ -104,7 +106,7 @@ def build_sentencepiece(
     vocab = build_vocab(tokens, types)
     pieces = [token for token, i in vocab.items() if types[i] == TokenType.NORMAL]
     if max(map(len, pieces), default=0) > MAX_PIECE_CHARS or sum(map(len, pieces)) > MAX_VOCABULARY_CHARS:
-        raise ValueError(
+        raise DamagedTokenizer(
             f"a piece has over {MAX_PIECE_CHARS} characters, or all over {MAX_VOCABULARY_CHARS:,}"
         )
     ranked = []

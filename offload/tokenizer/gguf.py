@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
 from offload.errors import ModelError
 from offload.tokenizer import bpe
 from offload.tokenizer.bpe import TokenType
+from offload.tokenizer.damage import DamagedTokenizer, damaged_if
 from offload.tokenizer.tokenizer import Tokenizer, correct_end_ids
 
 _PREFIX = "tokenizer.ggml."
@@ -49,10 +51,17 @@ _MARKERS = {
 }
 _ID_KEYS = {name: f"{name}_token_id" for name in ("bos", "eos", "eot", "eom")}
 _ID_KEYS |= {"unk": "unknown_token_id", "pad": "padding_token_id"}
+_FIELD_TYPES: dict[type, tuple[str, ...]] = {
+    str: ("model", "pre"),
+    list: ("tokens", "merges"),  # of strings
+    np.ndarray: ("token_type", "scores"),  # a number for each token
+    int: (*_ID_KEYS.values(), "add_bos_token", "add_space_prefix", "normalizer.nfc"),
+}
 
 
 def load_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     fields = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
+    _check_fields(fields)
     kind = _require(fields, "model")
     if kind not in ("gpt2", "llama", "gemma4"):
         raise ModelError(
@@ -91,6 +100,16 @@ def load_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
     )
 
 
+def _check_fields(fields: Mapping[str, Any]) -> None:
+    for expected, keys in _FIELD_TYPES.items():
+        for key in keys:
+            if key in fields and not isinstance(fields[key], expected):
+                raise DamagedTokenizer(f"{_PREFIX}{key} is of type {type(fields[key]).__name__}")
+    for key in _FIELD_TYPES[np.ndarray]:
+        if key in fields and "tokens" in fields and len(fields[key]) != len(fields["tokens"]):
+            raise DamagedTokenizer(f"{_PREFIX}{key} does not have one number for each token")
+
+
 def _require(fields: Mapping[str, Any], key: str) -> Any:
     if key not in fields:
         raise ModelError(f"The GGUF file has no {_PREFIX}{key}. Convert the model again, with its tokenizer.")
@@ -108,7 +127,8 @@ def _end_ids(kind: str, tokens: list[str], types: list[int], named_ids: set[int]
 def _merges(fields: Mapping[str, Any], tokens: list[str], vocab: Mapping[str, int]) -> list[tuple[str, str]]:
     # Sharing the vocabulary's strings saves 30 MB on Llama 3's 280,000 merges.
     pairs = (merge.split(" ") for merge in _require(fields, "merges"))
-    return [(tokens[vocab[left]], tokens[vocab[right]]) for left, right in pairs]
+    with damaged_if(KeyError, ValueError, part=f"{_PREFIX}merges"):
+        return [(tokens[vocab[left]], tokens[vocab[right]]) for left, right in pairs]
 
 
 def _byte_level(fields: Mapping[str, Any], tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:

@@ -15,11 +15,13 @@ from offload.errors import ModelError, UsageError
 from offload.inputs import decode_text, encoding_of
 from offload.tokenizer import bpe
 from offload.tokenizer.bpe import TokenType
+from offload.tokenizer.damage import DamagedTokenizer, damaged_if
 from offload.tokenizer.tokenizer import Tokenizer, correct_end_ids
 
 # If the config does not name one of these tokens, the first candidate in the vocabulary is used.
 _DEFAULT_TOKENS = {"bos_token": ("<|endoftext|>", "<s>"), "eos_token": ("<|endoftext|>", "</s>")}
 _PRE_TOKENIZERS = {"Qwen2": bpe.QWEN2, "Qwen3_5": bpe.QWEN35}  # by the prefix of tokenizer_class
+_TOKEN_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
 
 # SentencePiece's tokenizer.model is a protobuf. These are the numbers of the few fields that matter.
 _PIECE, _TRAINER, _NORMALIZER = 1, 2, 3  # in ModelProto
@@ -27,6 +29,7 @@ _TEXT, _SCORE, _TYPE = 1, 2, 3  # in a piece
 _MODEL_TYPE = 3  # in the trainer's spec
 _CHARACTER_MAP, _PREFIX_SPACE, _SQUEEZE_SPACES = 2, 3, 4  # in the normalizer's spec
 _MODEL_TYPE_BPE = 2
+_NOT_SENTENCEPIECE = "tokenizer.model is not a whole SentencePiece model"
 
 
 def load_folder(folder: Path) -> Tokenizer:
@@ -103,15 +106,17 @@ def _from_json(path: Path) -> tokenizers.Tokenizer:
         data = _read_text(path).encode()
     try:
         return tokenizers.Tokenizer.from_buffer(data)
-    except ValueError:
+    except ValueError as error:
         _read_text(path)  # if the encoding is at fault, this says so
-        raise
+        raise DamagedTokenizer(str(error)) from error
 
 
 def _from_merges(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
     lines = (line.strip(" \t") for line in _read_text(folder / "merges.txt").splitlines())
     pairs = (line.split(" ") for line in lines if line and not line.startswith("#version"))
-    model = models.BPE(read_json(folder / "vocab.json"), [(left, right) for left, right in pairs])
+    vocab = read_json(folder / "vocab.json")
+    with damaged_if(OverflowError, TypeError, ValueError, part="vocab.json or merges.txt"):
+        model = models.BPE(vocab, [(left, right) for left, right in pairs])
     for prefix, pre_tokenizer in _PRE_TOKENIZERS.items():
         if str(config.get("tokenizer_class")).startswith(prefix):
             return bpe.build_byte_level(model, pre_tokenizer)
@@ -123,9 +128,9 @@ def _from_merges(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenize
 
 def _from_sentencepiece(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
     tokens, scores, types, prefix_space = _parse_sentencepiece(read_file(folder / "tokenizer.model"))
-    for key, token in config.get("added_tokens_decoder", {}).items():
-        if int(key) < len(tokens):  # fine-tunes rename spare control tokens
-            tokens[int(key)] = token["content"]
+    for i, token in _numbered_tokens(config).items():
+        if 0 <= i < len(tokens):  # fine-tunes rename spare control tokens
+            tokens[i] = token.content
     if not prefix_space or config.get("add_prefix_space") is False:
         return bpe.build_sentencepiece(tokens, scores, types, "never")
     return bpe.build_sentencepiece(tokens, scores, types, "always" if config.get("legacy") else "first")
@@ -133,17 +138,20 @@ def _from_sentencepiece(folder: Path, config: Mapping[str, Any]) -> tokenizers.T
 
 def _added_token(token: str | Mapping[str, Any], *, special: bool) -> AddedToken:
     fields = {"content": token} if isinstance(token, str) else token
-    flags = {
-        flag: fields[flag] for flag in ("lstrip", "rstrip", "single_word", "normalized") if flag in fields
-    }
-    return AddedToken(fields["content"], special=special, **flags)
+    with damaged_if(KeyError, TypeError, ValueError, part="an added token"):
+        flags = {flag: fields[flag] for flag in _TOKEN_FLAGS if flag in fields}
+        return AddedToken(fields["content"], special=special, **flags)
+
+
+def _numbered_tokens(config: Mapping[str, Any]) -> dict[int, AddedToken]:
+    with damaged_if(AttributeError, ValueError, part="added_tokens_decoder"):
+        entries = config.get("added_tokens_decoder", {}).items()
+        parsed = [(int(key), token, token.get("special", False)) for key, token in entries]
+    return {i: _added_token(token, special=special) for i, token, special in parsed}
 
 
 def _add_numbered_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
-    tokens = {
-        int(key): _added_token(token, special=token.get("special", False))
-        for key, token in config.get("added_tokens_decoder", {}).items()
-    }
+    tokens = _numbered_tokens(config)
     new_ids = [i for i, token in tokens.items() if backend.token_to_id(token.content) is None]
     backend.add_tokens([tokens[i] for i in sorted(tokens)])
     for i in new_ids:
@@ -165,6 +173,8 @@ def _add_named_tokens(backend: tokenizers.Tokenizer, config: Mapping[str, Any]) 
     if isinstance(extra, dict):
         named |= extra
         extra = []
+    elif not isinstance(extra, list):
+        raise DamagedTokenizer("its extra special tokens are not a list")
     tokens = {k: _added_token(v, special=True) for k, v in named.items() if v and isinstance(v, str | dict)}
     # A token that was already added keeps its own rules for stripping the spaces around it.
     known = {token.content: token for token in backend.get_added_tokens_decoder().values()}
@@ -181,7 +191,8 @@ def _chat_template(folder: Path, config: Mapping[str, Any]) -> str | None:
     for name in "chat_template.json", "processor_config.json":
         template = template or _read_optional(folder / name).get("chat_template")
     if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}
+        with damaged_if(KeyError, TypeError, part="chat_template"):
+            template = {entry["name"]: entry["template"] for entry in template}
     return template.get("default") if isinstance(template, dict) else template
 
 
@@ -198,13 +209,14 @@ def _parse_sentencepiece(data: bytes) -> _SentencePieceModel:
     for number, value in _protobuf_fields(data):
         if number == _PIECE:
             piece = dict(_protobuf_fields(value))
-            tokens.append(piece[_TEXT].decode())
-            scores.append(struct.unpack("<f", piece.get(_SCORE, bytes(4)))[0])
+            with damaged_if(KeyError, TypeError, ValueError, struct.error, part="tokenizer.model"):
+                tokens.append(str(piece[_TEXT], "utf-8"))
+                scores.append(struct.unpack("<f", piece.get(_SCORE, bytes(4)))[0])
             types.append(piece.get(_TYPE, TokenType.NORMAL))
         elif number in (_TRAINER, _NORMALIZER):
             specs[number] = dict(_protobuf_fields(value))
     if len(specs) < 2:
-        raise ValueError("tokenizer.model is not a whole SentencePiece model")
+        raise DamagedTokenizer(_NOT_SENTENCEPIECE)
     normalizer = specs[_NORMALIZER]
     rewrites_text = normalizer.get(_CHARACTER_MAP) or normalizer.get(_SQUEEZE_SPACES, True)
     if specs[_TRAINER].get(_MODEL_TYPE) != _MODEL_TYPE_BPE or rewrites_text:
@@ -215,8 +227,10 @@ def _parse_sentencepiece(data: bytes) -> _SentencePieceModel:
     return _SentencePieceModel(tokens, scores, types, bool(normalizer.get(_PREFIX_SPACE, True)))
 
 
-def _protobuf_fields(data: bytes) -> Iterator[tuple[int, Any]]:
+def _protobuf_fields(data: bytes | int) -> Iterator[tuple[int, Any]]:
     """Yield the number and value of each field in a message: an int for a varint, otherwise bytes."""
+    if isinstance(data, int):
+        raise DamagedTokenizer(_NOT_SENTENCEPIECE)
     position = 0
 
     def varint() -> int:
@@ -227,7 +241,7 @@ def _protobuf_fields(data: bytes) -> Iterator[tuple[int, Any]]:
             if byte < 0x80:
                 position += i + 1
                 return value
-        raise ValueError("tokenizer.model is not a whole SentencePiece model")
+        raise DamagedTokenizer(_NOT_SENTENCEPIECE)
 
     while position < len(data):
         number, wire_type = divmod(varint(), 8)
@@ -237,5 +251,5 @@ def _protobuf_fields(data: bytes) -> Iterator[tuple[int, Any]]:
         nbytes = varint() if wire_type == 2 else {1: 8, 5: 4}.get(wire_type, len(data))
         position += nbytes
         if position > len(data):
-            raise ValueError("tokenizer.model is not a whole SentencePiece model")
+            raise DamagedTokenizer(_NOT_SENTENCEPIECE)
         yield number, data[position - nbytes : position]

@@ -19,6 +19,7 @@ from offload.chat.messages import (
 )
 from offload.errors import ModelError, TooLong, UsageError
 from offload.tokenizer import bpe
+from offload.tokenizer.damage import DamagedTokenizer, is_library_error
 from offload.tokenizer.detokenizer import Detokenizer
 
 MAX_VOCAB_SIZE = 1 << 22  # ids may have gaps, and a grammar lists them all
@@ -52,7 +53,7 @@ class Tokenizer:
     ) -> None:
         """Take ownership of `backend`. Raw prompts start with `bos_id`, and templates read `named_tokens`."""
         if not isinstance(chat_template, str | None):
-            raise TypeError("the chat template is not text")
+            raise DamagedTokenizer("the chat template is not text")
         added = backend.get_added_tokens_decoder()
         self._added_ids: dict[str, int] = {token.content: i for i, token in added.items()}
         self._control_ids: dict[str, int] = {token.content: i for i, token in added.items() if token.special}
@@ -74,7 +75,7 @@ class Tokenizer:
         self._escape = ControlTokenEscaper(self._control_ids)
         self.vocab_size: int = max(_highest_id(backend), max(added, default=0)) + 1
         if self.vocab_size > MAX_VOCAB_SIZE:
-            raise ValueError(f"it has ids of {MAX_VOCAB_SIZE:,} or more")
+            raise DamagedTokenizer(f"it has ids of {MAX_VOCAB_SIZE:,} or more")
         self.end_ids = end_ids
         self.has_chat_template = bool(chat_template)
 
@@ -176,7 +177,7 @@ class Tokenizer:
         try:  # the batch calls would start a pool of threads
             ids: list[int] = self._backend.encode(text, add_special_tokens=False).ids
         except BaseException as error:
-            if type(error).__name__ not in ("Exception", "PanicException"):  # the library raises only these
+            if not is_library_error(error):
                 raise
             raise ModelError(
                 f"The model's tokenizer fails on this text ({error!s:.200}). Get the model's files again."

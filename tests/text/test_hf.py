@@ -2,12 +2,14 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import tokenizers
 from transformers import AutoTokenizer, Qwen3_5Tokenizer
 
 from offload.errors import ModelError
+from offload.tokenizer import hf
 from offload.tokenizer.loading import load_tokenizer
 
 
@@ -174,6 +176,14 @@ def test_damaged_folders(tmp_path, files, message):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     with pytest.raises(ModelError, match=message):
+        load_tokenizer(tmp_path, None)
+
+
+@pytest.mark.parametrize("bug", [AttributeError, KeyError, TypeError, ValueError])
+def test_a_bug_is_not_blamed_on_the_model(tiny_backend, tmp_path, monkeypatch, bug):
+    tiny_backend.save(str(tmp_path / "tokenizer.json"))
+    monkeypatch.setattr(hf, "correct_end_ids", Mock(side_effect=bug))
+    with pytest.raises(bug):
         load_tokenizer(tmp_path, None)
 
 
