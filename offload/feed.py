@@ -1,4 +1,4 @@
-"""Keeping an engine full, from any number of requests, while holding few of them."""
+"""Keeps an engine busy with any number of requests, while holding only a few of them in memory."""
 
 import contextlib
 import math
@@ -15,19 +15,19 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class QueuedRequest(Generic[T]):
-    """The sequences of one request, which end together."""
+    """A request ends when all of its sequences have finished, or one has failed."""
 
-    tag: T  # the caller's
+    tag: T  # identifies the request to the caller
     sequences: list[Sequence]
-    nbytes: int  # that it holds on the heap
-    max_scores: float = math.inf  # of its replies, that those bytes have room for
-    events: list[tuple[int, Logprobs | Finished]] = field(default_factory=list)  # with a sequence's index
+    nbytes: int  # heap memory reserved for it
+    max_logprobs: float = math.inf  # how many of the replies' logprobs fit in `nbytes`
+    events: list[tuple[int, Logprobs | Finished]] = field(default_factory=list)  # by sequence index
     error: Exception | None = None
     num_finished: int = 0
-    num_scores: int = 0
+    num_logprobs: int = 0
 
     @property
-    def over(self) -> bool:
+    def is_done(self) -> bool:
         return self.error is not None or self.num_finished == len(self.sequences)
 
 
@@ -35,61 +35,58 @@ class RequestQueue(Generic[T]):
     """Call `add` while it `has_room`, then `step`."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._orders = runtime, list[QueuedRequest[T]]()
-        self.loading: Progress | None = None  # if that is all that the last step did
-
-    @property
-    def idle(self) -> bool:
-        return not self._orders
+        self._runtime = runtime
+        self._requests: list[QueuedRequest[T]] = []
+        self.loading: Progress | None = None  # set if the last step only loaded weights
 
     @property
     def has_room(self) -> bool:
-        """For one more sequence than can run, which tells the scheduler that this is not the end."""
-        count = sum(len(order.sequences) - order.num_finished for order in self._orders)
-        nbytes = sum(order.nbytes for order in self._orders)
+        """Whether to add a request. One sequence is kept waiting, so the scheduler knows that more come."""
+        count = sum(len(request.sequences) - request.num_finished for request in self._requests)
+        nbytes = sum(request.nbytes for request in self._requests)
         return count <= self._runtime.engine.max_running and nbytes < self._runtime.backlog_nbytes
 
-    def add(self, order: QueuedRequest[T]) -> None:
-        self._orders.append(order)
-        for sequence in order.sequences:
+    def add(self, request: QueuedRequest[T]) -> None:
+        self._requests.append(request)
+        for sequence in request.sequences:
             self._runtime.engine.submit(sequence)
 
     def step(self) -> list[QueuedRequest[T]]:
-        """Those that ended in it."""
-        self._runtime.step(
-            unless=lambda: any(each.outbox for order in self._orders for each in order.sequences)
-        )
+        """Step the engine, and return the requests that have ended."""
+        sequences = (sequence for request in self._requests for sequence in request.sequences)
+        self._runtime.step(unless=lambda: any(sequence.outbox for sequence in sequences))
         self.loading = None
-        for order in self._orders:
-            for index, sequence in enumerate(order.sequences):
+        for request in self._requests:
+            for index, sequence in enumerate(request.sequences):
                 while sequence.outbox:
-                    self._note(order, index, sequence.outbox.popleft())
-        ended = [order for order in self._orders if order.over]
-        self._orders = [order for order in self._orders if not order.over]
-        self._cancel([order for order in ended if order.error])
+                    self._record(request, index, sequence.outbox.popleft())
+        ended = [request for request in self._requests if request.is_done]
+        self._requests = [request for request in self._requests if not request.is_done]
+        self._cancel([request for request in ended if request.error])
         return ended
 
     def close(self) -> None:
-        with contextlib.suppress(UsageError):  # the runtime has closed first
-            self._cancel(self._orders)
+        with contextlib.suppress(UsageError):  # The runtime may have closed first.
+            self._cancel(self._requests)
 
-    def _note(self, order: QueuedRequest[T], index: int, event: Event | Exception) -> None:
+    def _record(self, request: QueuedRequest[T], index: int, event: Event | Exception) -> None:
         if isinstance(event, Exception):
-            order.error = order.error or event
+            request.error = request.error or event
         elif isinstance(event, Finished):
-            order.events.append((index, event))
-            order.num_finished += 1
+            request.events.append((index, event))
+            request.num_finished += 1
         elif isinstance(event, Logprobs):
-            order.events.append((index, event))
-            order.num_scores += 0 if event.of_prompt else len(event.scores)
-            if order.num_scores > order.max_scores:
-                order.error = UsageError(
+            request.events.append((index, event))
+            if not event.of_prompt:
+                request.num_logprobs += len(event.scores)
+            if request.num_logprobs > request.max_logprobs:
+                request.error = UsageError(
                     "Its logprobs take too much memory. Ask for fewer, or lower its max_tokens."
                 )
         elif isinstance(event, Progress) and event.stage == "load":
             self.loading = event
 
-    def _cancel(self, orders: list[QueuedRequest[T]]) -> None:
-        for order in orders:
-            for sequence in order.sequences:
+    def _cancel(self, requests: list[QueuedRequest[T]]) -> None:
+        for request in requests:
+            for sequence in request.sequences:
                 self._runtime.engine.cancel(sequence)

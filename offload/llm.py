@@ -1,4 +1,4 @@
-"""The public API: requests over one engine."""
+"""The public Python API."""
 
 import os
 from collections.abc import Generator, Iterable, Mapping
@@ -31,12 +31,12 @@ class LLM:
         device: "auto", "cpu", "cuda" or "cuda:N".
         policy: "latency" (the default), "throughput", "low-memory" or a TOML file.
         percent: Six numbers: the GPU's and RAM's percentages of weights, KV cache and activations.
-        gpu_batch_size: FlexGen's: the sequences in a micro-batch.
-        num_gpu_batches: FlexGen's: the micro-batches in flight.
-        offload_dir: Where KV cache and activations go that are on disk. Default: the cache folder.
+        gpu_batch_size: The number of sequences in a micro-batch, as in FlexGen.
+        num_gpu_batches: The number of micro-batches in flight, as in FlexGen.
+        offload_dir: The folder for KV cache and activations on disk. Default: the cache folder.
         compress: "zstd" (lossless), "q8", "q6" or "q4": run a pack, which is made once in the cache folder.
         compress_kv: "q8" or "q4": quantize the KV cache.
-        draft: What guesses the next tokens: "auto", "none", "ngram", "mtp", "self" or a smaller model.
+        draft: The drafter for speculative decoding: "auto", "none", "ngram", "mtp", "self" or a small model.
         prompt_cache: A folder in which cached prefixes outlive the process.
         prompt_cache_size: The most that it may hold, such as "20G".
         trace: A file for a Perfetto timeline of reads, copies and compute, complete once closed.
@@ -83,32 +83,35 @@ class LLM:
         return self._runtime.input_processor.tokenizer.has_chat_template
 
     def generate(self, prompt: Prompt, **options: Unpack[SamplingParams]) -> Reply:
-        """The whole reply to a raw string, a list of token ids or a list of messages."""
+        """Return the whole reply to a raw string, a list of token ids or a list of messages."""
         return next(event.reply for event in self.stream(prompt, **options) if isinstance(event, Finished))
 
     def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[SamplingParams]) -> list[Reply]:
-        """A reply to each, in their order. As many share each sweep as the policy has planned for."""
+        """Return a reply to each prompt, in order. The policy decides how many share a sweep."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise UsageError("generate_many takes a list of prompts. For one, use generate.")
-        prompts, options, replies = list(prompts), checked(options), dict[int, Reply]()
-        for index, prompt in enumerate(prompts):  # so that a bad one costs no work
-            self._unwatched(index, prompt, options)
-        waiting = enumerate(prompts)
-        with closing(RequestQueue[int](self._runtime)) as feed:
+        prompts = list(prompts)
+        options = checked(options)
+        for index, prompt in enumerate(prompts):  # Validate them all first, so that a bad one wastes no work.
+            self._background_sequence(index, prompt, options)
+        pending = enumerate(prompts)
+        replies: dict[int, Reply] = {}
+        with closing(RequestQueue[int](self._runtime)) as queue:
             while len(replies) < len(prompts):
-                while feed.has_room and (pair := next(waiting, None)):
-                    sequence = self._unwatched(*pair, options)
-                    feed.add(QueuedRequest(pair[0], [sequence], tokens_nbytes(len(sequence.prompt_ids))))
-                for order in feed.step():
-                    if order.error:
-                        raise order.error
-                    ((_, finished),) = order.events
+                while queue.has_room and (item := next(pending, None)):
+                    index, prompt = item
+                    sequence = self._background_sequence(index, prompt, options)
+                    queue.add(QueuedRequest(index, [sequence], tokens_nbytes(len(sequence.prompt_ids))))
+                for request in queue.step():
+                    if request.error:
+                        raise request.error
+                    ((_, finished),) = request.events
                     assert isinstance(finished, Finished)
-                    replies[order.tag] = finished.reply
+                    replies[request.tag] = finished.reply
         return [replies[index] for index in range(len(prompts))]
 
     def stream(self, prompt: Prompt, **options: Unpack[SamplingParams]) -> Generator[Event, None, None]:
-        """The reply as it comes, then one `Finished`. Leaving the loop cancels it."""
+        """Yield the reply as it is generated, then one `Finished`. Leaving the loop cancels it."""
         (sequence,) = self._runtime.sequences(prompt, options)
         return self._runtime.events(sequence)
 
@@ -122,7 +125,7 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _unwatched(self, index: int, prompt: Prompt, options: SamplingParams) -> Sequence:
+    def _background_sequence(self, index: int, prompt: Prompt, options: SamplingParams) -> Sequence:
         try:
             return self._runtime.sequences(prompt, options, InternalParams(background=True, verbatim=True))[0]
         except (UsageError, ModelError) as error:

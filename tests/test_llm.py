@@ -40,7 +40,7 @@ def llm(llama_folder, tmp_path):
 
 @pytest.fixture
 def tight(monkeypatch):
-    """Leaves one full context and one buffer, so that the cache displaces every weight as it grows."""
+    """Plan for only one context and one buffer, so that the KV cache displaces every weight as it grows."""
     make_plan = launch.make_plan
 
     def plan_tightly(request, *rest):
@@ -69,9 +69,8 @@ def test_greedy_tokens_match_transformers_and_never_pad(llm, tiny_model):
     options = {"suppress_tokens": list(range(len(tiny.TOKENS), tiny.VOCAB_SIZE)), "do_sample": False}
     expected = tiny_model("llama")[1].generate(torch.tensor([PROMPTS[2]]), max_new_tokens=30, **options)
     assert llm.generate(PROMPTS[2], max_tokens=30).token_ids == expected[0, 41:].tolist()
-    assert max(llm.generate([1], max_tokens=1000, **{**SAMPLED, "temperature": 50}).token_ids) < len(
-        tiny.TOKENS
-    )
+    nearly_uniform = llm.generate([1], max_tokens=1000, **{**SAMPLED, "temperature": 50})
+    assert max(nearly_uniform.token_ids) < len(tiny.TOKENS)
 
 
 def test_the_three_kinds_of_prompt(llm):
@@ -82,9 +81,8 @@ def test_the_three_kinds_of_prompt(llm):
         [{"role": "user", "content": "Hi"}],
     ]
     replies = [llm.generate(prompt, max_tokens=8) for prompt in prompts]
-    assert len({reply.text for reply in replies}) == 1 and {
-        reply.usage.prompt_tokens for reply in replies
-    } == {10}
+    assert len({reply.text for reply in replies}) == 1
+    assert {reply.usage.prompt_tokens for reply in replies} == {10}
 
 
 def test_prefill_reports_each_committed_chunk(llm):
@@ -98,7 +96,9 @@ def test_prefill_reports_each_committed_chunk(llm):
 
 
 def test_overlapping_requests_share_sweeps_and_end_alone(llm, monkeypatch):
-    limits, sizes, run = (20, 3, 11), [], Runner.run
+    limits = (20, 3, 11)
+    sizes = []
+    run = Runner.run
     alone = [llm.generate(prompt, max_tokens=n, **SAMPLED) for prompt, n in zip(PROMPTS, limits, strict=True)]
     monkeypatch.setattr(
         Runner, "run", lambda self, batch, *rest: sizes.append(len(batch)) or run(self, batch, *rest)
@@ -114,8 +114,10 @@ def test_overlapping_requests_share_sweeps_and_end_alone(llm, monkeypatch):
 
 
 def test_more_replies_than_a_micro_batch_has_tokens_run_together(llama_folder, tmp_path, monkeypatch):
-    (policy := tmp_path / "policy.toml").write_text("sweep.micro_batch_tokens = 4\nworkload.sequences = 12")
-    sizes, run = [], Runner.run
+    policy = tmp_path / "policy.toml"
+    policy.write_text("sweep.micro_batch_tokens = 4\nworkload.sequences = 12")
+    sizes = []
+    run = Runner.run
     monkeypatch.setattr(
         Runner, "run", lambda self, batch, *rest: sizes.append(len(batch.outputs)) or run(self, batch, *rest)
     )
@@ -133,7 +135,7 @@ def test_threads_share_a_model_and_wait_for_room(llama_folder, tight):
         assert list(threads.map(reply, range(24))) == [reply(number) for number in range(3)] * 8
 
 
-def test_weights_give_way_to_a_growing_cache_and_return(llm, llama_folder, request):
+def test_a_growing_kv_cache_displaces_weights_until_it_shrinks(llm, llama_folder, request):
     expected = llm.generate(PROMPTS[0], max_tokens=507, **SAMPLED)
     request.getfixturevalue("tight")
     with LLM(llama_folder, dtype="float32", context=512, draft="none") as tight_llm:
@@ -150,11 +152,11 @@ def test_leaving_the_loop_cancels(llm, leave_at):
     expected = llm.generate(PROMPTS[0], max_tokens=9, **SAMPLED).token_ids
     for event in llm.stream(PROMPTS[1], **SAMPLED):
         if isinstance(event, leave_at):
-            (left,) = llm._runtime.engine._scheduler.running
+            (abandoned,) = llm._runtime.engine._scheduler.running
             break
-    num_tokens = left.num_tokens
+    num_tokens = abandoned.num_tokens
     assert llm.generate(PROMPTS[0], max_tokens=9, **SAMPLED).token_ids == expected
-    assert left.num_tokens == num_tokens and llm._runtime.engine._runner.state.tables.fill.num_pages == 0
+    assert abandoned.num_tokens == num_tokens and llm._runtime.engine._runner.state.tables.fill.num_pages == 0
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
@@ -227,15 +229,16 @@ def test_a_bad_request_is_refused_before_the_first_event(llm, prompt, options, n
 
 @pytest.mark.parametrize("closed_by", ["close", "the collector"])
 def test_threads_files_and_memory_are_given_back(llama_folder, closed_by):
-    def holdings():
+    def resources():
         return {thread.name for thread in threading.enumerate()}, len(psutil.Process().open_files())
 
     gc.collect()
-    before, llm = holdings(), LLM(llama_folder, threads=3)
+    before = resources()
+    llm = LLM(llama_folder, threads=3)
     arena = weakref.ref(llm._runtime.engine._runner._tiers.arenas[Tier.CPU])
     stream = llm.stream("Hi", ignore_eos=True)
     next(stream)
-    assert holdings() != before
+    assert resources() != before
     if closed_by == "close":
         llm.close()
         llm.close()
@@ -243,7 +246,7 @@ def test_threads_files_and_memory_are_given_back(llama_folder, closed_by):
             list(stream)
     else:
         del llm, stream
-    assert holdings() == before and arena() is None
+    assert resources() == before and arena() is None
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
@@ -312,7 +315,8 @@ def test_the_trace_shows_reads_and_compute(llama_folder, tmp_path, tight):
     ],
 )
 def test_nothing_is_compiled_after_the_memory_is_planned(model, monkeypatch):
-    used, run = [], ThreadPool.run
+    used = []
+    run = ThreadPool.run
     monkeypatch.setattr(
         ThreadPool, "run", lambda self, kernel, *rest: used.append(kernel) or run(self, kernel, *rest)
     )

@@ -1,4 +1,4 @@
-"""The loop itself."""
+"""The engine loop: schedule a batch, run one sweep, and hand its logits to the sequences."""
 
 import time
 from collections import Counter
@@ -23,63 +23,53 @@ from offload.outputs import Finished, Progress, Reply, Stats, Usage
 from offload.planner.plan import Plan
 from offload.tokenizer.token_reuse import Transcript
 
-# What the engine is doing, for those who watch it from other threads.
+_LOAD_REPORT_INTERVAL_S = 0.2
 
 
-class TierUse(NamedTuple):
-    budget_nbytes: int | None  # the disk has none
+class TierUsage(NamedTuple):
+    budget_nbytes: int | None  # None for the disk
     weight_nbytes: int
-    cache_nbytes: int  # KV and recurrent state in use, by requests and by cached prefixes
+    cache_nbytes: int  # KV and recurrent state, of requests and of cached prefixes
 
 
 class EngineStatus(NamedTuple):
     num_running: int
     num_waiting: int
     max_running: int
-    num_prefixes: int  # cached
-    tiers: Mapping[Tier, TierUse]
-    failure: str | None  # of the last sweep
-    # Since the start:
+    num_prefixes: int
+    tiers: Mapping[Tier, TierUsage]
+    failure: str | None  # the last sweep's error
+    # The rest are totals since the engine started.
     num_sweeps: int
-    computed_tokens: int  # of prompts
-    cached_tokens: int  # of prompts
+    computed_tokens: int  # prompt tokens that were prefilled
+    cached_tokens: int  # prompt tokens that the prefix cache supplied
     generated_tokens: int
     nbytes_read: int
     drafted_tokens: int
     accepted_tokens: int
 
 
-def tier_uses(plan: Plan, placement: Placement, num_pages: Mapping[PagePool, int]) -> dict[Tier, TierUse]:
-    weights, cache, budgets = placement.weight_nbytes(plan.spec), dict.fromkeys(Tier, 0), plan.request.budgets
-    for layout, home in zip(plan.layout.layers, placement.cache.homes, strict=True):
-        cache[home.tier] += num_pages[pool_of(layout)] * layout.page_nbytes
-    return {
-        tier: TierUse(budgets[tier].nbytes if tier in budgets else None, weights[tier], cache[tier])
-        for tier in plan.ledgers
-    }
-
-
-_LOAD_REPORT_S = 0.2
-
-
 class Engine:
-    """One thread at a time calls `step`. Any thread may use the rest."""
+    """Runs the submitted sequences. One thread at a time calls `step`; any thread may use the rest."""
 
     def __init__(
         self,
         runner: Runner,
         vocab_size: int,
         load_s: float,
-        folder: PromptCache | None = None,
+        prompt_cache: PromptCache | None = None,
         speculator: Speculator | None = None,
     ) -> None:
-        self._runner, self._tables, self._speculator = runner, runner.state.tables, speculator
-        self._load_s, self._counts = load_s, Counter[str]()
-        self._prefixes = PrefixCache(runner, folder)
+        self._runner = runner
+        self._tables = runner.state.tables
+        self._speculator = speculator
+        self._load_s = load_s
+        self._counts = Counter[str]()
+        self._prefixes = PrefixCache(runner, prompt_cache)
         self._scheduler = Scheduler(runner, self._prefixes, speculator)
         self._output_processor = OutputProcessor(runner, self._prefixes, vocab_size, self._counts)
         self._failure: str | None = None
-        self._use = runner.costs.placement, self._tables.num_used
+        self._memory_snapshot = runner.costs.placement, self._tables.num_used  # for `status` on other threads
 
     @property
     def idle(self) -> bool:
@@ -91,26 +81,34 @@ class Engine:
 
     @property
     def transcripts(self) -> list[Transcript]:
-        """Of the replies whose state is cached, or will be."""
-        running = [each.transcript for each in self._scheduler.running[:] if each.cached]
+        """The transcripts of the replies whose state is cached, or will be."""
+        running = [sequence.transcript for sequence in self._scheduler.running[:] if sequence.cached]
         return running + self._prefixes.transcripts
 
     @property
     def status(self) -> EngineStatus:
-        runner, scheduler, counts = self._runner, self._scheduler, self._counts
         return EngineStatus(
-            len(scheduler.running), len(scheduler.waiting), self.max_running, len(self._prefixes),
-            tier_uses(runner.plan, *self._use), self._failure, scheduler.num_sweeps,
-            counts["computed"], counts["cached"], counts["generated"], runner.nbytes_read,
-            counts["drafted"], counts["accepted"],
-        )  # fmt: skip
+            num_running=len(self._scheduler.running),
+            num_waiting=len(self._scheduler.waiting),
+            max_running=self.max_running,
+            num_prefixes=len(self._prefixes),
+            tiers=_tier_usage(self._runner.plan, *self._memory_snapshot),
+            failure=self._failure,
+            num_sweeps=self._scheduler.num_sweeps,
+            computed_tokens=self._counts["computed"],
+            cached_tokens=self._counts["cached"],
+            generated_tokens=self._counts["generated"],
+            nbytes_read=self._runner.nbytes_read,
+            drafted_tokens=self._counts["drafted"],
+            accepted_tokens=self._counts["accepted"],
+        )
 
     def submit(self, sequence: Sequence) -> None:
         assert sequence.max_total_tokens <= self._runner.plan.context
         self._scheduler.add(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
-        """A sweep that serves nobody else stops at its next unit. What earlier ones did stays cached."""
+        """Cancel a sequence, but cache its state. A sweep that serves no other stops at its next unit."""
         sequence.cancelled = True
 
     def cancel_all(self) -> None:
@@ -118,34 +116,33 @@ class Engine:
             self.cancel(sequence)
 
     def step(self) -> None:
-        """Do one sweep, or the wait before it, and leave what came of it in the sequences' outboxes."""
+        """Run one sweep, or wait briefly for weights, and put the events in the sequences' outboxes."""
         scheduler = self._scheduler
         try:
             scheduler.admit()
             for sequence in scheduler.waiting[:]:
                 if not sequence.outbox:
-                    sequence.outbox.append(
-                        Progress("queue", 0, len(sequence.prompt_ids), "waiting for other requests")
-                    )
-            if scheduler.running and self._ready():
+                    queued = Progress("queue", 0, len(sequence.prompt_ids), "waiting for other requests")
+                    sequence.outbox.append(queued)
+            if scheduler.running and self._prepare_sweep():
                 self._sweep()
         except SweepCancelled:
             pass
         except Exception as error:
             self._failure = str(error) or type(error).__name__
-            self._prefixes.clear()  # a page that they share may be half written
-            # With none running, it was starting one that failed, and would fail again.
+            self._prefixes.clear()  # A page that the prefixes share may be half written.
+            # If nothing is running, the error came from starting a sequence, and would come again.
             for sequence in scheduler.running[:] or scheduler.waiting[:]:
-                self._end(sequence, error)
-        self._use = self._runner.costs.placement, self._tables.num_used
+                self._finish(sequence, error)
+        self._memory_snapshot = self._runner.costs.placement, self._tables.num_used
 
-    def _ready(self) -> bool:
-        """Whether a sweep can begin. If not, a new sequence has just been told how far things are."""
+    def _prepare_sweep(self) -> bool:
+        """Return whether to sweep now. If any sequence is new, only report its progress in this step."""
         starting = [sequence for sequence in self._scheduler.running if sequence.started_at is None]
         if not starting:
             return True
         start = time.perf_counter()
-        loading = self._runner.prepare(_LOAD_REPORT_S)
+        loading = self._runner.prepare(_LOAD_REPORT_INTERVAL_S)
         self._load_s += time.perf_counter() - start
         for sequence in starting:
             if loading:
@@ -159,23 +156,25 @@ class Engine:
         return False
 
     def _sweep(self) -> None:
-        segments = self._scheduler.segments()
+        segments = self._scheduler.schedule()
         trees = self._speculator.propose(segments) if self._speculator else {}
-        segments |= {
-            each: tree.segment(segments[each]) for each, tree in trees.items() if len(tree.nodes) > 1
-        }
+        for sequence, tree in trees.items():
+            if len(tree.nodes) > 1:
+                segments[sequence] = tree.segment(segments[sequence])
         batch = Batch.pack(list(segments.values()))
         logits = self._runner.run(batch, lambda: all(sequence.cancelled for sequence in segments))
         self._scheduler.num_sweeps += 1
-        self._failure, first = None, 0
+        self._failure = None
+        start = 0
         for sequence, segment in segments.items():
-            own, first = logits[first : first + len(segment.outputs)], first + len(segment.outputs)
+            rows = logits[start : start + len(segment.outputs)]
+            start += len(segment.outputs)
             try:
-                self._advance(sequence, segment, own, trees.get(sequence))
-            except Exception as error:  # its own logits or `stop_when`: the others go on
-                self._end(sequence, error)
+                self._advance(sequence, segment, rows, trees.get(sequence))
+            except Exception as error:  # Its own logits or its `stop_when` failed, so the others go on.
+                self._finish(sequence, error)
             except BaseException:
-                self._end(sequence, OffloadError("The reply was interrupted."))
+                self._finish(sequence, OffloadError("The reply was interrupted."))
                 raise
         if self._speculator:
             self._speculator.learn(trees.values())
@@ -183,25 +182,24 @@ class Engine:
     def _advance(
         self, sequence: Sequence, segment: Segment, logits: LogitRows, tree: DraftTree | None
     ) -> None:
-        sequence.decode_sweeps += sequence.first_token_at is not None
+        if sequence.first_token_at is not None:
+            sequence.decode_sweeps += 1
         if tree and segment.parents:
-            self._output_processor.tree(sequence, segment, logits, tree)
+            self._output_processor.verify_tree(sequence, segment, logits, tree)
         else:
-            self._output_processor.chain(sequence, segment, logits, tree)
+            self._output_processor.process_chain(sequence, segment, logits, tree)
         stop_checker = sequence.stop_checker
         if stop_checker.finish_reason:
-            usage = Usage(len(sequence.prompt_ids), len(stop_checker.token_ids), sequence.cached_tokens)
-            stats, calls = self._stats(sequence), tuple(stop_checker.tool_calls)
             reply = Reply(
                 stop_checker.text,
                 stop_checker.token_ids,
                 stop_checker.finish_reason,
-                usage,
-                stats,
+                Usage(len(sequence.prompt_ids), len(stop_checker.token_ids), sequence.cached_tokens),
+                self._stats(sequence),
                 stop_checker.reasoning,
-                calls,
+                tuple(stop_checker.tool_calls),
             )
-            self._end(sequence, Finished(reply))
+            self._finish(sequence, Finished(reply))
         elif sequence.first_token_at is None:
             self._report_prefill(sequence)
 
@@ -211,8 +209,8 @@ class Engine:
 
     def _stats(self, sequence: Sequence) -> Stats:
         assert sequence.started_at is not None and sequence.first_token_at is not None
-        experts, (needed, held) = self._runner.experts, sequence.experts_before
-        needed, held = experts.num_needed - needed, experts.num_held - held
+        expert_lookups = self._runner.experts.num_needed - sequence.expert_lookups_before
+        expert_hits = self._runner.experts.num_held - sequence.expert_hits_before
         return Stats(
             load_s=self._load_s,
             prefill_s=sequence.first_token_at - sequence.started_at,
@@ -220,12 +218,21 @@ class Engine:
             decode_sweeps=sequence.decode_sweeps,
             disk_bytes=self._runner.nbytes_read - sequence.nbytes_read_before,
             peak_ram_bytes=system.peak_resident_nbytes(),
-            expert_hit_rate=held / needed if needed else None,
+            expert_hit_rate=expert_hits / expert_lookups if expert_lookups else None,
             drafted_tokens=sequence.drafted_tokens,
             accepted_tokens=sequence.accepted_tokens,
         )
 
-    def _end(self, sequence: Sequence, last: Finished | Exception) -> None:
-        """Its state is sound unless the model or the machine has failed."""
-        self._scheduler.remove(sequence, keep=isinstance(last, Finished | UsageError))
-        sequence.outbox.append(last)
+    def _finish(self, sequence: Sequence, outcome: Finished | Exception) -> None:
+        # Any other error means that the model or the machine failed, so the state cannot be trusted.
+        self._scheduler.remove(sequence, cache_state=isinstance(outcome, Finished | UsageError))
+        sequence.outbox.append(outcome)
+
+
+def _tier_usage(plan: Plan, placement: Placement, num_pages: Mapping[PagePool, int]) -> dict[Tier, TierUsage]:
+    budgets = {tier: budget.nbytes for tier, budget in plan.request.budgets.items()}
+    weights = placement.weight_nbytes(plan.spec)
+    cache = Counter[Tier]()
+    for layout, home in zip(plan.layout.layers, placement.cache.homes, strict=True):
+        cache[home.tier] += num_pages[pool_of(layout)] * layout.page_nbytes
+    return {tier: TierUsage(budgets.get(tier), weights[tier], cache[tier]) for tier in plan.ledgers}

@@ -1,7 +1,7 @@
-"""How a model is prompted, sampled and ended."""
+"""Turns a prompt and its sampling options into a `Sequence`, by the model's own conventions."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from collections.abc import Sequence as SequenceOf
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -26,14 +26,14 @@ Prompt = str | SequenceOf[int] | SequenceOf[Mapping[str, Any]]
 
 class EncodedPrompt(NamedTuple):
     transcript: Transcript
-    dialect: Dialect  # of the reply
-    num_lasting: int  # of its tokens, that the next prompt of the conversation will also start with
+    dialect: Dialect  # how to parse the reply
+    num_lasting: int  # leading tokens that the conversation's next prompt will repeat
 
 
 @dataclass(frozen=True)
 class InputProcessor:
     tokenizer: Tokenizer
-    dialect: Dialect  # of replies to a chat
+    dialect: Dialect  # how to parse replies to a chat
     grammars: Grammars | None
     num_embeddings: int
     end_ids: frozenset[int]
@@ -44,74 +44,55 @@ class InputProcessor:
     def of(
         cls, checkpoint: Checkpoint, tokenizer: Tokenizer, num_embeddings: int, *, with_grammars: bool
     ) -> Self:
-        stated = (config.get("eos_token_id") for config in (checkpoint.config, checkpoint.generation_config))
-        listed = (each for ids in stated for each in (ids if isinstance(ids, list) else [ids]))
-        end_ids = tokenizer.end_ids.union(
-            each for each in listed if type(each) is int and 0 <= each < num_embeddings
-        )
-        defaults = model_defaults(checkpoint.generation_config, checkpoint.config)
-        grammars = Grammars(tokenizer, end_ids) if with_grammars else None
-        suppressed_ids = _suppressed_ids(checkpoint, num_embeddings)
+        end_ids = tokenizer.end_ids.union(_eos_ids(checkpoint, num_embeddings))
         return cls(
-            tokenizer, Dialect.of(tokenizer), grammars, num_embeddings, end_ids, defaults, suppressed_ids
+            tokenizer=tokenizer,
+            sampling_defaults=model_defaults(checkpoint.generation_config, checkpoint.config),
+            grammars=Grammars(tokenizer, end_ids) if with_grammars else None,
+            dialect=Dialect.of(tokenizer),
+            num_embeddings=num_embeddings,
+            end_ids=end_ids,
+            suppressed_ids=_suppressed_ids(checkpoint, num_embeddings),
         )
 
     def encode(
         self, prompt: Prompt, context: int, options: SamplingParams, known: Iterable[Transcript]
     ) -> EncodedPrompt:
-        """Text that was generated in one of the `known` transcripts keeps the ids that it had there."""
+        """Tokenize a prompt. Text that the model generated in a `known` transcript keeps its token ids."""
         if isinstance(prompt, Mapping | bytes):
             raise UsageError("A prompt is a string, a list of token ids or a list of messages.")
-        dialect, num_suffix, meaning = Dialect.raw(self.tokenizer), 0, None
+        dialect = Dialect.raw(self.tokenizer)
+        num_suffix = 0  # tokens that the chat template adds to open the reply
+        meaning = None
         items: list[Any] = [] if isinstance(prompt, str) else as_list("The prompt", prompt)
         if items and isinstance(items[0], Mapping):
-            tools, variables = options.get("tools") or (), options.get("chat_template_kwargs") or {}
+            tools = options.get("tools") or ()
             items, num_suffix = self.tokenizer.encode_chat(
-                items, max_tokens=context, tools=tools, variables=variables
+                items, max_tokens=context, tools=tools, variables=options.get("chat_template_kwargs") or {}
             )
-            dialect, meaning = self.dialect, functools.partial(self.dialect.meaning, tools=tools)
-        elif any(options.get(name) for name in ("tools", "chat_template_kwargs")):
+            dialect = self.dialect
+            meaning = functools.partial(self.dialect.meaning, tools=tools)
+        elif options.get("tools") or options.get("chat_template_kwargs"):
             raise UsageError("tools and chat_template_kwargs need a prompt that is a list of messages.")
         elif isinstance(prompt, str):
             items = self.tokenizer.encode(prompt, max_tokens=context)
         else:
-            known = ()
-        _check_room(len(items), context)
+            known = ()  # The caller's own token ids are never replaced.
+        _check_prompt_length(len(items), context)
         token_ids = self.token_ids("The prompt", items)
         transcript = adopt(token_ids, known, self.tokenizer, self.end_ids, meaning)
-        if len(transcript.token_ids) >= context:
+        if len(transcript.token_ids) >= context:  # The generated ids can be more than the usual ones.
             transcript = Transcript.of(token_ids)
         return EncodedPrompt(transcript, dialect, max(len(transcript.token_ids) - num_suffix, 0))
 
     def token_ids(self, what: str, items: Iterable[Any]) -> list[int]:
-        for item in (items := list(items)):
+        items = list(items)
+        for item in items:
             if not is_integer(item) or not 0 <= item < self.num_embeddings:
                 raise UsageError(
                     f"{what} holds {item!r:.60}, but token ids run from 0 to {self.num_embeddings - 1}."
                 )
         return [int(item) for item in items]
-
-
-def _suppressed_ids(checkpoint: Checkpoint, num_embeddings: int) -> frozenset[int]:
-    """Those that the model's makers keep out of replies, such as the marks around an image."""
-    in_gguf = checkpoint.config.get("tokenizer.ggml.suppress_tokens")
-    stated = checkpoint.generation_config.get("suppress_tokens", in_gguf)
-    listed = stated if isinstance(stated, list | np.ndarray) else ()
-    return frozenset(int(each) for each in listed if is_integer(each) and 0 <= each < num_embeddings)
-
-
-def _check_room(num_tokens: int, context: int) -> None:
-    if not num_tokens:
-        raise UsageError("The prompt is empty. Give the model at least one token to continue.")
-    check_length(num_tokens, context)
-    if num_tokens == context:
-        raise TooLong(
-            f"The prompt's {num_tokens} tokens fill the context of {context} and leave no room for a "
-            "reply. Shorten it, or raise --context."
-        )
-
-
-# From a caller's options to a sequence.
 
 
 def new_sequence(
@@ -121,42 +102,42 @@ def new_sequence(
     options: SamplingParams,
     extras: InternalParams,
 ) -> Sequence:
-    """`options` have been `checked`."""
-    prompt_ids, tools = prompt.transcript.token_ids.tolist(), options.get("tools") or ()
-    strings = tuple(options.get("stop") or ())
+    """Build a sequence from options that have already been validated."""
+    prompt_ids = prompt.transcript.token_ids.tolist()
+    tools = options.get("tools") or ()
+    stop_strings = tuple(options.get("stop") or ())
     stop_ids = set(input_processor.token_ids("stop_token_ids", options.get("stop_token_ids") or ()))
-    stop_ids.update(_control_ids(input_processor.tokenizer, strings))
-    if extras.constraint or not options.get("ignore_eos"):  # nothing can follow a grammar's end
+    stop_ids.update(_control_ids(input_processor.tokenizer, stop_strings))
+    if extras.constraint or not options.get("ignore_eos"):  # Nothing can follow a grammar's end.
         stop_ids |= input_processor.end_ids
 
     room = context - len(prompt_ids)
     max_tokens = min(options.get("max_tokens") or room, room)
     stopping = StopConditions(
-        max_tokens, frozenset(stop_ids), strings, options.get("stop_when"), options.get("min_tokens") or 0
+        max_tokens,
+        frozenset(stop_ids),
+        stop_strings,
+        options.get("stop_when"),
+        options.get("min_tokens") or 0,
     )
-    detokenizer, parser = prompt.dialect.detokenizer(prompt_ids), prompt.dialect.parser(prompt_ids, tools)
+    detokenizer = prompt.dialect.detokenizer(prompt_ids)
+    parser = prompt.dialect.parser(prompt_ids, tools)
     stop_checker = StopChecker(stopping, detokenizer, parser, tuple(options.get("banned_strings") or ()))
     grammar = None
     if extras.constraint:
         assert input_processor.grammars
-        grammar = input_processor.grammars.compile(
-            prompt.dialect.grammar(extras.constraint, prompt_ids, tools)
-        )
+        source = prompt.dialect.grammar(extras.constraint, prompt_ids, tools)
+        grammar = input_processor.grammars.compile(source)
     sampler = _new_sampler(input_processor, prompt.transcript.token_ids, options, grammar)
-    return Sequence(
-        prompt.transcript,
-        prompt.num_lasting,
-        sampler,
-        stop_checker,
-        extras,
-        options.get("cache_prompt", True),
-    )
+    cache_prompt = options.get("cache_prompt", True)
+    return Sequence(prompt.transcript, prompt.num_lasting, sampler, stop_checker, extras, cache_prompt)
 
 
 def _new_sampler(
     input_processor: InputProcessor, prompt_ids: Ids, options: SamplingParams, grammar: Grammar | None
 ) -> Sampler:
-    defaults, tokenizer = input_processor.sampling_defaults, input_processor.tokenizer
+    defaults = input_processor.sampling_defaults
+    tokenizer = input_processor.tokenizer
     bias = options.get("logit_bias") or {}
     input_processor.token_ids("logit_bias", bias)
     banned_ids = [token_id for token_id, amount in bias.items() if amount <= BAN]
@@ -169,5 +150,31 @@ def _new_sampler(
 
 
 def _control_ids(tokenizer: Tokenizer, strings: Iterable[str]) -> list[int]:
-    """A control token has no text, so a string that spells one could never match otherwise."""
-    return [each for each in map(tokenizer.control_id, strings) if each is not None]
+    """Return the control tokens that these strings spell. They have no text, so only their ids can match."""
+    return [token_id for token_id in map(tokenizer.control_id, strings) if token_id is not None]
+
+
+def _eos_ids(checkpoint: Checkpoint, num_embeddings: int) -> Iterator[int]:
+    for config in (checkpoint.config, checkpoint.generation_config):
+        stated = config.get("eos_token_id")
+        listed = stated if isinstance(stated, list) else [stated]
+        yield from (t for t in listed if type(t) is int and 0 <= t < num_embeddings)
+
+
+def _suppressed_ids(checkpoint: Checkpoint, num_embeddings: int) -> frozenset[int]:
+    """Return the tokens that the model's makers keep out of replies, such as the marks around an image."""
+    in_gguf = checkpoint.config.get("tokenizer.ggml.suppress_tokens")
+    stated = checkpoint.generation_config.get("suppress_tokens", in_gguf)
+    listed = stated if isinstance(stated, list | np.ndarray) else ()
+    return frozenset(int(t) for t in listed if is_integer(t) and 0 <= t < num_embeddings)
+
+
+def _check_prompt_length(num_tokens: int, context: int) -> None:
+    if not num_tokens:
+        raise UsageError("The prompt is empty. Give the model at least one token to continue.")
+    check_length(num_tokens, context)
+    if num_tokens == context:
+        raise TooLong(
+            f"The prompt's {num_tokens} tokens fill the context of {context} and leave no room for a "
+            "reply. Shorten it, or raise --context."
+        )

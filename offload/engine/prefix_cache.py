@@ -1,4 +1,9 @@
-"""The prefix cache: which states outlive their requests, and which of them a new request starts from."""
+"""The prefix cache: which states outlive their requests, and which of them a new request starts from.
+
+A prefix is the exact state after some token ids. Full attention can resume from any point in it, a sliding
+window only from a point whose window is still held, and a recurrent layer only from its end. Models with
+the last two therefore also cache snapshots: the state at points from which later prompts may branch.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -12,202 +17,205 @@ from offload.memory.kv_manager import BlockTable
 from offload.ops.pages import PAGE_TOKENS
 from offload.tokenizer.token_reuse import Transcript, num_shared
 
-# Which cached prefixes are worth most.
+MIN_SHARED_TOKENS = 2 * PAGE_TOKENS  # A shorter match is worth neither an extra sweep nor reading a file.
 
-
-_LIFETIME = 4  # a prefix outranks newer ones until this many times its worth has been computed
-_FOREGROUND_WORTH = 16  # of a token that someone waited for
+_MAX_PREFIXES = 64
+_MAX_TOKENS, _MAX_CONTEXTS = 1 << 18, 8  # The transcripts, on the heap, may hold the sum of these two.
+_MAX_SLOWDOWN = 1.1  # Prefixes displace weights, and may make decoding this much slower.
+_LIFETIME = 4  # A prefix outranks newer ones until this many times its value has been computed.
+_FOREGROUND_VALUE = 16  # A token that someone waited for counts as this many background tokens.
 
 
 @dataclass(eq=False)
 class Prefix:
-    transcript: Transcript  # which may go on past the tokens of its table
-    num_prompt: int  # of its request's tokens
-    num_lasting: int  # of those, that a later turn of the conversation starts with
-    expires: int  # on the ranking's clock
+    transcript: Transcript  # This may go on past the tokens in the prefix's block table.
+    num_prompt_tokens: int
+    num_reusable: int  # leading prompt tokens that the conversation's next turn can skip
+    expires: int  # on the eviction policy's clock
     num_hits: int = 0
-    outgrown: bool = False  # its conversation has gone on without it
-
-    @property
-    def rank(self) -> tuple[bool, int]:
-        return not self.outgrown, self.expires
-
-
-class PrefixRanking:
-    """A prefix lasts in proportion to its length, so short requests pass without displacing a chat.
-
-    A conversation that goes on rises to the top, however long the others are. So does the latest one that
-    somebody watched, once requests in the background follow it.
-    """
-
-    def __init__(self) -> None:
-        self._clock = 0  # the worth of the prompt tokens that were computed
-        self._watched: list[Prefix] = []
-
-    def start(self, sequence: Sequence, num_cached: int, kept: Iterable[Prefix]) -> None:
-        self._clock += _worth(sequence, sequence.num_tokens - num_cached)
-        if sequence.extras.background and self._watched:
-            lift = _top(kept) + 1 - min(prefix.expires for prefix in self._watched)
-            for prefix in self._watched:
-                prefix.expires += lift
-            self._watched = []
-
-    def new(self, sequence: Sequence, num_tokens: int) -> Prefix:
-        expires = self._clock + _LIFETIME * _worth(sequence, num_tokens)
-        return Prefix(sequence.transcript, len(sequence.prompt_ids), sequence.num_reusable, expires)
-
-    def place(self, new: Prefix, sequence: Sequence, kept: Mapping[Prefix, BlockTable]) -> list[Prefix]:
-        """Rank a new prefix and its relatives. Returns those that it makes needless."""
-        table, top, needless, ancestors = kept[new], _top(kept), list[Prefix](), list[Prefix]()
-        for old, own in kept.items():
-            if old is new:
-                continue
-            shared = num_shared(old.transcript.token_ids, new.transcript.token_ids)
-            related = shared >= max(old.num_lasting, 1)
-            goes_on = related and new.num_prompt > old.num_prompt
-            if related:
-                new.expires = max(new.expires, top + 2 if goes_on else old.expires)
-            if own.num_tokens <= min(shared, table.num_tokens):
-                (needless if table.resumable(own.num_tokens) else ancestors).append(old)
-            elif goes_on:
-                old.outgrown = True
-        ancestors.sort(key=lambda old: -kept[old].num_tokens)
-        for age, old in enumerate(ancestors):
-            old.outgrown = age > 0 and old.num_hits < 2
-            if not old.outgrown:  # templates drop reasoning, which leaves the earlier snapshot the useful one
-                old.expires = new.expires + (1 if age == 0 and sequence.stop_checker.reasoning else -1)
-        if not sequence.extras.background:
-            self._watched = [new, *ancestors[:1]]
-        return needless
-
-
-def _worth(sequence: Sequence, num_tokens: int) -> int:
-    return num_tokens * (1 if sequence.extras.background else _FOREGROUND_WORTH)
-
-
-def _top(prefixes: Iterable[Prefix]) -> int:
-    return max((prefix.expires for prefix in prefixes), default=0)
-
-
-MIN_SHARED_TOKENS = 2 * PAGE_TOKENS  # fewer are not worth a sweep, nor reading a file
-
-_MAX_PREFIXES = 64
-_MAX_TOKENS, _MAX_CONTEXTS = 1 << 18, 8  # in all their transcripts, which lie on the heap
-_MAX_SLOWDOWN = 1.1  # of decoding, through the weights that prefixes displace
+    is_stale: bool = False  # Its conversation has gone on without it.
 
 
 class PrefixHit(NamedTuple):
-    num_tokens: int  # that need not be computed
-    num_shared: int  # with any prefix, even if it lacks the state after them
-    table: BlockTable | None  # None if they are in the folder
+    num_tokens: int  # tokens that need no prefill
+    table: BlockTable | None = None  # None for a miss, or for a hit on disk
     prefix: Prefix | None = None
+    longest_match: int = 0  # with any prefix in memory, even one that cannot resume there
 
 
 class PrefixCache:
-    """A prefix is the exact state of some token ids. It serves any start of them that its layers allow:
-    all on full layers, those in the same window on windowed ones, and only the whole on recurrent ones.
-    """
-
-    def __init__(self, runner: Runner, folder: PromptCache | None) -> None:
-        self._runner, self._tables, self._folder = runner, runner.state.tables, folder
-        self._snapshots = runner.plan.layout.counts_sequences
-        self._ranking = PrefixRanking()
-        self._checked: KVCapacity | None = None
+    def __init__(self, runner: Runner, prompt_cache: PromptCache | None) -> None:
+        self._runner = runner
+        self._kv_manager = runner.state.tables
+        self._folder = prompt_cache
+        self._needs_snapshots = runner.plan.layout.counts_sequences
+        self._policy = _EvictionPolicy()
+        self._trimmed_capacity: KVCapacity | None = None  # `trim` has nothing to do until this changes.
 
     def __len__(self) -> int:
-        return len(self._tables.kept)
+        return len(self._kv_manager.kept)
 
     @property
     def transcripts(self) -> list[Transcript]:
-        """Any thread may ask."""
-        stored = self._folder.transcripts if self._folder else ()
-        return [*(prefix.transcript for prefix in reversed(list(self._tables.kept))), *stored]
+        """The transcripts in memory, best first, and then those on disk. Any thread may read this."""
+        on_disk = self._folder.transcripts if self._folder else ()
+        return [*(prefix.transcript for prefix in reversed(list(self._kv_manager.kept))), *on_disk]
 
-    def find(self, sequence: Sequence, running: Iterable[Sequence]) -> PrefixHit:
-        best = PrefixHit(0, 0, None)
+    def lookup(self, sequence: Sequence, running: Iterable[Sequence]) -> PrefixHit:
+        """Return the longest reusable prefix among cached prefixes, running sequences and the disk."""
+        best = PrefixHit(0)
         if not sequence.cached:
             return best
-        wanted, longest = sequence.transcript.token_ids[: sequence.first_output], 0
-        sources = [(prefix.transcript, table, prefix) for prefix, table in self._tables.kept.items()]
-        sources += ((each.prompt, self._tables[each], None) for each in running if each.cached)
+        wanted = sequence.transcript.token_ids[: sequence.first_output]
+        sources = [(prefix.transcript, table, prefix) for prefix, table in self._kv_manager.kept.items()]
+        sources += ((other.prompt, self._kv_manager[other], None) for other in running if other.cached)
+        longest_match = 0
         for transcript, table, prefix in sources:
-            longest = max(longest, shared := num_shared(wanted, transcript.token_ids))
+            shared = num_shared(wanted, transcript.token_ids)
+            longest_match = max(longest_match, shared)
+            # A running sequence overwrites its recurrent state, so that cannot be shared.
             if (prefix or "state" not in table.pages) and table.resumable(shared) > best.num_tokens:
-                best = PrefixHit(table.resumable(shared), 0, table, prefix)
-        stored = self._folder.longest(wanted) if self._folder else 0
-        if stored > best.num_tokens + MIN_SHARED_TOKENS * bool(best.table):
-            best = PrefixHit(stored, 0, None)
-        return best._replace(num_shared=longest)
+                best = PrefixHit(table.resumable(shared), table, prefix)
+        on_disk = self._folder.longest_prefix(wanted) if self._folder else 0
+        if on_disk > best.num_tokens + (MIN_SHARED_TOKENS if best.table else 0):
+            best = PrefixHit(on_disk)
+        return best._replace(longest_match=longest_match)
 
-    def start(self, sequence: Sequence, hit: PrefixHit, max_tokens: int) -> bool:
-        """Admit it to the tables with the state of that hit, if they can promise it room."""
-        if not self._tables.admit(sequence, max_tokens, hit.table and hit.table.prefix(hit.num_tokens)):
+    def admit(self, sequence: Sequence, hit: PrefixHit, max_tokens: int) -> bool:
+        """Give the sequence a block table that starts from the hit. Return False if there is no room."""
+        if not self._kv_manager.admit(sequence, max_tokens, hit.table and hit.table.prefix(hit.num_tokens)):
             return False
         if hit.prefix:
             hit.prefix.num_hits += 1
-        elif hit.num_tokens and not hit.table and not self._read(sequence, hit.num_tokens):
-            self._tables.release(sequence)
-            return self.start(sequence, self.find(sequence, ()), max_tokens)
-        self._ranking.start(sequence, hit.num_tokens, self._tables.kept)
-        self._sort()
-        self.mark(sequence, sequence.num_reusable)
-        if hit.num_tokens + MIN_SHARED_TOKENS <= hit.num_shared < sequence.num_lasting:
-            self.mark(sequence, hit.num_shared)  # where two prompts part, others will
+        elif hit.num_tokens and not hit.table and not self._load_from_disk(sequence, hit.num_tokens):
+            self._kv_manager.release(sequence)
+            return self.admit(sequence, self.lookup(sequence, ()), max_tokens)
+        self._policy.on_admit(sequence, hit.num_tokens, self._kv_manager.kept)
+        self._kv_manager.sort_prefixes(_priority)
+        self.request_snapshot(sequence, sequence.num_reusable)
+        if hit.num_tokens + MIN_SHARED_TOKENS <= hit.longest_match < sequence.num_lasting:
+            self.request_snapshot(sequence, hit.longest_match)  # Where two prompts diverge, more will.
         return True
 
-    def mark(self, sequence: Sequence, num_tokens: int) -> None:
-        """Have its state after so many tokens kept, if that cannot be had from a later one."""
-        table = self._tables[sequence]
+    def request_snapshot(self, sequence: Sequence, num_tokens: int) -> None:
+        """Have prefill cache the state after `num_tokens`, if a later state cannot stand in for it."""
+        table = self._kv_manager[sequence]
         has_room = self._runner.plan.placer.most.num_sequences > 1 or "state" not in table.pages
-        if self._snapshots and has_room and sequence.cached and num_tokens > table.num_tokens:
-            sequence.marks.add(num_tokens)
+        if self._needs_snapshots and has_room and sequence.cached and num_tokens > table.num_tokens:
+            sequence.snapshot_lengths.add(num_tokens)
 
-    def keep(self, sequence: Sequence, num_tokens: int) -> None:
-        """Cache its state after so many tokens, which `PageTables.keep` must be able to give."""
+    def insert(self, sequence: Sequence, num_tokens: int) -> None:
+        """Cache the state after `num_tokens`, which must be a length that `cache_prefix` accepts."""
         if not (num_tokens and sequence.cached and self._runner.state.intact):
             return
-        tables, new = self._tables, self._ranking.new(sequence, num_tokens)
-        tables.keep(new, sequence, num_tokens)
-        for prefix in self._ranking.place(new, sequence, tables.kept):
-            tables.release(prefix)
-        self._sort()
-        self._checked = None
+        new = self._policy.new_prefix(sequence, num_tokens)
+        self._kv_manager.keep(new, sequence, num_tokens)
+        for prefix in self._policy.on_insert(new, sequence, self._kv_manager.kept):
+            self._kv_manager.release(prefix)
+        self._kv_manager.sort_prefixes(_priority)
+        self._trimmed_capacity = None
         if self._folder:
             with self._runner.working():
-                self._folder.save(new.transcript, tables.kept[new], self._runner.state)
+                self._folder.save(new.transcript, self._kv_manager.kept[new], self._runner.state)
 
     def trim(self) -> None:
-        """Drop prefixes while they take too much. The best conversation stays, whatever that costs."""
-        tables, runner = self._tables, self._runner
-        if not tables.kept or (fill := runner.plan.capacity(tables.packed_fill())) == self._checked:
+        """Evict prefixes until they are within the limits. The best conversation stays, whatever it costs."""
+        kv_manager = self._kv_manager
+        if not kv_manager.kept:
             return
-        prefixes, most_tokens = list(tables.kept), _MAX_TOKENS + _MAX_CONTEXTS * runner.plan.context
-        best = prefixes[-2:] if self._snapshots else prefixes[-1:]
-        needed = runner.plan.capacity(tables.packed_fill(only=best))
-        num_tokens = sum(len(each.transcript.token_ids) for each in prefixes)
+        plan = self._runner.plan
+        capacity = plan.capacity(kv_manager.packed_fill())
+        if capacity == self._trimmed_capacity:
+            return
+        prefixes = list(kv_manager.kept)
+        best = prefixes[-2:] if self._needs_snapshots else prefixes[-1:]
+        min_capacity = plan.capacity(kv_manager.packed_fill(only=best))
+        max_tokens = _MAX_TOKENS + _MAX_CONTEXTS * plan.context
+        num_tokens = sum(len(prefix.transcript.token_ids) for prefix in prefixes)
         for prefix in prefixes[: -len(best)]:
-            few = len(tables.kept) <= _MAX_PREFIXES and num_tokens <= most_tokens
-            if few and runner.slowdown(needed, fill) <= _MAX_SLOWDOWN:
+            within_limits = len(kv_manager.kept) <= _MAX_PREFIXES and num_tokens <= max_tokens
+            if within_limits and self._runner.slowdown(min_capacity, capacity) <= _MAX_SLOWDOWN:
                 break
-            tables.release(prefix)
+            kv_manager.release(prefix)
             num_tokens -= len(prefix.transcript.token_ids)
-            fill = runner.plan.capacity(tables.packed_fill())
-        self._checked = fill
+            capacity = plan.capacity(kv_manager.packed_fill())
+        self._trimmed_capacity = capacity
 
     def clear(self) -> None:
-        for prefix in list(self._tables.kept):
-            self._tables.release(prefix)
+        for prefix in list(self._kv_manager.kept):
+            self._kv_manager.release(prefix)
 
-    def _sort(self) -> None:
-        self._tables.reorder(lambda prefix: prefix.rank)
-
-    def _read(self, sequence: Sequence, num_tokens: int) -> bool:
+    def _load_from_disk(self, sequence: Sequence, num_tokens: int) -> bool:
         assert self._folder
-        table, token_ids = self._tables[sequence], sequence.transcript.token_ids[: sequence.first_output]
-        self._tables.prepare(sequence, num_tokens)
-        self._runner.prepare(timeout_s=0)
+        token_ids = sequence.transcript.token_ids[: sequence.first_output]
+        self._kv_manager.begin_load(sequence, num_tokens)
+        self._runner.prepare(timeout_s=0)  # This makes room in memory for the new pages.
+        table = self._kv_manager[sequence].prefix(num_tokens)
         with self._runner.working():
-            if not self._folder.load(token_ids, table.prefix(num_tokens), self._runner.state):
+            if not self._folder.load(token_ids, table, self._runner.state):
                 return False
-        self._tables.restore(sequence, sequence.token_ids(0, num_tokens))
+        self._kv_manager.finish_load(sequence, sequence.token_ids(0, num_tokens))
         return True
+
+
+class _EvictionPolicy:
+    """A prefix lasts in proportion to its length, so short requests pass without displacing a chat.
+
+    A conversation that goes on rises to the top, however long the others are. So does the latest one in the
+    foreground, once a background request follows it.
+    """
+
+    def __init__(self) -> None:
+        self._clock = 0  # the value of all prompt tokens computed so far
+        self._last_foreground: list[Prefix] = []
+
+    def on_admit(self, sequence: Sequence, num_cached: int, prefixes: Iterable[Prefix]) -> None:
+        self._clock += _value(sequence, sequence.num_tokens - num_cached)
+        if sequence.extras.background and self._last_foreground:
+            boost = _last_expiry(prefixes) + 1 - min(prefix.expires for prefix in self._last_foreground)
+            for prefix in self._last_foreground:
+                prefix.expires += boost
+            self._last_foreground = []
+
+    def new_prefix(self, sequence: Sequence, num_tokens: int) -> Prefix:
+        expires = self._clock + _LIFETIME * _value(sequence, num_tokens)
+        return Prefix(sequence.transcript, len(sequence.prompt_ids), sequence.num_reusable, expires)
+
+    def on_insert(self, new: Prefix, sequence: Sequence, tables: Mapping[Prefix, BlockTable]) -> list[Prefix]:
+        """Rank a new prefix and the others of its conversation. Return those that it supersedes."""
+        last_expiry = _last_expiry(tables)
+        superseded: list[Prefix] = []
+        ancestors: list[Prefix] = []  # earlier snapshots, from which the new prefix cannot resume
+        for old, old_table in tables.items():
+            if old is new:
+                continue
+            shared = num_shared(old.transcript.token_ids, new.transcript.token_ids)
+            same_conversation = shared >= max(old.num_reusable, 1)
+            is_next_turn = same_conversation and new.num_prompt_tokens > old.num_prompt_tokens
+            if same_conversation:
+                new.expires = max(new.expires, last_expiry + 2 if is_next_turn else old.expires)
+            if old_table.num_tokens <= min(shared, tables[new].num_tokens):
+                (superseded if tables[new].resumable(old_table.num_tokens) else ancestors).append(old)
+            elif is_next_turn:
+                old.is_stale = True
+        ancestors.sort(key=lambda old: -tables[old].num_tokens)
+        for age, old in enumerate(ancestors):
+            old.is_stale = age > 0 and old.num_hits < 2
+            if not old.is_stale:
+                # Templates drop reasoning from past turns, so the snapshot before it is the more useful.
+                old.expires = new.expires + (1 if age == 0 and sequence.stop_checker.reasoning else -1)
+        if not sequence.extras.background:
+            self._last_foreground = [new, *ancestors[:1]]
+        return superseded
+
+
+def _priority(prefix: Prefix) -> tuple[bool, int]:
+    return not prefix.is_stale, prefix.expires
+
+
+def _value(sequence: Sequence, num_tokens: int) -> int:
+    return num_tokens * (1 if sequence.extras.background else _FOREGROUND_VALUE)
+
+
+def _last_expiry(prefixes: Iterable[Prefix]) -> int:
+    return max((prefix.expires for prefix in prefixes), default=0)

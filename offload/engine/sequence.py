@@ -1,4 +1,4 @@
-"""A request's mutable state."""
+"""The mutable state of one prompt and its reply."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -13,25 +13,26 @@ from offload.tokenizer.token_reuse import Transcript
 
 @dataclass(eq=False)
 class Sequence:
-    """It leaves the engine once: with `Finished` or an exception last in its outbox, or cancelled."""
+    """Unless a sequence is cancelled, the last item in its outbox is one `Finished` or one exception."""
 
     prompt: Transcript
-    num_lasting: int  # of the prompt's tokens, that the conversation's next prompt will also start with
+    num_lasting: int  # leading prompt tokens that the conversation's next prompt will repeat
     sampler: Sampler
     stop_checker: StopChecker
     extras: InternalParams
-    cached: bool  # whether it takes from the prefix cache and adds to it
+    cached: bool  # whether it reads from the prefix cache and adds to it
     outbox: deque[Event | Exception] = field(default_factory=deque)
     cancelled: bool = False
-    due: int = 0  # the sweep by which it should have its turn
-    marks: set[int] = field(default_factory=set)  # the lengths at which its state is to be cached
-    awaited: "tuple[Sequence, int] | None" = None  # another that will compute so many of its tokens
-    num_scored: int = 0  # of the prompt's tokens
+    deadline: int = 0  # the sweep by which it should run
+    snapshot_lengths: set[int] = field(default_factory=set)  # token counts at which to cache its state
+    awaited_prefix: "tuple[Sequence, int] | None" = None  # who is prefilling a shared prefix, and its length
+    num_prompt_logprobs: int = 0  # reported so far
     cached_tokens: int = 0
     started_at: float | None = None
     first_token_at: float | None = None
-    nbytes_read_before: int = 0
-    experts_before: tuple[int, int] = (0, 0)  # needed and held, up to its first token
+    nbytes_read_before: int = 0  # the runner's total at `started_at`
+    expert_lookups_before: int = 0  # the expert cache's totals at `first_token_at`
+    expert_hits_before: int = 0
     decode_sweeps: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
@@ -43,7 +44,7 @@ class Sequence:
 
     @property
     def transcript(self) -> Transcript:
-        return self.prompt.continued(list(self.stop_checker.token_ids))  # a copy, as other threads ask too
+        return self.prompt.continued(list(self.stop_checker.token_ids))  # Copy, as other threads call this.
 
     @property
     def num_tokens(self) -> int:
@@ -55,7 +56,7 @@ class Sequence:
 
     @property
     def num_reusable(self) -> int:
-        """Of its lasting tokens, those that can spare a request work: a prompt's last is computed."""
+        """The number of history tokens that a later request can skip. A prompt's last token always runs."""
         return min(self.num_lasting, len(self.prompt_ids) - 1)
 
     @property
@@ -64,13 +65,11 @@ class Sequence:
 
     @property
     def first_output(self) -> int:
-        """The position of the first token whose logits it still needs."""
-        scoring = self.extras.score_prompt and self.first_token_at is None
-        return self.num_scored if scoring else self.num_tokens - 1
+        """The position of the first token whose logits are still needed."""
+        needs_prompt_logprobs = self.extras.score_prompt and self.first_token_at is None
+        return self.num_prompt_logprobs if needs_prompt_logprobs else self.num_tokens - 1
 
     def token_ids(self, start: int, stop: int) -> list[int]:
-        count = len(self.prompt_ids)
-        return (
-            self.prompt_ids[start:stop]
-            + self.stop_checker.token_ids[max(start - count, 0) : max(stop - count, 0)]
-        )
+        num_prompt = len(self.prompt_ids)
+        reply_ids = self.stop_checker.token_ids[max(start - num_prompt, 0) : max(stop - num_prompt, 0)]
+        return self.prompt_ids[start:stop] + reply_ids

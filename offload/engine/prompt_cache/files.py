@@ -1,6 +1,7 @@
-"""The files of the prompt folder. They lie in a subfolder, in which only names of our pattern are ours."""
+"""Reads and writes the prompt cache's files. Blocks are checksummed, and bypass the page cache."""
 
 import contextlib
+import errno
 import functools
 import heapq
 import io
@@ -9,8 +10,12 @@ import re
 import shutil
 import stat
 from array import array
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+
+import xxhash
 
 from offload import system
 from offload.engine.prompt_cache.format import (
@@ -23,17 +28,21 @@ from offload.engine.prompt_cache.format import (
     is_other_version,
 )
 from offload.errors import UsageError, cause_of
+from offload.sizes import MIB
 
-_NAME = re.compile(r"([0-9a-f]{16})\.(entry|block|tmp)")
+_FILE_NAME = re.compile(r"([0-9a-f]{16})\.(entry|block|tmp)")  # Files with other names are left alone.
+_CHUNK_NBYTES = MIB
+_NUM_CHUNKS = 4
+BUFFER_NBYTES = _NUM_CHUNKS * _CHUNK_NBYTES
 
 
 class PromptFiles:
-    """Methods raise OSError. Reading needs no lock, since a file is whole before it has its name."""
+    """The cache's folder. Methods raise OSError. Readers need no lock, as files are renamed into place."""
 
     def __init__(self, root: Path) -> None:
         self.folder = root / f"offload-prompts-v{VERSION}"
         try:
-            self._make()
+            self._make_folder()
             system.open_temporary(self.folder).close()
         except (OSError, ValueError) as error:
             raise UsageError(
@@ -47,15 +56,15 @@ class PromptFiles:
 
     @contextlib.contextmanager
     def locked(self, timeout_s: float) -> Iterator[None]:
-        """Raises TimeoutError if another process holds the lock for longer."""
+        """Hold the lock for writers, or raise TimeoutError if another process keeps it too long."""
         import filelock
 
-        self._make()  # the user may delete the folder at any time
+        self._make_folder()  # The user may delete the folder at any time.
         with filelock.FileLock(self.folder / "lock", timeout_s, mode=0o600):
             yield
 
-    def path(self, each: CacheEntry | BlockRecord) -> Path:
-        return self._path(each.key, "entry" if isinstance(each, CacheEntry) else "block")
+    def path(self, item: CacheEntry | BlockRecord) -> Path:
+        return self._path(item.key, "entry" if isinstance(item, CacheEntry) else "block")
 
     def has(self, block: BlockRecord) -> bool:
         try:
@@ -64,16 +73,16 @@ class PromptFiles:
             return False
         return stat.S_ISREG(status.st_mode) and status.st_size == block_file_nbytes(block.nbytes)
 
-    def last_used(self, count: int) -> list[int]:
-        """The keys of so many entries, latest first."""
-        return [key for _, key in heapq.nlargest(count, self._uses())]
+    def recent_keys(self, count: int) -> list[int]:
+        """Return the keys of up to `count` entries, most recently used first."""
+        return [key for _, key in heapq.nlargest(count, self._entry_mtimes())]
 
-    def set_used(self, entry: CacheEntry, time_ns: int) -> None:
-        with contextlib.suppress(OSError):  # it decides only what is removed first
+    def touch(self, entry: CacheEntry, time_ns: int) -> None:
+        with contextlib.suppress(OSError):  # The time affects only the order of eviction.
             os.utime(self.path(entry), ns=(time_ns, time_ns))
 
     def read(self, key: int) -> CacheEntry | None:
-        """None if it is of another version, or has just been removed. Raises ValueError if it is damaged."""
+        """Return an entry, or None if it is gone or of another version. Raise ValueError if it is damaged."""
         try:
             with self._path(key, "entry").open("rb") as file:
                 data = file.read(min(os.fstat(file.fileno()).st_size, MAX_ENTRY_NBYTES + 1))
@@ -82,19 +91,21 @@ class PromptFiles:
         return None if is_other_version(data) else CacheEntry.decode(data, key)
 
     @contextlib.contextmanager
-    def creating(self, each: CacheEntry | BlockRecord) -> Iterator[io.FileIO]:
-        """Without a sync: what a power cut tears fails its checksum, which costs less than every wait."""
-        (temporary := self._path(each.key, "tmp")).unlink(missing_ok=True)
+    def create(self, item: CacheEntry | BlockRecord) -> Iterator[io.FileIO]:
+        """Write a file and rename it into place. Skip the sync: a torn file merely fails its checksum."""
+        temporary = self._path(item.key, "tmp")
+        temporary.unlink(missing_ok=True)
         with io.FileIO(temporary, "x", opener=functools.partial(os.open, mode=0o600)) as file:
             temporary.chmod(0o600)
             yield file
-        temporary.replace(self.path(each))
+        temporary.replace(self.path(item))
 
     def retain(self, entries: Collection[CacheEntry]) -> None:
-        """Remove all others, and only then the blocks that none of these names."""
-        entry_keys, orphans = {entry.key for entry in entries}, array("Q")
+        """Delete all other entries, and only then the blocks that none of these entries uses."""
+        entry_keys = {entry.key for entry in entries}
         block_keys = {key for entry in entries for keys in entry.block_keys.values() for key in keys}
-        for key, kind, _ in self._listing():
+        orphans = array("Q")
+        for key, kind, _ in self._list_files():
             if kind == "block":
                 if key not in block_keys:
                     orphans.append(key)
@@ -103,12 +114,12 @@ class PromptFiles:
         for key in orphans:
             self._path(key, "block").unlink(missing_ok=True)
 
-    def _make(self) -> None:
+    def _make_folder(self) -> None:
         root = self.folder.parent
         if not root.exists():
             root.mkdir(0o700, parents=True, exist_ok=True)
-            root.chmod(0o700)  # whatever the umask
-        if self.folder.is_symlink():  # to a folder that someone else chose
+            root.chmod(0o700)  # The umask may have removed bits.
+        if self.folder.is_symlink():  # It could lead to a folder that someone else chose.
             raise OSError(f"{self.folder.name} is a link")
         self.folder.mkdir(0o700, exist_ok=True)
         self.folder.chmod(0o700)
@@ -116,14 +127,15 @@ class PromptFiles:
     def _path(self, key: int, kind: str) -> Path:
         return self.folder / f"{key:016x}.{kind}"
 
-    def _listing(self) -> Iterator[tuple[int, str, os.DirEntry[str]]]:
+    def _list_files(self) -> Iterator[tuple[int, str, os.DirEntry[str]]]:
         with os.scandir(self.folder) as children:
             for child in children:
-                if (match := _NAME.fullmatch(child.name)) and child.is_file(follow_symlinks=False):
+                match = _FILE_NAME.fullmatch(child.name)
+                if match and child.is_file(follow_symlinks=False):
                     yield int(match[1], 16), match[2], child
 
-    def _uses(self) -> Iterator[tuple[int, int]]:
-        for key, kind, child in self._listing():
+    def _entry_mtimes(self) -> Iterator[tuple[int, int]]:
+        for key, kind, child in self._list_files():
             if kind == "entry":
                 with contextlib.suppress(FileNotFoundError):
                     yield child.stat().st_mtime_ns, key
@@ -132,3 +144,109 @@ class PromptFiles:
         with contextlib.suppress(OSError), self._path(key, "entry").open("rb") as file:
             return is_other_version(file.read(len(SIGNATURE)))
         return False
+
+
+class BlockWriter:
+    def __init__(self) -> None:
+        self._buffer = memoryview(system.map_memory(BUFFER_NBYTES))
+
+    def write(self, file: io.FileIO, block: BlockRecord, pieces: Iterable[memoryview]) -> None:
+        offset = buffered = 0
+        for piece in _with_trailer(block, pieces):
+            while count := min(len(piece), len(self._buffer) - buffered):
+                self._buffer[buffered : buffered + count] = piece[:count]
+                piece = piece[count:]
+                buffered += count
+                if buffered in (len(self._buffer), block_file_nbytes(block.nbytes) - offset):
+                    _direct_io(system.write_at, file, offset, self._buffer[:buffered])
+                    offset += buffered
+                    buffered = 0
+
+
+class BlockReader:
+    """Prefetches the files of some blocks, which must then be read in the same order."""
+
+    def __init__(self, files: Iterable[tuple[Path, BlockRecord]]) -> None:
+        self._chunks = _read_ahead(files)
+        self._unread = memoryview(b"")
+
+    def read(self, block: BlockRecord, pieces: Iterable[memoryview]) -> None:
+        """Fill `pieces` with the block, and raise OSError if its checksum does not match."""
+        digest = xxhash.xxh3_64(seed=block.key)
+        for piece in pieces:
+            digest.update(self._fill(piece))
+        expected = _trailer(block, digest)
+        if self._fill(memoryview(bytearray(len(expected)))) != expected:
+            raise OSError(errno.EIO, "a checksum does not match")
+
+    def close(self) -> None:
+        self._chunks.close()
+
+    def _fill(self, target: memoryview) -> memoryview:
+        done = 0
+        while done < len(target):
+            chunk = self._unread or next(self._chunks)
+            count = min(len(chunk), len(target) - done)
+            target[done : done + count] = chunk[:count]
+            self._unread = chunk[count:]
+            done += count
+        return target
+
+
+def _with_trailer(block: BlockRecord, pieces: Iterable[memoryview]) -> Iterator[memoryview]:
+    digest = xxhash.xxh3_64(seed=block.key)
+    for piece in pieces:
+        digest.update(piece)
+        yield piece
+    yield memoryview(_trailer(block, digest))
+
+
+def _trailer(block: BlockRecord, digest: xxhash.xxh3_64) -> bytes:
+    return digest.digest().ljust(block_file_nbytes(block.nbytes) - block.nbytes, b"\0")
+
+
+def _read_ahead(files: Iterable[tuple[Path, BlockRecord]]) -> Generator[memoryview, None, None]:
+    """Yield the files in chunks. Each chunk is valid until the next is requested."""
+    spans = (
+        (path, offset, min(_CHUNK_NBYTES, block_file_nbytes(block.nbytes) - offset))
+        for path, block in files
+        for offset in range(0, block_file_nbytes(block.nbytes), _CHUNK_NBYTES)
+    )
+    buffer = memoryview(system.map_memory(BUFFER_NBYTES))
+    reads = deque[Future[memoryview]]()
+    with ThreadPoolExecutor(_NUM_CHUNKS, "offload-prompts") as threads:
+        for index, (path, offset, nbytes) in enumerate(spans):
+            target = buffer[index % _NUM_CHUNKS * _CHUNK_NBYTES :][:nbytes]
+            reads.append(threads.submit(_read_chunk, path, offset, target))
+            if len(reads) == _NUM_CHUNKS:
+                yield reads.popleft().result()
+        for read in reads:
+            yield read.result()
+
+
+def _read_chunk(path: Path, offset: int, target: memoryview) -> memoryview:
+    with system.open_scattered(path) as file:
+        _direct_io(system.read_at, file, offset, target)
+    return target
+
+
+def _direct_io(
+    operation: Callable[[io.FileIO, int, memoryview], int], file: io.FileIO, offset: int, memory: memoryview
+) -> None:
+    """Try direct I/O, and do the rest buffered. A real error is suppressed once, but then recurs."""
+    done = 0
+    with contextlib.suppress(OSError):
+        system.set_direct(file, True)
+        try:
+            done = operation(file, offset, memory)
+        finally:
+            system.set_direct(file, False)
+    if done == len(memory):
+        return
+    while done < len(memory):
+        if not (count := operation(file, offset + done, memory[done:])):
+            raise OSError(errno.EIO, "a file is cut short")
+        done += count
+    if file.writable():
+        os.fsync(file.fileno())  # The page cache cannot drop dirty pages.
+    system.drop_cached(file, offset, len(memory))

@@ -1,4 +1,4 @@
-"""One gate decides text, reason and counts. A scripted sampler says the given tokens."""
+"""A reply's text, finish reason and counts always agree. A scripted sampler supplies the tokens."""
 
 import shutil
 
@@ -24,77 +24,81 @@ def ids(llm, text):
     return llm._runtime.input_processor.tokenizer.encode(text, max_tokens=99)
 
 
-def say(llm, script, prompt=(1, 2), **options):
-    """The reply and its events, having checked what holds for every stream."""
-    script, sweeps, run = ids(llm, script) if isinstance(script, str) else script, [], Runner.run
+def generate(llm, script, prompt=(1, 2), **options):
+    """Generate the scripted tokens, check what holds for every stream, and return the reply and events."""
+    script = ids(llm, script) if isinstance(script, str) else script
+    sweeps = []
+    run = Runner.run
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            input_processor, "choose_sampling", lambda *_: lambda _, position: script[position - len(prompt)]
+            input_processor,
+            "make_sampler_chain",
+            lambda *_: lambda _, position: script[position - len(prompt)],
         )
         patch.setattr(Runner, "run", lambda *arguments: sweeps.append(1) or run(*arguments))
         *events, last = llm.stream(prompt, cache_prompt=False, **options)
-    reply, texts = last.reply, [event.text for event in events if isinstance(event, Text)]
+    reply = last.reply
+    texts = [event.text for event in events if isinstance(event, Text)]
     assert all(texts) and "".join(texts) == reply.text and not any(isinstance(e, Finished) for e in events)
-    assert reply.token_ids == script[: reply.usage.completion_tokens] and reply.usage.prompt_tokens == len(
-        prompt
-    )
+    assert reply.token_ids == script[: reply.usage.completion_tokens]
+    assert reply.usage.prompt_tokens == len(prompt)
     assert len(sweeps) == len(reply.token_ids) == reply.stats.decode_sweeps + 1
     assert llm._runtime.engine._runner.state.tables.fill.num_pages == 0
     return reply, events
 
 
 def test_a_stop_string_may_begin_and_end_inside_tokens(llm):
-    reply, events = say(llm, "Fine.\nYou: next", stop=["\nYou:"])
+    reply, events = generate(llm, "Fine.\nYou: next", stop=["\nYou:"])
     assert (reply.text, reply.finish_reason) == ("Fine.", "stop")
-    assert [tiny.TOKENS[each] for each in reply.token_ids] == ["Fine", ".Ċ", "Yo", "u:Ġ"]
+    assert [tiny.TOKENS[token_id] for token_id in reply.token_ids] == ["Fine", ".Ċ", "Yo", "u:Ġ"]
     assert events[-1] == Progress("decode", 3, 62, "holding text that may begin a stop string")
 
 
 def test_held_text_is_released_at_the_limit_and_at_an_end_token(llm):
-    reply, _ = say(llm, "Fine.\nYo", stop="\nYou:", max_tokens=3)
+    reply, _ = generate(llm, "Fine.\nYo", stop="\nYou:", max_tokens=3)
     assert (reply.text, reply.finish_reason) == ("Fine.\nYo", "length")
-    reply, _ = say(llm, "Fine.\nYo<|end|>x", stop="\nYou:")
+    reply, _ = generate(llm, "Fine.\nYo<|end|>x", stop="\nYou:")
     assert (reply.text, reply.finish_reason, reply.token_ids[-1]) == ("Fine.\nYo", "stop", END)
 
 
 @pytest.mark.parametrize(("script", "options"), [("ab<|end|>", {}), ("abc", {"stop": "c"})])
 def test_a_stop_on_the_last_allowed_token_is_a_stop(llm, script, options):
-    reply, _ = say(llm, script, max_tokens=3, **options)
+    reply, _ = generate(llm, script, max_tokens=3, **options)
     assert (reply.text, reply.finish_reason) == ("ab", "stop")
 
 
 def test_the_context_is_a_limit(llm):
     for max_tokens in (None, 1000):
-        reply, _ = say(llm, "abcdefgh", prompt=[1] * 60, max_tokens=max_tokens)
+        reply, _ = generate(llm, "abcdefgh", prompt=[1] * 60, max_tokens=max_tokens)
         assert (reply.text, reply.finish_reason) == ("abcd", "length")
 
 
 def test_stop_ids_and_control_tokens_as_stop_strings(llm):
-    assert say(llm, "abcd", stop_token_ids=ids(llm, "c"))[0].text == "ab"
-    assert say(llm, "a<|turn|>b<|end|>", stop="<|turn|>")[0].text == "a"
-    assert say(llm, "a<|turn|>b<|end|>")[0].text == "ab"
+    assert generate(llm, "abcd", stop_token_ids=ids(llm, "c"))[0].text == "ab"
+    assert generate(llm, "a<|turn|>b<|end|>", stop="<|turn|>")[0].text == "a"
+    assert generate(llm, "a<|turn|>b<|end|>")[0].text == "ab"
 
 
 def test_ignore_eos_goes_on_but_still_stops_for_the_rest(llm):
-    reply, _ = say(llm, "a<|end|>bc", ignore_eos=True, stop="c")
+    reply, _ = generate(llm, "a<|end|>bc", ignore_eos=True, stop="c")
     assert (reply.text, len(reply.token_ids)) == ("ab", 4)
 
 
 def test_stop_strings_count_only_after_min_tokens(llm):
-    assert say(llm, "a.b.c.", stop=".", min_tokens=2)[0].text == "a.b"
-    assert say(llm, "a.b.c.", stop=".b", min_tokens=2)[0].text == "a"
+    assert generate(llm, "a.b.c.", stop=".", min_tokens=2)[0].text == "a.b"
+    assert generate(llm, "a.b.c.", stop=".b", min_tokens=2)[0].text == "a"
 
 
 def test_stop_when_sees_the_reply_so_far(llm):
-    assert say(llm, "abcd", stop="cx", stop_when=lambda text: text.endswith("c"))[0].text == "abc"
-    reply, _ = say(llm, "abcd", stop_when=lambda reply: len(reply.token_ids) == 2 and reply.text == "ab")
+    assert generate(llm, "abcd", stop="cx", stop_when=lambda text: text.endswith("c"))[0].text == "abc"
+    reply, _ = generate(llm, "abcd", stop_when=lambda reply: len(reply.token_ids) == 2 and reply.text == "ab")
     assert (reply.text, reply.finish_reason) == ("ab", "stop")
 
 
 def test_characters_split_between_tokens(llm):
-    reply, events = say(llm, "a🦊龘\ufffdb<|end|>")
+    reply, events = generate(llm, "a🦊龘\ufffdb<|end|>")
     assert [event.text for event in events if isinstance(event, Text)] == ["a", "🦊", "龘", "\ufffd", "b"]
-    assert say(llm, "a🦊龘b", stop="龘")[0].text == "a🦊" and reply.finish_reason == "stop"
+    assert generate(llm, "a🦊龘b", stop="龘")[0].text == "a🦊" and reply.finish_reason == "stop"
 
 
 def test_end_tokens_are_the_union_of_every_source(llama_folder, tmp_path):
@@ -104,14 +108,14 @@ def test_end_tokens_are_the_union_of_every_source(llama_folder, tmp_path):
     tiny.edit_json(folder / "tokenizer_config.json", eos_token="<|turn|>")
     with LLM(folder, draft="none") as llm:
         for end in (10, 11, 12, END + 1):
-            reply, _ = say(llm, [*ids(llm, "a"), end, 0], min_tokens=1)
+            reply, _ = generate(llm, [*ids(llm, "a"), end, 0], min_tokens=1)
             assert (reply.text, reply.finish_reason, len(reply.token_ids)) == ("a", "stop", 2)
 
 
 @settings(max_examples=200, deadline=None)
 @given(st.text("ab", min_size=1, max_size=12), st.lists(st.text("ab", min_size=1, max_size=4), max_size=3))
 def test_overlapping_stop_strings_cut_where_a_plain_search_does(llm, text, stops):
-    reply, _ = say(llm, text, stop=stops, max_tokens=len(text))
+    reply, _ = generate(llm, text, stop=stops, max_tokens=len(text))
     ends = [n for n in range(len(text) + 1) if any(stop in text[:n] for stop in stops)]
     cut = min(text.find(stop) for stop in stops if stop in text[: ends[0]]) if ends else len(text)
     assert (reply.text, reply.finish_reason) == (text[:cut], "stop" if ends else "length")

@@ -1,4 +1,4 @@
-"""The prompt folder gives exact state after a restart, or a miss."""
+"""After a restart, the prompt cache on disk gives either the exact state or a miss."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,8 @@ from hypothesis import strategies as st
 from offload import system
 from offload.checkpoint.locate import open_checkpoint
 from offload.config import EngineConfig
-from offload.engine.prompt_cache import cache, format
+from offload.engine.prompt_cache import cache
+from offload.engine.prompt_cache import files as files_module
 from offload.engine.prompt_cache.cache import PromptCache
 from offload.engine.prompt_cache.files import PromptFiles
 from offload.engine.prompt_cache.format import CacheEntry
@@ -40,12 +41,12 @@ SPILLED = {"percent": [0, 50, 0, 50, 0, 100]}
 full = functools.partial(pytest.param, marks=pytest.mark.full)
 
 
-def ours(root):
+def cache_folder(root):
     return root / "offload-prompts-v1"
 
 
 def files(root, pattern="*.*"):
-    return sorted(ours(root).glob(pattern))
+    return sorted(cache_folder(root).glob(pattern))
 
 
 def nbytes(root):
@@ -62,8 +63,8 @@ def run(runtime, prompt, **options):
     return sequence
 
 
-def from_folder(runtime, prompt):
-    """With nothing in memory, as after a restart."""
+def from_disk(runtime, prompt):
+    """Run a prompt with no prefix in memory, as after a restart."""
     runtime.engine._prefixes.clear()
     return run(runtime, prompt)
 
@@ -73,8 +74,8 @@ def continued(sequence, count=5):
 
 
 @pytest.fixture
-def notices(caplog):
-    return lambda: [each.getMessage() for each in caplog.records if each.name == cache.__name__]
+def warnings(caplog):
+    return lambda: [record.getMessage() for record in caplog.records if record.name == cache.__name__]
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +89,7 @@ def loaded(tiny_model, tmp_path_factory):
 
 @pytest.fixture
 def restart(loaded, tmp_path):
-    """Empties the memory and opens the folder anew, which is quicker than loading the model again."""
+    """Clear the prefixes in memory and reopen the folder, which is quicker than reloading the model."""
 
     def restart(name="llama", root=tmp_path, cap=None):
         prefixes = loaded(name).engine._prefixes
@@ -111,34 +112,36 @@ def restart(loaded, tmp_path):
         full("qwen4_moe", {}, {}),
     ],
 )
-def test_a_conversation_resumes_after_a_restart(tiny_model, tmp_path, notices, name, before, after):
+def test_a_conversation_resumes_after_a_restart(tiny_model, tmp_path, warnings, name, before, after):
     with open_runtime(tiny_model(name)[0], prompt_cache=tmp_path, **before) as runtime:
         first = run(runtime, PROMPT, max_tokens=40)
     with open_runtime(tiny_model(name)[0], prompt_cache=tmp_path, **after) as runtime:
-        assert (range(100, 140),) in [each.replies for each in runtime.engine.transcripts]
-        second, swipe = run(runtime, continued(first)), from_folder(runtime, PROMPT)
-        branch = from_folder(runtime, [*PROMPT[:50], 1, 2])
-    assert (second.cached_tokens, swipe.cached_tokens, notices()) == (139, 99, [])
+        assert (range(100, 140),) in [transcript.replies for transcript in runtime.engine.transcripts]
+        second = run(runtime, continued(first))
+        regenerated = from_disk(runtime, PROMPT)
+        branch = from_disk(runtime, [*PROMPT[:50], 1, 2])
+    assert (second.cached_tokens, regenerated.cached_tokens, warnings()) == (139, 99, [])
     assert branch.cached_tokens == (50 if name == "llama" else 0)
-    for sequence in (second, swipe, branch):
+    for sequence in (second, regenerated, branch):
         assert_exact(tiny_model(name)[1], sequence)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["llama", "gemma4", "qwen3_5"])
-def test_any_traffic_is_exact_when_memory_holds_little(tiny_model, tmp_path, notices, name):
+def test_any_traffic_is_exact_when_memory_holds_little(tiny_model, tmp_path, warnings, name):
     room = {"contexts": 1, "sequences": 1, "prompt_cache_size": "400K"}
     with open_runtime(tiny_model(name)[0], prompt_cache=tmp_path, **room) as runtime:
         sequences = play(runtime, 1, 40)
     for sequence in sequences:
         assert_exact(tiny_model(name)[1], sequence)
-    assert nbytes(tmp_path) <= 400 << 10 and all("too little" in each for each in notices())
+    assert nbytes(tmp_path) <= 400 << 10 and all("too little" in message for message in warnings())
 
 
 def test_compressed_pages_come_back_as_they_were(llama_folder, tmp_path):
     with open_runtime(llama_folder, prompt_cache=tmp_path, compress_kv="q8") as runtime:
         prompt = continued(run(runtime, PROMPT))
-        stored, cold = from_folder(runtime, prompt), run(runtime, prompt, cache_prompt=False)
+        stored = from_disk(runtime, prompt)
+        cold = run(runtime, prompt, cache_prompt=False)
     assert stored.cached_tokens == 103
     np.testing.assert_allclose(logprobs(stored), logprobs(cold), atol=2e-3)
 
@@ -146,13 +149,15 @@ def test_compressed_pages_come_back_as_they_were(llama_folder, tmp_path):
 @pytest.mark.parametrize(
     ("name", "draft"), [("gemma4.gguf", "none"), ("qwen3_5.gguf", "ngram"), full("qwen3_5.gguf", "none")]
 )
-def test_the_first_version_still_opens(tmp_path, notices, name, draft):
+def test_the_first_version_still_opens(tmp_path, warnings, name, draft):
     """A draft changes the layout of a recurrent page."""
     root = shutil.copytree(FIXTURES / "prompt-cache", tmp_path / "é ü")
     model = shutil.copy(FIXTURES / name, tmp_path)
     with open_runtime(model, prompt_cache=root, draft=draft) as runtime:
-        stored, cold = (run(runtime, make_prompt_cache.PROMPT, cache_prompt=each) for each in (True, False))
-    assert stored.cached_tokens == len(stored.prompt_ids) - 1 > 32 and not notices()
+        stored, cold = (
+            run(runtime, make_prompt_cache.PROMPT, cache_prompt=cached) for cached in (True, False)
+        )
+    assert stored.cached_tokens == len(stored.prompt_ids) - 1 > 32 and not warnings()
     np.testing.assert_allclose(logprobs(stored), logprobs(cold), atol=5e-4)
 
 
@@ -167,18 +172,18 @@ def test_a_turn_writes_only_its_new_pages(restart, tmp_path):
 
 
 @pytest.mark.parametrize("direct", [True, False])
-def test_blocks_may_be_larger_than_the_buffer(tiny_model, restart, monkeypatch, notices, direct):
+def test_blocks_may_be_larger_than_the_buffer(tiny_model, restart, monkeypatch, warnings, direct):
     def refuse(*_):
         raise OSError(errno.EINVAL, "Invalid argument")
 
-    monkeypatch.setattr(format, "_CHUNK_NBYTES", 4096)
-    monkeypatch.setattr(format, "_NUM_CHUNKS", 2)
-    monkeypatch.setattr(format, "BUFFER_NBYTES", 8192)
+    monkeypatch.setattr(files_module, "_CHUNK_NBYTES", 4096)
+    monkeypatch.setattr(files_module, "_NUM_CHUNKS", 2)
+    monkeypatch.setattr(files_module, "BUFFER_NBYTES", 8192)
     if not direct:
         monkeypatch.setattr(system, "set_direct", refuse)
     runtime = restart()
-    sequence = from_folder(runtime, continued(run(runtime, PROMPT)))
-    assert sequence.cached_tokens == 103 and not notices()
+    sequence = from_disk(runtime, continued(run(runtime, PROMPT)))
+    assert sequence.cached_tokens == 103 and not warnings()
     assert_exact(tiny_model("llama")[1], sequence)
 
 
@@ -188,7 +193,7 @@ def flip(path, offset):
     path.write_bytes(data)
 
 
-def reseal(path, **changes):
+def rewrite_entry(path, **changes):
     entry = dataclasses.replace(CacheEntry.decode(path.read_bytes(), int(path.stem, 16)), **changes)
     path.unlink()
     path.with_stem(f"{entry.key:016x}").write_bytes(entry.encode())
@@ -196,7 +201,7 @@ def reseal(path, **changes):
 
 DAMAGE = {
     "a bit of state": lambda entry, blocks: flip(blocks[1], 100),
-    "a bit of every block's padding": lambda entry, blocks: [flip(each, -1) for each in blocks],
+    "a bit of every block's padding": lambda entry, blocks: [flip(block, -1) for block in blocks],
     "a short block": lambda entry, blocks: os.truncate(blocks[2], 4096),
     "a huge block": lambda entry, blocks: os.truncate(blocks[2], 1 << 32),
     "a missing block": lambda entry, blocks: blocks[0].unlink(),
@@ -206,59 +211,62 @@ DAMAGE = {
     "an empty entry": lambda entry, blocks: os.truncate(entry, 0),
     "a huge entry": lambda entry, blocks: os.truncate(entry, 1 << 32),
     "a renamed entry": lambda entry, blocks: entry.rename(entry.with_stem("0" * 16)),
-    "other pools": lambda entry, blocks: reseal(entry, pools={None: 4096}),
-    "unknown tokens": lambda entry, blocks: reseal(entry, transcript=Transcript.of([*PROMPT, *[10**6] * 4])),
+    "other pools": lambda entry, blocks: rewrite_entry(entry, pools={None: 4096}),
+    "unknown tokens": lambda entry, blocks: rewrite_entry(
+        entry, transcript=Transcript.of([*PROMPT, *[10**6] * 4])
+    ),
 }
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_damage_is_a_miss_and_is_mended(tiny_model, restart, tmp_path, notices, damage):
+def test_damage_is_a_miss_and_is_repaired(tiny_model, restart, tmp_path, warnings, damage):
     runtime = restart()
     prompt = continued(run(runtime, PROMPT))
     DAMAGE[damage](*files(tmp_path, "*.entry"), files(tmp_path, "*.block"))
     runtime = restart()
-    missed, mended = run(runtime, prompt), from_folder(runtime, prompt)
-    assert (missed.cached_tokens, mended.cached_tokens, len(files(tmp_path))) == (0, 108, 5)
-    assert len(notices()) == 1 and "damaged" in notices()[0]
-    assert_exact(tiny_model("llama")[1], mended)
+    missed = run(runtime, prompt)
+    repaired = from_disk(runtime, prompt)
+    assert (missed.cached_tokens, repaired.cached_tokens, len(files(tmp_path))) == (0, 108, 5)
+    assert len(warnings()) == 1 and "damaged" in warnings()[0]
+    assert_exact(tiny_model("llama")[1], repaired)
 
 
 @given(st.integers(0, 24), st.sampled_from([0, 1, 2, 7, 41, 2**31, 2**32 - 1]), st.integers(0, 40))
-def test_an_entry_with_a_right_checksum_and_wrong_numbers_is_refused_or_sound(word, value, cut):
+def test_an_entry_with_a_right_checksum_and_wrong_numbers_is_refused_or_valid(word, value, cut):
     transcript = Transcript.of(range(30)).continued([1] * 10)
     data = bytearray(CacheEntry(bytes(16), transcript, 39, {None: 4096, 8: 4096, "state": 64}).encode())
     struct.pack_into("<I", data, 4 * word, value)
     data = bytes(data[: None if cut > 8 else -cut])
     with contextlib.suppress(ValueError):
         entry = CacheEntry.decode(data, xxhash.xxh3_64_intdigest(data))
-        assert entry.encode() == data and entry.serves(transcript.token_ids) <= 40
-        assert all(0 <= each.start < each.stop <= 40 for each in entry.transcript.replies)
+        assert entry.encode() == data and entry.num_reusable(transcript.token_ids) <= 40
+        assert all(0 <= reply.start < reply.stop <= 40 for reply in entry.transcript.replies)
 
 
-def test_what_is_not_ours_is_left_alone(restart, tmp_path, notices):
+def test_foreign_files_are_left_alone(restart, tmp_path, warnings):
     foreign = {
         tmp_path / f"{'a' * 16}.block": b"mine",
         tmp_path / "offload-prompts-v2" / f"{'a' * 16}.entry": b"later",
-        ours(tmp_path) / "notes.tmp": b"mine",
-        ours(tmp_path) / f"{'b' * 16}.entry": b"OFFLDPFX\x02\0\0\0later",
-        ours(tmp_path) / f"{'c' * 16}.block" / "inside": b"mine",
+        cache_folder(tmp_path) / "notes.tmp": b"mine",
+        cache_folder(tmp_path) / f"{'b' * 16}.entry": b"OFFLDPFX\x02\0\0\0later",
+        cache_folder(tmp_path) / f"{'c' * 16}.block" / "inside": b"mine",
     }
-    orphans = [ours(tmp_path) / f"{'d' * 16}.{kind}" for kind in ("block", "tmp")]
+    orphans = [cache_folder(tmp_path) / f"{'d' * 16}.{kind}" for kind in ("block", "tmp")]
     for path, data in (foreign | dict.fromkeys(orphans, b"ours")).items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
     runtime = restart()
     assert not any(path.exists() for path in orphans)
     run(runtime, PROMPT)
-    assert {path: path.read_bytes() for path in foreign} == foreign and not notices()
+    assert {path: path.read_bytes() for path in foreign} == foreign and not warnings()
 
 
 @pytest.mark.parametrize("umask", [0, 0o277])
-def test_only_the_owner_may_read_it(restart, tmp_path, umask):
+def test_only_the_owner_may_read_the_folder(restart, tmp_path, umask):
     (old := tmp_path / "old").mkdir()
     old.chmod(0o755)
     runtime = restart(root=old)
-    shutil.rmtree(ours(old))
+    shutil.rmtree(cache_folder(old))
     before = os.umask(umask)
     try:
         run(runtime, PROMPT)
@@ -266,14 +274,15 @@ def test_only_the_owner_may_read_it(restart, tmp_path, umask):
     finally:
         os.umask(before)
     modes = [
-        stat.S_IMODE(each.stat().st_mode) for each in (old, tmp_path / "new", ours(old), *files(old, "*"))
+        stat.S_IMODE(path.stat().st_mode)
+        for path in (old, tmp_path / "new", cache_folder(old), *files(old, "*"))
     ]
     assert modes[:3] == [0o755, 0o700, 0o700] and set(modes[3:]) == {0o600}
 
 
 def test_a_useless_folder_is_refused_before_the_model_is_opened(tmp_path):
     (tmp_path / "file").touch()
-    ours(tmp_path).symlink_to(tmp_path)
+    cache_folder(tmp_path).symlink_to(tmp_path)
     for root in (tmp_path / "file", tmp_path / "file" / "below", tmp_path):
         with pytest.raises(UsageError, match="Give --prompt-cache a folder"):
             Runtime(tmp_path / "no model", EngineConfig.checked(prompt_cache=root))
@@ -290,38 +299,39 @@ def test_the_least_recently_used_go_first_whatever_their_model(restart, tmp_path
         run(runtime, prompts[index])
         assert nbytes(tmp_path) <= cap
     assert not other_model & set(files(tmp_path))
-    assert [from_folder(runtime, prompts[index]).cached_tokens for index in (0, 2, 1)] == [99, 99, 0]
+    assert [from_disk(runtime, prompts[index]).cached_tokens for index in (0, 2, 1)] == [99, 99, 0]
 
 
 @pytest.mark.parametrize(("name", "cached"), [("llama", 64), ("qwen3_5", 0)])
 @pytest.mark.parametrize("limit", ["--prompt-cache-size", "its drive"])
 def test_a_prefix_without_room_is_cut_or_skipped(
-    tiny_model, restart, tmp_path, monkeypatch, notices, name, cached, limit
+    tiny_model, restart, tmp_path, monkeypatch, warnings, name, cached, limit
 ):
     run(restart(name), PROMPT)
     room = 2 * max(path.stat().st_size for path in files(tmp_path)) + 8192
-    shutil.rmtree(ours(tmp_path))
+    shutil.rmtree(cache_folder(tmp_path))
     if limit == "its drive":
         usage = lambda _: types.SimpleNamespace(free=(1 << 30) + room - nbytes(tmp_path))  # noqa: E731
         monkeypatch.setattr(shutil, "disk_usage", usage)
     runtime = restart(name, cap=None if limit == "its drive" else room)
     run(runtime, PROMPT)
-    sequence = from_folder(runtime, PROMPT)
+    sequence = from_disk(runtime, PROMPT)
     assert sequence.cached_tokens == cached and nbytes(tmp_path) <= room
-    assert len(notices()) == 1 and limit in notices()[0]
+    assert len(warnings()) == 1 and limit in warnings()[0]
     assert_exact(tiny_model(name)[1], sequence)
 
 
 @pytest.mark.parametrize("keeps_replies", [full(True), False])
 def test_old_snapshots_do_not_crowd_out_another_conversation(restart, monkeypatch, keeps_replies):
-    monkeypatch.setattr(cache, "MAX_ENTRIES", 7)
+    monkeypatch.setattr(cache, "_MAX_ENTRIES", 7)
     runtime = restart("qwen3_5")
-    other, history = continued(run(runtime, tiny.random_ids(60, 1))), PROMPT
+    other = continued(run(runtime, tiny.random_ids(60, 1)))
+    history = PROMPT
     for turn in range(8):
         reply = ask(runtime, history, max_tokens=4)
-        history = history + reply.token_ids * keeps_replies + tiny.random_ids(9, turn)
-    assert from_folder(runtime, other).cached_tokens == 63
-    assert from_folder(runtime, history).cached_tokens >= len(history) - 10
+        history = history + (reply.token_ids if keeps_replies else []) + tiny.random_ids(9, turn)
+    assert from_disk(runtime, other).cached_tokens == 63
+    assert from_disk(runtime, history).cached_tokens >= len(history) - 10
 
 
 def test_the_index_is_bounded(restart, tmp_path, monkeypatch):
@@ -334,54 +344,55 @@ def test_the_index_is_bounded(restart, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("num_writes", [full(0), full(1), 2])
 def test_a_full_disk_or_a_kill_loses_only_the_last_turn(
-    tiny_model, restart, tmp_path, monkeypatch, notices, num_writes
+    tiny_model, restart, tmp_path, monkeypatch, warnings, num_writes
 ):
-    root, killed, replace, left = (
-        tmp_path / "full",
-        tmp_path / "killed",
-        Path.replace,
-        iter(range(num_writes)),
-    )
+    root = tmp_path / "full"
+    killed = tmp_path / "killed"
+    replace = Path.replace
+    writes_left = iter(range(num_writes))
 
     def failing(path, target):
-        if next(left, None) is not None:
+        if next(writes_left, None) is not None:
             return replace(path, target)
         if not killed.exists():
             shutil.copytree(root, killed)
         raise OSError(errno.ENOSPC, "No space left on device")
 
     runtime = restart(root=root)
-    prompt, before = continued(run(runtime, PROMPT), 30), files(root)
+    prompt = continued(run(runtime, PROMPT), 30)
+    before = files(root)
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", failing)
         run(runtime, continued(run(runtime, prompt)))
-    assert files(root) == before and len(notices()) == 1 and "No space" in notices()[0]
+    assert files(root) == before and len(warnings()) == 1 and "No space" in warnings()[0]
     runtime = restart(root=killed)
     assert [path.name for path in files(killed)] == [path.name for path in before]
-    resumed, saved = run(runtime, prompt), from_folder(runtime, prompt)
-    assert (resumed.cached_tokens, saved.cached_tokens, len(notices())) == (103, 133, 1)
+    resumed = run(runtime, prompt)
+    saved = from_disk(runtime, prompt)
+    assert (resumed.cached_tokens, saved.cached_tokens, len(warnings())) == (103, 133, 1)
     assert_exact(tiny_model("llama")[1], saved)
 
 
-def test_two_may_share_it(tiny_model, restart, tmp_path, monkeypatch, notices):
+def test_two_processes_may_share_the_folder(tiny_model, restart, tmp_path, monkeypatch, warnings):
     prefixes = restart().engine._prefixes
-    one, runtime = prefixes._folder, restart()
+    one = prefixes._folder
+    runtime = restart()
     other = prefixes._folder
 
     def turn(folder, prompt):
         prefixes._folder = folder
-        return from_folder(runtime, prompt)
+        return from_disk(runtime, prompt)
 
     first = turn(one, PROMPT)
     turn(other, tiny.random_ids(50, 1))
-    second = turn(other, continued(first))  # which removes the entry that the first knows
+    second = turn(other, continued(first))  # This removes the entry that `one` knows.
     third = turn(one, continued(second))
-    assert (second.cached_tokens, third.cached_tokens, notices()) == (103, 112, [])
-    monkeypatch.setattr(cache, "_PATIENCE_S", 0)
+    assert (second.cached_tokens, third.cached_tokens, warnings()) == (103, 112, [])
+    monkeypatch.setattr(cache, "_LOCK_TIMEOUT_S", 0)
     before = files(tmp_path)
-    with filelock.FileLock(ours(tmp_path) / "lock"):
+    with filelock.FileLock(cache_folder(tmp_path) / "lock"):
         fourth = run(restart(), continued(third))
-    assert (fourth.cached_tokens, files(tmp_path)) == (121, before) and "locked" in notices()[0]
+    assert (fourth.cached_tokens, files(tmp_path)) == (121, before) and "locked" in warnings()[0]
     assert_exact(tiny_model("llama")[1], fourth)
 
 
@@ -395,9 +406,9 @@ def test_the_identity_follows_what_alters_the_state_and_nothing_else(tiny_model,
     copy = tiny.save(tiny_model("llama")[1], tmp_path / "shards", max_shard_size="50KB")
     assert identity(llama_folder) == identity(copy, ram="9G", context=64, threads=1, device="cpu")
 
-    found = [identity(llama_folder, dtype=each) for each in ("auto", "float32", "bfloat16", "float16")]
-    found += [identity(llama_folder, compress_kv=each) for each in ("q8", "q4")]
-    found += [identity(FIXTURES / "packs" / each) for each in ("v1-q4", "v1-zstd")]
+    found = [identity(llama_folder, dtype=dtype) for dtype in ("auto", "float32", "bfloat16", "float16")]
+    found += [identity(llama_folder, compress_kv=kind) for kind in ("q8", "q4")]
+    found += [identity(FIXTURES / "packs" / name) for name in ("v1-q4", "v1-zstd")]
     copy = shutil.copytree(llama_folder, tmp_path / "tuned")
     for tensor in open_checkpoint(copy).tensors.values():
         with tensor.path.open("r+b") as file:
@@ -410,10 +421,10 @@ def test_the_identity_follows_what_alters_the_state_and_nothing_else(tiny_model,
 
 
 @pytest.mark.full
-def test_another_models_entry_is_a_miss_and_stays(llama_folder, restart, tmp_path, notices):
+def test_another_models_entry_is_a_miss_and_stays(llama_folder, restart, tmp_path, warnings):
     tuned = shutil.copytree(llama_folder, tmp_path / "tuned")
     tiny.edit_tensors(tuned, lambda tensors: tensors["model.layers.0.self_attn.k_proj.weight"].mul_(1.01))
     run(restart(), PROMPT)
     with open_runtime(tuned, prompt_cache=tmp_path) as runtime:
         assert not runtime.engine.transcripts and run(runtime, PROMPT).cached_tokens == 0
-    assert len(entries(tmp_path)) == 2 and not notices()
+    assert len(entries(tmp_path)) == 2 and not warnings()

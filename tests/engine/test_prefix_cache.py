@@ -12,20 +12,20 @@ from tests.rig import cache_nbytes, with_rooms
 from tests.sampling import examples, sampled
 from tests.traffic import LETTERS, ask, assert_exact, finish, open_runtime, play, submit
 
-KINDS = ["llama", "gemma4", "qwen3_5"]
-# Like Qwen3.5's, it opens the reasoning, and drops it from earlier turns.
-DROPPING = (
+MODELS = ["llama", "gemma4", "qwen3_5"]
+# Like Qwen3.5's, this template opens the reasoning, and drops it from earlier turns.
+TEMPLATE_THAT_DROPS_REASONING = (
     "{% for m in messages %}<|turn|>{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant: (hmm){% endif %}"
 )
 
 
 def tight(plan):
-    """The cache displaces every weight as it grows."""
+    """Shrink the plan so that the KV cache displaces every weight as it grows."""
     return with_rooms(plan, cpu=cache_nbytes(plan, plan.context) * 3 + plan.placer.stage_nbytes)
 
 
-ROOMS = {
+CAPACITIES = {
     "ample": {},
     "least": {"contexts": 1, "sequences": 1},
     "spilled": {"contexts": 1, "sequences": 3, "percent": [0, 50, 0, 50, 0, 100]},
@@ -33,9 +33,9 @@ ROOMS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "room"),
+    ("name", "capacity"),
     sampled(
-        [(name, room) for name in (*KINDS, "mistral-window", "qwen4_moe") for room in ROOMS],
+        [(name, capacity) for name in (*MODELS, "mistral-window", "qwen4_moe") for capacity in CAPACITIES],
         *[
             ("llama", "least"),
             ("gemma4", "ample"),
@@ -45,18 +45,18 @@ ROOMS = {
         ],
     ),
 )
-def test_any_traffic_gives_exact_replies(tiny_model, monkeypatch, name, room):
-    room = ROOMS[room]
-    monkeypatch.setattr(scheduler, "_HEADROOM_TOKENS", 4)  # so that replies outgrow their promises
+def test_any_traffic_gives_exact_replies(tiny_model, monkeypatch, name, capacity):
+    capacity = CAPACITIES[capacity]
+    monkeypatch.setattr(scheduler, "_HEADROOM_TOKENS", 4)  # Make replies outgrow their reservations.
     folder, model = tiny_model(name)
-    with open_runtime(folder, **room) as runtime:
+    with open_runtime(folder, **capacity) as runtime:
         sequences = play(runtime, len(name), 14 * examples(1))
     for sequence in sequences:
         assert_exact(model, sequence)
     assert sum(sequence.cached_tokens for sequence in sequences) > 32
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", MODELS)
 def test_a_conversation_computes_only_what_is_new(tiny_model, name):
     with open_runtime(tiny_model(name)[0], context=1024, contexts=1.2, sequences=4) as runtime:
         history = tiny.random_ids(150)
@@ -68,20 +68,25 @@ def test_a_conversation_computes_only_what_is_new(tiny_model, name):
                 ask(runtime, tiny.random_ids(40, 99 + 2 * turn + other), max_tokens=5, background=True)
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_a_swipe_computes_one_token(tiny_model, name):
+@pytest.mark.parametrize("name", MODELS)
+def test_regenerating_a_reply_computes_one_token(tiny_model, name):
     with open_runtime(tiny_model(name)[0]) as runtime:
         replies = [ask(runtime, tiny.random_ids(100), max_tokens=60, seed=seed % 2) for seed in range(4)]
-    assert [(each.usage.prompt_tokens, each.usage.cached_tokens) for each in replies[1:]] == [(100, 99)] * 3
+    assert [(reply.usage.prompt_tokens, reply.usage.cached_tokens) for reply in replies[1:]] == [
+        (100, 99)
+    ] * 3
     assert replies[0].token_ids == replies[2].token_ids != replies[1].token_ids
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", MODELS)
 def test_a_template_that_drops_the_suffix_costs_only_that_reply(tiny_model, tmp_path, name):
     folder = shutil.copytree(tiny_model(name)[0], tmp_path / "model")
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": DROPPING}))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": TEMPLATE_THAT_DROPS_REASONING})
+    )
     with open_runtime(folder, context=1024) as runtime:
-        chat, before = [], 0
+        chat = []
+        before = 0
         for turn in range(4):
             chat.append({"role": "user", "content": f"Question {turn} " * 5})
             sequence = submit(runtime, chat, max_tokens=70)
@@ -92,8 +97,8 @@ def test_a_template_that_drops_the_suffix_costs_only_that_reply(tiny_model, tmp_
             chat.append({"role": "assistant", "content": "Fine."})
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_requests_that_come_together_compute_their_shared_start_once(tiny_model, name):
+@pytest.mark.parametrize("name", MODELS)
+def test_concurrent_requests_prefill_their_shared_prefix_once(tiny_model, name):
     with open_runtime(tiny_model(name)[0]) as runtime:
         sequences = [submit(runtime, tiny.random_ids(100) + [n] * 9, max_tokens=4) for n in range(5)]
         replies = finish(runtime, *sequences)
@@ -103,29 +108,30 @@ def test_requests_that_come_together_compute_their_shared_start_once(tiny_model,
         assert_exact(tiny_model(name)[1], sequence)
 
 
-def test_the_place_where_two_prompts_part_is_kept_for_the_third(tiny_model):
+def test_the_point_where_two_prompts_diverge_is_cached_for_a_third(tiny_model):
     with open_runtime(tiny_model("qwen3_5")[0]) as runtime:
         replies = [ask(runtime, tiny.random_ids(100) + [n] * 9, max_tokens=4) for n in range(3)]
     assert [reply.usage.cached_tokens for reply in replies] == [0, 0, 100]
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", MODELS)
 def test_a_cancelled_prompt_goes_on_where_it_stopped(tiny_model, tmp_path, name):
     (policy := tmp_path / "policy.toml").write_text("sweep.max_tokens = 32")
     with open_runtime(tiny_model(name)[0], policy=policy) as runtime:
-        left = submit(runtime, tiny.random_ids(200))
+        cancelled = submit(runtime, tiny.random_ids(200))
         while not (done := runtime.engine.status.computed_tokens) > 50:
             runtime.engine.step()
-        runtime.engine.cancel(left)
+        runtime.engine.cancel(cancelled)
         again = submit(runtime, tiny.random_ids(200), max_tokens=3)
         assert finish(runtime, again)[0].usage.cached_tokens == done < 100
     assert_exact(tiny_model(name)[1], again)
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", MODELS)
 def test_a_reply_cut_at_a_stop_string_is_reused(tiny_model, name):
     with open_runtime(tiny_model(name)[0]) as runtime:
-        tokenizer, prompt = runtime.input_processor.tokenizer, [*tiny.random_ids(59), 70]
+        tokenizer = runtime.input_processor.tokenizer
+        prompt = [*tiny.random_ids(59), 70]
         plain = {"logit_bias": LETTERS, "max_tokens": 60}
         whole = ask(runtime, prompt, cache_prompt=False, **plain).text
         text = ask(runtime, prompt, stop=whole[50:55], **plain).text
@@ -155,7 +161,7 @@ def test_the_number_of_prefixes_is_bounded(llama_folder):
         assert ask(runtime, [79, 1, 2], max_tokens=1).usage.cached_tokens == 2
 
 
-def test_without_cache_prompt_nothing_is_taken_or_left(llama_folder):
+def test_without_cache_prompt_nothing_is_reused_or_cached(llama_folder):
     with open_runtime(llama_folder) as runtime:
         counts = [
             ask(runtime, tiny.random_ids(50), max_tokens=2, cache_prompt=cached).usage.cached_tokens
@@ -164,8 +170,8 @@ def test_without_cache_prompt_nothing_is_taken_or_left(llama_folder):
     assert counts == [0, 0, 0, 49]
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_titles_evict_an_old_long_chat_before_the_new_one(tiny_model, name):
+@pytest.mark.parametrize("name", MODELS)
+def test_background_requests_evict_an_old_long_chat_before_the_new_one(tiny_model, name):
     with open_runtime(tiny_model(name)[0], contexts=1, sequences=4) as runtime:
         ask(runtime, tiny.random_ids(150), max_tokens=5)
         history = tiny.random_ids(60, 1)
@@ -176,10 +182,11 @@ def test_titles_evict_an_old_long_chat_before_the_new_one(tiny_model, name):
             ask(runtime, tiny.random_ids(90, 99 + turn), max_tokens=5, background=True)
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", MODELS)
 def test_a_long_reply_that_was_dropped_does_not_outrank_its_conversation(tiny_model, name):
     with open_runtime(tiny_model(name)[0], context=320, contexts=1, sequences=4) as runtime:
-        history, cached = tiny.random_ids(40), []
+        history = tiny.random_ids(40)
+        cached = []
         for turn, limit in enumerate([250, 10, 10, 10]):
             cached.append(ask(runtime, [*history, 7], max_tokens=limit).usage.cached_tokens)
             history += [8, *tiny.random_ids(39, 50 + turn)]
@@ -187,7 +194,7 @@ def test_a_long_reply_that_was_dropped_does_not_outrank_its_conversation(tiny_mo
     assert cached == [0, 40, 80, 120]
 
 
-def test_going_back_into_a_shared_page_of_a_full_cache(llama_folder):
+def test_rolling_back_into_a_shared_page_of_a_full_cache(llama_folder):
     options = {"logit_bias": LETTERS, "max_tokens": 30}
     with open_runtime(llama_folder, context=128, contexts=1, draft="none") as runtime:
         prompt = [*tiny.random_ids(63), 70]
@@ -201,7 +208,7 @@ def test_going_back_into_a_shared_page_of_a_full_cache(llama_folder):
     assert replies[0].text == expected and replies[1].usage.cached_tokens == 64
 
 
-def test_prefixes_that_an_interrupt_tore_are_not_used(tiny_model):
+def test_prefixes_that_an_interrupt_corrupted_are_not_used(tiny_model):
     folder, model = tiny_model("llama")
     with open_runtime(folder) as runtime:
         ask(runtime, tiny.random_ids(50), max_tokens=2)
