@@ -1,4 +1,4 @@
-"""Compiles what the trials launch, for a card that is not here, and lists it as JSON.
+"""Compiles what the self-test launches, for a GPU that need not be present, and lists it as JSON.
 
 python -m tests.gpu.compile_for CAPABILITY [all]
 
@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from offload.backends.cuda.kernels import TritonKernels
 from offload.backends.selftest.needs import KernelNeeds
-from offload.backends.selftest.run import trials_of
+from offload.backends.selftest.run import cases_for
 from offload.ops.attention import Heads
 from offload.ops.linear import WeightKind
 from offload.quant.formats import BF16, F16, F32, FORMATS, FP8, IQ2_XS, IQ4_XS, Q6_K
@@ -25,7 +25,8 @@ from offload.quant.formats import BF16, F16, F32, FORMATS, FP8, IQ2_XS, IQ4_XS, 
 class Compiler(TritonKernels):
     def __init__(self, precision, capability, wanted):
         super().__init__(precision, tensor_cores=capability >= 80)
-        self.compiled, self._wanted = {}, wanted
+        self.compiled = {}
+        self._wanted = wanted
         self.use_scratch(torch.empty(8 << 20, dtype=torch.uint8))
 
     def _launch(self, kernel, grid, *arguments, **constants):
@@ -44,13 +45,13 @@ def every_variant(name, constants):
     return name, str(constants)
 
 
-def telling_variant(name, constants):
-    if name == "multiply":
+def representative_variant(name, constants):
+    if name == "dense_matmul":
         format, tokens = constants.FORMAT, constants.TOKENS
         return (tokens == 1 or format in ("F32", "Q6_K")) and (name, format, tokens)
     if name == "attend":
         return name, constants.DIM, constants.QUERIES, constants.BITS
-    if name == "store_tokens":
+    if name == "write_kv":
         return name, constants.BITS
     return name, getattr(constants, "ACTIVATION", None)
 
@@ -84,9 +85,11 @@ def main(capability, everything):
         runs = [needs, KernelNeeds(precision, [WeightKind(IQ2_XS)], heads=[Heads.sample(1, 1, 64)], bits=4)]
     compiled = []
     for needs in runs:
-        kernels = Compiler(needs.cache_format, capability, every_variant if everything else telling_variant)
-        for _, trial in trials_of(needs, in_ram=False):
-            trial(kernels, torch.tensor)
+        kernels = Compiler(
+            needs.cache_format, capability, every_variant if everything else representative_variant
+        )
+        for _, case in cases_for(needs, on_cpu=False):
+            case(kernels, torch.tensor)
         compiled += kernels.compiled.values()
     print(json.dumps(compiled))
 

@@ -1,4 +1,4 @@
-"""Triton's interpreter as the simulated card's processor."""
+"""Runs the simulated GPU's kernels in Triton's interpreter."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -12,19 +12,21 @@ from tests.simulator.tensors import GpuTensor, access
 
 
 def interpret(patch, simulator):
-    """Launches go through the simulator, and then to the interpreter with the tensors' values."""
-    prepared, call_slowly = set(), InterpretedFunction.__call__
+    """Send operand launch through the simulator, and then to the interpreter with the tensors' values."""
+    prepared = set()
+    call_slowly = InterpretedFunction.__call__
 
     def launch(self, kernel, grid, *arguments, **constants):
-        tensors = [each for each in arguments if isinstance(each, torch.Tensor | np.ndarray)]
-        assert all(isinstance(each, GpuTensor) for each in tensors), "wrong device"
-        simulator.launch([access(each, writes=True) for each in tensors], kernel.__name__)
+        tensors = [operand for operand in arguments if isinstance(operand, torch.Tensor | np.ndarray)]
+        assert all(isinstance(operand, GpuTensor) for operand in tensors), "wrong device"
+        simulator.launch([access(operand, writes=True) for operand in tensors], kernel.__name__)
         if constants.get("DTYPE") is not None and constants["DTYPE"].is_bf16():
             raise AssertionError("the interpreter cannot multiply bfloat16")
         prepared.clear()
         with torch.utils._python_dispatch._disable_current_modes(), np.errstate(all="ignore"):
             kernel[grid](
-                *(each.values if isinstance(each, GpuTensor) else each for each in arguments), **constants
+                *(operand.values if isinstance(operand, GpuTensor) else operand for operand in arguments),
+                **constants,
             )
 
     def call(function, *arguments, **constants):
@@ -37,16 +39,16 @@ def interpret(patch, simulator):
     patch.setattr(TritonKernels, "_launch", launch)
     patch.setattr(InterpretedFunction, "__call__", call)
     patch.setattr(interpreter_builder, "create_inline_asm", permute)
-    # It also works out whether each sum overflows, and then ignores the answer.
+    # It also works out whether operand sum overflows, and then ignores the answer.
     patch.setattr(
         interpreter_builder, "options", replace(interpreter_builder.options, sanitize_overflow=False)
     )
 
 
 def permute(assembly, _constraints, operands, types, *_):
-    """The kernels' one instruction of their own, as PTX defines it, with its copying of signs."""
+    """Emulate `prmt`, the kernels' only inline assembly, as PTX defines it, with its sign replication."""
     assert assembly.startswith("prmt.b32 ")
-    low, high, selector = (each.data for each in operands)
+    low, high, selector = (operand.data for operand in operands)
     sources = np.stack([low, high], -1).astype("<i4").view(np.int8)
     nibbles = selector[..., None] >> np.arange(0, 16, 4)
     picked = np.take_along_axis(sources, nibbles & 7, -1)

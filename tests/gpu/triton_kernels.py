@@ -1,4 +1,4 @@
-"""The Triton kernels: in the interpreter, or with `--cuda` on a card. `make test-triton` runs them."""
+"""Tests the Triton kernels in the interpreter, or with `--cuda` on a GPU. `make test-triton` runs them."""
 
 import contextlib
 from dataclasses import replace
@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from offload.kernels import trials
 
 from offload import LLM
 from offload.backends.cpu.device import CpuDevice
@@ -16,6 +15,8 @@ from offload.backends.cuda.kernels import TritonKernels
 from offload.backends.reference.kernels import ReferenceKernels
 from offload.backends.reference.pointwise import tensor
 from offload.backends.selftest.needs import KernelNeeds
+from offload.backends.selftest.operands import random_floats
+from offload.backends.selftest.run import SelfTest, failures
 from offload.memory.placement import Split
 from offload.ops.attention import AttentionWeights, Heads
 from offload.ops.batch import Batch, Segment
@@ -42,22 +43,24 @@ FEW_FAMILIES = ["gpt2", "opt-350m", "qwen3_5_moe", "gpt_oss", "deepseek_v3", "ge
 
 
 def pytest_generate_tests(metafunc):
-    """A card tries every part in every precision, and every format and family."""
+    """On a GPU, test every part in every precision, and every format and family."""
     real = metafunc.config.getoption("--cuda")
     everything = real or metafunc.config.getoption("--full")
-    if "multiplied" in metafunc.fixturenames:
+    if "weight_format" in metafunc.fixturenames:
         names = [name for name in FORMATS if everything or name in FEW_FORMATS]
-        metafunc.parametrize("multiplied", [FORMATS[name] for name in names], ids=names)
-    if "banded" in metafunc.fixturenames:
-        metafunc.parametrize("banded", [Q4_K] + [FP8, IQ2_XS] * everything, ids=str)
+        metafunc.parametrize("weight_format", [FORMATS[name] for name in names], ids=names)
+    if "cublas_format" in metafunc.fixturenames:
+        metafunc.parametrize("cublas_format", [Q4_K, FP8, IQ2_XS] if everything else [Q4_K], ids=str)
     if "family" in metafunc.fixturenames:
         metafunc.parametrize("family", CASES if real else FEW_FAMILIES)
     if "part" in metafunc.fixturenames:
         parts = PARTS | LARGE_PARTS if everything else PARTS
         metafunc.parametrize("part", parts.values(), ids=parts)
     if "precision" in metafunc.fixturenames:
-        has_bfloat16 = real and torch.cuda.get_device_capability()[0] >= 8
-        metafunc.parametrize("precision", [F32] + [F16] * real + [BF16] * has_bfloat16, ids=str)
+        precisions = [F32, F16] if real else [F32]
+        if real and torch.cuda.get_device_capability()[0] >= 8:
+            precisions.append(BF16)
+        metafunc.parametrize("precision", precisions, ids=str)
 
 
 @pytest.fixture
@@ -73,64 +76,64 @@ def open_triton(open_gpu, monkeypatch):
 
 
 @pytest.fixture
-def failures(open_triton):
+def self_test(open_triton):
     def run(needs, precision, **options):
         with open_triton(precision, **options) as ((device, kernels), _), device.active():
-            return dict(trials.failures(kernels, needs, CpuDevice(Trace()), device)), kernels
+            return dict(failures(kernels, needs, CpuDevice(Trace()), device)), kernels
 
     return run
 
 
 @pytest.fixture
 def run(open_triton):
-    """A trial's results."""
+    """Give a function that runs a case on the Triton kernels and returns its results."""
 
-    def results(trial, precision=F32, **options):
+    def results(case, precision=F32, **options):
         with open_triton(precision, **options) as ((device, kernels), _), device.active():
-            bench = trials.Bench(CpuDevice(Trace()), device)
-            kernels.use_scratch(bench.scratch)
-            return bench.run(trial, kernels)
+            runner = SelfTest(CpuDevice(Trace()), device)
+            kernels.use_scratch(runner.scratch)
+            return runner.run(case, kernels)
 
     return results
 
 
 @pytest.mark.parametrize("format", [each for each in FORMATS.values() if each.block_size > 1], ids=str)
-def test_decoding_is_that_of_the_gguf_package(run, format):
+def test_dequantization_matches_the_gguf_package(run, format):
     data, weights = random_weights(format, 9, 768)
 
-    def trial(kernels, put):
+    def case(kernels, put):
         kernels.dequantize(put(data), format, out := put(np.zeros_like(weights)))
         return [out]
 
-    np.testing.assert_allclose(*run(trial), weights, rtol=0, atol=1e-36)
+    np.testing.assert_allclose(*run(case), weights, rtol=0, atol=1e-36)
 
 
 @pytest.mark.parametrize("width", [256, 8], ids=["as strips", "as floats"])
 def test_every_fp8_code(run, width):
     codes = np.arange(256, dtype=np.uint8).reshape(-1, width)
 
-    def trial(kernels, put):
+    def case(kernels, put):
         kernels.dequantize(put(codes), FP8, out := put(np.zeros(codes.shape, np.float32)))
         return [out]
 
-    np.testing.assert_array_equal(*run(trial), dequantized(codes, FP8))
+    np.testing.assert_array_equal(*run(case), dequantized(codes, FP8))
 
 
-def test_products_against_the_gguf_package(run, precision, multiplied):
-    """With edges in every dimension, and untouched columns beside the results."""
-    size = multiplied.block_size
-    data, weights = random_weights(multiplied, 37, 600 // size * size if size < 256 else 768)
-    bias, before = trials.random_floats(37) * weights.std(), 5 * weights.std()
-    xs = [trials.random_floats(num_tokens, weights.shape[1]) for num_tokens in (2, 7, 70)]
+def test_matmuls_against_the_gguf_package(run, precision, weight_format):
+    """The tiles are ragged in every dimension, and the columns beside the results must stay untouched."""
+    size = weight_format.block_size
+    data, weights = random_weights(weight_format, 37, 600 // size * size if size < 256 else 768)
+    bias, before = random_floats(37) * weights.std(), 5 * weights.std()
+    xs = [random_floats(num_tokens, weights.shape[1]) for num_tokens in (2, 7, 70)]
 
-    def trial(kernels, put):
+    def case(kernels, put):
         outs = [put(np.full((len(x), 40), before, np.float32)) for x in xs]
         for x, out in zip(xs, outs, strict=True):
-            matrix = matrix_of(put(data), weights, multiplied, put(bias))
+            matrix = matrix_of(put(data), weights, weight_format, put(bias))
             kernels.linear(put(x), [matrix], out, accumulate=True)
         return outs
 
-    for x, out in zip(xs, run(trial, precision), strict=True):
+    for x, out in zip(xs, run(case, precision), strict=True):
         assert worst_error(out[:, :37] - before, x @ weights.T + bias, x, weights) < TOLERANCES[precision]
         assert (out[:, 37:] == before).all()
 
@@ -138,7 +141,7 @@ def test_products_against_the_gguf_package(run, precision, multiplied):
 @pytest.mark.parametrize("num_tokens", [1, 40])
 @pytest.mark.parametrize("width", [144, pytest.param(140, id="ragged")])
 def test_fp8_layers_heads_and_experts_find_their_scales(run, precision, width, num_tokens):
-    (stack, stacked), x = scaled_matrix(2 * 256, width), trials.random_floats(num_tokens, 2, width)
+    (stack, stacked), x = scaled_matrix(2 * 256, width), random_floats(num_tokens, 2, width)
     by_head, pairs = stacked.reshape(2, 256, width)[:, 128:140], np.arange(num_tokens, dtype=np.int32)
     experts = [[scaled_matrix(*shape, seed) for seed in range(2)] for shape in ((16, width), (width, 16))]
     (_, (up, up_weights)), (_, (down, down_weights)) = experts
@@ -149,7 +152,7 @@ def test_fp8_layers_heads_and_experts_find_their_scales(run, precision, width, n
         np.maximum(x[:, 0] @ up_weights.T, 0) @ down_weights.T,
     ]
 
-    def trial(kernels, put):
+    def case(kernels, put):
         outs = [put(np.zeros(each.shape, np.float32)) for each in expected]
         placed, height = replace(stack, data=put(stack.data), scales=put(stack.scales)), outs[0].shape[1]
         top = replace(placed, spec=Linear.sample(WeightKind(FP8), height, width), data=placed.data[:height])
@@ -162,66 +165,64 @@ def test_fp8_layers_heads_and_experts_find_their_scales(run, precision, width, n
         spec = Experts(MLP((up.spec,), down.spec, Activation.RELU), ())
         weights = ExpertWeights(spec, 1, put(np.append(up.data, down.data)), [None, None], scales)
         groups = np.array([[1, 0, num_tokens, 0, up.data.size]], np.int64)
-        inner, mixed = (put(trials.random_floats(num_tokens, 16)) for _ in range(2))
+        inner, mixed = (put(random_floats(num_tokens, 16)) for _ in range(2))
         kernels.experts(
             put(x[:, 0]), weights, ExpertBatch(groups, put(groups), put(pairs)), inner, mixed, outs[3]
         )
         return outs
 
-    for result, each in zip(run(trial, precision), expected, strict=True):
+    for result, each in zip(run(case, precision), expected, strict=True):
         np.testing.assert_allclose(result, each, rtol=0, atol=TOLERANCES[precision] * np.abs(each).max())
 
 
 @pytest.mark.parametrize(("bits", "head_dim"), [(8, 96), (4, 128)])
 def test_compressed_pages_have_the_bytes_of_the_reference(run, bits, head_dim):
-    """Across the end of a page. One token is all zeros."""
+    """The tokens cross the end of a page, and one of them is all zeros."""
     spec = Heads.sample(2, 2, head_dim)
     layout, batch = PageLayout.of(spec, F32, bits), Batch.pack([Segment(0, 29, [0] * 5)])
-    qkv = trials.random_floats(5, spec.input_size) * (np.arange(5) != 2)[:, None]
+    qkv = random_floats(5, spec.input_size) * (np.arange(5) != 2)[:, None]
 
-    def trial(kernels, put):
-        pages, out = (
-            put(np.zeros((2, layout.page_nbytes // 4), np.float32)),
-            put(np.zeros((5, 2 * head_dim), "f4")),
-        )
+    def case(kernels, put):
+        pages = put(np.zeros((2, layout.page_nbytes // 4), np.float32))
+        out = put(np.zeros((5, 2 * head_dim), np.float32))
         metadata = AttentionMetadata(*map(put, AttentionMetadata.of(batch, np.array([[1, 0]], np.int32))))
         paged = PagedBatch(batch, layout, tensor(pages).view(torch.uint8), metadata)
         kernels.attend(put(qkv), AttentionWeights(spec), paged, 0, out)
         return [pages, out]
 
-    (pages, out), (expected_pages, expected) = run(trial), trial(ReferenceKernels(), np.copy)
+    (pages, out), (expected_pages, expected) = run(case), case(ReferenceKernels(), np.copy)
     np.testing.assert_array_equal(pages.view(np.uint8), expected_pages.view(np.uint8))
     np.testing.assert_allclose(out, expected, atol=1e-4)
 
 
-def test_the_other_kernels_against_the_reference(failures, precision, part):
-    assert failures(KernelNeeds(precision, **part), precision)[0] == {}
+def test_the_other_kernels_against_the_reference(self_test, precision, part):
+    assert self_test(KernelNeeds(precision, **part), precision)[0] == {}
 
 
-def test_the_tiles_for_tensor_cores(failures):
+def test_the_tiles_for_tensor_cores(self_test):
     needs = KernelNeeds(F16, [WeightKind(Q4_K)], **heads(20, 8, 4, window=1), **PARTS["fused experts"])
-    faults, kernels = failures(needs, F16)
+    faults, kernels = self_test(needs, F16)
     assert faults == {} and kernels.workspace_nbytes == 0
 
 
-def test_an_indexer_is_given_room_for_its_torch_form(failures):
-    """Here too, a cache in bfloat16 is read and written by its bits."""
-    faults, kernels = failures(KernelNeeds(BF16, **SPARSE), F16)
+def test_an_indexer_gets_a_workspace_for_its_torch_fallback(self_test):
+    """This also covers a bfloat16 cache on a GPU that has no bfloat16 instructions."""
+    faults, kernels = self_test(KernelNeeds(BF16, **SPARSE), F16)
     assert faults == {} and kernels.workspace_nbytes > 0
 
 
-def test_a_card_whose_tensor_cores_triton_does_not_use(failures, banded):
-    assert failures(KernelNeeds(F16, [WeightKind(banded)]), F16, tensor_cores=False)[0] == {}
+def test_a_card_whose_tensor_cores_triton_does_not_use(self_test, cublas_format):
+    assert self_test(KernelNeeds(F16, [WeightKind(cublas_format)]), F16, tensor_cores=False)[0] == {}
 
 
-def test_every_kernel_has_a_torch_form_under_the_name_of_its_trial(open_triton):
+def test_every_kernel_falls_back_to_torch_under_its_name_in_the_self_test(open_triton):
     parts = {name: each for part in PARTS.values() for name, each in part.items()}
     needs = KernelNeeds(F32, [WeightKind(Q8_0), WeightKind(MXFP4)], **parts)
     with open_triton() as ((device, kernels), _), device.active():
         kernels._launch = None
-        kernels.failed.update(dict(trials.failures(kernels, needs, CpuDevice(Trace()), device)))
+        kernels.failed.update(dict(failures(kernels, needs, CpuDevice(Trace()), device)))
         assert {"experts", "delta rule", "MXFP4 product"} < kernels.failed
-        assert dict(trials.failures(kernels, needs, CpuDevice(Trace()), device)) == {}
+        assert dict(failures(kernels, needs, CpuDevice(Trace()), device)) == {}
 
 
 def test_families_match_transformers(open_triton, tiny_model, real, family):
@@ -235,20 +236,20 @@ def test_families_match_transformers(open_triton, tiny_model, real, family):
 
 
 @pytest.mark.usefixtures("simulated")
-def test_a_grid_is_uploaded_by_its_trial_and_never_again(open_triton):
+def test_a_grid_is_uploaded_by_its_self_test_and_never_again(open_triton):
     data, weights = random_weights(IQ2_XS, 1, 256)
     with open_triton() as ((device, kernels), simulator), device.active():
-        bench = trials.Bench(CpuDevice(Trace()), device)
+        runner = SelfTest(CpuDevice(Trace()), device)
         waits = []
         simulator.implicit_sync = waits.append
 
-        def trial(kernels, put):
+        def case(kernels, put):
             out = put(np.zeros((1, 1), np.float32))
             kernels.linear(put(weights), [matrix_of(put(data), weights, IQ2_XS)], out)
             return [out]
 
         for _ in range(2):
-            bench.run(trial, kernels)
+            runner.run(case, kernels)
             assert len(waits) == 1
 
 
@@ -262,12 +263,12 @@ def test_a_resident_layer_takes_at_most_20_launches_and_no_wait(open_triton, num
         layer = [unit.name for unit in runner.plan.spec.layers[0]]
         simulator.resident = {unit.name for unit in runner.plan.spec.units[1:]}
         assert runner.state.tables.admit("a", 512)
-        runner.state.tables.grow("a", 512)  # enough pages for attention to be shared out
+        runner.state.tables.grow("a", 512)  # enough pages for attention to be split
         sweep(runner, ("a", [1] * num_tokens))
     assert 12 <= sum(simulator.launches[name] for name in layer) <= 20
 
 
-def test_a_kernel_that_fails_its_check_gives_way_loudly(llama_folder, real, monkeypatch, caplog):
+def test_a_kernel_that_fails_its_self_test_falls_back_with_a_warning(llama_folder, real, monkeypatch, caplog):
     with LLM(llama_folder, dtype="float32", device="cpu") as llm:
         expected = llm.generate("Hi", max_tokens=3).token_ids
     if not real:

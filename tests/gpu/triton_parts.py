@@ -1,4 +1,4 @@
-"""Parts of models that take the Triton kernels to their edges, as fields of `KernelNeeds`."""
+"""Parts of models that reach the Triton kernels' edge cases, as fields of `KernelNeeds`."""
 
 from dataclasses import replace
 
@@ -11,7 +11,8 @@ from offload.ops.linear import Activation, Linear, Norm, PerHeadLinear, WeightKi
 from offload.ops.recurrent import Convolution, DeltaRule
 from offload.quant.formats import BF16, F16, F32, FP8, IQ2_XS, IQ3_S, MXFP4, Q5_0, Q8_0
 
-RMS, TURNED = Norm(PRESENT, None, 1e-6), WeightKind(F32, transposed=True)
+RMS = Norm(PRESENT, None, 1e-6)
+TRANSPOSED = WeightKind(F32, transposed=True)
 
 
 def heads(num_heads, head_dim, pairs, *, interleaved=False, **traits):
@@ -39,10 +40,10 @@ PARTS = {
         "experts": [sample_expert([WeightKind(Q8_0), WeightKind(F16), WeightKind(Q5_0)], Activation.SILU)]
     },
     "fused experts": {
-        "experts": [sample_expert([WeightKind(MXFP4), TURNED], Activation.CLAMPED_PAIRS, PRESENT)]
+        "experts": [sample_expert([WeightKind(MXFP4), TRANSPOSED], Activation.CLAMPED_PAIRS, PRESENT)]
     },
 }
-# Only for a card, or the full run.
+# These run only on a GPU, or with `--full`.
 LARGE_PARTS = {
     "sparse heads": SPARSE,
     "plain heads": heads(8, 128, 64),
@@ -57,7 +58,7 @@ LARGE_PARTS = {
     "experts on grids": {
         "experts": [sample_expert([WeightKind(IQ2_XS), WeightKind(IQ3_S)], Activation.SILU)]
     },
-    "transposed": {"kinds": [TURNED, WeightKind(BF16, transposed=True)]},
+    "transposed": {"kinds": [TRANSPOSED, WeightKind(BF16, transposed=True)]},
     **{f"doctor's {name}": {name: getattr(KernelNeeds.all(F32), name)} for name in KernelNeeds._fields[1:-1]},
 }
 LARGE_PARTS |= {

@@ -1,4 +1,4 @@
-"""The kernels compile for consumer cards, which needs no driver. Only `make test-triton` runs this file."""
+"""Compiles the kernels for consumer GPUs, which needs no driver. Only `make test-triton` runs this file."""
 
 import json
 import os
@@ -8,27 +8,29 @@ import sys
 import pytest
 
 SHARED_KIB = {86: 99, 75: 64, 89: 99}  # the most for one block
-LARGEST = {"multiply", "dequantize", "store_tokens", "attend", "join_shares"}
+LARGEST = {"dense_matmul", "dequantize", "write_kv", "attend", "merge_splits"}
 OTHERS = {
-    "multiply_experts",
+    "expert_matmul",
     "combine",
     "normalize",
     "activate",
     "convolve",
-    "keep",
+    "copy_state",
     "delta_rule",
-    "spread_in_place",
+    "hadamard_in_place",
 }
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB)
 def test_every_kernel_compiles_within_shared_memory(capability, real, request):
-    """In a process of its own, since the interpreter is chosen as Triton is imported."""
+    """It compiles in another process, since the interpreter is chosen when Triton is imported."""
     everything = real or request.config.getoption("--full")
     if capability == 89 and not everything:
         pytest.skip("as for sm_86; `--full` compiles every variant for every card")
     env = {**os.environ, "TRITON_INTERPRET": "0"}
-    command = [sys.executable, "-m", "tests.gpu.compile_for", str(capability), *["all"] * everything]
+    command = [sys.executable, "-m", "tests.gpu.compile_for", str(capability)]
+    if everything:
+        command.append("all")
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     kernels = json.loads(result.stdout)

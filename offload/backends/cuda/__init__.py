@@ -1,1 +1,1 @@
-"""The CUDA back end: Triton kernels that work on weights as they lie in the file."""
+"""The CUDA backend: Triton kernels that work on weights in their file format."""

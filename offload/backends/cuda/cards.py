@@ -1,4 +1,4 @@
-"""The NVIDIA cards that the driver knows. Asking it is far cheaper than importing torch."""
+"""Lists the NVIDIA GPUs through NVML, which is far cheaper than importing torch."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ class Card(NamedTuple):
 
 
 def nvidia_cards() -> dict[str, Card]:
-    """By UUID. There are none without a driver, or if CUDA is told to show none."""
+    """Return the GPUs by UUID. There are none without a driver, or if CUDA_VISIBLE_DEVICES hides them all."""
     cards: dict[str, Card] = {}
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return cards
@@ -25,6 +25,7 @@ def nvidia_cards() -> dict[str, Card]:
             # The count includes cards that are forbidden or lost, and under WSL a name may not be text.
             with contextlib.suppress(pynvml.NVMLError, UnicodeDecodeError):
                 handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-                memory, name = pynvml.nvmlDeviceGetMemoryInfo(handle), pynvml.nvmlDeviceGetName(handle)
+                memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+                name = pynvml.nvmlDeviceGetName(handle)
                 cards[pynvml.nvmlDeviceGetUUID(handle)] = Card(name, memory.total, memory.free)
     return cards

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU as a device. No other file names `torch.cuda`."""
+"""An NVIDIA GPU as a `Gpu`, with CUDA streams for queues. No other file uses `torch.cuda`."""
 
 import contextlib
 import logging
@@ -22,7 +22,7 @@ _PIN_NBYTES = 64 * MIB
 
 
 def unavailable() -> str | None:
-    """Why torch cannot use a GPU, with the remedy, or None if it can."""
+    """Return why torch cannot use a GPU, with the remedy, or None if it can."""
     if torch.version.cuda is None:
         # Not --force-reinstall, which would also replace torch's dependencies with that index's copies.
         return (
@@ -39,7 +39,7 @@ def num_gpus() -> int:
 
 
 def release_cached() -> bool:
-    """Give back what torch keeps of earlier arenas. Returns whether this process has used CUDA."""
+    """Free the earlier arenas that torch still caches, and return whether this process has used CUDA."""
     torch.cuda.empty_cache()
     return bool(torch.cuda.is_initialized())
 
@@ -53,16 +53,16 @@ class CudaDevice:
             self.name: str = properties.name
             self.uuid = f"GPU-{properties.uuid}"
             self.capability: int = properties.major
-            self._pins = _Pins(self.device)
+            self._pinner = _Pinner(self.device)
             # A wait for the compute queue is short and on every token's path, so only that one spins.
-            self.queue = _Stream("gpu", self.device, self._pins, trace, spin=True)
-            self.uploads = _Stream("uploads", self.device, self._pins, trace, spin=False)
-            self.downloads = _Stream("downloads", self.device, self._pins, trace, spin=False)
+            self.queue = _Stream("gpu", self.device, self._pinner, trace, spin=True)
+            self.uploads = _Stream("uploads", self.device, self._pinner, trace, spin=False)
+            self.downloads = _Stream("downloads", self.device, self._pinner, trace, spin=False)
         with self.active():
-            torch.ones(1, device=self.device)  # fails on a card that this torch was not built for
+            torch.ones(1, device=self.device)  # This fails on a GPU that torch was not built for.
 
     def free_nbytes(self) -> int:
-        """Once torch has given back what nothing refers to."""
+        """Return the free VRAM, after emptying torch's cache."""
         with self._selected():
             torch.cuda.empty_cache()
             return torch.cuda.mem_get_info(self.device)[0]
@@ -87,7 +87,7 @@ class CudaDevice:
         with self._selected():
             for queue in (self.queue, self.uploads, self.downloads):
                 queue.drain()
-            self._pins.adopt(host_arena)
+            self._pinner.set_arena(host_arena)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -96,7 +96,7 @@ class CudaDevice:
 
     @contextlib.contextmanager
     def _selected(self) -> Iterator[None]:
-        """Otherwise torch would open a context on the first card too."""
+        """Select this GPU, so that torch opens no context on the first one, and translate CUDA's errors."""
         try:
             with torch.cuda.device(self.device):
                 yield
@@ -117,7 +117,7 @@ class CudaDevice:
             room = torch.cuda.mem_get_info(self.device)[0] + self._arena_nbytes
         except RuntimeError:
             room = 0
-        # A budget also covers the libraries, which are outside `room`, so that much leaves some to spare.
+        # A budget must also cover the libraries, which `room` excludes, so this one leaves a margin.
         lower = f"lower the budget to --vram {room // MIB}M, " if room > GIB else ""
         return BudgetError(
             f"The GPU is out of memory: other programs leave {format_size(room)} for the model. "
@@ -125,7 +125,7 @@ class CudaDevice:
         )
 
 
-class _Pins:
+class _Pinner:
     """Pins an arena a piece at a time, as copies first touch it.
 
     Memory that is never copied is then never locked, and a system that limits pinning still grants a part.
@@ -133,17 +133,17 @@ class _Pins:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._arena: Array = np.empty(0, np.uint8)  # kept alive for as long as any of it is pinned
-        self._pinned: set[int] = set()
+        self._arena: Array = np.empty(0, np.uint8)  # kept alive while any of it is pinned
+        self._pinned: set[int] = set()  # the offsets of pieces
         self._refused = False
 
-    def adopt(self, arena: Array) -> None:
+    def set_arena(self, arena: Array) -> None:
         while self._pinned:
             torch.cuda.cudart().cudaHostUnregister(self._arena.ctypes.data + self._pinned.pop())
         self._arena = arena
 
     def pieces(self, span: Array) -> Iterator[slice]:
-        """The driver refuses a copy that crosses from one pinned range into another."""
+        """Pin `span` and yield its part in each piece, since the driver refuses a copy across two pieces."""
         start = span.ctypes.data - self._arena.ctypes.data
         assert 0 <= start <= len(self._arena) - len(span), "copies use the attached arena"
         for offset in range(start // _PIN_NBYTES * _PIN_NBYTES, start + len(span), _PIN_NBYTES):
@@ -162,15 +162,18 @@ class _Pins:
             "The system refused to pin more than %s of RAM; the rest is copied to the GPU more slowly.",
             format_size(len(self._pinned) * _PIN_NBYTES),
         )
-        with contextlib.suppress(RuntimeError):  # the refusal is reported once more, by the next launch
+        with contextlib.suppress(RuntimeError):  # The next launch reports the refusal once more.
             torch.ones(1, device=self._device)
 
 
 class _Stream:
-    def __init__(self, name: str, device: torch.device, pins: _Pins, trace: Trace, *, spin: bool) -> None:
+    def __init__(self, name: str, device: torch.device, pinner: _Pinner, trace: Trace, *, spin: bool) -> None:
         self.stream: Any = torch.cuda.Stream(device)
-        self._name, self._pins, self._trace, self._spin = name, pins, trace, spin
-        self._spans: deque[tuple[str, str, Any, Any]] = deque()
+        self._name = name
+        self._pinner = pinner
+        self._trace = trace
+        self._spin = spin
+        self._spans: deque[tuple[str, str, Any, Any]] = deque()  # category, name, start and stop events
         if trace.enabled:
             self._origin = self._timed_event()
             self._origin.synchronize()
@@ -179,12 +182,12 @@ class _Stream:
     def copy(self, target: Array, source: Array) -> None:
         with torch.cuda.stream(self.stream):
             if isinstance(source, np.ndarray):
-                target, source = _bytes(target), _bytes(source)
-                for piece in self._pins.pieces(source):
+                target, source = _as_bytes(target), _as_bytes(source)
+                for piece in self._pinner.pieces(source):
                     target[piece].copy_(torch.from_numpy(source[piece]), non_blocking=True)
             elif isinstance(target, np.ndarray):
-                target, source = _bytes(target), _bytes(source)
-                for piece in self._pins.pieces(target):
+                target, source = _as_bytes(target), _as_bytes(source)
+                for piece in self._pinner.pieces(target):
                     torch.from_numpy(target[piece]).copy_(source[piece], non_blocking=True)
             else:
                 target.copy_(source)
@@ -203,7 +206,7 @@ class _Stream:
 
     def drain(self) -> None:
         self.stream.synchronize()
-        self._report()
+        self._report_finished_spans()
 
     def traced(self, category: str, name: str) -> contextlib.AbstractContextManager[object]:
         return self._timed(category, name) if self._trace.enabled else contextlib.nullcontext()
@@ -213,21 +216,21 @@ class _Stream:
         start = self._timed_event()
         yield
         self._spans.append((category, name, start, self._timed_event()))
-        self._report()
+        self._report_finished_spans()
 
     def _timed_event(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)
         event.record(self.stream)
         return event
 
-    def _report(self) -> None:
+    def _report_finished_spans(self) -> None:
         while self._spans and self._spans[0][-1].query():
             category, name, start, stop = self._spans.popleft()
             start_s = self._origin_s + self._origin.elapsed_time(start) / 1e3
             self._trace.add(self._name, category, name, start_s, start_s + start.elapsed_time(stop) / 1e3)
 
 
-def _bytes(array: Array) -> Array:
+def _as_bytes(array: Array) -> Array:
     if isinstance(array, np.ndarray):
         assert array.flags.c_contiguous
         return array.reshape(-1).view(np.uint8)

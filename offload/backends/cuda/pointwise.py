@@ -14,41 +14,42 @@ def normalize(
     eps: tl.tensor,
     CENTRED: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program is `ROWS` rows."""
-    rows, channels = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    index, inside = rows * width + channels, (rows < num_rows) & (channels < width)
-    values = tl.load(x + index, inside, 0.0)
+    """Apply RMSNorm, or LayerNorm if `CENTRED`. A program takes `ROWS` rows."""
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    channels = tl.arange(0, WIDTH)[None, :]
+    index = rows * width + channels
+    mask = (rows < num_rows) & (channels < width)
+    values = tl.load(x + index, mask, 0.0)
     if CENTRED:
-        values = tl.where(inside, values - tl.sum(values, 1)[:, None] / width, 0.0)
-    values *= inverse_root_mean_square(values, width, eps)
+        values = tl.where(mask, values - tl.sum(values, 1)[:, None] / width, 0.0)
+    values *= inverse_rms(values, width, eps)
     if weight is not None:
         values *= tl.load(weight + channels, channels < width)
     if bias is not None:
         values += tl.load(bias + channels, channels < width)
-    tl.store(out + index, values, inside)
+    tl.store(out + index, values, mask)
 
 
 @triton.jit
-def inverse_root_mean_square(values: tl.tensor, count: tl.tensor, eps: tl.tensor) -> tl.tensor:
+def inverse_rms(values: tl.tensor, count: tl.tensor, eps: tl.tensor) -> tl.tensor:
     return 1.0 / tl.sqrt(tl.sum(values * values, -1, keep_dims=True) / count + eps)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def activate(
     x: tl.tensor, out: tl.tensor, num_rows: tl.tensor, width: tl.tensor,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, RUN: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program is `RUN` results, of however many rows."""
-    index = tl.program_id(0) * RUN + tl.arange(0, RUN)
-    inside = index < num_rows * width
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    mask = index < num_rows * width
     if ACTIVATION == "CLAMPED_PAIRS":
-        gate, up = tl.load(x + 2 * index, inside, 0.0), tl.load(x + 2 * index + 1, inside, 0.0)
+        gate, up = tl.load(x + 2 * index, mask, 0.0), tl.load(x + 2 * index + 1, mask, 0.0)
     elif GATED:
         inputs = x + index + index // width * width
-        gate, up = tl.load(inputs, inside, 0.0), tl.load(inputs + width, inside, 0.0)
+        gate, up = tl.load(inputs, mask, 0.0), tl.load(inputs + width, mask, 0.0)
     else:
-        gate, up = tl.load(x + index, inside, 0.0), 1.0
-    # Comparisons rather than `minimum` and `maximum`, so that NaN survives to be reported.
+        gate, up = tl.load(x + index, mask, 0.0), 1.0
+    # Clamping uses comparisons and not `minimum` or `maximum`, so that NaN survives to be reported.
     if ACTIVATION == "SILU":
         result = gate * tl.sigmoid(gate)
     elif ACTIVATION == "RELU":
@@ -67,21 +68,21 @@ def activate(
         gate = tl.where(gate > _LIMIT, _LIMIT, gate)
         result = gate * tl.sigmoid(gate * _SLOPE)
         up = tl.where(up > _LIMIT, _LIMIT, tl.where(up < -_LIMIT, -_LIMIT, up)) + 1
-    tl.store(out + index, result * up, inside)
+    tl.store(out + index, result * up, mask)
 
 
 @triton.jit
 def combine(
-    results: tl.tensor, shares: tl.tensor, out: tl.tensor, width: tl.tensor,
-    CHOSEN: tl.constexpr, RUN: tl.constexpr,
+    results: tl.tensor, topk_weights: tl.tensor, out: tl.tensor, width: tl.tensor,
+    TOP_K: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program is `RUN` channels of one token."""
-    token, channels = tl.program_id(0).to(tl.int64), tl.program_id(1) * RUN + tl.arange(0, RUN)
-    sums = tl.full((RUN,), 0.0, tl.float32)
-    for choice in tl.static_range(CHOSEN):
-        pair = token * CHOSEN + choice
-        share = tl.load(shares + pair)
-        sums += share * tl.load(
-            results + pair * width + channels, channels < tl.where(share != 0, width, 0), 0.0
-        )
+    """Sum a token's expert outputs by their weights. A program takes `BLOCK` channels of one token."""
+    token = tl.program_id(0).to(tl.int64)
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    sums = tl.full((BLOCK,), 0.0, tl.float32)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        weight = tl.load(topk_weights + pair)
+        used = channels < tl.where(weight != 0, width, 0)  # A row with no weight may hold anything.
+        sums += weight * tl.load(results + pair * width + channels, used, 0.0)
     tl.store(out + token * width + channels, sums, channels < width)

@@ -1,4 +1,4 @@
-"""Recurrent layers. `Schedule` describes their tables, and the places in those."""
+"""The causal convolution and the gated delta rule. `RecurrentTables` describes their tables."""
 
 import triton
 import triton.language as tl
@@ -11,31 +11,36 @@ _NOWHERE, _LENGTH_EPS = tl.constexpr(NOWHERE), tl.constexpr(LENGTH_EPS)
 @triton.jit
 def convolve(
     x: tl.tensor, floats: tl.tensor, taps: tl.tensor, places: tl.tensor, out: tl.tensor, x_width: tl.tensor,
-    width: tl.tensor,
-    TAPS: tl.constexpr, RUN: tl.constexpr,
+    width: tl.tensor, TAPS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program is `RUN` channels of one token."""
-    token, channels = tl.program_id(0), tl.program_id(1) * RUN + tl.arange(0, RUN)
-    sums, convolved = tl.full((RUN,), 0.0, tl.float32), channels < width
+    """Convolve `width` channels and copy the rest. A program takes `BLOCK` channels of one token."""
+    token = tl.program_id(0)
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    sums = tl.full((BLOCK,), 0.0, tl.float32)
+    convolved = channels < width
     for tap in tl.static_range(TAPS):
         place = tl.load(places + token * TAPS + tap)
-        values = tl.load(_row(x, x_width, floats, place) + channels, convolved & (place != _NOWHERE), 0.0)
+        values = tl.load(
+            _row_address(x, x_width, floats, place) + channels, convolved & (place != _NOWHERE), 0.0
+        )
         sums += values * tl.load(taps + tap * width + channels, convolved, 0.0)
-    index, inside = token * x_width + channels, channels < x_width
-    others = tl.load(x + index, inside & (channels >= width), 0.0)
-    tl.store(out + index, tl.where(convolved, sums * tl.sigmoid(sums), others), inside)
+    index = token * x_width + channels
+    mask = channels < x_width
+    copied = tl.load(x + index, mask & (channels >= width), 0.0)
+    tl.store(out + index, tl.where(convolved, sums * tl.sigmoid(sums), copied), mask)
 
 
 @triton.jit(do_not_specialize=["num_moves"])
-def keep(
+def copy_state(
     x: tl.tensor, floats: tl.tensor, moves: tl.tensor, num_moves: tl.tensor, x_width: tl.tensor,
-    width: tl.tensor,
-    RUN: tl.constexpr,
+    width: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program is `RUN` channels of every move, since one may overwrite what the one before has read."""
-    channels = tl.program_id(0) * RUN + tl.arange(0, RUN)
+    """Copy rows. A program takes `BLOCK` channels of every move, since the moves must stay in order."""
+    channels = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     for move in range(num_moves):
-        values = tl.load(_row(x, x_width, floats, tl.load(moves + 2 * move)) + channels, channels < width)
+        values = tl.load(
+            _row_address(x, x_width, floats, tl.load(moves + 2 * move)) + channels, channels < width
+        )
         tl.store(floats + tl.load(moves + 2 * move + 1) + channels, values, channels < width)
 
 
@@ -46,43 +51,46 @@ def delta_rule(
     TILED: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program keeps `COLUMNS` value channels of one head's state in registers, for a whole run."""
-    head, run = tl.program_id(1), runs + 4 * tl.program_id(2)
+    """Step through a run. A program keeps `COLUMNS` value channels of one head's state in registers."""
+    head = tl.program_id(1)
+    run = runs + 4 * tl.program_id(2)
     key_head = head % num_key_heads if TILED else head // (num_heads // num_key_heads)
-    keys, columns = tl.arange(0, KEYS)[:, None], tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    is_key, is_column, key_size = keys < KEY_DIM, columns < VALUE_DIM, num_key_heads * KEY_DIM
-    own = floats + (head * KEY_DIM + keys) * VALUE_DIM + columns
+    keys = tl.arange(0, KEYS)[:, None]
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    is_key, is_column = keys < KEY_DIM, columns < VALUE_DIM
+    key_size = num_key_heads * KEY_DIM
+    state_tile = floats + (head * KEY_DIM + keys) * VALUE_DIM + columns
     before, after = tl.load(run), tl.load(run + 1)
     decay, decay_bias = tl.load(decays + head), tl.load(decay_biases + head)
 
-    state = tl.load(own + before, is_key & is_column & (before != _NOWHERE), 0.0)
+    state = tl.load(state_tile + before, is_key & is_column & (before != _NOWHERE), 0.0)
     for step in range(tl.load(run + 2).to(tl.int32), tl.load(run + 3).to(tl.int32)):
-        row, result_row = _row(x, x_width, floats, tl.load(steps + 2 * step)), tl.load(steps + 2 * step + 1)
-        query = _unit(tl.load(row + key_head * KEY_DIM + keys, is_key, 0.0)) * KEY_DIM**-0.5
-        key = _unit(tl.load(row + key_size + key_head * KEY_DIM + keys, is_key, 0.0))
+        row = _row_address(x, x_width, floats, tl.load(steps + 2 * step))
+        result_row = tl.load(steps + 2 * step + 1)
+        query = _l2_normalize(tl.load(row + key_head * KEY_DIM + keys, is_key, 0.0)) * KEY_DIM**-0.5
+        key = _l2_normalize(tl.load(row + key_size + key_head * KEY_DIM + keys, is_key, 0.0))
         value = tl.load(row + 2 * key_size + head * VALUE_DIM + columns, is_column, 0.0)
         rates = row + 2 * key_size + num_heads * VALUE_DIM + head
         state *= tl.exp(decay * _softplus(tl.load(rates + num_heads) + decay_bias))
         state += key * (tl.sigmoid(tl.load(rates)) * (value - tl.sum(key * state, 0)[None, :]))
         result = out + (result_row * num_heads + head) * VALUE_DIM + columns
         tl.store(result, tl.sum(query * state, 0)[None, :], is_column & (result_row >= 0))
-    tl.store(own + after, state, is_key & is_column & (after != _NOWHERE))
+    tl.store(state_tile + after, state, is_key & is_column & (after != _NOWHERE))
 
 
 @triton.jit
-def _row(x: tl.tensor, x_width: tl.tensor, floats: tl.tensor, place: tl.tensor) -> tl.tensor:
+def _row_address(x: tl.tensor, x_width: tl.tensor, floats: tl.tensor, place: tl.tensor) -> tl.tensor:
     return x + (-1 - place) * x_width if place < 0 else floats + place
 
 
 @triton.jit
-def _unit(vector: tl.tensor) -> tl.tensor:
+def _l2_normalize(vector: tl.tensor) -> tl.tensor:
     return vector * tl.rsqrt(tl.sum(vector * vector, 0) + _LENGTH_EPS)
 
 
 @triton.jit
 def _softplus(x: tl.tensor) -> tl.tensor:
-    """By its series where adding 1 would lose a slow decay's digits."""
+    """Return log(1 + exp(x)), by its series where adding 1 would lose the digits of a slow decay."""
     small = tl.exp(-tl.abs(x))
-    return tl.maximum(x, 0.0) + tl.where(
-        small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small)
-    )
+    log1p = tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+    return tl.maximum(x, 0.0) + log1p

@@ -1,5 +1,5 @@
-"""The `Kernels` contract in plain torch.
+"""The `Kernels` protocol in plain torch.
 
-The other back ends are tested against it, and a GPU falls back to it. It therefore works in bounded pieces
+The other backends are tested against it, and a GPU falls back to it. It therefore works in bounded chunks
 and never reads a result back to the host.
 """

@@ -1,4 +1,4 @@
-"""Decoding weights, from the bit fields in `blocks`."""
+"""Dequantizes weights by following the bit fields that `quant.blocks` describes."""
 
 import functools
 
@@ -13,7 +13,7 @@ from offload.quant.formats import FP8, Format
 
 
 class Dequantizer:
-    """Keeps its tables on each device that it has met. FP8 comes without its scales."""
+    """Dequantizes rows, and caches its lookup tables on each device. FP8's scales are left to the caller."""
 
     def __init__(self) -> None:
         self._fields = functools.cache(_field_table)
@@ -21,62 +21,58 @@ class Dequantizer:
         self._entries = functools.cache(lambda grid, device: torch.from_numpy(grid.entries()).to(device))
 
     def __call__(self, data: Array, format: Format) -> Tensor:
-        rows = tensor(data.copy() if isinstance(data, np.ndarray) else data)  # RAM's are unaligned
+        rows = tensor(data.copy() if isinstance(data, np.ndarray) else data)  # Rows in RAM may be unaligned.
         if format in TORCH_DTYPES:
             return rows.view(TORCH_DTYPES[format])
         if format == FP8:
             return rows.view(torch.float8_e4m3fn).float()
-        layout, blocks = LAYOUTS[format], rows.view(-1, format.block_nbytes)
+        layout = LAYOUTS[format]
+        blocks = rows.view(-1, format.block_nbytes)
         num_groups = format.block_size // layout.group_size
         scales = self._factor(blocks, layout.factor, layout.exponent_bias) * layout.unit
         if layout.scale:
-            stored = self._unsigned(blocks, layout.scale, num_groups)
+            stored = self._read_field(blocks, layout.scale, num_groups)
             scales = scales * (stored.to(torch.int8) - layout.scale_zero)
         weights: Tensor = self._levels(blocks, format).unflatten(1, (num_groups, -1))
         weights *= scales[..., None]
         if layout.min_factor:
-            minimums = self._unsigned(blocks, layout.minimum, num_groups) if layout.minimum else -1
+            minimums = self._read_field(blocks, layout.minimum, num_groups) if layout.minimum else -1
             weights -= (self._factor(blocks, layout.min_factor) * minimums)[..., None]
         return weights.view(len(rows), -1)
 
     def _levels(self, blocks: Tensor, format: Format) -> Tensor:
-        """The weights before they are scaled."""
+        """Return the weights before they are scaled."""
         layout = LAYOUTS[format]
         if layout.grid:
-            quants = self._unsigned(blocks, layout.quant, format.block_size // layout.grid.run_size)
+            quants = self._read_field(blocks, layout.quant, format.block_size // layout.grid.run_size)
             levels: Tensor = self._entries(layout.grid, blocks.device)[quants.long()].flatten(1).float()
             if layout.grid.signs is None:
                 return levels
             return levels.mul_(self._signs(blocks, layout.grid.signs, format.block_size // 8).flatten(1))
-        quants = self._unsigned(blocks, layout.quant, format.block_size)
+        quants = self._read_field(blocks, layout.quant, format.block_size)
         if layout.codebook:
             quants = self._numbers(layout.codebook, blocks.device)[quants.long()]
         return (quants ^ 128 if layout.signed_quants else quants).float().sub_(layout.zero)
 
     def _signs(self, blocks: Tensor, field: Field, count: int) -> Tensor:
         places = torch.arange(8, dtype=torch.uint8, device=blocks.device)
-        negated = self._unsigned(blocks, field, count)[..., None] >> places & 1
-        if sum(bits.width for bits in field(0)) == 7:
+        negated = self._read_field(blocks, field, count)[..., None] >> places & 1
+        if sum(bits.width for bits in field(0)) == 7:  # The eighth sign is a parity bit.
             negated[..., 7] = negated.sum(-1, dtype=torch.uint8) & 1
         return 1 - 2 * negated.to(torch.int8)
 
     def _factor(self, blocks: Tensor, bits: tuple[Bits, ...], bias: int | None = None) -> Tensor:
-        stored = self._unsigned(blocks, _constant(bits), 1)
+        stored = self._read_field(blocks, _constant_field(bits), 1)
         if bias is None:
             return stored.view(torch.float16).float()
         powers: Tensor = self._numbers(_powers(bias), blocks.device)
         return powers[stored.long()]
 
-    def _unsigned(self, blocks: Tensor, field: Field, count: int) -> Tensor:
-        """[blocks, count], in bytes if they fit and otherwise in 16 bits."""
+    def _read_field(self, blocks: Tensor, field: Field, count: int) -> Tensor:
+        """Return a field's values as [blocks, count], in bytes if they fit and otherwise in 16 bits."""
         parts = self._fields(field, count, blocks.device)
         bits = ((blocks[:, offsets] >> shifts & masks) << tos for offsets, shifts, masks, tos in parts)
         return functools.reduce(torch.bitwise_or, bits)
-
-
-def joined(scales: Tensor, quants: Tensor) -> Tensor:
-    codes = torch.stack([quants & 15, quants >> 4], dim=-1).view(-1, 32)
-    return torch.cat([scales[:, None], codes[:, :16] | codes[:, 16:] << 4], dim=1).flatten()
 
 
 @functools.cache
@@ -85,16 +81,17 @@ def _powers(bias: int) -> tuple[float, ...]:
 
 
 @functools.cache
-def _constant(bits: tuple[Bits, ...]) -> Field:
+def _constant_field(bits: tuple[Bits, ...]) -> Field:
     return lambda _: bits
 
 
 def _field_table(field: Field, count: int, device: torch.device) -> list[tuple[Tensor, ...]]:
-    """For each run of bits in a field: offsets, shifts, masks and destinations, by index."""
-    fields, table = [field(index) for index in range(count)], []
+    """Return the offsets, shifts, masks and destinations of each run of bits in a field, by index."""
+    fields = [field(index) for index in range(count)]
+    table = []
     dtype = torch.uint8 if all(bits.mask < 256 for bits in fields[0]) else torch.int16
     for part in range(max(map(len, fields))):
-        runs = [each[part] if part < len(each) else Bits(0, 0, 0) for each in fields]
+        runs = [parts[part] if part < len(parts) else Bits(0, 0, 0) for parts in fields]
         columns = np.array([(b.offset, b.shift, 2**b.width - 1, b.to) for b in runs]).T.copy()
         offsets, *rest = torch.from_numpy(columns).to(device)
         table.append((offsets, *(column.to(dtype) for column in rest)))

@@ -1,20 +1,20 @@
-"""The contract's methods."""
+"""The class that implements `Kernels`, with its matmuls and MoE layers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from offload.backends.reference import attention, recurrent
-from offload.backends.reference.dequantize import Dequantizer, joined
+from offload.backends.reference.dequantize import Dequantizer
 from offload.backends.reference.pointwise import (
     TORCH_DTYPES,
     activated,
-    multiply,
-    narrow,
+    chunks,
+    downcast,
+    matmul,
     normalized,
-    pieces,
     tensor,
 )
 from offload.ops.attention import AttentionWeights, IndexWeights
@@ -26,27 +26,9 @@ from offload.ops.recurrent import IntTable, RecurrentState, RuleWeights
 from offload.quant.formats import F32, Format
 from offload.sizes import MIB, ceil_div
 
-# Choosing experts.
-
-
-def route(scores: Tensor, weights: RoutingWeights) -> tuple[Tensor, Tensor]:
-    spec = weights.spec
-    shares = scores.sigmoid() if spec.sigmoid else scores.softmax(-1)
-    ranks = shares if weights.bias is None else shares + tensor(weights.bias)
-    if spec.num_groups > 1:
-        groups = ranks.unflatten(1, (spec.num_groups, -1))
-        best = groups.topk(2).values.sum(-1).topk(spec.top_k_groups).indices
-        shut = torch.ones(groups.shape[:2], dtype=torch.bool).scatter(1, best, False)
-        ranks = groups.masked_fill(shut[..., None], -torch.inf).flatten(1)
-    choices = ranks.topk(spec.top_k).indices
-    shares = shares.gather(1, choices)
-    if spec.normalized:
-        shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
-    return choices, shares * spec.gain * (1 if weights.gains is None else tensor(weights.gains)[choices])
-
 
 class ReferenceKernels:
-    """Products round their operands to `precision`."""
+    """The kernels in plain torch. Matmuls round their operands to `precision`."""
 
     def __init__(self, precision: Format = F32) -> None:
         self.precision = precision
@@ -54,53 +36,49 @@ class ReferenceKernels:
 
     @property
     def workspace_nbytes(self) -> int:
-        """What the temporaries come to, with cuBLAS's own."""
+        """Return the most that torch's temporaries and cuBLAS's workspace take together."""
         return 320 * MIB
 
     def use_scratch(self, scratch: Array) -> None:
-        """Unused: torch allocates its own."""
+        """Ignore it, since torch allocates its own temporaries."""
 
     def dequantize(self, data: Array, format: Format, out: Array) -> None:
         tensor(out).copy_(self._dequantize(data, format))
 
     def normalize(self, x: Array, norm: NormWeights, out: Array) -> None:
-        for rows in pieces(len(x), x.shape[1]):
+        for rows in chunks(len(x), x.shape[1]):
             tensor(out)[rows].copy_(normalized(tensor(x)[rows], norm))
 
     def linear(self, x: Array, matrices: Sequence[Matrix], out: Array, *, accumulate: bool = False) -> None:
         self._linear(tensor(x), matrices, tensor(out), accumulate=accumulate)
 
     def linear_per_head(self, x: Array, spec: PerHeadLinear, stack: Matrix, out: Array) -> None:
-        share = len(stack.data) // x.shape[1]
+        rows_per_head = len(stack.data) // x.shape[1]
         for head in range(x.shape[1]):
-            first, scales = head * share + spec.first_row, stack.scales
+            first = head * rows_per_head + spec.first_row
             data = stack.data[first : first + spec.shape[0]]
+            scales = stack.scales
             if scales is not None:
                 scales = scales[first // SCALE_BLOCK * ceil_div(spec.shape[1], SCALE_BLOCK) :]
             self._linear(tensor(x)[:, head], [Matrix(spec.linear, data, None, scales)], tensor(out)[:, head])
 
     def activate(self, x: Array, activation: Activation, out: Array) -> None:
-        for rows in pieces(len(x), x.shape[1]):
+        for rows in chunks(len(x), x.shape[1]):
             tensor(out)[rows].copy_(activated(tensor(x)[rows], activation, out.shape[1]))
 
     def write_kv(self, kv: Array, weights: AttentionWeights, paged: PagedBatch, first: int) -> None:
-        attention.store(tensor(kv), weights, paged, first)
+        attention.write_kv(tensor(kv), weights, paged, first)
 
     def attend(
-        self,
-        qkv: Array,
-        weights: AttentionWeights,
-        paged: PagedBatch,
-        first: int,
-        out: Array,
+        self, qkv: Array, weights: AttentionWeights, paged: PagedBatch, first: int, out: Array,
         chosen: Array | None = None,
-    ) -> None:
+    ) -> None:  # fmt: skip
         attention.attend(tensor(qkv), weights, paged, first, tensor(out), tensor(chosen))
 
     def select_tokens(
         self, x: Array, weights: IndexWeights, paged: PagedBatch, first: int, chosen: Array
     ) -> None:
-        attention.select(tensor(x), weights, paged, first, tensor(chosen))
+        attention.select_tokens(tensor(x), weights, paged, first, tensor(chosen))
 
     def move_slot(self, layout: PageLayout, pages: Array, source: int, target: int) -> None:
         for part in PageViews.of(layout, tensor(pages)):
@@ -111,71 +89,71 @@ class ReferenceKernels:
         recurrent.convolve(tensor(x), tensor(taps), recurrence, tensor(out))
 
     def copy_state(self, x: Array, width: int, floats: Array, moves: IntTable, placed: Array) -> None:
-        recurrent.keep(tensor(x), width, tensor(floats), moves)
+        recurrent.copy_state(tensor(x), width, tensor(floats), moves)
 
     def delta_rule(self, x: Array, weights: RuleWeights, recurrence: RecurrentState, out: Array) -> None:
         recurrent.delta_rule(tensor(x), weights, recurrence, tensor(out))
 
     def route(self, scores: Array, weights: RoutingWeights, choices: Array, shares: Array) -> None:
-        for target, values in zip((choices, shares), route(tensor(scores), weights), strict=True):
-            tensor(target).copy_(values)
+        spec = weights.spec
+        probs = tensor(scores).sigmoid() if spec.sigmoid else tensor(scores).softmax(-1)
+        ranks = probs if weights.bias is None else probs + tensor(weights.bias)
+        if spec.num_groups > 1:
+            groups = ranks.unflatten(1, (spec.num_groups, -1))
+            best_groups = groups.topk(2).values.sum(-1).topk(spec.top_k_groups).indices
+            excluded = torch.ones(groups.shape[:2], dtype=torch.bool).scatter(1, best_groups, False)
+            ranks = groups.masked_fill(excluded[..., None], -torch.inf).flatten(1)
+        best = ranks.topk(spec.top_k).indices
+        probs = probs.gather(1, best)
+        if spec.normalized:
+            probs = probs / (probs.sum(-1, keepdim=True) + 1e-20)
+        tensor(choices).copy_(best)
+        tensor(shares).copy_(
+            probs * spec.gain * (1 if weights.gains is None else tensor(weights.gains)[best])
+        )
 
     def experts(
-        self,
-        x: Array,
-        weights: ExpertWeights,
-        expert_batch: ExpertBatch,
-        inner: Array,
-        mixed: Array,
+        self, x: Array, weights: ExpertWeights, expert_batch: ExpertBatch, inner: Array, mixed: Array,
         results: Array,
-    ) -> None:
-        spec, x, inner, results = weights.spec, tensor(x), tensor(inner), tensor(results)
+    ) -> None:  # fmt: skip
+        x, inner, results = tensor(x), tensor(inner), tensor(results)
         for expert, first, stop, *offsets in expert_batch.groups.tolist():
-            *inputs, output = (
-                Matrix(
-                    linear,
-                    weights.memory[offset : offset + linear.weight.nbytes].reshape(
-                        linear.weight.shape[0], -1
-                    ),
-                    None if bias is None else bias.reshape(-1, linear.num_outputs)[expert],
-                    None if scales is None else scales[expert * math.prod(linear.scales_shape) :],
-                )
-                for linear, offset, bias, scales in zip(
-                    spec.linears, offsets, weights.biases, weights.scales, strict=False
-                )
-            )
-            pairs, own = (
-                tensor(expert_batch.pairs)[first:stop].long(),
-                x.new_empty((stop - first, results.shape[1])),
-            )
+            *inputs, output = _expert_matrices(weights, expert, offsets)
+            pairs = tensor(expert_batch.pairs)[first:stop].long()
             self._linear(x[pairs // weights.top_k], inputs, inner[: len(pairs)])
-            self._linear(activated(inner[: len(pairs)], spec.mlp.activation, mixed.shape[1]), [output], own)
-            results[pairs] = own
+            hidden = activated(inner[: len(pairs)], weights.spec.mlp.activation, mixed.shape[1])
+            out = x.new_empty((len(pairs), results.shape[1]))
+            self._linear(hidden, [output], out)
+            results[pairs] = out
 
     def combine(self, results: Array, shares: Array, out: Array) -> None:
-        results, shares = tensor(results).unflatten(0, shares.shape), tensor(shares)[..., None]
-        for rows in pieces(len(out), results[0].numel()):
+        results = tensor(results).unflatten(0, shares.shape)
+        shares = tensor(shares)[..., None]
+        for rows in chunks(len(out), results[0].numel()):
             tensor(out)[rows].copy_((results[rows].masked_fill(shares[rows] == 0, 0) * shares[rows]).sum(1))
 
     def join_mxfp4(self, scales: Array, quants: Array, out: Array) -> None:
-        tensor(out).copy_(joined(tensor(scales), tensor(quants)))
+        codes = torch.stack([tensor(quants) & 15, tensor(quants) >> 4], dim=-1).view(-1, 32)
+        blocks = torch.cat([tensor(scales)[:, None], codes[:, :16] | codes[:, 16:] << 4], dim=1)
+        tensor(out).copy_(blocks.flatten())
 
     def _linear(
         self, x: Tensor, matrices: Sequence[Matrix], out: Tensor, *, accumulate: bool = False
     ) -> None:
-        x, column = narrow(x, TORCH_DTYPES[self.precision]), 0
+        x = downcast(x, TORCH_DTYPES[self.precision])
+        column = 0
         for matrix in matrices:
             target = out[:, column : column + matrix.spec.num_outputs]
             column += matrix.spec.num_outputs
             if not accumulate:
                 target.zero_()
-            for band in pieces(len(matrix.data), max(matrix.spec.weight.shape[1], len(x))):
-                weight = self._dequantize(matrix.data[band], matrix.spec.weight.format)
-                weight = (weight if matrix.scales is None else weight * _scales(matrix, band)).to(x.dtype)
+            for chunk in chunks(len(matrix.data), max(matrix.spec.weight.shape[1], len(x))):
+                weight = self._dequantize(matrix.data[chunk], matrix.spec.weight.format)
+                weight = (weight if matrix.scales is None else weight * _scales(matrix, chunk)).to(x.dtype)
                 if matrix.spec.transposed:
-                    target.add_(multiply(x[:, band], weight))
+                    target.add_(matmul(x[:, chunk], weight))
                 else:
-                    target[:, band].add_(multiply(x, weight.T))
+                    target[:, chunk].add_(matmul(x, weight.T))
             if matrix.bias is not None:
                 target.add_(tensor(matrix.bias))
 
@@ -183,9 +161,19 @@ class ReferenceKernels:
         return self._dequantizer(data, format)
 
 
-def _scales(matrix: Matrix, band: slice) -> Tensor:
-    """One for each weight of those stored rows."""
-    (height, width), scales = matrix.spec.scales_shape, tensor(matrix.scales)
-    rows = torch.arange(band.start, band.stop, device=scales.device) // SCALE_BLOCK
+def _expert_matrices(weights: ExpertWeights, expert: int, offsets: Sequence[int]) -> Iterator[Matrix]:
+    by_matrix = zip(weights.spec.linears, offsets, weights.biases, weights.scales, strict=False)
+    for linear, offset, biases, scales in by_matrix:
+        data = weights.memory[offset : offset + linear.weight.nbytes].reshape(linear.weight.shape[0], -1)
+        bias = None if biases is None else biases.reshape(-1, linear.num_outputs)[expert]
+        first_scale = expert * math.prod(linear.scales_shape)
+        yield Matrix(linear, data, bias, None if scales is None else scales[first_scale:])
+
+
+def _scales(matrix: Matrix, chunk: slice) -> Tensor:
+    """Return FP8's scale for each weight in a chunk of the stored rows."""
+    height, width = matrix.spec.scales_shape
+    scales = tensor(matrix.scales)
+    rows = torch.arange(chunk.start, chunk.stop, device=scales.device) // SCALE_BLOCK
     by_row = scales[: height * width].view(height, width)[rows]
     return by_row.repeat_interleave(SCALE_BLOCK, dim=1)[:, : matrix.spec.weight.shape[1]]

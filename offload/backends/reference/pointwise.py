@@ -1,4 +1,4 @@
-"""Tensors, their precision, norms and activation functions."""
+"""Norms and activation functions, and the tensor helpers that all the reference kernels use."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ from offload.sizes import ceil_div
 
 TORCH_DTYPES = {F32: torch.float32, F16: torch.float16, BF16: torch.bfloat16}
 
-_PIECE = 4 << 20  # numbers in a temporary
+_CHUNK_SIZE = 4 << 20  # numbers in one temporary
 _FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: functional.silu,
     Activation.RELU: functional.relu,
@@ -29,17 +29,18 @@ def tensor(array: Array) -> Tensor:
     return torch.from_numpy(array) if isinstance(array, np.ndarray) else array
 
 
-def pieces(num_rows: int, width: int, start: int = 0) -> list[slice]:
-    step = ceil_div(_PIECE, width)
+def chunks(num_rows: int, width: int, start: int = 0) -> list[slice]:
+    """Cut the rows from `start` on into chunks whose temporaries have a bounded size."""
+    step = ceil_div(_CHUNK_SIZE, width)
     return [slice(first, min(first + step, num_rows)) for first in range(start, num_rows, step)]
 
 
-def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
+def downcast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.clamp(-65504, 65504) if dtype is torch.float16 else x).to(dtype)
 
 
-def multiply(left: Tensor, right: Tensor) -> Tensor:
-    """Into float32, since a sum may overflow float16."""
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply into float32, since a sum may overflow float16."""
     if left.is_cuda and left.dtype is not torch.float32:
         return torch.mm(left, right, out_dtype=torch.float32)
     return left.float() @ right.float()
@@ -56,8 +57,8 @@ def normalized(x: Tensor, norm: NormWeights) -> Tensor:
 
 def activated(x: Tensor, activation: Activation, width: int) -> Tensor:
     if activation in _FUNCTIONS:
-        gate, *up = x.split(width, dim=1)
-        return _FUNCTIONS[activation](gate) * (up[0] if up else 1)
-    gate, other = (x[:, ::2], x[:, 1::2]) if activation is Activation.CLAMPED_PAIRS else x.split(width, dim=1)
+        gate = _FUNCTIONS[activation](x[:, :width])
+        return gate * x[:, width:] if x.shape[1] > width else gate
+    gate, up = (x[:, ::2], x[:, 1::2]) if activation is Activation.CLAMPED_PAIRS else x.split(width, dim=1)
     gate = gate.clamp(max=CLAMP_LIMIT)
-    return gate * (CLAMP_SLOPE * gate).sigmoid() * (other.clamp(-CLAMP_LIMIT, CLAMP_LIMIT) + 1)
+    return gate * (CLAMP_SLOPE * gate).sigmoid() * (up.clamp(-CLAMP_LIMIT, CLAMP_LIMIT) + 1)

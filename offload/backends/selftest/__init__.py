@@ -1,1 +1,1 @@
-"""Checks a back end's kernels against the reference, on random operands."""
+"""Checks a backend's kernels against the reference backend, on random operands."""

@@ -1,4 +1,4 @@
-"""Trials of the kernels that take each token by itself. Each returns the arrays to compare."""
+"""The self-test's cases. Each runs a kernel on a scaled-down layer and returns the arrays to compare."""
 
 import math
 from collections.abc import Iterator
@@ -26,15 +26,23 @@ from offload.quant.formats import FP8, Format
 from offload.sizes import round_up
 from offload.system import IO_ALIGNMENT
 
-# One for each shape of tile.
+# These reach every shape of matmul tile.
 _TOKEN_COUNTS = 1, 5, 40, 100
 _GROUP_SIZES = (1, 2), (3, 17), (70, 9)
 
+_TREE = [-1, 0, 0, -1, 2, 1]  # each draft token's parent
+_MAX_TOKENS = 320
+_MAX_GQA = 20
+_WINDOW = 230
+_LATE = _WINDOW + PAGE_TOKENS + 8  # a position whose window has left the first page
+_TABLES = np.random.default_rng(0).permutation(2 * pages_for(_MAX_TOKENS)).astype(np.int32).reshape(2, -1)
 
-def products(kind: WeightKind, kernels: Kernels, put: Put) -> list[Array]:
+
+def matmul(kind: WeightKind, kernels: Kernels, put: Put) -> list[Array]:
     linear = Linear.sample(kind, 96 if kind.transposed else 80, 768)
-    matrix, outs = _matrix(linear, put), []
+    matrix = _random_matrix(linear, put)
     biased = replace(matrix, bias=put(random_floats(linear.num_outputs) * 20))
+    outs = []
     for count in _TOKEN_COUNTS:
         x = put(random_floats(count, linear.num_inputs))
         outs.append(put(random_floats(count, 2 * linear.num_outputs) * 20))
@@ -42,12 +50,14 @@ def products(kind: WeightKind, kernels: Kernels, put: Put) -> list[Array]:
     return outs
 
 
-def products_by_head(spec: PerHeadLinear, kernels: Kernels, put: Put) -> list[Array]:
-    format, num_heads, outs = spec.stack.weight.format, 2, []
+def matmul_per_head(spec: PerHeadLinear, kernels: Kernels, put: Put) -> list[Array]:
+    format = spec.stack.weight.format
+    num_heads = 2
     height, width = min(spec.shape[0], SCALE_BLOCK if format == FP8 else 64), min(spec.shape[1], 256)
     stack = Linear.sample(WeightKind(format), num_heads * (spec.first_row + height), width)
     spec = replace(spec, stack=stack, shape=(height, width))
-    matrix = _matrix(stack, put)
+    matrix = _random_matrix(stack, put)
+    outs = []
     for count in _TOKEN_COUNTS:
         x = put(random_floats(count, num_heads, spec.linear.num_inputs))
         outs.append(put(random_floats(count, num_heads, spec.linear.num_outputs)))
@@ -63,9 +73,12 @@ def norms(norm: Norm, kernels: Kernels, put: Put) -> list[Array]:
 
 
 def activations(activation: Activation, kernels: Kernels, put: Put) -> list[Array]:
-    outs, shapes = [], [(3, 2400, 1200)]
-    shapes += [(3, 1200, 1200)] * (activation not in (Activation.CLAMPED, Activation.CLAMPED_PAIRS))
-    shapes += [(21, 1, 1)] * (activation is Activation.SIGMOID)  # a shared expert's gate
+    shapes = [(3, 2400, 1200)]
+    if activation not in (Activation.CLAMPED, Activation.CLAMPED_PAIRS):
+        shapes.append((3, 1200, 1200))  # ungated
+    if activation is Activation.SIGMOID:
+        shapes.append((21, 1, 1))  # a shared expert's gate
+    outs = []
     for num_rows, num_inputs, num_outputs in shapes:
         outs.append(put(random_floats(num_rows, num_outputs)))
         kernels.activate(put(random_floats(num_rows, num_inputs) * 4), activation, outs[-1])
@@ -73,106 +86,80 @@ def activations(activation: Activation, kernels: Kernels, put: Put) -> list[Arra
 
 
 def experts(mlp: MLP, kernels: Kernels, put: Put) -> list[Array]:
-    """Waves of two experts out of three. Some pairs are in none, and their results must not count."""
-    num_tokens, top_k, rng = 48, 2, np.random.default_rng(0)
-    spec = Experts(_narrowed(mlp), ())
+    """Run batches of two experts out of three. Some pairs are in no batch, and their rows must be ignored."""
+    num_tokens, top_k = 48, 2
+    rng = np.random.default_rng(0)
+    spec = Experts(_small_mlp(mlp), ())
     hidden_size = spec.mlp.output.num_outputs
-    rooms: list[np.ndarray] = []  # for each matrix, of both experts, and no two alike
+    stored: list[np.ndarray] = []  # each matrix of both experts, all different
     for linear in spec.linears:
         num_rows, width = linear.weight.shape
-        both = random_weights(linear.weight.format, 2 * num_rows + len(rooms), width)[len(rooms) :]
-        rooms += [np.resize(data, round_up(data.size, IO_ALIGNMENT)) for data in np.split(both, 2)]
-    offsets = np.cumsum([0, *map(len, rooms[:-1])]).reshape(-1, 2).T
-    biases = [each.bias and put(random_floats(3 * each.num_outputs)) for each in spec.linears]
-    scales = [_scales(each, put, 3) for each in spec.linears]
-    weights, outs = ExpertWeights(spec, top_k, put(np.concatenate(rooms)), biases, scales), []
+        both = random_weights(linear.weight.format, 2 * num_rows + len(stored), width)[len(stored) :]
+        stored += [np.resize(data, round_up(data.size, IO_ALIGNMENT)) for data in np.split(both, 2)]
+    offsets = np.cumsum([0, *map(len, stored[:-1])]).reshape(-1, 2).T
+    biases = [linear.bias and put(random_floats(3 * linear.num_outputs)) for linear in spec.linears]
+    scales = [_random_scales(linear, put, num_matrices=3) for linear in spec.linears]
+    weights = ExpertWeights(spec, top_k, put(np.concatenate(stored)), biases, scales)
     x = put(random_floats(num_tokens, hidden_size) / hidden_size**0.5)
+    outs = []
     for first, second in _GROUP_SIZES:
         pairs = rng.permutation(num_tokens * top_k)[: first + second].astype(np.int32)
         groups = np.array([[2, 0, first, *offsets[1]], [0, first, len(pairs), *offsets[0]]], np.int64)
         inner, mixed = (put(random_floats(len(pairs), width)) for _, width in spec.mlp.widths)
         results = put(np.full((num_tokens * top_k, hidden_size), np.nan, np.float32))
         kernels.experts(x, weights, ExpertBatch(groups, put(groups), put(pairs)), inner, mixed, results)
-        shares = np.zeros((num_tokens, top_k), np.float32)
-        shares.flat[pairs] = rng.uniform(0.5, 1, len(pairs))
+        topk_weights = np.zeros((num_tokens, top_k), np.float32)
+        topk_weights.flat[pairs] = rng.uniform(0.5, 1, len(pairs))
         outs.append(put(random_floats(num_tokens, hidden_size)))
-        kernels.combine(results, put(shares), outs[-1])
+        kernels.combine(results, put(topk_weights), outs[-1])
     return outs
 
 
 def routing(spec: Routing, kernels: Kernels, put: Put) -> list[Array]:
-    """Wrong choices show in the shares."""
+    """Return only the top-k weights, since a wrong choice of experts changes those too."""
     bias, gains = random_floats(2, spec.num_experts) / 8
     weights = RoutingWeights(spec, spec.bias and put(bias), spec.gains and put(1 + gains))
-    choices, shares = (put(np.zeros((5, spec.top_k), dtype)) for dtype in (np.int32, np.float32))
-    kernels.route(put(random_floats(5, spec.num_experts)), weights, choices, shares)
-    return [shares]
-
-
-def _matrix(linear: Linear, put: Put) -> Matrix:
-    data = put(random_weights(linear.weight.format, *linear.weight.shape))
-    return Matrix(linear, data, None, _scales(linear, put))
-
-
-def _scales(linear: Linear, put: Put, num_matrices: int = 1) -> Array | None:
-    count = num_matrices * math.prod(linear.scales_shape)
-    return put(np.exp(random_floats(count) / 2)) if linear.weight.format == FP8 else None
-
-
-def _narrowed(mlp: MLP) -> MLP:
-    size = max(64, *(linear.weight.format.block_size for linear in (*mlp.inputs, mlp.output)))
-
-    def resized(linear: Linear, num_outputs: int) -> Linear:
-        return replace(Linear.sample(linear.kind, num_outputs, size), bias=linear.bias)
-
-    inputs = (resized(each, each.num_outputs // mlp.output.num_inputs * size) for each in mlp.inputs)
-    return MLP(tuple(inputs), resized(mlp.output, size), mlp.activation)
-
-
-# Trials of the kernels that keep state: on prompts and decoded tokens, early and late, and on a tree.
-
-
-_TREE = [-1, 0, 0, -1, 2, 1]
-_MAX_TOKENS, _WINDOW, _MAX_GROUP = 320, 230, 20
-_LATE = _WINDOW + PAGE_TOKENS + 8
-_TABLES = np.random.default_rng(0).permutation(2 * pages_for(_MAX_TOKENS)).astype(np.int32).reshape(2, -1)
+    choices, topk_weights = (put(np.zeros((5, spec.top_k), dtype)) for dtype in (np.int32, np.float32))
+    kernels.route(put(random_floats(5, spec.num_experts)), weights, choices, topk_weights)
+    return [topk_weights]
 
 
 def attention(heads: Heads, format: Format, bits: int | None, kernels: Kernels, put: Put) -> list[Array]:
-    heads, outs = _fewer(heads), []
+    heads = _fewer_heads(heads)
     query_norm, key_norm = (
         random_norm(norm, heads.head_dim, put, seed) if norm else None
         for seed, norm in enumerate((heads.query_norm, heads.key_norm))
     )
     sinks = heads.sinks and put(random_floats(heads.num_heads) + 4)
     weights = AttentionWeights(heads, heads.rope and put(heads.rope.frequencies), query_norm, key_norm, sinks)
+    outs = []
     for paged in _paged_batches(heads, format, bits, put):
-        count, chosen = len(paged.batch), None
+        count = len(paged.batch)
+        chosen = None
         if heads.indexer:
             groups = np.arange(_MAX_TOKENS // heads.indexer.group_tokens + 1)
             unfinished = groups >= paged.batch.positions[:, None] // heads.indexer.group_tokens
             chosen = put((unfinished | (random_floats(*unfinished.shape) > 0)).astype(np.float32))
         outs.append(put(random_floats(count, heads.output_size)))
         kernels.attend(put(random_floats(count, heads.input_size)), weights, paged, 0, outs[-1], chosen)
-    if not heads.indexer:  # as for a block drafter
+    if not heads.indexer:  # Attend without a causal mask, as DFlash does.
         block = _paged(paged.layout, paged.pages, [Segment(0, _LATE + 20, [0] * 5)], put)
-        absorbed = _paged(paged.layout, paged.pages, [Segment(0, _LATE + 17, [0] * 3)], put)
-        kernels.write_kv(put(random_floats(3, heads.input_size - heads.output_size)), weights, absorbed, 0)
+        context = _paged(paged.layout, paged.pages, [Segment(0, _LATE + 17, [0] * 3)], put)
+        kernels.write_kv(put(random_floats(3, heads.input_size - heads.output_size)), weights, context, 0)
         outs.append(put(random_floats(5, heads.output_size)))
         block = block.without_mask(lambda *arrays: map(put, arrays))
         kernels.attend(put(random_floats(5, heads.input_size)), weights, block, 0, outs[-1])
     return outs
 
 
-def selection(heads: Heads, format: Format, bits: int | None, kernels: Kernels, put: Put) -> list[Array]:
+def indexer(heads: Heads, format: Format, bits: int | None, kernels: Kernels, put: Put) -> list[Array]:
     assert heads.indexer
-    spec, outs = replace(heads.indexer, num_groups=8), []
-    norms = (
-        random_norm(spec.query_norm, spec.head_dim, put),
-        random_norm(spec.key_norm, spec.head_dim, put, 1),
-    )
-    weights = IndexWeights(spec, heads.rope, heads.rope and put(heads.rope.frequencies), *norms)
-    for paged in _paged_batches(_fewer(heads), format, bits, put):
+    spec = replace(heads.indexer, num_groups=8)
+    query_norm = random_norm(spec.query_norm, spec.head_dim, put)
+    key_norm = random_norm(spec.key_norm, spec.head_dim, put, seed=1)
+    weights = IndexWeights(spec, heads.rope, heads.rope and put(heads.rope.frequencies), query_norm, key_norm)
+    outs = []
+    for paged in _paged_batches(_fewer_heads(heads), format, bits, put):
         outs.append(put(random_floats(len(paged.batch), _MAX_TOKENS // spec.group_tokens + 1)))
         kernels.select_tokens(put(random_floats(len(paged.batch), spec.width)), weights, paged, 0, outs[-1])
     return outs
@@ -180,7 +167,9 @@ def selection(heads: Heads, format: Format, bits: int | None, kernels: Kernels, 
 
 def convolution(spec: Convolution, kernels: Kernels, put: Put) -> list[Array]:
     layout = RecurrentLayout(1200, spec.num_taps, spec.dilation, 0, 0, len(_TREE))
-    taps, floats, outs = put(random_floats(spec.num_taps, layout.width)), _state(layout, put), []
+    taps = put(random_floats(spec.num_taps, layout.width))
+    floats = _random_state(layout, put)
+    outs = []
     for recurrence in _recurrences(layout, floats, put):
         schedule, placed = recurrence.schedule, recurrence.placed
         x = put(random_floats(max(len(schedule.taps), 1), layout.width + 16))
@@ -195,27 +184,46 @@ def delta_rule(spec: DeltaRule, kernels: Kernels, put: Put) -> list[Array]:
     spec = replace(spec, num_key_heads=2, num_heads=2 * min(spec.num_heads // spec.num_key_heads, 2))
     layout = RecurrentLayout(16, 2, 1, spec.input_size, spec.key_dim * spec.output_size, len(_TREE))
     decay, decay_bias = random_floats(2, spec.num_heads)
-    weights, floats, outs = (
-        RuleWeights(spec, put(-np.exp(decay) / 8), put(decay_bias)),
-        _state(layout, put),
-        [],
-    )
+    weights = RuleWeights(spec, put(-np.exp(decay) / 8), put(decay_bias))
+    floats = _random_state(layout, put)
+    outs = []
     for recurrence in _recurrences(layout, floats, put):
-        schedule, count = recurrence.schedule, max(len(recurrence.schedule.taps), 1)
+        count = max(len(recurrence.schedule.taps), 1)
         x = put(random_floats(count, spec.input_size))
         outs.append(put(random_floats(count, spec.output_size)))
         kernels.delta_rule(x, weights, recurrence, outs[-1])
-        kernels.copy_state(x, spec.input_size, floats, schedule.logs, recurrence.placed.logs)
+        kernels.copy_state(x, spec.input_size, floats, recurrence.schedule.logs, recurrence.placed.logs)
     return [*outs, floats]
 
 
-def _fewer(heads: Heads) -> Heads:
-    group, num_kv_heads = min(heads.num_heads // heads.num_kv_heads, _MAX_GROUP), min(heads.num_kv_heads, 2)
-    window = heads.window and _WINDOW
-    return replace(heads, num_heads=group * num_kv_heads, num_kv_heads=num_kv_heads, window=window)
+def _random_matrix(linear: Linear, put: Put) -> Matrix:
+    data = put(random_weights(linear.weight.format, *linear.weight.shape))
+    return Matrix(linear, data, None, _random_scales(linear, put))
+
+
+def _random_scales(linear: Linear, put: Put, num_matrices: int = 1) -> Array | None:
+    count = num_matrices * math.prod(linear.scales_shape)
+    return put(np.exp(random_floats(count) / 2)) if linear.weight.format == FP8 else None
+
+
+def _small_mlp(mlp: MLP) -> MLP:
+    size = max(64, *(linear.weight.format.block_size for linear in (*mlp.inputs, mlp.output)))
+
+    def resized(linear: Linear, num_outputs: int) -> Linear:
+        return replace(Linear.sample(linear.kind, num_outputs, size), bias=linear.bias)
+
+    inputs = (resized(linear, linear.num_outputs // mlp.output.num_inputs * size) for linear in mlp.inputs)
+    return MLP(tuple(inputs), resized(mlp.output, size), mlp.activation)
+
+
+def _fewer_heads(heads: Heads) -> Heads:
+    num_kv_heads = min(heads.num_kv_heads, 2)
+    num_heads = num_kv_heads * min(heads.num_heads // heads.num_kv_heads, _MAX_GQA)
+    return replace(heads, num_heads=num_heads, num_kv_heads=num_kv_heads, window=heads.window and _WINDOW)
 
 
 def _paged_batches(heads: Heads, format: Format, bits: int | None, put: Put) -> Iterator[PagedBatch]:
+    """Yield prefill and decode batches, early and late in the context, and then a draft tree."""
     layout = PageLayout.of(heads, format, bits)
     stored = _random_pages(layout, _TABLES.size)
     if heads.window:
@@ -232,13 +240,14 @@ def _paged_batches(heads: Heads, format: Format, bits: int | None, put: Put) -> 
 
 
 def _paged(layout: PageLayout, pages: Array, segments: list[Segment], put: Put) -> PagedBatch:
-    batch, owned = Batch.pack(segments), _TABLES[np.array([segment.sequence for segment in segments])]
-    metadata = AttentionMetadata.of(batch, owned[:, : pages_for(int(batch.slots.max()) + 1)])
+    batch = Batch.pack(segments)
+    tables = _TABLES[np.array([segment.sequence for segment in segments])]
+    metadata = AttentionMetadata.of(batch, tables[:, : pages_for(int(batch.slots.max()) + 1)])
     return PagedBatch(batch, layout, pages, AttentionMetadata(*map(put, metadata)))
 
 
 def _random_pages(layout: PageLayout, num_pages: int) -> np.ndarray:
-    """Floats near 1. The same bytes serve as the quants of a compressed cache."""
+    """Return pages of floats near 1. The same bytes serve as the quants of a quantized cache."""
     pages = random_weights(layout.format, num_pages, layout.page_nbytes // layout.format.block_nbytes)
     views = PageViews.of(layout, pages)
     for scales in (views.key_scales, views.value_scales):
@@ -247,14 +256,15 @@ def _random_pages(layout: PageLayout, num_pages: int) -> np.ndarray:
     return pages
 
 
-def _state(layout: RecurrentLayout, put: Put) -> Array:
+def _random_state(layout: RecurrentLayout, put: Put) -> Array:
     return put(random_floats(6 * layout.page_nbytes // 4))
 
 
 def _recurrences(layout: RecurrentLayout, floats: Array, put: Put) -> Iterator[RecurrentState]:
-    """Micro-batches that cut a chain and a tree, and then what commits a path of the tree."""
+    """Yield micro-batches that split a chain and a tree, then the replay that commits a path."""
     segments = Segment(0, 50, [0] * 7), Segment(1, 0, [0] * 2), Segment(2, 9, [0] * len(_TREE), parents=_TREE)
-    batch, pages = Batch.pack(segments), [(0, 3), (4, 1), (2, 5)]
+    batch = Batch.pack(segments)
+    pages = [(0, 3), (4, 1), (2, 5)]
     schedules = [layout.schedule(batch, pages, tokens) for tokens in (range(6), range(6, 12), range(12, 15))]
     for schedule in (*schedules, layout.replay(9, [0, 2], pages[2])):
         yield RecurrentState(floats, schedule, RecurrentTables(*map(put, schedule)))

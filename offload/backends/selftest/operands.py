@@ -1,4 +1,4 @@
-"""Random operands, which are the same each time."""
+"""Random operands for the self-test, which are the same on every run."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,7 +12,7 @@ from offload.quant.formats import BF16, F16, F32, FP8, Format, TensorInfo
 
 Put = Callable[[np.ndarray], Array]  # copies an operand to where the kernels run
 
-PRESENT = Vector(TensorInfo("sample", Path(), 0, (1,), F32))  # a trial asks only whether there is one
+PRESENT = Vector(TensorInfo("sample", Path(), 0, (1,), F32))  # for where only its presence matters
 
 
 def random_floats(*shape: int) -> np.ndarray:
@@ -20,19 +20,17 @@ def random_floats(*shape: int) -> np.ndarray:
 
 
 def random_weights(format: Format, num_rows: int, width: int) -> np.ndarray:
-    """Encoded rows in which every bit varies, and no weight is far from 1."""
-    if format in (F32, F16, BF16):
-        floats = random_floats(num_rows, width)
-        bits = {
-            F32: floats,
-            F16: floats.astype(np.float16),
-            BF16: (floats.view(np.uint32) >> 16).astype(np.uint16),
-        }
-        return bits[format].view(np.uint8)
+    """Return encoded rows in which every bit varies, and the largest weights are near 1."""
+    if format == BF16:
+        return (random_floats(num_rows, width).view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
+    if format in (F32, F16):
+        return (
+            random_floats(num_rows, width).astype(np.float16 if format == F16 else np.float32).view(np.uint8)
+        )
     rng = np.random.default_rng(width)
     blocks = rng.integers(0, 256, (num_rows * width // format.block_size, format.block_nbytes), np.uint8)
     if format == FP8:
-        blocks &= 0xBF  # under 2, and so never NaN
+        blocks &= 0xBF  # This keeps them under 2, and so never NaN.
         return blocks.reshape(num_rows, -1)
     layout = LAYOUTS[format]
     if layout.exponent_bias is not None:
@@ -40,14 +38,14 @@ def random_weights(format: Format, num_rows: int, width: int) -> np.ndarray:
         return blocks.reshape(num_rows, -1)
     num_scales = 2 ** max(bits.to + bits.width for bits in layout.scale(0)) if layout.scale else 1
     largest = 2**layout.quant_width * min(num_scales, 64) * layout.unit
-    for place in (layout.factor, layout.min_factor):
-        set_bits(blocks, place, (rng.uniform(1, 2, len(blocks)) / largest).astype(np.float16).view(np.uint16))
+    for field in (layout.factor, layout.min_factor):
+        set_bits(blocks, field, (rng.uniform(1, 2, len(blocks)) / largest).astype(np.float16).view(np.uint16))
     return blocks.reshape(num_rows, -1)
 
 
-def set_bits(blocks: np.ndarray, place: Iterable[Bits], values: np.ndarray) -> None:
-    """Give each block one of `values` there."""
-    for bits in place:
+def set_bits(blocks: np.ndarray, field: Iterable[Bits], values: np.ndarray) -> None:
+    """Write one of `values` into `field` of each block."""
+    for bits in field:
         others = blocks[:, bits.offset] & (0xFF ^ bits.mask >> bits.to << bits.shift)
         blocks[:, bits.offset] = others | (values & bits.mask) >> bits.to << bits.shift
 

@@ -1,4 +1,4 @@
-"""Running the trials, and judging them."""
+"""Runs the self-test's cases on a backend and on the reference, and compares the results."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,75 +15,82 @@ from offload.ops.kernels import Kernels
 from offload.quant.formats import F32
 from offload.sizes import MIB, round_up
 
-Trial = Callable[[Kernels, Put], list[Array]]
+Case = Callable[[Kernels, Put], list[Array]]
 
-_ARENA_NBYTES, _SCRATCH_NBYTES = 48 * MIB, 4 * MIB
-_EXACT_ERROR, _ROUNDED_ERROR = 1e-4, 3e-2  # relative; a wrong kernel is off by about 1
+_ARENA_NBYTES = 48 * MIB
+_SCRATCH_NBYTES = 4 * MIB
+_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-4, 3e-2  # These are relative. A wrong kernel is off by about 1.
 
 
 def failures(kernels: Kernels, needs: KernelNeeds, cpu: Device, gpu: Gpu | None) -> Iterator[tuple[str, str]]:
-    """The name of each kernel that is wrong or does not run, and how."""
+    """Yield the name of spec kernel that is wrong or does not run, with the reason."""
     exact = needs.cache_format == F32 and not needs.bits
-    bench, tolerance = SelfTest(cpu, gpu), _EXACT_ERROR if exact else _ROUNDED_ERROR
-    kernels.use_scratch(bench.scratch)
+    tolerance = _EXACT_TOLERANCE if exact else _ROUNDED_TOLERANCE
+    self_test = SelfTest(cpu, gpu)
+    kernels.use_scratch(self_test.scratch)
     failed = set()
-    for name, trial in trials_of(needs, in_ram=gpu is None):
-        if name not in failed and (how := _fault(bench, trial, kernels, tolerance)):
+    for name, case in cases_for(needs, on_cpu=gpu is None):
+        if name not in failed and (reason := _check(self_test, case, kernels, tolerance)):
             failed.add(name)
-            yield name, how
+            yield name, reason
 
 
-def trials_of(needs: KernelNeeds, *, in_ram: bool) -> Iterator[tuple[str, Trial]]:
-    """Each with the name of the kernel that it tries."""
+def cases_for(needs: KernelNeeds, *, on_cpu: bool) -> Iterator[tuple[str, Case]]:
+    """Yield spec case with the name of the kernel that it tests. Users see these names."""
     cache = needs.cache_format, needs.bits
-    yield from ((f"{kind} product", partial(cases.products, kind)) for kind in needs.kinds)
-    yield from (("by-head product", partial(cases.products_by_head, each)) for each in needs.by_heads)
-    yield from (("norm", partial(cases.norms, each)) for each in needs.norms)
-    yield from (("activation", partial(cases.activations, each)) for each in needs.activations)
-    yield from (("experts", partial(cases.experts, each)) for each in needs.experts)
-    yield from (("attention", partial(cases.attention, each, *cache)) for each in needs.heads)
-    yield from (("indexer", partial(cases.selection, each, *cache)) for each in needs.heads if each.indexer)
-    yield from (("convolution", partial(cases.convolution, each)) for each in needs.convolutions)
-    yield from (("delta rule", partial(cases.delta_rule, each)) for each in needs.rules)
-    yield from (("routing", partial(cases.routing, each)) for each in needs.routings if in_ram)
+    yield from ((f"{kind} product", partial(cases.matmul, kind)) for kind in needs.kinds)
+    yield from (("by-head product", partial(cases.matmul_per_head, spec)) for spec in needs.by_heads)
+    yield from (("norm", partial(cases.norms, spec)) for spec in needs.norms)
+    yield from (("activation", partial(cases.activations, spec)) for spec in needs.activations)
+    yield from (("experts", partial(cases.experts, spec)) for spec in needs.experts)
+    yield from (("attention", partial(cases.attention, spec, *cache)) for spec in needs.heads)
+    yield from (("indexer", partial(cases.indexer, spec, *cache)) for spec in needs.heads if spec.indexer)
+    yield from (("convolution", partial(cases.convolution, spec)) for spec in needs.convolutions)
+    yield from (("delta rule", partial(cases.delta_rule, spec)) for spec in needs.rules)
+    yield from (("routing", partial(cases.routing, spec)) for spec in needs.routings if on_cpu)
 
 
-def _fault(bench: "SelfTest", trial: Trial, kernels: Kernels, tolerance: float) -> str | None:
-    expected = trial(ReferenceKernels(), np.copy)
+def _check(self_test: "SelfTest", case: Case, kernels: Kernels, tolerance: float) -> str | None:
+    expected = case(ReferenceKernels(), np.copy)
     try:
-        results = bench.run(trial, kernels)
-    except Exception as error:  # a compiler's errors have no common class
-        lines = str(error).strip().splitlines() or [""]  # a compiler quotes the source first
+        results = self_test.run(case, kernels)
+    except Exception as error:  # The compilers' errors have no common base class.
+        lines = str(error).strip().splitlines() or [""]  # A compiler quotes the source before its message.
         return f"{type(error).__name__}: {lines[0 if isinstance(error, RuntimeError) else -1]:.200}"
     errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(results, expected, strict=True)]
     return None if np.max(errors) <= tolerance else f"its result is off by {np.max(errors):.2%}"
 
 
 class SelfTest:
-    """An arena in RAM, and one laid out alike where the kernels run."""
+    """Runs cases on a device, passing their operands and results through an arena in RAM."""
 
     def __init__(self, cpu: Device, gpu: Gpu | None) -> None:
-        self._cpu, self._device = cpu, gpu or cpu
-        self._here, self._there = cpu.arena(_ARENA_NBYTES), self._device.arena(_ARENA_NBYTES)
-        self.scratch, self._used = self._there[:_SCRATCH_NBYTES], _SCRATCH_NBYTES
-        if gpu:
-            gpu.attach(self._here)
-
-    def run(self, trial: Trial, kernels: Kernels) -> list[np.ndarray]:
+        self._cpu = cpu
+        self._device = gpu or cpu
+        self._host_arena = cpu.arena(_ARENA_NBYTES)
+        self._arena = self._device.arena(_ARENA_NBYTES)
+        self.scratch = self._arena[:_SCRATCH_NBYTES]
         self._used = _SCRATCH_NBYTES
-        return [self._get(result) for result in trial(kernels, self._put)]
+        if gpu:
+            gpu.attach(self._host_arena)
+
+    def run(self, case: Case, kernels: Kernels) -> list[np.ndarray]:
+        self._used = _SCRATCH_NBYTES
+        return [self._get(result) for result in case(kernels, self._put)]
 
     def _put(self, array: np.ndarray) -> Array:
-        device, span = self._device, slice(self._used, self._used + array.nbytes)
+        span = slice(self._used, self._used + array.nbytes)
         self._used = round_up(span.stop, 256)
-        self._here[span] = np.frombuffer(array.tobytes(), np.uint8)
+        self._host_arena[span] = np.frombuffer(array.tobytes(), np.uint8)
         if array.size:
-            self._copy(self._there[span], self._here[span])
-        views = {"float32": device.floats, "int32": device.integers, "int64": device.longs}
-        return views.get(array.dtype.name, lambda data: data)(self._there[span]).reshape(array.shape)
+            self._copy(self._arena[span], self._host_arena[span])
+        views = {"float32": self._device.floats, "int32": self._device.integers, "int64": self._device.longs}
+        return views.get(array.dtype.name, lambda data: data)(self._arena[span]).reshape(array.shape)
 
     def _get(self, floats: Array) -> np.ndarray:
-        result: np.ndarray = self._cpu.floats(self._here)[: math.prod(floats.shape)].reshape(floats.shape)
+        result: np.ndarray = self._cpu.floats(self._host_arena)[: math.prod(floats.shape)].reshape(
+            floats.shape
+        )
         self._copy(result, floats)
         return result.copy()
 
