@@ -1,1 +1,1 @@
-"""Model families. Each maps a config to layer shapes and tensor names."""
+"""Model families. Each maps a Hugging Face config, or GGUF metadata, to layer shapes and tensor names."""

@@ -1,4 +1,4 @@
-"""Typed access to a model's settings, so that a bad one is refused by name."""
+"""Typed access to a model's settings, so that an error names the setting that is wrong."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from offload.errors import ModelError
 T = TypeVar("T")
 
 MAX_INTEGER = 1 << 30
-MAX_ITEMS = 1 << 16  # of a section, or of a list. Each layer may go through them all
+MAX_ITEMS = 1 << 16  # This bounds sections and lists, since each layer may go through all their items.
 
 
 @dataclass(frozen=True)
 class Config:
-    """A null counts as absent. A setting asked for with no default must be there."""
+    """The contents of `config.json`. A null counts as absent, and a setting with no default is required."""
 
     values: Mapping[str, Any]
 
@@ -31,17 +31,15 @@ class Config:
     def integer(
         self, key: str, default: int | None = None, *, least: int = 1, most: int = MAX_INTEGER
     ) -> int:
-        if default is not None and not least <= default <= most:  # bounds may follow from other settings
+        # The bounds may follow from other settings, and so rule out the default.
+        if default is not None and not least <= default <= most:
             default = None
         wanted = f"a whole number from {least} to {most}"
         return self._get(key, default, wanted, lambda v: type(v) is int and least <= v <= most)
 
     def number(self, key: str, default: float | None = None) -> float:
-        return float(
-            self._get(
-                key, default, "from 1e-15 to 1e15", lambda v: type(v) in (int, float) and 1e-15 < v < 1e15
-            )
-        )
+        wanted = "from 1e-15 to 1e15"
+        return float(self._get(key, default, wanted, lambda v: type(v) in (int, float) and 1e-15 < v < 1e15))
 
     def flag(self, key: str, default: bool) -> bool:
         return self._get(key, default, "true or false", lambda v: type(v) is bool)
@@ -49,10 +47,10 @@ class Config:
     def text(self, key: str, default: str | None = None) -> str:
         return self._get(key, default, "a string", lambda v: isinstance(v, str))
 
-    def each(
+    def per_layer(
         self, key: str, count: int, choices: Collection[T], default: Sequence[T] | None = None
     ) -> Sequence[T]:
-        """One of `choices` for each layer."""
+        """Return a list that has one of `choices` for each of `count` layers."""
 
         def valid(values: Any) -> bool:
             return isinstance(values, list) and len(values) == count and all(v in choices for v in values)
@@ -66,18 +64,18 @@ class Config:
 
         return self._get(key, default, f"a list of up to {MAX_ITEMS:,} whole numbers", valid)
 
-    def over(self, **defaults: Any) -> "Config":
-        """With those settings where it omits them. A null stays, since it can mean "none of these"."""
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """Fill in the settings that are omitted. A null stays, since it can turn a feature off."""
         return Config({**defaults, **self.values})
 
-    def but(self, /, **changes: Any) -> "Config":
+    def with_overrides(self, /, **changes: Any) -> "Config":
         return Config({**self.values, **changes})
 
     def section(self, key: str) -> "Config":
         return Config(self._get(key, {}, "an object", lambda v: isinstance(v, dict)))
 
     def require(self, key: str, supported: float | str) -> None:
-        """Refuse a setting that would change the result in a way that the decoder does not follow."""
+        """Refuse a setting that is present with any value but the one that the decoder implements."""
         value = self.values.get(key)
         if value is not None and not (isinstance(value, int | float | str) and value == supported):
             raise ModelError(f"The model sets {key} to {value!r:.80}. Only {supported!r} is supported.")
@@ -87,6 +85,7 @@ class Config:
             if default is None:
                 raise ModelError(f"The model's configuration lacks {key}. Get the model's files again.")
             return default
-        if not valid(value := self.values[key]):
+        value = self.values[key]
+        if not valid(value):
             raise ModelError(f"The model's configuration sets {key} to {value!r:.80}, which is not {wanted}.")
         return cast(T, value)

@@ -1,4 +1,4 @@
-"""DeepSeek V3, and GLM-4.7-Flash, which has its architecture: latent attention and routing by groups."""
+"""DeepSeek V3 and GLM-4.7-Flash, which share an architecture: MLA, and MoE layers with grouped routing."""
 
 from dataclasses import replace
 
@@ -14,8 +14,9 @@ from offload.models.architecture import (
     routing_from_config,
 )
 from offload.models.config import Config
+from offload.models.gguf import GGUFMetadata
 from offload.models.llama import context_from_config, llama_like
-from offload.models.rope import rope_from_config, rope_settings, yarn_gain
+from offload.models.rope import rope_from_config, rope_settings, yarn_mscale
 
 _DEFAULTS = {  # DeepSeek's, then GLM's
     "vocab_size": (129_280, 154_880),
@@ -55,21 +56,52 @@ _BIASED = frozenset({"query_down", "latent", "attention_output"})
 
 
 def deepseek_v3(config: Config) -> Architecture:
-    return _architecture(config.over(**{key: value for key, (value, _) in _DEFAULTS.items()}))
+    return _architecture(config.with_defaults(**{key: value for key, (value, _) in _DEFAULTS.items()}))
 
 
 def glm4_moe_lite(config: Config) -> Architecture:
-    return _architecture(config.over(**{key: value for key, (_, value) in _DEFAULTS.items()}))
+    return _architecture(config.with_defaults(**{key: value for key, (_, value) in _DEFAULTS.items()}))
+
+
+def deepseek_v3_gguf(metadata: GGUFMetadata) -> Architecture:
+    # The first files of GLM-4.7-Flash do not say how they route. Only sigmoid routing has this bias.
+    if not any(name.endswith(".exp_probs_b.bias") for name in metadata.tensors):
+        raise ModelError(
+            "The model has no exp_probs_b, so it routes by softmax like DeepSeek V2. That is not supported."
+        )
+    metadata.require("expert_gating_func", 2)  # sigmoid
+    metadata.require("attention.temperature_scale", 0)
+    rope_dim = metadata.integer("rope.dimension_count")
+    mscale = 0.0
+    if metadata.values.get("rope.scaling.yarn_log_multiplier"):
+        mscale = 10 * metadata.number("rope.scaling.yarn_log_multiplier")
+    suffix = "_mla" if "attention.key_length_mla" in metadata else ""
+    config = metadata.config(
+        **metadata.moe_sizes(moe_intermediate_size="expert_feed_forward_length"),
+        **metadata.sizes(kv_lora_rank="attention.kv_lora_rank", v_head_dim=f"attention.value_length{suffix}"),
+        q_lora_rank=metadata.integer("attention.q_lora_rank", 0, least=0),
+        qk_rope_head_dim=rope_dim,
+        qk_nope_head_dim=metadata.integer(f"attention.key_length{suffix}") - rope_dim,
+        rope_scaling=metadata.rope_scaling(mscale=mscale, mscale_all_dim=mscale),
+        first_k_dense_replace=metadata.integer("leading_dense_block_count", 0, least=0),
+        n_shared_experts=metadata.integer("expert_shared_count", 0, least=0),
+        n_group=metadata.integer("expert_group_count", 0, least=0) or 1,
+        topk_group=metadata.integer("expert_group_used_count", 0, least=0) or None,
+        routed_scaling_factor=metadata.number("expert_weights_scale", 1.0),
+        norm_topk_prob=metadata.flag("expert_weights_norm", False),
+    )
+    return deepseek_v3(config)
 
 
 def _architecture(config: Config) -> Architecture:
     config.require("moe_layer_freq", 1)
-    attention, num_layers = _attention(config), num_layers_from_config(config)
+    attention = _mla(config)
+    num_layers = num_layers_from_config(config)
     num_dense = config.integer("first_k_dense_replace", 0, least=0)
-    usual = ["dense" if layer < num_dense else "sparse" for layer in range(num_layers)]
+    default = ["dense" if layer < num_dense else "sparse" for layer in range(num_layers)]
     layers = (
-        LayerShape(attention, config.integer("intermediate_size") if kind == "dense" else _mixture(config))
-        for kind in config.each("mlp_layer_types", num_layers, ("dense", "sparse"), usual)
+        LayerShape(attention, config.integer("intermediate_size") if kind == "dense" else _moe(config))
+        for kind in config.per_layer("mlp_layer_types", num_layers, ("dense", "sparse"), default)
     )
     return replace(
         llama_like(config, layers),
@@ -79,30 +111,32 @@ def _architecture(config: Config) -> Architecture:
     )
 
 
-def _attention(config: Config) -> MLAShape:
-    plain_dim = config.integer("qk_nope_head_dim", most=MAX_HEAD_DIM)
+def _mla(config: Config) -> MLAShape:
+    nope_dim = config.integer("qk_nope_head_dim", most=MAX_HEAD_DIM)
     rope_dim = config.integer("qk_rope_head_dim", 64, most=MAX_HEAD_DIM)
     rope = rope_from_config(config, rope_dim, context_from_config(config))
-    scale, scaling = (plain_dim + rope_dim) ** -0.5, rope_settings(config)
+    scale = (nope_dim + rope_dim) ** -0.5
+    scaling = rope_settings(config)
     is_scaled = scaling.text("rope_type", scaling.text("type", "default")) != "default"
     if is_scaled and scaling.values.get("mscale_all_dim"):
-        scale *= yarn_gain(scaling.number("factor"), scaling.number("mscale_all_dim")) ** 2
+        scale *= yarn_mscale(scaling.number("factor"), scaling.number("mscale_all_dim")) ** 2
     return MLAShape(
         num_heads=config.integer("num_attention_heads"),
         query_rank=config.integer("q_lora_rank", 0, least=0) or None,
         rank=config.integer("kv_lora_rank", 512, most=MAX_HEAD_DIM - rope_dim),
-        plain_dim=plain_dim,
+        plain_dim=nope_dim,
         value_dim=config.integer("v_head_dim", most=MAX_HEAD_DIM),
         scale=scale,
         rope=rope,
-        norm_eps=1e-6,  # whatever the other norms have
+        norm_eps=1e-6,  # MLA's norms ignore rms_norm_eps.
     )
 
 
-def _mixture(config: Config) -> MoEShape:
+def _moe(config: Config) -> MoEShape:
     config.require("scoring_func", "sigmoid")
     config.require("topk_method", "noaux_tc")
-    routing, num_groups = routing_from_config(config), config.integer("n_group", 1)
+    routing = routing_from_config(config)
+    num_groups = config.integer("n_group", 1)
     top_k_groups = config.integer("topk_group", num_groups, most=num_groups)
     group_size, rest = divmod(routing.num_experts, num_groups)
     if rest or group_size < 2 or routing.top_k > top_k_groups * group_size:

@@ -1,10 +1,11 @@
-"""Gemma 4. Its windowed and its full layers differ in their heads and their RoPE."""
+"""Gemma 4. Its sliding-window and full-attention layers differ in their heads and their RoPE."""
 
 import functools
 from dataclasses import replace
+from typing import Any
 
 from offload.errors import ModelError
-from offload.models import architecture
+from offload.models import architecture, gguf
 from offload.models.architecture import (
     MAX_LAYERS,
     Architecture,
@@ -16,7 +17,8 @@ from offload.models.architecture import (
     routing_from_config,
 )
 from offload.models.config import Config
-from offload.models.llama import FULL, SLIDING, attention_from_config, every, llama_like
+from offload.models.gguf import GGUFMetadata
+from offload.models.llama import FULL, SLIDING, attention_from_config, full_attention_every, llama_like
 from offload.models.rope import rope_settings, with_default_rope
 
 _DEFAULTS = {
@@ -35,7 +37,7 @@ _ROPE = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
-_BY_LAYER = ("head_dim", "num_key_value_heads")
+_PER_LAYER_KEYS = ("head_dim", "num_key_value_heads")
 _NAMES = {
     **architecture.LLAMA,
     **architecture.HEAD_NORMS,
@@ -57,10 +59,10 @@ _NAMES = {
 
 
 def gemma4(config: Config) -> Architecture:
-    config = with_default_rope(config, _ROPE).over(**_DEFAULTS)
+    config = with_default_rope(config, _ROPE).with_defaults(**_DEFAULTS)
     config.require("hidden_size_per_layer_input", 0)
     config.require("num_kv_shared_layers", 0)
-    config.require("use_bidirectional_attention", "vision")  # among an image's tokens only
+    config.require("use_bidirectional_attention", "vision")  # That applies only among an image's tokens.
     size = config.integer("intermediate_size")
     ffn: int | MoEShape = size
     if config.flag("enable_moe_block", False):
@@ -76,14 +78,56 @@ def gemma4(config: Config) -> Architecture:
     )
 
 
+def gemma4_gguf(metadata: GGUFMetadata) -> Architecture:
+    metadata.require("embedding_length_per_layer_input", 0)
+    metadata.require("attention.shared_kv_layers", 0)
+    metadata.require_plain_heads()
+    head_dims = {FULL: metadata.head_dim, SLIDING: metadata.integer("attention.key_length_swa")}
+    metadata.require("attention.value_length_swa", head_dims[SLIDING])
+    metadata.require("rope.dimension_count_swa", head_dims[SLIDING])
+    kinds = [
+        SLIDING if slides else FULL for slides in metadata.layer_flags("attention.sliding_window_pattern")
+    ]
+    kv_heads = metadata.layer_sizes("attention.head_count_kv")
+    settings: dict[str, Any] = metadata.optional(final_logit_softcapping="final_logit_softcapping")
+    if metadata.integer("expert_count", 0, least=0):
+        settings |= metadata.moe_sizes(
+            moe_intermediate_size="expert_feed_forward_length", top_k_experts="expert_used_count"
+        )
+    last_values = (f"blk.{len(kinds) - 1}.{name}.weight" for name in ("attn_v", "attn_qkv"))
+    config = metadata.config(
+        **settings,
+        **metadata.sizes(sliding_window="attention.sliding_window", intermediate_size="feed_forward_length"),
+        enable_moe_block="num_experts" in settings,
+        hidden_size_per_layer_input=0,
+        layer_types=kinds,
+        num_key_value_heads=kv_heads[0],
+        per_layer_config={
+            str(layer): {"head_dim": head_dims[kind], "num_key_value_heads": kv_heads[layer]}
+            for layer, kind in enumerate(kinds)
+        },
+        attention_k_eq_v=not any(name in metadata.tensors for name in last_values),
+        rope_scaling={
+            FULL: metadata.rope_scaling(),
+            SLIDING: {"rope_theta": metadata.number("rope.freq_base_swa", 1e4)},
+        },
+    )
+    base = gemma4(config)
+    # The divisors are required: huge ones stop the pairs that the full layers must not rotate.
+    return replace(base, names={**base.names, "rope_divisors": gguf.NAMES["rope_divisors"]})
+
+
 def _mixers(config: Config) -> list[AttentionShape]:
     @functools.cache  # so that layers share their RoPE
     def shape(kind: str, head_dim: int, num_kv_heads: int) -> AttentionShape:
-        if not (rope := rope_settings(config).section(kind)):
+        rope = rope_settings(config).section(kind)
+        if not rope:
             raise ModelError(f"The model's rope_parameters lack {kind}. Get the model's files again.")
-        own = config.but(head_dim=head_dim, num_key_value_heads=num_kv_heads, rope_scaling=rope.values)
+        layer = config.with_overrides(
+            head_dim=head_dim, num_key_value_heads=num_kv_heads, rope_scaling=rope.values
+        )
         return replace(
-            attention_from_config(own, 1.0 if rope.text("rope_type", "") == "proportional" else None),
+            attention_from_config(layer, 1.0 if rope.text("rope_type", "") == "proportional" else None),
             scale=1.0,
             window=config.integer("sliding_window", 512) if kind == SLIDING else None,
             normalizes_values=True,
@@ -91,23 +135,27 @@ def _mixers(config: Config) -> list[AttentionShape]:
         )
 
     num_layers = num_layers_from_config(config)
-    kinds = config.each("layer_types", num_layers, (FULL, SLIDING), every(6, num_layers, FULL, SLIDING))
-    kinds = [*kinds[:-1], FULL]  # whatever the configuration says
+    default = full_attention_every(6, num_layers, SLIDING)
+    kinds = config.per_layer("layer_types", num_layers, (FULL, SLIDING), default)
+    kinds = [*kinds[:-1], FULL]  # The last layer has full attention, whatever the config says.
     return [shape(kind, *_heads(config, layer, kind)) for layer, kind in enumerate(kinds)]
 
 
 def _heads(config: Config, layer: int, kind: str) -> tuple[int, int]:
-    """The size of a layer's heads, and how many KV heads it has."""
-    own = Config({})
+    """Return a layer's head size and number of KV heads."""
+    settings = Config({})
     if "per_layer_config" in config:
         by_layer = config.section("per_layer_config")
+        # A layer's number may be padded with zeros.
         keys = (str(layer).zfill(width) for width in range(len(str(MAX_LAYERS)) + 1))
-        own = by_layer.section(next((key for key in keys if key in by_layer), str(layer)))
-        if unknown := sorted(set(own.values) - set(_BY_LAYER)):
+        settings = by_layer.section(next((key for key in keys if key in by_layer), str(layer)))
+        if unknown := sorted(set(settings.values) - set(_PER_LAYER_KEYS)):
             raise ModelError(f"The model's per_layer_config sets {unknown[0]!r:.80}, which is not supported.")
     elif kind == FULL:
-        own = own.but(head_dim=config.integer("global_head_dim", 512))
+        settings = settings.with_overrides(head_dim=config.integer("global_head_dim", 512))
         if config.flag("attention_k_eq_v", False) and "num_global_key_value_heads" in config:
-            own = own.but(num_key_value_heads=config.integer("num_global_key_value_heads"))
-    head_dim, num_kv_heads = (own.integer(key, config.integer(key)) for key in _BY_LAYER)
+            settings = settings.with_overrides(
+                num_key_value_heads=config.integer("num_global_key_value_heads")
+            )
+    head_dim, num_kv_heads = (settings.integer(key, config.integer(key)) for key in _PER_LAYER_KEYS)
     return head_dim, num_kv_heads

@@ -1,13 +1,19 @@
-"""A GGUF file's settings, and those that every architecture has, under the keys of `config.json`."""
+"""GGUF's tensor names, and the metadata that all its architectures share.
 
+A family's `*_gguf` function translates the metadata into the keys of `config.json` and calls the family's
+Hugging Face function, so that each family is described once. It then notes what llama.cpp's converter did
+to the weights, such as reordering heads or adding 1 to norms.
+"""
+
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from offload.errors import ModelError
-from offload.models.architecture import MAX_HEAD_DIM, MAX_LAYERS, Names, under
+from offload.models.architecture import MAX_HEAD_DIM, MAX_LAYERS, Architecture, Names, alternates, under
 from offload.models.config import Config
 from offload.quant.formats import TensorInfo
 
@@ -21,98 +27,7 @@ _ROPE_SCALING = {
 }
 
 
-@dataclass(frozen=True)
-class Metadata(Config):
-    """Its keys go without the architecture's name, and its arrays are lists."""
-
-    family: str
-    tensors: Mapping[str, TensorInfo]
-
-    @classmethod
-    def of(cls, family: str, values: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> Self:
-        own = {
-            key.removeprefix(f"{family}."): value.tolist() if isinstance(value, np.ndarray) else value
-            for key, value in values.items()
-            if key.startswith(f"{family}.")
-        }
-        return cls(own, family, tensors)
-
-    @property
-    def num_layers(self) -> int:
-        """Without those at the end that only draft tokens."""
-        num_blocks = self.integer("block_count", most=MAX_LAYERS)
-        return num_blocks - self.integer("nextn_predict_layers", 0, least=0, most=num_blocks - 1)
-
-    @property
-    def head_dim(self) -> int:
-        derived = self.integer("embedding_length") // self.integer("attention.head_count")
-        return self.integer("attention.key_length", max(derived, 1), most=MAX_HEAD_DIM)
-
-    def by_layer(self, key: str) -> list[Any]:
-        """A size that is an array over the blocks, or one number for all."""
-        count = self.num_layers
-        if not isinstance(values := self.values.get(key), list):
-            return [self.integer(key)] * count
-        if len(values) < count:
-            raise ModelError(f"The model's {key} does not cover its {count} layers.")
-        return values[:count]
-
-    def flags(self, key: str) -> Sequence[bool]:
-        """One for each layer."""
-        count, values = self.num_layers, self.values.get(key)
-        trimmed = self.but(**{key: values[:count]}) if isinstance(values, list) else self
-        return trimmed.each(key, count, (False, True))
-
-    def sizes(self, **keys: str) -> dict[str, int]:
-        return {name: self.integer(key) for name, key in keys.items()}
-
-    def optional(self, **keys: str) -> dict[str, Any]:
-        return {name: self.values[key] for name, key in keys.items() if key in self}
-
-    def config(self, **settings: Any) -> Config:
-        """What every architecture has, with `settings` added or in its place."""
-        if "token_embd.weight" not in self.tensors:
-            raise ModelError(
-                "The checkpoint lacks the tensor token_embd.weight. Get the model's files again."
-            )
-        common = {
-            "model_type": self.family,
-            "vocab_size": max(self.tensors["token_embd.weight"].shape[:1], default=None),
-            "tie_word_embeddings": True,  # unless a head is stored
-            "num_hidden_layers": self.num_layers,
-            "head_dim": self.head_dim,
-            "num_key_value_heads": self.values.get("attention.head_count_kv"),
-            "intermediate_size": self.values.get("feed_forward_length"),
-            "rope_scaling": self.rope_scaling(),
-            **self.sizes(
-                hidden_size="embedding_length",
-                max_position_embeddings="context_length",
-                num_attention_heads="attention.head_count",
-            ),
-            **self.optional(rms_norm_eps="attention.layer_norm_rms_epsilon", rope_theta="rope.freq_base"),
-        }
-        return Config(common | settings)
-
-    def experts(self, **keys: str) -> dict[str, int]:
-        return self.sizes(num_experts="expert_count", num_experts_per_tok="expert_used_count", **keys)
-
-    def rope_scaling(self, **defaults: Any) -> dict[str, Any]:
-        self.require("rope.scaling.attn_factor", 1.0)
-        self.require("rope.scaling.yarn_ext_factor", 1.0)
-        scaling = self.optional(factor="rope.scale_linear") | self.optional(**_ROPE_SCALING)  # the newer wins
-        kind = self.text("rope.scaling.type", "linear" if "factor" in scaling else "none")
-        return {**defaults, **scaling, "rope_type": "default" if kind == "none" else kind}
-
-    def require_plain_heads(self) -> None:
-        """Values as long as keys, and every channel rotated."""
-        self.require("attention.value_length", self.head_dim)
-        self.require("rope.dimension_count", self.head_dim)
-
-
-# GGUF's name for the tensor of each role.
-
-
-def _streams(block: str, stem: str) -> Names:
+def _hyper_connection(block: str, stem: str) -> Names:
     parts = {"norm": "norm", "down": "down", "up": "up", "feed": "inject", "down_feed": "down_inject"}
     return {f"{block}_streams_{part}": f"{stem}_{name}" for part, name in parts.items()}
 
@@ -178,8 +93,8 @@ _IN_LAYER: Names = {
     "shared_down": ("ffn_down_shexp", "ffn_down"),
     "shared_share": "ffn_gate_inp_shexp",
     "shared_output_norm": "post_ffw_norm_1",
-    **_streams("attention", "hc_attn"),
-    **_streams("ffn", "hc_ffn"),
+    **_hyper_connection("attention", "hc_attn"),
+    **_hyper_connection("ffn", "hc_ffn"),
 }
 NAMES: Names = {
     "token_embedding": "token_embd",
@@ -188,11 +103,126 @@ NAMES: Names = {
     "ngram_table": "per_layer_token_embd",
     "final_norm": "output_norm",
     "head": "output",
-    **_streams("final", "output_hc"),
+    **_hyper_connection("final", "output_hc"),
     **under("blk.{}.", _IN_LAYER),
 }
-# The roles of matrices that the converter joins or splits, which no original has.
-REARRANGED = frozenset(
+# These matrices exist only after the converter has joined or split the original ones.
+_CONVERTER_ROLES = frozenset(
     {"qkv", "index_query", "index_key", "latent_keys", "latent_values", "delta_qkv_gate", "delta_rates"}
     | {"attention_streams_down_feed", "ffn_streams_down_feed"}
 )
+
+
+@dataclass(frozen=True)
+class GGUFMetadata(Config):
+    """A GGUF file's metadata, with the architecture's name removed from the keys, and arrays as lists."""
+
+    family: str
+    tensors: Mapping[str, TensorInfo]
+
+    @classmethod
+    def of(cls, family: str, values: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> Self:
+        settings = {
+            key.removeprefix(f"{family}."): value.tolist() if isinstance(value, np.ndarray) else value
+            for key, value in values.items()
+            if key.startswith(f"{family}.")
+        }
+        return cls(settings, family, tensors)
+
+    @property
+    def num_layers(self) -> int:
+        """Return the number of blocks, without the MTP layers at the end."""
+        num_blocks = self.integer("block_count", most=MAX_LAYERS)
+        return num_blocks - self.integer("nextn_predict_layers", 0, least=0, most=num_blocks - 1)
+
+    @property
+    def head_dim(self) -> int:
+        derived = self.integer("embedding_length") // self.integer("attention.head_count")
+        return self.integer("attention.key_length", max(derived, 1), most=MAX_HEAD_DIM)
+
+    def layer_sizes(self, key: str) -> list[Any]:
+        """Return a size for each layer, whether the file has an array or one number for all."""
+        count = self.num_layers
+        values = self.values.get(key)
+        if not isinstance(values, list):
+            return [self.integer(key)] * count
+        if len(values) < count:
+            raise ModelError(f"The model's {key} does not cover its {count} layers.")
+        return values[:count]
+
+    def layer_flags(self, key: str) -> Sequence[bool]:
+        count = self.num_layers
+        values = self.values.get(key)
+        trimmed = self.with_overrides(**{key: values[:count]}) if isinstance(values, list) else self
+        return trimmed.per_layer(key, count, (False, True))
+
+    def sizes(self, **keys: str) -> dict[str, int]:
+        """Translate required integers. Each argument is `config_key="gguf.key"`."""
+        return {name: self.integer(key) for name, key in keys.items()}
+
+    def optional(self, **keys: str) -> dict[str, Any]:
+        """Translate those settings that are present, like `sizes`."""
+        return {name: self.values[key] for name, key in keys.items() if key in self}
+
+    def config(self, **settings: Any) -> Config:
+        """Translate the settings that every architecture has. `settings` add to them or override them."""
+        if "token_embd.weight" not in self.tensors:
+            raise ModelError(
+                "The checkpoint lacks the tensor token_embd.weight. Get the model's files again."
+            )
+        common = {
+            "model_type": self.family,
+            "vocab_size": max(self.tensors["token_embd.weight"].shape[:1], default=None),
+            "tie_word_embeddings": True,  # unless a head is stored
+            "num_hidden_layers": self.num_layers,
+            "head_dim": self.head_dim,
+            "num_key_value_heads": self.values.get("attention.head_count_kv"),
+            "intermediate_size": self.values.get("feed_forward_length"),
+            "rope_scaling": self.rope_scaling(),
+            **self.sizes(
+                hidden_size="embedding_length",
+                max_position_embeddings="context_length",
+                num_attention_heads="attention.head_count",
+            ),
+            **self.optional(rms_norm_eps="attention.layer_norm_rms_epsilon", rope_theta="rope.freq_base"),
+        }
+        return Config(common | settings)
+
+    def dense_config(self, **settings: Any) -> Config:
+        self.require("expert_count", 0)
+        self.require_plain_heads()
+        return self.config(**self.sizes(intermediate_size="feed_forward_length"), **settings)
+
+    def moe_config(self, **settings: Any) -> Config:
+        self.require_plain_heads()
+        return self.config(**self.moe_sizes(), **settings)
+
+    def moe_sizes(self, **keys: str) -> dict[str, int]:
+        return self.sizes(num_experts="expert_count", num_experts_per_tok="expert_used_count", **keys)
+
+    def rope_scaling(self, **defaults: Any) -> dict[str, Any]:
+        self.require("rope.scaling.attn_factor", 1.0)
+        self.require("rope.scaling.yarn_ext_factor", 1.0)
+        scaling = self.optional(factor="rope.scale_linear") | self.optional(
+            **_ROPE_SCALING
+        )  # Newer keys win.
+        kind = self.text("rope.scaling.type", "linear" if "factor" in scaling else "none")
+        return {**defaults, **scaling, "rope_type": "default" if kind == "none" else kind}
+
+    def require_plain_heads(self) -> None:
+        """Require that values are as long as keys, and that RoPE rotates every channel."""
+        self.require("attention.value_length", self.head_dim)
+        self.require("rope.dimension_count", self.head_dim)
+
+
+def with_gguf_names(arch: Architecture, tensors: Mapping[str, TensorInfo]) -> Architecture:
+    """Replace a family's tensor names with GGUF's."""
+    roles = {*arch.names, *_CONVERTER_ROLES}
+    if "rope_freqs.weight" in tensors:
+        roles.add("rope_divisors")
+    names = {role: name for role, name in NAMES.items() if role in roles}
+    # The metadata does not say which matrices have biases, so the tensors must.
+    biases = {re.sub(r"^blk\.\d+", "blk.{}", name) for name in tensors if name.endswith(".bias")}
+    biased = {role for role, name in names.items() if f"{alternates(name)[0]}.bias" in biases}
+    ignored = r"\.attn_kv_b\.weight$"  # Some files keep this matrix beside its two halves.
+    return replace(arch, names=names, biased=arch.biased | biased, prefixes=(), ignored=ignored)

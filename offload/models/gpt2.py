@@ -1,5 +1,7 @@
 """GPT-2."""
 
+from dataclasses import replace
+
 from offload.models.architecture import (
     Architecture,
     AttentionShape,
@@ -9,6 +11,7 @@ from offload.models.architecture import (
     num_layers_from_config,
 )
 from offload.models.config import Config
+from offload.models.gguf import GGUFMetadata
 
 _NAMES = {
     "token_embedding": "wte",
@@ -31,8 +34,9 @@ def gpt2(config: Config) -> Architecture:
     num_layers = num_layers_from_config(config, "n_layer")
     scale = head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
     by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
-    scales = (scale / (layer + 1) if by_depth else scale for layer in range(num_layers))
-    size = config.integer("n_inner", 4 * hidden_size)
+    scales = [scale / (layer + 1) if by_depth else scale for layer in range(num_layers)]
+    mixers = [AttentionShape(num_heads, num_heads, head_dim, scale) for scale in scales]
+    ffn_size = config.integer("n_inner", 4 * hidden_size)
     return Architecture(
         family="gpt2",
         names=_NAMES,
@@ -43,12 +47,20 @@ def gpt2(config: Config) -> Architecture:
         max_context=config.integer("n_positions", 1024),
         hidden_size=hidden_size,
         embedding_size=hidden_size,
-        layers=tuple(
-            LayerShape(AttentionShape(num_heads, num_heads, head_dim, each), size) for each in scales
-        ),
+        layers=tuple(LayerShape(mixer, ffn_size) for mixer in mixers),
         activation=activation_from_config(config, "activation_function", "gelu_new"),
         norm_eps=config.number("layer_norm_epsilon", 1e-5),
         tied_head=config.flag("tie_word_embeddings", True),
         centred_norms=True,
         transposed=True,
     )
+
+
+def gpt2_gguf(metadata: GGUFMetadata) -> Architecture:
+    settings = metadata.optional(layer_norm_epsilon="attention.layer_norm_epsilon") | metadata.sizes(
+        n_embd="embedding_length",
+        n_inner="feed_forward_length",
+        n_positions="context_length",
+        n_head="attention.head_count",
+    )
+    return replace(gpt2(metadata.dense_config(**settings, n_layer=metadata.num_layers)), transposed=False)

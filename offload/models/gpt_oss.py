@@ -1,4 +1,4 @@
-"""gpt-oss: attention with sinks, a window in every other layer, and experts with a clamped activation."""
+"""gpt-oss, with attention sinks, a sliding window in every other layer, and a clamped SwiGLU."""
 
 from dataclasses import replace
 
@@ -11,7 +11,14 @@ from offload.models.architecture import (
     routing_from_config,
 )
 from offload.models.config import Config
-from offload.models.llama import FULL, SLIDING, attention_from_config, by_layer_type, every, llama_like
+from offload.models.gguf import GGUFMetadata
+from offload.models.llama import (
+    SLIDING,
+    attention_from_config,
+    by_layer_type,
+    full_attention_every,
+    llama_like,
+)
 from offload.models.rope import with_default_rope
 from offload.ops.linear import CLAMP_LIMIT, CLAMP_SLOPE, Activation
 
@@ -40,13 +47,13 @@ _NAMES = {
 
 
 def gpt_oss(config: Config) -> Architecture:
-    config = with_default_rope(config, _ROPE).over(**_DEFAULTS)
+    config = with_default_rope(config, _ROPE).with_defaults(**_DEFAULTS)
     config.require("swiglu_alpha", CLAMP_SLOPE)
     config.require("swiglu_limit", CLAMP_LIMIT)
-    kinds = every(2, num_layers_from_config(config), FULL, SLIDING)
+    kinds = full_attention_every(2, num_layers_from_config(config), SLIDING)
     mixers = by_layer_type(config, attention_from_config(config), kinds)
-    mixture = MoEShape(routing_from_config(config), config.integer("intermediate_size"))
-    base = llama_like(config, (LayerShape(mixer, mixture) for mixer in mixers))
+    moe = MoEShape(routing_from_config(config), config.integer("intermediate_size"))
+    base = llama_like(config, (LayerShape(mixer, moe) for mixer in mixers))
     return replace(
         base,
         names=_NAMES,
@@ -54,3 +61,11 @@ def gpt_oss(config: Config) -> Architecture:
         activation=Activation.CLAMPED_PAIRS,
         transposed_experts=True,
     )
+
+
+def gpt_oss_gguf(metadata: GGUFMetadata) -> Architecture:
+    sizes = metadata.sizes(
+        intermediate_size="expert_feed_forward_length", sliding_window="attention.sliding_window"
+    )
+    base = gpt_oss(metadata.moe_config(**sizes, rope_scaling=metadata.rope_scaling(truncate=False)))
+    return replace(base, activation=Activation.CLAMPED, transposed_experts=False)

@@ -1,4 +1,4 @@
-"""Granite's mixtures, which scale the embeddings, the scores, each block's result and the logits."""
+"""Granite MoE, which scales the embeddings, the attention scores, each block's output and the logits."""
 
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ from offload.models.architecture import (
     routing_from_config,
 )
 from offload.models.config import Config
+from offload.models.gguf import GGUFMetadata
 from offload.models.llama import attention_from_config, llama_like
 
 _DEFAULTS = {
@@ -34,7 +35,7 @@ _NAMES = {
 
 
 def granitemoe(config: Config) -> Architecture:
-    config = config.over(**_DEFAULTS)
+    config = config.with_defaults(**_DEFAULTS)
     attention = replace(attention_from_config(config), scale=config.number("attention_multiplier", 1.0))
     layer = LayerShape(attention, MoEShape(routing_from_config(config), config.integer("intermediate_size")))
     return replace(
@@ -44,3 +45,13 @@ def granitemoe(config: Config) -> Architecture:
         residual_gain=config.number("residual_multiplier", 1.0),
         logit_gain=1 / config.number("logits_scaling", 1.0),
     )
+
+
+def granitemoe_gguf(metadata: GGUFMetadata) -> Architecture:
+    multipliers = metadata.optional(
+        attention_multiplier="attention.scale",
+        embedding_multiplier="embedding_scale",
+        residual_multiplier="residual_scale",
+        logits_scaling="logit_scale",
+    )
+    return replace(granitemoe(metadata.moe_config(**multipliers)), interleaved_rope=True)

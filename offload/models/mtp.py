@@ -1,4 +1,4 @@
-"""A checkpoint's own head for multi-token prediction: one more layer, fed with the model's final state."""
+"""A checkpoint's multi-token prediction (MTP) head: one more layer, fed with the final hidden state."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -25,10 +25,11 @@ from offload.models.registry import architecture_of
 from offload.ops.linear import Norm
 from offload.quant.formats import TensorInfo
 
-_USUAL_HIT_RATE = 0.8
+_HIT_RATE = 0.8  # the acceptance rate that the planner assumes
 
-_APART_PREFIXES = ("mtp.", "model.mtp.")
-_APART: Names = {  # Qwen's. The rest is named like a model of one layer
+# Qwen stores the head under a prefix, named like a model of one layer. The others append it to the layers.
+_PREFIXES = ("mtp.", "model.mtp.")
+_PREFIXED: Names = {
     "fusion": "fc",
     "fusion_of_embedding": "fc_embedding",
     "fusion_of_state": "fc_hidden",
@@ -56,45 +57,47 @@ _GGUF = under(
 def with_mtp(
     spec: ModelSpec, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo], *, is_gguf: bool
 ) -> ModelSpec | None:
-    """With the head as its sidecar, if it has one. Of several, the first drafts at every depth.
+    """Return `spec` with the MTP head as its draft head, or None if the checkpoint has none.
 
-    Raises `ModelError` if the head cannot be used.
+    Of several heads, the first drafts at every depth. Raise `ModelError` if the head cannot be used.
     """
     model = model_scope(architecture_of(config, tensors, is_gguf=is_gguf), tensors)
     scope = _head_scope(model, is_gguf=is_gguf)
     if not any(map(scope.stores, _FUSION)):
         return None
-    arch, layer = model.arch, layer_units(scope, _layer(model.arch), stored_ropes(model))
+    arch = model.arch
+    layer = layer_units(scope, _layer(arch), stored_ropes(model))
     embedding, head = (
         scope.tensor(role, arch.vocab_size, arch.hidden_size) if scope.stores(role) else None
         for role in ("token_embedding", "own_head")
     )
-    own = replace(
+    has_norm = scope.stores("final_norm")
+    draft = replace(
         spec,
         token_embedding=embedding or spec.token_embedding,
         project_in=_fusion(scope),
         layers=(layer,),
-        final_norm=scope.norm("final_norm", arch.hidden_size)
-        if scope.stores("final_norm")
-        else spec.final_norm,
+        final_norm=scope.norm("final_norm", arch.hidden_size) if has_norm else spec.final_norm,
         project_out=merge(scope) if arch.num_streams > 1 else None,
         head=head_blocks(head, spec.layers) if head else spec.head,
     )
-    return replace(spec, draft_head=DraftHead(own, _USUAL_HIT_RATE, aux_layers=(len(spec.layers) - 1,)))
+    return replace(spec, draft_head=DraftHead(draft, _HIT_RATE, aux_layers=(len(spec.layers) - 1,)))
 
 
 def _head_scope(model: Scope, *, is_gguf: bool) -> Scope:
-    arch, scope = model.arch, model.at(len(model.arch.layers))
+    arch = model.arch
+    scope = model.at(len(arch.layers))
     names = {**arch.names, **(_GGUF if is_gguf else _APPENDED)}
-    for prefix in _APART_PREFIXES:
+    for prefix in _PREFIXES:
         if any(name.startswith(prefix) for name in model.claims.tensors):
-            names = {role: tuple(n.format(0) for n in alternates(each)) for role, each in arch.names.items()}
-            names, scope = {**names, **_APART}, replace(scope, prefix=prefix)
+            names = {role: tuple(n.format(0) for n in alternates(name)) for role, name in arch.names.items()}
+            names.update(_PREFIXED)
+            scope = replace(scope, prefix=prefix)
     return replace(scope, arch=replace(arch, names=names))
 
 
 def _layer(arch: Architecture) -> LayerShape:
-    """Like the model's last that attends."""
+    """Return the head's shape, which is that of the model's last attention layer."""
     for layer in reversed(arch.layers):
         mixer = layer.mixer
         if isinstance(mixer, MLAShape) or (isinstance(mixer, AttentionShape) and mixer.gated):
@@ -105,12 +108,11 @@ def _layer(arch: Architecture) -> LayerShape:
 def _fusion(scope: Scope) -> MTPInput:
     arch, size = scope.arch, scope.arch.hidden_size
     halves = "fusion_of_embedding", "fusion_of_state"
+    widths = dict.fromkeys(halves, size) if scope.stores(halves[0]) else {"fusion": 2 * size}
     return MTPInput(
         name="fusion",
         embedding_norm=scope.norm("embedding_norm", size),
         norm=Norm(None, None, arch.norm_eps),
         weight=scope.norm_weight("state_norm", arch.num_streams * size),
-        matrices=tuple(scope.linear(role, size, size) for role in halves)
-        if scope.stores(halves[0])
-        else (scope.linear("fusion", size, 2 * size),),
+        matrices=tuple(scope.linear(role, size, width) for role, width in widths.items()),
     )

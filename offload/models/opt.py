@@ -35,22 +35,19 @@ def opt(config: Config) -> Architecture:
     hidden_size, num_heads = config.integer("hidden_size"), config.integer("num_attention_heads")
     embedding_size = config.integer("word_embed_proj_dim", hidden_size)
     head_dim = head_dim_from_config(config, hidden_size, num_heads)
-    layer = LayerShape(
-        AttentionShape(num_heads, num_heads, head_dim, head_dim**-0.5), config.integer("ffn_dim")
-    )
+    attention = AttentionShape(num_heads, num_heads, head_dim, head_dim**-0.5)
+    layer = LayerShape(attention, config.integer("ffn_dim"))
     pre_norm = config.flag("do_layer_norm_before", True)
     affine = config.flag("layer_norm_elementwise_affine", True)
-    norms = (
-        _NORMS | _FINAL_NORM if pre_norm and not config.flag("_remove_final_layer_norm", False) else _NORMS
-    )
+    has_final_norm = pre_norm and not config.flag("_remove_final_layer_norm", False)
+    norms = _NORMS | _FINAL_NORM if has_final_norm else _NORMS
+    biased = frozenset(_LINEARS if config.flag("enable_bias", True) else ())
     return Architecture(
         family="opt",
         names={**_TABLES, **_LINEARS, **norms, **(_PROJECTIONS if embedding_size != hidden_size else {})},
-        biased=frozenset(
-            [*(_LINEARS if config.flag("enable_bias", True) else ()), *(norms if affine else ())]
-        ),
+        biased=biased.union(norms) if affine else biased,
         prefixes=("model.",),
-        ignored=r"decoder\.(version$|final_layer_norm\.)",  # the latter only where the config removes it
+        ignored=r"decoder\.(version$|final_layer_norm\.)",  # The norm is left over if the config removes it.
         vocab_size=config.integer("vocab_size"),
         max_context=config.integer("max_position_embeddings", 2048),
         hidden_size=hidden_size,

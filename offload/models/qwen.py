@@ -1,4 +1,4 @@
-"""Qwen2, and Qwen3 with and without experts."""
+"""Qwen2, Qwen3 and Qwen3 MoE."""
 
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ from offload.models.architecture import (
     routing_from_config,
 )
 from offload.models.config import Config
+from offload.models.gguf import GGUFMetadata
 from offload.models.llama import (
     FULL,
     QKV,
@@ -21,7 +22,7 @@ from offload.models.llama import (
     window_from_config,
 )
 
-_MIXTURE_DEFAULTS = {
+_MOE_DEFAULTS = {
     "vocab_size": 151_936,
     "hidden_size": 2048,
     "intermediate_size": 6144,
@@ -33,6 +34,7 @@ _MIXTURE_DEFAULTS = {
     "num_experts": 128,
     "num_experts_per_tok": 8,
 }
+_QWEN3_NAMES = {**architecture.LLAMA, **architecture.HEAD_NORMS}
 
 
 def qwen2(config: Config) -> Architecture:
@@ -40,35 +42,45 @@ def qwen2(config: Config) -> Architecture:
 
 
 def qwen3(config: Config) -> Architecture:
-    return replace(_dense(config.over(head_dim=128)), names={**architecture.LLAMA, **architecture.HEAD_NORMS})
+    return replace(_dense(config.with_defaults(head_dim=128)), names=_QWEN3_NAMES)
 
 
 def qwen3_moe(config: Config) -> Architecture:
-    config = _with_window(config).over(**_MIXTURE_DEFAULTS)
+    config = _with_window(config).with_defaults(**_MOE_DEFAULTS)
     attention = replace(attention_from_config(config), window=window_from_config(config))
     routing = replace(routing_from_config(config), normalized=config.flag("norm_topk_prob", False))
-    mixture = MoEShape(routing, config.integer("moe_intermediate_size"))
-    dense, step = config.integers("mlp_only_layers", []), config.integer("decoder_sparse_step", 1)
-    layers = (
-        LayerShape(
-            attention, config.integer("intermediate_size") if n in dense or (n + 1) % step else mixture
-        )
-        for n in range(num_layers_from_config(config))
-    )
-    return replace(
-        llama_like(config, layers),
-        names={**architecture.LLAMA, **architecture.HEAD_NORMS, **architecture.MIXTURE},
-    )
+    moe = MoEShape(routing, config.integer("moe_intermediate_size"))
+    dense_layers = config.integers("mlp_only_layers", [])
+    moe_step = config.integer("decoder_sparse_step", 1)
+    layers = []
+    for index in range(num_layers_from_config(config)):
+        is_dense = index in dense_layers or (index + 1) % moe_step != 0
+        layers.append(LayerShape(attention, config.integer("intermediate_size") if is_dense else moe))
+    return replace(llama_like(config, layers), names={**_QWEN3_NAMES, **architecture.MIXTURE})
+
+
+def qwen2_gguf(metadata: GGUFMetadata) -> Architecture:
+    return qwen2(metadata.dense_config())
+
+
+def qwen3_gguf(metadata: GGUFMetadata) -> Architecture:
+    return qwen3(metadata.dense_config())
+
+
+def qwen3_moe_gguf(metadata: GGUFMetadata) -> Architecture:
+    size = metadata.integer("expert_feed_forward_length")
+    return qwen3_moe(metadata.moe_config(moe_intermediate_size=size, norm_topk_prob=True))
 
 
 def _dense(config: Config) -> Architecture:
     config = _with_window(config)
-    first = config.integer("max_window_layers", 28, least=0)
-    kinds = [SLIDING if layer >= first else FULL for layer in range(num_layers_from_config(config))]
+    num_full = config.integer("max_window_layers", 28, least=0)
+    kinds = [SLIDING if layer >= num_full else FULL for layer in range(num_layers_from_config(config))]
     mixers = by_layer_type(config, attention_from_config(config), kinds)
     return llama_like(config, (LayerShape(mixer, config.integer("intermediate_size")) for mixer in mixers))
 
 
 def _with_window(config: Config) -> Config:
-    used = config.flag("use_sliding_window", False)
-    return config.over(sliding_window=4096) if used else config.but(sliding_window=None)
+    if config.flag("use_sliding_window", False):
+        return config.with_defaults(sliding_window=4096)
+    return config.with_overrides(sliding_window=None)

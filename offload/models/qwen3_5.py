@@ -1,6 +1,8 @@
 """Qwen3.5 and its successors, in which most layers have a gated DeltaNet in place of attention."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from offload.errors import ModelError
 from offload.models import architecture
@@ -16,12 +18,12 @@ from offload.models.architecture import (
     routing_from_config,
 )
 from offload.models.config import Config
-from offload.models.llama import FULL, attention_from_config, every, llama_like
+from offload.models.gguf import GGUFMetadata
+from offload.models.llama import FULL, attention_from_config, full_attention_every, llama_like
 from offload.ops.linear import Activation
 
-LINEAR = "linear_attention"
-
-_INDEXED = ("indexed_attention", "qwen_sparse_attention")  # and published as full attention
+_LINEAR = "linear_attention"
+_INDEXED = ("indexed_attention", "qwen_sparse_attention")  # Published configs call these full attention.
 _GATES = {"silu": Activation.SILU, "swish": Activation.SILU, "sigmoid": Activation.SIGMOID}
 _DEFAULTS = {
     "vocab_size": 248_320,
@@ -29,13 +31,17 @@ _DEFAULTS = {
     "head_dim": 256,
     "max_position_embeddings": 32_768,
 }
-MIXTURE_DEFAULTS = {
+MOE_DEFAULTS = {
     **_DEFAULTS,
     "hidden_size": 2048,
     "num_hidden_layers": 40,
     "num_key_value_heads": 2,
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
+}
+GGUF_EXPERT_SIZES = {
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
 }
 _NAMES = {
     **architecture.LLAMA,
@@ -58,32 +64,64 @@ _NAMES = {
 
 
 def qwen3_5(config: Config) -> Architecture:
-    config = config.over(
+    config = config.with_defaults(
         **_DEFAULTS, hidden_size=4096, intermediate_size=12_288, num_hidden_layers=32, num_key_value_heads=4
     )
-    return hybrid(config, attention_from_config(config, 0.25), config.integer("intermediate_size"))
+    attention = attention_from_config(config, rotary_factor=0.25)
+    return hybrid(config, attention, config.integer("intermediate_size"))
 
 
 def qwen3_5_moe(config: Config) -> Architecture:
-    config = config.over(**MIXTURE_DEFAULTS, num_experts=256, num_experts_per_tok=8)
-    return hybrid(config, attention_from_config(config, 0.25), mixture_from_config(config, normalized=True))
+    config = config.with_defaults(**MOE_DEFAULTS, num_experts=256, num_experts_per_tok=8)
+    attention = attention_from_config(config, rotary_factor=0.25)
+    return hybrid(config, attention, moe_from_config(config, normalized=True))
+
+
+def qwen3_5_gguf(metadata: GGUFMetadata) -> Architecture:
+    return hybrid_gguf(metadata, qwen3_5, **metadata.sizes(intermediate_size="feed_forward_length"))
+
+
+def qwen3_5_moe_gguf(metadata: GGUFMetadata) -> Architecture:
+    return hybrid_gguf(metadata, qwen3_5_moe, **metadata.moe_sizes(**GGUF_EXPERT_SIZES))
 
 
 def hybrid(config: Config, attention: AttentionShape, ffn: int | MoEShape) -> Architecture:
-    config.require("hidden_act", "silu")  # it follows the convolution too
+    """Return an architecture that alternates DeltaNet layers with gated attention."""
+    config.require("hidden_act", "silu")  # The convolution's kernel has no other activation.
     config.require("attn_output_gate", True)
     gated = replace(attention, gated=True)
-    mixers: dict[str, AttentionShape | DeltaShape] = {LINEAR: _delta_net(config), FULL: gated}
+    mixers: dict[str, AttentionShape | DeltaShape] = {_LINEAR: _delta_net(config), FULL: gated}
     if attention.indexer:
         mixers |= dict.fromkeys(_INDEXED, gated)
     num_layers = num_layers_from_config(config)
-    usual = every(config.integer("full_attention_interval", 4), num_layers, FULL, LINEAR)
-    kinds = config.each("layer_types", num_layers, tuple(mixers), usual)
+    default = full_attention_every(config.integer("full_attention_interval", 4), num_layers, _LINEAR)
+    kinds = config.per_layer("layer_types", num_layers, tuple(mixers), default)
     base = llama_like(config, (LayerShape(mixers[kind], ffn) for kind in kinds))
     return replace(base, names=_NAMES, norms_less_one=True)
 
 
-def mixture_from_config(config: Config, *, normalized: bool) -> MoEShape:
+def hybrid_gguf(
+    metadata: GGUFMetadata, family: Callable[[Config], Architecture], **settings: Any
+) -> Architecture:
+    metadata.require("attention.value_length", metadata.head_dim)
+    settings |= metadata.optional(full_attention_interval="full_attention_interval") | metadata.sizes(
+        linear_conv_kernel_dim="ssm.conv_kernel",
+        linear_key_head_dim="ssm.state_size",
+        linear_num_key_heads="ssm.group_count",
+        linear_num_value_heads="ssm.time_step_rank",
+    )
+    if "attention.recurrent_layers" in metadata:
+        flags = metadata.layer_flags("attention.recurrent_layers")
+        settings["layer_types"] = [_LINEAR if is_recurrent else FULL for is_recurrent in flags]
+    config = metadata.config(
+        **settings,
+        linear_value_head_dim=metadata.integer("ssm.inner_size") // settings["linear_num_value_heads"],
+        partial_rotary_factor=metadata.integer("rope.dimension_count") / metadata.head_dim,
+    )
+    return replace(family(config), norms_less_one=False, log_decay=False, tiled_heads=True)
+
+
+def moe_from_config(config: Config, *, normalized: bool) -> MoEShape:
     return MoEShape(
         replace(routing_from_config(config), normalized=normalized),
         config.integer("moe_intermediate_size"),
@@ -92,7 +130,8 @@ def mixture_from_config(config: Config, *, normalized: bool) -> MoEShape:
 
 
 def _delta_net(config: Config) -> DeltaShape:
-    if (gate := config.text("output_gate_type", "silu")) not in _GATES:
+    gate = config.text("output_gate_type", "silu")
+    if gate not in _GATES:
         raise ModelError(f"The output_gate_type {gate!r} is not supported. Supported: {', '.join(_GATES)}.")
     return DeltaShape(
         num_key_heads=config.integer("linear_num_key_heads", 16),

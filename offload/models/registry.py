@@ -1,74 +1,60 @@
-"""A family is a small function from a model's configuration to its `Architecture`."""
+"""The supported model families. A family is a function from a model's config to its `Architecture`."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from offload.errors import ModelError, UsageError
 from offload.layers.model import ModelSpec
+from offload.models import deepseek, gemma, gpt2, gpt_oss, granite, llama, opt, qwen, qwen3_5, qwen4
 from offload.models.architecture import Architecture
 from offload.models.assembly.model import assemble
 from offload.models.config import Config
-from offload.models.deepseek import deepseek_v3, glm4_moe_lite
 from offload.models.dflash import is_dflash
-from offload.models.gemma import gemma4
-from offload.models.gguf_families import gguf_architecture
-from offload.models.gpt2 import gpt2
-from offload.models.gpt_oss import gpt_oss
-from offload.models.granite import granitemoe
-from offload.models.llama import llama
-from offload.models.mistral import ministral3, mistral, mixtral
-from offload.models.opt import opt
-from offload.models.qwen import qwen2, qwen3, qwen3_moe
-from offload.models.qwen3_5 import qwen3_5, qwen3_5_moe
-from offload.models.qwen4 import qwen4_moe
+from offload.models.gguf import GGUFMetadata, with_gguf_names
 from offload.ops.linear import SCALE_BLOCK
 from offload.quant.formats import TensorInfo
 
-# Which of transformers' schemes of quantization are read.
-
-
-_INSTEAD = "Use a GGUF file of the model, or its original weights with --compress q4."
-
-
-def check_quantization(settings: Config, family: str) -> None:
-    method = settings.text("quant_method", "an unnamed method")
-    if method == "fp8":
-        if (block := settings.values.get("weight_block_size", [SCALE_BLOCK] * 2)) != [SCALE_BLOCK] * 2:
-            how = f"blocks of {block!r:.40}" if block else "one scale for each matrix"
-            raise ModelError(
-                f"The model is FP8 with {how}, and only blocks of {SCALE_BLOCK} by {SCALE_BLOCK} are "
-                f"supported. {_INSTEAD}"
-            )
-    elif (family, method) != ("gpt_oss", "mxfp4"):
-        raise ModelError(f"The model is quantized with {method}, which is not supported. {_INSTEAD}")
-
-
-_FAMILIES = {
-    "llama": llama,
-    "mistral": mistral,
-    "qwen2": qwen2,
-    "qwen3": qwen3,
-    "opt": opt,
-    "gpt2": gpt2,
-    "granitemoe": granitemoe,
-    "mixtral": mixtral,
-    "mistral3": mistral,
-    "ministral3": ministral3,
-    "qwen3_moe": qwen3_moe,
-    "qwen3_5": qwen3_5,
-    "qwen3_5_moe": qwen3_5_moe,
-    "qwen4_moe": qwen4_moe,
-    "qwen4_exp": qwen4_moe,
-    "gpt_oss": gpt_oss,
-    "gemma4": gemma4,
-    "glm4_moe_lite": glm4_moe_lite,
-    "deepseek_v3": deepseek_v3,
+_HF_FAMILIES = {  # by `model_type`
+    "llama": llama.llama,
+    "mistral": llama.mistral,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+    "opt": opt.opt,
+    "gpt2": gpt2.gpt2,
+    "granitemoe": granite.granitemoe,
+    "mixtral": llama.mixtral,
+    "mistral3": llama.mistral,
+    "ministral3": llama.ministral3,
+    "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_5": qwen3_5.qwen3_5,
+    "qwen3_5_moe": qwen3_5.qwen3_5_moe,
+    "qwen4_moe": qwen4.qwen4_moe,
+    "qwen4_exp": qwen4.qwen4_moe,
+    "gpt_oss": gpt_oss.gpt_oss,
+    "gemma4": gemma.gemma4,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
+    "deepseek_v3": deepseek.deepseek_v3,
+}
+_GGUF_FAMILIES = {  # by `general.architecture`
+    "llama": llama.llama_gguf,
+    "qwen2": qwen.qwen2_gguf,
+    "qwen3": qwen.qwen3_gguf,
+    "gpt2": gpt2.gpt2_gguf,
+    "granitemoe": granite.granitemoe_gguf,
+    "mistral3": llama.ministral3_gguf,
+    "qwen3moe": qwen.qwen3_moe_gguf,
+    "qwen35": qwen3_5.qwen3_5_gguf,
+    "qwen35moe": qwen3_5.qwen3_5_moe_gguf,
+    "qwen4exp": qwen4.qwen4_moe_gguf,
+    "gpt-oss": gpt_oss.gpt_oss_gguf,
+    "gemma4": gemma.gemma4_gguf,
+    "deepseek2": deepseek.deepseek_v3_gguf,
 }
 
 
 def check_supported(config: Mapping[str, Any]) -> None:
     """Refuse a `config.json` that no family can run, before any weights are fetched."""
-    config_architecture(config)
+    hf_architecture(config)
 
 
 def build_spec(config: Mapping[str, Any], tensors: Mapping[str, TensorInfo], *, is_gguf: bool) -> ModelSpec:
@@ -80,34 +66,59 @@ def build_spec(config: Mapping[str, Any], tensors: Mapping[str, TensorInfo], *, 
 def architecture_of(
     config: Mapping[str, Any], tensors: Mapping[str, TensorInfo], *, is_gguf: bool
 ) -> Architecture:
-    return gguf_architecture(config, tensors) if is_gguf else config_architecture(config)
+    return gguf_architecture(config, tensors) if is_gguf else hf_architecture(config)
 
 
-def config_architecture(values: Mapping[str, Any]) -> Architecture:
+def hf_architecture(values: Mapping[str, Any]) -> Architecture:
     config = Config(values)
-    family = _family(config)
+    family = _hf_family(config)
     if "text_config" in config:
-        config = _text_model(config)
-        family = _family(config)
+        config = _text_config(config)
+        family = _hf_family(config)
     if quantization := config.section("quantization_config"):
-        check_quantization(quantization, family)
-    return _FAMILIES[family](config)
+        _check_quantization(quantization, family)
+    return _HF_FAMILIES[family](config)
 
 
-def _family(config: Config) -> str:
-    model_type = config.text("model_type")
-    if (family := model_type.removesuffix("_text")) not in _FAMILIES:
+def gguf_architecture(values: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> Architecture:
+    family = Config(values).text("general.architecture")
+    if family not in _GGUF_FAMILIES:
         raise ModelError(
-            f"The model type {model_type!r} is not supported. Supported: {', '.join(_FAMILIES)}."
+            f"The GGUF architecture {family!r} is not supported. Supported: {', '.join(_GGUF_FAMILIES)}."
+        )
+    return with_gguf_names(_GGUF_FAMILIES[family](GGUFMetadata.of(family, values, tensors)), tensors)
+
+
+def _hf_family(config: Config) -> str:
+    model_type = config.text("model_type")
+    family = model_type.removesuffix("_text")
+    if family not in _HF_FAMILIES:
+        raise ModelError(
+            f"The model type {model_type!r} is not supported. Supported: {', '.join(_HF_FAMILIES)}."
         )
     return family
 
 
-def _text_model(wrapper: Config) -> Config:
-    """The settings of a multimodal model's decoder."""
-    model_type = wrapper.text("model_type")
-    text = wrapper.section("text_config").over(
-        model_type=model_type, quantization_config=wrapper.values.get("quantization_config")
+def _text_config(multimodal: Config) -> Config:
+    model_type = multimodal.text("model_type")
+    text = multimodal.section("text_config").with_defaults(
+        model_type=model_type, quantization_config=multimodal.values.get("quantization_config")
     )
-    is_tied = wrapper.flag("tie_word_embeddings", model_type == "mistral3")
-    return text.but(tie_word_embeddings=True) if is_tied else text
+    is_tied = multimodal.flag("tie_word_embeddings", model_type == "mistral3")
+    return text.with_overrides(tie_word_embeddings=True) if is_tied else text
+
+
+def _check_quantization(settings: Config, family: str) -> None:
+    """Refuse every quantization scheme of transformers but block FP8 and gpt-oss's MXFP4."""
+    remedy = "Use a GGUF file of the model, or its original weights with --compress q4."
+    method = settings.text("quant_method", "an unnamed method")
+    if method == "fp8":
+        block = settings.values.get("weight_block_size", [SCALE_BLOCK] * 2)
+        if block != [SCALE_BLOCK] * 2:
+            scheme = f"blocks of {block!r:.40}" if block else "one scale for each matrix"
+            raise ModelError(
+                f"The model is FP8 with {scheme}, and only blocks of {SCALE_BLOCK} by {SCALE_BLOCK} are "
+                f"supported. {remedy}"
+            )
+    elif (family, method) != ("gpt_oss", "mxfp4"):
+        raise ModelError(f"The model is quantized with {method}, which is not supported. {remedy}")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from offload import ModelError
 from offload.checkpoint.locate import open_checkpoint
-from offload.models.registry import build_spec, check_supported, config_architecture
+from offload.models.registry import build_spec, check_supported, hf_architecture
 from tests import tiny
 from tests.rig import assert_close, load_spec, run_logits, streaming
 from tests.tiny_cases import MODERN
@@ -160,7 +160,7 @@ def test_unsupported_variants_are_refused_before_any_download(config, named):
 def test_omitted_settings_have_the_defaults_of_transformers(family):
     given = GEMMA if family == "gemma4_text" else {"model_type": family}
     whole = json.loads(transformers.AutoConfig.for_model(**given).to_json_string(use_diff=False))
-    assert repr(config_architecture(given)) == repr(config_architecture(whole))
+    assert repr(hf_architecture(given)) == repr(hf_architecture(whole))
 
 
 @pytest.mark.filterwarnings("error")

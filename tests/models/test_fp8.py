@@ -25,15 +25,17 @@ WIDE = {
 }
 
 
-def quantized(folder):
-    """Rewrites it with random scales. Returns the tensors that those stand for."""
-    stored, generator = load_file(folder / "model.safetensors"), torch.Generator().manual_seed(0)
+def quantize_to_fp8(folder):
+    """Rewrite the checkpoint as FP8 with random scales, and return its dequantized tensors."""
+    stored = load_file(folder / "model.safetensors")
+    generator = torch.Generator().manual_seed(0)
     plain = dict(stored)
     for name in [name for name in stored if re.search(r"_proj\w*\.weight", name)]:
         height, width = stored[name].shape
         scales = (1 + torch.rand(-(-height // 128), -(-width // 128), generator=generator)) / 1024
-        stored[name], stored[f"{name}_scale_inv"] = (stored[name] * 400).to(torch.float8_e4m3fn), scales
-        # It takes only whole blocks.
+        stored[name] = (stored[name] * 400).to(torch.float8_e4m3fn)
+        stored[f"{name}_scale_inv"] = scales
+        # The dequantizer of transformers takes only whole blocks.
         whole = torch.nn.functional.pad(stored[name].float(), (0, -width % 128, 0, -height % 128))
         parts = {"weight": whole.to(torch.float8_e4m3fn), "weight_scale_inv": scales}
         plain[name] = Fp8Dequantize(None).convert(parts)["weight"][:height, :width].contiguous()
@@ -49,13 +51,13 @@ def quantized(folder):
 
 
 @pytest.fixture(scope="module")
-def pair(tmp_path_factory):
-    """An FP8 folder with dense, latent and expert matrices, and its logits."""
+def fp8_model(tmp_path_factory):
+    """Give an FP8 checkpoint that has dense, MLA and expert matrices, and its expected logits."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(CASES, "wide", ("deepseek_v3", WIDE))
         plain = tiny.save(tiny.build("wide"), tmp_path_factory.mktemp("plain"))
     folder = shutil.copytree(plain, tmp_path_factory.mktemp("fp8") / "model")
-    save_file(quantized(folder), plain / "model.safetensors", {"format": "pt"})
+    save_file(quantize_to_fp8(folder), plain / "model.safetensors", {"format": "pt"})
     return folder, tiny.reference_logits(
         transformers.AutoModelForCausalLM.from_pretrained(plain), tiny.random_ids(40)
     )
@@ -64,23 +66,24 @@ def pair(tmp_path_factory):
 @pytest.mark.parametrize(
     "options", [{"weights": Split(0, 0)}, {"kernels": ReferenceKernels()}], ids=["cpu", "reference"]
 )
-def test_it_is_read_in_place(pair, options):
-    folder, expected = pair
-    assert {each.weight.format for each in load_spec(folder).moe_layers[0].experts.linears} == {FP8}
+def test_fp8_weights_are_read_in_place(fp8_model, options):
+    folder, expected = fp8_model
+    assert {linear.weight.format for linear in load_spec(folder).moe_layers[0].experts.linears} == {FP8}
     assert_close(run_logits(folder, tiny.random_ids(40), **options), expected)
 
 
-def test_a_matrix_without_its_scales_is_refused(pair, tmp_path):
-    folder = shutil.copytree(pair[0], tmp_path / "model")
+def test_a_matrix_without_its_scales_is_refused(fp8_model, tmp_path):
+    folder = shutil.copytree(fp8_model[0], tmp_path / "model")
     tensors = load_file(folder / "model.safetensors")
-    del tensors[name := "model.layers.1.mlp.experts.7.up_proj.weight_scale_inv"]
+    name = "model.layers.1.mlp.experts.7.up_proj.weight_scale_inv"
+    del tensors[name]
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(ModelError, match=f"lacks the tensor {name}"):
         load_spec(folder)
 
 
 def test_heads_that_are_not_whole_blocks_are_refused(tmp_path):
-    quantized(tiny.save(tiny.build("deepseek_v3"), tmp_path))
+    quantize_to_fp8(tiny.save(tiny.build("deepseek_v3"), tmp_path))
     with pytest.raises(ModelError, match="straddle its heads"):
         load_spec(tmp_path)
 
@@ -88,7 +91,7 @@ def test_heads_that_are_not_whole_blocks_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "fp8", "weight_block_size": None}, "one scale for each matrix"),
+        ({"quant_method": "fp8", "weight_block_size": None}, "one scale for linear matrix"),
         ({"quant_method": "fp8", "weight_block_size": [1, 32]}, r"blocks of \[1, 32\]"),
         ({"quant_method": "gptq"}, "gptq"),
         ({"quant_method": "compressed-tensors"}, "compressed-tensors"),

@@ -47,10 +47,10 @@ def test_shards_that_split_a_layers_experts(tiny_model, copy_of):
     assert_matches(folder, tiny_model("qwen3_moe")[1])
 
 
-def test_mxfp4_experts_with_their_scales_apart(tiny_model, tmp_path):
+def test_mxfp4_experts_with_separate_scales(tiny_model, tmp_path):
     model = tiny_model("gpt_oss")[1]
     tiny.save_mxfp4(model, tmp_path)
-    assert {each.weight.format for each in load_spec(tmp_path).moe_layers[0].experts.linears} == {MXFP4}
+    assert {linear.weight.format for linear in load_spec(tmp_path).moe_layers[0].experts.linears} == {MXFP4}
     assert_matches(tmp_path, model)
 
 
@@ -68,7 +68,7 @@ def test_settings_as_they_are_published(tiny_model, copy_of, name, changes):
     assert_matches(folder, tiny_model(name)[1])
 
 
-def test_only_a_layer_that_drafts_tokens_may_be_left_over(copy_of):
+def test_only_an_mtp_layer_may_be_left_over(copy_of):
     def add(name):
         tiny.edit_tensors(folder, lambda tensors: tensors.update({name: torch.ones(32)}))
 

@@ -79,11 +79,11 @@ def test_settings_that_cannot_be_followed_are_refused_by_name(changes, named):
 
 
 def changed_spec(name, changes, without=None, added=()):
-    """`changes` has keys without the architecture's name, and `without` is part of a tensor's name."""
+    """Build a spec with changed metadata, and without the tensors whose names contain `without`."""
     checkpoint = open_checkpoint(HERE / f"{name}.gguf")
     family = checkpoint.config["general.architecture"]
     config = {**checkpoint.config, **{f"{family}.{key}": value for key, value in changes.items()}}
-    tensors = {key: each for key, each in checkpoint.tensors.items() if not without or without not in key}
+    tensors = {key: tensor for key, tensor in checkpoint.tensors.items() if not without or without not in key}
     sample = checkpoint.tensors["output_norm.weight"] if added else None
     tensors |= {key: replace(sample, name=key, **fields) for key, fields in dict(added).items()}
     return build_spec(config, tensors, is_gguf=True)
@@ -115,7 +115,7 @@ def test_keys_that_are_quantized_together_with_values_are_refused():
         changed_spec("deepseek_v3", {"attention.kv_lora_rank": 32}, "attn_k_b", both | narrower)
 
 
-def test_a_block_that_drafts_tokens_is_left_out():
+def test_an_mtp_block_is_left_out():
     kinds = np.array([True, False, True, False])
     changes = {"block_count": 4, "nextn_predict_layers": 1, "attention.recurrent_layers": kinds}
     draft = {"blk.3.nextn.eh_proj.weight": {}, "blk.3.attn_norm.weight": {}}
