@@ -22,7 +22,7 @@ from offload.quant.formats import TensorInfo
 B = TypeVar("B", bound=ResidualBlock)
 
 _V1, _V2 = "DFlashDraftModel", "DFlash2DraftModel"
-_HIT_RATE = 0.8  # the acceptance rate that the planner assumes
+_HIT_RATE = 0.8  # the acceptance rate to assume until it is measured
 _NAMES = {
     "aux_projection": "fc",
     "aux_norm": "hidden_norm",

@@ -25,7 +25,7 @@ from offload.models.registry import architecture_of
 from offload.ops.linear import Norm
 from offload.quant.formats import TensorInfo
 
-_HIT_RATE = 0.8  # the acceptance rate that the planner assumes
+_HIT_RATE = 0.8  # the acceptance rate to assume until it is measured
 
 # Qwen stores the head under a prefix, named like a model of one layer. The others append it to the layers.
 _PREFIXES = ("mtp.", "model.mtp.")

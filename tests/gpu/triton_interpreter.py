@@ -12,7 +12,7 @@ from tests.simulator.tensors import GpuTensor, access
 
 
 def interpret(patch, simulator):
-    """Send operand launch through the simulator, and then to the interpreter with the tensors' values."""
+    """Send each launch through the simulator, and then to the interpreter with the tensors' values."""
     prepared = set()
     call_slowly = InterpretedFunction.__call__
 
@@ -39,7 +39,7 @@ def interpret(patch, simulator):
     patch.setattr(TritonKernels, "_launch", launch)
     patch.setattr(InterpretedFunction, "__call__", call)
     patch.setattr(interpreter_builder, "create_inline_asm", permute)
-    # It also works out whether operand sum overflows, and then ignores the answer.
+    # It also works out whether each sum overflows, and then ignores the answer.
     patch.setattr(
         interpreter_builder, "options", replace(interpreter_builder.options, sanitize_overflow=False)
     )

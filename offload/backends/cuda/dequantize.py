@@ -67,9 +67,9 @@ def load_strips(
         NBYTES: tl.constexpr = _block_nbytes(FORMAT)
         block = data + row.to(tl.int64) * (width // SIZE) * NBYTES
         if SIZE == 32:
-            words, scale, offset = _strip_of_32(block + (strip >> 1) * NBYTES, strip & 1, FORMAT)
+            words, scale, offset = _from_block_32(block + (strip >> 1) * NBYTES, strip & 1, FORMAT)
         else:
-            words, scale, offset = _strip_of_256(block + (strip >> 4) * NBYTES, table, strip & 15, FORMAT)
+            words, scale, offset = _from_block_256(block + (strip >> 4) * NBYTES, table, strip & 15, FORMAT)
         quants = bytes_as_subnormals(words)
         scale *= SUBNORMAL_SCALE
     return (
@@ -91,7 +91,7 @@ def load_input_strips(source: tl.tensor, left: tl.tensor, width: tl.tensor, WIDT
 
 
 @triton.jit
-def _strip_of_32(
+def _from_block_32(
     block: tl.tensor, half: tl.tensor, FORMAT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     if FORMAT == "Q8_0":
@@ -126,7 +126,7 @@ def _strip_of_32(
 
 
 @triton.jit
-def _strip_of_256(
+def _from_block_256(
     block: tl.tensor, grid: tl.tensor, strip: tl.tensor, FORMAT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     half, part = strip & 1, strip >> 1  # A block has eight parts of 32 weights, each of two halves.

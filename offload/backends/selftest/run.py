@@ -23,7 +23,7 @@ _EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-4, 3e-2  # These are relative. A wrong
 
 
 def failures(kernels: Kernels, needs: KernelNeeds, cpu: Device, gpu: Gpu | None) -> Iterator[tuple[str, str]]:
-    """Yield the name of spec kernel that is wrong or does not run, with the reason."""
+    """Yield the name of each kernel that is wrong or does not run, with the reason."""
     exact = needs.cache_format == F32 and not needs.bits
     tolerance = _EXACT_TOLERANCE if exact else _ROUNDED_TOLERANCE
     self_test = SelfTest(cpu, gpu)
@@ -36,7 +36,7 @@ def failures(kernels: Kernels, needs: KernelNeeds, cpu: Device, gpu: Gpu | None)
 
 
 def cases_for(needs: KernelNeeds, *, on_cpu: bool) -> Iterator[tuple[str, Case]]:
-    """Yield spec case with the name of the kernel that it tests. Users see these names."""
+    """Yield each case with the name of the kernel that it tests. Users see these names."""
     cache = needs.cache_format, needs.bits
     yield from ((f"{kind} product", partial(cases.matmul, kind)) for kind in needs.kinds)
     yield from (("by-head product", partial(cases.matmul_per_head, spec)) for spec in needs.by_heads)
@@ -88,9 +88,8 @@ class SelfTest:
         return views.get(array.dtype.name, lambda data: data)(self._arena[span]).reshape(array.shape)
 
     def _get(self, floats: Array) -> np.ndarray:
-        result: np.ndarray = self._cpu.floats(self._host_arena)[: math.prod(floats.shape)].reshape(
-            floats.shape
-        )
+        staging: np.ndarray = self._cpu.floats(self._host_arena)
+        result = staging[: math.prod(floats.shape)].reshape(floats.shape)
         self._copy(result, floats)
         return result.copy()
 
