@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import shaped
 from offload.config import EngineConfig
-from offload.entrypoints.cli.plan_report import as_object
+from offload.entrypoints.cli.plan_report import build_report
 from offload.loader.dry_run import dry_run
 from offload.sizes import GIB
 
@@ -24,7 +24,7 @@ def table() -> Iterator[str]:
         for name, shape in _MODELS.items():
             model = shaped.write_hollow_gguf(shape, Path(folder) / "model.gguf")
             for machine in ("rtx-4060-8g", "rtx-3060-12g", "rtx-4090-24g"):
-                plan = as_object(dry_run(model, EngineConfig.checked(context=8192), machine))
+                plan = build_report(dry_run(model, EngineConfig.from_keywords(context=8192), machine))
                 weights = " / ".join(f"{nbytes / GIB:.1f}" for nbytes in plan["weight_bytes"].values())
                 rates = f"{plan['prefill_tokens_per_s']:.0f} | {plan['decode_tokens_per_s']:.2g}"
                 yield f"| {name} | `{machine}` | {weights} | {rates} | {plan['decode']['bottleneck']} |"

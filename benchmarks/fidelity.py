@@ -68,14 +68,14 @@ def _log_probabilities(model: Path, dtype: str, chunks: np.ndarray) -> np.ndarra
 def logits_of(llm: LLM, token_ids: np.ndarray, first_scored: int = 0) -> Iterator[np.ndarray]:
     """After each token from `first_scored` on. A row is good until the next is taken."""
     runner = llm._runtime.engine._runner
-    assert runner.state.tables.admit("text", len(token_ids))
-    runner.state.tables.grow("text", len(token_ids))
+    assert runner.kv_manager.admit("text", len(token_ids))
+    runner.kv_manager.allocate("text", len(token_ids))
     for first in range(0, len(token_ids), runner.plan.max_outputs):
         part = token_ids[first : first + runner.plan.max_outputs].tolist()
         outputs = [index for index in range(len(part)) if first + index >= first_scored]
         yield from runner.run(Batch.pack([Segment("text", first, part, outputs)]))
         runner.commit("text", range(len(part)))
-    runner.state.tables.release("text")
+    runner.kv_manager.release("text")
 
 
 def _normalized(logits: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from offload.config import EngineConfig
-from offload.entrypoints.cli.plan_report import as_object
+from offload.entrypoints.cli.plan_report import build_report
 from offload.loader.dry_run import dry_run
 from offload.sizes import GIB
 
@@ -59,10 +59,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         write_hollow_opt(folder := Path(name))
         (machine := folder / "t4.toml").write_text(_MACHINE)
-        settings = EngineConfig.checked(goal="throughput", context=1024, draft="none")
+        settings = EngineConfig.from_keywords(goal="throughput", context=1024, draft="none")
         for given in (_THEIR_BATCH, None):
             policy = settings.policy.with_workload(given, _PROMPT_TOKENS, _MAX_TOKENS)
-            plan = as_object(dry_run(folder, replace(settings, policy=policy), machine))
+            plan = build_report(dry_run(folder, replace(settings, policy=policy), machine))
             seconds = (
                 _PROMPT_TOKENS / plan["prefill_tokens_per_s"]
                 + (_MAX_TOKENS - 1) / plan["decode_tokens_per_s"]

@@ -9,7 +9,7 @@ from typing import Self
 
 from offload import system
 from offload.errors import UsageError
-from offload.inputs import COUNT, Rule, count_up_to, one_of
+from offload.inputs import COUNT, Validator, count_up_to, one_of
 from offload.memory.disk import spill_room
 from offload.pack.contents import COMPRESSIONS
 from offload.planner.policy import Policy
@@ -21,10 +21,10 @@ DRAFTS = ("auto", "none", "ngram", "mtp", "self")
 _CACHE_FORMATS = {"auto": F16, "float32": F32, "bfloat16": BF16, "float16": F16}
 _CACHE_BITS = {"none": None, "q8": 8, "q4": 4}
 _MAX_THREADS = 256
-_DRAFT = Rule(
+_DRAFT = Validator(
     f"{', '.join(DRAFTS)} or a model", lambda value: isinstance(value, str | os.PathLike) and value != ""
 )
-_DEVICE = Rule(
+_DEVICE = Validator(
     "auto, cpu, cuda or cuda:N",
     lambda value: isinstance(value, str) and bool(re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", value)),
 )
@@ -51,7 +51,7 @@ class EngineConfig:
     reserved_nbytes: int = 0  # RAM that a front end will hold
 
     @classmethod
-    def checked(
+    def from_keywords(
         cls,
         *,
         ram: str | None = None,
@@ -94,7 +94,7 @@ class EngineConfig:
         if percent is not None:
             loaded = loaded.with_percent(percent)
         loaded = loaded.with_batches(gpu_batch_size, num_gpu_batches)
-        spill_folder, spill_nbytes = spill_place(_path("offload_dir", offload_dir))
+        spill_folder, spill_nbytes = spill_location(_path("offload_dir", offload_dir))
         return cls(
             ram_nbytes=ram_nbytes,
             vram_nbytes=vram_nbytes,
@@ -127,7 +127,7 @@ class EngineConfig:
         return BF16 if has_bfloat16 else F16
 
 
-def spill_place(offload_dir: Path | None) -> tuple[Path, int]:
+def spill_location(offload_dir: Path | None) -> tuple[Path, int]:
     """Return the folder for this machine's spill file, and the bytes that it may take there."""
     folder = offload_dir or system.cache_folder()
     return folder, spill_room(folder, chosen=bool(offload_dir))
@@ -136,4 +136,4 @@ def spill_place(offload_dir: Path | None) -> tuple[Path, int]:
 def _path(name: str, given: object) -> Path | None:
     if not isinstance(given, str | os.PathLike | None):
         raise UsageError(f"{name} must be a path, not {given!r:.80}.")
-    return system.expanded(given) if given else None
+    return system.expand_path(given) if given else None

@@ -9,7 +9,7 @@ class UsageError(OffloadError, ValueError):
     """An argument or a prompt cannot be used."""
 
 
-class TooLong(UsageError):
+class PromptTooLongError(UsageError):
     """A prompt does not fit the context."""
 
 

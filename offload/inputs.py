@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, cast
 from offload.errors import UsageError
 
 
-class Rule(NamedTuple):
-    wanted: str  # completes the sentence "x must be ..."
+class Validator(NamedTuple):
+    expected: str  # completes the sentence "x must be ..."
     allows: Callable[[Any], bool]
 
     def check(self, name: str, value: object) -> None:
         if not self.allows(value):
-            raise UsageError(f"{name} must be {self.wanted}, not {value!r:.80}.")
+            raise UsageError(f"{name} must be {self.expected}, not {value!r:.80}.")
 
 
 def is_integer(value: object) -> bool:
@@ -27,17 +27,19 @@ def is_number(value: Any, maximum: float) -> bool:
     )
 
 
-def count_up_to(maximum: int) -> Rule:
-    return Rule(
+def count_up_to(maximum: int) -> Validator:
+    return Validator(
         f"a whole number from 1 to {maximum}", lambda value: is_integer(value) and 1 <= value <= maximum
     )
 
 
-def one_of(*choices: str) -> Rule:
-    return Rule(f"one of {', '.join(choices)}", lambda value: isinstance(value, str) and value in choices)
+def one_of(*choices: str) -> Validator:
+    return Validator(
+        f"one of {', '.join(choices)}", lambda value: isinstance(value, str) and value in choices
+    )
 
 
-COUNT = Rule("a whole number of 1 or more", lambda value: is_integer(value) and value >= 1)
+COUNT = Validator("a whole number of 1 or more", lambda value: is_integer(value) and value >= 1)
 
 
 def nests_within(value: object, max_depth: int) -> bool:
@@ -51,7 +53,7 @@ def nests_within(value: object, max_depth: int) -> bool:
     return False
 
 
-def encoding_of(start: bytes) -> str:
+def detect_encoding(start: bytes) -> str:
     """Return the encoding that a byte-order mark names, or else UTF-8."""
     encoding = json.detect_encoding(start)
     # It names a byte order only where it guesses from NUL bytes, which would let binary files pass as text.
@@ -61,7 +63,7 @@ def encoding_of(start: bytes) -> str:
 def decode_text(data: bytes, source: str) -> str:
     """Decode a file that errors will call `source`, and turn its line ends into `\\n`."""
     try:
-        text = data.decode(encoding_of(data))
+        text = data.decode(detect_encoding(data))
     except UnicodeDecodeError as error:
         raise UsageError(
             f"{source} is not {error.encoding.upper()} text (at byte {error.start}). Save it as UTF-8."

@@ -8,12 +8,12 @@ from typing import Self, Unpack
 from offload.config import EngineConfig
 from offload.engine.input_processor import Prompt
 from offload.engine.sequence import Sequence
-from offload.entrypoints.protocols.intake import tokens_nbytes
+from offload.entrypoints.protocols.intake import plain_sequence_nbytes
 from offload.errors import ModelError, UsageError
-from offload.feed import QueuedRequest, RequestQueue
 from offload.outputs import Event, Finished, Reply
+from offload.request_queue import QueuedRequest, RequestQueue
 from offload.runtime import Runtime
-from offload.sampling_params import InternalParams, SamplingParams, checked
+from offload.sampling_params import InternalParams, SamplingParams, validate_params
 
 
 class LLM:
@@ -64,7 +64,7 @@ class LLM:
         prompt_cache_size: str | None = None,
         trace: str | os.PathLike[str] | None = None,
     ) -> None:
-        settings = EngineConfig.checked(
+        settings = EngineConfig.from_keywords(
             ram=ram, vram=vram, context=context, dtype=dtype, threads=threads, device=device,
             policy=policy, percent=percent, gpu_batch_size=gpu_batch_size, num_gpu_batches=num_gpu_batches,
             offload_dir=offload_dir, compress=compress, compress_kv=compress_kv, draft=draft,
@@ -91,7 +91,7 @@ class LLM:
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise UsageError("generate_many takes a list of prompts. For one, use generate.")
         prompts = list(prompts)
-        options = checked(options)
+        options = validate_params(options)
         for index, prompt in enumerate(prompts):  # Validate them all first, so that a bad one wastes no work.
             self._background_sequence(index, prompt, options)
         pending = enumerate(prompts)
@@ -101,7 +101,9 @@ class LLM:
                 while queue.has_room and (item := next(pending, None)):
                     index, prompt = item
                     sequence = self._background_sequence(index, prompt, options)
-                    queue.add(QueuedRequest(index, [sequence], tokens_nbytes(len(sequence.prompt_ids))))
+                    queue.add(
+                        QueuedRequest(index, [sequence], plain_sequence_nbytes(len(sequence.prompt_ids)))
+                    )
                 for request in queue.step():
                     if request.error:
                         raise request.error
@@ -112,7 +114,7 @@ class LLM:
 
     def stream(self, prompt: Prompt, **options: Unpack[SamplingParams]) -> Generator[Event, None, None]:
         """Yield the reply as it is generated, then one `Finished`. Leaving the loop cancels it."""
-        (sequence,) = self._runtime.sequences(prompt, options)
+        (sequence,) = self._runtime.new_sequences(prompt, options)
         return self._runtime.events(sequence)
 
     def close(self) -> None:
@@ -127,7 +129,9 @@ class LLM:
 
     def _background_sequence(self, index: int, prompt: Prompt, options: SamplingParams) -> Sequence:
         try:
-            return self._runtime.sequences(prompt, options, InternalParams(background=True, verbatim=True))[0]
+            return self._runtime.new_sequences(
+                prompt, options, InternalParams(background=True, verbatim=True)
+            )[0]
         except (UsageError, ModelError) as error:
             error.args = (f"Prompt {index}: {error}",)
             raise

@@ -70,8 +70,8 @@ class Logprob(NamedTuple):
 class Logprobs:
     """Logprobs, sent only on request. The prompt's come first, and start at its second token."""
 
-    of_prompt: bool
-    scores: tuple[Logprob, ...]
+    is_prompt: bool
+    logprobs: tuple[Logprob, ...]
 
 
 @dataclass(frozen=True)
@@ -91,5 +91,5 @@ class Finished:
     reply: Reply
 
 
-Part = Text | Reasoning | ToolCall
-Event = Part | Logprobs | Progress | Finished
+ReplyPart = Text | Reasoning | ToolCall
+Event = ReplyPart | Logprobs | Progress | Finished

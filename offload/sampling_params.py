@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any, TypedDict, cast
 
 from offload.errors import UsageError
-from offload.inputs import COUNT, Rule, count_up_to, is_integer, is_number
+from offload.inputs import COUNT, Validator, count_up_to, is_integer, is_number
 from offload.parsers.dialect import Constraint
 from offload.parsers.grammar import Tools
 
@@ -53,36 +53,36 @@ class InternalParams:
     """The options of a request that only the entry points can set."""
 
     num_top_logprobs: int | None = None  # With None, the reply has no logprobs at all.
-    score_prompt: bool = False  # whether the prompt's tokens get logprobs too
+    prompt_logprobs: bool = False  # whether the prompt's tokens get logprobs too
     constraint: Constraint | None = None
     background: bool = False  # Nobody is watching the stream, so throughput comes before latency.
     verbatim: bool = False  # Tokenize the prompt afresh, without reusing the ids of generated text.
 
 
-def _between(low: float, high: float) -> Rule:
+def _between(low: float, high: float) -> Validator:
     def allows(value: Any) -> bool:
         return isinstance(value, Real) and not isinstance(value, bool) and low <= cast(float, value) <= high
 
-    return Rule(f"a number from {low} to {high}", allows)
+    return Validator(f"a number from {low} to {high}", allows)
 
 
 _PROBABILITY = _between(0, 1)
 _PENALTY = _between(-100, 100)
 _BIAS = _between(-math.inf, 10**6)
-_NON_NEGATIVE = Rule("a number of 0 or more", lambda value: is_number(value, 1e30))
-_WHOLE_NUMBER = Rule("a whole number of 0 or more", lambda value: is_integer(value) and value >= 0)
-_BOOLEAN = Rule("True or False", lambda value: value in (True, False))
-_IDS = Rule("whole numbers", lambda value: all(map(is_integer, value)))
-_STRINGS = Rule("strings that are not empty", lambda value: all(isinstance(s, str) and s for s in value))
+_NON_NEGATIVE = Validator("a number of 0 or more", lambda value: is_number(value, 1e30))
+_WHOLE_NUMBER = Validator("a whole number of 0 or more", lambda value: is_integer(value) and value >= 0)
+_BOOLEAN = Validator("True or False", lambda value: value in (True, False))
+_IDS = Validator("whole numbers", lambda value: all(map(is_integer, value)))
+_STRINGS = Validator("strings that are not empty", lambda value: all(isinstance(s, str) and s for s in value))
 RULES = {
     "max_tokens": COUNT,
     "min_tokens": _WHOLE_NUMBER,
     "stop": _STRINGS,
     "stop_token_ids": _IDS,
-    "stop_when": Rule("a function of the reply so far", callable),
+    "stop_when": Validator("a function of the reply so far", callable),
     "ignore_eos": _BOOLEAN,
     "banned_strings": _STRINGS,
-    "logit_bias": Rule(
+    "logit_bias": Validator(
         "a mapping of token ids to numbers up to a million",
         lambda value: (
             isinstance(value, Mapping) and _IDS.allows(value) and all(map(_BIAS.allows, value.values()))
@@ -105,14 +105,14 @@ RULES = {
     "typical_p": _PROBABILITY,
     "xtc_probability": _PROBABILITY,
     "xtc_threshold": _PROBABILITY,
-    "seed": Rule("a whole number", is_integer),
-    "tools": Rule("a list of tools", lambda value: isinstance(value, list | tuple)),
-    "chat_template_kwargs": Rule("a dict", lambda value: isinstance(value, Mapping)),
+    "seed": Validator("a whole number", is_integer),
+    "tools": Validator("a list of tools", lambda value: isinstance(value, list | tuple)),
+    "chat_template_kwargs": Validator("a dict", lambda value: isinstance(value, Mapping)),
     "cache_prompt": _BOOLEAN,
 }
 
 
-def checked(options: SamplingParams) -> SamplingParams:
+def validate_params(options: SamplingParams) -> SamplingParams:
     """Return the options that are set, with iterables as lists. Raise `UsageError` for an invalid one."""
     if unknown := sorted(options.keys() - RULES.keys()):
         raise UsageError(f"There is no option {unknown[0]}. There are: {', '.join(RULES)}.")

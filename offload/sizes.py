@@ -41,7 +41,7 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
-def runs(values: Iterable[int]) -> Iterator[range]:
+def consecutive_ranges(values: Iterable[int]) -> Iterator[range]:
     """Yield the values in order, with consecutive ones joined into ranges."""
     for _, group in itertools.groupby(enumerate(values), lambda pair: pair[1] - pair[0]):
         run = [value for _, value in group]

@@ -27,13 +27,13 @@ _PLATFORM: str = sys.platform
 _SEEK_LOCKS: weakref.WeakKeyDictionary[io.FileIO, threading.Lock] = weakref.WeakKeyDictionary()
 
 
-def expanded(path: str | os.PathLike[str]) -> Path:
+def expand_path(path: str | os.PathLike[str]) -> Path:
     """Make a path absolute and expand `~`. Links, and the `~name` of an unknown user, stay as they are."""
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (pathlib's would raise)
 
 
 def cache_folder() -> Path:
-    return expanded(os.environ.get("OFFLOAD_CACHE") or platformdirs.user_cache_dir("offload"))
+    return expand_path(os.environ.get("OFFLOAD_CACHE") or platformdirs.user_cache_dir("offload"))
 
 
 def open_direct(path: Path) -> io.FileIO:
@@ -77,7 +77,7 @@ def _open_direct_windows(path: Path) -> io.FileIO:
     return io.FileIO(msvcrt.open_osfhandle(handle, os.O_RDONLY))  # type: ignore[attr-defined]
 
 
-def open_scattered(path: Path) -> io.FileIO:
+def open_random_access(path: Path) -> io.FileIO:
     """Open a file for small reads at random places, which read-ahead would only slow."""
     file = io.FileIO(path)
     _advise(file, 0, 0, "POSIX_FADV_RANDOM")
@@ -151,7 +151,7 @@ def mount_of(path: Path) -> tuple[str, str]:
     return (innermost.device, innermost.fstype) if innermost else ("", "")
 
 
-def drop_cached(file: io.FileIO, offset: int, nbytes: int) -> None:
+def drop_page_cache(file: io.FileIO, offset: int, nbytes: int) -> None:
     """Evict a range from the page cache, which a cyclic scan would fill with pages that it never reuses."""
     _advise(file, offset, nbytes, "POSIX_FADV_DONTNEED")
 

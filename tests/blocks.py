@@ -96,7 +96,7 @@ class Witness:
     """Notes what every so many blocks say along the reference's path. An `oracle` may then guess instead."""
 
     def __init__(self, monkeypatch, draft, target, every=1):
-        self.blocks, self.oracle, guess, numbers = [], None, BlockDrafter.guess, itertools.count()
+        self.blocks, self.oracle, guess, numbers = [], None, BlockDrafter.propose, itertools.count()
 
         def witnessed(drafter, sequence, nodes):
             guesses = guess(drafter, sequence, nodes)
@@ -106,9 +106,9 @@ class Witness:
                 path, expected = reference_guesses(draft, target, token_ids, count)
                 later = guess(drafter, sequence, [DraftNode(each, root, n) for n, each in enumerate(path, 1)])
                 self.blocks.append((len(token_ids), [*guesses, *later], expected))
-            return self.oracle.guess(sequence, nodes) if self.oracle else guesses
+            return self.oracle.propose(sequence, nodes) if self.oracle else guesses
 
-        monkeypatch.setattr(BlockDrafter, "guess", witnessed)
+        monkeypatch.setattr(BlockDrafter, "propose", witnessed)
 
     def checked(self, tolerance=5e-4):
         """How many tokens each block so far followed. They are then forgotten."""

@@ -52,10 +52,10 @@ def proposals(runner, token_ids, guesses=()):
 
     The tokens come as a chain and a path through a tree, behind another sequence. Each guess has a sibling.
     """
-    tables, (*chain, a, b, c, root) = runner.state.tables, token_ids
+    tables, (*chain, a, b, c, root) = runner.kv_manager, token_ids
     assert tables.admit("other", 9) and tables.admit("own", len(token_ids) + 9)
-    tables.grow("own", len(token_ids) + 9)
-    tables.grow("other", 9)
+    tables.allocate("own", len(token_ids) + 9)
+    tables.allocate("other", 9)
     runner.run(Batch.pack([Segment("own", 0, chain)]))
     runner.commit("own", range(len(chain)))
     tree = Segment("own", len(chain), [a, 1, b, 2, c, 3], range(6), [-1, 0, 0, 1, 2, 4])

@@ -90,7 +90,7 @@ def check_serve(environment):
                 with opener.open(request, timeout=120) as response:
                     return response.read()
 
-            for file in (ROOT / "offload/server/page").iterdir():
+            for file in (ROOT / "offload/entrypoints/server/page").iterdir():
                 assert fetch("/" + file.name.removesuffix("index.html")) == file.read_bytes(), file
             chat = {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 12}
             (choice,) = json.loads(fetch("/v1/chat/completions", json.dumps(chat).encode()))["choices"]

@@ -102,7 +102,7 @@ def summary(parts):
 
 def read(tokenizer, prompt_ids, reply_ids, tools):
     """Token by token, as the gate does."""
-    dialect = Dialect.of(tokenizer)
+    dialect = Dialect.detect(tokenizer)
     detokenizer, parser = dialect.detokenizer(prompt_ids), dialect.parser(prompt_ids, tools)
     parts = [part for token_id in reply_ids for part in parser.feed(detokenizer.push(token_id))]
     return summary(parts + parser.feed(detokenizer.flush()) + parser.finish())

@@ -20,7 +20,7 @@ from offload.memory.placement import Location, WeightPlacement, footprint
 from offload.ops.batch import Batch, Segment
 from offload.ops.device import Tier
 from offload.ops.pages import pages_for
-from offload.planner.hardware import load_description
+from offload.planner.hardware import load_machine
 from offload.planner.placer import Placer
 from offload.planner.policy import Policy
 from offload.planner.request import Budget, PlanRequest
@@ -29,7 +29,7 @@ from offload.quant.formats import F16, F32
 from offload.sizes import GIB
 from offload.trace import Trace
 
-HARDWARE = load_description("rtx-3060-12g").hardware
+HARDWARE = load_machine("rtx-3060-12g").hardware
 
 
 def load_spec(model):
@@ -51,7 +51,9 @@ def with_rooms(plan, **nbytes):
         start = rooms[Tier(name)].start
         rooms[Tier(name)] = range(start, start + count + -count % 4096)
     ledgers = {tier: {**ledger, "shared": rooms[tier]} for tier, ledger in plan.ledgers.items()}
-    placer = dataclasses.replace(plan.placer, rooms=rooms, most=KVCapacity(pages_for(plan.context), 3))
+    placer = dataclasses.replace(
+        plan.placer, rooms=rooms, max_capacity=KVCapacity(pages_for(plan.context), 3)
+    )
     return dataclasses.replace(plan, ledgers=ledgers, placer=placer)
 
 
@@ -76,7 +78,7 @@ def streaming(streamed, num_buffers):
             + num_buffers * plan.placer.stage_nbytes,
         )
         return dataclasses.replace(
-            plan, placer=Forced(plan.request, plan.tuning, plan.placer.rooms, plan.placer.most)
+            plan, placer=Forced(plan.request, plan.tuning, plan.placer.rooms, plan.placer.max_capacity)
         )
 
     return change
@@ -123,9 +125,9 @@ def sweep(runner, *segments):
     """Every token's logits, by segment. Each is (sequence, token ids) or (sequence, token ids, parents)."""
     packed = []
     for sequence, token_ids, *parents in segments:
-        num_past = runner.state.tables[sequence].num_tokens
+        num_past = runner.kv_manager[sequence].num_tokens
         runner.copy_on_write(sequence)
-        runner.state.tables.grow(sequence, num_past + len(token_ids))
+        runner.kv_manager.allocate(sequence, num_past + len(token_ids))
         packed.append(Segment(sequence, num_past, token_ids, range(len(token_ids)), *parents))
     logits = np.array(list(runner.run(Batch.pack(packed))))
     return np.split(logits, np.cumsum([len(segment.token_ids) for segment in packed])[:-1])
@@ -134,12 +136,12 @@ def sweep(runner, *segments):
 def logits_of(runner, token_ids, num_decoded=4):
     """Two chunks of prefill, then the last tokens one at a time."""
     sequence, end = object(), len(token_ids) - num_decoded
-    assert runner.state.tables.admit(sequence, len(token_ids))
+    assert runner.kv_manager.admit(sequence, len(token_ids))
     rows = []
     for chunk in (token_ids[: end // 3], token_ids[end // 3 : end], *([each] for each in token_ids[end:])):
         rows += sweep(runner, (sequence, chunk))
         runner.commit(sequence, range(len(chunk)))
-    runner.state.tables.release(sequence)
+    runner.kv_manager.release(sequence)
     return np.concatenate(rows)
 
 

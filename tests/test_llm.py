@@ -156,7 +156,10 @@ def test_leaving_the_loop_cancels(llm, leave_at):
             break
     num_tokens = abandoned.num_tokens
     assert llm.generate(PROMPTS[0], max_tokens=9, **SAMPLED).token_ids == expected
-    assert abandoned.num_tokens == num_tokens and llm._runtime.engine._runner.state.tables.fill.num_pages == 0
+    assert (
+        abandoned.num_tokens == num_tokens
+        and llm._runtime.engine._runner.kv_manager.used_capacity.num_pages == 0
+    )
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])

@@ -185,8 +185,8 @@ def test_windows_refuses_a_folder_at_once(windows, llama_folder, tmp_path, monke
     with pytest.raises(UsageError, match="Access is denied"):
         LLM(llama_folder, offload_dir=tmp_path / "forbidden")
     monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path))
-    calibration_cache.remember("key", 1, [2.0])
-    assert calibration_cache.recall("key", 1) == [2.0]
+    calibration_cache.save("key", 1, [2.0])
+    assert calibration_cache.load("key", 1) == [2.0]
 
 
 def test_windows_errors_time_formats_and_memory(request):
@@ -201,7 +201,7 @@ def test_windows_errors_time_formats_and_memory(request):
 def test_windows_has_its_own_signals(monkeypatch):
     monkeypatch.delattr(signal, "SIGHUP")
     monkeypatch.setattr(signal, "SIGBREAK", 21, raising=False)
-    assert runpy.run_path(signals.__file__)["ENDING"] == [signal.SIGINT, signal.SIGTERM, 21]
+    assert runpy.run_path(signals.__file__)["EXIT_SIGNALS"] == [signal.SIGINT, signal.SIGTERM, 21]
 
 
 def test_windows_expands_no_argument(monkeypatch, capsys):

@@ -33,12 +33,14 @@ def open_runtime(model, *, change=None, contexts=None, sequences=8, **keywords):
         plan = make_plan(*arguments)
         if contexts:
             most = KVCapacity(int(contexts * pages_for(plan.context)), sequences)
-            plan = dataclasses.replace(plan, placer=dataclasses.replace(plan.placer, most=most))
+            plan = dataclasses.replace(plan, placer=dataclasses.replace(plan.placer, max_capacity=most))
         return change(plan) if change else plan
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launch, "make_plan", planned)
-        settings = EngineConfig.checked(**{"dtype": "float32", "context": 256, "draft": "none", **keywords})
+        settings = EngineConfig.from_keywords(
+            **{"dtype": "float32", "context": 256, "draft": "none", **keywords}
+        )
         runtime = Runtime(model, dataclasses.replace(settings, with_extras=True))
     with contextlib.closing(runtime):
         yield runtime
@@ -46,7 +48,7 @@ def open_runtime(model, *, change=None, contexts=None, sequences=8, **keywords):
 
 def submit(runtime, prompt, background=False, **options):
     extras = InternalParams(num_top_logprobs=0, background=background)
-    (sequence,) = runtime.sequences(prompt, {**SAMPLED, **options}, extras)
+    (sequence,) = runtime.new_sequences(prompt, {**SAMPLED, **options}, extras)
     runtime.engine.submit(sequence)
     return sequence
 
@@ -66,7 +68,9 @@ def ask(runtime, prompt, **options):
 
 
 def logprobs(sequence):
-    return [each.logprob for event in sequence.outbox if isinstance(event, Logprobs) for each in event.scores]
+    return [
+        each.logprob for event in sequence.outbox if isinstance(event, Logprobs) for each in event.logprobs
+    ]
 
 
 def assert_exact(model, sequence):
@@ -110,7 +114,7 @@ def play(runtime, seed, count, **options):
 
 def check_for_free(patch):
     """As if sweeps waited for the disk, and drafting took next to no time."""
-    patch.setattr(speculator, "checking_s", lambda *most: [1e3 + n for n in range(most[-1] + 1)])
+    patch.setattr(speculator, "verify_times", lambda *most: [1e3 + n for n in range(most[-1] + 1)])
 
 
 @pytest.fixture

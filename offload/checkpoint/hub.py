@@ -190,7 +190,7 @@ class _RemoteFile(io.RawIOBase):
 
 
 def _cache_folder() -> Path:
-    return system.expanded(constants.HF_HUB_CACHE)
+    return system.expand_path(constants.HF_HUB_CACHE)
 
 
 def _find_cached(repo: str, quant: str | None) -> Path | None:

@@ -40,7 +40,7 @@ def _locate(model: str | os.PathLike[str]) -> Path | tuple[str, str | None]:
     if not text:
         raise ModelError(f"No model was given. {_FORMS}")
     # Links are not resolved, since in a hub snapshot only the link has the file's name and neighbours.
-    path = system.expanded(text)
+    path = system.expand_path(text)
     hub_id = _HUB_ID.fullmatch(text) if isinstance(model, str) else None
     try:
         path.stat()

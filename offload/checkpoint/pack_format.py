@@ -30,8 +30,8 @@ VERSION = 1
 _OWN_CHECKSUM = re.compile(rb'(?<="manifest_checksum": ")[0-9a-f]{16}(?=")')
 _BLANK_CHECKSUM = b"0" * 16  # stands in for the manifest's own checksum while that is computed
 
-TABLE = "offload.chunks"  # the last tensor of a weight file
-TENSORS = "offload.tensors"  # a key of the header's metadata
+TABLE_KEY = "offload.chunks"  # the last tensor of a weight file
+TENSORS_KEY = "offload.tensors"  # a key of the header's metadata
 MAX_CHUNK_NBYTES = 512 * KIB
 MAX_FRAME_NBYTES = MAX_CHUNK_NBYTES + 4 * KIB  # zstd enlarges a chunk that it cannot compress
 # A row of the chunk table. `width` is the size of a value in a zstd frame, or 0 for a chunk stored as it is.
@@ -81,7 +81,7 @@ class Manifest:
                 f"The line ends of {path} were converted, as Git does on Windows, so checksums no longer "
                 "match. Copy the pack again unchanged, or clone it with `-c core.autocrlf=false`."
             )
-        if _sealed(data) != data or not _OWN_CHECKSUM.search(data):
+        if _with_own_checksum(data) != data or not _OWN_CHECKSUM.search(data):
             raise damaged(path, "its checksum does not match")
         match values:
             case {
@@ -106,7 +106,7 @@ class Manifest:
             "fingerprint": self.fingerprint,
             "files": {name: entry._asdict() for name, entry in self.files.items()},
         }
-        return _sealed(json.dumps(values, indent=2).encode() + b"\n")
+        return _with_own_checksum(json.dumps(values, indent=2).encode() + b"\n")
 
     def verify_settings(self, folder: Path) -> None:
         for name in layout.PACK_SETTINGS:
@@ -138,9 +138,11 @@ def parse_header(cursor: ByteCursor, entry: ManifestEntry) -> PackHeader:
         raise damaged(cursor.path, "the checksum of its header does not match")
     try:
         header = parse_json(data[8:])
-        table, records = (parse_json(header["__metadata__"][key].encode()) for key in (TABLE, TENSORS))
+        table, records = (
+            parse_json(header["__metadata__"][key].encode()) for key in (TABLE_KEY, TENSORS_KEY)
+        )
         plain = _span(start, table["nbytes"])
-        stored = _span(start, header[TABLE]["data_offsets"][0])
+        stored = _span(start, header[TABLE_KEY]["data_offsets"][0])
         unpacked = replace(cursor, file_nbytes=plain.stop)
         tensors = {name: _parse_tensor(unpacked, name, record, start) for name, record in records.items()}
         return PackHeader(tensors, plain, stored, table["checksum"])
@@ -183,7 +185,7 @@ def damaged(path: Path, cause: str) -> ModelError:
     )
 
 
-def _sealed(data: bytes) -> bytes:
+def _with_own_checksum(data: bytes) -> bytes:
     blank = _OWN_CHECKSUM.sub(_BLANK_CHECKSUM, data, count=1)
     return _OWN_CHECKSUM.sub(hex_checksum(blank).encode(), blank, count=1)
 

@@ -40,24 +40,24 @@ _DECOMPRESSOR_NBYTES = 192 * KIB  # what zstd and numpy allocate for themselves
 class ChunkWorkspace:
     """One thread's buffers for chunks that it cannot verify or decompress in the caller's memory."""
 
-    def __init__(self, *, framed: bool) -> None:
-        memory = np.frombuffer(system.map_memory(self.nbytes(framed=framed)), np.uint8)
+    def __init__(self, *, is_zstd: bool) -> None:
+        memory = np.frombuffer(system.map_memory(self.nbytes(is_zstd=is_zstd)), np.uint8)
         self.stored, rest = memory[:_READ_NBYTES], memory[_READ_NBYTES:]
         self.plain = rest[:MAX_CHUNK_NBYTES]
-        self.decompressor = Decompressor(rest[MAX_CHUNK_NBYTES : 3 * MAX_CHUNK_NBYTES]) if framed else None
+        self.decompressor = Decompressor(rest[MAX_CHUNK_NBYTES : 3 * MAX_CHUNK_NBYTES]) if is_zstd else None
 
     @staticmethod
-    def nbytes(*, framed: bool) -> int:
-        return _READ_NBYTES + (3 * MAX_CHUNK_NBYTES + _DECOMPRESSOR_NBYTES if framed else 0)
+    def nbytes(*, is_zstd: bool) -> int:
+        return _READ_NBYTES + (3 * MAX_CHUNK_NBYTES + _DECOMPRESSOR_NBYTES if is_zstd else 0)
 
 
 class WorkspacePool:
     """A fixed number of workspaces, shared by all the threads that read."""
 
-    def __init__(self, count: int, *, framed: bool) -> None:
+    def __init__(self, count: int, *, is_zstd: bool) -> None:
         self._free: SimpleQueue[ChunkWorkspace] = SimpleQueue()
         for _ in range(count):
-            self._free.put(ChunkWorkspace(framed=framed))
+            self._free.put(ChunkWorkspace(is_zstd=is_zstd))
 
     @contextlib.contextmanager
     def borrow(self) -> Iterator[ChunkWorkspace]:
@@ -75,7 +75,7 @@ class ChunkedFile:
         with open_model_file(path) as cursor:
             self.header = pack_format.parse_header(cursor, entry)
             table = pack_format.parse_chunk_table(cursor, self.header)
-        self.framed = bool(table["width"].any())
+        self.is_zstd = bool(table["width"].any())
         self._path = path
         self._raw = raw
         self._verified = bytearray(len(table))
@@ -89,14 +89,14 @@ class ChunkedFile:
 
     def read(self, offset: int, target: memoryview, workspaces: WorkspacePool) -> None:
         chunks = self._chunks_in(offset, len(target))
-        if self.framed or not all(self._verified[chunks.start : chunks.stop]):
+        if self.is_zstd or not all(self._verified[chunks.start : chunks.stop]):
             self._unpack(chunks, offset, target, workspaces, direct=False)
         else:
             self._raw.read(self._path, offset, target)
 
     def read_direct(self, offset: int, target: memoryview, nbytes: int, workspaces: WorkspacePool) -> None:
         chunks = self._chunks_in(offset, nbytes)
-        if self.framed:
+        if self.is_zstd:
             self._unpack(chunks, offset, target, workspaces, direct=True)
             return
         # A tensor's last chunk ends with its padding, which `target` has room for.
@@ -145,7 +145,7 @@ class ChunkedFile:
         start, stop = self._starts[chunk] - offset, self._starts[chunk + 1] - offset
         part = out[max(start, 0) : stop]
         plain = np.frombuffer(data, np.uint8)
-        if self.framed:
+        if self.is_zstd:
             assert workspace.decompressor
             plain = part if len(part) == stop - start else workspace.plain[: stop - start]
             try:

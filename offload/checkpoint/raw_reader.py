@@ -49,7 +49,7 @@ class RawReader:
         with contextlib.ExitStack() as files:
             for path in set(paths):
                 try:
-                    self._buffered[path] = files.enter_context(system.open_scattered(path))
+                    self._buffered[path] = files.enter_context(system.open_random_access(path))
                     self._stamps.setdefault(path, FileStamp.of(self._buffered[path]))
                 except OSError as error:
                     raise ModelError(f"Cannot open {path}: {error.strerror}. Restore it.") from error
@@ -88,7 +88,7 @@ class RawReader:
                 direct_error = error
         if done < nbytes:
             self._read_buffered(path, offset + done, target[done:nbytes])
-            system.drop_cached(self._buffered[path], offset, len(target))
+            system.drop_page_cache(self._buffered[path], offset, len(target))
         self._check_unchanged(path, self._buffered[path])
         if direct_error:  # the buffered read worked, so the drive itself is not at fault
             self._fall_back(path, direct_error)

@@ -33,11 +33,13 @@ class Reader:
             self._raw = on_error.enter_context(contextlib.closing(RawReader(paths, stamps)))
             self._packed = _open_packed(paths, self._raw, list(filter(None, manifests)))
             on_error.pop_all()
-        framed = any(file.framed for file in self._packed.values())
-        self.workspace_nbytes = workspace_nbytes(framed=framed) if self._packed else 0
+        is_zstd = any(file.is_zstd for file in self._packed.values())
+        self.workspace_nbytes = workspace_nbytes(is_zstd=is_zstd) if self._packed else 0
         # Row reads have their own workspace, so that the compute thread never waits behind prefetches.
-        self._row_workspaces = WorkspacePool(1 if self._packed else 0, framed=framed)
-        self._direct_workspaces = WorkspacePool(_num_workspaces(framed) if self._packed else 0, framed=framed)
+        self._row_workspaces = WorkspacePool(1 if self._packed else 0, is_zstd=is_zstd)
+        self._direct_workspaces = WorkspacePool(
+            _num_workspaces(is_zstd) if self._packed else 0, is_zstd=is_zstd
+        )
 
     @property
     def nbytes_read(self) -> int:
@@ -47,7 +49,7 @@ class Reader:
     @property
     def stored_share(self) -> float | None:
         """The weights' compressed size as a fraction of their plain size, or None without zstd."""
-        headers = [file.header for file in self._packed.values() if file.framed]
+        headers = [file.header for file in self._packed.values() if file.is_zstd]
         return sum(len(h.stored) for h in headers) / sum(len(h.plain) for h in headers) if headers else None
 
     def file(self, path: Path) -> ModelFile:
@@ -69,13 +71,13 @@ class Reader:
             self._raw.read_direct(path, offset, target, nbytes)
 
 
-def workspace_nbytes(*, framed: bool) -> int:
+def workspace_nbytes(*, is_zstd: bool) -> int:
     """Return the most memory that reading an open pack adds to the process."""
-    return (_num_workspaces(framed) + 1) * ChunkWorkspace.nbytes(framed=framed)
+    return (_num_workspaces(is_zstd) + 1) * ChunkWorkspace.nbytes(is_zstd=is_zstd)
 
 
-def _num_workspaces(framed: bool) -> int:
-    return NUM_DECOMPRESSORS if framed else _NUM_VERIFIERS
+def _num_workspaces(is_zstd: bool) -> int:
+    return NUM_DECOMPRESSORS if is_zstd else _NUM_VERIFIERS
 
 
 def _open_packed(paths: Iterable[Path], raw: RawReader, expected: list[Manifest]) -> dict[Path, ChunkedFile]:

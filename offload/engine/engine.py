@@ -61,15 +61,18 @@ class Engine:
         speculator: Speculator | None = None,
     ) -> None:
         self._runner = runner
-        self._tables = runner.state.tables
+        self._kv_manager = runner.kv_manager
         self._speculator = speculator
         self._load_s = load_s
         self._counts = Counter[str]()
-        self._prefixes = PrefixCache(runner, prompt_cache)
-        self._scheduler = Scheduler(runner, self._prefixes, speculator)
-        self._output_processor = OutputProcessor(runner, self._prefixes, vocab_size, self._counts)
+        self._prefix_cache = PrefixCache(runner, prompt_cache)
+        self._scheduler = Scheduler(runner, self._prefix_cache, speculator)
+        self._output_processor = OutputProcessor(runner, self._prefix_cache, vocab_size, self._counts)
         self._failure: str | None = None
-        self._memory_snapshot = runner.costs.placement, self._tables.num_used  # for `status` on other threads
+        self._memory_snapshot = (
+            runner.costs.placement,
+            self._kv_manager.num_used_pages,
+        )  # for `status` on other threads
 
     @property
     def idle(self) -> bool:
@@ -82,8 +85,8 @@ class Engine:
     @property
     def transcripts(self) -> list[Transcript]:
         """The transcripts of the replies whose state is cached, or will be."""
-        running = [sequence.transcript for sequence in self._scheduler.running[:] if sequence.cached]
-        return running + self._prefixes.transcripts
+        running = [sequence.transcript for sequence in self._scheduler.running[:] if sequence.cache_prompt]
+        return running + self._prefix_cache.transcripts
 
     @property
     def status(self) -> EngineStatus:
@@ -91,7 +94,7 @@ class Engine:
             num_running=len(self._scheduler.running),
             num_waiting=len(self._scheduler.waiting),
             max_running=self.max_running,
-            num_prefixes=len(self._prefixes),
+            num_prefixes=len(self._prefix_cache),
             tiers=_tier_usage(self._runner.plan, *self._memory_snapshot),
             failure=self._failure,
             num_sweeps=self._scheduler.num_sweeps,
@@ -130,11 +133,11 @@ class Engine:
             pass
         except Exception as error:
             self._failure = str(error) or type(error).__name__
-            self._prefixes.clear()  # A page that the prefixes share may be half written.
+            self._prefix_cache.clear()  # A page that the prefixes share may be half written.
             # If nothing is running, the error came from starting a sequence, and would come again.
             for sequence in scheduler.running[:] or scheduler.waiting[:]:
                 self._finish(sequence, error)
-        self._memory_snapshot = self._runner.costs.placement, self._tables.num_used
+        self._memory_snapshot = self._runner.costs.placement, self._kv_manager.num_used_pages
 
     def _prepare_sweep(self) -> bool:
         """Return whether to sweep now. If any sequence is new, only report its progress in this step."""
@@ -150,7 +153,7 @@ class Engine:
             else:
                 sequence.started_at = time.perf_counter()
                 sequence.nbytes_read_before = self._runner.nbytes_read
-                sequence.cached_tokens = self._tables[sequence].num_tokens
+                sequence.cached_tokens = self._kv_manager[sequence].num_tokens
                 self._counts["cached"] += sequence.cached_tokens
                 self._report_prefill(sequence)
         return False
@@ -204,7 +207,7 @@ class Engine:
             self._report_prefill(sequence)
 
     def _report_prefill(self, sequence: Sequence) -> None:
-        done = self._tables[sequence].num_tokens
+        done = self._kv_manager[sequence].num_tokens
         sequence.outbox.append(Progress("prefill", done, len(sequence.prompt_ids), "reading the prompt"))
 
     def _stats(self, sequence: Sequence) -> Stats:

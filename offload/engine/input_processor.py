@@ -9,16 +9,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from offload.checkpoint.local import Checkpoint
-from offload.engine.sampling.grammar import Grammar, Grammars
-from offload.engine.sampling.penalties import BAN, Ids, Penalties
-from offload.engine.sampling.sampler import Sampler, make_sampler_chain, model_defaults
+from offload.engine.sampling.grammar import Grammar, GrammarCompiler
+from offload.engine.sampling.penalties import BAN_BIAS, Ids, Penalties
+from offload.engine.sampling.sampler import Sampler, make_sampler_chain, model_sampling_defaults
 from offload.engine.sampling.stopping import StopChecker, StopConditions
 from offload.engine.sequence import Sequence
-from offload.errors import TooLong, UsageError
+from offload.errors import PromptTooLongError, UsageError
 from offload.inputs import is_integer
 from offload.parsers.dialect import Dialect
 from offload.sampling_params import InternalParams, SamplingParams, as_list
-from offload.tokenizer.token_reuse import Transcript, adopt
+from offload.tokenizer.token_reuse import Transcript, reuse_generated_ids
 from offload.tokenizer.tokenizer import Tokenizer, check_length
 
 Prompt = str | SequenceOf[int] | SequenceOf[Mapping[str, Any]]
@@ -27,14 +27,14 @@ Prompt = str | SequenceOf[int] | SequenceOf[Mapping[str, Any]]
 class EncodedPrompt(NamedTuple):
     transcript: Transcript
     dialect: Dialect  # how to parse the reply
-    num_lasting: int  # leading tokens that the conversation's next prompt will repeat
+    num_history_tokens: int  # leading tokens that the conversation's next prompt will repeat
 
 
 @dataclass(frozen=True)
 class InputProcessor:
     tokenizer: Tokenizer
     dialect: Dialect  # how to parse replies to a chat
-    grammars: Grammars | None
+    grammars: GrammarCompiler | None
     num_embeddings: int
     end_ids: frozenset[int]
     sampling_defaults: Mapping[str, Any]
@@ -47,9 +47,9 @@ class InputProcessor:
         end_ids = tokenizer.end_ids.union(_eos_ids(checkpoint, num_embeddings))
         return cls(
             tokenizer=tokenizer,
-            sampling_defaults=model_defaults(checkpoint.generation_config, checkpoint.config),
-            grammars=Grammars(tokenizer, end_ids) if with_grammars else None,
-            dialect=Dialect.of(tokenizer),
+            sampling_defaults=model_sampling_defaults(checkpoint.generation_config, checkpoint.config),
+            grammars=GrammarCompiler(tokenizer, end_ids) if with_grammars else None,
+            dialect=Dialect.detect(tokenizer),
             num_embeddings=num_embeddings,
             end_ids=end_ids,
             suppressed_ids=_suppressed_ids(checkpoint, num_embeddings),
@@ -71,7 +71,7 @@ class InputProcessor:
                 items, max_tokens=context, tools=tools, variables=options.get("chat_template_kwargs") or {}
             )
             dialect = self.dialect
-            meaning = functools.partial(self.dialect.meaning, tools=tools)
+            meaning = functools.partial(self.dialect.canonical_message, tools=tools)
         elif options.get("tools") or options.get("chat_template_kwargs"):
             raise UsageError("tools and chat_template_kwargs need a prompt that is a list of messages.")
         elif isinstance(prompt, str):
@@ -80,9 +80,9 @@ class InputProcessor:
             known = ()  # The caller's own token ids are never replaced.
         _check_prompt_length(len(items), context)
         token_ids = self.token_ids("The prompt", items)
-        transcript = adopt(token_ids, known, self.tokenizer, self.end_ids, meaning)
+        transcript = reuse_generated_ids(token_ids, known, self.tokenizer, self.end_ids, meaning)
         if len(transcript.token_ids) >= context:  # The generated ids can be more than the usual ones.
-            transcript = Transcript.of(token_ids)
+            transcript = Transcript.from_ids(token_ids)
         return EncodedPrompt(transcript, dialect, max(len(transcript.token_ids) - num_suffix, 0))
 
     def token_ids(self, what: str, items: Iterable[Any]) -> list[int]:
@@ -130,7 +130,7 @@ def new_sequence(
         grammar = input_processor.grammars.compile(source)
     sampler = _new_sampler(input_processor, prompt.transcript.token_ids, options, grammar)
     cache_prompt = options.get("cache_prompt", True)
-    return Sequence(prompt.transcript, prompt.num_lasting, sampler, stop_checker, extras, cache_prompt)
+    return Sequence(prompt.transcript, prompt.num_history_tokens, sampler, stop_checker, extras, cache_prompt)
 
 
 def _new_sampler(
@@ -140,11 +140,11 @@ def _new_sampler(
     tokenizer = input_processor.tokenizer
     bias = options.get("logit_bias") or {}
     input_processor.token_ids("logit_bias", bias)
-    banned_ids = [token_id for token_id, amount in bias.items() if amount <= BAN]
+    banned_ids = [token_id for token_id, amount in bias.items() if amount <= BAN_BIAS]
     banned_ids += input_processor.suppressed_ids
     banned_ids += _control_ids(tokenizer, options.get("banned_strings") or ())
     penalties = Penalties(
-        {**defaults, **options}, prompt_ids, input_processor.num_embeddings, tokenizer.spelling
+        {**defaults, **options}, prompt_ids, input_processor.num_embeddings, tokenizer.token_to_piece
     )
     return Sampler(make_sampler_chain(defaults, options), len(prompt_ids), penalties, banned_ids, grammar)
 
@@ -174,7 +174,7 @@ def _check_prompt_length(num_tokens: int, context: int) -> None:
         raise UsageError("The prompt is empty. Give the model at least one token to continue.")
     check_length(num_tokens, context)
     if num_tokens == context:
-        raise TooLong(
+        raise PromptTooLongError(
             f"The prompt's {num_tokens} tokens fill the context of {context} and leave no room for a "
             "reply. Shorten it, or raise --context."
         )

@@ -96,11 +96,11 @@ class OutputProcessor:
         self._counts["generated"] += 1
         num_top = sequence.extras.num_top_logprobs
         logprob = None if num_top is None else _logprob(logits, token_id, num_top)
-        events = stop_checker.admit(token_id, logprob)
+        events = stop_checker.add_token(token_id, logprob)
         sequence.outbox += events
         if not stop_checker.finish_reason and all(isinstance(event, Logprobs) for event in events):
-            done, total = len(stop_checker.token_ids), stop_checker.stopping.max_tokens
-            sequence.outbox.append(Progress("decode", done, total, stop_checker.why_silent))
+            done, total = len(stop_checker.token_ids), stop_checker.conditions.max_tokens
+            sequence.outbox.append(Progress("decode", done, total, stop_checker.holdback_reason))
         return token_id
 
     def _checked(self, logits: np.ndarray) -> np.ndarray:

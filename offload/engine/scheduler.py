@@ -8,7 +8,7 @@ from offload.engine.speculative.speculator import Speculator
 from offload.executor.runner import Runner
 from offload.ops.batch import Segment
 from offload.sizes import ceil_div
-from offload.tokenizer.token_reuse import num_shared
+from offload.tokenizer.token_reuse import common_prefix_len
 
 MAX_UNCOMMITTED_TOKENS = 12  # A reply's unsettled tail of up to this length is recomputed in each sweep.
 
@@ -26,7 +26,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.num_sweeps = 0
         self._runner = runner
-        self._kv_manager = runner.state.tables
+        self._kv_manager = runner.kv_manager
         self._prefix_cache = prefix_cache
         self._speculator = speculator
 
@@ -39,7 +39,7 @@ class Scheduler:
         for sequence in (*self.waiting, *self.running):
             if sequence.cancelled:
                 self.remove(sequence, cache_state=True)
-        if not self._runner.state.intact:
+        if not self._runner.kv_cache.intact:
             self._prefix_cache.clear()
         for sequence in list(self.running):
             if sequence in self.running:  # An earlier one may have preempted it.
@@ -49,18 +49,18 @@ class Scheduler:
                 break
         self.running.sort(key=_deadline)
         if self._speculator and self.running and not self.waiting:  # Waiting requests get the room first.
-            self._reserve_draft_tokens(self._speculator.most_nodes(len(self.running)))
+            self._reserve_draft_tokens(self._speculator.max_nodes(len(self.running)))
         for sequence in self.running:
             self._runner.copy_on_write(sequence)
         for sequence in self.running:
-            self._kv_manager.grow(sequence, sequence.num_tokens)
+            self._kv_manager.allocate(sequence, sequence.num_tokens)
         self._prefix_cache.trim()
         self._runner.compact()
 
     def remove(self, sequence: Sequence, *, cache_state: bool) -> None:
         try:
             if cache_state and sequence in self.running:
-                num_tokens = self._kv_manager[sequence].resumable(sequence.num_settled)
+                num_tokens = self._kv_manager[sequence].resumable_length(sequence.num_settled)
                 self._prefix_cache.insert(sequence, num_tokens)
         finally:
             for queue in (self.running, self.waiting):
@@ -99,10 +99,10 @@ class Scheduler:
             # More prompts will come. Spread them thin, so that every sweep has compute to hide its transfers.
             served = [*decoding, prefilling[0]]
             mean_past = sum(self._kv_manager[sequence].num_tokens for sequence in served) / len(served)
-            return costs.hiding_tokens(len(served), mean_past)
+            return costs.min_chunk_tokens(len(served), mean_past)
         # A long chunk may stall the replies only if they are in the background and some prompt is not.
         if decoding and (_all_background(prefilling) or not _all_background(decoding)):
-            return costs.shared_chunk_tokens
+            return costs.mixed_chunk_tokens
         return costs.chunk_tokens
 
     def _next_segment(self, sequence: Sequence, max_tokens: int, max_outputs: int) -> Segment:
@@ -126,10 +126,10 @@ class Scheduler:
         """Rewind the table after a rollback, or reserve more room. Preempt if either is impossible."""
         table = self._kv_manager[sequence]
         if table.num_tokens >= sequence.num_tokens:
-            num_tokens = table.resumable(sequence.num_tokens - 1)
+            num_tokens = table.resumable_length(sequence.num_tokens - 1)
             if not (num_tokens and self._kv_manager.rewind(sequence, num_tokens)):
                 self._preempt(sequence)
-        elif sequence.num_tokens > table.max_tokens:
+        elif sequence.num_tokens > table.reserved_tokens:
             wanted = _tokens_to_reserve(sequence)
             while sequence in self.running and not self._kv_manager.reserve(sequence, wanted):
                 self._preempt(self.running[-1])
@@ -137,7 +137,7 @@ class Scheduler:
     def _reserve_draft_tokens(self, num_nodes: int) -> None:
         for sequence in self.running:
             wanted = min(sequence.num_tokens + num_nodes, self._runner.plan.context)
-            needs_more = self._is_decoding(sequence) and wanted > self._kv_manager[sequence].max_tokens
+            needs_more = self._is_decoding(sequence) and wanted > self._kv_manager[sequence].reserved_tokens
             if needs_more and not self._kv_manager.reserve(sequence, wanted):
                 return
 
@@ -166,12 +166,12 @@ class Scheduler:
 
     def _await_shared_prefix(self, sequence: Sequence, num_cached: int) -> bool:
         """If a running sequence is about to prefill the start of this prompt, wait for it and return True."""
-        if not sequence.cached:
+        if not sequence.cache_prompt:
             return False
         wanted = sequence.prompt.token_ids[: sequence.first_output]
         for other in self.running:
-            if other.cached and other.first_token_at is None and other.deadline <= sequence.deadline:
-                shared = min(num_shared(wanted, other.prompt.token_ids), other.num_lasting)
+            if other.cache_prompt and other.first_token_at is None and other.deadline <= sequence.deadline:
+                shared = min(common_prefix_len(wanted, other.prompt.token_ids), other.num_history_tokens)
                 if shared >= num_cached + MIN_SHARED_TOKENS and shared > self._kv_manager[other].num_tokens:
                     self._prefix_cache.request_snapshot(other, shared)
                     sequence.awaited_prefix = other, shared

@@ -16,11 +16,11 @@ class Sequence:
     """Unless a sequence is cancelled, the last item in its outbox is one `Finished` or one exception."""
 
     prompt: Transcript
-    num_lasting: int  # leading prompt tokens that the conversation's next prompt will repeat
+    num_history_tokens: int  # leading prompt tokens that the conversation's next prompt will repeat
     sampler: Sampler
     stop_checker: StopChecker
     extras: InternalParams
-    cached: bool  # whether it reads from the prefix cache and adds to it
+    cache_prompt: bool  # whether it reads from the prefix cache and adds to it
     outbox: deque[Event | Exception] = field(default_factory=deque)
     cancelled: bool = False
     deadline: int = 0  # the sweep by which it should run
@@ -44,7 +44,7 @@ class Sequence:
 
     @property
     def transcript(self) -> Transcript:
-        return self.prompt.continued(list(self.stop_checker.token_ids))  # Copy, as other threads call this.
+        return self.prompt.with_reply(list(self.stop_checker.token_ids))  # Copy, as other threads call this.
 
     @property
     def num_tokens(self) -> int:
@@ -57,16 +57,16 @@ class Sequence:
     @property
     def num_reusable(self) -> int:
         """The number of history tokens that a later request can skip. A prompt's last token always runs."""
-        return min(self.num_lasting, len(self.prompt_ids) - 1)
+        return min(self.num_history_tokens, len(self.prompt_ids) - 1)
 
     @property
     def max_total_tokens(self) -> int:
-        return len(self.prompt_ids) + self.stop_checker.stopping.max_tokens
+        return len(self.prompt_ids) + self.stop_checker.conditions.max_tokens
 
     @property
     def first_output(self) -> int:
         """The position of the first token whose logits are still needed."""
-        needs_prompt_logprobs = self.extras.score_prompt and self.first_token_at is None
+        needs_prompt_logprobs = self.extras.prompt_logprobs and self.first_token_at is None
         return self.num_prompt_logprobs if needs_prompt_logprobs else self.num_tokens - 1
 
     def token_ids(self, start: int, stop: int) -> list[int]:

@@ -56,14 +56,15 @@ class Runner:
             }
         )
         spec, kernels = plan.spec, machine.kernels[CPU]
-        self.rows = EmbeddingReader(machine.reader, kernels, parts[CPU]["rows"])
-        self.rows.load_vectors(spec, self._sites[CPU].floats["vectors"])
+        self.embeddings = EmbeddingReader(machine.reader, kernels, parts[CPU]["rows"])
+        self.embeddings.load_vectors(spec, self._sites[CPU].floats["vectors"])
         self._decoder = Decoder(spec, self._sites)
         self._draft_head = spec.draft_head and Decoder(
             spec.draft_head.spec, self._sites, spec.draft_head_layers.start
         )
-        tables = KVCacheManager(plan.layout, plan.placer.most, plan.tuning.sweep_tokens)
-        self.state = KVCache(plan.layout, tables, self._tiers, self._sites, parts[CPU]["inner"])
+        tables = KVCacheManager(plan.layout, plan.placer.max_capacity, plan.tuning.sweep_tokens)
+        self.kv_manager = tables
+        self.kv_cache = KVCache(plan.layout, tables, self._tiers, self._sites, parts[CPU]["inner"])
         self._taps = AuxHiddenStates(spec, tables, self._sites[CPU].floats["taps"], plan.tuning.sweep_tokens)
         self._weights = WeightStore(spec, self._tiers, self._sites, machine.reader, machine.reads)
         self.experts = ExpertCache(spec, self._tiers, machine.reader, machine.fetches, kernels, machine.trace)
@@ -82,12 +83,12 @@ class Runner:
         return self.costs_of(self.plan)
 
     @property
-    def steady_costs(self) -> CostModel:
-        return self.costs_of(self.plan.steady)
+    def reproducible_costs(self) -> CostModel:
+        return self.costs_of(self.plan.reproducible)
 
     def costs_of(self, plan: Plan) -> CostModel:
         """With its placement for the pages now in use."""
-        placement = plan.place(*map(min, self.state.tables.fill, plan.placer.most))
+        placement = plan.place(*map(min, self.kv_manager.used_capacity, plan.placer.max_capacity))
         known = self._cost_models.get(id(plan))  # which keeps that plan alive
         if not known or known.placement is not placement:
             known = self._cost_models[id(plan)] = CostModel(plan, self._hardware, placement)
@@ -122,18 +123,20 @@ class Runner:
 
     def copy_on_write(self, sequence: Hashable) -> None:
         """Give it a last page that it may write to."""
-        if self.state.tables[sequence].borrows_page:
+        if self.kv_manager[sequence].shares_last_page:
             with self.working():
-                if moves := self.state.tables.copy_on_write_moves(sequence):
+                if moves := self.kv_manager.copy_on_write_moves(sequence):
                     self._arrange()
-                self.state.copy_on_write(sequence, moves)
+                self.kv_cache.copy_on_write(sequence, moves)
 
     def compact(self) -> None:
         """Close the holes in the cache, if they take the room of weights."""
-        tables = self.state.tables
-        if self.state.intact and self.plan.capacity(tables.packed_fill()) != self.plan.capacity(tables.fill):
+        tables = self.kv_manager
+        if self.kv_cache.intact and self.plan.round_up_capacity(
+            tables.compacted_capacity()
+        ) != self.plan.round_up_capacity(tables.used_capacity):
             with self.working():
-                self.state.compact()
+                self.kv_cache.compact()
 
     def prepare(self, timeout_s: float) -> tuple[int, int] | None:
         """Give the weights what the KV cache leaves. While they are loading, return bytes read and in all."""
@@ -150,15 +153,15 @@ class Runner:
 
         The first `num_done` tokens of a tree were in the sweep before, and the cache has not moved since.
         """
-        self.state.tables.begin(whole)
+        self.kv_manager.begin_sweep(whole)
         self._taps.begin(whole)
         while self.prepare(timeout_s=0.1):
             if abandoned():
                 raise SweepCancelled
-        batch, route = whole.after(num_done), self.costs.route(BatchShape.of(whole))
+        batch, route = whole.after(num_done), self.costs.compute_placement(BatchShape.of(whole))
         size = self.plan.micro_batch_tokens(route)
         with self.working(), self._machine.trace.span("sweep", self._sweep_name, tokens=len(batch)):
-            cache = self.state.sweep(whole, route.attention, num_done=num_done)
+            cache = self.kv_cache.sweep(whole, route.attention, num_done=num_done)
             hidden, leases = self._hidden(len(batch), size, route), self._leases(route, abandoned)
             sweep = Sweep(batch, size, hidden, cache, leases, *self._stores)
             with self.experts.sweep(len(batch), route.weights):
@@ -178,12 +181,12 @@ class Runner:
         """The sidecar's logits for a tree, whose first `num_done` tokens have been through it already."""
         assert self._draft_head
         whole, spec, site = Batch.pack([segment]), self.plan.spec, self.plan.request.draft_head_tier
-        self.state.tables.begin(whole)
+        self.kv_manager.begin_sweep(whole)
         while self.prepare(timeout_s=1):
             pass
         batch, resident = whole.after(num_done), self._weights.resident
         with self.working(), self._machine.trace.span("sweep", "draft", tokens=len(batch)):
-            cache = self.state.sweep(whole, CPU, spec.draft_head_layers, num_done)
+            cache = self.kv_cache.sweep(whole, CPU, spec.draft_head_layers, num_done)
             hidden = HiddenBuffer(self._sites, "hidden", [range(len(batch))], spec.residual_size, CPU)
             leases = (resident[unit] for unit in spec.draft_units)
             sweep = Sweep(batch, self.max_draft_tokens, hidden, cache, leases, *self._stores)
@@ -195,7 +198,7 @@ class Runner:
     def commit(self, sequence: Hashable, path: Sequence[int]) -> None:
         with self.working():
             self._taps.commit(sequence, path)
-            self.state.commit(sequence, path)
+            self.kv_cache.commit(sequence, path)
 
     @property
     def _sidecar_tokens(self) -> int:
@@ -203,13 +206,13 @@ class Runner:
 
     @property
     def _stores(self) -> tuple[Mapping[Unit, UnitWeights], ExpertCache, EmbeddingReader, AuxHiddenStates]:
-        return self._weights.resident, self.experts, self.rows, self._taps
+        return self._weights.resident, self.experts, self.embeddings, self._taps
 
     def _arrange(self) -> None:
         placement = self.costs.placement
         self._weights.arrange(placement.weights)
         self.experts.arrange(placement.experts)
-        self.state.arrange(placement.cache)
+        self.kv_cache.arrange(placement.cache)
         self._weights.start()
 
     def _hidden(self, num_tokens: int, micro_batch_tokens: int, route: ComputePlacement) -> Hidden:

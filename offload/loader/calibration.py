@@ -22,7 +22,7 @@ from offload.loader.devices import Devices
 from offload.loader.probes import DeviceProbe, DriveProbe
 from offload.ops.device import Tier
 from offload.ops.linear import WeightKind
-from offload.planner.hardware import Curve, Decompression, Disk, Hardware, Rates
+from offload.planner.hardware import Curve, Decompression, DeviceRates, Disk, Hardware
 from offload.sizes import MIB
 
 logger = logging.getLogger(__name__)
@@ -92,13 +92,13 @@ class Calibration:
         return _ASSUMED_DISK
 
     def _cached_disk(self, path: Path) -> Disk | None:
-        figures = calibration_cache.recall(self._disk_key(path), 0)
+        figures = calibration_cache.load(self._disk_key(path), 0)
         return Disk(*figures) if figures else None
 
     def _disk_key(self, path: Path) -> object:
         return "drive", system.mount_of(path), self._devices.num_threads
 
-    def _rates(self, tier: Tier, kinds: Sequence[WeightKind]) -> Rates:
+    def _rates(self, tier: Tier, kinds: Sequence[WeightKind]) -> DeviceRates:
         def curve(name: str, measure: Callable[..., Curve], *arguments: object) -> Curve:
             def flattened(probe: DeviceProbe) -> list[float]:
                 return [figure for point in zip(*measure(probe, *arguments), strict=True) for figure in point]
@@ -110,7 +110,7 @@ class Calibration:
         memory, call_s = self._probed(tier, "basics", lambda p: [p.memory_bytes_per_s(), p.call_s(kinds[0])])
         matmuls = {kind: curve(str(kind), DeviceProbe.matmul, kind) for kind in kinds}
         attention = curve(f"attention {bits or format}", DeviceProbe.attention, format, bits)
-        return Rates(memory, call_s, attention, matmuls)
+        return DeviceRates(memory, call_s, attention, matmuls)
 
     def _probed(self, tier: Tier, name: str, measure: Callable[[DeviceProbe], list[float]]) -> list[float]:
         """Return a device's figures, making a probe for it only if they are not cached."""
@@ -133,16 +133,16 @@ class Calibration:
 
     def _cached(self, key: object, nbytes: int, measure: Callable[[], list[float]]) -> list[float]:
         """Return the cached figures if their sample was at least half of `nbytes`, or else measure them."""
-        if not self._ignore_cache and (known := calibration_cache.recall(key, nbytes // 2)):
+        if not self._ignore_cache and (known := calibration_cache.load(key, nbytes // 2)):
             return known
         if not self._announced:
             self._announced = True
             logger.info("Measuring this machine. Later runs reuse the figures.")
         from offload.backends.cpu import jit
 
-        with jit.explained():
+        with jit.report_compilation():
             figures = measure()
-        calibration_cache.remember(key, nbytes, figures)
+        calibration_cache.save(key, nbytes, figures)
         return figures
 
     def _release_probes(self) -> None:
@@ -155,10 +155,10 @@ class Calibration:
 
 def measured_decompression(stored_share: float) -> Decompression:
     key = "zstd", system.processor_name(), zstandard.ZSTD_VERSION
-    figures = calibration_cache.recall(key, 0)
+    figures = calibration_cache.load(key, 0)
     if not figures:
         figures = [_measure_zstd()]
-        calibration_cache.remember(key, MAX_CHUNK_NBYTES, figures)
+        calibration_cache.save(key, MAX_CHUNK_NBYTES, figures)
     num_cores = host_limits().num_cores
     return Decompression(stored_share, figures[0], num_cores, min(num_cores, NUM_DECOMPRESSORS))
 
@@ -167,7 +167,7 @@ def assumed_decompression(stored_share: float) -> Decompression:
     return Decompression(stored_share, _ASSUMED_ZSTD_BYTES_PER_S, _ASSUMED_CORES, _ASSUMED_CORES)
 
 
-def verdict(speedup: float) -> str:
+def describe_zstd_speedup(speedup: float) -> str:
     """Say whether zstd pays, given how many times faster it makes decoding."""
     if speedup > 1 + _CLEAR_SPEEDUP:
         return f"zstd helps on this drive: decoding should be {speedup:.2f} times as fast as without it"

@@ -12,7 +12,7 @@ from offload import system
 _VERSION = 1
 
 
-def recall(key: object, min_nbytes: int) -> list[float] | None:
+def load(key: object, min_nbytes: int) -> list[float] | None:
     """Return the figures for `key`, if they were measured on a sample of at least that size."""
     with contextlib.suppress(OSError, ValueError, RecursionError):
         match json.loads(_path(key).read_bytes()):
@@ -22,7 +22,7 @@ def recall(key: object, min_nbytes: int) -> list[float] | None:
     return None
 
 
-def remember(key: object, sample_nbytes: int, figures: Sequence[float]) -> None:
+def save(key: object, sample_nbytes: int, figures: Sequence[float]) -> None:
     path = _path(key)
     entry = {"version": _VERSION, "of": repr(key), "sample_nbytes": sample_nbytes, "figures": figures}
     with contextlib.suppress(OSError):

@@ -92,17 +92,17 @@ class OpenGpu:
 
     def check(self, needs: "KernelNeeds", cpu: Device) -> None:
         """Self-test the kernels. One that fails falls back to its torch form, which must then pass."""
-        from offload.backends.selftest.run import failures
+        from offload.backends.selftest.run import failed_kernels
 
         with self.device.active():
-            wrong = dict(failures(self.kernels, needs, cpu, self.device))
+            wrong = dict(failed_kernels(self.kernels, needs, cpu, self.device))
             if wrong and hasattr(self.kernels, "failed"):
                 message = "The GPU's %s kernel failed its check (%s); using a far slower one."
                 for name, how in wrong.items():
                     logger.warning(message, name, how)
                 self.kernels.failed.update(wrong)
                 self.fallbacks |= wrong
-                wrong = dict(failures(self.kernels, needs, cpu, self.device))
+                wrong = dict(failed_kernels(self.kernels, needs, cpu, self.device))
         for name, how in wrong.items():
             remedy = "Turn TF32 off if it is on, or use" if self._config.exact else "Use"
             raise OffloadError(
@@ -136,9 +136,9 @@ class OpenGpu:
 def open_gpu(config: EngineConfig, ram_nbytes: int, trace: Trace) -> OpenGpu | None:
     had_context = False
     if config.device != "cpu" and "torch" in sys.modules:
-        from offload.backends.cuda.device import release_cached
+        from offload.backends.cuda.device import release_cached_memory
 
-        had_context = release_cached()
+        had_context = release_cached_memory()
     cards = {} if config.device == "cpu" else nvidia_cards()
     if not cards and not config.device.startswith("cuda"):
         if config.vram_nbytes is not None:
@@ -167,7 +167,7 @@ def _gpu_index(config: EngineConfig, cards: Mapping[str, Card], ram_nbytes: int)
         _require_vram(max(card.free_nbytes for card in cards.values()))
     from offload.backends.cuda import device
 
-    if problem := device.unavailable():
+    if problem := device.why_unavailable():
         found = f"Found {next(iter(cards.values())).name}, but" if cards else "No NVIDIA GPU was found, and"
         raise UsageError(f"{found} {problem}.")
     index = int(config.device.partition(":")[2] or 0)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from offload import system
 from offload.backends.selftest.needs import KernelNeeds
-from offload.backends.selftest.run import failures
+from offload.backends.selftest.run import failed_kernels
 from offload.config import EngineConfig
 from offload.loader.calibration import Calibration
 from offload.loader.devices import Devices
@@ -18,18 +18,18 @@ class DoctorReport(NamedTuple):
     hardware: Hardware
     names: dict[Tier, str]
     budget_nbytes: dict[Tier, int]
-    faults: dict[Tier, dict[str, str]]  # how each kernel failed, by its name
+    failed_kernels: dict[Tier, dict[str, str]]  # how each kernel failed, by its name
 
 
-def checkup(config: EngineConfig) -> DoctorReport:
+def run_doctor(config: EngineConfig) -> DoctorReport:
     from offload.backends.cpu import jit
 
-    with contextlib.ExitStack() as resources, jit.explained():
+    with contextlib.ExitStack() as resources, jit.report_compilation():
         devices = Devices(config, Trace(), resources)
         needs = KernelNeeds.all(config.cache_format, config.cache_bits)
         kernels = devices.cpu_kernels
         names = {Tier.CPU: f"{system.processor_name()}, {devices.num_threads} threads, {kernels.target.name}"}
-        failed = {Tier.CPU: dict(failures(kernels, needs, devices.cpu, None))}
+        failed = {Tier.CPU: dict(failed_kernels(kernels, needs, devices.cpu, None))}
         budget_nbytes = {Tier.CPU: devices.ram_nbytes}
         if gpu := devices.gpu:
             gpu.check(needs, devices.cpu)

@@ -8,7 +8,7 @@ from offload.checkpoint.locate import describe_checkpoint, open_checkpoint
 from offload.config import DRAFTS, EngineConfig
 from offload.engine.speculative.cross_tokenizer import CrossTokenizer
 from offload.engine.speculative.draft_head import BlockDrafter, HeadDrafter
-from offload.engine.speculative.draft_model import ModelDrafter, SameVocabulary, Vocabulary
+from offload.engine.speculative.draft_model import ModelDrafter, SameVocabulary, TokenMapper
 from offload.engine.speculative.speculator import Speculator
 from offload.engine.speculative.tree import Drafter
 from offload.executor.runner import Runner
@@ -17,14 +17,14 @@ from offload.loader.bundle import SELF_COMPRESSION, ModelBundle, check_self_draf
 from offload.loader.packing import open_compressed
 from offload.tokenizer.loading import load_tokenizer
 from offload.tokenizer.tokenizer import Tokenizer
-from offload.tokenizer.vocabulary import Speller, same_vocabulary
+from offload.tokenizer.vocabulary import ByteCodec, same_vocabulary
 
 
 @dataclass(frozen=True)
-class Drafting:
+class DraftSetup:
     bundle: ModelBundle
     vocab_size: int  # the size of the target model's tokenizer
-    vocabulary: Vocabulary | None = None  # maps token ids to and from a draft model's
+    vocabulary: TokenMapper | None = None  # maps token ids to and from a draft model's
 
     def speculator(self, runner: Runner, draft_runner: Runner | None) -> Speculator | None:
         if self.bundle.method == "none":
@@ -50,13 +50,13 @@ def check_draft(model: str | os.PathLike[str], config: EngineConfig) -> None:
         open_draft(config.draft, describe_checkpoint)
 
 
-def open_drafting(
+def open_draft_setup(
     model: str | os.PathLike[str],
     checkpoint: Checkpoint,
     spec: ModelSpec,
     tokenizer: Tokenizer,
     config: EngineConfig,
-) -> Drafting:
+) -> DraftSetup:
     bundle = ModelBundle.of(checkpoint, spec, config)
     if config.draft == "self":
         copy = open_compressed(model, replace(config, compression=SELF_COMPRESSION))
@@ -65,10 +65,10 @@ def open_drafting(
         draft = open_draft(config.draft, open_checkpoint)
         bundle = bundle.with_draft_model(draft)
     if not bundle.draft:
-        return Drafting(bundle, tokenizer.vocab_size)
+        return DraftSetup(bundle, tokenizer.vocab_size)
     draft_tokenizer = load_tokenizer(draft.path, draft.config if draft.is_gguf else None)
     if same_vocabulary(tokenizer, draft_tokenizer):
         vocab_size = min(tokenizer.vocab_size, spec.vocab_size)
-        return Drafting(bundle, tokenizer.vocab_size, SameVocabulary(vocab_size, bundle.draft.vocab_size))
-    spellers = Speller(tokenizer, spec.vocab_size), Speller(draft_tokenizer, bundle.draft.vocab_size)
-    return Drafting(replace(bundle, cross_tokenizer=True), tokenizer.vocab_size, CrossTokenizer(*spellers))
+        return DraftSetup(bundle, tokenizer.vocab_size, SameVocabulary(vocab_size, bundle.draft.vocab_size))
+    spellers = ByteCodec(tokenizer, spec.vocab_size), ByteCodec(draft_tokenizer, bundle.draft.vocab_size)
+    return DraftSetup(replace(bundle, cross_tokenizer=True), tokenizer.vocab_size, CrossTokenizer(*spellers))

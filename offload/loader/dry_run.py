@@ -30,7 +30,7 @@ from offload.ops.device import Tier
 from offload.pack.contents import LOSSLESS
 from offload.planner.draft import DraftPlan
 from offload.planner.forecast import Forecast, forecast
-from offload.planner.hardware import Hardware, MachineDescription, load_description
+from offload.planner.hardware import Hardware, MachineDescription, load_machine
 from offload.planner.plan import Plan, peak_nbytes
 from offload.planner.request import Budget, ram_budget, vram_budget
 from offload.planner.search import fitting_context, make_plan
@@ -65,7 +65,7 @@ class _PackSize(NamedTuple):
 def dry_run(
     model: str | os.PathLike[str], config: EngineConfig, hardware_file: str | os.PathLike[str] | None
 ) -> DryRun:
-    description = None if hardware_file is None else load_description(hardware_file)
+    description = None if hardware_file is None else load_machine(hardware_file)
     bundle, pack, folder = _describe_model(model, config)
     if description:
         config = replace(config, spill_nbytes=_FREE_DISK_NBYTES)
@@ -74,7 +74,7 @@ def dry_run(
         hardware, ram_nbytes, gpu_budgets = _measured_machine(bundle, config, folder)
     if pack and pack.is_zstd:
         rates = assumed_decompression if description else measured_decompression
-        hardware = replace(hardware, unpacking=rates(pack.stored_nbytes / pack.plain_nbytes))
+        hardware = replace(hardware, decompression=rates(pack.stored_nbytes / pack.plain_nbytes))
 
     estimate = estimate_process_nbytes(bundle, config, has_gpu=bool(gpu_budgets))
     process_nbytes = estimate + _reader_nbytes(bundle, pack)
@@ -98,8 +98,8 @@ def dry_run(
 def _reader_nbytes(bundle: ModelBundle, pack: _PackSize | None) -> int:
     """Return the memory that reading the model's pack, or else its draft's, would take."""
     if pack:
-        return workspace_nbytes(framed=pack.is_zstd) + int(_CHUNK_TABLE_SHARE * pack.plain_nbytes)
-    return workspace_nbytes(framed=False) if bundle.method == "self" or any(bundle.manifests) else 0
+        return workspace_nbytes(is_zstd=pack.is_zstd) + int(_CHUNK_TABLE_SHARE * pack.plain_nbytes)
+    return workspace_nbytes(is_zstd=False) if bundle.method == "self" or any(bundle.manifests) else 0
 
 
 def _describe_model(
@@ -125,7 +125,7 @@ def _as_packed(checkpoint: Checkpoint, compression: str | None) -> tuple[Checkpo
     if contents := wanted_contents(checkpoint, compression):
         plain_nbytes = sum(item.nbytes for item in contents.items)
         packed = replace(checkpoint, tensors=contents.expected_tensors(cached_folder(contents)))
-        return packed, _PackSize(contents.framed, contents.expected_nbytes, plain_nbytes)
+        return packed, _PackSize(contents.is_zstd, contents.expected_nbytes, plain_nbytes)
     if not (manifest := checkpoint.manifest):
         return checkpoint, None
     stored_nbytes = sum(manifest.files[name].nbytes for name in manifest.weights)

@@ -15,8 +15,14 @@ from offload.loader.devices import JIT_RAM_NBYTES, LIBRARY_RAM_NBYTES, Devices
 from offload.memory.kv_layout import KVLayout
 from offload.memory.placement import footprint
 from offload.ops.device import Tier
-from offload.planner.draft import SAME_HIT_RATE, TRANSLATED_HIT_RATE, DraftPlan, draft_plans, heap_nbytes
-from offload.planner.forecast import MAX_NODES
+from offload.planner.draft import (
+    CROSS_VOCAB_HIT_RATE,
+    SAME_VOCAB_HIT_RATE,
+    DraftPlan,
+    draft_plans,
+    heap_nbytes,
+)
+from offload.planner.forecast import MAX_DRAFT_TOKENS
 from offload.planner.request import Budget, PlanRequest
 from offload.planner.search import fitting_context
 from offload.sizes import MIB
@@ -53,7 +59,7 @@ def fit(bundle: ModelBundle, config: EngineConfig, budgets: Mapping[Tier, Budget
     if not bundle.draft:
         return FittedModel(bundle, request)
     for plan in draft_plans(bundle.draft, _kv_layout(bundle.draft, config, _RECURRENT_TREE_TOKENS), request):
-        draft = DraftPlan(plan, TRANSLATED_HIT_RATE if bundle.cross_tokenizer else SAME_HIT_RATE)
+        draft = DraftPlan(plan, CROSS_VOCAB_HIT_RATE if bundle.cross_tokenizer else SAME_VOCAB_HIT_RATE)
         request = replace(request, draft_nbytes=draft.arena_nbytes)
         if _context_or_zero(request):
             break
@@ -117,7 +123,7 @@ def _request(bundle: ModelBundle, config: EngineConfig, budgets: Mapping[Tier, B
     affordable_rows = int(_LOGITS_SHARE * budgets[Tier.CPU].nbytes) // (4 * spec.vocab_size)
     tree_tokens = 0 if bundle.method == "none" else _NGRAM_TREE_TOKENS
     if spec.draft_head or bundle.draft:
-        tree_tokens = min(max(affordable_rows, 2 * _NGRAM_TREE_TOKENS), 1 + MAX_NODES)
+        tree_tokens = min(max(affordable_rows, 2 * _NGRAM_TREE_TOKENS), 1 + MAX_DRAFT_TOKENS)
     logprob_rows = min(affordable_rows, _PROMPT_LOGPROB_TOKENS) if config.with_extras else 0
     layout = _kv_layout(spec, config, tree_tokens)
     request = PlanRequest(spec, layout, config.exact, budgets, config.spill_nbytes, config.policy)

@@ -69,7 +69,7 @@ def _hash_tensors(tensors: Mapping[str, TensorInfo]) -> str:
     for path in {tensor.path for tensor in tensors.values()}:
         in_file = [tensor for tensor in tensors.values() if tensor.path == path]
         try:
-            with system.open_scattered(path) as file:
+            with system.open_random_access(path) as file:
                 total ^= _hash_file(file, sorted(in_file, key=lambda tensor: tensor.offset), count)
         except OSError as error:
             raise ModelError(f"{path} cannot be read: {error.strerror}. Restore it.") from error
@@ -85,7 +85,7 @@ def _hash_file(file: io.FileIO, tensors: list[TensorInfo], count: int) -> int:
             file.seek(offset)
             digest.update(file.read(nbytes))
             start = offset - offset % system.IO_ALIGNMENT
-            system.drop_cached(file, start, _SAMPLE_NBYTES + system.IO_ALIGNMENT)
+            system.drop_page_cache(file, start, _SAMPLE_NBYTES + system.IO_ALIGNMENT)
         total ^= int.from_bytes(digest.digest())
     return total
 

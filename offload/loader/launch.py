@@ -12,7 +12,7 @@ from offload.config import EngineConfig
 from offload.executor.machine import Machine
 from offload.executor.runner import Runner
 from offload.loader.bundle import ModelBundle
-from offload.loader.calibration import Calibration, measured_decompression, verdict
+from offload.loader.calibration import Calibration, describe_zstd_speedup, measured_decompression
 from offload.loader.devices import JIT_RAM_NBYTES, Devices
 from offload.loader.fitting import (
     CACHED_KERNEL_NBYTES,
@@ -67,7 +67,7 @@ def launch(
     # The plan then goes by what it did take, so that the rest holds weights.
     bundle, request, draft = fit(bundle, config, budgets(compiling_nbytes(*bundle.specs)))
     context = fitting_context(request)
-    with jit.explained():
+    with jit.report_compilation():
         warm_up.warm_up(cpu_kernels, request.spec, request.layout)
         if draft:
             warm_up.warm_up(cpu_kernels, draft.plan.spec, draft.plan.layout)
@@ -75,12 +75,12 @@ def launch(
     hardware = calibration.hardware(bundle.weight_kinds, calibration.disk_of_files(request.spec.own_paths))
     manifest = bundle.manifests[0]
     if reader.stored_share and manifest and manifest.compression == LOSSLESS:
-        hardware = replace(hardware, unpacking=measured_decompression(reader.stored_share))
+        hardware = replace(hardware, decompression=measured_decompression(reader.stored_share))
     plan = make_plan(replace(request, budgets=budgets(0), context_cap=context), hardware, draft)
     _log_plan(plan, config, gpu.device.name if gpu else None)
     _log_draft(bundle, plan, draft, config)
     if speedup := zstd_speedup(plan, hardware):
-        logger.info("%s.", verdict(speedup))
+        logger.info("%s.", describe_zstd_speedup(speedup))
 
     spill_file = resources.enter_context(contextlib.closing(SpillFile(config.spill_folder)))
 

@@ -14,7 +14,7 @@ from offload.config import EngineConfig
 from offload.errors import UsageError
 from offload.limits import host_limits
 from offload.pack import folders
-from offload.pack.contents import Contents
+from offload.pack.contents import PackContents
 from offload.planner.request import ram_budget
 from offload.planner.search import check_context
 from offload.sizes import format_size
@@ -28,15 +28,15 @@ def packs_folder() -> Path:
     return system.cache_folder() / "packs"
 
 
-def cached_folder(contents: Contents) -> Path:
+def cached_folder(contents: PackContents) -> Path:
     """Return a folder named for the source's path and compression, so that a new pack replaces the old."""
     checkpoint = contents.checkpoint
-    name = re.sub(r"[^A-Za-z0-9.]+", "-", folders.name_of(checkpoint).rpartition("/")[2]).strip("-.")[:60]
+    name = re.sub(r"[^A-Za-z0-9.]+", "-", folders.source_name(checkpoint).rpartition("/")[2]).strip("-.")[:60]
     path_hash = hashlib.sha256(os.fsencode(checkpoint.path.resolve())).hexdigest()[:8]
     return packs_folder() / f"{name or 'model'}-{contents.compression}-{path_hash}"
 
 
-def wanted_contents(checkpoint: Checkpoint, compression: str | None) -> Contents | None:
+def wanted_contents(checkpoint: Checkpoint, compression: str | None) -> PackContents | None:
     """Return what the pack would hold, or None if the checkpoint is to be used as it is."""
     if not compression or (checkpoint.manifest and checkpoint.manifest.compression == compression):
         return None
@@ -55,7 +55,7 @@ def open_compressed(model: str | os.PathLike[str], config: EngineConfig) -> Chec
     return open_checkpoint(folder)
 
 
-def pack(model: str | os.PathLike[str], folder: Path, config: EngineConfig) -> tuple[Contents, Manifest]:
+def pack(model: str | os.PathLike[str], folder: Path, config: EngineConfig) -> tuple[PackContents, Manifest]:
     from offload.pack.packer import check_destination
 
     assert config.compression
@@ -69,14 +69,14 @@ def pack(model: str | os.PathLike[str], folder: Path, config: EngineConfig) -> t
     return contents, _pack(contents, folder, config, reuse=False)
 
 
-def _changes_anything(contents: Contents) -> bool:
-    return contents.framed or any(item.is_quantized for item in contents.items)
+def _changes_anything(contents: PackContents) -> bool:
+    return contents.is_zstd or any(item.is_quantized for item in contents.items)
 
 
-def _contents(checkpoint: Checkpoint, compression: str) -> Contents:
-    contents = Contents.of(checkpoint, compression)
+def _contents(checkpoint: Checkpoint, compression: str) -> PackContents:
+    contents = PackContents.of(checkpoint, compression)
     kept = sum(item.nbytes for item in contents.items if not item.is_quantized)
-    if not contents.framed and kept > _WARNING_SHARE * contents.source_nbytes:
+    if not contents.is_zstd and kept > _WARNING_SHARE * contents.source_nbytes:
         logger.warning(
             "%s leaves %s of the %s of weights as they are: they are quantized already, or their layout "
             "suits no block format.",
@@ -87,7 +87,7 @@ def _contents(checkpoint: Checkpoint, compression: str) -> Contents:
     return contents
 
 
-def _pack(contents: Contents, folder: Path, config: EngineConfig, *, reuse: bool) -> Manifest:
+def _pack(contents: PackContents, folder: Path, config: EngineConfig, *, reuse: bool) -> Manifest:
     from offload.pack.packer import PackBudget, make_pack
 
     limits = host_limits()

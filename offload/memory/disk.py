@@ -206,7 +206,7 @@ class SpillFile:
                     raise OSError(errno.EIO, "it was cut short")
                 done += count
             if not self._direct:
-                system.drop_cached(file, offset, len(memory))
+                system.drop_page_cache(file, offset, len(memory))
         except OSError as error:
             raise OffloadError(
                 f"The spill file in {self._folder} failed: {error.strerror}. Make room on that drive, "

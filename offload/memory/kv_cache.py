@@ -11,7 +11,7 @@ from offload.layers.deltanet import DeltaNet
 from offload.memory.arena import Buffer, Tiers
 from offload.memory.context import DeviceContext, DeviceContexts
 from offload.memory.kv_layout import KVCapacity, KVLayout, LayerLayout
-from offload.memory.kv_manager import BlockTable, KVCacheManager, Moves, PagePool, pool_of
+from offload.memory.kv_manager import BlockTable, KVCacheManager, PageMoves, PagePool, pool_of
 from offload.memory.kv_sweep import KVLayerAccess, PagesOf, SweepKV, staged
 from offload.memory.placement import KVPlacement, Location
 from offload.ops.batch import Batch
@@ -101,9 +101,9 @@ class KVCache:
         """Move the committed pages there. Nothing else may be using that memory."""
         if not self._torn and (placement is self._placement or placement == self._placement):
             return
-        for key in list(self.tables.kept) if self._torn else ():
+        for key in list(self.tables.prefixes) if self._torn else ():
             self.tables.release(key)
-        tops = {layout: self.tables.committed_top(pool_of(layout)) for layout in self._layout.distinct}
+        tops = {layout: self.tables.committed_end(pool_of(layout)) for layout in self._layout.distinct}
         if any(tops.values()):
             if self._torn:
                 raise OffloadError("The KV cache was lost when moving it was interrupted. Ask again.")
@@ -116,18 +116,20 @@ class KVCache:
         self._placement, self._torn = placement, False
 
     def sweep(self, batch: Batch, away_site: Tier, only: range | None = None, num_done: int = 0) -> SweepKV:
-        """After `tables.begin`. Only the batch's own pages travel: the committed there, the written back.
+        """Only the batch's own pages travel: the committed there, the written back.
 
         It visits every layer, or `only` some. An earlier sweep has written the first `num_done` tokens.
         """
         tables = [self.tables[segment.sequence] for segment in batch.segments]
 
         def written(pool: PagePool) -> list[int]:
-            return [page for table in tables for page in table.written(pool)]
+            return [page for table in tables for page in table.written_pages(pool)]
 
         def read(pool: PagePool) -> list[int]:
-            done = [page for table in tables for page in table.written(pool, num_done)] if num_done else []
-            return [page for table in tables for page in table.committed(pool)] + done
+            done = (
+                [page for table in tables for page in table.written_pages(pool, num_done)] if num_done else []
+            )
+            return [page for table in tables for page in table.committed_pages(pool)] + done
 
         return SweepKV(
             self._visits(away_site, read, written, only), self._layout, self.tables, self._sites, batch
@@ -143,16 +145,19 @@ class KVCache:
             self._straighten(table, path)
         self.tables.commit(sequence, path)
 
-    def copy_on_write(self, sequence: Hashable, moves: Moves) -> None:
+    def copy_on_write(self, sequence: Hashable, moves: PageMoves) -> None:
         """Carry out a `KVCacheManager.copy_on_write_moves`."""
         self._copy(moves)
         self.tables.copy_on_write(sequence)
 
     def compact(self) -> None:
-        moves, live = self.tables.compaction(), dict[PagePool, dict[int, int]]()
+        moves, live = self.tables.compaction_moves(), dict[PagePool, dict[int, int]]()
         for pool, own in moves.items():
             live[pool] = {
-                page: own[page] for table in self.tables for page in table.committed(pool) if page in own
+                page: own[page]
+                for table in self.tables
+                for page in table.committed_pages(pool)
+                if page in own
             }
         self._copy(live)
         self._torn = True
@@ -191,7 +196,7 @@ class KVCache:
             if pool_of(layout) == pool:
                 yield Location(tier, offset + page * layout.page_nbytes), layout.page_nbytes
 
-    def _copy(self, moves: Moves) -> None:
+    def _copy(self, moves: PageMoves) -> None:
         for pool, own in moves.items():
             for old, new in own.items():
                 for (source, nbytes), (target, _) in zip(
@@ -202,14 +207,14 @@ class KVCache:
     def _straighten(self, table: BlockTable, path: Sequence[int]) -> None:
         """Leave the state as if the tree had been just that path."""
 
-        assert table.takes_tree
+        assert table.can_run_tree
 
         def pages(pool: PagePool) -> Sequence[int]:
-            return table.states if pool == "state" else table.written(pool)
+            return table.state_pages if pool == "state" else table.written_pages(pool)
 
         @functools.cache
         def replay(site: DeviceContext, layout: RecurrentLayout) -> tuple[RecurrentTables, RecurrentTables]:
-            return staged(site, layout.replay(table.num_tokens, path, table.states))
+            return staged(site, layout.replay(table.num_tokens, path, table.state_pages))
 
         past, visits = table.num_tokens, self._visits(Tier.CPU, pages, pages)
         moves = [(past + node, past + depth) for depth, node in enumerate(path) if node != depth]

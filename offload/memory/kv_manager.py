@@ -20,7 +20,7 @@ from offload.sizes import ceil_div
 Window = int | None
 # Layers with the same window share a pool of page numbers, and so do the recurrent ones.
 PagePool = Window | Literal["state"]
-Moves = Mapping[PagePool, Mapping[int, int]]  # source page to destination page, in each pool
+PageMoves = Mapping[PagePool, Mapping[int, int]]  # source page to destination page, in each pool
 
 
 @dataclass(eq=False)
@@ -36,19 +36,19 @@ class BlockTable:
     recent_ids: list[int] = field(default_factory=list)  # the last token ids, for n-gram layers
     reserved_pages: int = 0
     tentative: Segment | None = None  # its part of the last sweep, until that is committed
-    borrows_page: bool = False  # Another table may have tokens in the rest of its last page.
+    shares_last_page: bool = False  # Another table may have tokens in the rest of its last page.
     shares_state: bool = False  # Another table may hold its committed recurrent state.
 
     @property
-    def states(self) -> list[int]:
+    def state_pages(self) -> list[int]:
         return self.pages["state"]
 
     @property
-    def max_tokens(self) -> int:
+    def reserved_tokens(self) -> int:
         return self.reserved_pages * PAGE_TOKENS
 
     @property
-    def takes_tree(self) -> bool:
+    def can_run_tree(self) -> bool:
         """Whether it may run a draft tree, whose accepted path overwrites the recurrent state in place."""
         return not (self.shares_state and "state" in self.pages)
 
@@ -56,16 +56,16 @@ class BlockTable:
         first = 0 if pool == "state" else first_visible_page(pool, self.num_tokens)
         return self.pages[pool][first:]
 
-    def committed(self, pool: PagePool) -> Sequence[int]:
+    def committed_pages(self, pool: PagePool) -> Sequence[int]:
         if pool == "state":
-            return self.states[:1] if self.num_tokens else []
+            return self.state_pages[:1] if self.num_tokens else []
         return self.pages[pool][first_visible_page(pool, self.num_tokens) : pages_for(self.num_tokens)]
 
-    def written(self, pool: PagePool, num_tokens: int | None = None) -> Sequence[int]:
+    def written_pages(self, pool: PagePool, num_tokens: int | None = None) -> Sequence[int]:
         """Return the pages that the tentative segment writes, or that its first `num_tokens` do."""
         assert self.tentative
         if pool == "state":
-            return self.states[1:]
+            return self.state_pages[1:]
         stop = self.num_tokens + (num_tokens or len(self.tentative.token_ids))
         return self.pages[pool][self.num_tokens // PAGE_TOKENS : pages_for(stop)]
 
@@ -73,17 +73,19 @@ class BlockTable:
         """Return the position of token `index` among the token slots of the whole pool."""
         return self.pages[window][index // PAGE_TOKENS] * PAGE_TOKENS + index % PAGE_TOKENS
 
-    def resumable(self, num_tokens: int) -> int:
+    def resumable_length(self, num_tokens: int) -> int:
         """Return the longest length, up to `num_tokens`, from which a sequence can resume."""
-        return resumable(self.pages, self.num_tokens, num_tokens)
+        return resumable_length(self.pages, self.num_tokens, num_tokens)
 
-    def prefix(self, num_tokens: int) -> "BlockTable":
+    def fork(self, num_tokens: int) -> "BlockTable":
         """Return a new table that shares the pages of the first `num_tokens`."""
         pages = {
             pool: own[: 1 if pool == "state" else pages_for(num_tokens)] for pool, own in self.pages.items()
         }
         ends_mid_page = num_tokens % PAGE_TOKENS > 0
-        return BlockTable(pages, num_tokens, self.recent_ids, borrows_page=ends_mid_page, shares_state=True)
+        return BlockTable(
+            pages, num_tokens, self.recent_ids, shares_last_page=ends_mid_page, shares_state=True
+        )
 
 
 class _FreeList:
@@ -115,34 +117,34 @@ class KVCacheManager:
         for layer in layout.distinct:
             self._pool_sizes[pool_of(layer)] = layout.num_pages(layer, max_capacity, sweep_tokens)
         self._tables: dict[Hashable, BlockTable] = {}  # by sequence
-        self.kept: dict[Any, BlockTable] = {}  # in eviction order
+        self.prefixes: dict[Any, BlockTable] = {}  # in eviction order
         self._free_lists: dict[PagePool, _FreeList] = {}  # Drop a pool's entry whenever its pages change.
 
     def __getitem__(self, sequence: Hashable) -> BlockTable:
         return self._tables[sequence]
 
     def __iter__(self) -> Iterator[BlockTable]:
-        return iter((*self._tables.values(), *self.kept.values()))
+        return iter((*self._tables.values(), *self.prefixes.values()))
 
     @property
-    def fill(self) -> KVCapacity:
+    def used_capacity(self) -> KVCapacity:
         """The smallest capacity that holds every page in use where it now lies."""
         return self._capacity_for({pool: self._free_list(pool).end for pool in self._pool_sizes})
 
     @property
-    def num_used(self) -> dict[PagePool, int]:
+    def num_used_pages(self) -> dict[PagePool, int]:
         return {pool: self._free_list(pool).num_used for pool in self._pool_sizes}
 
-    def packed_fill(self, only: Iterable[Hashable] | None = None) -> KVCapacity:
+    def compacted_capacity(self, only: Iterable[Hashable] | None = None) -> KVCapacity:
         """Return the capacity needed after compaction, counting all cached prefixes or `only` some."""
         if only is None:
-            return self._capacity_for(self.num_used)
-        tables = [*self._tables.values(), *(self.kept[key] for key in only)]
+            return self._capacity_for(self.num_used_pages)
+        tables = [*self._tables.values(), *(self.prefixes[key] for key in only)]
         return self._capacity_for({pool: len(_pages_held_by(tables, pool)) for pool in self._pool_sizes})
 
-    def committed_top(self, pool: PagePool) -> int:
+    def committed_end(self, pool: PagePool) -> int:
         """Return one past the highest page that holds committed state."""
-        return max((max(table.committed(pool), default=-1) for table in self), default=-1) + 1
+        return max((max(table.committed_pages(pool), default=-1) for table in self), default=-1) + 1
 
     def admit(self, sequence: Hashable, max_tokens: int, start: BlockTable | None = None) -> bool:
         """Give a sequence a block table, empty or forked as `start`, if `max_tokens` can be reserved."""
@@ -157,10 +159,10 @@ class KVCacheManager:
     def reserve(self, sequence: Hashable, max_tokens: int) -> bool:
         return self._reserve(self._tables[sequence], max_tokens)
 
-    def grow(self, sequence: Hashable, num_tokens: int) -> None:
+    def allocate(self, sequence: Hashable, num_tokens: int) -> None:
         """Allocate pages for `num_tokens` in total. Sliding-window layers get theirs in `begin_sweep`."""
         table = self._tables[sequence]
-        assert num_tokens <= table.max_tokens and not table.borrows_page
+        assert num_tokens <= table.reserved_tokens and not table.shares_last_page
         self._extend(table, None, pages_for(num_tokens))
         if "state" in table.pages:
             self._extend(table, "state", 2)
@@ -168,7 +170,7 @@ class KVCacheManager:
     def begin_load(self, sequence: Hashable, num_tokens: int) -> None:
         """Allocate pages for the state after `num_tokens`, which will be read from disk."""
         table = self._tables[sequence]
-        self.grow(sequence, num_tokens)
+        self.allocate(sequence, num_tokens)
         for window in self._windows:
             first = first_visible_page(window, num_tokens)
             self._extend(table, window, pages_for(num_tokens) - first)
@@ -180,7 +182,7 @@ class KVCacheManager:
         table.recent_ids = token_ids[max(len(token_ids) - self._layout.num_recent, 0) :]
         table.num_tokens = len(token_ids)
 
-    def begin(self, batch: Batch) -> None:
+    def begin_sweep(self, batch: Batch) -> None:
         """Discard what the last sweep left uncommitted, and allocate this batch's sliding-window pages."""
         counts = {segment.sequence: len(segment.token_ids) for segment in batch.segments}
         for sequence, table in self._tables.items():
@@ -203,10 +205,10 @@ class KVCacheManager:
         segment, table.tentative = table.tentative, None
         assert segment
         if segment.parents is None and "state" in table.pages:
-            table.states.reverse()  # A chain wrote its state to the second page.
+            table.state_pages.reverse()  # A chain wrote its state to the second page.
             if table.shares_state:
                 self._free_lists.pop("state", None)
-                del table.states[1]
+                del table.state_pages[1]
                 table.shares_state = False
         if num_recent := self._layout.num_recent:
             table.recent_ids = [*table.recent_ids, *(segment.token_ids[n] for n in path)][-num_recent:]
@@ -221,25 +223,25 @@ class KVCacheManager:
         """Rewind to a resumable length. Return whether the reservation still fits, as less may be shared."""
         old = self._tables[sequence]
         self._free_lists.clear()
-        self._tables[sequence] = old.prefix(num_tokens)
-        return self.reserve(sequence, old.max_tokens)
+        self._tables[sequence] = old.fork(num_tokens)
+        return self.reserve(sequence, old.reserved_tokens)
 
-    def keep(self, key: Hashable, sequence: Hashable, num_tokens: int) -> None:
+    def cache_prefix(self, key: Hashable, sequence: Hashable, num_tokens: int) -> None:
         """Cache a resumable length under `key`. Without recurrent layers, tentative tokens may count too."""
         self._tables[sequence].shares_state = True
-        self.kept[key] = self._tables[sequence].prefix(num_tokens)
+        self.prefixes[key] = self._tables[sequence].fork(num_tokens)
 
     def sort_prefixes(self, priority: Callable[[Any], tuple[int, ...]]) -> None:
         """Order the cached prefixes by the priority of their keys. The lowest is evicted first."""
-        self.kept = {key: self.kept[key] for key in sorted(self.kept, key=priority)}
+        self.prefixes = {key: self.prefixes[key] for key in sorted(self.prefixes, key=priority)}
 
     def release(self, key: Hashable) -> None:
         """Free the block table of a sequence or of a cached prefix."""
         self._free_lists.clear()
         self._tables.pop(key, None)
-        self.kept.pop(key, None)
+        self.prefixes.pop(key, None)
 
-    def stacked(self, batch: Batch, window: Window) -> Indices:
+    def block_tables(self, batch: Batch, window: Window) -> Indices:
         """Return the block tables for the attention kernels: a row for each segment, padded with zeros."""
         lists = [self._tables[segment.sequence].pages[window] for segment in batch.segments]
         rows = np.zeros((len(lists), max(map(len, lists))), np.int32)
@@ -247,7 +249,7 @@ class KVCacheManager:
             row[: len(pages)] = pages
         return rows
 
-    def copy_on_write_moves(self, sequence: Hashable) -> Moves:
+    def copy_on_write_moves(self, sequence: Hashable) -> PageMoves:
         """Allocate a private last page where it is shared. Make these copies, then call `copy_on_write`."""
         table = self._tables[sequence]
         moves: dict[PagePool, dict[int, int]] = {}
@@ -258,7 +260,7 @@ class KVCacheManager:
                 if self._free_list(window).num_used < self._pool_sizes[window]:
                     self._extend(table, window, last + 2)
                 elif not self._evict(window, 1):
-                    self.release(next(key for key in sharers if key in self.kept))
+                    self.release(next(key for key in sharers if key in self.prefixes))
             if len(pages) > last + 1:
                 moves[window] = {pages[last]: pages[last + 1]}
         return moves
@@ -268,9 +270,9 @@ class KVCacheManager:
         self._free_lists.clear()
         for window in (None, *self._windows):
             del table.pages[window][table.num_tokens // PAGE_TOKENS : -1]
-        table.borrows_page = False
+        table.shares_last_page = False
 
-    def compaction(self) -> Moves:
+    def compaction_moves(self) -> PageMoves:
         """Return moves from the highest pages into holes. Copy the committed ones, then call `renumber`."""
         moves = {}
         for pool in self._pool_sizes:
@@ -279,7 +281,7 @@ class KVCacheManager:
             moves[pool] = {page: hole for page, hole in zip(pages, holes, strict=False) if hole < page}
         return moves
 
-    def renumber(self, moves: Moves) -> None:
+    def renumber(self, moves: PageMoves) -> None:
         self._free_lists.clear()
         renumbered = [
             {pool: [moves[pool].get(page, page) for page in own] for pool, own in table.pages.items()}
@@ -305,7 +307,7 @@ class KVCacheManager:
         last = table.num_tokens // PAGE_TOKENS
         return [
             key
-            for key, other in (*self._tables.items(), *self.kept.items())
+            for key, other in (*self._tables.items(), *self.prefixes.items())
             if other is not table
             and (key in self._tables or other.num_tokens > table.num_tokens)
             and table.pages[window][last] in other.held_pages(window)
@@ -323,7 +325,7 @@ class KVCacheManager:
         """Shorten or drop the lowest-ranked prefix with a page that no sequence or better prefix holds."""
         busy = _pages_held_by(self._tables.values(), pool)
         victim = None
-        for key, table in reversed(self.kept.items()):
+        for key, table in reversed(self.prefixes.items()):
             pages = table.held_pages(pool)
             if not busy.issuperset(pages):
                 busy.update(pages)
@@ -331,12 +333,12 @@ class KVCacheManager:
         if victim is None:
             return False
         self._free_lists.clear()
-        table = self.kept[victim]
+        table = self.prefixes[victim]
         num_tokens = max(pages_for(table.num_tokens) - num_pages, 0) * PAGE_TOKENS
-        if table.resumable(num_tokens):
-            self.kept[victim] = table.prefix(num_tokens)
+        if table.resumable_length(num_tokens):
+            self.prefixes[victim] = table.fork(num_tokens)
         else:
-            del self.kept[victim]
+            del self.prefixes[victim]
         return True
 
     def _free_list(self, pool: PagePool) -> _FreeList:
@@ -362,7 +364,7 @@ def first_visible_page(window: Window, num_tokens: int) -> int:
     return max(num_tokens + 1 - window, 0) // PAGE_TOKENS if window else 0
 
 
-def resumable(pools: Iterable[PagePool], num_held: int, num_tokens: int) -> int:
+def resumable_length(pools: Iterable[PagePool], num_held: int, num_tokens: int) -> int:
     """Return the longest length, up to `num_tokens`, that can resume from the state after `num_held`."""
     if num_tokens >= num_held:
         return num_held

@@ -14,7 +14,7 @@ from offload.ops.batch import Batch
 from offload.ops.device import Array, Tier
 from offload.ops.pages import AttentionMetadata, PagedBatch, PageLayout
 from offload.ops.recurrent import RecurrentLayout, RecurrentState, RecurrentTables
-from offload.sizes import runs
+from offload.sizes import consecutive_ranges
 
 PagesOf = Callable[[PagePool], Iterable[int]]
 
@@ -37,7 +37,8 @@ class KVLayerAccess:
         def parts(pages: PagesOf, own: LayerLayout) -> list[slice]:
             nbytes = own.page_nbytes
             return [
-                slice(run.start * nbytes, run.stop * nbytes) for run in runs(sorted(set(pages(pool_of(own)))))
+                slice(run.start * nbytes, run.stop * nbytes)
+                for run in consecutive_ranges(sorted(set(pages(pool_of(own)))))
             ]
 
         self._tiers, self._layers, self._away_site = tiers, layers, away_site
@@ -94,7 +95,7 @@ class SweepKV:
         layout, tier = self._layouts[layer], self.site(layer)
         assert isinstance(layout, PageLayout)
         if (key := (tier, layout.window)) not in self._lookups:
-            metadata = AttentionMetadata.of(self.batch, self._tables.stacked(self.batch, layout.window))
+            metadata = AttentionMetadata.of(self.batch, self._tables.block_tables(self.batch, layout.window))
             self._lookups[key] = AttentionMetadata(*self._sites[tier].indices.put(*metadata))
         return PagedBatch(self.batch, layout, data.reshape(-1, *layout.shape), self._lookups[key])
 
@@ -102,7 +103,7 @@ class SweepKV:
         layout, site = self._layouts[layer], self._sites[self.site(layer)]
         assert isinstance(layout, RecurrentLayout)
         if (key := (site.tier, layout, tokens)) not in self._schedules:
-            pages = [self._tables[segment.sequence].states for segment in self.batch.segments]
+            pages = [self._tables[segment.sequence].state_pages for segment in self.batch.segments]
             self._schedules[key] = staged(site, layout.schedule(self.batch, pages, tokens))
         return RecurrentState(site.as_floats(data), *self._schedules[key])
 

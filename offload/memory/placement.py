@@ -65,7 +65,7 @@ class WeightPlacement:
 class KVPlacement:
     """Each layer's pages lie together, so that a layer is moved, read or uploaded in one piece."""
 
-    fill: KVCapacity  # that there is room for
+    capacity: KVCapacity  # that there is room for
     sizes: tuple[int, ...]  # by layer, in bytes
     homes: tuple[Location, ...]
     rings: Mapping[Tier, range]  # of each arena, for the layers that pass through

@@ -219,4 +219,4 @@ LLAMA: Names = {
     ),
 }
 HEAD_NORMS = in_layer(query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
-MIXTURE: Names = {**in_layer(router="mlp.gate"), **experts("mlp.experts")}
+MOE: Names = {**in_layer(router="mlp.gate"), **experts("mlp.experts")}

@@ -40,7 +40,7 @@ _DEFAULTS = {  # DeepSeek's, then GLM's
 }
 _NAMES = {
     **architecture.LLAMA,
-    **architecture.MIXTURE,
+    **architecture.MOE,
     **architecture.shared_expert("mlp.shared_experts"),
     **architecture.in_layer(
         routing_bias="mlp.gate.e_score_correction_bias",

@@ -41,7 +41,7 @@ _DEFAULTS = {
 _ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 _NAMES = {
     **architecture.LLAMA,
-    **architecture.MIXTURE,
+    **architecture.MOE,
     **architecture.in_layer(router="mlp.router", sinks="self_attn.sinks"),
 }
 

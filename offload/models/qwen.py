@@ -56,7 +56,7 @@ def qwen3_moe(config: Config) -> Architecture:
     for index in range(num_layers_from_config(config)):
         is_dense = index in dense_layers or (index + 1) % moe_step != 0
         layers.append(LayerShape(attention, config.integer("intermediate_size") if is_dense else moe))
-    return replace(llama_like(config, layers), names={**_QWEN3_NAMES, **architecture.MIXTURE})
+    return replace(llama_like(config, layers), names={**_QWEN3_NAMES, **architecture.MOE})
 
 
 def qwen2_gguf(metadata: GGUFMetadata) -> Architecture:

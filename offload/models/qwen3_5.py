@@ -46,7 +46,7 @@ GGUF_EXPERT_SIZES = {
 _NAMES = {
     **architecture.LLAMA,
     **architecture.HEAD_NORMS,
-    **architecture.MIXTURE,
+    **architecture.MOE,
     **architecture.shared_expert("mlp.shared_expert"),
     **architecture.in_layer(
         shared_share="mlp.shared_expert_gate",

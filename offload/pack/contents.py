@@ -87,7 +87,7 @@ class PackedTensor:
 
 
 @dataclass(frozen=True)
-class Contents:
+class PackContents:
     checkpoint: Checkpoint  # the source model
     spec: ModelSpec
     compression: str
@@ -114,7 +114,7 @@ class Contents:
         return cls(checkpoint, spec, compression, tuple(item for item in items if item.source not in folded))
 
     @property
-    def framed(self) -> bool:
+    def is_zstd(self) -> bool:
         return self.compression == LOSSLESS
 
     @functools.cached_property
@@ -136,7 +136,7 @@ class Contents:
     @property
     def expected_nbytes(self) -> int:
         """The weights' size on disk, which is an estimate with zstd."""
-        if self.framed:
+        if self.is_zstd:
             return round(sum(item.nbytes * pack_reader.expected_ratio(item.format) for item in self.items))
         return sum(item.padded_nbytes for item in self.items)
 

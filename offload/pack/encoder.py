@@ -29,7 +29,7 @@ class SliceEncoder:
         item, source = slice.item, slice.item.source
         floats = self._floats[: len(slice.weights)].reshape(-1, source.shape[-1])
         out = out[: item.format.nbytes(floats.size)]
-        with jit.explained():
+        with jit.report_compilation():
             self._kernels.dequantize(data.reshape(len(floats), -1), source.format, floats)
         if item.scales:
             self._apply_scales(floats, item.scales, slice.weights.start // source.shape[-1], source.shape[-2])
@@ -65,6 +65,6 @@ class SliceEncoder:
         data = np.empty(tensor.nbytes, np.uint8)
         values = np.empty(math.prod(tensor.shape), np.float32)
         self._reader.read(tensor.path, tensor.offset, data.data)
-        with jit.explained():
+        with jit.report_compilation():
             self._kernels.dequantize(data.reshape(1, -1), tensor.format, values.reshape(1, -1))
         return values.reshape(tensor.shape)

@@ -33,14 +33,14 @@ _IGNORED = (_LOCK, _STAGING, "lost+found", ".DS_Store")
 _GGUF_TENSOR_COUNT = slice(8, 16)  # where a GGUF file stores its tensor count
 
 
-class Destination:
+class PackFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.staging = folder / _STAGING
         self._manifest = folder / layout.MANIFEST
 
     @property
-    def is_ours(self) -> bool:
+    def holds_pack(self) -> bool:
         """Whether the folder holds a pack or the remains of one."""
         return self._has_manifest() or self.staging.is_dir()
 
@@ -157,7 +157,7 @@ def write_synced(path: Path, data: bytes) -> None:
         system.sync(file)
 
 
-def name_of(checkpoint: Checkpoint) -> str:
+def source_name(checkpoint: Checkpoint) -> str:
     """Return the source's name without the folders around it, since a pack may be published."""
     if checkpoint.manifest:
         return checkpoint.manifest.source

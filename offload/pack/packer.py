@@ -18,8 +18,8 @@ from offload.checkpoint.reader import Reader
 from offload.errors import BudgetError, ModelError, OffloadError, UsageError, cause_of
 from offload.outputs import Progress
 from offload.pack import folders
-from offload.pack.contents import Contents, min_slice_nbytes
-from offload.pack.folders import Destination, write_synced
+from offload.pack.contents import PackContents, min_slice_nbytes
+from offload.pack.folders import PackFolder, write_synced
 from offload.pack.pipeline import BUFFERS_PER_SLICE, PackPipeline
 from offload.sizes import MIB, ceil_div, format_size
 
@@ -44,13 +44,13 @@ class PackBudget(NamedTuple):
 
 def check_destination(folder: Path) -> None:
     with _translate_errors(folder):
-        Destination(folder).check()
+        PackFolder(folder).check()
 
 
-def make_pack(contents: Contents, folder: Path, budget: PackBudget, *, reuse: bool = False) -> Manifest:
+def make_pack(contents: PackContents, folder: Path, budget: PackBudget, *, reuse: bool = False) -> Manifest:
     """Write a pack, replacing any in `folder` unless `reuse` is set and its source has not changed."""
     checkpoint = contents.checkpoint
-    destination = Destination(folder)
+    destination = PackFolder(folder)
     fingerprint = folders.fingerprint(checkpoint)
     if reuse and (manifest := _reusable_manifest(folder, fingerprint)):
         return manifest
@@ -74,7 +74,7 @@ def make_pack(contents: Contents, folder: Path, budget: PackBudget, *, reuse: bo
                     raise _source_changed(checkpoint.path) from error
                 if folders.fingerprint(checkpoint) != fingerprint:
                     raise _source_changed(checkpoint.path)
-                manifest = Manifest(contents.compression, folders.name_of(checkpoint), fingerprint, files)
+                manifest = Manifest(contents.compression, folders.source_name(checkpoint), fingerprint, files)
                 write_synced(staging / layout.MANIFEST, manifest.encode())
     return manifest
 
@@ -99,7 +99,7 @@ def _reusable_manifest(folder: Path, fingerprint: str, *, report: bool = False) 
     return None
 
 
-def _write(contents: Contents, staging: Path, budget: PackBudget) -> dict[str, ManifestEntry]:
+def _write(contents: PackContents, staging: Path, budget: PackBudget) -> dict[str, ManifestEntry]:
     checkpoint = contents.checkpoint
     total = contents.source_nbytes
     done = 0
@@ -128,7 +128,7 @@ def _write(contents: Contents, staging: Path, budget: PackBudget) -> dict[str, M
         return files | pipeline.write_all(staging, on_progress)
 
 
-def _choose_slice_nbytes(contents: Contents, budget: PackBudget, reader_nbytes: int) -> int:
+def _choose_slice_nbytes(contents: PackContents, budget: PackBudget, reader_nbytes: int) -> int:
     """Return a slice size that keeps the threads busy, or else the largest that fits the budget."""
     overhead = _HEAP_NBYTES + _THREAD_NBYTES * budget.num_threads + reader_nbytes
     overhead += int(
@@ -157,7 +157,7 @@ def _choose_slice_nbytes(contents: Contents, budget: PackBudget, reader_nbytes: 
     return max(min(fitting, _SLICE_NBYTES_PER_THREAD * budget.num_threads), smallest)
 
 
-def _require_disk(contents: Contents, folder: Path) -> None:
+def _require_disk(contents: PackContents, folder: Path) -> None:
     needed = contents.expected_nbytes + _SPARE_DISK_NBYTES
     free = shutil.disk_usage(folder).free
     if needed > free:

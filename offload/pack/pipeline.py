@@ -18,7 +18,7 @@ from offload.checkpoint.pack_format import CHUNK_DTYPE, ManifestEntry, checksum,
 from offload.checkpoint.pack_reader import Bytes
 from offload.checkpoint.reader import Reader
 from offload.checkpoint.safetensors import DTYPES
-from offload.pack.contents import Contents, PackedTensor, TensorSlice, plain_offsets, slices_of
+from offload.pack.contents import PackContents, PackedTensor, TensorSlice, plain_offsets, slices_of
 from offload.sizes import MIB, round_up
 from offload.system import IO_ALIGNMENT
 
@@ -54,7 +54,7 @@ class WeightsFile:
             self._stored_nbytes[item] += len(stored)
             self._offset = self._write_at(self._offset, stored)
         if self._offset - self._dropped_up_to > _DROP_EVERY_NBYTES:
-            system.drop_cached(self._file, 0, self._offset)
+            system.drop_page_cache(self._file, 0, self._offset)
             self._dropped_up_to = self._offset
 
     def finish(self) -> ManifestEntry:
@@ -64,7 +64,7 @@ class WeightsFile:
         header = len(text).to_bytes(8, "little") + text
         self._write_at(0, memoryview(header))
         system.sync(self._file)
-        system.drop_cached(self._file, 0, nbytes)
+        system.drop_page_cache(self._file, 0, nbytes)
         return ManifestEntry(nbytes, hex_checksum(header))
 
     def close(self) -> None:
@@ -103,7 +103,7 @@ class WeightsFile:
             if gap := item.padded_nbytes - item.nbytes:  # safetensors allows no holes
                 add(f"offload.padding.{index}", "U8", (gap,), gap)
         add(
-            pack_format.TABLE,
+            pack_format.TABLE_KEY,
             "U8",
             (table_nbytes // CHUNK_DTYPE.itemsize, CHUNK_DTYPE.itemsize),
             table_nbytes,
@@ -115,7 +115,10 @@ class WeightsFile:
             for item, offset in zip(self._items, offsets, strict=True)
         }
         table = {"nbytes": plain_nbytes, "checksum": hex_checksum(memoryview(self._table))}
-        metadata = {pack_format.TENSORS: _compact_json(records), pack_format.TABLE: _compact_json(table)}
+        metadata = {
+            pack_format.TENSORS_KEY: _compact_json(records),
+            pack_format.TABLE_KEY: _compact_json(table),
+        }
         return _compact_json({"__metadata__": metadata, **entries}).encode()
 
 
@@ -124,7 +127,7 @@ class PackPipeline:
 
     def __init__(
         self,
-        contents: Contents,
+        contents: PackContents,
         reader: Reader,
         num_threads: int,
         slice_nbytes: int,
@@ -135,7 +138,7 @@ class PackPipeline:
         self._slice_nbytes = slice_nbytes
         self._sources = [_allocate(slice_nbytes + 2 * IO_ALIGNMENT) for _ in range(_DEPTH)]
         self._outputs = [_allocate(slice_nbytes // 2) for _ in range(_DEPTH)]
-        self._compressors = resources.enter_context(_threads(num_threads)) if contents.framed else None
+        self._compressors = resources.enter_context(_threads(num_threads)) if contents.is_zstd else None
         if any(item.is_quantized for item in contents.items):
             from offload.pack.encoder import SliceEncoder
 

@@ -16,7 +16,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
-from offload.backends.cpu.jit import explained
+from offload.backends.cpu.jit import report_compilation
 from offload.backends.cpu.memory import address_of
 from offload.backends.cpu.pool import Body, ThreadPool, kernel
 from offload.backends.cpu.target import target
@@ -78,7 +78,7 @@ class Quantizer:
         _check_array(out, np.uint8, (num_rows, format.nbytes(width)))
         _check_range(floats, format)
         arrays = floats.ctypes.data, out.ctypes.data, _costs(importance, width), bit_field_table(format)
-        with explained():
+        with report_compilation():
             compiled = _quantize_kernel(format, _SOURCE_DIGEST)
             self._pool.run(compiled, ceil_div(num_rows, target().lanes), 1, *arrays, num_rows, width)
 

@@ -108,7 +108,7 @@ class Dialect:
         self.marker_ids = {marker: i for marker, i in ids.items() if i is not None}  # only single tokens
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer) -> Self:
+    def detect(cls, tokenizer: Tokenizer) -> Self:
         return cls(tokenizer, _detect_format(tokenizer.chat_template or ""))
 
     @classmethod
@@ -124,7 +124,7 @@ class Dialect:
         read = functools.partial(self._format.read, self._open_turn(prompt_ids), parameters_by_name(tools))
         return ReplyParser(read)
 
-    def meaning(self, prompt_ids: Sequence[int], reply_ids: Sequence[int], tools: Tools) -> object:
+    def canonical_message(self, prompt_ids: Sequence[int], reply_ids: Sequence[int], tools: Tools) -> object:
         """Return a value that is equal for two replies exactly if a client would see the same message."""
         detokenizer = self.detokenizer(prompt_ids)
         parser = self.parser(prompt_ids, tools)
@@ -155,7 +155,7 @@ class Dialect:
         inner_ids = {i for marker, i in self.marker_ids.items() if marker != self._format.turn_marker}
         boundary_ids = self._tokenizer.control_ids - inner_ids
         tail = list(takewhile(lambda token_id: token_id not in boundary_ids, reversed(prompt_ids)))
-        return b"".join(map(self._tokenizer.spelling, reversed(tail))).decode(errors="replace")
+        return b"".join(map(self._tokenizer.token_to_piece, reversed(tail))).decode(errors="replace")
 
 
 def _detect_format(template: str) -> TaggedFormat | HarmonyFormat:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from offload.outputs import Part, Reasoning, Text
+from offload.outputs import Reasoning, ReplyPart, Text
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -31,12 +31,12 @@ class ReplyParser:
         """Return whether text is being held back because it may be a marker or part of a tool call."""
         return self._cursor.holding or self._output.content.holding or self._output.reasoning.holding
 
-    def feed(self, text: str) -> list[Part]:
+    def feed(self, text: str) -> list[ReplyPart]:
         self._cursor.extend(text)
         next(self._reading, None)
         return self._release()
 
-    def finish(self) -> list[Part]:
+    def finish(self) -> list[ReplyPart]:
         """End the reply. Whatever is unfinished comes out as text."""
         self._cursor.ended = True
         next(self._reading, None)
@@ -44,7 +44,7 @@ class ReplyParser:
         self._output.content.flush()
         return self._release()
 
-    def _release(self) -> list[Part]:
+    def _release(self) -> list[ReplyPart]:
         parts = self._output.parts
         self._output.parts = []
         return parts
@@ -191,6 +191,6 @@ class Channel:
 
 class ReplyOutput:
     def __init__(self) -> None:
-        self.parts: list[Part] = []
+        self.parts: list[ReplyPart] = []
         self.content = Channel(lambda text: self.parts.append(Text(text)))
         self.reasoning = Channel(lambda text: self.parts.append(Reasoning(text)))

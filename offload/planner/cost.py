@@ -33,7 +33,7 @@ _MAX_DECODE_SLOWDOWN = 2  # while a prefill chunk shares the sweep
 _MIXED_CHUNK_STEP = 32  # tokens
 
 
-class Cost(NamedTuple):
+class SweepCost(NamedTuple):
     """The predicted time of one sweep, and how long each resource is busy in it."""
 
     seconds: float
@@ -42,7 +42,7 @@ class Cost(NamedTuple):
     cpu_s: float
     gpu_s: float
     uploaded_nbytes: int  # weights only
-    route: ComputePlacement
+    compute_placement: ComputePlacement
 
     @property
     def bottleneck(self) -> str:
@@ -76,15 +76,15 @@ class CostModel:
         self._candidates = self._compute_placements()
         self._crossings = functools.cache(self._count_crossings)
 
-    def route(self, shape: BatchShape) -> ComputePlacement:
+    def compute_placement(self, shape: BatchShape) -> ComputePlacement:
         """Return the fastest compute placement for a batch of that shape."""
-        return self._candidates[0] if len(self._candidates) == 1 else self.cost(shape).route
+        return self._candidates[0] if len(self._candidates) == 1 else self.cost(shape).compute_placement
 
-    def cost(self, shape: BatchShape) -> Cost:
+    def cost(self, shape: BatchShape) -> SweepCost:
         """Return the cost of a sweep with the fastest compute placement."""
         return min(self._cost(shape, compute) for compute in self._candidates)
 
-    def draft_s(self, num_tokens: int, context_len: float) -> float:
+    def draft_head_s(self, num_tokens: int, context_len: float) -> float:
         """Return the time of one forward pass of the draft head."""
         hardware = self._hardware
         matmuls, experts = self._draft_head_work
@@ -113,10 +113,12 @@ class CostModel:
         if self._plan.request.policy.goal == "throughput":
             return self._plan.tuning.sweep_tokens
         cache = self.placement.cache
-        return self.hiding_tokens(1, cache.fill.num_pages * PAGE_TOKENS / 2 if cache.num_layers(DISK) else 0)
+        return self.min_chunk_tokens(
+            1, cache.capacity.num_pages * PAGE_TOKENS / 2 if cache.num_layers(DISK) else 0
+        )
 
     @functools.cached_property
-    def shared_chunk_tokens(self) -> int:
+    def mixed_chunk_tokens(self) -> int:
         """The size of a prefill chunk while other sequences wait for their next token."""
         if self._plan.request.policy.goal == "throughput":
             return self.chunk_tokens
@@ -125,10 +127,10 @@ class CostModel:
         stop = bisect.bisect(counts, max_s, lo=1, key=lambda n: self.cost(BatchShape(1, n, 0, 1)).seconds)
         return counts[stop - 1]
 
-    def hiding_tokens(self, num_sequences: int, context_len: float) -> int:
+    def min_chunk_tokens(self, num_sequences: int, context_len: float) -> int:
         """Return the fewest tokens, in whole micro-batches, whose compute hides a sweep's transfers."""
         max_tokens = self._plan.tuning.sweep_tokens
-        compute = self.route(BatchShape(num_sequences, max_tokens, context_len, 0))
+        compute = self.compute_placement(BatchShape(num_sequences, max_tokens, context_len, 0))
         experts = self._body_experts
         to_fill_experts = _MIN_TOKENS_PER_EXPERT * experts.num_experts / experts.top_k
         min_tokens = max(to_fill_experts, num_sequences) if self._plan.spec.moe_layers else num_sequences
@@ -161,7 +163,7 @@ class CostModel:
             for_attention = [policy.attention_site] if policy.attention_site else [CPU, GPU]
         return list(itertools.starmap(ComputePlacement, itertools.product(for_weights, for_attention)))
 
-    def _cost(self, shape: BatchShape, compute: ComputePlacement) -> Cost:
+    def _cost(self, shape: BatchShape, compute: ComputePlacement) -> SweepCost:
         plan, hardware, shares = self._plan, self._hardware, self._expert_shares
         busy, launching = self._compute_s(shape, compute)
         cpu_s = busy[CPU] + launching[CPU]
@@ -183,7 +185,7 @@ class CostModel:
             uploaded = self._weight_nbytes[CPU] + self._weight_nbytes[DISK] + round(routed * (1 - shares.gpu))
         bus_nbytes += uploaded
         streamed = self._weight_nbytes[DISK] + routed * shares.share(DISK)
-        disk_nbytes += streamed * (hardware.unpacking.stored_share if hardware.unpacking else 1)
+        disk_nbytes += streamed * (hardware.decompression.stored_share if hardware.decompression else 1)
 
         # If there are several micro-batches, each travels from its home and back for every unit.
         num_micro_batches = ceil_div(shape.num_tokens, plan.micro_batch_tokens(compute))
@@ -197,7 +199,7 @@ class CostModel:
 
         disk_s = disk_nbytes / hardware.disk.bytes_per_s
         bus_s = bus_nbytes / hardware.bus_bytes_per_s
-        if zstd := hardware.unpacking:  # The readers decompress on cores that would otherwise multiply.
+        if zstd := hardware.decompression:  # The readers decompress on cores that would otherwise multiply.
             core_s = streamed / zstd.core_bytes_per_s
             disk_s = max(disk_s, core_s / zstd.num_threads)
             cpu_s += core_s / zstd.num_cores if compute.weights is CPU else 0
@@ -212,7 +214,7 @@ class CostModel:
         contended_s = min(disk_s, max(cpu_s, bus_s))  # Reads write to the RAM that the CPU and uploads read.
         seconds += min(hardware.disk.contention, _MAX_CONTENTION) * contended_s
         seconds = min(seconds, disk_s + bus_s + cpu_s + gpu_s)
-        return Cost(seconds, disk_s, bus_s, cpu_s, gpu_s, uploaded, compute)
+        return SweepCost(seconds, disk_s, bus_s, cpu_s, gpu_s, uploaded, compute)
 
     def _compute_s(self, shape: BatchShape, compute: ComputePlacement) -> tuple[_ByDevice, _ByDevice]:
         """Return the time that each device spends in kernels, and the time spent launching them."""

@@ -17,7 +17,7 @@ from offload.planner.request import Budget, PlanRequest, Tuning
 from offload.sizes import MIB
 
 # How often a draft's top token is assumed to be accepted, until that has been measured.
-SAME_HIT_RATE, TRANSLATED_HIT_RATE = 0.7, 0.5
+SAME_VOCAB_HIT_RATE, CROSS_VOCAB_HIT_RATE = 0.7, 0.5
 
 _CACHE_SHARE = 0.03  # the share of its device's budget that the draft's KV cache may take
 _GPU_SHARE = 0.5  # the share of the GPU's room that the whole draft may take

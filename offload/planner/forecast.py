@@ -10,7 +10,7 @@ from offload.memory.kv_layout import KVCapacity
 from offload.memory.placement import Placement
 from offload.ops.device import Tier
 from offload.ops.pages import pages_for
-from offload.planner.cost import Cost, CostModel
+from offload.planner.cost import CostModel, SweepCost
 from offload.planner.draft import DraftPlan
 from offload.planner.hardware import Hardware
 from offload.planner.plan import Plan
@@ -18,7 +18,7 @@ from offload.planner.request import Workload
 from offload.planner.work import BatchShape
 from offload.sizes import ceil_div
 
-MAX_NODES = 63  # draft tokens for one sequence in one sweep
+MAX_DRAFT_TOKENS = 63  # draft tokens for one sequence in one sweep
 
 _LONGEST_CHAIN = 20  # More draft tokens add next to nothing at the assumed acceptance rates.
 _SPECULATION_MARGIN = 1.15  # Speculation is costed this much higher, as a smaller gain could be an error.
@@ -45,9 +45,9 @@ class DraftForecast(NamedTuple):
 class Forecast(NamedTuple):
     workload: Workload
     costs: CostModel  # for the placement halfway through the replies
-    prefill: Cost  # the middle sweep of prefill
+    prefill: SweepCost  # the middle sweep of prefill
     prefill_s: float
-    decode: Cost  # one sweep without a draft
+    decode: SweepCost  # one sweep without a draft
 
     @property
     def placement(self) -> Placement:
@@ -89,7 +89,9 @@ def sustained_s(plan: Plan, baseline: Forecast) -> float:
         return baseline.seconds
     costs = baseline.costs
     context_len = prompt + reply / 2
-    chunk = min(max(costs.hiding_tokens(count, context_len) - count, count), plan.tuning.sweep_tokens - count)
+    chunk = min(
+        max(costs.min_chunk_tokens(count, context_len) - count, count), plan.tuning.sweep_tokens - count
+    )
     num_mixed = count * prompt / chunk
     num_sweeps = max(num_mixed, reply - 1 + ceil_div(prompt, chunk))
     decoding = math.ceil(count * (reply - 1) / num_sweeps)
@@ -100,13 +102,15 @@ def sustained_s(plan: Plan, baseline: Forecast) -> float:
 
 def zstd_speedup(plan: Plan, hardware: Hardware) -> float | None:
     """Return how many times faster decoding is thanks to zstd, or None if the weights do not use it."""
-    if not hardware.unpacking:
+    if not hardware.decompression:
         return None
-    baseline = forecast(plan, replace(hardware, unpacking=None), plan.workload)
+    baseline = forecast(plan, replace(hardware, decompression=None), plan.workload)
     return baseline.decode.seconds / forecast(plan, hardware, plan.workload).decode.seconds
 
 
-def drafted(plan: Plan, hardware: Hardware, base: Forecast, draft: DraftPlan | None) -> DraftForecast | None:
+def forecast_draft(
+    plan: Plan, hardware: Hardware, base: Forecast, draft: DraftPlan | None
+) -> DraftForecast | None:
     """Forecast decoding with a draft model or head. What n-grams gain depends on the text, and gives None."""
     count, prompt, reply = base.workload
     context_len = prompt + reply / 2
@@ -116,12 +120,12 @@ def drafted(plan: Plan, hardware: Hardware, base: Forecast, draft: DraftPlan | N
         start_s = step_s = draft_costs.cost(BatchShape(1, 1, min(context_len, draft.plan.context), 1)).seconds
         hit_rate = draft.hit_rate
     elif draft_head := plan.spec.draft_head:
-        start_s = step_s = base.costs.draft_s(1, context_len)
+        start_s = step_s = base.costs.draft_head_s(1, context_len)
         hit_rate = draft_head.usual_hit_rate
         dflash = draft_head.spec.project_in
         if isinstance(dflash, DFlashInput):  # It drafts a whole block in one pass.
             tree_tokens = min(tree_tokens, dflash.block_tokens)
-            start_s = base.costs.draft_s(dflash.block_tokens, context_len)
+            start_s = base.costs.draft_head_s(dflash.block_tokens, context_len)
             step_s = 0
     else:
         return None
@@ -141,7 +145,7 @@ def drafted(plan: Plan, hardware: Hardware, base: Forecast, draft: DraftPlan | N
     return DraftForecast(hit_rate, best.num_tokens, best.tokens_per_s)
 
 
-def checking_s(costs: CostModel, num_sequences: int, context_len: float, max_nodes: int) -> list[float]:
+def verify_times(costs: CostModel, num_sequences: int, context_len: float, max_nodes: int) -> list[float]:
     """Return one sequence's share of a sweep's time, indexed by the draft tokens that each verifies."""
     counts = (num_sequences * (1 + num_nodes) for num_nodes in range(max_nodes + 1))
     plain_s, *others = (
@@ -167,6 +171,6 @@ def best_chain(hit_rate: float, verify_s: Sequence[float], start_s: float, step_
     return best
 
 
-def roughly(context_len: int) -> float:
+def bucket_length(context_len: int) -> float:
     """Return the middle of the length's power-of-two bucket, so that few batch shapes are ever costed."""
     return 0.75 * (1 << context_len.bit_length())

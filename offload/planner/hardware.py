@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from offload.errors import UsageError
-from offload.inputs import Rule, is_number
+from offload.inputs import Validator, is_number
 from offload.ops.linear import WeightKind
 from offload.planner.toml_file import read_settings
 from offload.quant.formats import FORMATS
@@ -19,14 +19,16 @@ _LINK_SHARE, _BANDWIDTH_SHARE, _ARITHMETIC_SHARE, _ATTENTION_SHARE = 0.8, 0.7, 0
 _CPU_CALL_S, _GPU_CALL_S, _BUS_LATENCY_S = 10e-6, 30e-6, 50e-6  # including Python's overhead
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-_SIZE = Rule(
+_SIZE = Validator(
     'a size in quotes, such as "12G", of up to 1024T',
     lambda value: is_size(value) and 0 < parse_size(value) <= 1 << 50,
 )
-_RATE = Rule("a number from 0.001 to 100000", lambda value: is_number(value, 1e5) and value >= 1e-3)
+_RATE = Validator("a number from 0.001 to 100000", lambda value: is_number(value, 1e5) and value >= 1e-3)
 _DEVICE_RULES = {"memory": _SIZE, "memory_gb_per_s": _RATE, "tflops": _RATE}
 RULES = {
-    "name": Rule("one line of text", lambda value: isinstance(value, str) and not _CONTROLS.search(value)),
+    "name": Validator(
+        "one line of text", lambda value: isinstance(value, str) and not _CONTROLS.search(value)
+    ),
     **{f"{device}.{key}": rule for device in ("cpu", "gpu") for key, rule in _DEVICE_RULES.items()},
     "gpu.bus_gb_per_s": _RATE,
     "disk.read_gb_per_s": _RATE,
@@ -51,11 +53,11 @@ class Curve(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rates:
+class DeviceRates:
     memory_bytes_per_s: float
     call_s: float  # the time of a kernel with nothing to do
     attention: Curve  # seconds for each cached number, by the queries that share it
-    products: Mapping[WeightKind, Curve]  # seconds for each weight, by the number of tokens
+    matmuls: Mapping[WeightKind, Curve]  # seconds for each weight, by the number of tokens
 
 
 class Disk(NamedTuple):
@@ -77,11 +79,11 @@ class Decompression(NamedTuple):
 class Hardware:
     name: str
     disk: Disk
-    cpu: Rates
-    gpu: Rates | None = None
+    cpu: DeviceRates
+    gpu: DeviceRates | None = None
     bus_bytes_per_s: float = float("inf")
     bus_latency_s: float = 0.0  # the time of a small, synchronous copy between the devices
-    unpacking: Decompression | None = None
+    decompression: Decompression | None = None
 
 
 class MachineDescription(NamedTuple):
@@ -90,7 +92,7 @@ class MachineDescription(NamedTuple):
     vram_nbytes: int
 
 
-def load_description(source: str | os.PathLike[str]) -> MachineDescription:
+def load_machine(source: str | os.PathLike[str]) -> MachineDescription:
     """Load a machine that ships with offload by its name, or a hardware file by its path."""
     values = read_settings(source, RULES, kind="hardware", presets_folder="hardware")
     has_gpu = any(key.startswith("gpu.") for key in values)
@@ -107,7 +109,7 @@ def load_description(source: str | os.PathLike[str]) -> MachineDescription:
     return MachineDescription(hardware, parse_size(values["cpu.memory"]), vram_nbytes)
 
 
-def _rates(values: Mapping[str, Any], device: str, call_s: float) -> Rates:
+def _rates(values: Mapping[str, Any], device: str, call_s: float) -> DeviceRates:
     bytes_per_s = values[f"{device}.memory_gb_per_s"] * 1e9 * _BANDWIDTH_SHARE
     ops_per_s = values[f"{device}.tflops"] * 1e12
 
@@ -120,4 +122,4 @@ def _rates(values: Mapping[str, Any], device: str, call_s: float) -> Rates:
         for format in FORMATS.values()
         for transposed in (False, True)
     }
-    return Rates(bytes_per_s, call_s, curve(2, _ATTENTION_SHARE), matmuls)
+    return DeviceRates(bytes_per_s, call_s, curve(2, _ATTENTION_SHARE), matmuls)

@@ -39,7 +39,7 @@ class Placer:
     request: PlanRequest
     tuning: Tuning
     rooms: Mapping[Tier, range]  # fastest first, ending with the spill file
-    most: KVCapacity
+    max_capacity: KVCapacity
 
     @property
     def stage_nbytes(self) -> int:
@@ -172,7 +172,9 @@ class Placer:
         """Return how many KV layers may go to slower tiers, which are sized for a full KV cache."""
         if tier is Tier.CPU:
             return bisect.bisect(self._disk_offsets, self.rooms[Tier.DISK].stop) - 1
-        return len(self.request.spec.mixers) - (self._gpu_layers_when_full if capacity != self.most else 0)
+        return len(self.request.spec.mixers) - (
+            self._gpu_layers_when_full if capacity != self.max_capacity else 0
+        )
 
     @functools.cached_property
     def _draft_head_offsets(self) -> list[int]:
@@ -181,13 +183,13 @@ class Placer:
     @functools.cached_property
     def _disk_offsets(self) -> list[int]:
         """Where KV layers start on disk, lowest rank first. Each has its full size, and so never moves."""
-        sizes = self.sizes(self.most)
+        sizes = self.sizes(self.max_capacity)
         ranked = (sizes[layer] for layer in reversed(_rank(self.request.spec).layers))
         return list(itertools.accumulate(ranked, initial=self.rooms[Tier.DISK].start))
 
     @functools.cached_property
     def _gpu_layers_when_full(self) -> int:
-        return self.place(self.most).cache.num_layers(Tier.GPU)
+        return self.place(self.max_capacity).cache.num_layers(Tier.GPU)
 
 
 class _TierWeights:

@@ -67,11 +67,11 @@ class Plan:
     @property
     def max_pages(self) -> int:
         """The KV pages of all sequences together, which hold at least one full context."""
-        return self.placer.most.num_pages
+        return self.placer.max_capacity.num_pages
 
     @property
     def max_running(self) -> int:
-        return min(self.placer.most.num_sequences, self.request.max_running(self.tuning))
+        return min(self.placer.max_capacity.num_sequences, self.request.max_running(self.tuning))
 
     @property
     def max_outputs(self) -> int:
@@ -86,7 +86,7 @@ class Plan:
         return self.request.workload(self.tuning, self.context)
 
     @functools.cached_property
-    def steady(self) -> "Plan":
+    def reproducible(self) -> "Plan":
         """This plan without the noise of measuring the process, for choices that every run should share."""
         budgets = {tier: budget.without_noise() for tier, budget in self.request.budgets.items()}
         with contextlib.suppress(NoRoom):
@@ -104,7 +104,7 @@ class Plan:
         read_ahead = self.request.policy.read_ahead or min(self.tuning.read_ahead, _READ_AHEAD_WITHOUT_DRAFT)
         request = replace(self.request, draft_nbytes={})
         tuning = replace(self.tuning, read_ahead=read_ahead)
-        return Plan(self.context, ledgers, Placer(request, tuning, rooms, self.placer.most))
+        return Plan(self.context, ledgers, Placer(request, tuning, rooms, self.placer.max_capacity))
 
     def arena_nbytes(self, tier: Tier) -> int:
         return self.ledgers[tier]["shared"].stop
@@ -113,10 +113,10 @@ class Plan:
         limit = self.tuning.micro_batch_tokens
         return limit if compute.weights is Tier.GPU else min(limit, MAX_CPU_TOKENS)
 
-    def capacity(self, needed: KVCapacity) -> KVCapacity:
+    def round_up_capacity(self, needed: KVCapacity) -> KVCapacity:
         """Return the capacity to lay out for `needed`. Growing moves the KV cache, so it grows in steps."""
         num_pages, num_sequences = needed
-        assert num_pages <= self.max_pages and num_sequences <= self.placer.most.num_sequences
+        assert num_pages <= self.max_pages and num_sequences <= self.placer.max_capacity.num_sequences
         if num_pages <= self._free_capacity.num_pages and num_sequences <= self._free_capacity.num_sequences:
             return self._free_capacity
         step = max((1 << num_pages.bit_length()) // 16, 2)
@@ -124,7 +124,7 @@ class Plan:
 
     def place(self, num_pages: int, num_sequences: int = 1) -> Placement:
         """Return a placement with room for at least that many KV pages and sequences."""
-        rounded = self.capacity(KVCapacity(num_pages, num_sequences))
+        rounded = self.round_up_capacity(KVCapacity(num_pages, num_sequences))
         if rounded not in self._last_placement:
             self._last_placement.clear()
             self._last_placement[rounded] = self.placer.place(rounded)
@@ -144,7 +144,7 @@ class Plan:
             return weights, experts, [home.tier for home in cache.homes], ring_depths
 
         empty = outline(1, 1)
-        max_pages, count = self.placer.most
+        max_pages, count = self.placer.max_capacity
         if self.layout.counts_sequences and outline(max_pages, count) != empty:
             count = bisect.bisect(range(1, count + 1), False, key=lambda n: outline(max_pages, n) != empty)
         count = max(count, 1)
@@ -161,7 +161,7 @@ def peak_nbytes(plan: Plan, tier: Tier) -> int:
     needed = KVCapacity(min(count * pages_for(plan.context), plan.max_pages), count)
     grown = plan.place(*needed)
     if grown is not plan.place(0, count):  # The KV cache grew by a whole step, which is more than it needs.
-        needed = grown.cache.fill
+        needed = grown.cache.capacity
     used = plan.placer.used_nbytes(tier, needed)
     if tier is Tier.DISK:
         return shared.start + used
@@ -194,7 +194,7 @@ def _make_placer(request: PlanRequest, tuning: Tuning, context: int, rooms: Mapp
 
 def _desired_capacity(placer: Placer, context: int) -> KVCapacity:
     """Extend a placer's capacity for concurrent requests and cached prefixes, within the fastest tier."""
-    request, min_pages = placer.request, placer.most.num_pages
+    request, min_pages = placer.request, placer.max_capacity.num_pages
     running = request.max_running(placer.tuning)
     if request.policy.weights or request.policy.kv_cache:
         return KVCapacity(min_pages, running)
@@ -211,5 +211,5 @@ def _desired_capacity(placer: Placer, context: int) -> KVCapacity:
 
 def _trimmed(placer: Placer) -> Placer:
     """Return the placer without the memory that none of its placements would use."""
-    used = {tier: placer.used_nbytes(tier, placer.most) for tier in placer.rooms}
+    used = {tier: placer.used_nbytes(tier, placer.max_capacity) for tier in placer.rooms}
     return replace(placer, rooms={tier: room[: used[tier]] for tier, room in placer.rooms.items()})

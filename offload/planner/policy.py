@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from offload.errors import UsageError
-from offload.inputs import COUNT, Rule, count_up_to, is_number, one_of
+from offload.inputs import COUNT, Validator, count_up_to, is_number, one_of
 from offload.memory.placement import Split
 from offload.ops.device import Tier
 from offload.planner.toml_file import read_settings
@@ -16,7 +16,7 @@ USUAL_PROMPT_TOKENS = 512
 LARGEST_MICRO_BATCH = 1024  # More tokens than this gain nothing.
 
 _FLEXGEN_DEFAULT_BATCH_SIZE = 4
-_PERCENT = Rule("a percentage from 0 to 100", lambda value: is_number(value, 100))
+_PERCENT = Validator("a percentage from 0 to 100", lambda value: is_number(value, 100))
 _DEVICE = one_of("auto", "cpu", "gpu")
 _SPLIT_NAMES = ("weights", "kv_cache", "activations")
 RULES = {

@@ -17,7 +17,7 @@ from offload.ops.device import Tier
 from offload.ops.pages import PAGE_TOKENS, pages_for
 from offload.planner import ledger
 from offload.planner.draft import DraftPlan
-from offload.planner.forecast import MAX_NODES, drafted, forecast, sustained_s
+from offload.planner.forecast import MAX_DRAFT_TOKENS, forecast, forecast_draft, sustained_s
 from offload.planner.hardware import Hardware
 from offload.planner.placer import NoRoom
 from offload.planner.plan import Plan
@@ -109,7 +109,7 @@ def _time_per_request(plan: Plan, hardware: Hardware, draft: DraftPlan | None) -
     """Return the figure that the search minimizes, which is proportional to the time of each request."""
     policy, count = plan.request.policy, plan.tuning.num_sequences
     baseline = forecast(plan, hardware, plan.workload)
-    seconds = baseline.seconds_with(drafted(plan, hardware, baseline, draft))
+    seconds = baseline.seconds_with(forecast_draft(plan, hardware, baseline, draft))
     if policy.goal == "throughput":  # All but the last requests share their sweeps with later prompts.
         last_share = min(count / (policy.num_requests or math.inf), 1)
         seconds = last_share * seconds + (1 - last_share) * min(sustained_s(plan, baseline), seconds)
@@ -138,7 +138,7 @@ def _minimal_tuning(
 def _initial_tuning(request: PlanRequest, context: int) -> Tuning:
     """Return the smallest tuning whose sweep holds a whole draft tree, or as much of one as fits."""
     if _has_drafter(request) and not request.policy.sweep_tokens:
-        for count in reversed([count for count in _SWEEPS if count <= 1 + MAX_NODES]):
+        for count in reversed([count for count in _SWEEPS if count <= 1 + MAX_DRAFT_TOKENS]):
             tuning = _minimal_tuning(request, sweep_tokens=count)
             if count // 2 < request.wanted_outputs and _try_plan(request, tuning, context):
                 return tuning

@@ -10,7 +10,7 @@ from typing import Any
 
 from offload import system
 from offload.errors import UsageError, cause_of
-from offload.inputs import Rule, decode_text, is_integer
+from offload.inputs import Validator, decode_text, is_integer
 from offload.sizes import KIB, format_size
 
 VERSION = 1
@@ -27,14 +27,14 @@ _POLICIES = (_PACKAGE if (_PACKAGE / "policies").is_dir() else _PACKAGE.parent) 
 
 
 def read_settings(
-    source: str | os.PathLike[str], rules: Mapping[str, Rule], *, kind: str, presets_folder: str
+    source: str | os.PathLike[str], rules: Mapping[str, Validator], *, kind: str, presets_folder: str
 ) -> dict[str, Any]:
     """Return the checked values, by dotted key, of the preset that `source` names or else of that file."""
     presets = {path.stem: path for path in (_POLICIES / presets_folder).glob("*.toml")}
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"{kind} must be a name or a file's path, not {source!r:.80}.")
     try:
-        with presets.get(source, system.expanded(source)).open("rb") as file:  # type: ignore[arg-type]
+        with presets.get(source, system.expand_path(source)).open("rb") as file:  # type: ignore[arg-type]
             data = file.read(MAX_NBYTES + 1)
     except (OSError, ValueError) as error:
         raise UsageError(
@@ -54,7 +54,7 @@ def read_settings(
         raise UsageError(f"{where} is not valid TOML: {error}.") from error
 
     version = values.pop("version", 1)
-    Rule("a whole number, without quotes", is_integer).check(f"version in {source}", version)
+    Validator("a whole number, without quotes", is_integer).check(f"version in {source}", version)
     if version != VERSION:
         raise UsageError(f"{where} has version {version!r:.20}, and this offload reads version {VERSION}.")
     for key, value in values.items():

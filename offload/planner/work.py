@@ -17,7 +17,7 @@ from offload.ops.linear import WeightKind
 from offload.ops.moe import Experts
 from offload.ops.pages import PAGE_TOKENS
 from offload.ops.recurrent import RecurrentLayout
-from offload.planner.hardware import Rates
+from offload.planner.hardware import DeviceRates
 from offload.sizes import ceil_div
 
 _MIXTURE_CALLS = 16  # routing, finding the experts and running them take as long as so many
@@ -53,12 +53,12 @@ class MatmulWork:
             self._num_calls += len(part.linears) + 2 * isinstance(part, ResidualBlock)
             self._num_calls += _MIXTURE_CALLS * isinstance(part, MoE)
 
-    def seconds(self, rates: Rates, num_tokens: float, micro_batch_tokens: int) -> tuple[float, float]:
+    def seconds(self, rates: DeviceRates, num_tokens: float, micro_batch_tokens: int) -> tuple[float, float]:
         """In the kernels, and in calling them."""
         if not (count := -(-num_tokens // micro_batch_tokens)):
             return 0.0, 0.0
         products = sum(
-            size * rates.products[kind].at(num_tokens / count) for kind, size in self._weights.items()
+            size * rates.matmuls[kind].at(num_tokens / count) for kind, size in self._weights.items()
         )
         between = 4 * num_tokens * self._num_floats / rates.memory_bytes_per_s
         return count * products + between, count * self._num_calls * rates.call_s
@@ -92,7 +92,7 @@ class ExpertWork:
     def nbytes(self, num_tokens: int) -> float:
         return self._num_needed(num_tokens) * self._nbytes
 
-    def seconds(self, rates: Rates, num_tokens: int, micro_batch_tokens: int) -> float:
+    def seconds(self, rates: DeviceRates, num_tokens: int, micro_batch_tokens: int) -> float:
         if not (self._nbytes and num_tokens):
             return 0.0
         count = self._num_needed(num_tokens)
@@ -123,7 +123,7 @@ class StateWork(NamedTuple):
         written = shape.num_tokens + shape.num_sequences * PAGE_TOKENS
         return read * layout.page_nbytes / PAGE_TOKENS, written * layout.page_nbytes / PAGE_TOKENS
 
-    def seconds(self, rates: Rates, shape: BatchShape, micro_batch_tokens: int) -> tuple[float, float]:
+    def seconds(self, rates: DeviceRates, shape: BatchShape, micro_batch_tokens: int) -> tuple[float, float]:
         """In the kernels, and in calling them."""
         layout, each = self.layout, shape.num_tokens / shape.num_sequences
         if isinstance(layout, RecurrentLayout):  # as if its state were keys and values, in twice the bytes

@@ -66,7 +66,7 @@ class BlockLayout:
     scale: Field | None = None
     signed_scales: bool = False
     scale_zero: int = 0
-    unit: float = 1.0
+    multiplier: float = 1.0
     minimum: Field | None = None
     min_factor_offset: int = 0  # of a float16, or 0 for none. If there is no `minimum` field, minimum is -1.
     codebook: tuple[int, ...] = ()  # With no codebook and no grid, a quant stands for itself.
@@ -142,13 +142,17 @@ def _with_minimums(quant: Field) -> BlockLayout:
     return BlockLayout(32, quant, 0, scale=_six_bits(0), minimum=_six_bits(1), min_factor_offset=2)
 
 
-def _on_grid(grid: Grid, zero: int, unit: float, group_size: int, quant: Field, scale: Field) -> BlockLayout:
+def _on_grid(
+    grid: Grid, zero: int, multiplier: float, group_size: int, quant: Field, scale: Field
+) -> BlockLayout:
     """Return the layout of a grid format, in which a stored scale `s` means 2 * s + 1."""
 
     def doubled(group: int) -> tuple[Bits, ...]:
         return tuple(bits._replace(to=bits.to + 1) for bits in scale(group))
 
-    return BlockLayout(group_size, quant, 0, zero, scale=doubled, scale_zero=-1, unit=unit, grid=grid)
+    return BlockLayout(
+        group_size, quant, 0, zero, scale=doubled, scale_zero=-1, multiplier=multiplier, grid=grid
+    )
 
 
 _IQ4_LEVELS = tuple(
@@ -186,33 +190,33 @@ LAYOUTS: dict[Format, BlockLayout] = {
         scale=_union(_array(4, 4), _array(2, 2, to=4)), scale_zero=32,
     ),
     formats.IQ3_S: _on_grid(
-        Grid("IQ3_S", 4, signs=_array(74, 8)), zero=15, unit=1, group_size=32,
+        Grid("IQ3_S", 4, signs=_array(74, 8)), zero=15, multiplier=1, group_size=32,
         quant=_union(_array(2, 8), _array(66, 1, to=8)), scale=_array(106, 4),
     ),
     formats.IQ3_XXS: _on_grid(
-        Grid("IQ3_XXS", 4, signs=_fours(66, 4, 7)), zero=62, unit=1 / 4, group_size=32,
+        Grid("IQ3_XXS", 4, signs=_fours(66, 4, 7)), zero=62, multiplier=1 / 4, group_size=32,
         quant=_array(2, 8), scale=_strided(66, 4, 28, 4),
     ),
     formats.IQ2_S: _on_grid(
-        Grid("IQ2_S", 8, signs=_array(34, 8)), zero=43, unit=1 / 8, group_size=16,
+        Grid("IQ2_S", 8, signs=_array(34, 8)), zero=43, multiplier=1 / 8, group_size=16,
         quant=_union(_array(2, 8), _array(66, 2, to=8)), scale=_array(74, 4),
     ),
     formats.IQ2_XS: _on_grid(
-        Grid("IQ2_XS", 8, signs=_strided(2, 2, 9, 7)), zero=43, unit=1 / 8, group_size=16,
+        Grid("IQ2_XS", 8, signs=_strided(2, 2, 9, 7)), zero=43, multiplier=1 / 8, group_size=16,
         quant=_strided(2, 2, 0, 9), scale=_array(66, 4),
     ),
     formats.IQ2_XXS: _on_grid(
-        Grid("IQ2_XXS", 8, signs=_fours(6, 8, 7)), zero=43, unit=1 / 8, group_size=32,
+        Grid("IQ2_XXS", 8, signs=_fours(6, 8, 7)), zero=43, multiplier=1 / 8, group_size=32,
         quant=_fours(2, 8, 8), scale=_strided(6, 8, 28, 4),
     ),
     formats.IQ1_S: _on_grid(
-        _TERNARY, zero=9, unit=1 / 8, group_size=32,
+        _TERNARY, zero=9, multiplier=1 / 8, group_size=32,
         quant=_union(_array(2, 8), _fours(34, 2, 3, to=8), lambda run: (Bits(35 + run // 4 * 2, 7, 1, 11),)),
         scale=_strided(34, 2, 12, 3),
     ),
     formats.IQ1_M: replace(
         _on_grid(
-            _TERNARY, zero=9, unit=1 / 8, group_size=16,
+            _TERNARY, zero=9, multiplier=1 / 8, group_size=16,
             quant=_union(_array(0, 8), _array(32, 4, to=8)), scale=_fours(48, 2, 3),
         ),
         factor_offset=48, scattered_factor=True,

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, models, pre_tokenizers
 from offload.checkpoint.layout import CONFIG
 from offload.checkpoint.parsing import read_file, read_json
 from offload.errors import ModelError, UsageError
-from offload.inputs import decode_text, encoding_of
+from offload.inputs import decode_text, detect_encoding
 from offload.tokenizer import bpe
 from offload.tokenizer.bpe import TokenType
 from offload.tokenizer.damage import DamagedTokenizer, damaged_if
@@ -102,7 +102,7 @@ def _leading_id(backend: tokenizers.Tokenizer) -> int | None:
 
 def _from_json(path: Path) -> tokenizers.Tokenizer:
     data = read_file(path).removeprefix(codecs.BOM_UTF8)
-    if encoding_of(data) != "utf-8":  # UTF-8 stays bytes: as a string, it can take four times the memory
+    if detect_encoding(data) != "utf-8":  # UTF-8 stays bytes: as a string, it can take four times the memory
         data = _read_text(path).encode()
     try:
         return tokenizers.Tokenizer.from_buffer(data)

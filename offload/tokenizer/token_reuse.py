@@ -37,17 +37,17 @@ class Transcript:
     replies: tuple[range, ...] = ()  # the runs that the model generated, in order
 
     @classmethod
-    def of(cls, token_ids: Sequence[int]) -> Self:
+    def from_ids(cls, token_ids: Sequence[int]) -> Self:
         return cls(np.array(token_ids, np.int32))
 
-    def continued(self, reply_ids: Sequence[int]) -> "Transcript":
+    def with_reply(self, reply_ids: Sequence[int]) -> "Transcript":
         if not reply_ids:
             return self
         token_ids = np.append(self.token_ids, np.array(reply_ids, np.int32))
         return Transcript(token_ids, (*self.replies, range(len(self.token_ids), len(token_ids))))
 
 
-def num_shared(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+def common_prefix_len(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
     count = min(len(first), len(second))
     start = 0
     while start < count:  # growing steps keep the time in proportion to the result
@@ -59,7 +59,7 @@ def num_shared(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
     return count
 
 
-def adopt(
+def reuse_generated_ids(
     token_ids: Sequence[int],
     known: Iterable[Transcript],
     tokenizer: Tokenizer,
@@ -70,9 +70,9 @@ def adopt(
 
     `parse_reply` is None for a raw prompt.
     """
-    prompt = Transcript.of(token_ids).token_ids
+    prompt = Transcript.from_ids(token_ids).token_ids
     turns = _TurnMatcher(prompt, tokenizer, end_ids, parse_reply) if parse_reply else None
-    best = _Alignment(Transcript.of(()), prompt, tokenizer, end_ids, turns)
+    best = _Alignment(Transcript.from_ids(()), prompt, tokenizer, end_ids, turns)
     for transcript in known:
         alignment = _Alignment(transcript, prompt, tokenizer, end_ids, turns)
         alignment.run(earlier=best)
@@ -112,7 +112,7 @@ class _Alignment:
     def run(self, earlier: "_Alignment") -> None:
         """Align, skipping the history shared with `earlier`, as regenerated replies and branches have."""
         ids, replies = self._known.token_ids, self._known.replies
-        num_common = num_shared(ids, earlier._known.token_ids)
+        num_common = common_prefix_len(ids, earlier._known.token_ids)
         for reply, other, point in zip(replies, earlier._known.replies, earlier._points[1:], strict=False):
             if reply != other or not reply.stop - 1 <= point.known < num_common:
                 break
@@ -153,7 +153,7 @@ class _Alignment:
 
     def _skip_equal(self, point: _Point, stop: int) -> _Point:
         ahead = self._known.token_ids[point.known : stop]
-        return point.moved(num_shared(ahead, self._prompt[point.prompt :]))
+        return point.moved(common_prefix_len(ahead, self._prompt[point.prompt :]))
 
     def _body_stop(self, reply: range) -> int:
         """Return where a reply stops, not counting its end token."""
@@ -240,7 +240,7 @@ class _TurnMatcher:
         return b"".join(map(self._tokenizer.token_bytes, turn[: len(text)])).startswith(text)
 
     def _decode(self, token_ids: list[int]) -> str:
-        return b"".join(map(self._tokenizer.spelling, token_ids)).decode(errors="replace")
+        return b"".join(map(self._tokenizer.token_to_piece, token_ids)).decode(errors="replace")
 
 
 def _markers(text: str) -> list[str]:

@@ -17,7 +17,7 @@ from offload.chat.messages import (
     normalize_tools,
     normalize_variables,
 )
-from offload.errors import ModelError, TooLong, UsageError
+from offload.errors import ModelError, PromptTooLongError, UsageError
 from offload.tokenizer import bpe
 from offload.tokenizer.damage import DamagedTokenizer, is_library_error
 from offload.tokenizer.detokenizer import Detokenizer
@@ -133,7 +133,7 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Return the text of a whole prompt, with its control tokens spelled out."""
-        detokenizer = Detokenizer(self.spelling, (), prefix_space=self._prefix_space)
+        detokenizer = Detokenizer(self.token_to_piece, (), prefix_space=self._prefix_space)
         return "".join(map(detokenizer.push, token_ids)) + detokenizer.flush()
 
     def token_id(self, text: str) -> int | None:
@@ -153,9 +153,9 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """Return the bytes that a token prints. A control token or an unknown id prints nothing."""
-        return b"" if token_id in self.control_ids else self.spelling(token_id)
+        return b"" if token_id in self.control_ids else self.token_to_piece(token_id)
 
-    def spelling(self, token_id: int) -> bytes:
+    def token_to_piece(self, token_id: int) -> bytes:
         """Return a token's bytes as `token_bytes` does, but with control tokens spelled out."""
         if token_id in self._added_bytes:
             return self._added_bytes[token_id]
@@ -167,7 +167,7 @@ class Tokenizer:
         nbytes = len(suffix.encode())
         while nbytes > 0 and count < len(ids):
             count += 1
-            nbytes -= len(self.spelling(ids[-count]))
+            nbytes -= len(self.token_to_piece(ids[-count]))
         if not count and ids and ids[-1] not in self.control_ids:
             return 1  # text that ends the prompt may form one token with the start of the reply
         return count
@@ -219,14 +219,14 @@ def precheck_length(texts: Sequence[str], encode: Callable[[str], list[int]], ma
     estimate = seen_tokens * num_chars // seen_chars
     if estimate > max_tokens:
         raise _too_long(f"about {estimate}", max_tokens)
-    raise TooLong(
+    raise PromptTooLongError(
         f"The prompt has {num_chars} characters, and a context of {max_tokens} tokens allows "
         f"{_max_chars(max_tokens)}. {_REMEDY}"
     )
 
 
 def _too_long(count: str, max_tokens: int) -> UsageError:
-    return TooLong(f"The prompt has {count} tokens, but the context holds {max_tokens}. {_REMEDY}")
+    return PromptTooLongError(f"The prompt has {count} tokens, but the context holds {max_tokens}. {_REMEDY}")
 
 
 def _inspect_decoder(backend: tokenizers.Tokenizer) -> tuple[Callable[[str], bytes], bool]:

@@ -18,13 +18,15 @@ def same_vocabulary(first: Tokenizer, second: Tokenizer) -> bool:
     return smaller >= _MIN_SHARED_FRACTION * larger and all(a == b or not a or not b for a, b in pairs)
 
 
-class Speller:
+class ByteCodec:
     """Converts between ids below `num_embeddings` and bytes that may begin and end inside a character."""
 
     def __init__(self, tokenizer: Tokenizer, num_embeddings: int) -> None:
         self._tokenizer = tokenizer
         self.pieces = list(map(tokenizer.token_bytes, range(min(tokenizer.vocab_size, num_embeddings))))
-        self.controls = {tokenizer.spelling(i): i for i in tokenizer.control_ids if i < len(self.pieces)}
+        self.control_ids = {
+            tokenizer.token_to_piece(i): i for i in tokenizer.control_ids if i < len(self.pieces)
+        }
         self._fragment_ids = {
             piece: i for i, piece in enumerate(self.pieces) if _FRAGMENTS.search(_escaped(piece))
         }
@@ -33,7 +35,7 @@ class Speller:
         self._prefix = "\n" if adds_space else ""
         self._num_prefix_tokens = len(tokenizer.encode_text(self._prefix))
 
-    def spell(self, token_ids: Iterable[int]) -> bytes:
+    def decode(self, token_ids: Iterable[int]) -> bytes:
         return b"".join(self.pieces[i] for i in token_ids if i < len(self.pieces))
 
     def encode(self, data: bytes) -> list[int]:

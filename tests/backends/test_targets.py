@@ -11,7 +11,7 @@ from offload.backends.cpu.target import target
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"
-SUBJECTS = "products", "pointwise", "attention", "recurrent", "moe", "scales"
+SUBJECTS = "matmul", "pointwise", "attention", "recurrent", "moe", "fp8_kernels"
 # Compiling is slow, so this leaves out what adds no vector code to the other tests.
 REPEATS = (
     "in_any_expert_batch or per_head or chosen or selection or bad_scores or (test_attention.py and BF16)"

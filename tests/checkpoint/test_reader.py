@@ -47,7 +47,7 @@ def test_refused_direct_io_falls_back_with_one_notice(path, monkeypatch, caplog,
     read_at, direct = system.read_at, []
 
     def open_direct(path):
-        direct.append(system.open_scattered(path))
+        direct.append(system.open_random_access(path))
         return direct[-1]
 
     monkeypatch.setattr(system, "open_direct", refuse if when == "open" else open_direct)

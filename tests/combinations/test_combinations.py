@@ -80,7 +80,7 @@ class Example:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Sampler, "__call__", noted)
             patch.setattr(WeightStore, "sweep", burning)
-            patch.setattr(speculator, "MAX_NODES", 3 if setup.gpu else 12)
+            patch.setattr(speculator, "MAX_DRAFT_TOKENS", 3 if setup.gpu else 12)
             if setup.free_checking:
                 check_for_free(patch)
             if setup.gpu:
@@ -109,7 +109,7 @@ class Example:
             if number == count - 1:  # one that nothing disturbs, to show that the engine has recovered
                 finish(runtime)
                 self.fuse = None
-            sequences += runtime.sequences(prompt, *request)
+            sequences += runtime.new_sequences(prompt, *request)
             self.requests[sequences[-1]] = request
             runtime.engine.submit(sequences[-1])
             if number < count - 1 and rng.random() < 0.3:
@@ -133,7 +133,9 @@ class Example:
             patch.setattr(Sampler, "__call__", following)
             for sequence, (options, extras) in self.requests.items():
                 noted = iter(self.logits[sequence.stop_checker])
-                (plain,) = runtime.sequences(sequence.prompt_ids, options | {"cache_prompt": False}, extras)
+                (plain,) = runtime.new_sequences(
+                    sequence.prompt_ids, options | {"cache_prompt": False}, extras
+                )
                 runtime.engine.submit(plain)
                 finish(runtime, plain)
                 assert next(noted, None) is None, "tokens were chosen after the end"
@@ -163,7 +165,7 @@ def assert_same_reply(sequence, plain):
 def score_errors(sequence, plain):
     """Of the prompt's tokens, if they were scored."""
     found, expected = (
-        [score for e in each.outbox if isinstance(e, Logprobs) and e.of_prompt for score in e.scores]
+        [score for e in each.outbox if isinstance(e, Logprobs) and e.is_prompt for score in e.logprobs]
         for each in (sequence, plain)
     )
     pairs = zip(found, expected, strict=not sequence.cancelled)
@@ -172,8 +174,8 @@ def score_errors(sequence, plain):
 
 def assert_all_back(engine):
     """What the prefix cache holds is all that is held, and the rings hold only what was read ahead."""
-    engine._prefixes.clear()
-    assert not list(engine._tables) and not any(engine._tables.num_used.values())
+    engine._prefix_cache.clear()
+    assert not list(engine._kv_manager) and not any(engine._kv_manager.num_used_pages.values())
     weights, experts = engine._runner._weights, engine._runner.experts
     held = {buffer for ring in weights._rings.values() for *_, buffer in ring._spans if buffer.held}
     assert held == set(weights._read) and not experts._wanted

@@ -10,8 +10,8 @@ from offload.engine.speculative.cross_tokenizer import CrossTokenizer
 from offload.engine.speculative.tree import DraftNode
 from offload.tokenizer.loading import load_tokenizer
 from offload.tokenizer.token_reuse import Transcript
-from offload.tokenizer.vocabulary import Speller, same_vocabulary
-from tests.entrypoints.server.stage import Stage
+from offload.tokenizer.vocabulary import ByteCodec, same_vocabulary
+from tests.entrypoints.server.in_process import InProcessServer
 from tests.traffic import ask, free_checking, open_runtime
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -27,17 +27,17 @@ def tokenizers():
 
 
 @pytest.fixture(scope="module")
-def spellers(tokenizers):
-    return {name: Speller(tokenizer, tokenizer.vocab_size) for name, tokenizer in tokenizers.items()}
+def byte_codecs(tokenizers):
+    return {name: ByteCodec(tokenizer, tokenizer.vocab_size) for name, tokenizer in tokenizers.items()}
 
 
 class FakeSequence:
     """The parts of a `Sequence` that `CrossTokenizer` reads."""
 
-    num_lasting = 0
+    num_history_tokens = 0
 
     def set_tokens(self, token_ids):
-        self.transcript, self.num_tokens = Transcript.of(token_ids), len(token_ids)
+        self.transcript, self.num_tokens = Transcript.from_ids(token_ids), len(token_ids)
         self.num_settled, self.token_ids = len(token_ids), lambda start, stop: token_ids[start:stop]
         return self
 
@@ -51,13 +51,13 @@ def test_vocabularies_are_told_apart_by_their_tokens(tokenizers):
 
 
 @pytest.mark.parametrize(("model", "draft"), [(SMOL, GPT2), (GPT2, SMOL)])
-def test_a_draft_that_knows_the_text_is_understood(tokenizers, spellers, model, draft):
+def test_a_draft_that_knows_the_text_is_understood(tokenizers, byte_codecs, model, draft):
     """At every token, an oracle draft continues the text with its own tokenization of the whole."""
     ours, theirs = (tokenizers[name].encode_text(TEXT) for name in (model, draft))
-    translator, sequence, hits = CrossTokenizer(spellers[model], spellers[draft]), FakeSequence(), []
+    translator, sequence, hits = CrossTokenizer(byte_codecs[model], byte_codecs[draft]), FakeSequence(), []
     for count in range(3, len(ours)):
         text = translator.text(sequence.set_tokens(ours[:count]))
-        assert spellers[draft].spell(text.token_ids) == spellers[model].spell(ours[:count])
+        assert byte_codecs[draft].decode(text.token_ids) == byte_codecs[model].decode(ours[:count])
         stable = text.token_ids[: text.num_stable].tolist()
         assert stable == theirs[: len(stable)] and len(text.token_ids) - len(stable) < 12
 
@@ -68,17 +68,17 @@ def test_a_draft_that_knows_the_text_is_understood(tokenizers, spellers, model, 
                     row[theirs[place]] = 20
             return rows
 
-        (proposal,) = translator.guess(sequence, [DraftNode(ours[count - 1])], oracle_forward)
+        (proposal,) = translator.propose(sequence, [DraftNode(ours[count - 1])], oracle_forward)
         hits.append(ours[count] in proposal.token_ids[np.argsort(-proposal.logits)[:2]])
     assert np.mean(hits) > 0.85
     rewritten = [*ours[:9], *ours[30:40]]
     text = translator.text(sequence.set_tokens(rewritten))
-    assert spellers[draft].spell(text.token_ids) == spellers[model].spell(rewritten)
+    assert byte_codecs[draft].decode(text.token_ids) == byte_codecs[model].decode(rewritten)
 
 
-def test_control_tokens_cross_only_if_both_have_them(tokenizers, spellers):
+def test_control_tokens_cross_only_if_both_have_them(tokenizers, byte_codecs):
     token_ids = tokenizers[SMOL].encode("<|im_start|>user\nHi<|endoftext|>there<|im_end|>", max_tokens=99)
-    text = CrossTokenizer(spellers[SMOL], spellers[GPT2]).text(FakeSequence().set_tokens(token_ids))
+    text = CrossTokenizer(byte_codecs[SMOL], byte_codecs[GPT2]).text(FakeSequence().set_tokens(token_ids))
     assert tokenizers[GPT2].decode(text.token_ids.tolist()) == "user\nHi<|endoftext|>there"
 
 
@@ -89,8 +89,8 @@ def test_replies_are_the_plain_ones_through_the_server_too(monkeypatch, caplog, 
     with open_runtime(model, draft=draft) as runtime:
         drafted = ask(runtime, prompt, **options)
         stop = drafted.text.split()[3]
-        with Stage(runtime, monkeypatch) as stage:
-            _, _, served = stage.post("/v1/completions", {"prompt": prompt, "stop": stop, **options})
+        with InProcessServer(runtime, monkeypatch) as local:
+            _, _, served = local.post("/v1/completions", {"prompt": prompt, "stop": stop, **options})
         runtime.engine._speculator = None
         plain, stopped = (
             ask(runtime, prompt, cache_prompt=False, **options, stop=strings) for strings in ([], stop)

@@ -58,7 +58,7 @@ def test_the_first_choices_are_the_block_that_the_reference_checks(tiny_model, t
     """The reference's own loop decides which state and which position each draft token goes with."""
     folder, model = tiny_model("qwen3")
     draft = save_draft(kind, model, tmp_path)
-    original = BlockDrafter.guess
+    original = BlockDrafter.propose
     ours, theirs = {}, {}
 
     def record_ours(drafter, sequence, nodes):
@@ -72,7 +72,7 @@ def test_the_first_choices_are_the_block_that_the_reference_checks(tiny_model, t
     def record_theirs(_, arguments, keywords):
         theirs[int(keywords["position_ids"][0, 0])] = arguments[0][0, 1:].tolist()
 
-    monkeypatch.setattr(BlockDrafter, "guess", record_ours)
+    monkeypatch.setattr(BlockDrafter, "propose", record_ours)
     with open_runtime(folder, draft=tmp_path) as runtime:
         reply = ask(runtime, PROMPT[:30], max_tokens=8, temperature=0)
     with model.register_forward_pre_hook(record_theirs, with_kwargs=True):

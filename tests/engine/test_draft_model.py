@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures(free_checking.__name__)
 
 @pytest.fixture(autouse=True)
 def small_trees(monkeypatch):
-    monkeypatch.setattr(speculator, "MAX_NODES", 9)
+    monkeypatch.setattr(speculator, "MAX_DRAFT_TOKENS", 9)
 
 
 @pytest.fixture(autouse=True)
@@ -35,20 +35,20 @@ def no_failure(caplog):
 
 @pytest.fixture
 def proposals(monkeypatch):
-    return noted_guesses(monkeypatch)
+    return record_proposals(monkeypatch)
 
 
-def noted_guesses(monkeypatch):
+def record_proposals(monkeypatch):
     """Return a list that collects each pass's last proposal, with the tokens that it follows."""
     seen = []
-    original = ModelDrafter.guess
+    original = ModelDrafter.propose
 
     def record(self, sequence, nodes):
         result = original(self, sequence, nodes)
         seen.append((sequence.transcript.token_ids.tolist() + nodes[-1].path, result[-1]))
         return result
 
-    monkeypatch.setattr(ModelDrafter, "guess", record)
+    monkeypatch.setattr(ModelDrafter, "propose", record)
     return seen
 
 
@@ -218,7 +218,7 @@ def test_a_draft_that_only_displaces_weights_gives_them_its_memory(tiny_model, m
         vars(plan)["steady"] = plan
         return plan
 
-    monkeypatch.setattr(speculator, "checking_s", by_bytes)
+    monkeypatch.setattr(speculator, "verify_times", by_bytes)
     folder, model = tiny_model("llama")
     with open_runtime(folder, draft=tiny_model("qwen2")[0], change=tight) as runtime:
         sequence, streamed = submit(runtime, tiny.random_ids(190), max_tokens=50), []

@@ -5,7 +5,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from offload.engine.sampling.grammar import Grammars
+from offload.engine.sampling.grammar import GrammarCompiler
 from offload.errors import OffloadError, UsageError
 from offload.parsers.dialect import Constraint, Dialect
 from tests import sampling
@@ -50,16 +50,16 @@ OPENED = {
 }
 
 
-def compile_grammar(tokens, constraint, prompt_ids=(), tools=TOOLS, dialect=Dialect.of):
+def compile_grammar(tokens, constraint, prompt_ids=(), tools=TOOLS, dialect=Dialect.detect):
     lark = dialect(tokens).grammar(constraint, prompt_ids, tools)
-    return Grammars(tokens, tokens.end_ids).compile(lark)
+    return GrammarCompiler(tokens, tokens.end_ids).compile(lark)
 
 
 def random_replies(tokens, grammar, count):
     """Yield random replies that the grammar allows, biased towards tokens that close something."""
-    spellings = list(map(tokens.spelling, range(tokens.vocab_size)))
+    spellings = list(map(tokens.token_to_piece, range(tokens.vocab_size)))
     weights = np.array([tokens.vocab_size / 8 if s in CLOSERS else 1 for s in spellings])
-    weights[[*tokens.end_ids, *Dialect.of(tokens).marker_ids.values()]] = tokens.vocab_size / 8
+    weights[[*tokens.end_ids, *Dialect.detect(tokens).marker_ids.values()]] = tokens.vocab_size / 8
     rng = np.random.default_rng(0)
     for _ in range(sampling.examples(count)):
         ids = []
@@ -119,11 +119,11 @@ def test_allows_what_the_real_template_writes(name):
 @pytest.mark.parametrize("kind", ["smollm", "mistral", "mistral_gguf"])
 def test_real_vocabularies(kind, request):
     tokens = request.getfixturevalue(kind)
-    prompt_ids, grammars = tokens.encode("Hi", max_tokens=9), Grammars(tokens, tokens.end_ids)
+    prompt_ids, grammars = tokens.encode("Hi", max_tokens=9), GrammarCompiler(tokens, tokens.end_ids)
     grammar = grammars.compile(Dialect.raw(tokens).grammar(Constraint(SCHEMA), prompt_ids, ()))
     for ids in random_replies(tokens, grammar, 1):
         VALIDATOR.validate(json.loads(read(tokens, prompt_ids, ids, ())[1]))
-    grammar = grammars.compile(Dialect.of(tokens).grammar(FORCED, prompt_ids, TOOLS))
+    grammar = grammars.compile(Dialect.detect(tokens).grammar(FORCED, prompt_ids, TOOLS))
     for ids in random_replies(tokens, grammar, 1):
         check_calls(read(tokens, prompt_ids, ids, TOOLS)[2])
 
@@ -156,7 +156,7 @@ def test_every_end_id_is_allowed_exactly_when_complete():
     tokens = tokenizer("qwen3")
     ends = [256, tokens.token_id("<|im_end|>")]
     lark = Dialect.raw(tokens).grammar(Constraint({"type": "integer"}), [], ())
-    grammar = Grammars(tokens, [*ends, 10**6]).compile(lark)
+    grammar = GrammarCompiler(tokens, [*ends, 10**6]).compile(lark)
     for reply, complete in (
         ("", False),
         ("-", False),

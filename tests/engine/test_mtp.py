@@ -17,7 +17,7 @@ from offload.memory.placement import Split
 from offload.quant.formats import FP8
 from tests import heads, rig, tiny
 from tests.heads import HEADED, assert_like_llama_cpp, headed, proposals
-from tests.models.test_fp8 import quantized
+from tests.models.test_fp8 import quantize_to_fp8
 from tests.sampling import sampled
 from tests.traffic import ask, assert_exact, free_checking, open_runtime, play
 
@@ -49,7 +49,7 @@ def test_proposals_from_a_multimodal_model_are_llama_cpps(tmp_path):
 
 def test_a_head_in_fp8(tmp_path):
     fp8, plain = (shutil.copytree(headed("qwen3_5_moe")[0], tmp_path / name) for name in ("fp8", "plain"))
-    save_file(quantized(fp8), plain / "model.safetensors")
+    save_file(quantize_to_fp8(fp8), plain / "model.safetensors")
     assert heads.load_spec(fp8).draft_head.spec.mixers[0].output.weight.format == FP8
     with heads.open_runner(fp8) as runner, heads.open_runner(plain) as reference:
         rig.assert_close(proposals(runner, PROMPT, [7]), proposals(reference, PROMPT, [7]))
@@ -92,7 +92,7 @@ def test_any_traffic_gives_exact_replies(caplog, name, room):
 @pytest.mark.parametrize("name", [pytest.param("qwen3_5", marks=pytest.mark.full), "glm4_moe_lite"])
 def test_the_heads_state_follows_accepted_paths_and_cached_prefixes(monkeypatch, name):
     firsts = []
-    original = HeadDrafter.guess
+    original = HeadDrafter.propose
 
     def recorded(drafter, sequence, nodes):
         result = original(drafter, sequence, nodes)
@@ -103,7 +103,7 @@ def test_the_heads_state_follows_accepted_paths_and_cached_prefixes(monkeypatch,
     def error(token_ids, found):
         return np.abs(proposals(runner, token_ids)[0, found.token_ids] - found.logits).max()
 
-    monkeypatch.setattr(HeadDrafter, "guess", recorded)
+    monkeypatch.setattr(HeadDrafter, "propose", recorded)
     folder, _ = headed(name)
     with open_runtime(folder, draft="auto") as runtime, heads.open_runner(folder) as runner:
         reply = ask(runtime, PROMPT, max_tokens=30, temperature=HOT)
@@ -139,7 +139,7 @@ def test_a_malformed_head_is_left_out(tmp_path, name, tensor, value):
     tiny.edit_tensors(folder, damage)
     with pytest.raises(ModelError, match=tensor):
         heads.load_spec(folder)
-    assert not heads.load_spec(open_compressed(folder, EngineConfig.checked(compress="q8")).path)
+    assert not heads.load_spec(open_compressed(folder, EngineConfig.from_keywords(compress="q8")).path)
     with open_runtime(folder, draft="auto") as runtime:
         assert len(ask(runtime, PROMPT, max_tokens=3).token_ids) == 3
 
@@ -154,6 +154,6 @@ def test_a_head_that_is_not_finite_changes_nothing(tmp_path):
 
 
 def test_stored_prompts_with_the_heads_layer_are_told_apart():
-    path, settings = heads.FIXTURES / "qwen3_5.gguf", EngineConfig.checked()
+    path, settings = heads.FIXTURES / "qwen3_5.gguf", EngineConfig.from_keywords()
     specs = rig.load_spec(path), heads.load_spec(path)
     assert len({state_identity(open_checkpoint(path), spec, settings) for spec in specs}) == 2

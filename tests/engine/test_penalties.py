@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from offload import UsageError
 from offload.engine.sampling.penalties import Penalties
-from offload.sampling_params import MAX_DRY_REPEAT, checked
+from offload.sampling_params import MAX_DRY_REPEAT, validate_params
 from tests.sampling import examples
 
 WORDS = [b"a", b"b", b"c", b".\n", b"ab", b"x", b"y", b"z"]
@@ -16,7 +16,9 @@ LOGITS = np.float32([2, -1, 0.5, -3, 1, 0, 4, -2])
 
 def penalized(prompt_ids, reply_ids, **options):
     logits = LOGITS.copy()
-    result = Penalties(checked(options), np.int32(prompt_ids), 10, WORDS.__getitem__)(logits, reply_ids)
+    result = Penalties(validate_params(options), np.int32(prompt_ids), 10, WORDS.__getitem__)(
+        logits, reply_ids
+    )
     assert (logits == LOGITS).all()
     return result
 
@@ -107,4 +109,4 @@ def test_dry_is_bounded_on_an_endless_repeat():
 )
 def test_a_wrong_value_is_refused_by_name(name, value):
     with pytest.raises(UsageError, match=f"{name} must be"):
-        checked({name: value})
+        validate_params({name: value})

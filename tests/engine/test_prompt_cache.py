@@ -65,7 +65,7 @@ def run(runtime, prompt, **options):
 
 def from_disk(runtime, prompt):
     """Run a prompt with no prefix in memory, as after a restart."""
-    runtime.engine._prefixes.clear()
+    runtime.engine._prefix_cache.clear()
     return run(runtime, prompt)
 
 
@@ -92,10 +92,10 @@ def restart(loaded, tmp_path):
     """Clear the prefixes in memory and reopen the folder, which is quicker than reloading the model."""
 
     def restart(name="llama", root=tmp_path, cap=None):
-        prefixes = loaded(name).engine._prefixes
+        prefixes = loaded(name).engine._prefix_cache
         prefixes.clear()
-        old = prefixes._folder
-        prefixes._folder = PromptCache(PromptFiles(root), old._identity, old._vocab_size, cap)
+        old = prefixes._prompt_cache
+        prefixes._prompt_cache = PromptCache(PromptFiles(root), old._identity, old._vocab_size, cap)
         return loaded(name)
 
     return restart
@@ -213,7 +213,7 @@ DAMAGE = {
     "a renamed entry": lambda entry, blocks: entry.rename(entry.with_stem("0" * 16)),
     "other pools": lambda entry, blocks: rewrite_entry(entry, pools={None: 4096}),
     "unknown tokens": lambda entry, blocks: rewrite_entry(
-        entry, transcript=Transcript.of([*PROMPT, *[10**6] * 4])
+        entry, transcript=Transcript.from_ids([*PROMPT, *[10**6] * 4])
     ),
 }
 
@@ -233,7 +233,7 @@ def test_damage_is_a_miss_and_is_repaired(tiny_model, restart, tmp_path, warning
 
 @given(st.integers(0, 24), st.sampled_from([0, 1, 2, 7, 41, 2**31, 2**32 - 1]), st.integers(0, 40))
 def test_an_entry_with_a_right_checksum_and_wrong_numbers_is_refused_or_valid(word, value, cut):
-    transcript = Transcript.of(range(30)).continued([1] * 10)
+    transcript = Transcript.from_ids(range(30)).with_reply([1] * 10)
     data = bytearray(CacheEntry(bytes(16), transcript, 39, {None: 4096, 8: 4096, "state": 64}).encode())
     struct.pack_into("<I", data, 4 * word, value)
     data = bytes(data[: None if cut > 8 else -cut])
@@ -285,7 +285,7 @@ def test_a_useless_folder_is_refused_before_the_model_is_opened(tmp_path):
     cache_folder(tmp_path).symlink_to(tmp_path)
     for root in (tmp_path / "file", tmp_path / "file" / "below", tmp_path):
         with pytest.raises(UsageError, match="Give --prompt-cache a folder"):
-            Runtime(tmp_path / "no model", EngineConfig.checked(prompt_cache=root))
+            Runtime(tmp_path / "no model", EngineConfig.from_keywords(prompt_cache=root))
 
 
 def test_the_least_recently_used_go_first_whatever_their_model(restart, tmp_path):
@@ -374,13 +374,13 @@ def test_a_full_disk_or_a_kill_loses_only_the_last_turn(
 
 
 def test_two_processes_may_share_the_folder(tiny_model, restart, tmp_path, monkeypatch, warnings):
-    prefixes = restart().engine._prefixes
-    one = prefixes._folder
+    prefixes = restart().engine._prefix_cache
+    one = prefixes._prompt_cache
     runtime = restart()
-    other = prefixes._folder
+    other = prefixes._prompt_cache
 
     def turn(folder, prompt):
-        prefixes._folder = folder
+        prefixes._prompt_cache = folder
         return from_disk(runtime, prompt)
 
     first = turn(one, PROMPT)
@@ -399,7 +399,7 @@ def test_two_processes_may_share_the_folder(tiny_model, restart, tmp_path, monke
 def identity(model, **keywords):
     checkpoint = open_checkpoint(model)
     spec = checkpoint.spec()
-    return state_identity(checkpoint, spec, EngineConfig.checked(**keywords))
+    return state_identity(checkpoint, spec, EngineConfig.from_keywords(**keywords))
 
 
 def test_the_identity_follows_what_alters_the_state_and_nothing_else(tiny_model, llama_folder, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from offload.engine.sampling.sampler import SamplerChain, make_sampler_chain, model_defaults
+from offload.engine.sampling.sampler import SamplerChain, make_sampler_chain, model_sampling_defaults
 
 LOGITS = np.random.default_rng(0).standard_normal(30).astype(np.float32) * 2
 WARPERS = {
@@ -145,12 +145,12 @@ def test_a_vanishing_temperature_is_greedy(temperature):
     ],
 )
 def test_defaults_are_the_models_own(generation_config, metadata, options, expected):
-    chain = make_sampler_chain(model_defaults(generation_config, metadata), {**options, "seed": 3})
+    chain = make_sampler_chain(model_sampling_defaults(generation_config, metadata), {**options, "seed": 3})
     assert chain == SamplerChain(**expected, seed=3)
 
 
 @pytest.mark.parametrize(("last_n", "expected"), [(64, (1.1, 64)), (-1, (1.1, 0)), (0, (1, 0))])
 def test_the_penalty_of_a_gguf_file(last_n, expected):
     metadata = {"general.sampling.penalty_repeat": 1.1, "general.sampling.penalty_last_n": last_n}
-    defaults = model_defaults({}, metadata)
+    defaults = model_sampling_defaults({}, metadata)
     assert (defaults.get("repetition_penalty", 1), defaults.get("repetition_range", 0)) == expected

@@ -10,7 +10,7 @@ import torch
 from offload import LLM, Text, UsageError
 from offload.checkpoint.local import Checkpoint
 from offload.engine.input_processor import InputProcessor
-from offload.engine.sampling.grammar import Grammars
+from offload.engine.sampling.grammar import GrammarCompiler
 from tests import tiny
 
 PROMPT = tiny.random_ids(45)  # longer than the windows
@@ -68,9 +68,9 @@ def test_a_banned_string_may_spell_a_control_token(llm):
 
 def test_a_real_grammar_follows_a_reply_that_rolls_back(llm):
     runtime, words = llm._runtime, ["apple", "apply", "pear"]
-    grammars = Grammars(runtime.input_processor.tokenizer, [tiny.END_ID])
+    grammars = GrammarCompiler(runtime.input_processor.tokenizer, [tiny.END_ID])
     for word in words:
-        (sequence,) = runtime.sequences(PROMPT, {"banned_strings": set(words) - {word}})
+        (sequence,) = runtime.new_sequences(PROMPT, {"banned_strings": set(words) - {word}})
         grammar = grammars.compile('start: "[" ("apple" | "apply" | "pear") "]"')
         sequence.sampler = dataclasses.replace(sequence.sampler, grammar=grammar)
         *_, last = runtime.events(sequence)

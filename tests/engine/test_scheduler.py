@@ -42,7 +42,7 @@ def test_prefill_chunks_shorten_while_a_sequence_is_decoding(llama_folder, tmp_p
     with open_runtime(llama_folder, context=1024, policy=policy) as runtime:
         ask(runtime, tiny.random_ids(512), max_tokens=1)
         alone = max(map(len, batches))
-        runtime._engine._runner.costs.shared_chunk_tokens = 32
+        runtime._engine._runner.costs.mixed_chunk_tokens = 32
         decoding = submit(runtime, [1], max_tokens=200)
         while not decoding.stop_checker.token_ids:
             runtime.engine.step()
@@ -89,10 +89,12 @@ def test_prompt_logprobs_cover_the_whole_prompt_even_if_it_is_cached(tiny_model,
     expected = logits - np.log(np.exp(logits).sum(1, keepdims=True))
     with open_runtime(folder) as runtime:
         ask(runtime, prompt, max_tokens=1)
-        (sequence,) = runtime.sequences(prompt, {"max_tokens": 1}, InternalParams(2, score_prompt=True))
+        (sequence,) = runtime.new_sequences(
+            prompt, {"max_tokens": 1}, InternalParams(2, prompt_logprobs=True)
+        )
         events = [event for event in runtime.events(sequence) if isinstance(event, Logprobs)]
-    scores = [score for event in events if event.of_prompt for score in event.scores]
-    assert [score.token_id for score in scores] == prompt[1:] and not events[-1].of_prompt
+    scores = [score for event in events if event.is_prompt for score in event.logprobs]
+    assert [score.token_id for score in scores] == prompt[1:] and not events[-1].is_prompt
     np.testing.assert_allclose(
         [score.logprob for score in scores], expected[range(199), prompt[1:]], atol=5e-4
     )

@@ -39,7 +39,7 @@ class Oracle:
 
     warm_start_s = step_s = start_s
 
-    def guess(self, sequence, nodes):
+    def propose(self, sequence, nodes):
         return [self._after(len(sequence.stop_checker.token_ids) + node.depth) for node in nodes]
 
     def _after(self, index):
@@ -92,7 +92,7 @@ def test_a_reply_may_end_at_every_place_in_a_block(tiny_model, name):
                 set_drafter(runtime, None)
                 expected = ask(runtime, PROMPT, cache_prompt=False, **options | ending)
                 set_drafter(runtime, Oracle(whole.token_ids))
-                runtime.engine._prefixes.clear()
+                runtime.engine._prefix_cache.clear()
                 sequence = submit(runtime, PROMPT, **options | ending)
                 assert outcome(finish(runtime, sequence)[0]) == outcome(expected)
                 assert (
@@ -100,7 +100,7 @@ def test_a_reply_may_end_at_every_place_in_a_block(tiny_model, name):
                     == expected.text
                 )
                 assert sum(isinstance(event, Finished) for event in sequence.outbox) == 1
-                cached = max(table.num_tokens for table in runtime.engine._tables.kept.values())
+                cached = max(table.num_tokens for table in runtime.engine._kv_manager.prefixes.values())
                 assert cached <= len(PROMPT) + len(expected.text)
         assert runtime.engine.status.accepted_tokens > 100
 
@@ -112,7 +112,9 @@ def test_penalties_and_a_grammar_see_each_accepted_token(llama_folder):
         replies = []
         for _ in range(2):
             set_drafter(runtime, replies and Oracle(replies[0].token_ids, {7}))
-            (sequence,) = runtime.sequences(PROMPT, options, InternalParams(constraint=Constraint(schema)))
+            (sequence,) = runtime.new_sequences(
+                PROMPT, options, InternalParams(constraint=Constraint(schema))
+            )
             replies.append(list(runtime.events(sequence))[-1].reply)
     assert outcome(replies[0]) == outcome(replies[1]) and replies[1].stats.accepted_tokens > 10
 
@@ -172,11 +174,11 @@ def test_a_useless_drafter_is_seldom_asked_and_a_better_one_is_noticed(llama_fol
 
         warm_start_s = step_s = start_s
 
-        def guess(self, sequence, nodes):
+        def propose(self, sequence, nodes):
             self.calls += 1
-            return super().guess(sequence, nodes)
+            return super().propose(sequence, nodes)
 
-    monkeypatch.setattr(speculator, "checking_s", lambda *args: [1 + n / 20 for n in range(args[-1] + 1)])
+    monkeypatch.setattr(speculator, "verify_times", lambda *args: [1 + n / 20 for n in range(args[-1] + 1)])
     with open_runtime(llama_folder, context=1024, draft="auto") as runtime:
         expected = ask(runtime, PROMPT, max_tokens=400).token_ids
         set_drafter(runtime, drafter := Slow(expected, range(400)))

@@ -70,7 +70,7 @@ def spelled(token_ids):
 
 
 def add_words(stop_checker, *words):
-    return [event for token_id in ids(*words) for event in stop_checker.admit(token_id)]
+    return [event for token_id in ids(*words) for event in stop_checker.add_token(token_id)]
 
 
 def preferring(*words):
@@ -84,9 +84,9 @@ def run(stop_checker, sampler, model):
     settled, logprobs, text = [], [], ""
     for num_sweeps in range(1, 2000):
         token_id = sampler(model(stop_checker.token_ids), stop_checker)
-        events = stop_checker.admit(token_id, Logprob(token_id, -len(stop_checker.token_ids), ()))
+        events = stop_checker.add_token(token_id, Logprob(token_id, -len(stop_checker.token_ids), ()))
         assert not any(isinstance(event, Logprobs) for event in events[1:])
-        logprobs += [entry for event in events if isinstance(event, Logprobs) for entry in event.scores]
+        logprobs += [entry for event in events if isinstance(event, Logprobs) for entry in event.logprobs]
         text += "".join(event.text for event in events if isinstance(event, Text))
         assert [(-entry.logprob, entry.token_id) for entry in logprobs] == list(
             enumerate(stop_checker.token_ids[: len(logprobs)])
@@ -137,8 +137,10 @@ def test_no_banned_string_appears_and_the_text_is_that_of_the_tokens(banned, sto
 def test_a_ban_rolls_back_to_the_token_in_which_it_began():
     stop_checker = new_checker(["Abc"])
     assert add_words(stop_checker, b".", b"ba", b"b") == [Text(".")] and stop_checker.num_settled == 1
-    assert stop_checker.why_silent == "holding text that may begin a banned string"
-    assert add_words(stop_checker, b"cab") == [] and stop_checker.why_silent == "took back a banned string"
+    assert stop_checker.holdback_reason == "holding text that may begin a banned string"
+    assert (
+        add_words(stop_checker, b"cab") == [] and stop_checker.holdback_reason == "took back a banned string"
+    )
     assert stop_checker.token_ids == ids(b".")
     assert new_sampler()(preferring(b"ba", b"c"), stop_checker) == ids(b"c")[0]
     assert add_words(stop_checker, b"c", b"ba", b".") == [Text("c"), Text("ba.")]
@@ -172,8 +174,8 @@ def test_retries_at_a_position_are_bounded():
     a, b = ids(b"a", b"b")
     num_retries = 0
     logits[a :: len(WORDS)] = 1  # 99 tokens spell "a"
-    while not stop_checker.admit(sampler(logits, stop_checker)) and not stop_checker.forbids(b):
-        stop_checker.admit(b)
+    while not stop_checker.add_token(sampler(logits, stop_checker)) and not stop_checker.forbids(b):
+        stop_checker.add_token(b)
         num_retries += 1
     assert num_retries == 8 and len(stop_checker.token_ids) == 1
 
@@ -204,7 +206,13 @@ def test_parts_are_gathered_and_nothing_after_a_stop_is_parsed():
     seen = []
     stop_checker = new_checker(stop=["bac"], parser=MarkerParser(), when=seen.append)
     assert add_words(stop_checker, b"a", b"c", b"A", b".", b"a") == [Reasoning("a"), Text("A")]
-    assert stop_checker.why_silent == "holding a marker or a tool call" and seen == ["", "", "A", "A", "A"]
+    assert stop_checker.holdback_reason == "holding a marker or a tool call" and seen == [
+        "",
+        "",
+        "A",
+        "A",
+        "A",
+    ]
     assert add_words(stop_checker, b"ba", b"cab") == stop_checker.tool_calls == [ToolCall("a", "{}")]
     assert (stop_checker.reasoning, stop_checker.text, stop_checker.num_settled) == ("a", "A", 5)
 

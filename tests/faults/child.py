@@ -39,13 +39,13 @@ def arrange(name, place, count="1"):
 
 
 if __name__ == "__main__":
-    signals.UNWINDING_S = 1000  # so that only unwinding can end it
+    signals.UNWIND_TIMEOUT_S = 1000  # so that only unwinding can end it
     if fault := sys.argv.pop(1):
         arrange(*fault.split())
     if sys.argv[1] == "doctor":  # without the minutes that every kernel takes
         from offload.loader import calibration, doctor
 
-        needs = doctor.Needs.all
-        doctor.Needs.all = lambda *given: type("Few", (), {"kinds": list(needs(*given).kinds)[:1]})
-        doctor.failures, calibration._OWN_FILE_NBYTES = lambda *_: (), calibration._MIN_FILE_NBYTES
+        needs = doctor.KernelNeeds.all
+        doctor.KernelNeeds.all = lambda *given: type("Few", (), {"kinds": list(needs(*given).kinds)[:1]})
+        doctor.failed_kernels, calibration._OWN_FILE_NBYTES = lambda *_: (), calibration._MIN_FILE_NBYTES
     main()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.entrypoints.server.processes import heed_signals
+from tests.entrypoints.server.processes import restore_default_signals
 
 CHILD = Path(__file__).with_name("child.py")
 ARGUMENTS = {
@@ -54,7 +54,7 @@ class Place:
                 env=self.env | {"PYTHONPATH": str(CHILD.parents[2])},
                 encoding="utf-8",
                 start_new_session=True,
-                preexec_fn=lambda: (heed_signals(), before()),
+                preexec_fn=lambda: (restore_default_signals(), before()),
             ) as process,
         ):
             try:

@@ -15,7 +15,7 @@ from offload.config import EngineConfig
 from offload.loader import launch
 from offload.runtime import Runtime
 from tests.entrypoints.batch import jobs
-from tests.entrypoints.server.stage import TEXT, Stage
+from tests.entrypoints.server.in_process import TEXT, InProcessServer
 from tests.fixtures.make_packs import HERE
 from tests.sampling import sampled
 from tests.traffic import check_for_free
@@ -116,7 +116,9 @@ def test_a_change_between_the_header_and_the_weights(copied, llama_folder, monke
 
 def test_a_replacement_between_a_files_two_openings(copied, monkeypatch):
     _, weights = copied(MODELS["streamed"][0])
-    monkeypatch.setattr(system, "open_direct", lambda path: (replace(path), system.open_scattered(path))[1])
+    monkeypatch.setattr(
+        system, "open_direct", lambda path: (replace(path), system.open_random_access(path))[1]
+    )
     with pytest.raises(OffloadError, match="was changed"):
         Reader([weights])
 
@@ -149,13 +151,16 @@ def test_health_follows_the_drive_and_the_file(copied, monkeypatch):
         raise OSError(errno.EIO, "Input/output error")
 
     def state():
-        (status, _, reply), (health, _, report) = stage.post(TEXT, request), stage.get("/health")
+        (status, _, reply), (health, _, report) = local.post(TEXT, request), local.get("/health")
         assert status == 200 or reply["error"]["message"] == report["error"]["message"]
         return status, health, reply["error"]["message"] if "error" in reply else reply["choices"][0]["text"]
 
     model, weights = copied(MODELS["streamed"][0])
-    request, settings = {"prompt": "Hi", "max_tokens": 4}, EngineConfig.checked(**KEYWORDS, **ON_DISK)
-    with contextlib.closing(Runtime(model, settings)) as runtime, Stage(runtime, monkeypatch) as stage:
+    request, settings = {"prompt": "Hi", "max_tokens": 4}, EngineConfig.from_keywords(**KEYWORDS, **ON_DISK)
+    with (
+        contextlib.closing(Runtime(model, settings)) as runtime,
+        InProcessServer(runtime, monkeypatch) as local,
+    ):
         assert (sound := state())[:2] == (200, 200)
         with monkeypatch.context() as patch:
             patch.setattr(system, "read_at", fail)

@@ -12,7 +12,7 @@ import pytest
 
 from tests.checkpoint.test_hub import REPO, hub  # noqa: F401
 from tests.entrypoints.cli.test_chat import EDITING, Screen
-from tests.entrypoints.server.processes import heed_signals
+from tests.entrypoints.server.processes import restore_default_signals
 from tests.faults.commands import CHILD
 from tests.sampling import sampled
 
@@ -110,7 +110,7 @@ BODIES = {
             print("unwound", flush=True)
     """,
     "followed by a wait": """
-        signals.UNWINDING_S = 0.01
+        signals.UNWIND_TIMEOUT_S = 0.01
         print("unwound", flush=True)
         try:
             send()
@@ -123,12 +123,17 @@ BODIES = {
 @pytest.mark.parametrize("body", BODIES)
 def test_whatever_becomes_of_the_interrupt(body):
     script = (
-        "import ctypes, signal, time\nfrom offload.cli import signals\nsignals.UNWINDING_S = 1000\n"
-        "send = lambda: signal.raise_signal(signal.SIGINT)\nwith signals.ending():"
+        "import ctypes, signal, time\nfrom offload.entrypoints.cli import signals\n"
+        "signals.UNWIND_TIMEOUT_S = 1000\n"
+        "send = lambda: signal.raise_signal(signal.SIGINT)\nwith signals.exit_on_signal():"
     ) + textwrap.indent(textwrap.dedent(BODIES[body]), "    ")
     env = os.environ | {"PYTHONPATH": str(CHILD.parents[2])}
     result = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, env=env, timeout=300, preexec_fn=heed_signals
+        [sys.executable, "-c", script],
+        capture_output=True,
+        env=env,
+        timeout=300,
+        preexec_fn=restore_default_signals,
     )
     assert (result.returncode, result.stdout, result.stderr) == (130, b"unwound\n", b"")
 

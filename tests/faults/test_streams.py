@@ -14,8 +14,8 @@ import pytest
 from offload import OffloadError
 from offload.entrypoints.cli import commands, streams
 from offload.entrypoints.cli import streams as stdin
-from tests.entrypoints.server.processes import until
-from tests.entrypoints.server.stage import TEXT, call
+from tests.entrypoints.server.in_process import TEXT, call
+from tests.entrypoints.server.processes import wait_until
 from tests.faults.commands import ARGUMENTS
 from tests.sampling import sampled
 
@@ -94,7 +94,7 @@ def test_a_server_needs_none_of_them(place, fault):
 
     url, faults = f"http://127.0.0.1:{port}", [breaking(descriptor, fault) for descriptor in range(3)]
     with place.started("serve", "--port", port, before=lambda: [each() for each in faults]) as process:
-        until(is_healthy)
+        wait_until(is_healthy)
         assert [call(url, "POST", TEXT, {"prompt": "Hi"})[0] for _ in range(2)] == [200, 200]
         process.terminate()
         assert process.wait(120) == 0
@@ -107,7 +107,7 @@ def guarded(monkeypatch):
     def guard(raw):
         for name in ("stdout", "stderr"):
             monkeypatch.setattr(sys, name, SimpleNamespace(buffer=raw))
-        streams.guard()
+        streams.guard_standard_streams()
         return sys.stdout
 
     return guard
@@ -138,7 +138,7 @@ def test_input_that_does_not_block_is_waited_for(monkeypatch):
     ours, theirs = os.pipe2(os.O_NONBLOCK)
     with io.FileIO(ours) as raw, io.FileIO(theirs, "w"):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(raw)))
-        with stdin.piped() as stream:
+        with stdin.binary_stdin() as stream:
             assert os.get_blocking(stream.fileno())
 
 

@@ -13,7 +13,7 @@ from offload.checkpoint.gguf import GGML_TYPES
 from offload.checkpoint.locate import open_checkpoint
 from offload.config import EngineConfig
 from offload.engine.input_processor import InputProcessor, new_sequence
-from offload.entrypoints.cli.plan_report import as_object, as_text
+from offload.entrypoints.cli.plan_report import build_report, format_report
 from offload.loader.dry_run import dry_run
 from offload.loader.identity import state_identity
 from offload.models.config import Config
@@ -95,18 +95,18 @@ def start(model):
     spec = build_spec(checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
     tokenizer = load_tokenizer(checkpoint.path, checkpoint.config if checkpoint.is_gguf else None)
     input_processor = InputProcessor.of(checkpoint, tokenizer, spec.vocab_size, with_grammars=True)
-    state_identity(checkpoint, spec, EngineConfig.checked())
+    state_identity(checkpoint, spec, EngineConfig.from_keywords())
     logits = np.linspace(0, 1, min(tokenizer.vocab_size, spec.vocab_size), dtype=np.float32)
     for prompt in TEXT, [{"role": "user", "content": TEXT}]:
         encoded = input_processor.encode(prompt, 256, {}, ())
         sequence = new_sequence(input_processor, encoded, 256, {}, InternalParams())
-        assert 0 <= sequence.sampler(logits, sequence.gate) < len(logits)
+        assert 0 <= sequence.sampler(logits, sequence.stop_checker) < len(logits)
         assert all(0 <= each < spec.vocab_size for each in sequence.prompt_ids)
 
 
 def plan(model, hardware="laptop-16g", **keywords):
-    report = as_object(dry_run(model, EngineConfig.checked(**keywords), hardware))
-    assert as_text(report) and json.dumps(report, allow_nan=False)
+    report = build_report(dry_run(model, EngineConfig.from_keywords(**keywords), hardware))
+    assert format_report(report) and json.dumps(report, allow_nan=False)
     return report
 
 

@@ -16,13 +16,13 @@ from offload.checkpoint.pack_format import Manifest, ManifestEntry, hex_checksum
 from offload.checkpoint.parsing import read_json
 from offload.checkpoint.pytorch import parse_torch
 from offload.checkpoint.reader import Reader
-from offload.engine.sampling.grammar import Grammars
-from offload.engine.sampling.sampler import model_defaults
+from offload.engine.sampling.grammar import GrammarCompiler
+from offload.engine.sampling.sampler import model_sampling_defaults
 from offload.entrypoints.batch.input import read_lines
 from offload.errors import ModelError, UsageError
 from offload.models.assembly.model import head_blocks
 from offload.models.registry import build_spec, check_supported
-from offload.planner.hardware import load_description
+from offload.planner.hardware import load_machine
 from offload.planner.policy import Policy
 from offload.quant.formats import F16, F32, Q8_0, TensorInfo
 from offload.sizes import MIB
@@ -148,13 +148,13 @@ def test_the_longest_context_is_planned_on_the_largest_machine(tmp_path):
         assert models.plan(tmp_path, machine, device="cpu")["context"] == 1 << 30
     machine.write_text(models.MACHINE.read_text().replace('"32G"', '"1025T"'))
     with pytest.raises(UsageError, match=r"cpu\.memory.*up to 1024T"):
-        load_description(machine)
+        load_machine(machine)
 
 
 def test_a_sampling_setting_of_another_type_is_passed_over_with_a_notice(caplog):
     stated = {"general.sampling.penalty_last_n": np.zeros(2), "general.sampling.penalty_repeat": 1.5}
     generation = {"do_sample": True, "temperature": "0.7", "top_k": -1, "top_p": None}
-    assert model_defaults(generation, stated) == {"repetition_penalty": 1.5, "temperature": 1}
+    assert model_sampling_defaults(generation, stated) == {"repetition_penalty": 1.5, "temperature": 1}
     assert len(caplog.records) == 2 and "temperature is ignored: '0.7'" in caplog.text
 
 
@@ -195,5 +195,5 @@ def test_a_grammar_does_without_a_very_long_token(tmp_path):
     vocab = {"a": 0, "a" * 1000: 1, "a" * 2000: 2, "b": 3}
     described = {"model": {"type": "BPE", "vocab": vocab, "merges": []}, "decoder": {"type": "ByteFallback"}}
     (tmp_path / "tokenizer.json").write_text(json.dumps(described))
-    grammar = Grammars(load_tokenizer(tmp_path, None), [3]).compile("start: /a+/")
+    grammar = GrammarCompiler(load_tokenizer(tmp_path, None), [3]).compile("start: /a+/")
     assert grammar.allowed([]).tolist() == [True, True, False, False]

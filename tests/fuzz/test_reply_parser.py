@@ -32,7 +32,7 @@ def call_of(name):
 
 
 def parse(name, text, step, tools=TOOLS):
-    parser = Dialect.of(tokenizer(name)).parser([], tools)
+    parser = Dialect.detect(tokenizer(name)).parser([], tools)
     parts = [part for at in range(0, len(text), step) for part in parser.feed(text[at : at + step])]
     return parts + parser.finish()
 

@@ -104,7 +104,7 @@ def logits_of(spec, **options):
         patch.setattr(rig, "load_spec", lambda _: spec)
         with rig.open_runner(None, outputs=64, **options) as runner:
             chain = rig.logits_of(runner, token_ids, 1)
-            assert runner.state.tables.admit("tree", 5)
+            assert runner.kv_manager.admit("tree", 5)
             return np.concatenate([chain, *rig.sweep(runner, ("tree", token_ids[:5], [-1, 0, 0, 2, 1]))])
 
 

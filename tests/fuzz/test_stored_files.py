@@ -11,7 +11,7 @@ import xxhash
 
 from offload import system
 from offload.checkpoint.locate import open_checkpoint
-from offload.checkpoint.pack_format import TABLE, TENSORS, _sealed, checksum, hex_checksum
+from offload.checkpoint.pack_format import TABLE_KEY, TENSORS_KEY, _with_own_checksum, checksum, hex_checksum
 from offload.checkpoint.reader import Reader
 from offload.engine.prompt_cache.cache import PromptCache
 from offload.engine.prompt_cache.files import PromptFiles
@@ -31,8 +31,8 @@ def changed_pack(rng, source):
     manifest, whole = json.loads((source / MANIFEST).read_bytes()), (source / WEIGHTS).read_bytes()
     start = 8 + int.from_bytes(whole[:8], "little")
     header = json.loads(whole[8:start])
-    records, about = (json.loads(header["__metadata__"][key]) for key in (TENSORS, TABLE))
-    entry = header[TABLE]
+    records, about = (json.loads(header["__metadata__"][key]) for key in (TENSORS_KEY, TABLE_KEY))
+    entry = header[TABLE_KEY]
     stop = start + entry["data_offsets"][0]
     data, table = bytearray(whole[start:stop]), np.frombuffer(whole[stop:], "<u8").reshape(-1, 4).copy()
 
@@ -59,12 +59,15 @@ def changed_pack(rng, source):
     def maybe(name, value):
         return mutated(rng, value) if part == name else value
 
-    metadata = {TENSORS: json.dumps(maybe("records", records)), TABLE: json.dumps(maybe("about", about))}
-    text = json.dumps({"__metadata__": metadata, TABLE: maybe("entry", entry)}).encode()
+    metadata = {
+        TENSORS_KEY: json.dumps(maybe("records", records)),
+        TABLE_KEY: json.dumps(maybe("about", about)),
+    }
+    text = json.dumps({"__metadata__": metadata, TABLE_KEY: maybe("entry", entry)}).encode()
     head = models.framed(text + b" " * (-(8 + len(text)) % system.IO_ALIGNMENT))
     weights = head + data + table.tobytes()
     manifest["files"][WEIGHTS] = {"nbytes": len(weights), "checksum": hex_checksum(head)}
-    return _sealed(json.dumps(maybe("manifest", manifest)).encode()), weights
+    return _with_own_checksum(json.dumps(maybe("manifest", manifest)).encode()), weights
 
 
 @pytest.mark.parametrize("source", models.PACKS, ids=lambda path: path.name)
@@ -91,10 +94,10 @@ def test_packs(tmp_path, source):
 def test_a_prompt_cache_changes_no_reply(tmp_path, name):
     with open_runtime(models.FIXTURES / name, prompt_cache=tmp_path / "unused") as runtime:
         prefixes, token_ids = (
-            runtime.engine._prefixes,
+            runtime.engine._prefix_cache,
             runtime.input_processor.tokenizer.encode(PROMPT, max_tokens=99),
         )
-        expected, old, hits = ask(runtime, token_ids, max_tokens=2).token_ids, prefixes._folder, []
+        expected, old, hits = ask(runtime, token_ids, max_tokens=2).token_ids, prefixes._prompt_cache, []
 
         def attempt(rng):
             shutil.rmtree(root := tmp_path / "prompts", ignore_errors=True)
@@ -105,8 +108,8 @@ def test_a_prompt_cache_changes_no_reply(tmp_path, name):
                 path.unlink()
                 path.with_stem(xxhash.xxh3_64_hexdigest(data)).write_bytes(data)
             prefixes.clear()
-            prefixes._folder = PromptCache(PromptFiles(root), old._identity, old._vocab_size, None)
-            runtime.sequences(PROMPT + " And on.", {})  # which looks for replies to keep the ids of
+            prefixes._prompt_cache = PromptCache(PromptFiles(root), old._identity, old._vocab_size, None)
+            runtime.new_sequences(PROMPT + " And on.", {})  # which looks for replies to keep the ids of
             reply = ask(runtime, token_ids, max_tokens=2)
             assert reply.token_ids == expected
             hits.append(reply.usage.cached_tokens > 0)

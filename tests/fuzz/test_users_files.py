@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from offload.entrypoints.batch.input import Defaults, Worklist, read_lines
+from offload.entrypoints.batch.input import RequestDefaults, Worklist, read_lines
 from offload.entrypoints.batch.output import OutputFile, resume
 from offload.planner import hardware, policy
 from offload.sizes import GIB
@@ -64,7 +64,7 @@ def test_every_line_of_input_gets_a_result_or_is_blamed(tmp_path):
             b"\n".join(x for n, x in enumerate(source.read_bytes().splitlines(), 1) if n not in numbers)
         )
         (target := tmp_path / "out.jsonl").unlink(missing_ok=True)
-        jobs.run(source, target, defaults=Defaults({"max_tokens": 2}), draft="none")
+        jobs.run(source, target, defaults=RequestDefaults({"max_tokens": 2}), draft="none")
         records = jobs.records(target)
         assert records.keys() == {line.custom_id for line in read_lines(source)}
         assert not [

@@ -15,7 +15,7 @@ _TREE = [-1, 0, 0, 2, -1, 3]
 
 def play(runner, simulator=None):
     """Long chunks and single tokens, a tree, an abandoned sweep, and a cache that grows and shrinks."""
-    tables, rows = runner.state.tables, []
+    tables, rows = runner.kv_manager, []
 
     def step(*segments, paths=None):
         logits = sweep(runner, *segments)
@@ -28,13 +28,13 @@ def play(runner, simulator=None):
     assert tables.admit("a", 128) and tables.admit("b", 320)
     step(("a", tiny.random_ids(29)))
     step(("a", tiny.random_ids(6, 1), _TREE), ("b", tiny.random_ids(70, 2)), paths=[[0, 2, 3, 5], range(70)])
-    tables.grow("a", 100)
+    tables.allocate("a", 100)
     while runner.prepare(1):
         pass
     answers = iter([False, False, False, True])
     with contextlib.suppress(SweepCancelled):
         runner.run(Batch.pack([Segment("a", 33, tiny.random_ids(50, 3))]), lambda: next(answers))
-    tables.grow("b", 320)
+    tables.allocate("b", 320)
     step(("a", [5]), ("b", [6]))
     tables.release("b")
     step(("a", [7]))

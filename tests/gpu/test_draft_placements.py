@@ -6,7 +6,7 @@ from offload.loader.calibration import Calibration
 from offload.ops.device import Tier
 from offload.planner import draft
 from tests import tiny
-from tests.engine.test_draft_model import assert_own_logits, noted_guesses
+from tests.engine.test_draft_model import assert_own_logits, record_proposals
 from tests.rig import HARDWARE
 from tests.traffic import assert_exact, finish, free_checking, open_runtime, submit
 
@@ -19,7 +19,7 @@ from tests.traffic import assert_exact, finish, free_checking, open_runtime, sub
 )
 def test_it_is_on_the_gpu_if_it_leaves_room(tiny_model, monkeypatch, caplog, name, site):
     folder, model = tiny_model(name)
-    guesses = noted_guesses(monkeypatch)
+    guesses = record_proposals(monkeypatch)
     monkeypatch.setattr(Calibration, "hardware", lambda *_: HARDWARE)
     if site is Tier.CPU:
         monkeypatch.setattr(draft, "_GPU_SHARE", 1e-6)

@@ -29,7 +29,7 @@ def test_any_split_gives_llama_cpps_proposals(open_gpu, name, draft_head_tier, p
     if draft_head_tier is Tier.GPU and policy["weights_site"] is Tier.CPU:
         policy = policy | {"weights_site": None}  # no plan has both: the head's experts would have no slots
     with pytest.MonkeyPatch.context() as patch, open_gpu() as (gpu, _):
-        patch.setattr(PlanRequest, "pinned_tier", draft_head_tier)
+        patch.setattr(PlanRequest, "draft_head_tier", draft_head_tier)
         with heads.open_runner(heads.FIXTURES / f"{name}.gguf", gpu=gpu, outputs=80, **policy) as runner:
             runner._tiers.drain()  # the vectors' upload: the simulator takes a convolution to write its taps
             heads.assert_like_llama_cpp(runner, name)

@@ -34,7 +34,7 @@ def cramped(gpu_pages, cpu_pages):
 def interrupt_fetches(runner):
     """The slots are laid out anew while a guess is being read and a busy expert uploaded."""
     store, (first, second) = runner.experts, runner.plan.spec.moe_layers
-    assert runner.prepare(9) is None and runner.state.tables.admit("c", 32)
+    assert runner.prepare(9) is None and runner.kv_manager.admit("c", 32)
     with runner.working(), store.sweep(1, Tier.CPU):
         store.request(first, {store._gpu.lacking(range(6))[0]: 999})
         list(store.arrivals())
@@ -52,14 +52,14 @@ def interrupt_fetches(runner):
 
 def store_a_page(runner, simulator):
     """And bring it back, as the prompt cache does."""
-    assert runner.state.tables.admit("p", 32)
+    assert runner.kv_manager.admit("p", 32)
     sweep(runner, ("p", [1]))
     with runner.working():
-        for part in runner.state.read(None, 0):
+        for part in runner.kv_cache.read(None, 0):
             simulator.host_reads(np.asarray(part))
-        for part in runner.state.write(None, 0):
+        for part in runner.kv_cache.write(None, 0):
             simulator.host_work([array_access(np.asarray(part), True)])
-    runner.state.tables.release("p")
+    runner.kv_manager.release("p")
 
 
 SCENARIOS = [
@@ -134,7 +134,7 @@ class Careless(ReferenceKernels):
 def test_a_careless_kernel_is_caught(open_gpu, llama_folder, mistake, named):
     with open_gpu(Careless(mistake)) as (gpu, simulator), open_runner(llama_folder, gpu=gpu) as runner:
         simulator.budgets[Tier.GPU] = simulator.peak[Tier.GPU] + (1 << 20)
-        assert runner.state.tables.admit("a", 32)
+        assert runner.kv_manager.admit("a", 32)
         with pytest.raises(Violation, match=named):
             sweep(runner, ("a", [1]))
 
@@ -151,7 +151,7 @@ def test_the_host_never_waits_inside_a_resident_layer(open_gpu, llama_folder, kv
     options = {"kv_cache": kv_cache, "attention_site": Tier.CPU, "micro_batch_tokens": 16}
     with open_gpu() as (gpu, simulator), open_runner(llama_folder, gpu=gpu, **options) as runner:
         simulator.resident = {unit.name for unit in runner.plan.spec.units[1:]}  # the first awaits its input
-        assert runner.state.tables.admit("a", 128)
+        assert runner.kv_manager.admit("a", 128)
         if waits:
             with pytest.raises(Violation, match="host sync inside"):
                 sweep(runner, ("a", [1]))

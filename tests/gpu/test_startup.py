@@ -42,7 +42,7 @@ def test_it_is_found_measured_traced_and_given_back(
     options = {"dtype": "float32", "percent": [50, 0, 100, 0, 100, 0], "trace": tmp_path / "trace.json"}
     with LLM(llama_folder, **options) as llm:
         assert llm.generate(PROMPT, max_tokens=4).token_ids == expected
-        assert llm._runtime.engine._runner._hardware.gpu.products
+        assert llm._runtime.engine._runner._hardware.gpu.matmuls
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert {"gpu", "uploads"} <= {event["args"]["name"] for event in events if event["ph"] == "M"}
     if card:
@@ -97,7 +97,7 @@ def test_pageable_memory_serves_where_pinning_is_refused(llama_folder, expected,
 )
 def test_float16_serves_a_card_without_bfloat16(card, major, dtype, precision):
     card.major = major
-    opened = devices.open_gpu(devices.Settings.checked(dtype=dtype), 8 * GIB, devices.Trace())
+    opened = devices.open_gpu(devices.EngineConfig.from_keywords(dtype=dtype), 8 * GIB, devices.Trace())
     assert opened.kernels.precision == precision
 
 

@@ -13,7 +13,7 @@ from offload.memory.kv_layout import KVLayout
 from offload.memory.placement import Split
 from offload.ops.batch import Batch, Segment
 from offload.ops.device import Tier
-from offload.planner.hardware import load_description
+from offload.planner.hardware import load_machine
 from offload.planner.policy import Policy
 from offload.planner.request import Budget, PlanRequest
 from offload.planner.search import make_plan
@@ -27,7 +27,7 @@ from tests.simulator.timed import TimedKernels
 pytestmark = pytest.mark.usefixtures("simulated")
 
 GPU, CPU = (360e9, 25.5e12), (51.2e9, 1.5e12)  # bytes and operations a second, of rtx-3060-12g
-HARDWARE = load_description("rtx-3060-12g").hardware
+HARDWARE = load_machine("rtx-3060-12g").hardware
 UPLOADED = {"weights_site": Tier.GPU}
 
 
@@ -117,12 +117,12 @@ def test_a_sweep_takes_little_more_than_its_longest_part(
             plan, HARDWARE, Machine(CpuDevice(Trace()), device, kernels, reader, "spill", *drives, Trace())
         )
         for sequence in range(sequences):
-            assert runner.state.tables.admit(sequence, past + tokens)
-            runner.state.tables.grow(sequence, past + tokens)
+            assert runner.kv_manager.admit(sequence, past + tokens)
+            runner.kv_manager.allocate(sequence, past + tokens)
         while runner.prepare(1):
             pass
         for sequence in range(sequences):
-            runner.state.tables[sequence].num_tokens = past
+            runner.kv_manager[sequence].num_tokens = past
         batch, timeline = (
             Batch.pack([Segment(n, past, [0] * tokens, [0]) for n in range(sequences)]),
             simulator.timeline,

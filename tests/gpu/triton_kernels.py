@@ -16,7 +16,7 @@ from offload.backends.reference.kernels import ReferenceKernels
 from offload.backends.reference.pointwise import tensor
 from offload.backends.selftest.needs import KernelNeeds
 from offload.backends.selftest.operands import random_floats
-from offload.backends.selftest.run import SelfTest, failures
+from offload.backends.selftest.run import SelfTest, failed_kernels
 from offload.memory.placement import Split
 from offload.ops.attention import AttentionWeights, Heads
 from offload.ops.batch import Batch, Segment
@@ -28,8 +28,8 @@ from offload.quant.formats import BF16, F16, F32, FORMATS, FP8, IQ2_XS, MXFP4, Q
 from offload.trace import Trace
 from tests import rig, tiny
 from tests.backends.operands import dequantized, random_weights
-from tests.backends.test_products import matrix_of, worst_error
-from tests.backends.test_scales import scaled_matrix
+from tests.backends.test_fp8_kernels import scaled_matrix
+from tests.backends.test_matmul import matrix_of, worst_error
 from tests.fixtures.make_gguf import HERE
 from tests.gpu.triton_interpreter import interpret
 from tests.gpu.triton_parts import LARGE_PARTS, PARTS, SPARSE, heads
@@ -79,7 +79,7 @@ def open_triton(open_gpu, monkeypatch):
 def self_test(open_triton):
     def run(needs, precision, **options):
         with open_triton(precision, **options) as ((device, kernels), _), device.active():
-            return dict(failures(kernels, needs, CpuDevice(Trace()), device)), kernels
+            return dict(failed_kernels(kernels, needs, CpuDevice(Trace()), device)), kernels
 
     return run
 
@@ -220,9 +220,9 @@ def test_every_kernel_falls_back_to_torch_under_its_name_in_the_self_test(open_t
     needs = KernelNeeds(F32, [WeightKind(Q8_0), WeightKind(MXFP4)], **parts)
     with open_triton() as ((device, kernels), _), device.active():
         kernels._launch = None
-        kernels.failed.update(dict(failures(kernels, needs, CpuDevice(Trace()), device)))
+        kernels.failed.update(dict(failed_kernels(kernels, needs, CpuDevice(Trace()), device)))
         assert {"experts", "delta rule", "MXFP4 product"} < kernels.failed
-        assert dict(failures(kernels, needs, CpuDevice(Trace()), device)) == {}
+        assert dict(failed_kernels(kernels, needs, CpuDevice(Trace()), device)) == {}
 
 
 def test_families_match_transformers(open_triton, tiny_model, real, family):
@@ -262,8 +262,8 @@ def test_a_resident_layer_takes_at_most_20_launches_and_no_wait(open_triton, num
     with open_triton(F16) as (gpu, simulator), open_runner(model, gpu=gpu, **options) as runner:
         layer = [unit.name for unit in runner.plan.spec.layers[0]]
         simulator.resident = {unit.name for unit in runner.plan.spec.units[1:]}
-        assert runner.state.tables.admit("a", 512)
-        runner.state.tables.grow("a", 512)  # enough pages for attention to be split
+        assert runner.kv_manager.admit("a", 512)
+        runner.kv_manager.allocate("a", 512)  # enough pages for attention to be split
         sweep(runner, ("a", [1] * num_tokens))
     assert 12 <= sum(simulator.launches[name] for name in layer) <= 20
 

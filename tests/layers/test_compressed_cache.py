@@ -8,7 +8,7 @@ import pytest
 from offload.backends.cpu.device import CpuDevice
 from offload.backends.cpu.kernels import CpuKernels
 from offload.backends.selftest.needs import KernelNeeds
-from offload.backends.selftest.run import failures
+from offload.backends.selftest.run import failed_kernels
 from offload.memory.placement import Split
 from offload.ops.attention import Heads
 from offload.ops.device import Tier
@@ -56,7 +56,7 @@ def test_the_trial_passes_only_kernels_that_read_the_past(bits):
     needs = KernelNeeds(F32, heads=[Heads.sample(4, 2, 80)], bits=bits)
     for kind, expected in ((CpuKernels, []), (Forgetful, ["attention"])):
         with contextlib.closing(kind(1, exact=True)) as kernels:
-            assert list(dict(failures(kernels, needs, CpuDevice(Trace()), None))) == expected
+            assert list(dict(failed_kernels(kernels, needs, CpuDevice(Trace()), None))) == expected
 
 
 @pytest.mark.parametrize("bits", TOLERANCES)
@@ -75,7 +75,7 @@ def test_a_path_of_a_tree_leaves_the_cache_of_a_chain(llama_folder, bits):
     parents = [node // 2 * 2 - 1 for node in range(len(nodes))]
     with open_runner(llama_folder, kv_bits=bits) as runner:
         expected = logits_of(runner, token_ids, num_decoded=20)
-        assert runner.state.tables.admit("a", 100)
+        assert runner.kv_manager.admit("a", 100)
         sweep(runner, ("a", token_ids[:25]))
         runner.commit("a", range(25))
         sweep(runner, ("a", nodes, parents))

@@ -45,11 +45,10 @@ def test_unequal_sequences_share_sweeps(tiny_model, name):
     folder, model = tiny_model(name)
     texts = {sequence: tiny.random_ids(100, seed) for seed, sequence in enumerate("abc")}
     with open_runner(folder, micro_batch_tokens=16) as runner:
-        rows = {sequence: [] for sequence in texts if runner.state.tables.admit(sequence, 100)}
+        rows = {sequence: [] for sequence in texts if runner.kv_manager.admit(sequence, 100)}
         for counts in [(1, 45, 7), (33, 1, 1), (1, 1, 60), (2, 20, 1)]:
             chunks = {
-                s: texts[s][runner.state.tables[s].num_tokens :][:n]
-                for s, n in zip(texts, counts, strict=True)
+                s: texts[s][runner.kv_manager[s].num_tokens :][:n] for s, n in zip(texts, counts, strict=True)
             }
             for sequence, logits in zip(texts, sweep(runner, *chunks.items()), strict=True):
                 runner.commit(sequence, range(len(logits)))
@@ -71,7 +70,7 @@ def test_a_tree_sees_only_ancestors_and_commits_one_path(tiny_model, name, kerne
 
     assert len(path(109)) > 37  # deeper than the window
     with open_runner(folder, kernels=kernels, micro_batch_tokens=32) as runner:
-        assert runner.state.tables.admit("tree", 200) and runner.state.tables.admit("chain", 200)
+        assert runner.kv_manager.admit("tree", 200) and runner.kv_manager.admit("chain", 200)
         sweep(runner, ("tree", past))
         runner.commit("tree", range(len(past)))
         _, logits = sweep(runner, ("chain", past), ("tree", nodes, parents))
@@ -90,7 +89,7 @@ def test_a_sweep_that_is_not_committed_leaves_no_trace(tiny_model, name, num_pas
     folder, model = tiny_model(name)
     token_ids = tiny.random_ids(70)
     with open_runner(folder) as runner:
-        assert runner.state.tables.admit("a", 199)
+        assert runner.kv_manager.admit("a", 199)
         if num_past:
             sweep(runner, ("a", token_ids[:num_past]))
             runner.commit("a", range(num_past))
@@ -117,7 +116,7 @@ def test_an_ngram_does_not_reach_back_past_an_end_token(tiny_model):
 def test_chunks_and_micro_batches_change_no_bit_of_the_fast_path(tiny_model):
     folder, token_ids = tiny_model("llama")[0], tiny.random_ids(300)
     with open_runner(folder, exact=False, micro_batch_tokens=16) as runner:
-        assert runner.state.tables.admit("a", 300)
+        assert runner.kv_manager.admit("a", 300)
         (whole,) = sweep(runner, ("a", token_ids))
     with open_runner(folder, exact=False) as runner:
         np.testing.assert_array_equal(logits_of(runner, token_ids, num_decoded=0), whole)

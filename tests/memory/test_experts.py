@@ -66,7 +66,7 @@ def test_a_growing_cache_takes_slots_and_gives_them_back(tiny_model):
 def test_a_long_sweep_reads_each_missing_expert_once(tiny_model, share):
     with open_runner(tiny_model("mixtral")[0], weights=Split(0, share), micro_batch_tokens=16) as runner:
         spec, fetches = runner.plan.spec, runner._machine.fetches
-        assert runner.state.tables.admit("a", 200) and runner.prepare(9) is None
+        assert runner.kv_manager.admit("a", 200) and runner.prepare(9) is None
         before, experts = fetches.nbytes_read, spec.moe_layers[0].experts
         sweep(runner, ("a", tiny.random_ids(200)))
         num_missing = runner.experts.num_needed - runner.experts.num_held

@@ -84,11 +84,11 @@ def test_a_cache_that_was_interrupted_while_moving_is_not_used(llama_folder, mon
         raise KeyboardInterrupt
 
     with open_runner(llama_folder, change=cramped) as runner:
-        tables = runner.state.tables
+        tables = runner.kv_manager
         assert tables.admit("a", 512)
-        tables.grow("a", 1)
-        runner.state.tables["a"].num_tokens = 1
-        tables.grow("a", 512)
+        tables.allocate("a", 1)
+        runner.kv_manager["a"].num_tokens = 1
+        tables.allocate("a", 512)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(kv_cache, "relocate", interrupt)
             runner.prepare(1)

@@ -42,7 +42,7 @@ def test_plain_reads_give_the_same_logits(llama_folder, resident_logits, monkeyp
 def test_only_streamed_units_are_read_again_and_the_next_sweep_is_prefetched(llama_folder):
     nbytes = sum(linear.weight.nbytes for linear in load_spec(llama_folder).units[1].linears)
     with open_runner(llama_folder, change=streaming([1, 3, 5], 2)) as runner:
-        assert runner.state.tables.admit("a", 32)
+        assert runner.kv_manager.admit("a", 32)
 
         def read_so_far():
             runner._tiers.finish(*runner._weights._read)
@@ -58,8 +58,8 @@ def test_only_streamed_units_are_read_again_and_the_next_sweep_is_prefetched(lla
 @pytest.mark.parametrize("num_units", range(7))
 def test_an_abandoned_sweep_does_not_disturb_the_next(llama_folder, resident_logits, slow_reads, num_units):
     with open_runner(llama_folder, change=streaming([0, 1, 2, 5, 6], 2)) as runner:
-        assert runner.state.tables.admit("left", 32)
-        runner.state.tables.grow("left", 3)
+        assert runner.kv_manager.admit("left", 32)
+        runner.kv_manager.allocate("left", 3)
         while runner.prepare(1):
             pass
         answers = iter([False] * num_units + [True])

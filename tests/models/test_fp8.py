@@ -25,7 +25,7 @@ WIDE = {
 }
 
 
-def quantized(folder):
+def quantize_to_fp8(folder):
     """Rewrite the checkpoint as FP8 with random scales, and return its dequantized tensors."""
     stored = load_file(folder / "model.safetensors")
     generator = torch.Generator().manual_seed(0)
@@ -57,7 +57,7 @@ def fp8_model(tmp_path_factory):
         patch.setitem(CASES, "wide", ("deepseek_v3", WIDE))
         plain = tiny.save(tiny.build("wide"), tmp_path_factory.mktemp("plain"))
     folder = shutil.copytree(plain, tmp_path_factory.mktemp("fp8") / "model")
-    save_file(quantized(folder), plain / "model.safetensors", {"format": "pt"})
+    save_file(quantize_to_fp8(folder), plain / "model.safetensors", {"format": "pt"})
     return folder, tiny.reference_logits(
         transformers.AutoModelForCausalLM.from_pretrained(plain), tiny.random_ids(40)
     )
@@ -83,7 +83,7 @@ def test_a_matrix_without_its_scales_is_refused(fp8_model, tmp_path):
 
 
 def test_heads_that_are_not_whole_blocks_are_refused(tmp_path):
-    quantized(tiny.save(tiny.build("deepseek_v3"), tmp_path))
+    quantize_to_fp8(tiny.save(tiny.build("deepseek_v3"), tmp_path))
     with pytest.raises(ModelError, match="straddle its heads"):
         load_spec(tmp_path)
 

@@ -10,7 +10,7 @@ import xxhash
 import zstandard
 
 from offload.checkpoint.locate import open_checkpoint
-from offload.pack.contents import Contents
+from offload.pack.contents import PackContents
 from offload.pack.packer import PackBudget, make_pack
 from offload.sizes import GIB
 
@@ -19,7 +19,7 @@ MANIFEST, WEIGHTS = "offload-pack.json", "packed-00001-of-00001.safetensors"
 
 def pack(model, compression, folder, threads=1, **options):
     make_pack(
-        Contents.of(open_checkpoint(model), compression), folder, PackBudget(64 * GIB, threads), **options
+        PackContents.of(open_checkpoint(model), compression), folder, PackBudget(64 * GIB, threads), **options
     )
     return folder
 

@@ -19,13 +19,13 @@ from offload.checkpoint.locate import open_checkpoint
 from offload.checkpoint.reader import Reader
 from offload.memory.placement import Split, footprint
 from offload.pack import contents, packer
-from offload.pack.contents import Contents
+from offload.pack.contents import PackContents
 from offload.quant.formats import BF16, F16, F32
 from offload.sizes import KIB, round_up
 from offload.trace import Trace
 from tests import sampling, tiny
 from tests.fixtures.make_packs import HERE
-from tests.models.test_fp8 import quantized as to_fp8
+from tests.models.test_fp8 import quantize_to_fp8 as to_fp8
 from tests.pack.packs import MANIFEST, WEIGHTS, contents_of, dequantized, pack, stored_tensors
 from tests.rig import assert_close, load_spec, logits_of, open_runner, run_logits
 from tests.sampling import sampled
@@ -75,7 +75,7 @@ def test_a_quantized_pack_matches_transformers(tiny_model, tmp_path, small_piece
 @pytest.mark.parametrize("name", sampled(CASES, "granitemoe"))
 def test_every_family_is_quantized_as_headers_predict(tiny_model, tmp_path, small_pieces, name):
     source = tiny_model(name)[0]
-    contents = Contents.of(open_checkpoint(source), "q8")
+    contents = PackContents.of(open_checkpoint(source), "q8")
     predicted = dataclasses.replace(contents.checkpoint, tensors=contents.expected_tensors(tmp_path)).spec()
     spec = load_spec(pack(source, "q8", tmp_path))
     assert (spec.kinds, footprint(*spec.units)) == (predicted.kinds, footprint(*predicted.units))

@@ -10,7 +10,7 @@ import pytest
 from benchmarks import shaped
 from offload.checkpoint.locate import open_checkpoint
 from offload.config import EngineConfig
-from offload.entrypoints.cli.plan_report import as_object, as_text
+from offload.entrypoints.cli.plan_report import build_report, format_report
 from offload.errors import BudgetError
 from offload.loader.bundle import ModelBundle
 from offload.loader.calibration import Calibration
@@ -34,7 +34,9 @@ def large(tmp_path_factory):
 
 
 def report(model, **keywords):
-    return as_object(dry_run(model, EngineConfig.checked(**{"device": "cpu", **keywords}), "rtx-3060-12g"))
+    return build_report(
+        dry_run(model, EngineConfig.from_keywords(**{"device": "cpu", **keywords}), "rtx-3060-12g")
+    )
 
 
 def test_a_draft_takes_the_room_of_weights_and_gains_more(large):
@@ -44,7 +46,7 @@ def test_a_draft_takes_the_room_of_weights_and_gains_more(large):
     assert drafted["weight_bytes"]["cpu"] < plain["weight_bytes"]["cpu"] - 256 * MIB
     assert drafted["decode_tokens_per_s"] < plain["decode_tokens_per_s"] < draft["tokens_per_s"]
     assert 1 < draft["tokens_per_sweep"] < 1 / (1 - draft["assumed_hit_rate"])
-    assert re.search(r"Drafted .* tokens a sweep, assuming that \d+% of guesses", as_text(drafted))
+    assert re.search(r"Drafted .* tokens a sweep, assuming that \d+% of guesses", format_report(drafted))
 
 
 def test_a_sweep_holds_a_tree_and_reads_go_on_while_the_draft_runs(tmp_path, monkeypatch):
@@ -70,7 +72,7 @@ def test_the_drive_that_is_timed_holds_the_model_and_not_its_self_draft(tiny_mod
 
     monkeypatch.setattr(Calibration, "disk_of_files", record)
     with open_runtime(folder, draft="self"):
-        dry_run(folder, EngineConfig.checked(draft="self"), None)
+        dry_run(folder, EngineConfig.from_keywords(draft="self"), None)
     assert timed == [{folder / "model.safetensors"}] * 2
 
 
@@ -87,7 +89,7 @@ def test_auto_does_without_a_head_that_does_not_fit(caplog):
     checkpoint = open_checkpoint(WITH_MTP)
 
     def method(draft, nbytes):
-        config = EngineConfig.checked(draft=draft, context=256)
+        config = EngineConfig.from_keywords(draft=draft, context=256)
         try:
             bundle = ModelBundle.of(checkpoint, checkpoint.spec(), config)
             chosen = fit(bundle, config, {Tier.CPU: Budget(nbytes, 0)})
@@ -104,7 +106,7 @@ def test_auto_does_without_a_head_that_does_not_fit(caplog):
 @pytest.mark.parametrize(("draft", "has_head"), [("auto", True), ("ngram", False)])
 def test_a_plan_and_a_run_agree_on_a_head(draft, has_head):
     keywords = {"draft": draft, "device": "cpu", "dtype": "float32", "context": 256}
-    planned = dry_run(WITH_MTP, EngineConfig.checked(**keywords), None).plan
+    planned = dry_run(WITH_MTP, EngineConfig.from_keywords(**keywords), None).plan
     with open_runtime(WITH_MTP, **keywords) as runtime:
         run = runtime.engine._runner.plan
     assert bool(planned.spec.draft_head) == bool(run.spec.draft_head) == has_head

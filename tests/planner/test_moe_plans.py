@@ -36,9 +36,9 @@ def test_nothing_overlaps_however_many_sequences_hold_state(hybrid, ram_mib, vra
     except BudgetError:
         assert min(ram_mib, vram_mib or ram_mib) < 1500
         return
-    for num_sequences in range(1, plan.placer.most.num_sequences + 1):
+    for num_sequences in range(1, plan.placer.max_capacity.num_sequences + 1):
         assert_sound(plan, round(fullness * plan.max_pages), num_sequences)
-    assert_sound(plan, *plan.placer.most)
+    assert_sound(plan, *plan.placer.max_capacity)
 
 
 def test_experts_get_what_is_left_and_give_it_to_state(hybrid):
@@ -64,7 +64,7 @@ def test_a_token_reads_its_own_experts_and_a_prompt_all(hybrid):
     token, prompt = (costs.cost(BatchShape(1, count, 0, 1)) for count in (1, 1024))
     assert token.disk_s * HARDWARE.disk.bytes_per_s == pytest.approx(on_disk * 8 / 256, rel=0.01)
     assert prompt.disk_s * HARDWARE.disk.bytes_per_s == pytest.approx(on_disk, rel=0.05)
-    assert (token.route.weights, prompt.route.weights) == (CPU, GPU)
+    assert (token.compute_placement.weights, prompt.compute_placement.weights) == (CPU, GPU)
 
 
 def test_only_full_attention_layers_grow_with_the_context(tiny_model):
@@ -94,4 +94,4 @@ def test_a_default_context_leaves_room_for_overlapping_requests(hybrid):
     }
     plan = plan_for(hybrid, 12 * GIB, 7 * GIB, **options)
     longer = plan_for(hybrid, 12 * GIB, 7 * GIB, plan.context + 16384, **options)
-    assert plan.placer.most.num_sequences == 8 > longer.placer.most.num_sequences > 1
+    assert plan.placer.max_capacity.num_sequences == 8 > longer.placer.max_capacity.num_sequences > 1

@@ -192,12 +192,12 @@ def test_an_impossible_split_is_refused_with_the_reason(spec):
 def test_few_tokens_stay_with_their_operands_and_many_go_to_the_gpu(spec):
     plan = plan_for(spec, 32 * GIB, 8 * GIB, 8192, kv_cache=Split(0, 1), upload_ahead=3)
     costs = CostModel(plan, HARDWARE, plan.place(200))
-    assert costs.route(BatchShape(1, 1, 4000, 1)).weights is CPU
+    assert costs.compute_placement(BatchShape(1, 1, 4000, 1)).weights is CPU
     # The bus is busy with weights and the CPU is idle, so the CPU attends.
-    assert costs.route(BatchShape(24, 24, 250, 24)) == ComputePlacement(GPU, CPU)
-    assert costs.route(BatchShape(1, 512, 4000, 1)) == ComputePlacement(GPU, GPU)
+    assert costs.compute_placement(BatchShape(24, 24, 250, 24)) == ComputePlacement(GPU, CPU)
+    assert costs.compute_placement(BatchShape(1, 512, 4000, 1)) == ComputePlacement(GPU, GPU)
     slow_bus = CostModel(plan, replace(HARDWARE, bus_bytes_per_s=1e8), plan.place(200))
-    assert slow_bus.route(BatchShape(1, 512, 4000, 1)).weights is CPU
+    assert slow_bus.compute_placement(BatchShape(1, 512, 4000, 1)).weights is CPU
 
 
 def test_a_chunk_is_just_long_enough_to_hide_the_reads(spec):

@@ -117,8 +117,8 @@ def test_flexgens_percentages_replace_the_splits_alone():
 
 @pytest.mark.parametrize("path", sorted((ROOT / "policies/hardware").iterdir()), ids=lambda path: path.stem)
 def test_the_machines_that_ship(path):
-    description = hardware.load_description(path.stem)
-    assert description == hardware.load_description(path) and "Datasheet figures" in path.read_text("utf-8")
+    description = hardware.load_machine(path.stem)
+    assert description == hardware.load_machine(path) and "Datasheet figures" in path.read_text("utf-8")
     assert (description.hardware.gpu is not None) == (description.vram_nbytes > 0) == ("rtx" in path.stem)
 
 
@@ -133,14 +133,14 @@ def test_the_machines_that_ship(path):
 )
 def test_a_bad_machine_is_refused(written, old, new, named):
     with pytest.raises(UsageError, match=named):
-        hardware.load_description(
+        hardware.load_machine(
             written((ROOT / "policies/hardware/rtx-3060-12g.toml").read_text().replace(old, new))
         )
 
 
 def test_a_machines_name_may_be_pasted_from_a_web_page(written):
     text = (ROOT / "policies/hardware/rtx-3060-12g.toml").read_text().replace("RTX ", "RTX\N{NBSP}")
-    assert hardware.load_description(written(text)).hardware.name.startswith("RTX\N{NBSP}3060")
+    assert hardware.load_machine(written(text)).hardware.name.startswith("RTX\N{NBSP}3060")
 
 
 def test_the_manual_lists_exactly_the_keys():

@@ -135,10 +135,14 @@ class Simulator:
         def deletable(method):
             return lambda *arguments: method(*arguments) if self.waiting() else None
 
-        for owner, name in ((cpu._ThreadQueue, "wait"), (cuda._Stream, "wait"), (cuda._Stream, "drain")):
+        for owner, name in (
+            (cpu._ThreadQueue, "wait"),
+            (cuda._CudaQueue, "wait"),
+            (cuda._CudaQueue, "drain"),
+        ):
             patch.setattr(owner, name, deletable(getattr(owner, name)))
         experts, gpu_arena = CpuKernels.experts, cuda.CudaDevice.arena
-        run, arena, traced = ThreadPool.run, cpu.CpuDevice.arena, cuda._Stream.traced
+        run, arena, traced = ThreadPool.run, cpu.CpuDevice.arena, cuda._CudaQueue.traced
 
         def run_on_cpu(pool, kernel, *arguments):
             arrays = [each for each in arguments if isinstance(each, np.ndarray)]
@@ -175,7 +179,7 @@ class Simulator:
         patch.setattr(cpu.CpuDevice, "arena", host_arena)
         patch.setattr(cuda.CudaDevice, "arena", card_arena)
         patch.setattr(CpuKernels, "experts", experts_on_cpu)
-        patch.setattr(cuda._Stream, "traced", span)
+        patch.setattr(cuda._CudaQueue, "traced", span)
         patch.setattr(cuda, "torch", _Torch(self))
         patch.setattr(launch, "DriveQueue", self.drive)
         patch.setattr(devices, "nvidia_cards", self._cards)

@@ -48,7 +48,7 @@ def test_control_tokens_are_spelled_only_on_request(smollm):
     ids = smollm.encode(text, max_tokens=99)
     assert smollm.decode(ids) == text
     assert "".join(map(smollm.detokenizer([], shown=["<|im_end|>"]).push, ids)) == "a🦊<|im_end|>"
-    assert (smollm.spelling(2), smollm.token_bytes(2)) == (b"<|im_end|>", b"")
+    assert (smollm.token_to_piece(2), smollm.token_bytes(2)) == (b"<|im_end|>", b"")
     assert (smollm.token_id("<|im_end|>"), smollm.token_id("a")) == (2, None)
 
 

@@ -39,7 +39,7 @@ G_CALLS = [("g", {})]
 
 
 def parse(name, *pieces, prompt="", tools=TOOLS):
-    parser = Dialect.of(tokenizer(name)).parser(encode(name, prompt), tools)
+    parser = Dialect.detect(tokenizer(name)).parser(encode(name, prompt), tools)
     parts = [part for piece in pieces for part in parser.feed(piece)] + parser.finish()
     return summary(parts)
 
@@ -172,7 +172,7 @@ def test_untyped_values_follow_the_schema(schema, text, value):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_split_gives_the_same(name):
-    markers = list(Dialect.of(tokenizer(name)).marker_ids)
+    markers = list(Dialect.detect(tokenizer(name)).marker_ids)
     whole = CALL
     if "tool_calls" in template(name) and name != "kimi":
         whole = rendered_reply(name, TOOLS, "hmm", "", [("f", {"s": "a\n", "n": 1})])[1]
@@ -192,7 +192,7 @@ def test_every_split_gives_the_same(name):
     check()
 
 
-@pytest.mark.parametrize("dialect", [Dialect.of, Dialect.raw])
+@pytest.mark.parametrize("dialect", [Dialect.detect, Dialect.raw])
 def test_a_plain_dialect_holds_nothing(dialect):
     parser = dialect(tokenizer("smollm2")).parser([], ())
     for piece in "\n", " <", "think>", "a ", "<tool_call>":
@@ -201,7 +201,7 @@ def test_a_plain_dialect_holds_nothing(dialect):
 
 
 def test_text_is_released_as_soon_as_it_is_no_marker():
-    parser = Dialect.of(tokenizer("qwen3")).parser([], TOOLS)
+    parser = Dialect.detect(tokenizer("qwen3")).parser([], TOOLS)
     assert parser.feed("<think>a</") == [Reasoning("a")] and parser.holding
     assert parser.feed("b>") == [Reasoning("</b>")] and not parser.holding
     assert parser.feed(f"</think>{CALL[:-1]}") == [] and parser.holding
@@ -210,7 +210,7 @@ def test_text_is_released_as_soon_as_it_is_no_marker():
 
 @pytest.mark.parametrize("start", ["Hi", '{"age"', '{"name": "Alice"'])
 def test_bare_calls_do_not_hold_up_other_replies(start):
-    parser = Dialect.of(tokenizer("llama3_1")).parser([], TOOLS)
+    parser = Dialect.detect(tokenizer("llama3_1")).parser([], TOOLS)
     assert summary(parser.feed(start + ":")) == ("", start + ":", [])
 
 
@@ -218,7 +218,9 @@ def test_the_canonical_message_ignores_only_what_a_client_cannot_see():
     def message(reasoning, arguments):
         reply = f'<think>{reasoning}</think><tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call>'
         prompt_ids = memoryview(bytes(encode("qwen3", "hi")))
-        return Dialect.of(tokenizer("qwen3")).meaning(prompt_ids, encode("qwen3", reply), tools=TOOLS)
+        return Dialect.detect(tokenizer("qwen3")).canonical_message(
+            prompt_ids, encode("qwen3", reply), tools=TOOLS
+        )
 
     first = message("a", '{"n": 1, "s": "é"}')
     assert first == message("\na\n", '{"s":"\\u00e9","n":1}')

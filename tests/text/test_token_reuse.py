@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offload.tokenizer.loading import load_tokenizer
-from offload.tokenizer.token_reuse import Transcript, adopt, num_shared
+from offload.tokenizer.token_reuse import Transcript, common_prefix_len, reuse_generated_ids
 from tests.sampling import examples
 
 PIECES = [".", "\n", "\n\n", " ", "  ", " the", "re", "a", "ing", "12", "é", "🦊", "龘", "\ufffd", "!", "'s"]
@@ -47,7 +47,7 @@ class FakeModel:
 
     def next_prompt(self, text, *known):
         ids = self.encode(text)
-        result = adopt(ids, known, self.tokenizer, self.tokenizer.end_ids, None)
+        result = reuse_generated_ids(ids, known, self.tokenizer, self.tokenizer.end_ids, None)
         assert self.decode(result.token_ids.tolist()) == self.decode(ids)
         return result
 
@@ -64,10 +64,10 @@ def test_replies_sent_back_keep_their_ids(model, text, turns, noise, random):
     for reply, addition in turns:
         # A digit ends a token in every vocabulary, where a letter follows it.
         ids = model.random_ids(f"{reply} 7", random, noise)
-        known = prompt.continued([*ids, model.end])
+        known = prompt.with_reply([*ids, model.end])
         text += f"{model.decode(ids, prompt.token_ids.tolist())}Q{addition}"
         prompt = model.next_prompt(text, known)
-        assert num_shared(prompt.token_ids, known.token_ids) == len(known.token_ids) - 1
+        assert common_prefix_len(prompt.token_ids, known.token_ids) == len(known.token_ids) - 1
         assert prompt.replies == (*known.replies[:-1], known.replies[-1][:-1])
         canonical = model.encode(text)
         rest = prompt.token_ids[prompt.replies[-1].stop :].tolist()
@@ -80,17 +80,17 @@ def test_edited_replies_read_right_and_the_same_twice(model, text, turns, random
     prompt, history = model.next_prompt(text), []
     for reply, addition, num_kept in turns:
         ids = model.random_ids(reply, random, noise=True)
-        history.append(prompt.continued(ids))
+        history.append(prompt.with_reply(ids))
         text += model.decode(ids, prompt.token_ids.tolist())[:num_kept] + addition
         prompt = model.next_prompt(text, *history)
-        regenerated = prompt.continued(model.random_ids(reply, random, noise=True))
+        regenerated = prompt.with_reply(model.random_ids(reply, random, noise=True))
         for known in [regenerated], [*history, regenerated]:
             assert model.next_prompt(text, *known).token_ids.tolist() == prompt.token_ids.tolist()
 
 
 def test_an_edit_keeps_what_precedes_it(model):
     opening = model.encode("Hi")
-    known = Transcript.of(opening).continued(model.say(" t", "he", "\n", "\n", "c", "at", " sat"))
+    known = Transcript.from_ids(opening).with_reply(model.say(" t", "he", "\n", "\n", "c", "at", " sat"))
     result = model.next_prompt("Hi the\n\ncat ran", known)
     assert result.token_ids.tolist() == [*known.token_ids[:-1], *model.say(" ran")]
     assert result.replies == (range(len(opening), len(opening) + 6),)
@@ -98,37 +98,40 @@ def test_an_edit_keeps_what_precedes_it(model):
 
 def test_a_prompt_whose_end_merges_with_the_reply(model):
     for opening, pieces in ("Hi\n\n", ["a", "t"]), ("Hi ", ["t", "he"]), ("Hi th", ["e", "re"]):
-        known = Transcript.of(model.encode(opening)).continued(model.say(*pieces))
+        known = Transcript.from_ids(model.encode(opening)).with_reply(model.say(*pieces))
         result = model.next_prompt(f"{opening}{''.join(pieces)} now", known)
-        assert num_shared(result.token_ids, known.token_ids) == len(known.token_ids)
+        assert common_prefix_len(result.token_ids, known.token_ids) == len(known.token_ids)
 
 
 def test_only_generated_ids_are_reused(model):
     odd = [*model.encode("Hi"), *model.say(" t", "he", " cat")]
-    for known in Transcript.of(odd), Transcript.of(odd).continued(model.say(" s", "at")):
+    for known in Transcript.from_ids(odd), Transcript.from_ids(odd).with_reply(model.say(" s", "at")):
         result = model.next_prompt("Hi the cat sat", known)
         assert (result.token_ids.tolist(), result.replies) == (model.encode("Hi the cat sat"), ())
 
 
 def test_control_tokens(model):
-    spelling, opening = model.tokenizer.spelling(model.end).decode(), Transcript.of(model.encode("Hi"))
-    spelled = opening.continued(model.say(" t", "he", *spelling))
+    spelling, opening = (
+        model.tokenizer.token_to_piece(model.end).decode(),
+        Transcript.from_ids(model.encode("Hi")),
+    )
+    spelled = opening.with_reply(model.say(" t", "he", *spelling))
     assert model.next_prompt(f"Hi the{spelling}", spelled).token_ids.tolist()[-3:] == [
         *model.say(" t", "he"),
         model.end,
     ]
-    ended = opening.continued([*model.say(" t", "he"), model.end])
+    ended = opening.with_reply([*model.say(" t", "he"), model.end])
     assert model.end not in model.next_prompt("Hi the cat", ended).token_ids
     assert model.next_prompt(f"Hi the{spelling}", ended).replies == ended.replies
 
 
 def test_the_longest_match_wins(model):
-    first = Transcript.of(model.encode("Hi")).continued(model.say(" t", "he"))
+    first = Transcript.from_ids(model.encode("Hi")).with_reply(model.say(" t", "he"))
     asked = model.next_prompt("Hi the cat", first)
     regenerated = [
-        asked.continued(model.say(*pieces)) for pieces in ([" r", "an"], [" s", "a", "t"], [" s", "o"])
+        asked.with_reply(model.say(*pieces)) for pieces in ([" r", "an"], [" s", "a", "t"], [" s", "o"])
     ]
-    other = Transcript.of(model.encode("Bye")).continued(model.say(" t", "he"))
+    other = Transcript.from_ids(model.encode("Bye")).with_reply(model.say(" t", "he"))
     result = model.next_prompt("Hi the cat sat", other, first, *regenerated)
     assert (result.token_ids.tolist(), result.replies) == (
         regenerated[1].token_ids.tolist(),
@@ -138,19 +141,19 @@ def test_the_longest_match_wins(model):
 
 def test_sentencepiece_has_no_space_before_the_first_word(mistral):
     model = FakeModel(mistral)
-    known = Transcript.of([1]).continued(model.say("H", "i"))
+    known = Transcript.from_ids([1]).with_reply(model.say("H", "i"))
     assert model.next_prompt("Hi there", known).token_ids.tolist() == [*known.token_ids, *model.say(" there")]
 
 
 @pytest.mark.parametrize("nfc", [False, True])
 def test_accents_that_the_tokenizer_composes(tiny_gguf, nfc):
     model = FakeModel(tiny_gguf({"</s>": 3}, **{"normalizer.nfc": nfc}))
-    known = Transcript.of(model.encode("caf")).continued(model.say("e", b"\xcc", b"\x81", "s"))
-    ids = adopt(model.encode("cafés!"), [known], model.tokenizer, (), None).token_ids.tolist()
+    known = Transcript.from_ids(model.encode("caf")).with_reply(model.say("e", b"\xcc", b"\x81", "s"))
+    ids = reuse_generated_ids(model.encode("cafés!"), [known], model.tokenizer, (), None).token_ids.tolist()
     assert model.decode(ids) == unicodedata.normalize("NFD" if nfc else "NFC", "cafés!")
 
 
 @pytest.mark.parametrize("count", [0, 1023, 1024, 5120, 6000])
 def test_common_prefix_len(count):
     first = np.arange(6000, dtype=np.int32)
-    assert num_shared(first, np.append(first[:count], np.int32(-1))) == count
+    assert common_prefix_len(first, np.append(first[:count], np.int32(-1))) == count

@@ -4,7 +4,7 @@ import pytest
 
 from offload.outputs import Reasoning, Text, ToolCall
 from offload.parsers.dialect import Dialect
-from offload.tokenizer.token_reuse import Transcript, adopt, num_shared
+from offload.tokenizer.token_reuse import Transcript, common_prefix_len, reuse_generated_ids
 from tests.text.chats import RESULT, TOOLS, call, say
 
 
@@ -12,7 +12,7 @@ class Client:
     def __init__(self, tokenizer, **variables):
         self.tokenizer = tokenizer
         self.variables = variables
-        self.dialect = Dialect.of(tokenizer)
+        self.dialect = Dialect.detect(tokenizer)
         self.messages = [say("user", "Hi")]
         self.known = []
 
@@ -22,9 +22,11 @@ class Client:
 
     def prompt(self):
         def parse_reply(before, ids):
-            return self.dialect.meaning(before, ids, TOOLS)
+            return self.dialect.canonical_message(before, ids, TOOLS)
 
-        return adopt(self.canonical_ids(), self.known, self.tokenizer, self.tokenizer.end_ids, parse_reply)
+        return reuse_generated_ids(
+            self.canonical_ids(), self.known, self.tokenizer, self.tokenizer.end_ids, parse_reply
+        )
 
     def receive(self, *pieces):
         """Add a reply made of `pieces`, each tokenized by itself, to the messages."""
@@ -43,16 +45,16 @@ class Client:
             self.messages[-1]["content"] += content
         else:
             self.messages.append(say("assistant", content, reasoning=reasoning, tool_calls=calls))
-        self.known.append(prompt.continued(ids))
+        self.known.append(prompt.with_reply(ids))
 
     def send(self, *messages):
         """Return how many tokens of the last transcript are lost. Regenerating must give the same prompt."""
         self.messages += messages
         prompt, last = self.prompt(), self.known[-1]
-        known, self.known = self.known, [prompt.continued(self.tokenizer.encode_text(" So"))]
+        known, self.known = self.known, [prompt.with_reply(self.tokenizer.encode_text(" So"))]
         assert self.prompt().token_ids.tolist() == prompt.token_ids.tolist()
         self.known = known
-        return len(last.token_ids) - num_shared(prompt.token_ids, last.token_ids)
+        return len(last.token_ids) - common_prefix_len(prompt.token_ids, last.token_ids)
 
     def has_canonical_text(self):
         return self.tokenizer.decode(self.prompt().token_ids.tolist()) == self.tokenizer.decode(
@@ -174,15 +176,15 @@ def test_branches_do_not_read_their_history_again(chat_tokenizer):
         client.receive(" Fine.", "<|eot_id|>")
         client.messages.append(MORE)
     prompt, parsed = client.prompt(), []
-    branches = [prompt.continued([i]) for i in range(50)]
+    branches = [prompt.with_reply([i]) for i in range(50)]
 
     def parse_reply(before, ids):
         parsed.append(ids)
-        return client.dialect.meaning(before, ids, TOOLS)
+        return client.dialect.canonical_message(before, ids, TOOLS)
 
-    result = adopt(
+    result = reuse_generated_ids(
         client.canonical_ids(),
-        [Transcript.of([0]), *branches],
+        [Transcript.from_ids([0]), *branches],
         client.tokenizer,
         client.tokenizer.end_ids,
         parse_reply,

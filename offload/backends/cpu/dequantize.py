@@ -292,7 +292,7 @@ def _in_block(format: Format, parts: Iterable[Bits], block: int) -> tuple[Bits, 
 
 def _factors_of(stored: Value, layout: BlockLayout) -> Value:
     if layout.exponent_bias is None:
-        return target().from_half(stored) * float(layout.unit)
+        return target().from_half(stored) * float(layout.multiplier)
     # The two subnormal powers become zero: padding holds one, and multiplying by it is very slow.
     return ((stored.to(I32, signed=False) + (127 - layout.exponent_bias)).at_least(0) << 23).view(F32)
 

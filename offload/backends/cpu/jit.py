@@ -63,7 +63,7 @@ class _CompileNotice(event.Listener):  # type: ignore[misc]
 
 
 @contextlib.contextmanager
-def explained() -> Iterator[None]:
+def report_compilation() -> Iterator[None]:
     """Log a notice if anything is compiled, and turn a failure of the cache into an `OffloadError`."""
     try:
         with event.install_listener("numba:compile", _CompileNotice()):

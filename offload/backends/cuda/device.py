@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _PIN_NBYTES = 64 * MIB
 
 
-def unavailable() -> str | None:
+def why_unavailable() -> str | None:
     """Return why torch cannot use a GPU, with the remedy, or None if it can."""
     if torch.version.cuda is None:
         # Not --force-reinstall, which would also replace torch's dependencies with that index's copies.
@@ -38,7 +38,7 @@ def num_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def release_cached() -> bool:
+def release_cached_memory() -> bool:
     """Free the earlier arenas that torch still caches, and return whether this process has used CUDA."""
     torch.cuda.empty_cache()
     return bool(torch.cuda.is_initialized())
@@ -55,9 +55,9 @@ class CudaDevice:
             self.capability: int = properties.major
             self._pinner = _Pinner(self.device)
             # A wait for the compute queue is short and on every token's path, so only that one spins.
-            self.queue = _Stream("gpu", self.device, self._pinner, trace, spin=True)
-            self.uploads = _Stream("uploads", self.device, self._pinner, trace, spin=False)
-            self.downloads = _Stream("downloads", self.device, self._pinner, trace, spin=False)
+            self.queue = _CudaQueue("gpu", self.device, self._pinner, trace, spin=True)
+            self.uploads = _CudaQueue("uploads", self.device, self._pinner, trace, spin=False)
+            self.downloads = _CudaQueue("downloads", self.device, self._pinner, trace, spin=False)
         with self.active():
             torch.ones(1, device=self.device)  # This fails on a GPU that torch was not built for.
 
@@ -166,7 +166,7 @@ class _Pinner:
             torch.ones(1, device=self._device)
 
 
-class _Stream:
+class _CudaQueue:
     def __init__(self, name: str, device: torch.device, pinner: _Pinner, trace: Trace, *, spin: bool) -> None:
         self.stream: Any = torch.cuda.Stream(device)
         self._name = name

@@ -29,7 +29,7 @@ class Dequantizer:
         layout = LAYOUTS[format]
         blocks = rows.view(-1, format.block_nbytes)
         num_groups = format.block_size // layout.group_size
-        scales = self._factor(blocks, layout.factor, layout.exponent_bias) * layout.unit
+        scales = self._factor(blocks, layout.factor, layout.exponent_bias) * layout.multiplier
         if layout.scale:
             stored = self._read_field(blocks, layout.scale, num_groups)
             scales = scales * (stored.to(torch.int8) - layout.scale_zero)

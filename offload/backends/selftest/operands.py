@@ -37,7 +37,7 @@ def random_weights(format: Format, num_rows: int, width: int) -> np.ndarray:
         set_bits(blocks, layout.factor, layout.exponent_bias - rng.integers(2, 5, len(blocks)))
         return blocks.reshape(num_rows, -1)
     num_scales = 2 ** max(bits.to + bits.width for bits in layout.scale(0)) if layout.scale else 1
-    largest = 2**layout.quant_width * min(num_scales, 64) * layout.unit
+    largest = 2**layout.quant_width * min(num_scales, 64) * layout.multiplier
     for field in (layout.factor, layout.min_factor):
         set_bits(blocks, field, (rng.uniform(1, 2, len(blocks)) / largest).astype(np.float16).view(np.uint16))
     return blocks.reshape(num_rows, -1)

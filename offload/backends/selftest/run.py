@@ -22,7 +22,9 @@ _SCRATCH_NBYTES = 4 * MIB
 _EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-4, 3e-2  # These are relative. A wrong kernel is off by about 1.
 
 
-def failures(kernels: Kernels, needs: KernelNeeds, cpu: Device, gpu: Gpu | None) -> Iterator[tuple[str, str]]:
+def failed_kernels(
+    kernels: Kernels, needs: KernelNeeds, cpu: Device, gpu: Gpu | None
+) -> Iterator[tuple[str, str]]:
     """Yield the name of each kernel that is wrong or does not run, with the reason."""
     exact = needs.cache_format == F32 and not needs.bits
     tolerance = _EXACT_TOLERANCE if exact else _ROUNDED_TOLERANCE

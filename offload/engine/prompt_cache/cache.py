@@ -19,7 +19,7 @@ from offload.memory.kv_cache import KVCache
 from offload.memory.kv_manager import BlockTable, PagePool
 from offload.ops.pages import PAGE_TOKENS, pages_for
 from offload.sizes import GIB, ceil_div, format_size
-from offload.tokenizer.token_reuse import Transcript, num_shared
+from offload.tokenizer.token_reuse import Transcript, common_prefix_len
 
 logger = logging.getLogger(__name__)
 
@@ -205,7 +205,7 @@ class PromptCache:
 def _blocks_and_pages(entry: CacheEntry, table: BlockTable) -> Iterator[tuple[BlockRecord, PagePool, int]]:
     """Pair the entry's blocks with the table's pages. Either may be a prefix of the other."""
     for pool in entry.pools:
-        for block, page in zip(entry.blocks(pool), table.committed(pool), strict=False):
+        for block, page in zip(entry.blocks(pool), table.committed_pages(pool), strict=False):
             yield block, pool, page
 
 
@@ -220,11 +220,11 @@ def _classify_related(
     ancestors: list[CacheEntry] = []
     dead_ends: list[CacheEntry] = []  # replies that were regenerated, or sent back changed
     for other in others:
-        shared = num_shared(other.transcript.token_ids, new.transcript.token_ids[: new.num_tokens])
+        shared = common_prefix_len(other.transcript.token_ids, new.transcript.token_ids[: new.num_tokens])
         same_prompt = shared >= max(_num_prompt_tokens(other) - _MAX_SUFFIX_TOKENS, PAGE_TOKENS)
         if shared >= other.num_tokens:
-            (superseded if new.resumable(other.num_tokens) else ancestors).append(other)
-        elif same_prompt and not other.resumable(1):
+            (superseded if new.resumable_length(other.num_tokens) else ancestors).append(other)
+        elif same_prompt and not other.resumable_length(1):
             dead_ends.append(other)
     ancestors.sort(key=lambda entry: entry.num_tokens)
     return superseded, ancestors[:1] + ancestors[1:][-1:], ancestors[1:-1] + dead_ends
@@ -256,7 +256,7 @@ def _truncate_to_fit(entry: CacheEntry, room_nbytes: int) -> CacheEntry | None:
     if nbytes <= room_nbytes:
         return entry
     excess_pages = ceil_div(nbytes - room_nbytes, sum(map(block_file_nbytes, entry.pools.values())))
-    num_tokens = entry.resumable(max(pages_for(entry.num_tokens) - excess_pages, 0) * PAGE_TOKENS)
+    num_tokens = entry.resumable_length(max(pages_for(entry.num_tokens) - excess_pages, 0) * PAGE_TOKENS)
     return replace(entry, num_tokens=num_tokens) if num_tokens else None
 
 

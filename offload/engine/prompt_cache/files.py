@@ -225,7 +225,7 @@ def _read_ahead(files: Iterable[tuple[Path, BlockRecord]]) -> Generator[memoryvi
 
 
 def _read_chunk(path: Path, offset: int, target: memoryview) -> memoryview:
-    with system.open_scattered(path) as file:
+    with system.open_random_access(path) as file:
         _direct_io(system.read_at, file, offset, target)
     return target
 
@@ -249,4 +249,4 @@ def _direct_io(
         done += count
     if file.writable():
         os.fsync(file.fileno())  # The page cache cannot drop dirty pages.
-    system.drop_cached(file, offset, len(memory))
+    system.drop_page_cache(file, offset, len(memory))

@@ -15,11 +15,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from offload.memory.kv_manager import PagePool, first_visible_page, resumable
+from offload.memory.kv_manager import PagePool, first_visible_page, resumable_length
 from offload.ops.pages import PAGE_TOKENS, pages_for
 from offload.sizes import round_up
 from offload.system import IO_ALIGNMENT
-from offload.tokenizer.token_reuse import Transcript, num_shared
+from offload.tokenizer.token_reuse import Transcript, common_prefix_len
 
 VERSION = 1
 MAX_INDEX_NBYTES = 4 << 20  # RAM for the transcripts of all entries
@@ -111,12 +111,12 @@ class CacheEntry:
     def blocks(self, pool: PagePool) -> Iterator[BlockRecord]:
         return (BlockRecord(key, self.pools[pool]) for key in self.block_keys[pool])
 
-    def resumable(self, num_tokens: int) -> int:
-        return resumable(self.pools, self.num_tokens, num_tokens)
+    def resumable_length(self, num_tokens: int) -> int:
+        return resumable_length(self.pools, self.num_tokens, num_tokens)
 
     def num_reusable(self, token_ids: NDArray[np.int32]) -> int:
         """Return how many leading tokens of `token_ids` this entry can supply the state for."""
-        return self.resumable(num_shared(token_ids, self.transcript.token_ids))
+        return self.resumable_length(common_prefix_len(token_ids, self.transcript.token_ids))
 
     def _hash_blocks(self, pool: PagePool) -> Iterator[int]:
         """Yield a hash of all ids up to each block's end. Prompts are untrusted, so xxhash would not do."""

@@ -51,7 +51,7 @@ class Grammar:
         self._consumed = token_ids
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles Lark grammars for one tokenizer. Create it before planning, so that its memory is counted."""
 
     def __init__(self, tokenizer: Tokenizer, end_ids: Collection[int]) -> None:
@@ -59,8 +59,8 @@ class Grammars:
 
         self._end_ids = frozenset(i for i in end_ids if 0 <= i < tokenizer.vocab_size)
         # Text in a grammar never matches a special token. A grammar names those by id.
-        special = {*tokenizer.control_ids, *self._end_ids, *Dialect.of(tokenizer).marker_ids.values()}
-        spellings = map(tokenizer.spelling, range(tokenizer.vocab_size))
+        special = {*tokenizer.control_ids, *self._end_ids, *Dialect.detect(tokenizer).marker_ids.values()}
+        spellings = map(tokenizer.token_to_piece, range(tokenizer.vocab_size))
         tokens = [spelling if len(spelling) <= _MAX_TOKEN_NBYTES else b"" for spelling in spellings]
         wrapper = TokenizerWrapper(_TokenizerAdapter(tokenizer, tokens, list(special)))
         # Slices would more than double the memory, to save part of a millisecond a token.

@@ -16,7 +16,7 @@ Ids = NDArray[np.int32]
 _Logits = NDArray[np.float32]
 _Processor = Callable[[_Logits, Ids], None]  # changes the logits in place, given the prompt and the reply
 
-BAN = -100  # A bias of this or less bans the token, which the sampler sees to.
+BAN_BIAS = -100  # A bias of this or less bans the token, which the sampler sees to.
 _MAX_MAGNITUDE = 1e30  # Logits and penalties are clipped to this, so that no sum or multiple overflows.
 _DEFAULT_BREAKERS = ("\n", ":", '"', "*")
 
@@ -30,7 +30,7 @@ class Penalties:
         self._prompt_ids = prompt_ids
         self._vocab_size = vocab_size  # with padding, since a prompt may hold ids that have no logit
         self._processors: list[_Processor] = []
-        if bias := {i: amount for i, amount in options.get("logit_bias", {}).items() if amount > BAN}:
+        if bias := {i: amount for i, amount in options.get("logit_bias", {}).items() if amount > BAN_BIAS}:
             amounts = np.fromiter(bias.values(), np.float32)
             self._processors.append(partial(_add_bias, np.fromiter(bias, np.int32), amounts))
         if (factor := float(options.get("repetition_penalty", 1))) != 1:

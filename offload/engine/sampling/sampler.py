@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offload.engine.sampling.grammar import Grammar
-from offload.engine.sampling.penalties import BAN, Penalties
+from offload.engine.sampling.penalties import BAN_BIAS, Penalties
 from offload.engine.sampling.stopping import StopChecker
 from offload.errors import UsageError
 from offload.inputs import is_integer
@@ -67,7 +67,7 @@ class Sampler:
             dense[ids] = logits
             logits = self.penalties(dense, reply_ids)[ids]
         if self.banned_ids:
-            logits = np.where(np.isin(ids, list(self.banned_ids)), logits + BAN, logits)
+            logits = np.where(np.isin(ids, list(self.banned_ids)), logits + BAN_BIAS, logits)
         return self.chain.draft_scores(ids, logits, self.num_prompt_tokens + len(reply_ids))
 
     def _draw(self, logits: _Logits, stop_checker: StopChecker) -> int:
@@ -163,7 +163,9 @@ def make_sampler_chain(defaults: Mapping[str, Any], options: Mapping[str, Any]) 
     return SamplerChain(**settings)
 
 
-def model_defaults(generation_config: Mapping[str, Any], gguf_metadata: Mapping[str, Any]) -> dict[str, Any]:
+def model_sampling_defaults(
+    generation_config: Mapping[str, Any], gguf_metadata: Mapping[str, Any]
+) -> dict[str, Any]:
     """Return the sampling settings that the model ships with. With none it is greedy, as in transformers."""
     from_gguf = {name: gguf_metadata.get(f"general.sampling.{key}") for name, key in _GGUF_KEYS.items()}
     defaults = _valid_settings(from_gguf)
@@ -183,7 +185,7 @@ def _valid_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         if RULES[name].allows(value):
             valid[name] = value
         elif value is not None and not (is_integer(value) and value == -1):
-            logger.warning("The model's %s is ignored: %.80r is not %s.", name, value, RULES[name].wanted)
+            logger.warning("The model's %s is ignored: %.80r is not %s.", name, value, RULES[name].expected)
     return valid
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from offload.outputs import FinishReason, Logprob, Logprobs, Part, Reasoning, Text, ToolCall
+from offload.outputs import FinishReason, Logprob, Logprobs, Reasoning, ReplyPart, Text, ToolCall
 from offload.parsers.parser import ReplyParser
 from offload.tokenizer.detokenizer import Detokenizer
 
@@ -40,12 +40,12 @@ class StopConditions:
 class StopChecker:
     def __init__(
         self,
-        stopping: StopConditions,
+        conditions: StopConditions,
         detokenizer: Detokenizer,
         parser: ReplyParser,
         banned_strings: Collection[str] = (),
     ) -> None:
-        self.stopping = stopping
+        self.conditions = conditions
         self.token_ids: list[int] = []
         self.text = ""  # released so far
         self.reasoning = ""
@@ -53,11 +53,11 @@ class StopChecker:
         self.finish_reason: FinishReason | None = None
         self._parser = parser
         self._has_bans = bool(banned_strings)
-        self._holdback = HoldbackBuffer(detokenizer, stopping.strings, banned_strings)
+        self._holdback = HoldbackBuffer(detokenizer, conditions.strings, banned_strings)
         self._retries = _Retries()
         self._logprobs: list[Logprob | None] = []  # of the tokens that may yet be rolled back
 
-    def admit(self, token_id: int, logprob: Logprob | None = None) -> list[Part | Logprobs]:
+    def add_token(self, token_id: int, logprob: Logprob | None = None) -> list[ReplyPart | Logprobs]:
         """Append a token and return the events that it releases. A banned string shortens `token_ids`."""
         assert self.finish_reason is None
         holdback = self._holdback
@@ -71,7 +71,7 @@ class StopChecker:
         holdback.append(state)
         num_final_before = holdback.num_final
         parts = []
-        if token_id in self.stopping.token_ids or state.stops.match_start is not None:
+        if token_id in self.conditions.token_ids or state.stops.match_start is not None:
             self.finish_reason = "stop"
         else:
             parts = self._record(self._parser.feed(holdback.release()))
@@ -95,7 +95,7 @@ class StopChecker:
     @property
     def premature_ids(self) -> Collection[int]:
         """The tokens that would end the reply before `min_tokens`."""
-        return self.stopping.token_ids if len(self.token_ids) < self.stopping.min_tokens else ()
+        return self.conditions.token_ids if len(self.token_ids) < self.conditions.min_tokens else ()
 
     @property
     def num_settled(self) -> int:
@@ -103,7 +103,7 @@ class StopChecker:
         return self._holdback.num_settled
 
     @property
-    def why_silent(self) -> str:
+    def holdback_reason(self) -> str:
         """Why the last token released no text, in words for the user."""
         if self.rejected_ids:
             return "took back a banned string"
@@ -113,11 +113,11 @@ class StopChecker:
 
     def _state_after(self, token_id: int) -> "_TextState":
         position = len(self.token_ids)
-        is_end = token_id in self.stopping.token_ids
+        is_end = token_id in self.conditions.token_ids
         return self._holdback.state_after(
             None if is_end else token_id,
-            is_last=is_end or position + 1 == self.stopping.max_tokens,
-            may_stop=position >= self.stopping.min_tokens,
+            is_last=is_end or position + 1 == self.conditions.max_tokens,
+            may_stop=position >= self.conditions.min_tokens,
         )
 
     def _rollback_position(self, state: "_TextState") -> int | None:
@@ -131,7 +131,7 @@ class StopChecker:
         self._holdback.truncate(position)
         del self.token_ids[position:], self._logprobs[position - self._holdback.num_final :]
 
-    def _record(self, parts: list[Part]) -> list[Part]:
+    def _record(self, parts: list[ReplyPart]) -> list[ReplyPart]:
         for part in parts:
             if isinstance(part, Text):
                 self.text += part.text
@@ -142,13 +142,13 @@ class StopChecker:
         return parts
 
     def _check_limits(self) -> FinishReason | None:
-        if self.stopping.when:
+        if self.conditions.when:
             is_reasoning = self.reasoning and not self.text  # Then the held text is probably reasoning too.
             reply = ReplySoFar("" if is_reasoning else self.text + self._holdback.text)
             reply.token_ids = list(self.token_ids)
-            if self.stopping.when(reply):
+            if self.conditions.when(reply):
                 return "stop"
-        return "length" if len(self.token_ids) == self.stopping.max_tokens else None
+        return "length" if len(self.token_ids) == self.conditions.max_tokens else None
 
 
 class StringMatcher(NamedTuple):

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offload.engine.sequence import Sequence
-from offload.engine.speculative.draft_model import DraftText, Forward, Vocabulary, num_stable
+from offload.engine.speculative.draft_model import DraftText, Forward, TokenMapper, num_stable
 from offload.engine.speculative.tree import DraftNode, Proposal
-from offload.planner.draft import TRANSLATED_HIT_RATE
-from offload.tokenizer.token_reuse import num_shared
-from offload.tokenizer.vocabulary import Speller
+from offload.planner.draft import CROSS_VOCAB_HIT_RATE
+from offload.tokenizer.token_reuse import common_prefix_len
+from offload.tokenizer.vocabulary import ByteCodec
 
 _CHUNK_TOKENS = 512  # translated at a time
 _MARGIN_TOKENS = 2  # A boundary needs this many tokens after it, or later text might move it.
@@ -33,17 +33,17 @@ class _TranslatedPrefix:
 
     target_ids: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
     draft_ids: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))
-    num_lasting: int = 0  # of `draft_ids`
+    num_history_tokens: int = 0  # of `draft_ids`
 
 
-class CrossTokenizer(Vocabulary):
-    usual_hit_rate = TRANSLATED_HIT_RATE
+class CrossTokenizer(TokenMapper):
+    usual_hit_rate = CROSS_VOCAB_HIT_RATE
     rows_per_node = 2  # before and after the node's last draft token
 
-    def __init__(self, target: Speller, draft: Speller) -> None:
+    def __init__(self, target: ByteCodec, draft: ByteCodec) -> None:
         self._target, self._draft = target, draft
-        shared = target.controls.keys() & draft.controls.keys()
-        self._controls_to_draft = {target.controls[name]: draft.controls[name] for name in shared}
+        shared = target.control_ids.keys() & draft.control_ids.keys()
+        self._controls_to_draft = {target.control_ids[name]: draft.control_ids[name] for name in shared}
         self._controls_to_target = {draft_id: i for i, draft_id in self._controls_to_draft.items()}
         self._prefixes: dict[Sequence, _TranslatedPrefix] = {}
         self._probs_after: dict[tuple[int, ...], dict[int, float]] = {}  # by path, in the current tree
@@ -55,17 +55,17 @@ class CrossTokenizer(Vocabulary):
         token_ids = sequence.transcript.token_ids
         limit = min(num_stable(sequence), len(token_ids) - _MARGIN_TOKENS)
         prefix = self._prefixes.get(sequence)
-        if not prefix or num_shared(prefix.target_ids, token_ids[:-1]) < len(prefix.target_ids):
+        if not prefix or common_prefix_len(prefix.target_ids, token_ids[:-1]) < len(prefix.target_ids):
             prefix = self._prefixes[sequence] = _TranslatedPrefix()
-            self._extend(prefix, token_ids, min(sequence.num_lasting, limit))
-            prefix.num_lasting = len(prefix.draft_ids)
+            self._extend(prefix, token_ids, min(sequence.num_history_tokens, limit))
+            prefix.num_history_tokens = len(prefix.draft_ids)
         self._extend(prefix, token_ids, limit)
         if not (tail := self._to_draft(token_ids[len(prefix.target_ids) :].tolist())):
             return None
         draft_ids = np.append(prefix.draft_ids, np.array(tail, np.int32))
-        return DraftText(draft_ids, len(prefix.draft_ids), prefix.num_lasting)
+        return DraftText(draft_ids, len(prefix.draft_ids), prefix.num_history_tokens)
 
-    def guess(self, sequence: Sequence, nodes: SequenceOf[DraftNode], forward: Forward) -> list[Proposal]:
+    def propose(self, sequence: Sequence, nodes: SequenceOf[DraftNode], forward: Forward) -> list[Proposal]:
         if not nodes[0].parent:
             self._probs_after = {}
             self._recent = self._recent_by_draft_id(sequence)
@@ -86,7 +86,7 @@ class CrossTokenizer(Vocabulary):
         for is_control, run in itertools.groupby(token_ids, self._controls_to_draft.__contains__):
             if is_control:
                 draft_ids += map(self._controls_to_draft.__getitem__, run)
-            elif (data := self._target.spell(run)).endswith(b"\n"):
+            elif (data := self._target.decode(run)).endswith(b"\n"):
                 draft_ids += self._draft.encode(data + b"a")[:-1]  # Split newlines as if a line followed.
             else:
                 draft_ids += self._draft.encode(data)
@@ -146,13 +146,13 @@ class CrossTokenizer(Vocabulary):
         return recent
 
 
-def _first_draft_id(target: Speller, draft: Speller, token_id: int) -> int | None:
-    return next(iter(draft.encode(target.spell([token_id]))), None)
+def _first_draft_id(target: ByteCodec, draft: ByteCodec, token_id: int) -> int | None:
+    return next(iter(draft.encode(target.decode([token_id]))), None)
 
 
-def _next_target_id(target: Speller, last_id: int, text: bytes) -> tuple[int, float] | None:
+def _next_target_id(target: ByteCodec, last_id: int, text: bytes) -> tuple[int, float] | None:
     """Return the target token that starts `text` after `last_id`, and a weight for how well the two fit."""
-    token_ids = target.encode(target.spell([last_id]) + text)
+    token_ids = target.encode(target.decode([last_id]) + text)
     if token_ids[:1] == [last_id] and len(token_ids) > 1:
         return token_ids[1], 1.0
     token_ids = target.encode(text)

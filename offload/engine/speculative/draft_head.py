@@ -17,7 +17,7 @@ from offload.executor.logits import Logits
 from offload.executor.runner import Runner
 from offload.layers.dflash import DFlashInput, Selector
 from offload.ops.batch import Segment
-from offload.planner.forecast import MAX_NODES
+from offload.planner.forecast import MAX_DRAFT_TOKENS
 from offload.quant.formats import TensorInfo
 
 
@@ -27,7 +27,7 @@ class HeadDrafter(Drafter):
     def __init__(self, runner: Runner, vocab_size: int) -> None:
         assert runner.plan.spec.draft_head
         self.usual_hit_rate = runner.plan.spec.draft_head.usual_hit_rate
-        self._runner, self._tables, self._vocab_size = runner, runner.state.tables, vocab_size
+        self._runner, self._tables, self._vocab_size = runner, runner.kv_manager, vocab_size
         self._nodes: list[DraftNode] = []  # of the current tree, as far as it has been expanded
 
     def max_nodes(self, sequence: Sequence) -> int:
@@ -35,8 +35,10 @@ class HeadDrafter(Drafter):
         trunk_tokens = sequence.num_tokens - table.num_tokens
         if trunk_tokens > self._runner.max_draft_tokens:
             return 0
-        limit = min(plan.layout.max_tree_tokens(default=trunk_tokens + MAX_NODES), plan.tuning.sweep_tokens)
-        return 1 + min(table.max_tokens - sequence.num_tokens, limit - trunk_tokens)
+        limit = min(
+            plan.layout.max_tree_tokens(default=trunk_tokens + MAX_DRAFT_TOKENS), plan.tuning.sweep_tokens
+        )
+        return 1 + min(table.reserved_tokens - sequence.num_tokens, limit - trunk_tokens)
 
     def start_s(self, sequence: Sequence) -> float:
         return self.step_s(sequence, 1)
@@ -46,14 +48,14 @@ class HeadDrafter(Drafter):
     def step_s(self, sequence: Sequence, num_nodes: int) -> float:
         if num_nodes > self._runner.max_draft_tokens:
             return math.inf
-        return self._runner.steady_costs.draft_s(num_nodes, sequence.num_tokens)
+        return self._runner.reproducible_costs.draft_head_s(num_nodes, sequence.num_tokens)
 
-    def guess(self, sequence: Sequence, nodes: SequenceOf[DraftNode]) -> list[Proposal]:
+    def propose(self, sequence: Sequence, nodes: SequenceOf[DraftNode]) -> list[Proposal]:
         num_past = self._tables[sequence].num_tokens
         trunk = Segment(sequence, num_past, sequence.token_ids(num_past, sequence.num_tokens))
         if not nodes[0].parent:
             # Take every page now, since the KV cache moves when it grows, and would lose the tree so far.
-            self._tables.grow(sequence, sequence.num_tokens + self.max_nodes(sequence) - 1)
+            self._tables.allocate(sequence, sequence.num_tokens + self.max_nodes(sequence) - 1)
             self._nodes = []
         num_done = len(trunk.token_ids) - 1 + len(self._nodes) if self._nodes else 0
         self._nodes += nodes
@@ -69,7 +71,7 @@ class BlockDrafter(Drafter):
         assert draft_head and isinstance(draft_head.spec.project_in, DFlashInput)
         block = draft_head.spec.project_in
         self.usual_hit_rate = draft_head.usual_hit_rate
-        self._runner, self._tables, self._vocab_size = runner, runner.state.tables, vocab_size
+        self._runner, self._tables, self._vocab_size = runner, runner.kv_manager, vocab_size
         self._mask_id = block.mask_id
         self._max_tokens = min(block.block_tokens, runner.max_draft_tokens, runner.plan.tuning.sweep_tokens)
         self._last_head_block = draft_head.spec.head[-1]
@@ -78,21 +80,21 @@ class BlockDrafter(Drafter):
     def max_nodes(self, sequence: Sequence) -> int:
         # It needs the aux hidden states of every token before the root, which only committed tokens have.
         is_ready = self._tables[sequence].num_tokens == sequence.num_tokens - 1
-        return 1 + MAX_NODES if is_ready and self._block_tokens(sequence) > 1 else 0
+        return 1 + MAX_DRAFT_TOKENS if is_ready and self._block_tokens(sequence) > 1 else 0
 
     def start_s(self, sequence: Sequence) -> float:
-        return self._runner.steady_costs.draft_s(self._block_tokens(sequence), sequence.num_tokens)
+        return self._runner.reproducible_costs.draft_head_s(self._block_tokens(sequence), sequence.num_tokens)
 
     warm_start_s = start_s
 
     def step_s(self, sequence: Sequence, num_nodes: int) -> float:
         return 0.0
 
-    def guess(self, sequence: Sequence, nodes: SequenceOf[DraftNode]) -> list[Proposal]:
+    def propose(self, sequence: Sequence, nodes: SequenceOf[DraftNode]) -> list[Proposal]:
         if not nodes[0].parent:
             num_past = sequence.num_tokens - 1
             count = self._block_tokens(sequence)
-            self._tables.grow(sequence, num_past + count)
+            self._tables.allocate(sequence, num_past + count)
             token_ids = [nodes[0].token_id, *[self._mask_id] * (count - 1)]
             # The root's logits are not used, but a convolution in the last layer reaches back to its row.
             logits = self._runner.draft(Segment(sequence, num_past, token_ids, range(count)), 0)
@@ -102,7 +104,7 @@ class BlockDrafter(Drafter):
 
     def _block_tokens(self, sequence: Sequence) -> int:
         """Return the block size, which shrinks where the sequence's reserved pages end."""
-        return min(self._max_tokens, self._tables[sequence].max_tokens - sequence.num_tokens + 1)
+        return min(self._max_tokens, self._tables[sequence].reserved_tokens - sequence.num_tokens + 1)
 
     def _lazy_proposal(self, logits: Logits, row: int) -> Callable[[int], Proposal]:
         """Return a function from the previous token to the row's proposal. Trees seldom reach late rows."""
@@ -131,5 +133,5 @@ class BlockDrafter(Drafter):
     def _fetch_rows(self, table: TensorInfo, token_ids: list[int]) -> np.ndarray:
         rows = np.empty((len(token_ids), table.shape[1]), np.float32)
         for token_id, row in zip(token_ids, rows, strict=True):  # Only one is sure to fit the staging area.
-            self._runner.rows.fetch(table, [token_id], row[None])
+            self._runner.embeddings.fetch(table, [token_id], row[None])
         return rows

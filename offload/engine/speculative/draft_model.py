@@ -16,10 +16,10 @@ from offload.engine.speculative.tree import NO_PROPOSAL, Drafter, DraftNode, Pro
 from offload.executor.runner import Runner
 from offload.memory.kv_manager import BlockTable
 from offload.ops.batch import Batch, Segment
-from offload.planner.draft import SAME_HIT_RATE
-from offload.planner.forecast import roughly
+from offload.planner.draft import SAME_VOCAB_HIT_RATE
+from offload.planner.forecast import bucket_length
 from offload.planner.work import BatchShape
-from offload.tokenizer.token_reuse import num_shared
+from offload.tokenizer.token_reuse import common_prefix_len
 
 logger = logging.getLogger(__name__)
 
@@ -37,10 +37,10 @@ class DraftText:
 
     token_ids: NDArray[np.int32]
     num_stable: int  # The tokens after these, at least one, may yet be rolled back or tokenized differently.
-    num_lasting: int  # The conversation's next prompt will also start with this many.
+    num_history_tokens: int  # The conversation's next prompt will also start with this many.
 
 
-class Vocabulary(Protocol):
+class TokenMapper(Protocol):
     """Translates between the target model's tokens and the draft model's."""
 
     usual_hit_rate: float
@@ -49,17 +49,17 @@ class Vocabulary(Protocol):
     def text(self, sequence: Sequence) -> DraftText | None:
         """Return the sequence in the draft's tokens, or None if its end has no translation."""
 
-    def guess(self, sequence: Sequence, nodes: SequenceOf[DraftNode], forward: Forward) -> list[Proposal]:
+    def propose(self, sequence: Sequence, nodes: SequenceOf[DraftNode], forward: Forward) -> list[Proposal]:
         """Return the target's tokens that may follow each node. `text` must have been called first."""
 
     def release(self, sequence: Sequence) -> None:
         return
 
 
-class SameVocabulary(Vocabulary):
+class SameVocabulary(TokenMapper):
     """Serves two models whose vocabularies differ only in padding and a few added tokens."""
 
-    usual_hit_rate = SAME_HIT_RATE
+    usual_hit_rate = SAME_VOCAB_HIT_RATE
     rows_per_node = 1
 
     def __init__(self, target_vocab_size: int, num_draft_embeddings: int) -> None:
@@ -68,16 +68,18 @@ class SameVocabulary(Vocabulary):
 
     def text(self, sequence: Sequence) -> DraftText:
         token_ids = np.minimum(sequence.transcript.token_ids, self._max_id)
-        return DraftText(token_ids, num_stable(sequence), min(sequence.num_lasting, len(sequence.prompt_ids)))
+        return DraftText(
+            token_ids, num_stable(sequence), min(sequence.num_history_tokens, len(sequence.prompt_ids))
+        )
 
-    def guess(self, sequence: Sequence, nodes: SequenceOf[DraftNode], forward: Forward) -> list[Proposal]:
+    def propose(self, sequence: Sequence, nodes: SequenceOf[DraftNode], forward: Forward) -> list[Proposal]:
         tail = sequence.token_ids(num_stable(sequence), sequence.num_tokens)
         rows = forward([[min(token_id, self._max_id) for token_id in tail + node.path] for node in nodes])
         return [NO_PROPOSAL if row is None else Proposal.of(row[: self._vocab_size]) for row in rows]
 
 
 class ModelDrafter(Drafter):
-    def __init__(self, runner: Runner, vocabulary: Vocabulary) -> None:
+    def __init__(self, runner: Runner, vocabulary: TokenMapper) -> None:
         self.usual_hit_rate = vocabulary.usual_hit_rate
         self._plan, self._vocabulary = runner.plan, vocabulary
         self._cache = DraftCache(runner)
@@ -107,10 +109,10 @@ class ModelDrafter(Drafter):
             return math.inf
         return self._pass_s(num_nodes, min(sequence.num_tokens, self._plan.context), num_outputs=num_nodes)
 
-    def guess(self, sequence: Sequence, nodes: SequenceOf[DraftNode]) -> list[Proposal]:
+    def propose(self, sequence: Sequence, nodes: SequenceOf[DraftNode]) -> list[Proposal]:
         if not nodes[0].parent:
             self._cache.start_tree(sequence)
-        return self._vocabulary.guess(sequence, nodes, self._cache.forward)
+        return self._vocabulary.propose(sequence, nodes, self._cache.forward)
 
     def release(self, sequence: Sequence) -> None:
         self._cache.release(sequence)
@@ -119,7 +121,7 @@ class ModelDrafter(Drafter):
     def _pass_s(self, num_tokens: int, num_past: int, num_outputs: int) -> float:
         if not num_tokens:
             return 0.0
-        return self._cost(BatchShape(1, num_tokens, roughly(num_past), num_outputs)).seconds
+        return self._cost(BatchShape(1, num_tokens, bucket_length(num_past), num_outputs)).seconds
 
 
 @dataclass
@@ -163,7 +165,7 @@ class DraftCache:
 
     def __init__(self, runner: Runner) -> None:
         plan = runner.plan
-        self._runner, self._tables = runner, runner.state.tables
+        self._runner, self._tables = runner, runner.kv_manager
         self.max_tree_tokens = min(
             plan.layout.max_tree_tokens(default=plan.context), plan.tuning.sweep_tokens, plan.context // 4
         )
@@ -186,7 +188,7 @@ class DraftCache:
             if (table.num_tokens and not count) or not self._tables.reserve(sequence, max_tokens):
                 self.release(sequence)
         if sequence not in self._texts:
-            prefix = self._longest_prefix(text) if sequence.cached else None
+            prefix = self._longest_prefix(text) if sequence.cache_prompt else None
             if not self._tables.admit(sequence, max_tokens, prefix):
                 return False
         self._texts[sequence] = text
@@ -200,7 +202,7 @@ class DraftCache:
         """Return how many tokens `start_tree` will prefill, and how many then form the tree's trunk."""
         text, table = self._texts[sequence], self._tables[sequence]
         is_far_behind = len(text.token_ids) - table.num_tokens > self.max_tree_tokens // 4
-        prefills = is_far_behind or not table.takes_tree or self._snapshot_at(sequence) > table.num_tokens
+        prefills = is_far_behind or not table.can_run_tree or self._snapshot_at(sequence) > table.num_tokens
         stop = text.num_stable if prefills else table.num_tokens
         return stop - table.num_tokens, len(text.token_ids) - stop
 
@@ -211,7 +213,7 @@ class DraftCache:
         end = table.num_tokens + self.num_pending(sequence)[0]
         while (start := table.num_tokens) < end and not sequence.cancelled:
             stop = min(start + self._runner.plan.tuning.sweep_tokens, snapshot if snapshot > start else end)
-            self._tables.grow(sequence, stop)
+            self._tables.allocate(sequence, stop)
             self._runner.run(Batch.pack([Segment(sequence, start, text.token_ids[start:stop].tolist())]))
             self._runner.commit(sequence, range(stop - start))
             if stop == snapshot:
@@ -228,7 +230,7 @@ class DraftCache:
         nodes = [trie.add([*trunk, *path], self.max_tree_tokens) for path in paths]
         if not (outputs := [node for node in nodes if node is not None]):
             return [None] * len(paths)
-        self._tables.grow(trie.sequence, start + len(trie.token_ids))
+        self._tables.allocate(trie.sequence, start + len(trie.token_ids))
         segment = Segment(trie.sequence, start, trie.token_ids[:], outputs, trie.parents[:])
         rows = iter(self._runner.run(Batch.pack([segment]), num_done=trie.num_computed))
         trie.num_computed = len(trie.token_ids)
@@ -245,7 +247,11 @@ class DraftCache:
     def _commit_accepted(self, trie: _Trie, text: DraftText) -> None:
         """Commit the path through the last tree that `text` took, so that it is not computed again."""
         table, old_text = self._tables[trie.sequence], self._texts[trie.sequence]
-        if table.tentative and table.takes_tree and _num_reusable(table, old_text, text) == table.num_tokens:
+        if (
+            table.tentative
+            and table.can_run_tree
+            and _num_reusable(table, old_text, text) == table.num_tokens
+        ):
             stable = text.token_ids[table.num_tokens : text.num_stable][: trie.num_computed].tolist()
             path = [node for node in trie.find(stable) if node < trie.num_computed]
             self._texts[trie.sequence] = text
@@ -264,35 +270,37 @@ class DraftCache:
             )
         count = excess + -excess % (max_stable // 2)  # Cuts are large, since each one costs a new prefill.
         token_ids = np.append(text.token_ids[:1], text.token_ids[1 + count :])
-        return DraftText(token_ids, text.num_stable - count, max(text.num_lasting - count, 0))
+        return DraftText(token_ids, text.num_stable - count, max(text.num_history_tokens - count, 0))
 
     def _snapshot_at(self, sequence: Sequence) -> int:
         """Return the length at which to cache a prefix for layers that cannot roll back, or 0 for none."""
         text = self._texts[sequence]
-        is_needed = sequence.cached and self._runner.plan.layout.counts_sequences
-        return text.num_lasting if is_needed and text.num_lasting <= text.num_stable else 0
+        is_needed = sequence.cache_prompt and self._runner.plan.layout.counts_sequences
+        return text.num_history_tokens if is_needed and text.num_history_tokens <= text.num_stable else 0
 
     def _longest_prefix(self, text: DraftText) -> BlockTable | None:
-        sources = list(self._tables.kept.items())
+        sources = list(self._tables.prefixes.items())
         for sequence, other_text in self._texts.items():
-            if sequence.cached and "state" not in self._tables[sequence].pages:
+            if sequence.cache_prompt and "state" not in self._tables[sequence].pages:
                 sources.append((other_text, self._tables[sequence]))
         counts = {table: _num_reusable(table, table_text, text) for table_text, table in sources}
         best = max(counts, key=counts.__getitem__, default=None)
-        return best.prefix(counts[best]) if best and counts[best] else None
+        return best.fork(counts[best]) if best and counts[best] else None
 
     def _cache_prefix(self, sequence: Sequence) -> None:
         """Cache the sequence's committed tokens, and drop the prefixes that are redundant or too old."""
         table = self._tables[sequence]
         count = table.num_tokens
-        if not sequence.cached or not count:
+        if not sequence.cache_prompt or not count:
             return
-        text = DraftText(self._texts[sequence].token_ids[:count].copy(), num_stable=count, num_lasting=0)
-        for age, (old_text, old_table) in enumerate(reversed(list(self._tables.kept.items())), 1):
-            shared = min(num_shared(old_text.token_ids, text.token_ids), old_table.num_tokens)
-            if table.resumable(shared) == old_table.num_tokens or age >= _MAX_PREFIXES:
+        text = DraftText(
+            self._texts[sequence].token_ids[:count].copy(), num_stable=count, num_history_tokens=0
+        )
+        for age, (old_text, old_table) in enumerate(reversed(list(self._tables.prefixes.items())), 1):
+            shared = min(common_prefix_len(old_text.token_ids, text.token_ids), old_table.num_tokens)
+            if table.resumable_length(shared) == old_table.num_tokens or age >= _MAX_PREFIXES:
                 self._tables.release(old_text)
-        self._tables.keep(text, sequence, count)
+        self._tables.cache_prefix(text, sequence, count)
 
 
 def num_stable(sequence: Sequence) -> int:
@@ -301,4 +309,4 @@ def num_stable(sequence: Sequence) -> int:
 
 
 def _num_reusable(table: BlockTable, table_text: DraftText, text: DraftText) -> int:
-    return table.resumable(num_shared(table_text.token_ids, text.token_ids[: text.num_stable]))
+    return table.resumable_length(common_prefix_len(table_text.token_ids, text.token_ids[: text.num_stable]))

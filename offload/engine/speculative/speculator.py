@@ -10,7 +10,7 @@ from offload.engine.speculative.tree import Drafter, DraftTree
 from offload.engine.speculative.tree_builder import AcceptanceModel, TreeBuilder
 from offload.executor.runner import Runner
 from offload.ops.batch import Segment
-from offload.planner.forecast import MAX_NODES, best_chain, checking_s, roughly
+from offload.planner.forecast import MAX_DRAFT_TOKENS, best_chain, bucket_length, verify_times
 
 logger = logging.getLogger(__name__)
 
@@ -27,15 +27,15 @@ class Speculator:
 
     def __init__(self, runner: Runner, drafter: Drafter | None) -> None:
         self._runner, self._drafter = runner, drafter
-        self._tables = runner.state.tables
+        self._tables = runner.kv_manager
         self._acceptance = AcceptanceModel(drafter.usual_hit_rate if drafter else 0)
-        self._verify_s = functools.lru_cache(maxsize=16)(checking_s)
+        self._verify_s = functools.lru_cache(maxsize=16)(verify_times)
         self._retry_budget_s = 0.0
         self._num_slow_sweeps = 0
 
-    def most_nodes(self, num_sequences: int) -> int:
+    def max_nodes(self, num_sequences: int) -> int:
         """Return how many draft tokens each sequence may have in a sweep of `num_sequences`."""
-        return min(self._runner.plan.max_outputs // num_sequences - 1, MAX_NODES)
+        return min(self._runner.plan.max_outputs // num_sequences - 1, MAX_DRAFT_TOKENS)
 
     def propose(self, segments: Mapping[Sequence, Segment]) -> dict[Sequence, DraftTree]:
         """Return trees for the sequences that may gain from one. A tree may be just its root."""
@@ -44,20 +44,20 @@ class Speculator:
             if sequence.first_token_at is None or has_prompt_tokens or not trunk.outputs:
                 return {}  # Prefill leaves no time to spare, and cached prefixes may share its KV slots.
         plan, num_sequences = self._runner.plan, len(segments)
-        num_past = roughly(sum(sequence.num_tokens for sequence in segments) // num_sequences)
+        num_past = bucket_length(sum(sequence.num_tokens for sequence in segments) // num_sequences)
         spare_tokens = plan.tuning.sweep_tokens - sum(len(trunk.token_ids) for trunk in segments.values())
-        max_nodes = min(self.most_nodes(num_sequences), spare_tokens // num_sequences)
+        max_nodes = min(self.max_nodes(num_sequences), spare_tokens // num_sequences)
         trees = {}
         for sequence, trunk in segments.items():
             if (room := min(max_nodes, self._room_for_nodes(sequence, trunk))) <= 0:
                 continue
-            verify_s = self._verify_s(self._runner.steady_costs, num_sequences, num_past, max_nodes)
+            verify_s = self._verify_s(self._runner.reproducible_costs, num_sequences, num_past, max_nodes)
             verify_s = verify_s[: room + 1]
             if num_sequences == 1 and self._drafter and plan.request.draft_nbytes:
                 self._evict_if_slow(self._drafter, sequence, verify_s, num_past)
             if tree := self._build_tree(sequence, verify_s):
                 trees[sequence] = tree
-                self._tables.grow(sequence, sequence.num_tokens + len(tree.nodes) - 1)
+                self._tables.allocate(sequence, sequence.num_tokens + len(tree.nodes) - 1)
         return trees
 
     def learn(self, trees: Iterable[DraftTree]) -> None:
@@ -72,10 +72,12 @@ class Speculator:
 
     def _room_for_nodes(self, sequence: Sequence, trunk: Segment) -> int:
         table = self._tables[sequence]
-        if sequence.num_tokens + 1 >= sequence.max_total_tokens or not table.takes_tree:
+        if sequence.num_tokens + 1 >= sequence.max_total_tokens or not table.can_run_tree:
             return 0
-        max_tree_tokens = self._runner.plan.layout.max_tree_tokens(default=len(trunk.token_ids) + MAX_NODES)
-        return min(table.max_tokens - sequence.num_tokens, max_tree_tokens - len(trunk.token_ids))
+        max_tree_tokens = self._runner.plan.layout.max_tree_tokens(
+            default=len(trunk.token_ids) + MAX_DRAFT_TOKENS
+        )
+        return min(table.reserved_tokens - sequence.num_tokens, max_tree_tokens - len(trunk.token_ids))
 
     def _evict_if_slow(
         self, drafter: Drafter, sequence: Sequence, verify_s: list[float], num_past: float
@@ -83,7 +85,7 @@ class Speculator:
         """Drop the draft model for good if it has long gained less than weights in its memory would."""
         runner = self._runner
         warm_start_s, step_s = drafter.warm_start_s(sequence), drafter.step_s(sequence, 1)
-        (plain_s,) = self._verify_s(runner.costs_of(runner.plan.steady.without_draft), 1, num_past, 0)
+        (plain_s,) = self._verify_s(runner.costs_of(runner.plan.reproducible.without_draft), 1, num_past, 0)
         speedup = best_chain(self._acceptance.hit_rate, verify_s, warm_start_s, step_s).tokens_per_s * plain_s
         self._num_slow_sweeps = self._num_slow_sweeps + 1 if speedup < _MIN_SPEEDUP else 0
         if self._num_slow_sweeps == _MAX_SLOW_SWEEPS:

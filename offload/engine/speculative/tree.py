@@ -115,7 +115,7 @@ class Drafter(Protocol):
     def step_s(self, sequence: Sequence, num_nodes: int) -> float:
         """Predict the time to expand `num_nodes` other nodes at once. It is infinite if they are too many."""
 
-    def guess(self, sequence: Sequence, nodes: SequenceOf[DraftNode]) -> list[Proposal]:
+    def propose(self, sequence: Sequence, nodes: SequenceOf[DraftNode]) -> list[Proposal]:
         """Expand the nodes: return the tokens that may follow each one."""
 
     def release(self, sequence: Sequence) -> None:

@@ -41,7 +41,7 @@ class TreeBuilder:
     def expand(self, drafter: Drafter, max_nodes: int) -> None:
         nodes = [self._root]
         while nodes and not self._sequence.cancelled:
-            for node, proposal in zip(nodes, drafter.guess(self._sequence, nodes), strict=True):
+            for node, proposal in zip(nodes, drafter.propose(self._sequence, nodes), strict=True):
                 draft_probs = self._draft_probs(node, proposal)
                 node.candidates = self._acceptance.candidates(draft_probs, self._ngrams.lookup(node))
                 node.is_drafted = True

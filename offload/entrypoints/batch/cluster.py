@@ -24,7 +24,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from offload import system
-from offload.config import spill_place
+from offload.config import spill_location
 from offload.entrypoints.batch.input import Line, PendingLines
 from offload.entrypoints.batch.output import LineResult
 from offload.entrypoints.batch.worker import BatchJob, BatchWorker, PoolUpdate, WorkerStats
@@ -177,7 +177,7 @@ class RayWorker:
 
     def _start(self) -> BatchWorker:
         settings = self._job.settings
-        folder, nbytes = spill_place(self._offload_dir)
+        folder, nbytes = spill_location(self._offload_dir)
         threads = settings.threads or max(min(self._num_cpus, system.usable_cores()), 1)
         settings = replace(settings, spill_folder=folder, spill_nbytes=nbytes, threads=threads)
         return BatchWorker(replace(self._job, settings=settings), self._pending)

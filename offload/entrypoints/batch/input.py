@@ -23,7 +23,7 @@ from offload.entrypoints.protocols.requests import (
     required,
 )
 from offload.errors import OffloadError, UsageError
-from offload.inputs import Rule, encoding_of, is_integer, one_of
+from offload.inputs import Validator, detect_encoding, is_integer, one_of
 from offload.sampling_params import SamplingParams
 from offload.sizes import KIB, MIB, format_size
 
@@ -43,7 +43,7 @@ _COLUMNS = "number, id, endpoint, body, problem"
 _JSON_OBJECT = re.compile(r'\s*\{\s*".*\}\s*')
 _DOCUMENT_START = re.compile(r'\s*([\[{]\s*$|\[\s*\{\s*")')
 _SURROGATES = re.compile("[\ud800-\udfff]")
-_CUSTOM_ID = Rule(
+_CUSTOM_ID = Validator(
     f"a string of up to {MAX_ID_CHARS} characters, or a whole number",
     lambda value: (isinstance(value, str) or is_integer(value)) and 0 < len(str(value)) <= MAX_ID_CHARS,
 )
@@ -89,7 +89,7 @@ def _read_texts(path: Path) -> Iterator[tuple[int, str]]:
     """Yield each line's number and text. A line that is too long is cut, but stays over the limit."""
     try:
         with path.open("rb") as file:
-            encoding = encoding_of(file.peek(4))
+            encoding = detect_encoding(file.peek(4))
             errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
             stream = io.TextIOWrapper(file, encoding, errors)
             for number in itertools.count(1):
@@ -141,7 +141,7 @@ def _endpoint_and_body(item: dict[str, Any]) -> tuple[Endpoint, dict[str, Any]]:
 
 
 @dataclass(frozen=True)
-class Defaults:
+class RequestDefaults:
     """What the command's flags add to each line."""
 
     options: SamplingParams = field(default_factory=SamplingParams)  # for the options that a line leaves out

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from offload.entrypoints.batch.input import Defaults, Worklist, read_lines
+from offload.entrypoints.batch.input import RequestDefaults, Worklist, read_lines
 from offload.entrypoints.batch.output import LineError, LineResult, OutputFile, encode_record, resume
 from offload.entrypoints.batch.worker import BatchJob, WorkerPool, WorkerStats
 from offload.errors import UsageError
@@ -49,7 +49,7 @@ def run_job(
                     yield update if isinstance(update, Progress) else progress
 
 
-def _fill_worklist(source: Path, defaults: Defaults, worklist: Worklist) -> int:
+def _fill_worklist(source: Path, defaults: RequestDefaults, worklist: Worklist) -> int:
     """Add every line, warn of the problems that show without a model, and return the number of lines."""
     num_lines = num_bad = 0
     problems = []

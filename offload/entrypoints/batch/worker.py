@@ -19,9 +19,9 @@ from offload.engine.prefix_cache import MIN_SHARED_TOKENS
 from offload.entrypoints.batch.input import (
     MAX_REQUEST_NBYTES,
     WORKLIST_CACHE_NBYTES,
-    Defaults,
     Line,
     PendingLines,
+    RequestDefaults,
 )
 from offload.entrypoints.batch.output import INVALID_REQUEST, LineError, LineResult
 from offload.entrypoints.protocols import intake
@@ -29,12 +29,13 @@ from offload.entrypoints.protocols.errors import APIError, template_errors_as_us
 from offload.entrypoints.protocols.requests import ParsedRequest
 from offload.entrypoints.protocols.responses import ResponseBuilder
 from offload.errors import OffloadError, UsageError
-from offload.feed import QueuedRequest, RequestQueue
 from offload.loader.identity import model_identity
+from offload.loader.loader import check_before_download
 from offload.outputs import Progress
 from offload.planner.policy import Policy
-from offload.runtime import Runtime, check_early
-from offload.tokenizer.token_reuse import num_shared
+from offload.request_queue import QueuedRequest, RequestQueue
+from offload.runtime import Runtime
+from offload.tokenizer.token_reuse import common_prefix_len
 
 logger = logging.getLogger(__name__)
 
@@ -47,11 +48,11 @@ class BatchJob:
     model: str | os.PathLike[str]
     model_name: str
     settings: EngineConfig
-    defaults: Defaults
+    defaults: RequestDefaults
 
     def identity(self) -> bytes:
         """Return the model's identity. This may download the model, but reads next to none of it."""
-        check_early(self.model, self.settings)
+        check_before_download(self.model, self.settings)
         return model_identity(open_checkpoint(self.model), self.settings.compression)
 
 
@@ -158,7 +159,7 @@ class BatchWorker:
         return QueuedRequest((line, builder), sequences, nbytes + logprobs_nbytes, max_logprobs)
 
 
-def _parse_line(line: Line, defaults: Defaults, input_processor: InputProcessor) -> ParsedRequest:
+def _parse_line(line: Line, defaults: RequestDefaults, input_processor: InputProcessor) -> ParsedRequest:
     return defaults.request(line, input_processor.end_ids, input_processor.tokenizer.has_chat_template)
 
 
@@ -177,7 +178,7 @@ class AverageLine(NamedTuple):
 
     @classmethod
     def from_sample(
-        cls, sample: list[Line], defaults: Defaults, input_processor: InputProcessor, context: int
+        cls, sample: list[Line], defaults: RequestDefaults, input_processor: InputProcessor, context: int
     ) -> Self:
         context = min(context, _MAX_SAMPLED_TOKENS)
         lines = []
@@ -187,7 +188,7 @@ class AverageLine(NamedTuple):
         if not lines:  # Most likely, they are all too long.
             return cls(1, prompt_tokens=context, shared_tokens=0, reply_tokens=1, sequence_nbytes=0)
         prompts, reply_tokens, nbytes = zip(*itertools.chain(*lines), strict=True)
-        shared_tokens = min((num_shared(prompts[0], prompt) for prompt in prompts[1:]), default=0)
+        shared_tokens = min((common_prefix_len(prompts[0], prompt) for prompt in prompts[1:]), default=0)
         return cls(
             num_sequences=len(prompts) / len(lines),
             prompt_tokens=fmean(map(len, prompts)),
@@ -211,7 +212,7 @@ class AverageLine(NamedTuple):
 
 
 def _estimate_sequences(
-    line: Line, defaults: Defaults, input_processor: InputProcessor, context: int
+    line: Line, defaults: RequestDefaults, input_processor: InputProcessor, context: int
 ) -> Iterator[tuple[Sized, int, int]]:
     """Yield the prompt's ids, the reply's likely length and the heap bytes of each of a line's sequences."""
     request = _parse_line(line, defaults, input_processor)

@@ -38,7 +38,7 @@ def batch(
 ) -> None:
     """Answer a file of requests, as many at a time as is quickest. Run it again to resume."""
     from offload.config import DRAFTS
-    from offload.entrypoints.batch.input import Defaults
+    from offload.entrypoints.batch.input import RequestDefaults
     from offload.entrypoints.batch.run import run_job
     from offload.entrypoints.batch.worker import BatchJob
     from offload.entrypoints.cli.terminal import Terminal
@@ -46,7 +46,7 @@ def batch(
     options.check_raw(raw, system)
     if ray is not None and (run_flags.trace or run_flags.device.startswith("cuda:")):
         raise UsageError("--trace and --device cuda:N are for one engine. Leave them out with --ray.")
-    defaults = Defaults(sampling_flags.to_params(), system, raw)
+    defaults = RequestDefaults(sampling_flags.to_params(), system, raw)
     settings = run_flags.to_config("throughput")
     if settings.draft not in DRAFTS:  # Ray's engines start in another folder.
         settings = replace(settings, draft=str(options.local_path(settings.draft) or settings.draft))

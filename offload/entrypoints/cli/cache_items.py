@@ -12,7 +12,7 @@ from offload import system
 from offload.checkpoint.pack_format import Manifest
 from offload.errors import ModelError, OffloadError
 from offload.loader.packing import packs_folder
-from offload.pack.folders import Destination
+from offload.pack.folders import PackFolder
 
 KINDS = ("packs", "kernels", "calibration")
 
@@ -54,7 +54,7 @@ def delete(item: CacheItem) -> bool:
     """Delete the item. Return False, and keep it, if it is a pack that another process is making."""
     try:
         if item.kind == "packs":
-            destination = Destination(item.path)
+            destination = PackFolder(item.path)
             with destination.locked(wait=False):
                 destination.delete()
         else:
@@ -75,7 +75,7 @@ def delete(item: CacheItem) -> bool:
 
 def _packs() -> Iterator[CacheItem]:
     for folder in _children(packs_folder()):
-        if _PACK.fullmatch(folder.name) and (destination := Destination(folder)).is_ours:
+        if _PACK.fullmatch(folder.name) and (destination := PackFolder(folder)).holds_pack:
             try:
                 manifest = Manifest.read(folder)
                 note = f"{manifest.compression} of {manifest.source}"

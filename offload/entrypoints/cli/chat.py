@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, closing
 from typing import TYPE_CHECKING
 
 from offload.entrypoints.cli import options, signals
-from offload.entrypoints.cli.streams import MAX_NBYTES, piped
+from offload.entrypoints.cli.streams import MAX_NBYTES, binary_stdin
 from offload.errors import UsageError
 from offload.inputs import decode_text
 from offload.outputs import Finished, Progress, Reasoning, Text
@@ -95,7 +95,7 @@ class _Conversation:
         message = {"role": "user", "content": text}
         messages = [*self._system_messages, *itertools.chain(*self._turns), message]
         try:
-            (sequence,) = self._runtime.sequences(messages, self._params)
+            (sequence,) = self._runtime.new_sequences(messages, self._params)
         except UsageError as error:
             self._terminal.error(error)
             advice = " After /undo or /clear, /retry sends it." if self._turns else ""
@@ -175,7 +175,7 @@ def _user_messages() -> Iterator[str]:
 
 
 def _piped_messages() -> Iterator[str]:
-    with piped() as stream:
+    with binary_stdin() as stream:
         while line := stream.readline(MAX_NBYTES + 1):
             if len(line) > MAX_NBYTES:
                 raise UsageError(f"A line is over {format_size(MAX_NBYTES)}, more than any context holds.")

@@ -25,16 +25,16 @@ def doctor(
     from offload.config import EngineConfig
     from offload.entrypoints.cli.terminal import Terminal
 
-    settings = EngineConfig.checked(
+    settings = EngineConfig.from_keywords(
         dtype=dtype, compress_kv=compress_kv, threads=threads, device=device, offload_dir=offload_dir
     )
-    from offload.loader.doctor import checkup
+    from offload.loader.doctor import run_doctor
 
     with Terminal() as terminal:
-        result = checkup(settings)
+        result = run_doctor(settings)
         report = _json_report(result, str(settings.spill_folder))
         terminal.write(json.dumps(report) if as_json else "\n".join(_text_report(report)))
-    raise typer.Exit(1 if any(result.faults.values()) else 0)
+    raise typer.Exit(1 if any(result.failed_kernels.values()) else 0)
 
 
 def _json_report(result: "DoctorReport", folder: str) -> dict[str, Any]:
@@ -47,9 +47,9 @@ def _json_report(result: "DoctorReport", folder: str) -> dict[str, Any]:
             "memory_bytes_per_s": rates.memory_bytes_per_s,
             "weights_per_s": {
                 str(kind): {f"{count:g}": 1 / seconds for count, seconds in zip(*curve, strict=True)}
-                for kind, curve in rates.products.items()
+                for kind, curve in rates.matmuls.items()
             },
-            "failed_kernels": result.faults[tier],
+            "failed_kernels": result.failed_kernels[tier],
         }
     if hardware.gpu:
         report["gpu"]["bus_bytes_per_s"] = hardware.bus_bytes_per_s

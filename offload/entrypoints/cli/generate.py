@@ -41,7 +41,7 @@ def generate(
         messages = [{"role": "system", "content": system}] if system is not None else []
         as_chat = system is not None or (runtime.input_processor.tokenizer.has_chat_template and not raw)
         messages.append({"role": "user", "content": text})
-        (sequence,) = runtime.sequences(messages if as_chat else text, params)
+        (sequence,) = runtime.new_sequences(messages if as_chat else text, params)
         for event in runtime.events(sequence):
             match event:
                 case Progress():

@@ -4,8 +4,8 @@ from offload.entrypoints.cli import signals
 
 
 def main() -> None:
-    with signals.ending():  # The imports take long enough to be interrupted.
+    with signals.exit_on_signal():  # The imports take long enough to be interrupted.
         from offload.entrypoints.cli import commands, streams
 
-        streams.guard()
+        streams.guard_standard_streams()
         commands.run()

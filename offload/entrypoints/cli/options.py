@@ -35,9 +35,9 @@ def check_raw(raw: bool, system: str | None) -> None:
 
 def local_path(model: str) -> Path | None:
     """Return the model's absolute path, or None if it is a hub id."""
-    from offload.system import expanded
+    from offload.system import expand_path
 
-    path = os.path.normpath(expanded(model))
+    path = os.path.normpath(expand_path(model))
     return Path(path) if model and os.path.exists(path) else None  # noqa: PTH110 (pathlib's can raise)
 
 
@@ -116,7 +116,7 @@ class PlanFlags:
                     conflict = f"means {target_flag} q4, but {target_flag} is {keywords[target]!r:.80}"
                     raise UsageError(f"{alias_flag} {conflict}. Leave one of them out.")
                 keywords[target] = "q4"
-        return EngineConfig.checked(**keywords, goal=goal)
+        return EngineConfig.from_keywords(**keywords, goal=goal)
 
 
 @dataclass(frozen=True)
@@ -144,10 +144,10 @@ class SamplingFlags:
     seed: Annotated[int | None, option("Makes sampling repeatable.", "N")] = None
 
     def to_params(self) -> "SamplingParams":
-        from offload.sampling_params import checked
+        from offload.sampling_params import validate_params
 
         stop = [re.sub(r"\\([nrt\\])", lambda match: _ESCAPES[match[1]], text) for text in self.stop or []]
-        return checked(cast("SamplingParams", asdict(self) | {"stop": stop}))
+        return validate_params(cast("SamplingParams", asdict(self) | {"stop": stop}))
 
 
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -21,14 +21,14 @@ def pack(
     from offload import system
     from offload.config import EngineConfig
     from offload.entrypoints.cli.terminal import Terminal
-    from offload.inputs import Rule, one_of
+    from offload.inputs import Validator, one_of
     from offload.loader import packing
     from offload.pack.contents import COMPRESSIONS
 
     one_of(*COMPRESSIONS).check("compress", compress)
-    Rule("a folder's path", bool).check("-o", output)
-    settings = EngineConfig.checked(ram=ram, threads=threads, compress=compress)
-    folder = system.expanded(output)
+    Validator("a folder's path", bool).check("-o", output)
+    settings = EngineConfig.from_keywords(ram=ram, threads=threads, compress=compress)
+    folder = system.expand_path(output)
     start = time.perf_counter()
     with Terminal() as terminal:
         contents, manifest = packing.pack(model, folder, settings)

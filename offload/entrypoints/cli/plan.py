@@ -21,14 +21,14 @@ def plan(
     as_json: options.Json = False,
 ) -> None:
     """Show what would go where, the peaks and the predicted speed. No weights are read or downloaded."""
-    from offload.entrypoints.cli.plan_report import as_object, as_text
+    from offload.entrypoints.cli.plan_report import build_report, format_report
     from offload.entrypoints.cli.terminal import Terminal
     from offload.loader.dry_run import dry_run
 
     settings = plan_flags.to_config()
     settings = replace(settings, policy=settings.policy.with_workload(sequences, prompt_tokens, max_tokens))
     with Terminal() as terminal:
-        report = as_object(dry_run(model, settings, hardware))
-        terminal.write(json.dumps(report) if as_json else as_text(report))
+        report = build_report(dry_run(model, settings, hardware))
+        terminal.write(json.dumps(report) if as_json else format_report(report))
         if sequences or prompt_tokens or max_tokens:
             terminal.note("To run with this plan, put the same numbers in the [workload] of a --policy file.")

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from offload.layers.experts import ExpertSlots
-from offload.loader.calibration import verdict
+from offload.loader.calibration import describe_zstd_speedup
 from offload.loader.dry_run import DryRun
 from offload.memory.kv_layout import KVCapacity
 from offload.ops.device import Tier
 from offload.ops.pages import pages_for
-from offload.planner.cost import Cost
-from offload.planner.forecast import drafted, sustained_s, zstd_speedup
+from offload.planner.cost import SweepCost
+from offload.planner.forecast import forecast_draft, sustained_s, zstd_speedup
 from offload.planner.plan import draft_nbytes
 from offload.sizes import format_size
 
@@ -23,7 +23,7 @@ _KV_VERBS = {"gpu": "is uploaded", "cpu": "is attended to by the CPU"}
 _BAR_WIDTH = 30
 
 
-def as_object(run: DryRun) -> dict[str, Any]:
+def build_report(run: DryRun) -> dict[str, Any]:
     plan = run.plan
     forecast = run.forecast
     placement = forecast.placement
@@ -68,7 +68,7 @@ def as_object(run: DryRun) -> dict[str, Any]:
 def _draft(run: DryRun) -> dict[str, Any] | None:
     if run.bundle.method == "none":
         return None
-    gain = drafted(run.plan, run.hardware, run.forecast, run.draft)
+    gain = forecast_draft(run.plan, run.hardware, run.forecast, run.draft)
     return {
         "method": run.bundle.method,
         "name": run.draft_title,
@@ -81,22 +81,22 @@ def _draft(run: DryRun) -> dict[str, Any] | None:
 
 
 def _zstd(run: DryRun) -> dict[str, Any] | None:
-    unpacking = run.hardware.unpacking
-    if not unpacking:
+    decompression = run.hardware.decompression
+    if not decompression:
         return None
     return {
-        "stored_share": unpacking.stored_share,
-        "decompress_bytes_per_s": unpacking.core_bytes_per_s * unpacking.num_threads,
+        "stored_share": decompression.stored_share,
+        "decompress_bytes_per_s": decompression.core_bytes_per_s * decompression.num_threads,
         "disk_bytes_per_s": run.hardware.disk.bytes_per_s,
         "decode_speedup": zstd_speedup(run.plan, run.hardware),
     }
 
 
-def _phase(cost: Cost) -> dict[str, Any]:
+def _phase(cost: SweepCost) -> dict[str, Any]:
     return {
         "bottleneck": cost.bottleneck,
-        "weights_compute": cost.route.weights,
-        "kv_cache_compute": cost.route.attention,
+        "weights_compute": cost.compute_placement.weights,
+        "kv_cache_compute": cost.compute_placement.attention,
         "sweep_s": {
             "all": cost.seconds,
             "disk": cost.disk_s,
@@ -107,7 +107,7 @@ def _phase(cost: Cost) -> dict[str, Any]:
     }
 
 
-def as_text(report: Mapping[str, Any]) -> str:
+def format_report(report: Mapping[str, Any]) -> str:
     hardware, workload, sweep = report["hardware"], report["workload"], report["sweep"]
     count = workload["sequences"]
     has_gpu = report["budget_bytes"]["gpu"] > 0
@@ -155,7 +155,7 @@ def as_text(report: Mapping[str, Any]) -> str:
         lines += [
             f"Pack      {zstd['stored_share']:.0%} of the size, read at {disk:.1f} GB/s "
             f"and decompressed at {decompress:.1f} GB/s",
-            f"{'':10}{verdict(zstd['decode_speedup'])}",
+            f"{'':10}{describe_zstd_speedup(zstd['decode_speedup'])}",
         ]
     if experts := report["experts"]:
         places = {"gpu": "on the GPU", "cpu": "in RAM"}

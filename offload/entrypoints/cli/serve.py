@@ -32,7 +32,7 @@ def serve(
     signals.treat_as_success(signal.SIGTERM)
     # The web stack is imported before memory is measured for the plan.
     from offload.entrypoints.cli.terminal import Terminal
-    from offload.entrypoints.server.access import Access
+    from offload.entrypoints.server.access import AccessControl
     from offload.entrypoints.server.app import Server
     from offload.entrypoints.server.memory import RESERVED_NBYTES
     from offload.entrypoints.server.service import Service
@@ -43,7 +43,7 @@ def serve(
         raise UsageError(f"--port must be a whole number from 0 to 65535, not {port}.")
     if api_key is None:
         api_key = os.environ.get("OFFLOAD_API_KEY") or None
-    access = Access.checked(api_key, allow_origin or [], allow_host or [])
+    access = AccessControl.checked(api_key, allow_origin or [], allow_host or [])
     access = replace(access, hosts=access.hosts | {host.lower()})
     settings = replace(run_flags.to_config(), with_extras=True, reserved_nbytes=RESERVED_NBYTES)
 
@@ -56,7 +56,7 @@ def serve(
         ):
             server = Server(service, access)
             # These handlers stay while the prompt cache is saved, so only another Ctrl-C interrupts that.
-            other_signals = set(signals.ENDING) - {signal.SIGINT}
+            other_signals = set(signals.EXIT_SIGNALS) - {signal.SIGINT}
             handlers.enter_context(signals.handling(other_signals, server.handle_exit))
             with signals.handling([signal.SIGINT], server.handle_exit):
                 terminal.note(f"Serving {service.model_name} at {url_of(listener)}")

@@ -15,24 +15,24 @@ from typing import Any, NoReturn
 Handler = Callable[[int, FrameType | None], object]
 
 # Only Windows has SIGBREAK, and only it lacks SIGHUP.
-ENDING: list[int] = [
+EXIT_SIGNALS: list[int] = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)
 ]
-UNWINDING_S = 5.0  # After this long, the process exits even if it is still unwinding.
+UNWIND_TIMEOUT_S = 5.0  # After this long, the process exits even if it is still unwinding.
 
-_exit_statuses = {number: 128 + number for number in ENDING}
+_exit_statuses = {number: 128 + number for number in EXIT_SIGNALS}
 _received: int | None = None
 
 
 @contextmanager
-def ending() -> Iterator[None]:
+def exit_on_signal() -> Iterator[None]:
     """Make the exit signals unwind this block and then end the process. It wraps the whole command."""
     sys.unraisablehook = _on_unraisable
-    _install(ENDING, _unwind)
+    _install(EXIT_SIGNALS, _unwind)
     try:
         yield
     finally:
-        _install(ENDING, lambda number, _: exit_now(_received or number))
+        _install(EXIT_SIGNALS, lambda number, _: exit_now(_received or number))
         if _received:  # The KeyboardInterrupt may have become another exception, such as an ImportError.
             exit_now(_received)
 
@@ -75,7 +75,7 @@ def _unwind(number: int, _: FrameType | None) -> None:
     global _received
     if not _received:  # A second signal would interrupt the cleanup, and wrappers often send two.
         _received = number
-        deadline = threading.Timer(UNWINDING_S, exit_now, [number])
+        deadline = threading.Timer(UNWIND_TIMEOUT_S, exit_now, [number])
         deadline.daemon = True
         deadline.start()
         raise KeyboardInterrupt

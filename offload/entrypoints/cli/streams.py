@@ -35,7 +35,7 @@ def read_stdin() -> str:
     data = b""
     try:
         reminder.start()
-        with piped() as stream:
+        with binary_stdin() as stream:
             data = stream.read(MAX_NBYTES + 1)
     finally:
         reminder.cancel()
@@ -45,7 +45,7 @@ def read_stdin() -> str:
 
 
 @contextlib.contextmanager
-def piped() -> Iterator[BinaryIO]:
+def binary_stdin() -> Iterator[BinaryIO]:
     """Yield standard input as bytes. If it is write-only, as under nohup, the block ends quietly."""
     with contextlib.suppress(AttributeError, OSError):  # Windows has no such mode, or only for pipes.
         os.set_blocking(sys.stdin.fileno(), True)  # Otherwise a pause would look like the end.
@@ -63,7 +63,7 @@ def escape_controls(text: str) -> str:
     return text.translate(_CONTROL_ESCAPES)
 
 
-def guard() -> None:
+def guard_standard_streams() -> None:
     """Plug any closed standard stream, and replace stdout and stderr with writers that handle failure."""
     # The next file to be opened would get a closed stream's descriptor, and with it what libraries print.
     while (descriptor := os.open(os.devnull, os.O_RDONLY)) <= 2:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from offload.errors import ModelError, OffloadError, TooLong, UsageError
+from offload.errors import ModelError, OffloadError, PromptTooLongError, UsageError
 
 _FOLDERS = re.compile(r"""(?<!\w)(?:[A-Za-z]:|[~.]*)[\\/](?:[^\\/\n:'"]+[\\/])+""")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -24,7 +24,7 @@ class APIError(OffloadError):
         if isinstance(error, APIError):
             return error
         if isinstance(error, UsageError):
-            code = "context_length_exceeded" if isinstance(error, TooLong) else None
+            code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
             return APIError(400, str(error), code)
         cause = str(error) if isinstance(error, OffloadError) else f"{type(error).__name__}: {error}"
         return APIError(500, without_folders(cause))

@@ -30,10 +30,10 @@ def create_sequences(
     sequences: list[Sequence] = []
     for prompt in request.prompts:
         # Make one sequence first, because its length tells how much memory they will all take.
-        choices = runtime.sequences(prompt, request.options, request.extras)
+        choices = runtime.new_sequences(prompt, request.options, request.extras)
         reserve(request.count * sequence_nbytes(request, len(choices[0].prompt_ids)))
         if request.count > 1:
-            choices = runtime.sequences(prompt, request.options, request.extras, request.count)
+            choices = runtime.new_sequences(prompt, request.options, request.extras, request.count)
         sequences += choices
     prompt_ids = [sequence.prompt_ids for sequence in sequences]
     return sequences, ResponseBuilder(request, prompt_ids, runtime.input_processor.tokenizer, model_name)
@@ -44,7 +44,7 @@ def parsing_nbytes(body: bytes | bytearray) -> int:
     return 4 * len(body) + sum(nbytes * body.count(mark) for mark, nbytes in _MARK_NBYTES.items())
 
 
-def tokens_nbytes(num_tokens: int) -> int:
+def plain_sequence_nbytes(num_tokens: int) -> int:
     """Return the size of a sequence that has no grammar, stop strings or logprobs."""
     return _SEQUENCE_NBYTES + TOKEN_NBYTES * num_tokens
 
@@ -53,11 +53,11 @@ def sequence_nbytes(request: ParsedRequest, num_tokens: int) -> int:
     options = request.options
     strings = [*(options.get("stop") or ()), *(options.get("banned_strings") or ())]
     token_ids = [*(options.get("logit_bias") or ()), *(options.get("stop_token_ids") or ())]
-    nbytes = tokens_nbytes(num_tokens + len(token_ids))
+    nbytes = plain_sequence_nbytes(num_tokens + len(token_ids))
     nbytes += sum(TOKEN_NBYTES + 4 * len(text) for text in strings)
     if request.extras.constraint:
         nbytes += _GRAMMAR_NBYTES
-    if request.extras.score_prompt:
+    if request.extras.prompt_logprobs:
         nbytes += num_tokens * logprob_nbytes(request)
     return nbytes
 
@@ -71,8 +71,8 @@ def max_logprobs_nbytes(request: ParsedRequest, context: int) -> int:
 
 def event_nbytes(request: ParsedRequest, event: Event) -> int:
     match event:
-        case Logprobs(of_prompt=False):  # The prompt's were counted with its sequence.
-            return len(event.scores) * logprob_nbytes(request)
+        case Logprobs(is_prompt=False):  # The prompt's were counted with its sequence.
+            return len(event.logprobs) * logprob_nbytes(request)
         case Finished(reply):
             return len(reply.token_ids) * TOKEN_NBYTES
     return _EVENT_NBYTES

@@ -15,30 +15,32 @@ import pydantic_core
 from offload.chat.messages import MAX_NESTING, normalize_tools
 from offload.engine.input_processor import Prompt
 from offload.errors import UsageError
-from offload.inputs import Rule, count_up_to, is_integer, nests_within, one_of
+from offload.inputs import Validator, count_up_to, is_integer, nests_within, one_of
 from offload.parsers.dialect import Constraint
 from offload.parsers.grammar import Schema, Tools
-from offload.sampling_params import RULES, InternalParams, SamplingParams, checked
+from offload.sampling_params import RULES, InternalParams, SamplingParams, validate_params
 
 Body = Mapping[str, Any]
 
-FLAG = Rule("true or false", lambda value: isinstance(value, bool))
-STRING = Rule("a string", lambda value: isinstance(value, str))
-LIST = Rule("a list", lambda value: isinstance(value, list))
-OBJECT = Rule("a JSON object", lambda value: isinstance(value, dict))
+FLAG = Validator("true or false", lambda value: isinstance(value, bool))
+STRING = Validator("a string", lambda value: isinstance(value, str))
+LIST = Validator("a list", lambda value: isinstance(value, list))
+OBJECT = Validator("a JSON object", lambda value: isinstance(value, dict))
 
 
-def up_to(most: int) -> Rule:
-    return Rule(f"a whole number from 0 to {most}", lambda value: is_integer(value) and 0 <= value <= most)
+def up_to(most: int) -> Validator:
+    return Validator(
+        f"a whole number from 0 to {most}", lambda value: is_integer(value) and 0 <= value <= most
+    )
 
 
-def optional(body: Body, name: str, rule: Rule, default: Any = None) -> Any:
+def optional(body: Body, name: str, rule: Validator, default: Any = None) -> Any:
     return default if body.get(name) is None else required(body, name, rule)
 
 
-def required(body: Body, name: str, rule: Rule) -> Any:
+def required(body: Body, name: str, rule: Validator) -> Any:
     if body.get(name) is None:
-        raise UsageError(f"{name} is missing. It must be {rule.wanted}.")
+        raise UsageError(f"{name} is missing. It must be {rule.expected}.")
     rule.check(name, body[name])
     return body[name]
 
@@ -59,7 +61,7 @@ def checked_body(body: Any) -> Body:
     return dict(body)
 
 
-_TOOL_CHOICE = Rule(
+_TOOL_CHOICE = Validator(
     'none, auto, required or {"type": "function", "function": {"name": ...}}',
     lambda value: value in ("none", "auto", "required") or _is_function(value),
 )
@@ -151,18 +153,18 @@ _UNSUPPORTED = {
 # These fields ask for OpenAI's services around a model, even with an empty object.
 _SERVICES = ("audio", "moderation", "web_search_options")
 _TOKEN_ID = re.compile(r"\s*[0-9]{1,9}\s*")
-_BIASES = Rule(
+_BIASES = Validator(
     "an object of token ids and biases, or a list of such pairs",
     lambda value: (
         isinstance(value, dict)
         or (isinstance(value, list) and all(isinstance(each, list) and len(each) == 2 for each in value))
     ),
 )
-_STRINGS = Rule(
+_STRINGS = Validator(
     "a string or a list of strings",
     lambda value: isinstance(value, str | list) and all(isinstance(each, str) for each in value),
 )
-_BANS = Rule("a list of token ids, or a string of them", lambda value: isinstance(value, str | list))
+_BANS = Validator("a list of token ids, or a string of them", lambda value: isinstance(value, str | list))
 
 
 def sampling_options(body: Body, end_ids: Iterable[int]) -> SamplingParams:
@@ -186,7 +188,7 @@ def sampling_options(body: Body, end_ids: Iterable[int]) -> SamplingParams:
     for name in ("logit_bias", "stop_token_ids"):
         if isinstance(given.get(name), dict | list) and len(given[name]) > MAX_TOKEN_IDS:
             raise UsageError(f"{name} may name {MAX_TOKEN_IDS} tokens. Send fewer.")
-    return checked(cast(SamplingParams, given))
+    return validate_params(cast(SamplingParams, given))
 
 
 @functools.cache
@@ -234,16 +236,17 @@ MAX_N = 16
 MAX_CHOICES = 128  # `n` times the number of prompts
 MAX_TOP_LOGPROBS = 20
 
-_MESSAGES = Rule(
+_MESSAGES = Validator(
     "a list of one or more messages",
     lambda value: isinstance(value, list) and bool(value) and all(map(OBJECT.allows, value)),
 )
-_PROMPT = Rule(
+_PROMPT = Validator(
     "a string, a list of token ids, or a list of either",
     lambda value: _is_prompt(value) or (isinstance(value, list) and all(map(_is_prompt, value))),
 )
-_LOGPROBS = Rule(
-    up_to(MAX_TOP_LOGPROBS).wanted, lambda value: FLAG.allows(value) or up_to(MAX_TOP_LOGPROBS).allows(value)
+_LOGPROBS = Validator(
+    up_to(MAX_TOP_LOGPROBS).expected,
+    lambda value: FLAG.allows(value) or up_to(MAX_TOP_LOGPROBS).allows(value),
 )
 
 
@@ -304,7 +307,7 @@ def completion_request(body: Any, end_ids: Iterable[int]) -> ParsedRequest:
     logprobs = optional(body, "logprobs", _LOGPROBS, False)
     extras = InternalParams(
         num_top_logprobs=None if logprobs is False else int(logprobs),
-        score_prompt=echo and logprobs is not False,
+        prompt_logprobs=echo and logprobs is not False,
         constraint=None if schema is None else Constraint(schema),
         background=not shared["stream"],
         verbatim=echo,

@@ -15,10 +15,10 @@ from offload.outputs import (
     Finished,
     Logprob,
     Logprobs,
-    Part,
     Progress,
     Reasoning,
     Reply,
+    ReplyPart,
     Text,
     ToolCall,
 )
@@ -71,9 +71,9 @@ class ResponseBuilder:
             self._record(choice, event)
             if isinstance(event, Finished):
                 yield from self._last_chunks(choice)
-            elif isinstance(event, Logprobs) and event.of_prompt:  # A reply's go out with its text.
+            elif isinstance(event, Logprobs) and event.is_prompt:  # A reply's go out with its text.
                 yield self._chunk(choice.delta())
-            elif isinstance(event, Part) and not self._request.prompt_only:
+            elif isinstance(event, ReplyPart) and not self._request.prompt_only:
                 yield self._chunk(choice.delta(event))
 
     def full_response(self, events: Iterable[ChoiceEvent]) -> dict[str, Any]:
@@ -112,8 +112,8 @@ class ResponseBuilder:
         return {"usage": usage, "timings": timings}
 
     def _record(self, choice: "Choice", event: Event) -> None:
-        if isinstance(event, Logprobs) and (event.of_prompt or not self._request.prompt_only):
-            choice.pending_logprobs += event.scores
+        if isinstance(event, Logprobs) and (event.is_prompt or not self._request.prompt_only):
+            choice.pending_logprobs += event.logprobs
         elif isinstance(event, Finished):
             choice.reply = _without_generated_token(event.reply) if self._request.prompt_only else event.reply
 
@@ -149,7 +149,7 @@ class Choice(ABC):
     def first_delta(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    def delta(self, part: Part | None = None) -> dict[str, Any]:
+    def delta(self, part: ReplyPart | None = None) -> dict[str, Any]:
         """Format a part of the reply, with the pending logprobs and any finish reason."""
 
     @abstractmethod
@@ -174,7 +174,7 @@ class ChatChoice(Choice):
     def first_delta(self) -> dict[str, Any]:
         return self._item(delta={"role": "assistant", "content": ""})
 
-    def delta(self, part: Part | None = None) -> dict[str, Any]:
+    def delta(self, part: ReplyPart | None = None) -> dict[str, Any]:
         match part:
             case Text(text):
                 return self._item(delta={"content": text})
@@ -211,12 +211,12 @@ class TextChoice(Choice):
             self._echoed = prompt if isinstance(prompt, str) else tokenizer.decode(prompt_ids)
         self._columns = TextLogprobs(tokenizer, self._echoed, prompt_ids if request.echo else ())
         # Nothing predicts a prompt's first token, so it has a row but no logprob.
-        self._needs_first_row = request.extras.score_prompt
+        self._needs_first_row = request.extras.prompt_logprobs
 
     def first_delta(self) -> dict[str, Any]:
         return self._item(text=self._echoed)
 
-    def delta(self, part: Part | None = None) -> dict[str, Any]:
+    def delta(self, part: ReplyPart | None = None) -> dict[str, Any]:
         return self._item(text=part.text if isinstance(part, Text) else "")
 
     def full(self) -> dict[str, Any]:
@@ -242,7 +242,7 @@ def _tool_call(call: ToolCall) -> dict[str, Any]:
 
 def chat_logprobs(tokenizer: Tokenizer, logprobs: Iterable[Logprob]) -> dict[str, Any]:
     def entry(token_id: int, logprob: float) -> dict[str, Any]:
-        spelling = tokenizer.spelling(token_id)
+        spelling = tokenizer.token_to_piece(token_id)
         return {"token": _token_name(spelling), "logprob": _finite(logprob), "bytes": list(spelling)}
 
     content = [
@@ -269,13 +269,13 @@ class TextLogprobs:
         for token_id, logprob, top in logprobs:
             top_logprobs: dict[str, float] = {}
             for top_id, value in (*top, (token_id, logprob)):
-                top_logprobs.setdefault(_token_name(self._tokenizer.spelling(top_id)), _finite(value))
+                top_logprobs.setdefault(_token_name(self._tokenizer.token_to_piece(top_id)), _finite(value))
             rows.append(self._row(token_id, _finite(logprob), top_logprobs))
         names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
         return {name: [row[column] for row in rows] for column, name in enumerate(names)}
 
     def _row(self, token_id: int, logprob: float | None, top: dict[str, float] | None) -> tuple[Any, ...]:
-        spelling = self._tokenizer.spelling(token_id)
+        spelling = self._tokenizer.token_to_piece(token_id)
         offset = self._offset
         self._num_tokens += 1
         if self._num_tokens > len(self._echoed_ids):
@@ -315,7 +315,7 @@ class PrefillReporter:
         match event:
             case Progress(stage="prefill"):
                 return self._advance(event)
-            case Progress() | Logprobs(of_prompt=True):
+            case Progress() | Logprobs(is_prompt=True):
                 return {}
         was_open, self._is_status_open = self._is_status_open, False
         self._progress = None

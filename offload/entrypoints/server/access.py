@@ -18,7 +18,7 @@ _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessControl:
     api_key: str | None = None
     origins: frozenset[str] = frozenset()  # "*" allows any origin.
     hosts: frozenset[str] = frozenset()  # "*" allows any host.
@@ -55,7 +55,7 @@ class Access:
 
 
 class SourceMiddleware:
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+    def __init__(self, app: ASGIApp, access: AccessControl) -> None:
         self._app = app
         self._access = access
 

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from offload.entrypoints.protocols.errors import APIError
 from offload.entrypoints.protocols.requests import chat_request, completion_request
 from offload.entrypoints.server import routes
-from offload.entrypoints.server.access import Access, SourceMiddleware
+from offload.entrypoints.server.access import AccessControl, SourceMiddleware
 from offload.entrypoints.server.memory import CONNECTION_NBYTES
 from offload.entrypoints.server.metrics import MetricsMiddleware, build_registry
 from offload.entrypoints.server.service import Service, log_and_convert
@@ -29,7 +29,7 @@ _SHUTDOWN_GRACE_S = 2  # time for clients to read how their streams ended
 class Server(uvicorn.Server):
     """A server whose `run` returns after SIGTERM or Ctrl-C. `signal` then tells which it was."""
 
-    def __init__(self, service: Service, access: Access) -> None:
+    def __init__(self, service: Service, access: AccessControl) -> None:
         config = uvicorn.Config(
             build_app(service, access),
             http=Connection,
@@ -64,7 +64,7 @@ class Server(uvicorn.Server):
             connection.transport.abort()
 
 
-def build_app(service: Service, access: Access) -> ASGIApp:
+def build_app(service: Service, access: AccessControl) -> ASGIApp:
     # FastAPI's documentation pages would load scripts from other sites.
     api = FastAPI(openapi_url=None, redirect_slashes=False)
     registry = build_registry(service)
@@ -101,7 +101,7 @@ def build_app(service: Service, access: Access) -> ASGIApp:
 class _APIMiddleware:
     """Checks the API key, and turns any exception from a route into an error response in OpenAI's shape."""
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+    def __init__(self, app: ASGIApp, access: AccessControl) -> None:
         self._app = app
         self._access = access
 

@@ -155,7 +155,7 @@ def tokenize(service: Service, body: Body, share: MemoryShare) -> JsonResponse:
 
 def detokenize(service: Service, body: Body, share: MemoryShare) -> JsonResponse:
     ids = service.runtime.input_processor.token_ids("tokens", required(body, "tokens", LIST))
-    num_bytes = sum(len(service.tokenizer.spelling(token_id)) for token_id in ids)
+    num_bytes = sum(len(service.tokenizer.token_to_piece(token_id)) for token_id in ids)
     share.reserve(TOKEN_NBYTES * len(ids) + _NBYTES_PER_DECODED_BYTE * num_bytes)
     text = service.tokenizer.decode(ids)
     return JsonResponse({"prompt": text, "content": text})

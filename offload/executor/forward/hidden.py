@@ -5,7 +5,7 @@ from typing import Protocol
 
 from offload.memory.context import DeviceContexts
 from offload.ops.device import Array, Queue, Tier
-from offload.sizes import runs
+from offload.sizes import consecutive_ranges
 
 
 class Hidden(Protocol):
@@ -53,7 +53,7 @@ def keeper(outputs: Sequence[int], queue: Queue, final: Array) -> Callable[[int,
     rows = {token: row for row, token in enumerate(outputs)}
 
     def keep(first: int, x: Array) -> None:
-        for tokens in runs(token for token in rows if first <= token < first + len(x)):
+        for tokens in consecutive_ranges(token for token in rows if first <= token < first + len(x)):
             kept = final[rows[tokens.start] :][: len(tokens)]
             queue.copy(kept, x[tokens.start - first : tokens.stop - first])
 

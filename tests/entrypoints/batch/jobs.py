@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from offload.config import EngineConfig
-from offload.entrypoints.batch.input import Defaults
+from offload.entrypoints.batch.input import RequestDefaults
 from offload.entrypoints.batch.run import run_job
 from offload.entrypoints.batch.worker import BatchJob, LocalPool
 
@@ -32,8 +32,8 @@ def prompts(count, most_tokens=12):
 
 
 def start(source, target, model=MODEL, defaults=None, **keywords):
-    settings = EngineConfig.checked(**{"goal": "throughput", **KEYWORDS, **keywords})
-    job = BatchJob(model, "tiny", settings, defaults or Defaults())
+    settings = EngineConfig.from_keywords(**{"goal": "throughput", **KEYWORDS, **keywords})
+    job = BatchJob(model, "tiny", settings, defaults or RequestDefaults())
     return run_job(job, source, target, lambda: contextlib.nullcontext(LocalPool(job)))
 
 

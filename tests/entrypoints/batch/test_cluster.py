@@ -11,7 +11,7 @@ import pytest
 from offload import UsageError
 from tests.entrypoints.batch import jobs
 from tests.entrypoints.batch.jobs import num_lines, prompts, run, solo_texts, texts, write_lines
-from tests.entrypoints.server.processes import until
+from tests.entrypoints.server.processes import wait_until
 
 # The second setting keeps the cluster on loopback.
 PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -56,7 +56,7 @@ def test_a_killed_worker_loses_nothing(cluster, source, target, solo, victim):
     command = jobs.command(write_lines(source, items), target, *flags)
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
-            until(lambda: (num_lines(target) > 25 and len(engines()) == 2) or process.poll() is not None)
+            wait_until(lambda: (num_lines(target) > 25 and len(engines()) == 2) or process.poll() is not None)
             before = engines()
             assert len(before) == 2 and num_lines(target) < 240
             if victim == "engine":

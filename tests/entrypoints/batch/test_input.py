@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from offload.entrypoints.batch.input import Defaults, Worklist, read_lines
+from offload.entrypoints.batch.input import RequestDefaults, Worklist, read_lines
 from offload.entrypoints.protocols.intake import MAX_BODY_NBYTES
 from offload.errors import UsageError
 from tests.entrypoints.batch.jobs import run, write_lines
@@ -53,9 +53,9 @@ def test_every_way_of_saving_gives_the_same_requests(tmp_path, name, form):
 def test_text_is_a_chat_unless_it_is_raw_or_the_model_has_no_template(tmp_path):
     first, second, _ = read(tmp_path / "in.txt", b' Why? \r\n\r\n{"prompt": 1}\nHow?')
     assert (first.custom_id, second.custom_id) == ("line-1", "line-3")
-    assert Defaults().request(first).prompts == [[{"role": "user", "content": " Why? "}]]
-    assert Defaults().request(first, has_template=False).prompts == [" Why? "]
-    assert Defaults(raw=True).request(second).prompts == ['{"prompt": 1}']
+    assert RequestDefaults().request(first).prompts == [[{"role": "user", "content": " Why? "}]]
+    assert RequestDefaults().request(first, has_template=False).prompts == [" Why? "]
+    assert RequestDefaults(raw=True).request(second).prompts == ['{"prompt": 1}']
 
 
 @pytest.mark.parametrize("first", [b"{'prompt': 'a'}", b"# mine", b'[{"role": "user"}]', b"{"])
@@ -67,7 +67,7 @@ def test_a_bad_first_line_does_not_hide_that_the_rest_is_json(tmp_path, first):
 def test_flags_fill_in_only_what_a_line_leaves_out(source):
     own = [{"role": "developer", "content": "Own."}, *CHAT["messages"]]
     plain, full = read_lines(write_lines(source, [CHAT, {"messages": own, "n_predict": 2, "temperature": 0}]))
-    defaults = Defaults({"max_tokens": 9, "temperature": 1}, "Be brief.")
+    defaults = RequestDefaults({"max_tokens": 9, "temperature": 1}, "Be brief.")
     plain, full = map(defaults.request, (plain, full))
     assert plain.prompts == [[{"role": "system", "content": "Be brief."}, *CHAT["messages"]]]
     assert (plain.options["max_tokens"], plain.options["temperature"]) == (9, 1)
@@ -132,7 +132,7 @@ def test_any_bytes_give_lines_or_a_refusal(tmp_path_factory, pieces):
     except UsageError as error:
         assert "any.jsonl" in str(error)
     else:
-        assert all(len(Defaults().digest(line)) == 16 for line in lines)
+        assert all(len(RequestDefaults().digest(line)) == 16 for line in lines)
 
 
 def test_the_heap_does_not_hold_the_lines(source):

@@ -13,7 +13,7 @@ import time
 import pytest
 
 from offload.entrypoints.batch import output
-from offload.entrypoints.batch.input import Defaults
+from offload.entrypoints.batch.input import RequestDefaults
 from offload.errors import OffloadError, UsageError
 from offload.executor.runner import Runner
 from tests.entrypoints.batch import jobs
@@ -28,7 +28,7 @@ from tests.entrypoints.batch.jobs import (
     texts,
     write_lines,
 )
-from tests.entrypoints.server.processes import heed_signals, until
+from tests.entrypoints.server.processes import restore_default_signals, wait_until
 
 ITEMS = prompts(4)
 
@@ -53,7 +53,7 @@ def test_after_ten_kills_at_random_moments_every_id_is_there_once(source, target
     for _ in range(10):
         wanted = num_lines(target) + rng.randrange(8)  # With 0 more, it is killed as it starts.
         with subprocess.Popen(jobs.command(source, target, "--gpu-batch-size", 3)) as process:
-            until(lambda: num_lines(target) >= wanted or process.poll() is not None)  # noqa: B023
+            wait_until(lambda: num_lines(target) >= wanted or process.poll() is not None)  # noqa: B023
             time.sleep(rng.random() * 0.01)
             process.kill()
         assert process.returncode != 2
@@ -69,11 +69,11 @@ def test_ctrl_c_says_how_to_go_on_and_a_pipe_will_do_as_input(source, target):
     write_lines(source, [{"prompt": [n % 200], "max_tokens": 100, "ignore_eos": True} for n in range(200)])
     command = jobs.command("/dev/stdin", target, "--gpu-batch-size", 2)
     with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=heed_signals
+        command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=restore_default_signals
     ) as process:
         with process.stdin:
             process.stdin.write(source.read_bytes())
-        until(lambda: num_lines(target) or process.poll() is not None)
+        wait_until(lambda: num_lines(target) or process.poll() is not None)
         process.send_signal(signal.SIGINT)
         stderr = process.stderr.read().decode()
     assert process.returncode == 130 and "of 200 are done. Run it again" in stderr and records(target)
@@ -119,7 +119,7 @@ def test_a_finished_job_loads_nothing_wherever_its_model_has_moved(source, targe
         (ITEMS, {"compress": "q8"}, "another model"),
         (ITEMS[1:], {}, 'this one has no "p0"'),
         ([*ITEMS[1:], ITEMS[0] | {"prompt": "other"}], {}, 'the request "p0"'),
-        (ITEMS, {"defaults": Defaults({"top_k": 0})}, "or a flag"),
+        (ITEMS, {"defaults": RequestDefaults({"top_k": 0})}, "or a flag"),
     ],
 )
 def test_the_output_of_another_job_is_left_as_it_is(source, target, whole, items, keywords, cause):

@@ -53,7 +53,7 @@ def test_a_finished_sequence_is_replaced_at_once_and_nothing_is_padded(source, t
 
 
 def test_prompts_are_spread_over_sweeps_until_the_last_has_a_place(source, target, batches, monkeypatch):
-    monkeypatch.setattr(CostModel, "hiding_tokens", lambda *_: 44)
+    monkeypatch.setattr(CostModel, "min_chunk_tokens", lambda *_: 44)
     items = [{"prompt": [n] * 40, "max_tokens": 20, "ignore_eos": True} for n in range(8)]
     (policy := source.with_name("policy.toml")).write_text("sweep.max_tokens = 1024")
     for count, lengths in ((8, range(41, 45)), (4, [160])):

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from tests.entrypoints.server.processes import heed_signals
+from tests.entrypoints.server.processes import restore_default_signals
 from tests.reciter import ANSWER, REASONING, save_reciter
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,7 +61,10 @@ def chatting(*arguments):
         **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
         env=env | {"TERM": "xterm-256color", "PROMPT_TOOLKIT_NO_CPR": "1"},
         start_new_session=True,
-        preexec_fn=lambda: (fcntl.ioctl(0, termios.TIOCSCTTY), heed_signals()),  # so that Ctrl-C is a signal
+        preexec_fn=lambda: (
+            fcntl.ioctl(0, termios.TIOCSCTTY),
+            restore_default_signals(),
+        ),  # so that Ctrl-C is a signal
     ) as process:
         os.close(theirs)
         try:

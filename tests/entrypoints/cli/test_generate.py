@@ -12,7 +12,7 @@ import pytest
 
 from offload import LLM
 from offload.sizes import MIB, parse_size
-from tests.entrypoints.server.processes import heed_signals
+from tests.entrypoints.server.processes import restore_default_signals
 from tests.reciter import ANSWER, REASONING, save_reciter
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -124,7 +124,7 @@ def test_a_failure_while_running_is_status_1(llama_folder, tmp_path):
 def test_a_reply_can_be_cut_off(ending, status):
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(
-        [*COMMAND, SMOL, "Count.", "--ignore-eos"], preexec_fn=heed_signals, **pipes
+        [*COMMAND, SMOL, "Count.", "--ignore-eos"], preexec_fn=restore_default_signals, **pipes
     ) as process:
         try:
             assert process.stdout.read(1)

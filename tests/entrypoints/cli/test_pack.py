@@ -13,7 +13,7 @@ from offload import LLM, BudgetError, UsageError
 from offload.config import EngineConfig
 from offload.entrypoints.cli.commands import app
 from offload.loader.packing import open_compressed
-from offload.pack.folders import Destination
+from offload.pack.folders import PackFolder
 from offload.sizes import parse_size
 from tests import tiny
 from tests.entrypoints.cli.test_generate import SMOL, reply_of
@@ -38,7 +38,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def cached(model):
-    return open_compressed(model, EngineConfig.checked(compress="zstd")).path
+    return open_compressed(model, EngineConfig.from_keywords(compress="zstd")).path
 
 
 def test_a_pack_is_made_once_and_again_when_its_source_changes(llama_folder, tmp_path, cache, caplog):
@@ -89,7 +89,7 @@ def test_the_cache_lists_and_clears_only_what_is_ours(llama_folder, tiny_model, 
         invoke("cache", "clear", "calibration", "kernel")
     invoke("cache", "clear", "kernels", first.name)
     assert sizes().keys() == {second.name, "x-q4-0123abcd", "calibration"}
-    with Destination(second).locked():
+    with PackFolder(second).locked():
         assert invoke("cache", "clear").exit_code == 1
     assert list(sizes()) == [second.name] and invoke("cache", "clear").exit_code == 0 and not second.exists()
     assert {str(path.relative_to(cache)) for path in cache.rglob("*") if path.is_file()} == set(theirs)

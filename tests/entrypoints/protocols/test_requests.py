@@ -98,7 +98,7 @@ def test_prompts(prompt, prompts):
 
 def test_scoring_is_verbatim_and_whole_replies_are_in_the_background():
     extras = text(echo=True, logprobs=0).extras
-    assert (extras.num_top_logprobs, extras.score_prompt, extras.verbatim, extras.background) == (
+    assert (extras.num_top_logprobs, extras.prompt_logprobs, extras.verbatim, extras.background) == (
         0,
         True,
         True,
@@ -168,7 +168,7 @@ def test_refusals(read, body, wanted):
 
 def test_logprobs_stay_json_and_offsets_skip_what_the_tokenizer_added():
     spellings = [b"<s>", b" red", b" \xc3", b"\xa9", b"!"]
-    tokenizer = SimpleNamespace(spelling=spellings.__getitem__, token_bytes=spellings.__getitem__)
+    tokenizer = SimpleNamespace(token_to_piece=spellings.__getitem__, token_bytes=spellings.__getitem__)
     scores = [Logprob(each, -math.inf, ((4, -math.inf),)) for each in (1, 2, 3, 4)]
     columns = TextLogprobs(tokenizer, "red é", [0, 1, 2, 3]).columns(scores)
     assert columns["text_offset"] == [0, 0, 3, 4, 5] and columns["tokens"][3] == "bytes:\\xa9"

@@ -1,7 +1,7 @@
 import pytest
 
+from tests.entrypoints.server.in_process import InProcessServer, small_runtime
 from tests.entrypoints.server.processes import SMOL, ServerProcess, client_of
-from tests.entrypoints.server.stage import Stage, small_runtime
 from tests.reciter import save_reciter
 
 
@@ -32,6 +32,6 @@ def runtime(reciter):
 
 
 @pytest.fixture
-def stage(runtime, monkeypatch):
-    with Stage(runtime, monkeypatch) as stage:
-        yield stage
+def local(runtime, monkeypatch):
+    with InProcessServer(runtime, monkeypatch) as local:
+        yield local

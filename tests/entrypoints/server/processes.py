@@ -12,7 +12,7 @@ import openai
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def until(condition, timeout_s=300):
+def wait_until(condition, timeout_s=300):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
@@ -20,7 +20,7 @@ def until(condition, timeout_s=300):
     return result
 
 
-def heed_signals():
+def restore_default_signals():
     """Restore SIGINT and SIGHUP in a child, which inherits their being ignored under nohup or `&`."""
     for name in {"SIGINT", "SIGHUP"} & signal.Signals.__members__.keys():
         signal.signal(signal.Signals[name], signal.SIG_DFL)
@@ -48,7 +48,7 @@ class ServerProcess:
 
     @property
     def url(self):
-        until(lambda: " at http" in self.log or not self._reader.is_alive())
+        wait_until(lambda: " at http" in self.log or not self._reader.is_alive())
         found = re.search(r" at (http\S+)", self.log)
         assert found, self.log
         return found[1]

@@ -11,8 +11,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer
 
-from tests.entrypoints.server.processes import SMOL, until
-from tests.entrypoints.server.stage import call
+from tests.entrypoints.server.in_process import call
+from tests.entrypoints.server.processes import SMOL, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The client deprecates `completions`.
 
@@ -161,10 +161,12 @@ def test_the_routes_that_clients_probe(server, client, reference):
 
 
 def test_a_request_is_counted_and_logged_without_its_text(server, client):
-    until(lambda: not call(server.url, "GET", "/status")[2]["running"])
+    wait_until(lambda: not call(server.url, "GET", "/status")[2]["running"])
     before, logged = metrics(server), len(server.log)
     usage = client.completions.create(model="", prompt="Private words", max_tokens=2, temperature=0).usage
-    line = until(lambda: [each for each in server.log[logged:].splitlines() if "reply 2 tokens" in each])[0]
+    line = wait_until(
+        lambda: [each for each in server.log[logged:].splitlines() if "reply 2 tokens" in each]
+    )[0]
     assert line.startswith("POST /v1/completions 200") and "Private" not in server.log
 
     grown = {name: value - before.get(name, 0) for name, value in metrics(server).items()}

@@ -9,8 +9,8 @@ from huggingface_hub import hf_hub_download
 
 from offload.engine.sampling.sampler import Sampler
 from tests import replies, sampling, tiny
+from tests.entrypoints.server.in_process import InProcessServer, small_runtime
 from tests.entrypoints.server.processes import SMOL
-from tests.entrypoints.server.stage import Stage, small_runtime
 from tests.text.chats import RESULT, TOOLS, say
 
 TOPICS = ["tides", "bread", "chess", "bees", "maps", "comets", "paper", "sleep", "glass", "rain"]
@@ -126,9 +126,9 @@ def test_a_reply_that_the_template_writes_otherwise_is_kept(name, script, tiny_m
     )
     messages, last, tools = [say("user", "Rain?")], None, TOOLS if script == "call" else []
 
-    with small_runtime(tmp_path) as runtime, Stage(runtime, monkeypatch) as stage:
+    with small_runtime(tmp_path) as runtime, InProcessServer(runtime, monkeypatch) as local:
         for _ in range(3):
-            message, usage, _ = stream_chat(stage.client, messages, tools=tools)
+            message, usage, _ = stream_chat(local.client, messages, tools=tools)
             assert message.get("reasoning_content", "").strip() == "Hm." * (script == "reasoning")
             assert len(message.get("tool_calls", ())) == len(tools)
             if last:
@@ -137,11 +137,11 @@ def test_a_reply_that_the_template_writes_otherwise_is_kept(name, script, tiny_m
                 assert cached(usage) == last.total_tokens - 1
                 assert usage.prompt_tokens - cached(usage) == len(tokenizer.encode(new))
             messages, last = [*messages, message, follow_up], usage
-            ask_for_a_title(stage.client, messages)
+            ask_for_a_title(local.client, messages)
 
-        regenerated = stream_chat(stage.client, messages[:-2], tools=tools)[1]
+        regenerated = stream_chat(local.client, messages[:-2], tools=tools)[1]
         assert regenerated.prompt_tokens == last.prompt_tokens and cached(regenerated) >= cached(last) + len(
             follow_up["content"]
         )
-        usual = stream_chat(stage.client, messages[:-2], tools=tools, extra_body={"cache_prompt": False})[1]
+        usual = stream_chat(local.client, messages[:-2], tools=tools, extra_body={"cache_prompt": False})[1]
         assert usual.prompt_tokens != last.prompt_tokens

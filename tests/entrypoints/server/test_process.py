@@ -12,8 +12,8 @@ import openai
 import psutil
 import pytest
 
-from tests.entrypoints.server.processes import SMOL, ServerProcess, client_of, until
-from tests.entrypoints.server.stage import TEXT, call
+from tests.entrypoints.server.in_process import TEXT, call
+from tests.entrypoints.server.processes import SMOL, ServerProcess, client_of, wait_until
 
 pytestmark = [
     pytest.mark.skipif(sys.platform == "win32", reason="it sends POSIX signals"),
@@ -42,7 +42,7 @@ def test_a_signal_ends_open_streams_and_closes_the_model(reciter, tmp_path, sent
 
 def test_sigterm_while_loading(reciter):
     with ServerProcess(reciter) as served:
-        until(lambda: psutil.Process(served.process.pid).net_connections())
+        wait_until(lambda: psutil.Process(served.process.pid).net_connections())
         served.process.terminate()
         assert served.wait() == 0 and "Traceback" not in served.log
 

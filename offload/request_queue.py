@@ -77,8 +77,8 @@ class RequestQueue(Generic[T]):
             request.num_finished += 1
         elif isinstance(event, Logprobs):
             request.events.append((index, event))
-            if not event.of_prompt:
-                request.num_logprobs += len(event.scores)
+            if not event.is_prompt:
+                request.num_logprobs += len(event.logprobs)
             if request.num_logprobs > request.max_logprobs:
                 request.error = UsageError(
                     "Its logprobs take too much memory. Ask for fewer, or lower its max_tokens."

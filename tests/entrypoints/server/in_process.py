@@ -9,13 +9,13 @@ from dataclasses import replace
 
 from offload.config import EngineConfig
 from offload.engine.sampling.sampler import Sampler
-from offload.entrypoints.server.access import Access
+from offload.entrypoints.server.access import AccessControl
 from offload.entrypoints.server.app import Server
 from offload.entrypoints.server.service import Service
 from offload.entrypoints.server.transport import listen, url_of
 from offload.executor.runner import Runner, SweepCancelled
 from offload.runtime import Runtime
-from tests.entrypoints.server.processes import client_of, until
+from tests.entrypoints.server.processes import client_of, wait_until
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -23,7 +23,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 def small_runtime(folder):
     return contextlib.closing(
-        Runtime(folder, replace(EngineConfig.checked(dtype="float32", draft="none"), with_extras=True))
+        Runtime(folder, replace(EngineConfig.from_keywords(dtype="float32", draft="none"), with_extras=True))
     )
 
 
@@ -50,13 +50,13 @@ def _not_json(word):
     raise AssertionError(f"{word} is not JSON")
 
 
-class Stage:
+class InProcessServer:
     def __init__(self, runtime, monkeypatch, access=None):
         self.engine = runtime.engine
         self._tokenizer = runtime.input_processor.tokenizer
         self._patch = monkeypatch
         self.service = Service(runtime, "reciter")
-        self._server = Server(self.service, access or Access())
+        self._server = Server(self.service, access or AccessControl())
         self._listener = listen("127.0.0.1", 0)
         self.url = url_of(self._listener)
         self._address = self._listener.getsockname()
@@ -80,7 +80,9 @@ class Stage:
     def wait_until_idle(self):
         """Wait until the engine is idle and no request holds memory, however the requests ended."""
         service = self.service
-        until(lambda: self.engine.idle and not service.num_requests and not service.memory.held_nbytes, 60)
+        wait_until(
+            lambda: self.engine.idle and not service.num_requests and not service.memory.held_nbytes, 60
+        )
 
     def script_reply(self, text):
         token_ids = self._tokenizer.encode(text + "<|end|>", max_tokens=1000)
