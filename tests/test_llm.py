@@ -238,7 +238,7 @@ def test_threads_files_and_memory_are_given_back(llama_folder, closed_by):
     gc.collect()
     before = resources()
     llm = LLM(llama_folder, threads=3)
-    arena = weakref.ref(llm._runtime.engine._runner._tiers.arenas[Tier.CPU])
+    arena = weakref.ref(llm._runtime.engine._runner._stores.tiers.arenas[Tier.CPU])
     stream = llm.stream("Hi", ignore_eos=True)
     next(stream)
     assert resources() != before

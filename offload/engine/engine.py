@@ -14,7 +14,8 @@ from offload.engine.sequence import Sequence
 from offload.engine.speculative.speculator import Speculator
 from offload.engine.speculative.tree import DraftTree
 from offload.errors import OffloadError, UsageError
-from offload.executor.runner import Runner, SweepCancelled
+from offload.executor.runner import Runner
+from offload.executor.sweep import SweepCancelled
 from offload.memory.kv_manager import PagePool, pool_of
 from offload.memory.placement import Placement
 from offload.ops.batch import Batch, Segment

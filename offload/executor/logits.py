@@ -1,7 +1,7 @@
 """The result of a sweep."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import overload
 
 import numpy as np
@@ -14,19 +14,22 @@ class Logits(Sequence[np.ndarray]):
     """A row for each output, put together only if it is asked for. They last until the next sweep."""
 
     spec: ModelSpec
-    blocks: Sequence[np.ndarray]  # [outputs, a block's tokens]
+    blocks: Sequence[np.ndarray]  # for each block of the LM head: [outputs, the block's tokens]
 
     def __len__(self) -> int:
         return len(self.blocks[0])
 
     @overload
     def __getitem__(self, rows: int) -> np.ndarray: ...
+
     @overload
     def __getitem__(self, rows: slice) -> "Logits": ...
+
     def __getitem__(self, rows: int | slice) -> "np.ndarray | Logits":
+        blocks = [block[rows] for block in self.blocks]
         if isinstance(rows, slice):
-            return replace(self, blocks=[block[rows] for block in self.blocks])
-        logits = np.concatenate([block[rows] for block in self.blocks])
+            return Logits(self.spec, blocks)
+        logits = np.concatenate(blocks)
         if self.spec.logit_gain != 1:
             logits *= self.spec.logit_gain
         if cap := self.spec.logit_cap:

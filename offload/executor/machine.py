@@ -1,44 +1,77 @@
-"""The devices, files and queues of a runner, and a plan's memory on them."""
+"""The devices, files and queues that a runner uses, and the laying out of a plan's memory on them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from offload.checkpoint.reader import Reader
-from offload.layers.model import ModelSpec
+from offload.executor.sweep import Stores
+from offload.layers.builder import DeviceContext
+from offload.memory.activations import AuxHiddenStates
 from offload.memory.arena import Tiers
-from offload.memory.context import DeviceContext, Staging, Uploads
 from offload.memory.disk import Drive
-from offload.memory.embeddings import vector_views
+from offload.memory.embeddings import EmbeddingReader, vector_views
+from offload.memory.experts import ExpertCache
+from offload.memory.kv_cache import KVCache
+from offload.memory.kv_manager import KVCacheManager
+from offload.memory.staging import Staging, Uploads
+from offload.memory.weights import WeightStore
 from offload.ops.device import Array, Device, FileSpan, Gpu, Storage, Tier
 from offload.ops.kernels import Kernels
 from offload.planner.plan import Plan
 from offload.trace import Trace
 
 GPU, CPU, DISK = Tier
-Parts = Mapping[Tier, Mapping[str, Array]]  # of each arena, by their names in the ledger
+Parts = Mapping[Tier, Mapping[str, Array]]  # the bytes of each arena, by their names in the ledger
 
 
 @dataclass(frozen=True)
 class Machine:
-    """Everything that a runner touches."""
-
     cpu: Device
     gpu: Gpu | None
     kernels: Mapping[Tier, Kernels]
     reader: Reader
     spill_file: Storage
-    # Apart, so that what this sweep needs now does not queue behind the next sweep's weights.
+    # These are separate queues, so that what a sweep needs now does not wait behind the next one's weights.
     reads: Drive
     spills: Drive
-    fetches: Drive  # of experts
+    fetches: Drive  # reads experts
     trace: Trace
 
     @property
     def devices(self) -> dict[Tier, Device]:
         return {CPU: self.cpu, GPU: self.gpu} if self.gpu else {CPU: self.cpu}
 
-    def open_tiers(self, plan: Plan, host: Parts | None) -> Tiers:
-        """In new arenas, or in the part of a host's that is for its draft."""
+    def open_stores(self, plan: Plan, host: Parts | None) -> tuple[Stores, Parts]:
+        """Lay a plan out in new arenas, or in the part of a host's arenas that is kept for its draft."""
+        spec = plan.spec
+        tiers = self._open_tiers(plan, host)
+        parts = {
+            tier: {name: tiers.arenas[tier][span.start : span.stop] for name, span in ledger.items()}
+            for tier, ledger in plan.ledgers.items()
+        }
+        devices = {}
+        for tier, device in self.devices.items():
+            buffers = {name: device.floats(part) for name, part in parts[tier].items()}
+            vectors = vector_views(spec, buffers["vectors"])
+            devices[tier] = DeviceContext(
+                tier, self.kernels[tier], tiers.arenas[tier], buffers, vectors, device.floats
+            )
+        index_staging = self._staging(parts, "indices")
+        manager = KVCacheManager(plan.layout, plan.placer.max_capacity, plan.tuning.sweep_tokens)
+        stores = Stores(
+            tiers=tiers,
+            devices=devices,
+            index_staging=index_staging,
+            expert_staging=self._staging(parts, "expert indices"),
+            weights=WeightStore(spec, tiers, devices, self.reader, self.reads),
+            experts=ExpertCache(spec, tiers, self.reader, self.fetches, self.kernels[CPU], self.trace),
+            kv_cache=KVCache(plan.layout, manager, tiers, devices, index_staging, bounce=parts[CPU]["inner"]),
+            embeddings=EmbeddingReader(self.reader, self.kernels[CPU], parts[CPU]["encoded rows"]),
+            aux_states=AuxHiddenStates(spec, manager, devices[CPU].buffers["aux"], plan.tuning.sweep_tokens),
+        )
+        return stores, parts
+
+    def _open_tiers(self, plan: Plan, host: Parts | None) -> Tiers:
         arenas: dict[Tier, Array] = {
             DISK: FileSpan(self.spill_file, 0, plan.arena_nbytes(DISK), "spill file")
         }
@@ -52,14 +85,8 @@ class Machine:
             links |= {(GPU, GPU): gpu.queue, (CPU, GPU): gpu.uploads, (GPU, CPU): gpu.downloads}
         return Tiers(arenas, links)
 
-    def open_site(self, tier: Tier, spec: ModelSpec, arena: Array, parts: Parts) -> DeviceContext:
-        device, kernels, own = self.devices[tier], self.kernels[tier], parts[tier]
-        floats = {name: device.floats(part) for name, part in own.items()}
-        indices, routes = (
-            Uploads(device, parts[CPU][name], own[name]) if tier is GPU else Staging()
-            for name in ("indices", "routes")
-        )
-        vectors = vector_views(spec, floats["vectors"])
-        return DeviceContext(
-            tier, device.queue, kernels, arena, device.floats, floats, vectors, indices, routes
-        )
+    def _staging(self, parts: Parts, name: str) -> dict[Tier, Staging]:
+        staging = {CPU: Staging()}
+        if self.gpu:
+            staging[GPU] = Uploads(self.gpu, parts[CPU][name], parts[GPU][name])
+        return staging

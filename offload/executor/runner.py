@@ -1,82 +1,163 @@
-"""One sweep: from a batch to its logits."""
+"""Runs one sweep, from a batch to its logits.
+
+A decode sweep's program is built once for each placement and batch shape, and then replayed. A prefill
+chunk's shape seldom recurs, and its program could take many megabytes, so its operations run as the layers
+emit them.
+"""
 
 import contextlib
 import math
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
-from offload.executor.forward.decoder import Decoder
-from offload.executor.forward.hidden import Hidden, HiddenBuffer
-from offload.executor.forward.sweep import Sweep
+from offload.executor.builder import SweepBuilder, SweepShape
 from offload.executor.logits import Logits
 from offload.executor.machine import Machine, Parts
-from offload.layers.base import Unit, UnitWeights
-from offload.memory.activations import ActivationStore, AuxHiddenStates
-from offload.memory.context import DeviceContexts
-from offload.memory.embeddings import EmbeddingReader
-from offload.memory.experts import ExpertCache
-from offload.memory.kv_cache import KVCache
+from offload.executor.sweep import RunningSweep, SweepCancelled
+from offload.layers.builder import HiddenBuffer, HiddenState, Per
+from offload.layers.decoder import emit_draft_kv, emit_sweep
+from offload.layers.model import ModelSpec
+from offload.memory.activations import ActivationStore
 from offload.memory.kv_layout import KVCapacity
-from offload.memory.kv_manager import KVCacheManager
-from offload.memory.placement import ComputePlacement
-from offload.memory.weights import WeightStore
-from offload.ops.batch import Batch, Segment, micro_batches
+from offload.memory.kv_sweep import BatchTables
+from offload.memory.placement import ComputePlacement, Placement
+from offload.ops.batch import DONE_TOKENS_STEP, Batch, Segment, micro_batches
 from offload.ops.device import Tier
+from offload.ops.program import Call, Op, Program, ProgramCompiler
 from offload.planner.cost import CostModel
 from offload.planner.hardware import Hardware
+from offload.planner.ledger import max_cached_ops
 from offload.planner.plan import Plan
 from offload.planner.work import ONE_TOKEN, BatchShape
+from offload.sizes import round_up
 
 GPU, CPU, DISK = Tier
 
+_MAX_DECODE_CATCH_UP = 16  # A sweep with more tokens than this whose logits are not wanted is prefill.
 
-class SweepCancelled(Exception):
-    """Nobody wants the rest of this sweep."""
+
+class _CachedProgram(NamedTuple):
+    ops: Program
+    num_emitted: int
+    tables: BatchTables
+    logits: Logits
 
 
 class Runner:
-    """Lays the plan out in one arena for each tier. Weights at home in RAM start loading at once."""
+    """Lays a plan out in one arena for each tier. The weights that stay in RAM start loading at once."""
 
     def __init__(
         self, plan: Plan, hardware: Hardware, machine: Machine, host: "Runner | None" = None
     ) -> None:
         """A draft model's arenas lie inside those of its `host`."""
-        self.plan, self._hardware, self._machine = plan, hardware, machine
-        self._sweep_name = "draft" if host else "sweep"  # in a trace
-        self._devices, self._tiers = machine.devices, machine.open_tiers(plan, host._parts if host else None)
-        parts = {
-            tier: {name: self._tiers.arenas[tier][span.start : span.stop] for name, span in ledger.items()}
-            for tier, ledger in plan.ledgers.items()
-        }
-        self._parts: Parts = parts
-        self._sites = DeviceContexts(
-            {
-                tier: machine.open_site(tier, plan.spec, self._tiers.arenas[tier], parts)
-                for tier in self._devices
-            }
-        )
-        spec, kernels = plan.spec, machine.kernels[CPU]
-        self.embeddings = EmbeddingReader(machine.reader, kernels, parts[CPU]["rows"])
-        self.embeddings.load_vectors(spec, self._sites[CPU].floats["vectors"])
-        self._decoder = Decoder(spec, self._sites)
-        self._draft_head = spec.draft_head and Decoder(
-            spec.draft_head.spec, self._sites, spec.draft_head_layers.start
-        )
-        tables = KVCacheManager(plan.layout, plan.placer.max_capacity, plan.tuning.sweep_tokens)
-        self.kv_manager = tables
-        self.kv_cache = KVCache(plan.layout, tables, self._tiers, self._sites, parts[CPU]["inner"])
-        self._taps = AuxHiddenStates(spec, tables, self._sites[CPU].floats["taps"], plan.tuning.sweep_tokens)
-        self._weights = WeightStore(spec, self._tiers, self._sites, machine.reader, machine.reads)
-        self.experts = ExpertCache(spec, self._tiers, machine.reader, machine.fetches, kernels, machine.trace)
+        self.plan = plan
+        self.replays = True  # Without this, every sweep runs as it is emitted.
+        self._hardware = hardware
+        self._machine = machine
+        self._is_draft_model = host is not None
+        self._parts: Parts
+        self._stores, self._parts = machine.open_stores(plan, host._parts if host else None)
+        self.kv_cache = self._stores.kv_cache
+        self.kv_manager = self.kv_cache.tables
+        self.experts = self._stores.experts
+        self.embeddings = self._stores.embeddings
         self._cost_models: dict[int, CostModel] = {}
+        self._placement: Placement | None = None
+        self._layouts = {plan.spec: plan.layout.distinct}
+        if head := plan.spec.draft_head:
+            self._layouts[head.spec] = tuple(set(plan.layout.layers[plan.spec.draft_head_layers.start :]))
+        self._programs: OrderedDict[Hashable, _CachedProgram] = OrderedDict()  # least recently used first
+        self.embeddings.load_vectors(plan.spec, self._stores.devices[CPU].buffers["vectors"])
         with self.working():
             if machine.gpu:
-                machine.gpu.queue.copy(parts[GPU]["vectors"], parts[CPU]["vectors"])
+                machine.gpu.queue.copy(self._parts[GPU]["vectors"], self._parts[CPU]["vectors"])
             self._arrange()
+
+    def run(
+        self, batch: Batch, is_cancelled: Callable[[], bool] = lambda: False, num_done: int = 0
+    ) -> Logits:
+        """Return the logits of each output. The sequences must have their pages, and nothing is committed.
+
+        The first `num_done` tokens of a tree were in the sweep before, and the KV cache has not moved since.
+        """
+        self.kv_manager.begin_sweep(batch)
+        self._stores.aux_states.begin_sweep(batch)
+        while self.prepare(timeout_s=0.1):
+            if is_cancelled():
+                raise SweepCancelled
+        compute = self.costs.compute_placement(BatchShape.of(batch))
+        return self._sweep(self.plan.spec, batch, num_done, compute, is_cancelled)
+
+    def draft(self, segment: Segment, num_done: int) -> Logits:
+        """Return the draft head's logits for a tree, whose first `num_done` tokens it has already seen."""
+        assert self.plan.spec.draft_head
+        batch = Batch.pack([segment])
+        self.kv_manager.begin_sweep(batch)
+        while self.prepare(timeout_s=1):
+            pass
+        return self._sweep(
+            self.plan.spec.draft_head.spec, batch, num_done, self._draft_compute, lambda: False
+        )
+
+    def commit(self, sequence: Hashable, path: Sequence[int]) -> None:
+        with self.working():
+            self._stores.aux_states.commit(sequence, path)
+            self.kv_cache.commit(sequence, path)
+
+    def prepare(self, timeout_s: float) -> tuple[int, int] | None:
+        """Give the weights what the KV cache leaves. While they load, return bytes read and in all."""
+        weights = self._stores.weights
+        with self.working():
+            self._arrange()
+            deadline = time.monotonic() + timeout_s
+            if weights.load(deadline) and self.experts.load(deadline):
+                return None
+            done, total = map(sum, zip(weights.progress, self.experts.progress, strict=True))
+            return done, total
+
+    def copy_on_write(self, sequence: Hashable) -> None:
+        """Copy the sequence's last KV page if another sequence shares it."""
+        if self.kv_manager[sequence].shares_last_page:
+            with self.working():
+                if moves := self.kv_manager.copy_on_write_moves(sequence):
+                    self._arrange()
+                self.kv_cache.copy_on_write(sequence, moves)
+
+    def compact(self) -> None:
+        """Close the holes in the KV cache, if they take room from the weights."""
+        tables = self.kv_manager
+        if self.kv_cache.intact and self.plan.round_up_capacity(
+            tables.compacted_capacity()
+        ) != self.plan.round_up_capacity(tables.used_capacity):
+            with self.working():
+                self.kv_cache.compact()
+
+    def evict_draft(self) -> None:
+        """Give a draft model's memory to the weights. Its runner must not be used again."""
+        self.plan = self.plan.without_draft
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Surround all use of the stores. After an error, no queue touches their memory."""
+        for tier, kernels in self._machine.kernels.items():  # A draft model shares them.
+            kernels.use_scratch(self._parts[tier]["scratch"])
+        with self._machine.gpu.active() if self._machine.gpu else contextlib.nullcontext():
+            try:
+                yield
+            except BaseException:
+                self._stores.tiers.drain()
+                raise
 
     @property
     def nbytes_read(self) -> int:
         return self._machine.reader.nbytes_read + self._machine.spills.nbytes_read
+
+    @property
+    def max_draft_tokens(self) -> int:
+        """The most tokens in one pass through the draft head."""
+        return min(self.plan.micro_batch_tokens(self._draft_compute), self.plan.max_outputs)
 
     @property
     def costs(self) -> CostModel:
@@ -87,155 +168,140 @@ class Runner:
         return self.costs_of(self.plan.reproducible)
 
     def costs_of(self, plan: Plan) -> CostModel:
-        """With its placement for the pages now in use."""
+        """Return a plan's cost model, under its placement for the pages that are now in use."""
         placement = plan.place(*map(min, self.kv_manager.used_capacity, plan.placer.max_capacity))
-        known = self._cost_models.get(id(plan))  # which keeps that plan alive
+        known = self._cost_models.get(id(plan))  # It keeps that plan alive, so the id is not reused.
         if not known or known.placement is not placement:
             known = self._cost_models[id(plan)] = CostModel(plan, self._hardware, placement)
         return known
 
-    def evict_draft(self) -> None:
-        """Its runner must not be used again. The weights are laid out anew before the next sweep."""
-        self.plan = self.plan.without_draft
-
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        """Around all use of the stores. After an error, no queue touches their memory."""
-        for tier, kernels in self._machine.kernels.items():  # which a draft model uses too
-            kernels.use_scratch(self._parts[tier]["scratch"])
-        with self._machine.gpu.active() if self._machine.gpu else contextlib.nullcontext():
-            try:
-                yield
-            except BaseException:
-                self._tiers.drain()
-                raise
-
     def slowdown(self, smaller: KVCapacity, larger: KVCapacity) -> float:
-        """Of decoding, with the larger cache. Infinite if that would put more of it on disk."""
+        """Return how many times slower decoding is with the larger KV cache, or infinity if it spills."""
         if smaller == larger:
             return 1.0
-        before, after = (
-            CostModel(self.plan, self._hardware, self.plan.placer.place(each)) for each in (smaller, larger)
-        )
+        before = CostModel(self.plan, self._hardware, self.plan.placer.place(smaller))
+        after = CostModel(self.plan, self._hardware, self.plan.placer.place(larger))
         if after.placement.cache.num_layers(DISK) > before.placement.cache.num_layers(DISK):
             return math.inf
         return after.cost(ONE_TOKEN).seconds / before.cost(ONE_TOKEN).seconds
 
-    def copy_on_write(self, sequence: Hashable) -> None:
-        """Give it a last page that it may write to."""
-        if self.kv_manager[sequence].shares_last_page:
-            with self.working():
-                if moves := self.kv_manager.copy_on_write_moves(sequence):
-                    self._arrange()
-                self.kv_cache.copy_on_write(sequence, moves)
-
-    def compact(self) -> None:
-        """Close the holes in the cache, if they take the room of weights."""
-        tables = self.kv_manager
-        if self.kv_cache.intact and self.plan.round_up_capacity(
-            tables.compacted_capacity()
-        ) != self.plan.round_up_capacity(tables.used_capacity):
-            with self.working():
-                self.kv_cache.compact()
-
-    def prepare(self, timeout_s: float) -> tuple[int, int] | None:
-        """Give the weights what the KV cache leaves. While they are loading, return bytes read and in all."""
-        with self.working():
-            self._arrange()
-            deadline = time.monotonic() + timeout_s
-            if self._weights.settle(deadline) and self.experts.settle(deadline):
-                return None
-            done, total = map(sum, zip(self._weights.progress, self.experts.progress, strict=True))
-            return done, total
-
-    def run(self, whole: Batch, abandoned: Callable[[], bool] = lambda: False, num_done: int = 0) -> Logits:
-        """The logits of each output. The sequences' pages must be grown; nothing is committed.
-
-        The first `num_done` tokens of a tree were in the sweep before, and the cache has not moved since.
-        """
-        self.kv_manager.begin_sweep(whole)
-        self._taps.begin(whole)
-        while self.prepare(timeout_s=0.1):
-            if abandoned():
-                raise SweepCancelled
-        batch, route = whole.after(num_done), self.costs.compute_placement(BatchShape.of(whole))
-        size = self.plan.micro_batch_tokens(route)
-        with self.working(), self._machine.trace.span("sweep", self._sweep_name, tokens=len(batch)):
-            cache = self.kv_cache.sweep(whole, route.attention, num_done=num_done)
-            hidden, leases = self._hidden(len(batch), size, route), self._leases(route, abandoned)
-            sweep = Sweep(batch, size, hidden, cache, leases, *self._stores)
-            with self.experts.sweep(len(batch), route.weights):
-                logits = self._decoder.run(sweep)
-            if self._draft_head and self.plan.spec.aux_units:
-                cache.finish()  # the GPU may still be sending the taps
-                self._draft_head.absorb(sweep._replace(micro_batch_tokens=self._sidecar_tokens))
-            cache.finish()
-        return logits
-
     @property
-    def max_draft_tokens(self) -> int:
-        """In one pass through the sidecar."""
-        return min(self._sidecar_tokens, self.plan.max_outputs)
-
-    def draft(self, segment: Segment, num_done: int) -> Logits:
-        """The sidecar's logits for a tree, whose first `num_done` tokens have been through it already."""
-        assert self._draft_head
-        whole, spec, site = Batch.pack([segment]), self.plan.spec, self.plan.request.draft_head_tier
-        self.kv_manager.begin_sweep(whole)
-        while self.prepare(timeout_s=1):
-            pass
-        batch, resident = whole.after(num_done), self._weights.resident
-        with self.working(), self._machine.trace.span("sweep", "draft", tokens=len(batch)):
-            cache = self.kv_cache.sweep(whole, CPU, spec.draft_head_layers, num_done)
-            hidden = HiddenBuffer(self._sites, "hidden", [range(len(batch))], spec.residual_size, CPU)
-            leases = (resident[unit] for unit in spec.draft_units)
-            sweep = Sweep(batch, self.max_draft_tokens, hidden, cache, leases, *self._stores)
-            with self.experts.sweep(len(batch), site):
-                logits = self._draft_head.run(sweep)
-            cache.finish()
-        return logits
-
-    def commit(self, sequence: Hashable, path: Sequence[int]) -> None:
-        with self.working():
-            self._taps.commit(sequence, path)
-            self.kv_cache.commit(sequence, path)
-
-    @property
-    def _sidecar_tokens(self) -> int:
-        return self.plan.micro_batch_tokens(ComputePlacement(self.plan.request.draft_head_tier, CPU))
-
-    @property
-    def _stores(self) -> tuple[Mapping[Unit, UnitWeights], ExpertCache, EmbeddingReader, AuxHiddenStates]:
-        return self._weights.resident, self.experts, self.embeddings, self._taps
+    def _draft_compute(self) -> ComputePlacement:
+        return ComputePlacement(self.plan.request.draft_head_tier, CPU)
 
     def _arrange(self) -> None:
         placement = self.costs.placement
-        self._weights.arrange(placement.weights)
+        if placement is not self._placement:
+            if placement != self._placement:
+                self._programs.clear()  # Their addresses are about to be stale.
+            self._placement = placement
+        self._stores.weights.arrange(placement.weights)
         self.experts.arrange(placement.experts)
         self.kv_cache.arrange(placement.cache)
-        self._weights.start()
+        self._stores.weights.start()
 
-    def _hidden(self, num_tokens: int, micro_batch_tokens: int, route: ComputePlacement) -> Hidden:
-        spec, ledgers = self.plan.spec, self.plan.ledgers
-        parts = micro_batches(num_tokens, micro_batch_tokens)
-        if len(parts) == 1:
-            return HiddenBuffer(self._sites, "hidden", parts, spec.residual_size, CPU)
-        weights = self.costs.placement.weights
-        visitors = (unit for unit in spec.body for _ in range(unit.num_visits))
-        sites = [GPU if weights.tier(unit) is GPU else route.weights for unit in visitors]
-        return ActivationStore(
-            self._tiers,
-            starts={tier: ledger["activations"].start for tier, ledger in ledgers.items()},
-            rings={tier: ledgers[tier]["hidden"] for tier in self._devices},
-            floats={tier: device.floats for tier, device in self._devices.items()},
-            split=self.plan.tuning.activations,
-            micro_batches=parts,
-            width=spec.residual_size,
-            itinerary=[CPU, *sites],
+    def _sweep(
+        self,
+        spec: ModelSpec,
+        batch: Batch,
+        num_done: int,
+        compute: ComputePlacement,
+        is_cancelled: Callable[[], bool],
+    ) -> Logits:
+        """Run the model or its draft head, whichever `spec` is."""
+        stores = self._stores
+        model = self.plan.spec
+        num_tokens = len(batch) - num_done
+        name = "draft" if self._is_draft_model or spec is not model else "sweep"
+        with self.working(), self._machine.trace.span("sweep", name, tokens=num_tokens):
+            layers = None if spec is model else model.draft_head_layers
+            kv_access = self.kv_cache.access(batch, compute.attention, layers, num_done)
+            if spec is model:
+                stores.weights.begin_sweep(compute.weights)
+            stores.experts.begin_sweep(num_tokens, compute.weights)
+
+            # Passes that extend a tree by equally many tokens then share a program. Aux hidden states are
+            # indexed by token and have no rows to spare.
+            shift = 0 if spec.aux_units else round_up(num_done, DONE_TOKENS_STEP) - num_done
+            batch = batch.shifted(shift)
+            shape = SweepShape(
+                spec=spec,
+                num_done=num_done + shift,
+                num_tokens=num_tokens,
+                outputs=batch.outputs[batch.outputs >= num_done + shift].tobytes(),
+                micro_batch_tokens=self.plan.micro_batch_tokens(compute),
+                weights_device=compute.weights,
+                kv_device=compute.attention,
+                holds_all_experts=stores.experts.holds_all(),
+            )
+            tables = BatchTables(batch, self.kv_manager, stores.index_staging)
+            sweep = RunningSweep(stores, tables, kv_access, is_cancelled)
+            try:
+                logits = self._replay(shape, sweep) if self._recurs(shape) else self._emit(shape, sweep, None)
+            except BaseException as error:
+                sweep.unwind(error)
+                raise
+
+            stores.experts.end_sweep()
+            if spec is model:
+                stores.weights.end_sweep()
+            kv_access.finish()
+        return logits
+
+    def _recurs(self, shape: SweepShape) -> bool:
+        num_outputs = len(shape.outputs) // 4
+        is_decode = num_outputs and shape.num_tokens - num_outputs <= _MAX_DECODE_CATCH_UP
+        return bool(self.replays and is_decode and shape.num_tokens <= shape.micro_batch_tokens)
+
+    def _replay(self, shape: SweepShape, sweep: RunningSweep) -> Logits:
+        tokens = range(shape.num_done, len(sweep.batch))
+        key = shape, sweep.tables.shapes(self._layouts[shape.spec], tokens)
+        if program := self._programs.get(key):
+            self._programs.move_to_end(key)
+            program.tables.refill(sweep.tables)
+        else:
+            program = self._programs[key] = self._build(shape, sweep)
+        for op in program.ops:
+            sweep.execute(op)
+        return program.logits
+
+    def _build(self, shape: SweepShape, sweep: RunningSweep) -> _CachedProgram:
+        ops: list[Op] = []
+        logits = self._emit(shape, sweep, ops)
+        num_cached = sum(program.num_emitted for program in self._programs.values())
+        while self._programs and num_cached + len(ops) > max_cached_ops(self.plan.spec, self.plan.layout):
+            num_cached -= self._programs.popitem(last=False)[1].num_emitted
+        kernels = self._machine.kernels[CPU]
+        compiled = (
+            kernels.compile(ops) if isinstance(kernels, ProgramCompiler) and not self._machine.gpu else ops
         )
+        return _CachedProgram(compiled, len(ops), sweep.tables, logits)
 
-    def _leases(self, route: ComputePlacement, abandoned: Callable[[], bool]) -> Iterator[UnitWeights]:
-        for lease in self._weights.sweep(route.weights):
-            if abandoned():
-                raise SweepCancelled
-            yield lease
+    def _emit(self, shape: SweepShape, sweep: RunningSweep, program: list[Op] | None) -> Logits:
+        spec = shape.spec
+        builder = SweepBuilder(self.plan.spec, shape, sweep, program, traced=self._machine.trace.enabled)
+        blocks = emit_sweep(builder, spec, self._hidden_state(builder, shape), spec.units)
+        if spec is self.plan.spec and spec.aux_units:
+            builder.emit(Call(lambda sweep: sweep.kv_access.finish()))  # Aux states may still be on the bus.
+            builder.micro_batch_tokens = self.plan.micro_batch_tokens(self._draft_compute)
+            emit_draft_kv(builder, spec)
+        return Logits(spec, blocks)
+
+    def _hidden_state(self, builder: SweepBuilder, shape: SweepShape) -> HiddenState:
+        spec = shape.spec
+        parts = micro_batches(shape.num_tokens, shape.micro_batch_tokens)
+        if len(parts) == 1:
+            return HiddenBuffer(builder, "hidden", parts, spec.residual_size, CPU, Per.MICRO_BATCH_TOKEN)
+        weights = self.costs.placement.weights
+        visitors = [CPU]
+        for unit in spec.body:
+            visitors += [GPU if weights.tier(unit) is GPU else shape.weights_device] * unit.num_visits
+        return ActivationStore(
+            self._stores.tiers,
+            self._machine.devices,
+            self.plan.ledgers,
+            self.plan.tuning.activations,
+            parts,
+            spec.residual_size,
+            visitors,
+        )

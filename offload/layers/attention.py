@@ -1,27 +1,187 @@
-"""The units that pass information between tokens, and so keep state."""
+"""Multi-head attention and GQA, with optional windows, output gates and a sparse indexer.
 
+The matmuls run on the device that has the weights, and attention itself on the one that has the KV cache.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from offload.layers.residual import ResidualBlock
-from offload.ops.attention import Heads
-from offload.ops.linear import Activation, Linear, Widths
+from offload.errors import ModelError
+from offload.layers.base import Mixer
+from offload.layers.builder import DeviceContext, HiddenState, LayerKV, UnitBuilder
+from offload.layers.loading import Scope
+from offload.layers.residual import Residual, ResidualBlock
+from offload.ops.attention import AttentionWeights, Heads, Indexer, IndexWeights, Rope
+from offload.ops.device import Array
+from offload.ops.linear import Activation, Linear
+from offload.ops.pages import PAGE_TOKENS, PageLayout
+from offload.quant.formats import Format
+
+
+@dataclass(frozen=True)
+class IndexerShape:
+    num_heads: int
+    head_dim: int
+    group_tokens: int
+    num_groups: int
+
+    def load(self, scope: Scope) -> tuple[Indexer, tuple[Linear, ...]]:
+        size = self.head_dim
+        norms = scope.norm("index_query_norm", size), scope.norm("index_key_norm", size)
+        inputs = scope.side_by_side(
+            "index_query_key", scope.arch.hidden_size, index_query=self.num_heads * size, index_key=size
+        )
+        return Indexer(self.num_heads, size, self.group_tokens, self.num_groups, *norms), inputs
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    rope: Rope | None = None
+    window: int | None = None
+    gated: bool = False
+    normalizes_values: bool = False
+    values_from_keys: bool = False  # one matrix gives both
+    indexer: IndexerShape | None = None
+
+    def load(self, scope: Scope) -> "Attention":
+        if self.num_heads % self.num_kv_heads:
+            raise ModelError(
+                f"{self.num_heads} attention heads cannot share {self.num_kv_heads} KV heads evenly."
+            )
+        hidden = scope.arch.hidden_size
+        output_size = self.num_heads * self.head_dim
+        query_size = 2 * output_size if self.gated else output_size
+        kv_size = self.num_kv_heads * self.head_dim
+        if self.values_from_keys:
+            query = scope.linear("query", query_size, hidden)
+            key = scope.linear("key", kv_size, hidden)
+            inputs: tuple[Linear, ...] = query, key, key
+        else:
+            inputs = scope.side_by_side("qkv", hidden, query=query_size, key=kv_size, value=kv_size)
+        indexer, index_inputs = self.indexer.load(scope) if self.indexer else (None, ())
+        heads = Heads(
+            num_heads=self.num_heads,
+            num_kv_heads=self.num_kv_heads,
+            head_dim=self.head_dim,
+            scale=self.scale,
+            window=self.window,
+            rope=scope.ropes[self.rope] if self.rope else None,
+            query_norm=scope.optional_norm("query_norm", self.head_dim),
+            key_norm=scope.optional_norm("key_norm", self.head_dim),
+            normalizes_values=self.normalizes_values,
+            sinks=scope.optional_vector("sinks", self.num_heads),
+            indexer=indexer,
+        )
+        return Attention(
+            name=f"layer {scope.layer} attention",
+            residual=Residual.load(scope, "attention"),
+            heads=heads,
+            inputs=inputs,
+            output=scope.linear("attention_output", hidden, output_size),
+            gated=self.gated,
+            index_inputs=index_inputs,
+        )
 
 
 @dataclass(frozen=True, eq=False)
-class Attention(ResidualBlock):
+class PagedAttention(ResidualBlock, Mixer):
+    """What all blocks share that attend over pages of keys and values."""
+
     heads: Heads
-    inputs: tuple[Linear, ...]  # their results lie side by side
+
+    def kv_layout(self, format: Format, bits: int | None, tree_tokens: int) -> PageLayout:
+        return PageLayout.of(self.heads, format, bits)
+
+    def write_kv(self, build: UnitBuilder, inputs: Iterable[tuple[int, Array]]) -> None:
+        """Write keys and values without attending. `inputs` has each micro-batch of the block's input."""
+        with build.program.kv_cache(self) as cache:
+            for first, normed in inputs:
+                kv = build.scratch("inner", len(normed), self.heads.input_size - self.heads.output_size)
+                self._project_kv(build, cache, first, normed, kv)
+                kv = build.send(kv, cache.device, "inner")
+                first_token = build.program.num_done + first
+                cache.device.kernels.write_kv(kv, self._weights(cache.device), cache.paged(), first_token)
+
+    def _project_kv(self, build: UnitBuilder, cache: LayerKV, first: int, normed: Array, out: Array) -> None:
+        raise NotImplementedError
+
+    def _attend(
+        self, build: UnitBuilder, cache: LayerKV, first: int, qkv: Array, chosen: Array = None
+    ) -> Array:
+        device = cache.device
+        paged = cache.paged(causal=self.heads.causal)
+        qkv = build.send(qkv, device, "inner")
+        mixed = device.scratch("mixed", len(qkv), self.heads.output_size)
+        device.kernels.attend(
+            qkv, self._weights(device), paged, build.program.num_done + first, mixed, chosen
+        )
+        return build.receive(mixed, device, "mixed")
+
+    def _weights(self, device: DeviceContext) -> AttentionWeights:
+        heads = self.heads
+        return AttentionWeights(
+            heads,
+            frequencies=device.vector(heads.rope),
+            query_norm=device.norm(heads.query_norm) if heads.query_norm else None,
+            key_norm=device.norm(heads.key_norm) if heads.key_norm else None,
+            sinks=device.vector(heads.sinks),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(PagedAttention):
+    inputs: tuple[Linear, ...]  # give queries, keys and values side by side
     output: Linear
     gated: bool = False  # each query is followed by a gate for its head's result
     index_inputs: tuple[Linear, ...] = ()
 
-    @property
-    def widths(self) -> Widths:
-        heads = self.heads
-        own = [("inner", heads.input_size), ("mixed", heads.output_size)]
-        own += [("spare", heads.input_size + heads.output_size), ("gate", heads.output_size)] * self.gated
-        return super().widths + own + ([("spare", heads.indexer.width)] if heads.indexer else [])
+    def forward(self, build: UnitBuilder, hidden: HiddenState) -> None:
+        with build.program.kv_cache(self) as cache:
+            for first, x in hidden.visit(build.device.tier):
+                normed = self.residual.pre_norm(build, first, x)
+                if self.gated:
+                    qkv, gates = self._split_gates(build, build.linear(normed, self.inputs, "spare"))
+                else:
+                    qkv = build.linear(normed, self.inputs, "inner")
+                mixed = self._attend(build, cache, first, qkv, self._select(build, cache, first, normed))
+                if self.gated:
+                    build.kernels.multiply(mixed, build.activate(gates, Activation.SIGMOID))
+                self.residual.add_projection(build, first, x, mixed, self.output)
 
-    @property
-    def activations(self) -> list[Activation]:
-        return super().activations + [Activation.SIGMOID] * self.gated
+    def _project_kv(self, build: UnitBuilder, cache: LayerKV, first: int, normed: Array, out: Array) -> None:
+        if len(self.inputs) > 1:
+            build.linear(normed, self.inputs[1:], out)
+        else:
+            build.kernels.copy(out, build.linear(normed, self.inputs, "spare")[:, -out.shape[1] :])
+        self._select(build, cache, first, normed)  # This writes the indexer's keys.
+
+    def _split_gates(self, build: UnitBuilder, projected: Array) -> tuple[Array, Array]:
+        heads = self.heads
+        qkv = build.scratch("inner", len(projected), heads.input_size)
+        gates = build.scratch("gate", len(projected), heads.output_size)
+        by_head = len(projected), -1, heads.head_dim
+        pairs = projected.reshape(by_head)[:, : 2 * heads.num_heads]
+        build.kernels.copy(qkv.reshape(by_head)[:, : heads.num_heads], pairs[:, ::2])
+        build.kernels.copy(gates.reshape(by_head), pairs[:, 1::2])
+        build.kernels.copy(qkv[:, heads.output_size :], projected[:, 2 * heads.output_size :])
+        return qkv, gates
+
+    def _select(self, build: UnitBuilder, cache: LayerKV, first: int, normed: Array) -> Array | None:
+        """Run the indexer, if there is one, and return which groups of tokens each token attends to."""
+        indexer = self.heads.indexer
+        if not indexer:
+            return None
+        device = cache.device
+        paged = cache.paged()
+        x = build.send(build.linear(normed, self.index_inputs, "spare"), device, "spare")
+        max_tokens = paged.metadata.tables.shape[1] * PAGE_TOKENS
+        chosen = device.scratch("chosen", len(x), max_tokens // indexer.group_tokens + 1)
+        rope = self.heads.rope
+        norms = device.norm(indexer.query_norm), device.norm(indexer.key_norm)
+        weights = IndexWeights(indexer, rope, device.vector(rope), *norms)
+        device.kernels.select_tokens(x, weights, paged, build.program.num_done + first, chosen)
+        return chosen

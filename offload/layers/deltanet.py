@@ -1,15 +1,72 @@
-"""TODO."""
+"""Gated DeltaNet: linear attention, whose state has a fixed size.
+
+The matmuls run on the device that has the weights, and the rest on the one that has the state.
+"""
 
 from dataclasses import dataclass
 
-from offload.layers.residual import ResidualBlock
-from offload.ops.linear import Activation, Linear, Norm, Widths
-from offload.ops.recurrent import Convolution, DeltaRule
+import numpy as np
+
+from offload.errors import ModelError
+from offload.layers.base import Mixer
+from offload.layers.builder import DeviceContext, HiddenState, UnitBuilder
+from offload.layers.loading import Scope
+from offload.layers.residual import Residual, ResidualBlock
+from offload.ops.device import Array
+from offload.ops.linear import Activation, Linear, Norm, Vector
+from offload.ops.recurrent import Convolution, DeltaRule, RecurrentLayout, RecurrentState, RuleWeights
+from offload.quant.formats import Format
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    num_key_heads: int
+    num_heads: int
+    key_dim: int
+    value_dim: int
+    num_taps: int
+    gate_activation: Activation
+
+    def load(self, scope: Scope) -> "DeltaNet":
+        arch = scope.arch
+        num_heads = self.num_heads
+        if num_heads % self.num_key_heads:
+            raise ModelError(
+                f"{num_heads} DeltaNet heads cannot share {self.num_key_heads} key heads evenly."
+            )
+        hidden = arch.hidden_size
+        output_size = num_heads * self.value_dim
+        qkv_size = 2 * self.num_key_heads * self.key_dim + output_size
+        qkv, gate = scope.apart("delta_qkv_gate", hidden, delta_qkv=qkv_size, delta_gate=output_size)
+        rates = scope.side_by_side(
+            "delta_rates", hidden, delta_write_rate=num_heads, delta_decay_rate=num_heads
+        )
+        rule = DeltaRule(
+            num_key_heads=self.num_key_heads,
+            num_heads=num_heads,
+            key_dim=self.key_dim,
+            value_dim=self.value_dim,
+            tiled=arch.tiled_heads,
+            decay=scope.vector("delta_decay", num_heads, adjust=_negated_exp if arch.log_decay else None),
+            decay_bias=scope.vector("delta_decay_bias", num_heads),
+        )
+        return DeltaNet(
+            name=f"layer {scope.layer} linear attention",
+            residual=Residual.load(scope, "attention"),
+            convolution=load_convolution(scope, "delta_convolution", self.num_taps, qkv_size),
+            rule=rule,
+            inputs=(qkv, *rates),
+            gate=gate,
+            gate_activation=self.gate_activation,
+            # Unlike the model's other norms, this one is never stored less one.
+            head_norm=Norm(Vector(scope.tensor("delta_norm", self.value_dim)), None, arch.norm_eps),
+            output=scope.linear("delta_output", hidden, output_size),
+        )
 
 
 @dataclass(frozen=True, eq=False)
-class DeltaNet(ResidualBlock):
-    convolution: Convolution  # of the queries, keys and values
+class DeltaNet(ResidualBlock, Mixer):
+    convolution: Convolution  # over the queries, keys and values
     rule: DeltaRule
     inputs: tuple[Linear, ...]
     gate: Linear
@@ -17,7 +74,55 @@ class DeltaNet(ResidualBlock):
     head_norm: Norm
     output: Linear
 
-    @property
-    def widths(self) -> Widths:
-        wide, narrow = self.rule.input_size, self.rule.output_size
-        return [*super().widths, ("inner", wide), ("spare", wide), ("mixed", narrow), ("gate", narrow)]
+    def kv_layout(self, format: Format, bits: int | None, tree_tokens: int) -> RecurrentLayout:
+        return RecurrentLayout.of(self.convolution, self.rule, tree_tokens)
+
+    def forward(self, build: UnitBuilder, hidden: HiddenState) -> None:
+        with build.program.kv_cache(self) as cache:
+            device = cache.device
+            for first, x in hidden.visit(build.device.tier):
+                state = cache.recurrent(build.program.tokens(first, len(x)))
+                normed = self.residual.pre_norm(build, first, x)
+                projected = build.send(build.linear(normed, self.inputs, "spare"), device, "spare")
+                inputs = convolve(device, self.convolution, state, projected)
+                if len(state.schedule.logs):
+                    logs = state.schedule.logs, state.placed.logs
+                    device.kernels.copy_state(inputs, self.rule.input_size, state.floats, *logs)
+                mixed = build.receive(self._delta_rule(device, state, inputs), device, "mixed")
+
+                build.normalize(mixed, self.head_norm, mixed, self.rule.value_dim)
+                gates = build.activate(build.linear(normed, (self.gate,), "gate"), self.gate_activation)
+                build.kernels.multiply(mixed, gates)
+                self.residual.add_projection(build, first, x, mixed, self.output)
+
+    def commit_path(self, device: DeviceContext, state: RecurrentState) -> None:
+        no_inputs = device.scratch("inner", 1, self.rule.input_size)  # All come from the tree's log.
+        keep_last_inputs(device, self.convolution, state, no_inputs)
+        self._delta_rule(device, state, no_inputs)
+
+    def _delta_rule(self, device: DeviceContext, state: RecurrentState, x: Array) -> Array:
+        rule = self.rule
+        out = device.scratch("mixed", len(x), rule.output_size)
+        weights = RuleWeights(rule, device.vectors[rule.decay], device.vectors[rule.decay_bias])
+        device.kernels.delta_rule(x, weights, state, out)
+        return out
+
+
+def load_convolution(scope: Scope, role: str, num_taps: int, width: int, dilation: int = 1) -> Convolution:
+    return Convolution(Vector(scope.tensor(role, width, num_taps), np.transpose), num_taps, width, dilation)
+
+
+def convolve(device: DeviceContext, spec: Convolution, state: RecurrentState, x: Array) -> Array:
+    """Convolve `x` into the "inner" buffer, and keep the inputs that later tokens will need."""
+    out = device.scratch("inner", *x.shape)
+    device.kernels.convolve(x, device.vectors[spec.taps].reshape(spec.num_taps, spec.width), state, out)
+    keep_last_inputs(device, spec, state, x)
+    return out
+
+
+def keep_last_inputs(device: DeviceContext, spec: Convolution, state: RecurrentState, x: Array) -> None:
+    device.kernels.copy_state(x, spec.width, state.floats, state.schedule.shifts, state.placed.shifts)
+
+
+def _negated_exp(logarithms: np.ndarray) -> np.ndarray:
+    return np.negative(np.exp(logarithms))  # type: ignore[no-any-return]

@@ -1,38 +1,36 @@
 """A model as frozen data. Every difference between families is a value here, not a branch elsewhere."""
 
+import bisect
 import itertools
 import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
-from offload.layers.attention import Attention
-from offload.layers.base import Unit, find
-from offload.layers.deltanet import DeltaNet
-from offload.layers.experts import SlotOrder
-from offload.layers.head import HeadBlock, Projection
-from offload.layers.mla import MLA
+from offload.layers.base import Mixer, Unit, find
+from offload.layers.head import HeadBlock, Projection, StreamMerge, head_blocks
+from offload.layers.inputs import InputProjection, InputUnit, MTPInput
+from offload.layers.loading import Architecture, Scope
 from offload.layers.moe import MoE
-from offload.layers.mtp import MTPInput
-from offload.layers.ngram_memory import NgramMemory, NgramTable
-from offload.layers.residual import StreamMerge
-from offload.ops.attention import Indexer, Rope
+from offload.layers.residual import Residual
+from offload.ops.attention import Rope
 from offload.ops.linear import Linear, Norm, Vector, WeightKind
 from offload.ops.moe import Experts
 from offload.quant.formats import TensorInfo
 from offload.sizes import round_up
 
-Mixer = Attention | MLA | DeltaNet | NgramMemory
-
 
 @dataclass(frozen=True, eq=False)
 class DraftHead:
-    """A drafter whose units stay resident, and whose state lies in the model's own pages."""
+    """A drafter whose units stay resident, and whose state lies in the model's own KV cache."""
 
     spec: "ModelSpec"
-    usual_hit_rate: float  # how often its first choice is taken to be right, until it has been tried
-    shares_cache: bool = False  # it attends over the model's layers. Otherwise its own come after those
-    # The model's layers whose results it absorbs in each sweep. The last's has been through `final_norm`.
+    usual_hit_rate: float  # how often its first choice is assumed to be accepted, until it has been tried
+    shares_cache: bool = False  # it attends over the model's layers; otherwise its own come after those
+    # The model's layers whose outputs it reads. The last layer's output has been through `final_norm`.
     aux_layers: tuple[int, ...] = ()
 
 
@@ -43,8 +41,8 @@ class ModelSpec:
     max_context: int
     token_embedding: TensorInfo
     position_embedding: TensorInfo | None
-    project_in: Unit | None  # where embeddings are narrower than the hidden state, or a sidecar reads taps
-    layers: tuple[tuple[Unit, ...], ...]  # each ends with a feed-forward block or a mixture
+    project_in: InputUnit | None
+    layers: tuple[tuple[Unit, ...], ...]  # each ends with a feed-forward or MoE block
     final_norm: Norm | None
     project_out: Projection | StreamMerge | None
     head: tuple[HeadBlock, ...]
@@ -54,9 +52,38 @@ class ModelSpec:
     logit_cap: float | None = None  # logits = cap * tanh(logits / cap)
     draft_head: DraftHead | None = None
 
+    @classmethod
+    def load(cls, arch: Architecture, tensors: Mapping[str, TensorInfo]) -> Self:
+        """Match an architecture with a checkpoint's tensors. This reads no weights."""
+        scope = Scope.of(arch, tensors)
+        embedding, head = _embedding_and_head(scope)
+        layers = tuple(layer.load(scope.at(index)) for index, layer in enumerate(arch.layers))
+        project_in = None
+        if "project_in" in scope:
+            linear = scope.linear("project_in", arch.hidden_size, arch.embedding_size)
+            project_in = InputProjection("project_in", linear, embedding)
+        spec = cls(
+            hidden_size=arch.hidden_size,
+            vocab_size=arch.vocab_size,
+            max_context=arch.max_context,
+            token_embedding=embedding,
+            position_embedding=_position_embedding(scope),
+            project_in=project_in,
+            layers=layers,
+            final_norm=scope.optional_norm("final_norm", arch.hidden_size),
+            project_out=load_project_out(scope),
+            head=head_blocks(head, layers),
+            num_streams=arch.num_streams,
+            embedding_gain=arch.embedding_gain,
+            logit_gain=arch.logit_gain,
+            logit_cap=arch.logit_cap,
+        )
+        scope.claims.refuse_the_rest(arch.family, arch.ignored)
+        return spec
+
     @property
     def residual_size(self) -> int:
-        """Of the hidden state between two blocks."""
+        """The width of the hidden state between two blocks."""
         return self.num_streams * self.hidden_size
 
     @cached_property
@@ -72,7 +99,7 @@ class ModelSpec:
 
     @cached_property
     def draft_units(self) -> tuple[Unit, ...]:
-        """The sidecar's units, some of which may be the model's too."""
+        """The draft head's units, some of which may be the model's too."""
         return self.draft_head.spec.units if self.draft_head else ()
 
     @cached_property
@@ -81,46 +108,50 @@ class ModelSpec:
 
     @cached_property
     def mixers(self) -> tuple[Mixer, ...]:
-        """Each has a layer of the cache."""
+        """The units that have a layer of the KV cache, in the order of those layers."""
         units = self.units if self.draft_head and self.draft_head.shares_cache else self.all_units
         return tuple(unit for unit in units if isinstance(unit, Mixer))
 
     @cached_property
     def draft_head_layers(self) -> range:
-        """Of the cache."""
+        """The layers of the KV cache that the draft head uses."""
         assert self.draft_head
         return range(len(self.mixers) - len(self.draft_head.spec.mixers), len(self.mixers))
+
+    @cached_property
+    def kv_layer_of(self) -> dict[Unit, int]:
+        layers: dict[Unit, int] = {mixer: layer for layer, mixer in enumerate(self.mixers)}
+        if self.draft_head:
+            layers.update(zip(self.draft_head.spec.mixers, self.draft_head_layers, strict=True))
+        return layers
 
     @cached_property
     def moe_layers(self) -> tuple[MoE, ...]:
         return tuple(unit for unit in self.all_units if isinstance(unit, MoE))
 
     @cached_property
-    def indexers(self) -> tuple[Indexer, ...]:
-        return tuple(find(Indexer, self.mixers))
-
-    @cached_property
-    def slots(self) -> SlotOrder:
+    def slots(self) -> "SlotOrder":
         return SlotOrder(self.moe_layers)
 
     @cached_property
     def aux_units(self) -> tuple[Unit, ...]:
-        """The units after which every token's state is kept. A prediction head reads its own as it drafts."""
+        """The units whose output is kept for a draft head. An MTP head also reads its own as it drafts."""
         if isinstance(self.project_in, MTPInput):
             return (self.layers[-1][-1],)
-        return (
-            tuple(self.layers[index][-1] for index in self.draft_head.aux_layers) if self.draft_head else ()
-        )
+        if self.draft_head:
+            return tuple(self.layers[index][-1] for index in self.draft_head.aux_layers)
+        return ()
 
     @cached_property
     def tail(self) -> tuple[Unit, ...]:
-        """The units after the last mixer or tap, which only tokens whose logits are wanted pass through."""
+        """The units after the last mixer or aux unit. Only tokens whose logits are wanted go through them."""
         last = self.layers[-1][-1]
-        return self.units[self.units.index(last) + (last in self.aux_units) :]
+        start = self.units.index(last)
+        return self.units[start + 1 :] if last in self.aux_units else self.units[start:]
 
     @cached_property
     def body(self) -> tuple[Unit, ...]:
-        """The units before the tail, which every token passes through."""
+        """The units before the tail, which every token goes through."""
         return self.units[: -len(self.tail)]
 
     @cached_property
@@ -129,11 +160,8 @@ class ModelSpec:
 
     @cached_property
     def linears(self) -> tuple[Linear, ...]:
-        """Of the units, and of one expert of each mixture."""
-        parts: tuple[Unit | Experts, ...] = (
-            *self.all_units,
-            *(mixture.experts for mixture in self.moe_layers),
-        )
+        """The matrices of the units, and those of one expert of each MoE layer."""
+        parts: tuple[Unit | Experts, ...] = (*self.all_units, *(moe.experts for moe in self.moe_layers))
         return tuple(linear for part in parts for linear in part.linears)
 
     @cached_property
@@ -153,22 +181,77 @@ class ModelSpec:
 
     @cached_property
     def row_tensors(self) -> tuple[TensorInfo, ...]:
-        """Those that are read a row at a time: the embeddings and the vectors."""
-        shards = (shard for table in find(NgramTable, self.mixers) for shard in table.shards)
-        tables = self.token_embedding, self.position_embedding, *shards
-        return (
-            *(table for table in tables if table),
-            *(each for vector in self.vectors for each in vector.tensors),
-            *(self.draft_head.spec.row_tensors if self.draft_head else ()),
-        )
+        """The tensors that are read a row at a time: the embedding tables and the vectors."""
+        tensors = [table for table in (self.token_embedding, self.position_embedding) if table]
+        tensors += (table for mixer in self.mixers for table in mixer.row_tensors)
+        tensors += (tensor for vector in self.vectors for tensor in vector.tensors)
+        return (*tensors, *(self.draft_head.spec.row_tensors if self.draft_head else ()))
 
     @property
     def own_paths(self) -> frozenset[Path]:
-        """Without the sidecar's, which never streams."""
+        """The model's files without the draft head's, which never streams."""
         return replace(self, draft_head=None).paths
 
     @cached_property
     def paths(self) -> frozenset[Path]:
-        stored = (part for mixture in self.moe_layers for parts in mixture.experts.stored for part in parts)
-        tensors = *self.row_tensors, *find(TensorInfo, self.all_units)
-        return frozenset({each.path for each in tensors}.union(*(part.paths for part in stored)))
+        paths = {tensor.path for tensor in (*self.row_tensors, *find(TensorInfo, self.all_units))}
+        for moe in self.moe_layers:
+            paths.update(*(tensor.paths for tensors in moe.experts.stored for tensor in tensors))
+        return frozenset(paths)
+
+
+class SlotOrder:
+    """Orders the slots of an expert cache. A tier holds the first few, so shrinking moves none that stays.
+
+    Layers may be stored in different formats, and so need slots of different sizes. Any first part has each
+    size in proportion, and the first `least` have enough of each for one token and one prefetch.
+    """
+
+    def __init__(self, moe_layers: Sequence[MoE]) -> None:
+        largest: dict[int, int] = {}
+        for moe in moe_layers:
+            largest[moe.experts.nbytes] = max(largest.get(moe.experts.nbytes, 0), moe.experts.slot_nbytes)
+        self.size_of = {moe: largest[moe.experts.nbytes] for moe in moe_layers}
+        totals: Counter[int] = Counter()
+        for moe, size in self.size_of.items():
+            totals[size] += moe.routing.num_experts
+        few = max((moe.routing.top_k + 1 for moe in moe_layers), default=0)
+        ranked = sorted((n >= few, n / total, size) for size, total in totals.items() for n in range(total))
+        self.sizes = [size for *_, size in ranked]
+        self.least = sum(min(few, total) for total in totals.values())
+        self._depths = list(itertools.accumulate(self.sizes, initial=0))
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def nbytes(self, count: int) -> int:
+        return self._depths[count]
+
+    def count_within(self, nbytes: int) -> int:
+        return bisect.bisect(self._depths, nbytes) - 1
+
+
+def load_project_out(scope: Scope) -> Projection | StreamMerge | None:
+    arch = scope.arch
+    if arch.num_streams > 1:
+        return StreamMerge("merge", Residual.load(scope, "final"))
+    if "project_out" in scope:
+        return Projection("project_out", scope.linear("project_out", arch.embedding_size, arch.hidden_size))
+    return None
+
+
+def _embedding_and_head(scope: Scope) -> tuple[TensorInfo, TensorInfo]:
+    """If the two are tied, either may be the one that is stored."""
+    roles = ["token_embedding", "head"]
+    if scope.arch.tied_head:
+        roles = [role for role in roles if scope.stores(role)] or roles
+    tables = [scope.tensor(role, scope.arch.vocab_size, scope.arch.embedding_size) for role in roles]
+    return tables[0], tables[-1]
+
+
+def _position_embedding(scope: Scope) -> TensorInfo | None:
+    if "position_embedding" not in scope:
+        return None
+    arch = scope.arch
+    num_rows = arch.position_offset + arch.max_context
+    return scope.tensor("position_embedding", num_rows, arch.hidden_size).rows(arch.position_offset, num_rows)

@@ -1,43 +1,186 @@
-"""TODO."""
+"""Qwen4's n-gram embeddings: a huge table whose rows are found by hashing a token with those before it."""
 
+import bisect
+import itertools
 from dataclasses import dataclass
 
-from offload.layers.base import Unit
-from offload.ops.linear import Activation, Linear, Norm, Vector, Widths
-from offload.ops.recurrent import Convolution
-from offload.quant.formats import TensorInfo
+import numpy as np
+
+from offload.errors import ModelError
+from offload.layers.base import Mixer
+from offload.layers.builder import DeviceContext, HiddenState, Sweep, UnitBuilder
+from offload.layers.deltanet import convolve, keep_last_inputs, load_convolution
+from offload.layers.loading import SELF_CONTAINED, Scope
+from offload.layers.residual import stream_gates, to_streams
+from offload.ops.device import Array
+from offload.ops.linear import Activation, Linear, Norm, Vector
+from offload.ops.recurrent import Convolution, RecurrentLayout, RecurrentState
+from offload.quant.formats import Format, TensorInfo
+
+# The hash's multipliers, and each lookup's modulus and first row. Each is numbers or a tensor of them.
+HashConstants = tuple[TensorInfo | tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class NgramShape:
+    ngram_size: int
+    num_rows: int  # for each token
+    width: int  # of those rows together
+    num_shards: int
+    num_taps: int
+    end_id: int
+
+    def load(self, scope: Scope) -> "NgramMemory":
+        arch = scope.arch
+        size = arch.num_streams * arch.hidden_size
+        shards = self._load_shards(scope)
+        constants = self._load_constants(scope, sum(shard.shape[0] for shard in shards))
+        return NgramMemory(
+            name=f"layer {scope.layer} n-grams",
+            table=NgramTable(shards, self.ngram_size, self.num_rows, self.end_id, constants),
+            key=scope.linear("ngram_key", size, self.width),
+            value=scope.linear("ngram_value", arch.hidden_size, self.width),
+            norm=Norm(None, None, arch.norm_eps),
+            key_weight=scope.norm_weight("ngram_key_norm", size),
+            query_weight=scope.norm_weight("ngram_query_norm", size),
+            value_weight=scope.norm_weight("ngram_value_norm", size),
+            convolution=load_convolution(scope, "ngram_convolution", self.num_taps, size, self.ngram_size),
+        )
+
+    def _load_shards(self, scope: Scope) -> tuple[TensorInfo, ...]:
+        def claim(name: str, formats: list[str]) -> TensorInfo:
+            num_rows = max(scope.claims.peek(name).shape[:1], default=1)
+            return scope.claims.claim(name, num_rows, self.width // self.num_rows, formats=formats)
+
+        name = scope.name("ngram_table")
+        # Rows of different shards are dequantized together, so all must have the first one's format.
+        formats = [claim(name.replace("*", "0"), SELF_CONTAINED).format.name]
+        count = self.num_shards if "*" in name else 1
+        return tuple(claim(name.replace("*", str(index)), formats) for index in range(count))
+
+    def _load_constants(self, scope: Scope, table_rows: int) -> HashConstants:
+        sizes = {
+            "ngram_multipliers": self.ngram_size,
+            "ngram_moduli": self.num_rows,
+            "ngram_firsts": self.num_rows,
+        }
+        constants = scope.arch.ngram_constants
+        if constants is None:
+            names = {scope.name(role, ("",)): size for role, size in sizes.items()}
+            return tuple(scope.claims.claim(name, size, formats=["I64"]) for name, size in names.items())
+        _, moduli, firsts = constants
+        if [*map(len, constants)] != [*sizes.values()] or not all(
+            0 < modulus <= table_rows - first for modulus, first in zip(moduli, firsts, strict=True)
+        ):
+            raise ModelError(
+                "The constants of the model's n-gram hash do not fit its table. Get its files again."
+            )
+        return constants
 
 
 @dataclass(frozen=True, eq=False)
 class NgramTable:
-    """Rows that are found by hashing a token with those before it. It is never loaded."""
+    """The table is never loaded: each token reads its few rows from the file."""
 
     shards: tuple[TensorInfo, ...]
     ngram_size: int  # the longest; the shortest is two
     num_rows: int  # for each token
     end_id: int  # no n-gram reaches back past it
-    # The multipliers of the hash, and each lookup's modulus and first row: the numbers, or their tensors.
-    constants: tuple[TensorInfo | tuple[int, ...], ...]
+    constants: HashConstants
+
+    def read(self, sweep: Sweep, tokens: range, out: np.ndarray) -> None:
+        """Write each token's rows side by side into its row of `out`."""
+        multipliers, moduli, first_rows = (
+            np.array(source, np.int64) if isinstance(source, tuple) else sweep.read_integers(source)
+            for source in self.constants
+        )
+        starts = list(itertools.accumulate((shard.shape[0] for shard in self.shards), initial=0))
+        if not ((first_rows >= 0) & (moduli > 0) & (moduli <= starts[-1] - first_rows)).all():
+            raise ModelError(
+                "The model's n-gram hashes point outside its table. Get the model's files again."
+            )
+
+        hashes = np.bitwise_xor.accumulate(self._ngrams(sweep, tokens) * multipliers, axis=1)[:, 1:]
+        rows = hashes.repeat(self.num_rows // hashes.shape[1], axis=1) % moduli + first_rows
+        places = []
+        for row in rows.ravel().tolist():
+            shard = bisect.bisect(starts, row) - 1
+            places.append((self.shards[shard], row - starts[shard]))
+        sweep.read_rows(places, out.reshape(rows.size, -1))
+
+    def _ngrams(self, sweep: Sweep, tokens: range) -> np.ndarray:
+        """Return each token followed by those before it, padded with the end token from the first one on."""
+        batch = sweep.batch
+        ngrams = np.full((len(tokens), self.ngram_size), self.end_id, np.int64)
+        for ngram, token in zip(ngrams, tokens, strict=True):
+            ids: list[int] = []
+            node = token
+            while node >= 0 and len(ids) < self.ngram_size:
+                ids.append(int(batch.token_ids[node]))
+                node = batch.parents[node]
+            ids += reversed(sweep.recent_ids(batch.segments[batch.seq_ids[token]].sequence))
+            count = min([*ids, self.end_id].index(self.end_id, 1), self.ngram_size)
+            ngram[:count] = ids[:count]
+        return ngrams
 
 
 @dataclass(frozen=True, eq=False)
-class NgramMemory(Unit):
-    """Adds to each stream a value from the table, as far as its key agrees with that stream."""
+class NgramMemory(Mixer):
+    """Adds a value from the table to each stream, as far as the table's key agrees with that stream."""
 
     table: NgramTable
     key: Linear
     value: Linear
-    norm: Norm  # of one stream, without the weights that follow
+    norm: Norm  # over one stream; the three weights below follow it
     key_weight: Vector
     query_weight: Vector
     value_weight: Vector
     convolution: Convolution
 
-    @property
-    def widths(self) -> Widths:
-        wide = [(name, self.convolution.width) for name in ("inner", "spare", "mixed", "gate")]
-        return [("normed", self.key.num_inputs), *wide]
+    def kv_layout(self, format: Format, bits: int | None, tree_tokens: int) -> RecurrentLayout:
+        return RecurrentLayout.of(self.convolution, None, tree_tokens)
 
     @property
-    def activations(self) -> list[Activation]:
-        return [*super().activations, Activation.ROOT_SIGMOID]
+    def num_recent_tokens(self) -> int:
+        return self.table.ngram_size - 1
+
+    @property
+    def row_tensors(self) -> tuple[TensorInfo, ...]:
+        return self.table.shards
+
+    def forward(self, build: UnitBuilder, hidden: HiddenState) -> None:
+        size = self.value.num_outputs
+        with build.program.kv_cache(self) as cache:
+            for first, x in hidden.visit(build.device.tier):
+                tokens = build.program.tokens(first, len(x))
+                rows = self._read_rows(build, tokens)
+                gates = self._gates(build, first, x, rows)
+                values = to_streams(build, build.linear(rows, (self.value,), "mixed"), gates)
+                build.kernels.add(x, values)
+
+                normed = build.normalize(values, self.norm, "spare", size)
+                build.kernels.multiply(normed, build.vectors[self.value_weight])
+                normed = build.send(normed, cache.device, "spare")
+                convolved = convolve(cache.device, self.convolution, cache.recurrent(tokens), normed)
+                build.kernels.add(x, build.receive(convolved, cache.device, "inner"))
+
+    def commit_path(self, device: DeviceContext, state: RecurrentState) -> None:
+        keep_last_inputs(device, self.convolution, state, device.scratch("inner", 1, self.convolution.width))
+
+    def _read_rows(self, build: UnitBuilder, tokens: range) -> Array:
+        cpu = build.program.cpu
+        rows = cpu.scratch("normed", len(tokens), self.key.num_inputs)
+        build.program.call(lambda sweep: self.table.read(sweep, tokens, rows))
+        return build.receive(rows, cpu, "normed")
+
+    def _gates(self, build: UnitBuilder, first: int, x: Array, rows: Array) -> Array:
+        """Return how far the key agrees with each stream, from 0 to 1."""
+        size = self.value.num_outputs
+        terms = build.linear(rows, (self.key,), "inner")
+        build.normalize(terms, self.norm, terms, size)
+        build.kernels.multiply(terms, build.normalize(x, self.norm, "spare", size))
+        build.kernels.multiply(terms, build.vectors[self.key_weight])
+        build.kernels.multiply(terms, build.vectors[self.query_weight])
+        gates = stream_gates(build, first, len(x), x.shape[1] // size)
+        build.kernels.sum_rows(terms.reshape(-1, size), gates.reshape(-1))
+        return build.activate(gates, Activation.ROOT_SIGMOID, size**-0.5)

@@ -25,6 +25,8 @@ from offload.planner.draft import (
 from offload.planner.forecast import MAX_DRAFT_TOKENS
 from offload.planner.request import Budget, PlanRequest
 from offload.planner.search import fitting_context
+from offload.planner.work import count_ops
+from offload.quant.formats import F32
 from offload.sizes import MIB
 
 logger = logging.getLogger(__name__)
@@ -38,6 +40,7 @@ _LOGITS_SHARE = 0.01  # the share of RAM for rows of logits beyond the minimum
 _PROMPT_LOGPROB_TOKENS = 128  # in one sweep
 _NGRAM_TREE_TOKENS = 16
 _RECURRENT_TREE_TOKENS = 32  # the largest tree whose inputs a recurrent page keeps
+_USUAL_KERNELS = {"copy", "add", "multiply", "normalize", "linear", "activate", "attend"}
 
 
 class FittedModel(NamedTuple):
@@ -69,20 +72,21 @@ def fit(bundle: ModelBundle, config: EngineConfig, budgets: Mapping[Tier, Budget
 def compiling_nbytes(*specs: ModelSpec) -> int:
     """Return the most that preparing the CPU's kernels adds to the process, which is when none is cached."""
     count = len({kind.format for spec in specs for kind in spec.kinds})
-    count += len({type(mixer) for spec in specs for mixer in spec.mixers}) - 1
-    count += 1 if any(spec.moe_layers for spec in specs) else 0
-    count += 2 if any(spec.indexers for spec in specs) else 0
+    count += len(
+        set().union(*(count_ops(spec, KVLayout.of(spec, F32)).kernels for spec in specs)) - _USUAL_KERNELS
+    )
     count += len(specs) - 1  # A draft model's activations and norms may need other variants.
     return 64 * MIB + 12 * MIB * count
 
 
-def draft_heap_nbytes(bundle: ModelBundle) -> int:
-    return heap_nbytes(bundle.draft) if bundle.draft else 0
+def draft_heap_nbytes(bundle: ModelBundle, *, has_gpu: bool) -> int:
+    return heap_nbytes(bundle.draft, has_gpu=has_gpu) if bundle.draft else 0
 
 
 def estimate_process_nbytes(bundle: ModelBundle, config: EngineConfig, *, has_gpu: bool) -> int:
     """Estimate the process's memory without its kernels, its arenas and a pack's reader."""
-    nbytes = PROCESS_NBYTES + _TOKENIZER_NBYTES_PER_WORD * bundle.spec.vocab_size + draft_heap_nbytes(bundle)
+    nbytes = PROCESS_NBYTES + _TOKENIZER_NBYTES_PER_WORD * bundle.spec.vocab_size
+    nbytes += draft_heap_nbytes(bundle, has_gpu=has_gpu)
     nbytes += _THREAD_NBYTES * (config.threads or host_limits().num_cores)
     if has_gpu:
         nbytes += LIBRARY_RAM_NBYTES + JIT_RAM_NBYTES

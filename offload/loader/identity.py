@@ -15,8 +15,9 @@ from offload import system
 from offload.checkpoint.local import Checkpoint
 from offload.config import EngineConfig
 from offload.errors import ModelError
+from offload.layers.base import LayerLayout
 from offload.layers.model import ModelSpec
-from offload.memory.kv_layout import KVLayout, LayerLayout
+from offload.memory.kv_layout import KVLayout
 from offload.ops.pages import PAGE_TOKENS, PageLayout
 from offload.pack.contents import LOSSLESS
 from offload.quant.formats import TensorInfo

@@ -43,7 +43,7 @@ def launch(
     bundle: ModelBundle, config: EngineConfig, trace: Trace, resources: contextlib.ExitStack
 ) -> tuple[Runner, Runner | None]:
     """Return the model's runner, and the draft model's if there is one."""
-    from offload.backends.cpu import jit, warm_up
+    from offload.backends.cpu import jit
 
     paths = (path for spec in bundle.specs for path in spec.paths)
     reader = Reader(paths, *bundle.manifests, stamps=bundle.stamps)
@@ -57,7 +57,8 @@ def launch(
         gc.collect()
         system.trim_heap()
         coming_nbytes += cpu_kernels.workspace_nbytes + reader.workspace_nbytes
-        coming_nbytes += config.reserved_nbytes + draft_heap_nbytes(bundle) + (JIT_RAM_NBYTES if gpu else 0)
+        coming_nbytes += config.reserved_nbytes + (JIT_RAM_NBYTES if gpu else 0)
+        coming_nbytes += draft_heap_nbytes(bundle, has_gpu=bool(gpu))
         estimate = estimate_process_nbytes(bundle, config, has_gpu=bool(gpu))
         estimate += CACHED_KERNEL_NBYTES + config.reserved_nbytes
         ram = Budget(devices.ram_nbytes, system.resident_nbytes() + coming_nbytes, estimate)
@@ -68,9 +69,9 @@ def launch(
     bundle, request, draft = fit(bundle, config, budgets(compiling_nbytes(*bundle.specs)))
     context = fitting_context(request)
     with jit.report_compilation():
-        warm_up.warm_up(cpu_kernels, request.spec, request.layout)
+        cpu_kernels.warm_up(request.spec, request.layout.layers)
         if draft:
-            warm_up.warm_up(cpu_kernels, draft.plan.spec, draft.plan.layout)
+            cpu_kernels.warm_up(draft.plan.spec, draft.plan.layout.layers)
     calibration = Calibration(devices, int(0.9 * budgets(_CALIBRATION_HEAP_NBYTES)[Tier.CPU].free_nbytes))
     hardware = calibration.hardware(bundle.weight_kinds, calibration.disk_of_files(request.spec.own_paths))
     manifest = bundle.manifests[0]

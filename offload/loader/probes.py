@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from offload.checkpoint.raw_reader import RawReader
-from offload.memory.context import Uploads
 from offload.memory.disk import DriveQueue
+from offload.memory.staging import Uploads
 from offload.ops.attention import AttentionWeights, Heads
 from offload.ops.batch import Batch, Segment
 from offload.ops.device import Array, Device, FileSpan, Gpu

@@ -1,6 +1,6 @@
-"""The hidden state of a sweep that is longer than a micro-batch."""
+"""Hidden states that outlast one unit: those of a long sweep, and those that a draft head reads."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,81 +11,84 @@ from offload.memory.kv_manager import BlockTable, KVCacheManager
 from offload.memory.placement import Location, Split, activation_slot_nbytes
 from offload.memory.prefetch import Prefetcher, Transfer
 from offload.ops.batch import Batch
-from offload.ops.device import Array, Tier
+from offload.ops.device import Array, Device, Tier
 
 
 class ActivationStore:
-    """Each micro-batch rests in its own tier, and is brought to each site of `itinerary` in turn.
+    """The hidden state of a sweep that has several micro-batches, each of which has a home in some tier.
 
-    The first visit only writes, and the last only reads.
+    `visitors` lists the device of each visit in turn. The first visit only writes, and the last only reads.
     """
 
     def __init__(
         self,
         tiers: Tiers,
-        starts: Mapping[Tier, int],
-        rings: Mapping[Tier, range],
-        floats: Mapping[Tier, Callable[[Array], Array]],
+        devices: Mapping[Tier, Device],
+        ledgers: Mapping[Tier, Mapping[str, range]],
         split: Split,
         micro_batches: Sequence[range],
         width: int,
-        itinerary: Sequence[Tier],
+        visitors: Sequence[Tier],
     ) -> None:
-        self._floats, self._micro_batches, self._width = floats, micro_batches, width
+        self.num_rows = micro_batches[-1].stop
+        self._devices = devices
+        self._micro_batches = micro_batches
+        self._width = width
         nbytes = activation_slot_nbytes(max(map(len, micro_batches)), width)
         homes = [
-            tiers.buffer(Location(tier, starts[tier] + index * nbytes), nbytes)
+            tiers.buffer(Location(tier, ledgers[tier]["activations"].start + index * nbytes), nbytes)
             for tier, count in split.counts(len(micro_batches)).items()
             for index in range(count)
         ]
-        whole, last = [slice(nbytes)], len(itinerary) - 1
-        trips = (
-            Transfer("activations", home, site, whole if stop > 0 else [], whole if stop < last else [])
-            for stop, site in enumerate(itinerary)
+        whole = [slice(nbytes)]
+        last = len(visitors) - 1
+        transfers = (
+            Transfer("activations", home, device, whole if visit > 0 else [], whole if visit < last else [])
+            for visit, device in enumerate(visitors)
             for home in homes
         )
-        self._shuttle = Prefetcher(tiers, tiers.rings(rings), trips)
+        rings = tiers.rings({tier: ledgers[tier]["hidden"] for tier in devices})
+        self._prefetcher = Prefetcher(tiers, rings, transfers)
 
-    def visit(self, site: Tier) -> Iterator[tuple[int, Array]]:
+    def visit(self, device: Tier) -> Iterator[tuple[int, Array]]:
         for tokens in self._micro_batches:
-            with self._shuttle.visit() as data:
-                x = self._floats[site](data)[: len(tokens) * self._width]
+            with self._prefetcher.visit() as data:
+                x = self._devices[device].floats(data)[: len(tokens) * self._width]
                 yield tokens.start, x.reshape(len(tokens), self._width)
 
 
-# The hidden states that a sidecar reads.
-
-
 class AuxHiddenStates:
-    """They last until the next pass, except that each sequence carries its last committed token's.
+    """The outputs of some of the model's layers, which a draft head reads. They last until the next pass.
 
-    That goes with its page table, so it is unknown after a cached prefix or a take-back.
+    Each sequence also keeps the state of its last committed token. That belongs to its block table, so it is
+    unknown after a prefix cache hit or a rollback.
     """
 
-    def __init__(self, spec: ModelSpec, tables: KVCacheManager, floats: np.ndarray, num_tokens: int) -> None:
-        count, self._tables = len(spec.aux_units), tables
-        self.rows = floats[: count * num_tokens * spec.residual_size].reshape(
-            count, num_tokens, spec.residual_size
-        )
-        self._carried = WeakKeyDictionary[BlockTable, np.ndarray]()
-        self._firsts = WeakKeyDictionary[BlockTable, int]()
+    def __init__(self, spec: ModelSpec, manager: KVCacheManager, floats: np.ndarray, num_tokens: int) -> None:
+        count = len(spec.aux_units)
+        width = spec.residual_size
+        self.rows = floats[: count * num_tokens * width].reshape(count, num_tokens, width)
+        self._manager = manager
+        self._last_committed = WeakKeyDictionary[BlockTable, np.ndarray]()
+        self._first_rows = WeakKeyDictionary[BlockTable, int]()
 
-    def begin(self, batch: Batch) -> None:
-        """A sweep."""
-        first = 0
-        for segment in batch.segments if len(self.rows) else ():
-            self._firsts[self._tables[segment.sequence]] = first
-            first += len(segment.token_ids)
+    def begin_sweep(self, batch: Batch) -> None:
+        if len(self.rows):
+            first = 0
+            for segment in batch.segments:
+                self._first_rows[self._manager[segment.sequence]] = first
+                first += len(segment.token_ids)
 
     def preceding(self, batch: Batch, first: int, out: np.ndarray) -> None:
+        """Write the last layer's state for the parent of each token from `first` on, or zeros if unknown."""
         parents = batch.parents[first : first + len(out)]
         np.take(self.rows[-1], parents, axis=0, out=out, mode="clip")
         for row in np.flatnonzero(parents < 0).tolist():
             sequence = batch.segments[batch.seq_ids[first + row]].sequence
-            out[row] = self._carried.get(self._tables[sequence], 0)
+            out[row] = self._last_committed.get(self._manager[sequence], 0)
 
     def commit(self, sequence: Hashable, path: Sequence[int]) -> None:
-        """`path` is in the sequence's segment of the last sweep."""
+        """`path` indexes the sequence's segment of the last sweep."""
         if len(self.rows) and path:
-            table = self._tables[sequence]
-            self._carried[table] = self.rows[-1, self._firsts[table] + path[-1]].copy()
+            table = self._manager[sequence]
+            self._last_committed[table] = self.rows[-1, self._first_rows[table] + path[-1]].copy()

@@ -1,4 +1,4 @@
-"""Memory that several queues take turns with. Each turn waits for the one before."""
+"""The memory of the three tiers, and the ordering of the queues that share it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,10 +9,12 @@ from offload.ops.device import Array, Queue, QueueEvent, Tier
 
 @dataclass(eq=False, slots=True)
 class Buffer:
+    """Bytes that several queues work on, one after the other."""
+
     tier: Tier
-    data: Array  # bytes
+    data: Array
     pending: Sequence[QueueEvent] = ()  # the end of the last work on them
-    held: bool = True  # until this is cleared, a ring does not hand the bytes out again
+    held: bool = True  # A ring does not hand the bytes out again until this is cleared.
 
     @property
     def idle(self) -> bool:
@@ -20,12 +22,13 @@ class Buffer:
 
 
 class ordered_on:
-    """The work that is put on `queue` inside this context has the buffers to itself."""
+    """Work that is put on `queue` inside this context follows all earlier work on the buffers."""
 
     __slots__ = ("_buffers", "_queue")
 
     def __init__(self, queue: Queue, *buffers: Buffer) -> None:
-        self._queue, self._buffers = queue, buffers
+        self._queue = queue
+        self._buffers = buffers
 
     def __enter__(self) -> None:
         for buffer in self._buffers:
@@ -33,29 +36,31 @@ class ordered_on:
                 self._queue.wait(event)
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        if error_type is None:  # after an error, every queue is drained
+        if error_type is None:  # After an error, every queue is drained instead.
             pending = (self._queue.record(),)
             for buffer in self._buffers:
                 buffer.pending = pending
 
 
 class Ring:
-    """Hands out consecutive spans of some memory, round and round."""
+    """Hands out consecutive spans of some memory, and starts again when it reaches the end."""
 
     def __init__(self, tier: Tier, memory: Array) -> None:
-        self._tier, self._memory = tier, memory
+        self.memory = memory
+        self._tier = tier
         self._next = 0
-        self._spans: list[tuple[int, int, Buffer]] = []  # who last had each part
+        self._spans: list[tuple[int, int, Buffer]] = []  # the buffer that last had each part
 
     def take(self, nbytes: int) -> Buffer | None:
-        """None while any of the next span is held. The buffer's first turn follows its predecessors' last."""
-        assert nbytes <= len(self._memory), "the plan leaves room for one"
-        start = self._next if self._next + nbytes <= len(self._memory) else 0
+        """Return the next span, or None while any of it is held. It inherits its predecessors' events."""
+        assert nbytes <= len(self.memory), "the plan leaves room for one"
+        start = self._next if self._next + nbytes <= len(self.memory) else 0
         stop = start + nbytes
-        before = [buffer for first, last, buffer in self._spans if first < stop and last > start]
-        if any(buffer.held for buffer in before):
+        overlapped = [buffer for first, last, buffer in self._spans if first < stop and last > start]
+        if any(buffer.held for buffer in overlapped):
             return None
-        taken = Buffer(self._tier, self._memory[start:stop], [e for each in before for e in each.pending])
+        pending = [event for buffer in overlapped for event in buffer.pending]
+        taken = Buffer(self._tier, self.memory[start:stop], pending)
         self._spans = [
             *(span for span in self._spans if span[1] <= start),
             (start, stop, taken),
@@ -65,19 +70,17 @@ class Ring:
         return taken
 
 
-# The three tiers' memory, and the queues between them.
-
-
 @dataclass(frozen=True)
 class Tiers:
     arenas: Mapping[Tier, Array]
-    links: Mapping[tuple[Tier, Tier], Queue]  # by source and target. From a site to itself is its own queue
+    # The queue that copies from one tier to another. From a device to itself, it is the device's own.
+    links: Mapping[tuple[Tier, Tier], Queue]
 
-    def queue(self, site: Tier) -> Queue:
-        return self.links[site, site]
+    def queue(self, device: Tier) -> Queue:
+        return self.links[device, device]
 
-    def buffer(self, home: Location, nbytes: int) -> Buffer:
-        return Buffer(home.tier, self.arenas[home.tier][home.offset : home.offset + nbytes])
+    def buffer(self, location: Location, nbytes: int) -> Buffer:
+        return Buffer(location.tier, self.arenas[location.tier][location.offset : location.offset + nbytes])
 
     def rings(self, spans: Mapping[Tier, range]) -> dict[Tier, Ring]:
         return {tier: Ring(tier, self.arenas[tier][span.start : span.stop]) for tier, span in spans.items()}
@@ -90,9 +93,12 @@ class Tiers:
                 queue.copy(target.data[part], source.data[part])
 
     def finish(self, *buffers: Buffer) -> None:
-        """Wait for the work on them, and raise what it met."""
+        """Wait for the work on the buffers, and raise any error that it met."""
         with ordered_on(self.queue(Tier.CPU), *buffers):
             pass
+
+    def wait_for_gpu(self) -> None:
+        self.queue(Tier.CPU).wait(self.queue(Tier.GPU).record())
 
     def drain(self) -> None:
         for queue in dict.fromkeys(self.links.values()):

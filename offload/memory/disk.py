@@ -1,4 +1,4 @@
-"""A queue of reads and writes, which threads start in the order asked."""
+"""The disk tier: a queue of reads and writes that threads carry out, and the file that memory spills to."""
 
 import contextlib
 import errno

@@ -1,139 +1,95 @@
-"""The KV cache and recurrent state, whose layers live on the GPU, in RAM or on disk."""
+"""The bytes of the KV cache and of recurrent state, whose layers live on the GPU, in RAM or on disk."""
 
 import functools
 import graphlib
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from offload.errors import OffloadError
-from offload.layers.deltanet import DeltaNet
+from offload.layers.base import LayerLayout
+from offload.layers.builder import DeviceContext
 from offload.memory.arena import Buffer, Tiers
-from offload.memory.context import DeviceContext, DeviceContexts
-from offload.memory.kv_layout import KVCapacity, KVLayout, LayerLayout
+from offload.memory.kv_layout import KVCapacity, KVLayout
 from offload.memory.kv_manager import BlockTable, KVCacheManager, PageMoves, PagePool, pool_of
-from offload.memory.kv_sweep import KVLayerAccess, PagesOf, SweepKV, staged
+from offload.memory.kv_sweep import KVLayerAccess, PagesOf
 from offload.memory.placement import KVPlacement, Location
+from offload.memory.staging import Staging
 from offload.ops.batch import Batch
 from offload.ops.device import Array, Tier
 from offload.ops.pages import PageLayout
 from offload.ops.recurrent import RecurrentLayout, RecurrentState, RecurrentTables
 
-# Moving the layers of the KV cache to new homes, which may overlap the old ones.
-
-
-_NAME = "move KV cache"
-
-
-class _Move(NamedTuple):
-    source: Location
-    target: Location
-    nbytes: int
-
-    def blocks(self, other: "_Move") -> bool:
-        shift = other.target.offset - self.source.offset
-        return self != other and self.source.tier is other.target.tier and -other.nbytes < shift < self.nbytes
-
-
-def relocate(
-    tiers: Tiers, old: Sequence[Location], new: Sequence[Location], sizes: Sequence[int], bounce: Buffer
-) -> None:
-    """Move so many bytes of each.
-
-    Layers keep their order through the tiers, so there is always one whose new home is vacant.
-    """
-    moves = [move for move in map(_Move, old, new, sizes) if move.nbytes and move.source != move.target]
-    in_the_way = {move: [other for other in moves if other.blocks(move)] for move in moves}
-    for move in graphlib.TopologicalSorter(in_the_way).static_order():
-        copy(tiers, *move, bounce)
-
-
-def copy(tiers: Tiers, source: Location, target: Location, nbytes: int, bounce: Buffer) -> None:
-    """Between tiers with no link, and from disk to disk, the bytes pass through `bounce`, which is in RAM."""
-    origin, destination = tiers.buffer(source, nbytes), tiers.buffer(target, nbytes)
-    if (source.tier, target.tier) in tiers.links:
-        # Within a tier, in pieces that do not overlap their own copies.
-        shift = target.offset - source.offset if source.tier is target.tier else nbytes
-        parts = [slice(start, start + abs(shift)) for start in range(0, nbytes, abs(shift))]
-        tiers.transfer(destination, origin, parts[::-1] if shift > 0 else parts, _NAME)
-        tiers.finish(destination)
-        return
-    for origin, destination in zip(
-        *(pieces(tiers, home, nbytes, len(bounce.data)) for home in (source, target)), strict=True
-    ):
-        tiers.transfer(bounce, origin, [slice(len(origin.data))], _NAME)
-        tiers.transfer(destination, bounce, [slice(len(origin.data))], _NAME)
-    tiers.finish(bounce)
-
-
-def pieces(tiers: Tiers, home: Location, nbytes: int, most: int) -> Iterator[Buffer]:
-    for start in range(0, nbytes, most):
-        yield tiers.buffer(Location(home.tier, home.offset + start), min(most, nbytes - start))
+_MOVING = "move KV cache"  # in a trace
 
 
 class KVCache:
-    """A sweep writes beside a sequence's committed state. Those writes count only once committed."""
+    """A sweep writes beside a sequence's committed state, and those writes count only once committed.
+
+    `tables` decides which pages hold what. This class moves their bytes, through `bounce` where it must.
+    """
 
     def __init__(
-        self, layout: KVLayout, tables: KVCacheManager, tiers: Tiers, sites: DeviceContexts, bounce: Array
+        self,
+        layout: KVLayout,
+        tables: KVCacheManager,
+        tiers: Tiers,
+        devices: Mapping[Tier, DeviceContext],
+        staging: Mapping[Tier, Staging],
+        bounce: Array,
     ) -> None:
         self.tables = tables
-        self._layout, self._tiers, self._sites = layout, tiers, sites
+        self.intact = True  # False once moving pages was interrupted, which loses their state
+        self.layout = layout
+        self._tiers = tiers
+        self._devices = devices
+        self._staging = staging
         self._bounce = bounce
         self._placement = KVPlacement(KVCapacity(0), (), (), {})
         self._layers: list[Buffer] = []
-        self._torn = False
-
-    @property
-    def intact(self) -> bool:
-        """Whether the committed pages still hold their state."""
-        return not self._torn
 
     @functools.cached_property
     def pool_nbytes(self) -> dict[PagePool, int]:
-        """What `read` gives of a page, in each pool that has layers."""
+        """How many bytes `read` gives for a page, in each pool that has layers."""
         sizes = Counter[PagePool]()
-        for layout in self._layout.layers:
+        for layout in self.layout.layers:
             sizes[pool_of(layout)] += sum(map(len, _state_bytes(layout)))
         return dict(sizes)
 
     def arrange(self, placement: KVPlacement) -> None:
-        """Move the committed pages there. Nothing else may be using that memory."""
-        if not self._torn and (placement is self._placement or placement == self._placement):
+        """Move the committed pages to a new placement. Nothing else may be using that memory."""
+        if self.intact and (placement is self._placement or placement == self._placement):
             return
-        for key in list(self.tables.prefixes) if self._torn else ():
-            self.tables.release(key)
-        tops = {layout: self.tables.committed_end(pool_of(layout)) for layout in self._layout.distinct}
+        if not self.intact:
+            for key in list(self.tables.prefixes):
+                self.tables.release(key)
+        tops = {layout: self.tables.committed_end(pool_of(layout)) for layout in self.layout.distinct}
         if any(tops.values()):
-            if self._torn:
+            if not self.intact:
                 raise OffloadError("The KV cache was lost when moving it was interrupted. Ask again.")
-            self._torn = True
-            sizes = [tops[layout] * layout.page_nbytes for layout in self._layout.layers]
-            relocate(
-                self._tiers, self._placement.homes, placement.homes, sizes, Buffer(Tier.CPU, self._bounce)
-            )
+            self.intact = False
+            sizes = [tops[layout] * layout.page_nbytes for layout in self.layout.layers]
+            self._relocate(list(map(_Move, self._placement.homes, placement.homes, sizes)))
         self._layers = list(map(self._tiers.buffer, placement.homes, placement.sizes))
-        self._placement, self._torn = placement, False
+        self._placement = placement
+        self.intact = True
 
-    def sweep(self, batch: Batch, away_site: Tier, only: range | None = None, num_done: int = 0) -> SweepKV:
-        """Only the batch's own pages travel: the committed there, the written back.
+    def access(self, batch: Batch, offload_device: Tier, only: range | None, num_done: int) -> KVLayerAccess:
+        """After `tables.begin_sweep`, start bringing the layers, or `only` some, to their devices.
 
-        It visits every layer, or `only` some. An earlier sweep has written the first `num_done` tokens.
+        An earlier pass has written the first `num_done` tokens, so their pages are read too.
         """
-        tables = [self.tables[segment.sequence] for segment in batch.segments]
 
-        def written(pool: PagePool) -> list[int]:
-            return [page for table in tables for page in table.written_pages(pool)]
+        def written(pool: PagePool, num_tokens: int | None = None) -> list[int]:
+            tables = (self.tables[segment.sequence] for segment in batch.segments)
+            return [page for table in tables for page in table.written_pages(pool, num_tokens)]
 
         def read(pool: PagePool) -> list[int]:
-            done = (
-                [page for table in tables for page in table.written_pages(pool, num_done)] if num_done else []
-            )
-            return [page for table in tables for page in table.committed_pages(pool)] + done
+            tables = (self.tables[segment.sequence] for segment in batch.segments)
+            pages = [page for table in tables for page in table.committed_pages(pool)]
+            return pages + written(pool, num_done) if num_done else pages
 
-        return SweepKV(
-            self._visits(away_site, read, written, only), self._layout, self.tables, self._sites, batch
-        )
+        return self._access(offload_device, read, written, only)
 
     def commit(self, sequence: Hashable, path: Sequence[int]) -> None:
         """Keep these tokens of the sequence's last segment: a root, its child, and so on."""
@@ -142,48 +98,46 @@ class KVCache:
         if table.tentative.parents is None:
             assert len(path) == len(table.tentative.token_ids)
         elif path and (path[-1] >= len(path) or "state" in table.pages):
-            self._straighten(table, path)
+            self._keep_path(table, path)
         self.tables.commit(sequence, path)
 
     def copy_on_write(self, sequence: Hashable, moves: PageMoves) -> None:
-        """Carry out a `KVCacheManager.copy_on_write_moves`."""
-        self._copy(moves)
+        """Carry out the manager's `copy_on_write_moves`."""
+        self._copy_pages(moves)
         self.tables.copy_on_write(sequence)
 
     def compact(self) -> None:
-        moves, live = self.tables.compaction_moves(), dict[PagePool, dict[int, int]]()
-        for pool, own in moves.items():
-            live[pool] = {
-                page: own[page]
-                for table in self.tables
-                for page in table.committed_pages(pool)
-                if page in own
-            }
-        self._copy(live)
-        self._torn = True
+        """Move the highest pages into the holes below them."""
+        moves = self.tables.compaction_moves()
+        committed = {}
+        for pool, targets in moves.items():
+            pages = (page for table in self.tables for page in table.committed_pages(pool))
+            committed[pool] = {page: targets[page] for page in pages if page in targets}
+        self._copy_pages(committed)
+        self.intact = False
         self.tables.renumber(moves)
-        self._torn = False
+        self.intact = True
 
     def read(self, pool: PagePool, page: int) -> Iterator[memoryview]:
-        """Its state in each layer of that pool, in pieces. Each lasts until the next is asked for."""
+        """Yield a page's state in each layer of its pool, in pieces that last until the next one."""
         for piece, bounce, parts in self._pieces(pool, page):
             self._tiers.transfer(bounce, piece, [slice(len(piece.data))], "read a page")
             self._tiers.finish(bounce)
             yield from parts
 
     def write(self, pool: PagePool, page: int) -> Iterator[memoryview]:
-        """The same pieces, to be filled. Each is written when the next is asked for, so ask to the end."""
+        """Yield the same pieces to be filled. Each is written when the next is asked for, so ask for all."""
         for piece, bounce, parts in self._pieces(pool, page):
             yield from parts
             self._tiers.transfer(piece, bounce, [slice(len(piece.data))], "write a page")
             self._tiers.finish(bounce)
 
     def _pieces(self, pool: PagePool, page: int) -> Iterator[tuple[Buffer, Buffer, list[memoryview]]]:
-        """Whole blocks travel, as a drive needs. With each come the parts of `bounce` that hold state."""
-        layouts, most = (each for each in self._layout.layers if pool_of(each) == pool), len(self._bounce)
-        for layout, (home, nbytes) in zip(layouts, self._homes(pool, page), strict=True):
-            for index, piece in enumerate(pieces(self._tiers, home, nbytes, most)):
-                bounce, start = self._bounce[: len(piece.data)], index * most
+        """Yield whole blocks, as a drive needs, each with a bounce buffer and its parts that hold state."""
+        for layout, location in self._locations(pool, page):
+            for index, piece in enumerate(self._bounce_sized(location, layout.page_nbytes)):
+                bounce = self._bounce[: len(piece.data)]
+                start = index * len(self._bounce)
                 spans = (
                     bounce[max(span.start - start, 0) : max(span.stop - start, 0)]
                     for span in _state_bytes(layout)
@@ -191,59 +145,99 @@ class KVCache:
                 if parts := [span.data for span in spans if len(span)]:
                     yield piece, Buffer(Tier.CPU, bounce), parts
 
-    def _homes(self, pool: PagePool, page: int) -> Iterator[tuple[Location, int]]:
-        for layout, (tier, offset) in zip(self._layout.layers, self._placement.homes, strict=True):
+    def _bounce_sized(self, location: Location, nbytes: int) -> Iterator[Buffer]:
+        step = len(self._bounce)
+        for start in range(0, nbytes, step):
+            yield self._tiers.buffer(
+                Location(location.tier, location.offset + start), min(step, nbytes - start)
+            )
+
+    def _locations(self, pool: PagePool, page: int) -> Iterator[tuple[LayerLayout, Location]]:
+        for layout, (tier, offset) in zip(self.layout.layers, self._placement.homes, strict=True):
             if pool_of(layout) == pool:
-                yield Location(tier, offset + page * layout.page_nbytes), layout.page_nbytes
+                yield layout, Location(tier, offset + page * layout.page_nbytes)
 
-    def _copy(self, moves: PageMoves) -> None:
-        for pool, own in moves.items():
-            for old, new in own.items():
-                for (source, nbytes), (target, _) in zip(
-                    self._homes(pool, old), self._homes(pool, new), strict=True
-                ):
-                    copy(self._tiers, source, target, nbytes, Buffer(Tier.CPU, self._bounce))
+    def _copy_pages(self, moves: PageMoves) -> None:
+        for pool, targets in moves.items():
+            for old, new in targets.items():
+                layers = zip(self._locations(pool, old), self._locations(pool, new), strict=True)
+                for (layout, source), (_, target) in layers:
+                    self._copy(source, target, layout.page_nbytes)
 
-    def _straighten(self, table: BlockTable, path: Sequence[int]) -> None:
-        """Leave the state as if the tree had been just that path."""
+    def _relocate(self, moves: "list[_Move]") -> None:
+        """New homes may overlap old ones. Layers keep their order, so some new home is always free."""
+        moves = [move for move in moves if move.nbytes and move.source != move.target]
+        in_the_way = {move: [other for other in moves if other.blocks(move)] for move in moves}
+        for move in graphlib.TopologicalSorter(in_the_way).static_order():
+            self._copy(*move)
 
+    def _copy(self, source: Location, target: Location, nbytes: int) -> None:
+        tiers = self._tiers
+        if (source.tier, target.tier) in tiers.links:
+            # Within a tier, the bytes go in pieces that do not overlap their own copies.
+            shift = target.offset - source.offset if source.tier is target.tier else nbytes
+            parts = [slice(start, start + abs(shift)) for start in range(0, nbytes, abs(shift))]
+            destination = tiers.buffer(target, nbytes)
+            tiers.transfer(
+                destination, tiers.buffer(source, nbytes), parts[::-1] if shift > 0 else parts, _MOVING
+            )
+            tiers.finish(destination)
+            return
+        # Between the GPU and the disk, and from disk to disk, they pass through RAM.
+        bounce = Buffer(Tier.CPU, self._bounce)
+        pieces = zip(self._bounce_sized(source, nbytes), self._bounce_sized(target, nbytes), strict=True)
+        for origin, destination in pieces:
+            tiers.transfer(bounce, origin, [slice(len(origin.data))], _MOVING)
+            tiers.transfer(destination, bounce, [slice(len(origin.data))], _MOVING)
+        tiers.finish(bounce)
+
+    def _keep_path(self, table: BlockTable, path: Sequence[int]) -> None:
+        """Leave the state as if the draft tree had been just that path."""
         assert table.can_run_tree
 
         def pages(pool: PagePool) -> Sequence[int]:
             return table.state_pages if pool == "state" else table.written_pages(pool)
 
         @functools.cache
-        def replay(site: DeviceContext, layout: RecurrentLayout) -> tuple[RecurrentTables, RecurrentTables]:
-            return staged(site, layout.replay(table.num_tokens, path, table.state_pages))
+        def replay_tables(device: Tier, layout: RecurrentLayout) -> tuple[RecurrentTables, RecurrentTables]:
+            tables = layout.replay(table.num_tokens, path, table.state_pages)
+            return tables, RecurrentTables(*self._staging[device].put(*tables))
 
-        past, visits = table.num_tokens, self._visits(Tier.CPU, pages, pages)
+        past = table.num_tokens
         moves = [(past + node, past + depth) for depth, node in enumerate(path) if node != depth]
-        for layer, (layout, mixer) in enumerate(zip(self._layout.layers, self._layout.mixers, strict=True)):
-            site = self._sites[visits.site(layer)]
-            with visits.visit(layer) as data:
+        access = self._access(Tier.CPU, pages, pages)
+        for layer, (layout, mixer) in enumerate(zip(self.layout.layers, self.layout.mixers, strict=True)):
+            device = self._devices[access.device(layer)]
+            data = access.data(layer)
+            with access.visit(layer):
                 if isinstance(layout, PageLayout):
                     for move in moves:
                         slots = (table.slot(layout.window, index) for index in move)
-                        site.kernels.move_slot(layout, data.reshape(-1, *layout.shape), *slots)
-                    continue
-                state = RecurrentState(site.as_floats(data), *replay(site, layout))
-                unused = site.buffer("inner", 1, max(layout.width, layout.rule_width))
-                site.kernels.copy_state(
-                    unused, layout.width, state.floats, state.schedule.shifts, state.placed.shifts
-                )
-                if isinstance(mixer, DeltaNet):
-                    out = site.buffer("mixed", 1, mixer.rule.output_size)
-                    site.kernels.delta_rule(unused, site.rule(mixer.rule), state, out)
-        visits.finish()
+                        device.kernels.move_slot(layout, data.reshape(-1, *layout.shape), *slots)
+                else:
+                    state = RecurrentState(device.as_floats(data), *replay_tables(device.tier, layout))
+                    mixer.commit_path(device, state)
+        access.finish()
 
-    def _visits(
-        self, away_site: Tier, read: PagesOf, written: PagesOf, only: range | None = None
+    def _access(
+        self, offload_device: Tier, read: PagesOf, written: PagesOf, only: range | None = None
     ) -> KVLayerAccess:
-        for site in self._sites.values():
-            site.indices.clear()
+        for staging in self._staging.values():
+            staging.clear()
         return KVLayerAccess(
-            self._tiers, self._layout, self._placement, self._layers, away_site, read, written, only
+            self._tiers, self.layout, self._placement, self._layers, offload_device, read, written, only
         )
+
+
+class _Move(NamedTuple):
+    source: Location
+    target: Location
+    nbytes: int
+
+    def blocks(self, other: "_Move") -> bool:
+        """Return whether the other move would overwrite this one's source."""
+        shift = other.target.offset - self.source.offset
+        return self != other and self.source.tier is other.target.tier and -other.nbytes < shift < self.nbytes
 
 
 def _state_bytes(layout: LayerLayout) -> tuple[range, ...]:

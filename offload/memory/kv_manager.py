@@ -11,7 +11,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from offload.memory.kv_layout import KVCapacity, KVLayout, LayerLayout, window_pages
+from offload.layers.base import LayerLayout
+from offload.memory.kv_layout import KVCapacity, KVLayout, window_pages
 from offload.ops.batch import Batch, Indices, Segment
 from offload.ops.pages import PAGE_TOKENS, pages_for
 from offload.ops.recurrent import RecurrentLayout

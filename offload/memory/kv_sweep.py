@@ -1,26 +1,31 @@
-"""One pass over the cache's layers, each brought to where it is worked on."""
+"""What one sweep needs of the KV cache: each layer on the device that works on it, and the batch's tables."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
+import numpy as np
+
+from offload.layers.base import LayerLayout
 from offload.memory.arena import Buffer, Tiers
-from offload.memory.context import DeviceContext, DeviceContexts
-from offload.memory.kv_layout import KVLayout, LayerLayout
-from offload.memory.kv_manager import KVCacheManager, PagePool, Window, pool_of
+from offload.memory.kv_layout import KVLayout
+from offload.memory.kv_manager import KVCacheManager, PagePool, pool_of
 from offload.memory.placement import KVPlacement
-from offload.memory.prefetch import Prefetcher, Transfer
+from offload.memory.prefetch import Prefetcher, Transfer, destinations
+from offload.memory.staging import Staging
 from offload.ops.batch import Batch
 from offload.ops.device import Array, Tier
-from offload.ops.pages import AttentionMetadata, PagedBatch, PageLayout
-from offload.ops.recurrent import RecurrentLayout, RecurrentState, RecurrentTables
+from offload.ops.pages import AttentionMetadata, table_width
+from offload.ops.recurrent import RecurrentLayout, RecurrentTables
 from offload.sizes import consecutive_ranges
 
 PagesOf = Callable[[PagePool], Iterable[int]]
 
 
 class KVLayerAccess:
-    """In order. Layers that are not on the GPU are worked on at `away_site`, and only some pages travel."""
+    """Visits layers in order. Those that are not on the GPU are worked on by `offload_device`.
+
+    Of a layer that must move for that, only the pages in `read` go there and only those in `written` return.
+    """
 
     def __init__(
         self,
@@ -28,88 +33,120 @@ class KVLayerAccess:
         layout: KVLayout,
         placement: KVPlacement,
         layers: Sequence[Buffer],
-        away_site: Tier,
+        offload_device: Tier,
         read: PagesOf,
         written: PagesOf,
         only: range | None = None,
     ) -> None:
-        @functools.cache
-        def parts(pages: PagesOf, own: LayerLayout) -> list[slice]:
-            nbytes = own.page_nbytes
-            return [
-                slice(run.start * nbytes, run.stop * nbytes)
-                for run in consecutive_ranges(sorted(set(pages(pool_of(own)))))
-            ]
+        self._tiers = tiers
+        self._layers = layers
+        self._transfers: dict[int, Transfer] = {}
+        spans: dict[LayerLayout, tuple[list[slice], list[slice]]] = {}
+        for index in only or range(len(layers)):
+            layer = layers[index]
+            if layer.tier in (Tier.GPU, offload_device):
+                continue
+            pages = layout.layers[index]
+            if pages not in spans:
+                spans[pages] = _byte_spans(read, pages), _byte_spans(written, pages)
+            home = Buffer(layer.tier, layer.data)
+            self._transfers[index] = Transfer(f"KV cache {index}", home, offload_device, *spans[pages])
+        if self._transfers:
+            transfers = self._transfers.values()
+            delivered = destinations(tiers.rings(placement.rings), transfers)
+            self._destinations = dict(zip(self._transfers, delivered, strict=True))
+            self._prefetcher = Prefetcher(tiers, tiers.rings(placement.rings), transfers)
 
-        self._tiers, self._layers, self._away_site = tiers, layers, away_site
-        self._trips = {
-            index: Transfer(
-                f"KV cache {index}",
-                Buffer(layer.tier, layer.data),
-                away_site,
-                parts(read, own),
-                parts(written, own),
-            )
-            for index, (layer, own) in enumerate(zip(layers, layout.layers, strict=True))
-            if layer.tier not in (Tier.GPU, away_site) and (only is None or index in only)
-        }
-        self._shuttle = Prefetcher(tiers, tiers.rings(placement.rings), self._trips.values())
+    def moves(self, layer: int) -> bool:
+        return layer in self._transfers
 
-    def site(self, layer: int) -> Tier:
-        return self._away_site if layer in self._trips else self._layers[layer].tier
+    def device(self, layer: int) -> Tier:
+        return self._transfers[layer].device if layer in self._transfers else self._layers[layer].tier
 
-    def visit(self, layer: int) -> contextlib.AbstractContextManager[Array]:
-        """The layer's bytes at its site. The work on them must be queued inside the context."""
-        return (
-            self._shuttle.visit()
-            if layer in self._trips
-            else contextlib.nullcontext(self._layers[layer].data)
-        )
+    def data(self, layer: int) -> Array:
+        """Return where the layer's bytes lie during its visit, which is the same in every such sweep."""
+        return self._destinations[layer] if layer in self._transfers else self._layers[layer].data
+
+    def visit(self, layer: int) -> contextlib.AbstractContextManager[object]:
+        """Hold the layer on its device. The work on it must be queued inside the context."""
+        return self._prefetcher.visit() if layer in self._transfers else contextlib.nullcontext()
 
     def finish(self) -> None:
         """Wait until the GPU has done its work, and every change is home."""
         if Tier.GPU in self._tiers.arenas:
-            self._tiers.queue(Tier.CPU).wait(self._tiers.queue(Tier.GPU).record())
-        self._tiers.finish(*(trip.home for trip in self._trips.values()))
+            self._tiers.wait_for_gpu()
+        if self._transfers:
+            self._tiers.finish(*(transfer.home for transfer in self._transfers.values()))
 
 
-class SweepKV:
-    """The visits of a sweep, with its tables. Each is made once, for all the layers that share it."""
-
-    def __init__(
-        self,
-        visits: KVLayerAccess,
-        layout: KVLayout,
-        tables: KVCacheManager,
-        sites: DeviceContexts,
-        batch: Batch,
-    ) -> None:
-        self.site, self.visit, self.finish = visits.site, visits.visit, visits.finish
-        self._layouts, self._tables, self._sites, self.batch = layout.layers, tables, sites, batch
-        self._lookups: dict[tuple[Tier, Window], AttentionMetadata] = {}
-        self._schedules: dict[
-            tuple[Tier, RecurrentLayout, range], tuple[RecurrentTables, RecurrentTables]
-        ] = {}
-
-    def paged(self, layer: int, data: Array) -> PagedBatch:
-        layout, tier = self._layouts[layer], self.site(layer)
-        assert isinstance(layout, PageLayout)
-        if (key := (tier, layout.window)) not in self._lookups:
-            metadata = AttentionMetadata.of(self.batch, self._tables.block_tables(self.batch, layout.window))
-            self._lookups[key] = AttentionMetadata(*self._sites[tier].indices.put(*metadata))
-        return PagedBatch(self.batch, layout, data.reshape(-1, *layout.shape), self._lookups[key])
-
-    def recurrence(self, layer: int, data: Array, tokens: range) -> RecurrentState:
-        layout, site = self._layouts[layer], self._sites[self.site(layer)]
-        assert isinstance(layout, RecurrentLayout)
-        if (key := (site.tier, layout, tokens)) not in self._schedules:
-            pages = [self._tables[segment.sequence].state_pages for segment in self.batch.segments]
-            self._schedules[key] = staged(site, layout.schedule(self.batch, pages, tokens))
-        return RecurrentState(site.as_floats(data), *self._schedules[key])
-
-    def recent_ids(self, sequence: Hashable) -> Sequence[int]:
-        return self._tables[sequence].recent_ids
+def _byte_spans(pages_of: PagesOf, layout: LayerLayout) -> list[slice]:
+    pages = sorted(set(pages_of(pool_of(layout))))
+    return [
+        slice(run.start * layout.page_nbytes, run.stop * layout.page_nbytes)
+        for run in consecutive_ranges(pages)
+    ]
 
 
-def staged(site: DeviceContext, schedule: RecurrentTables) -> tuple[RecurrentTables, RecurrentTables]:
-    return schedule, RecurrentTables(*site.indices.put(*schedule))
+class BatchTables:
+    """The tables that tell kernels about a batch. Each is made once, for all the layers that share it.
+
+    A program holds on to the arrays of the batch that it was built for, and `refill` gives them new values.
+    """
+
+    def __init__(self, batch: Batch, manager: KVCacheManager, staging: Mapping[Tier, Staging]) -> None:
+        self.batch = batch
+        self._manager = manager
+        self._staging = staging
+        self._in_ram: dict[Hashable, tuple[np.ndarray, ...]] = {}
+        self._on_devices: dict[tuple[Tier, Hashable], tuple[Array, ...]] = {}
+
+    def shapes(self, layouts: Iterable[LayerLayout], tokens: range) -> Hashable:
+        """Return a value that is equal for batches whose tables have the same shapes."""
+        shapes: list[object] = []
+        for pages in layouts:
+            if isinstance(pages, RecurrentLayout):
+                shapes += map(len, self._table((pages, tokens)))
+            else:
+                shapes.append(self._table((pages.window, True))[0].shape)
+        return tuple(shapes)
+
+    def attention(self, device: Tier, window: int | None, *, causal: bool) -> AttentionMetadata:
+        return AttentionMetadata(*self._on_device(device, (window, causal)))
+
+    def recurrent(
+        self, device: Tier, layout: RecurrentLayout, tokens: range
+    ) -> tuple[RecurrentTables, RecurrentTables]:
+        """Return a micro-batch's tables in RAM and on the device."""
+        key = layout, tokens
+        return RecurrentTables(*self._table(key)), RecurrentTables(*self._on_device(device, key))
+
+    def refill(self, other: "BatchTables") -> None:
+        """Overwrite every table with that of a batch of the same shapes. The staging must be clear."""
+        for device, key in self._on_devices:
+            arrays = self._in_ram[key]
+            for array, values in zip(arrays, other._table(key), strict=True):
+                assert array.shape == values.shape
+                array[:] = values
+            self._staging[device].put(*arrays)
+
+    def _on_device(self, device: Tier, key: Hashable) -> tuple[Array, ...]:
+        if (device, key) not in self._on_devices:
+            self._on_devices[device, key] = self._staging[device].put(*self._table(key))
+        return self._on_devices[device, key]
+
+    def _table(self, key: Hashable) -> tuple[np.ndarray, ...]:
+        if key not in self._in_ram:
+            match key:
+                case RecurrentLayout() as layout, range() as tokens:
+                    pages = [self._manager[segment.sequence].state_pages for segment in self.batch.segments]
+                    self._in_ram[key] = layout.schedule(self.batch, pages, tokens).padded()
+                case None | int() as window, causal:
+                    describe = AttentionMetadata.of if causal else AttentionMetadata.unmasked
+                    self._in_ram[key] = describe(self.batch, self._block_tables(window))
+        return self._in_ram[key]
+
+    def _block_tables(self, window: int | None) -> np.ndarray:
+        tables = self._manager.block_tables(self.batch, window)
+        padded = np.zeros((len(tables), table_width(tables.shape[1])), np.int32)
+        padded[:, : tables.shape[1]] = tables
+        return padded

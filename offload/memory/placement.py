@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from offload.layers.base import Unit
-from offload.layers.experts import ExpertSlots
 from offload.layers.model import ModelSpec
 from offload.memory.kv_layout import KVCapacity
 from offload.ops.device import Tier
@@ -21,22 +20,23 @@ class Location(NamedTuple):
 
 
 class Split(NamedTuple):
-    """The shares of something on the GPU and in RAM, from 0 to 1. The rest is on disk."""
+    """The shares of something that are on the GPU and in RAM, from 0 to 1. The rest is on disk."""
 
     gpu: float
     cpu: float
 
     def counts(self, total: int) -> dict[Tier, int]:
-        """Of so many equal things."""
-        first, second = (math.floor(total * share + 0.5) for share in (self.gpu, self.gpu + self.cpu))
-        return {Tier.GPU: first, Tier.CPU: second - first, Tier.DISK: total - second}
+        """Divide `total` equal things among the tiers."""
+        on_gpu = math.floor(total * self.gpu + 0.5)
+        in_memory = math.floor(total * (self.gpu + self.cpu) + 0.5)
+        return {Tier.GPU: on_gpu, Tier.CPU: in_memory - on_gpu, Tier.DISK: total - in_memory}
 
     def share(self, tier: Tier) -> float:
         return {Tier.GPU: self.gpu, Tier.CPU: self.cpu}.get(tier, round(1 - self.gpu - self.cpu, 9))
 
 
 class ComputePlacement(NamedTuple):
-    """The sites, for one sweep, of the work whose operands are not at home on the GPU."""
+    """The devices that, in one sweep, work on the weights and the KV cache that are not on the GPU."""
 
     weights: Tier
     attention: Tier
@@ -44,8 +44,8 @@ class ComputePlacement(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightPlacement:
-    homes: Mapping[Unit, Location]  # a unit with none is read from its checkpoint in every sweep
-    rings: Mapping[Tier, range]  # of each arena, for the units that pass through
+    homes: Mapping[Unit, Location]  # A unit without one is read from its checkpoint in every sweep.
+    rings: Mapping[Tier, range]  # the part of each arena that streamed units pass through
 
     def tier(self, unit: Unit) -> Tier:
         return self.homes[unit].tier if unit in self.homes else Tier.DISK
@@ -54,7 +54,7 @@ class WeightPlacement:
         return footprint(*(unit for unit, home in self.homes.items() if home.tier is tier))
 
     def tensor_nbytes(self, units: Iterable[Unit]) -> dict[Tier, int]:
-        """By tier: the matrices' own bytes, without the rest of the blocks that they lie in."""
+        """Return the bytes of the units' matrices in each tier, without their padding."""
         nbytes = dict.fromkeys(Tier, 0)
         for unit in units:
             nbytes[self.tier(unit)] += unit.weight_nbytes
@@ -65,10 +65,10 @@ class WeightPlacement:
 class KVPlacement:
     """Each layer's pages lie together, so that a layer is moved, read or uploaded in one piece."""
 
-    capacity: KVCapacity  # that there is room for
+    capacity: KVCapacity
     sizes: tuple[int, ...]  # by layer, in bytes
     homes: tuple[Location, ...]
-    rings: Mapping[Tier, range]  # of each arena, for the layers that pass through
+    rings: Mapping[Tier, range]  # the part of each arena that moving layers pass through
 
     def num_layers(self, tier: Tier) -> int:
         return sum(home.tier is tier for home in self.homes)
@@ -77,35 +77,42 @@ class KVPlacement:
         return sum(size for size, home in zip(self.sizes, self.homes, strict=True) if home.tier is tier)
 
 
+@dataclass(frozen=True)
+class ExpertSlots:
+    """The first `count` slots of a `SlotOrder`, which lie downward from `stop` in an arena."""
+
+    stop: int
+    count: int
+
+
 class Placement(NamedTuple):
     weights: WeightPlacement
     cache: KVPlacement
     experts: Mapping[Tier, ExpertSlots]
 
     def expert_shares(self, total: int) -> Split:
-        """Of so many experts, taking RAM's to be others than the GPU's."""
-        gpu, cpu = (
-            self.experts[t].count / total if total and t in self.experts else 0 for t in (Tier.GPU, Tier.CPU)
-        )
-        return Split(gpu, min(cpu, 1 - gpu))
+        """Return the shares of `total` experts that are cached, assuming that none is cached twice."""
+        shares = {tier: slots.count / total for tier, slots in self.experts.items()} if total else {}
+        on_gpu = shares.get(Tier.GPU, 0)
+        return Split(on_gpu, min(shares.get(Tier.CPU, 0), 1 - on_gpu))
 
     def weight_nbytes(self, spec: ModelSpec) -> dict[Tier, int]:
-        """By tier: the matrices' own bytes, experts included."""
-        shares, units = self.expert_shares(len(spec.slots)), self.weights.tensor_nbytes(spec.units)
-        experts = sum(each.routing.num_experts * each.experts.nbytes for each in spec.moe_layers)
+        """Return the bytes of matrices in each tier, experts included."""
+        shares = self.expert_shares(len(spec.slots))
+        units = self.weights.tensor_nbytes(spec.units)
+        experts = sum(moe.routing.num_experts * moe.experts.nbytes for moe in spec.moe_layers)
         return {tier: units[tier] + round(shares.share(tier) * experts) for tier in Tier}
 
 
 def activation_slot_nbytes(num_tokens: int, width: int) -> int:
-    """For a micro-batch's hidden state in float32: whole blocks, since it may rest on disk."""
+    """Return the room for a micro-batch's hidden state. It is whole blocks, since it may rest on disk."""
     return round_up(4 * num_tokens * width, IO_ALIGNMENT)
 
 
 def extent(tensor: TensorInfo) -> range:
-    """The whole blocks of its file that a tensor touches, which is what a direct read must fetch."""
-    return range(
-        tensor.offset // IO_ALIGNMENT * IO_ALIGNMENT, round_up(tensor.offset + tensor.nbytes, IO_ALIGNMENT)
-    )
+    """Return the whole blocks of its file that a tensor touches, which is what a direct read must fetch."""
+    start = tensor.offset // IO_ALIGNMENT * IO_ALIGNMENT
+    return range(start, round_up(tensor.offset + tensor.nbytes, IO_ALIGNMENT))
 
 
 def footprint(*units: Unit) -> int:

@@ -1,4 +1,4 @@
-"""Bringing data from its home to the site that works on it, ahead of time, and taking the changes back."""
+"""Brings data from its home to the device that works on it, ahead of time, and takes the changes back."""
 
 import contextlib
 import itertools
@@ -9,69 +9,90 @@ from dataclasses import dataclass, field
 from offload.memory.arena import Buffer, Ring, Tiers, ordered_on
 from offload.ops.device import Array, Tier
 
-_TRIPS_AHEAD = 3
+_TRANSFERS_AHEAD = 3
 
 
 @dataclass(eq=False)
 class Transfer:
     name: str
     home: Buffer
-    site: Tier
+    device: Tier
     inward: Sequence[slice]  # the parts that the work reads
-    outward: Sequence[slice]  # and those that it changes
-    stops: list[Buffer] = field(default_factory=list)  # reached so far
+    outward: Sequence[slice]  # the parts that it changes
+    hops: list[Buffer] = field(default_factory=list)  # the ring buffers that it has reached so far
 
     @property
-    def here(self) -> Buffer:
-        return self.stops[-1] if self.stops else self.home
+    def latest(self) -> Buffer:
+        return self.hops[-1] if self.hops else self.home
 
     @property
     def tiers_ahead(self) -> tuple[Tier, ...]:
-        if self.here.tier is self.site:
+        if self.latest.tier is self.device:
             return ()
-        return (Tier.CPU, Tier.GPU) if (self.here.tier, self.site) == (Tier.DISK, Tier.GPU) else (self.site,)
+        if self.latest.tier is Tier.DISK and self.device is Tier.GPU:
+            return Tier.CPU, Tier.GPU
+        return (self.device,)
+
+
+def destinations(rings: Mapping[Tier, Ring], transfers: Iterable[Transfer]) -> Iterator[Array]:
+    """Yield where a `Prefetcher` with unused rings like these will deliver each transfer.
+
+    That does not depend on timing, since no transfer overtakes another.
+    """
+    for transfer in transfers:
+        data = transfer.home.data
+        for tier in transfer.tiers_ahead:
+            buffer = rings[tier].take(len(data))
+            assert buffer
+            buffer.held = False
+            data = buffer.data
+        yield data
 
 
 class Prefetcher:
-    """Makes trips in the order given. Each is a `visit`."""
+    """Makes transfers in the order given. Each call of `visit` uses the next one."""
 
-    def __init__(self, tiers: Tiers, rings: Mapping[Tier, Ring], trips: Iterable[Transfer]) -> None:
-        self._tiers, self._rings, self._trips = tiers, rings, iter(trips)
-        self._under_way: deque[Transfer] = deque()
+    def __init__(self, tiers: Tiers, rings: Mapping[Tier, Ring], transfers: Iterable[Transfer]) -> None:
+        self._tiers = tiers
+        self._rings = rings
+        self._transfers = iter(transfers)
+        self._in_flight: deque[Transfer] = deque()
         self._advance(urgent=False)
 
     @contextlib.contextmanager
     def visit(self) -> Iterator[Array]:
-        """The next trip's bytes at its site. The work on them must be queued inside the context."""
+        """Give the next transfer's bytes on its device. Work on them must be queued inside the context."""
         self._advance(urgent=True)
-        trip = self._under_way[0]
-        assert not trip.tiers_ahead
-        with ordered_on(self._tiers.queue(trip.site), trip.here):
-            yield trip.here.data
-        for source, target in itertools.pairwise([*reversed(trip.stops), trip.home]):
-            if trip.outward:
-                self._tiers.transfer(target, source, trip.outward, trip.name)
+        transfer = self._in_flight[0]
+        assert not transfer.tiers_ahead
+        with ordered_on(self._tiers.queue(transfer.device), transfer.latest):
+            yield transfer.latest.data
+        for source, target in itertools.pairwise([*reversed(transfer.hops), transfer.home]):
+            if transfer.outward:
+                self._tiers.transfer(target, source, transfer.outward, transfer.name)
             source.held = False
-        self._under_way.popleft()
+        self._in_flight.popleft()
         self._advance(urgent=False)
 
     def _advance(self, *, urgent: bool) -> None:
-        """Take each trip as far as it goes without blocking or overtaking. If urgent, the first may block."""
-        self._under_way.extend(itertools.islice(self._trips, _TRIPS_AHEAD - len(self._under_way)))
-        claimed: set[Tier] = set()
-        for index, trip in enumerate(self._under_way):
-            if any(earlier.home is trip.home for earlier in itertools.islice(self._under_way, index)):
-                return  # what it would fetch has yet to be computed
-            for tier in trip.tiers_ahead:
-                # The GPU cannot wait for the disk by itself: this thread would.
-                would_block = trip.stops and not (urgent and index == 0) and not trip.here.idle
-                if (
-                    tier in claimed
-                    or would_block
-                    or not (stop := self._rings[tier].take(len(trip.home.data)))
-                ):
-                    claimed.update(trip.tiers_ahead)
+        """Move each transfer as far as it goes without blocking or overtaking. The first blocks if urgent."""
+        self._in_flight.extend(itertools.islice(self._transfers, _TRANSFERS_AHEAD - len(self._in_flight)))
+        blocked: set[Tier] = set()
+        for index, transfer in enumerate(self._in_flight):
+            if any(earlier.home is transfer.home for earlier in itertools.islice(self._in_flight, index)):
+                return  # What it would fetch has yet to be computed.
+            may_block = urgent and index == 0
+            for tier in transfer.tiers_ahead:
+                # The GPU cannot wait for the disk by itself, so this thread would have to.
+                would_block = transfer.hops and not may_block and not transfer.latest.idle
+                hop = (
+                    None
+                    if tier in blocked or would_block
+                    else self._rings[tier].take(len(transfer.home.data))
+                )
+                if not hop:
+                    blocked.update(transfer.tiers_ahead)
                     break
-                if trip.inward:
-                    self._tiers.transfer(stop, trip.here, trip.inward, trip.name)
-                trip.stops.append(stop)
+                if transfer.inward:
+                    self._tiers.transfer(hop, transfer.latest, transfer.inward, transfer.name)
+                transfer.hops.append(hop)

@@ -1,159 +1,208 @@
-"""The weights in sweep order: some at home on the GPU or in RAM, the rest streamed through rings."""
+"""The units' weights. Some are resident on the GPU or in RAM, and the rest stream through rings."""
 
 import contextlib
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+
+import numpy as np
 
 from offload.checkpoint.reader import Reader
 from offload.layers.base import Unit, UnitWeights
+from offload.layers.builder import DeviceContext
 from offload.layers.model import ModelSpec
 from offload.memory.arena import Buffer, Ring, Tiers, ordered_on
-from offload.memory.context import DeviceContexts
 from offload.memory.placement import WeightPlacement, extent, footprint
 from offload.ops.device import Array, FileSpan, Queue, Tier
 from offload.ops.linear import Matrix
 
 
 class WeightStore:
-    """Reads and uploads run as far ahead as their rings allow, and reads on into the next sweep."""
+    """Reads and uploads run as far ahead as their rings allow, and reads go on into the next sweep.
+
+    A sweep may be left at any point. Once the tiers have been drained, `arrange` recovers.
+    """
 
     def __init__(
-        self, spec: ModelSpec, tiers: Tiers, sites: DeviceContexts, reader: Reader, drive: Queue
+        self,
+        spec: ModelSpec,
+        tiers: Tiers,
+        devices: Mapping[Tier, DeviceContext],
+        reader: Reader,
+        drive: Queue,
     ) -> None:
-        self._spec, self._tiers, self._sites = spec, tiers, sites
-        self._reader, self._drive = reader, drive
+        self.resident: dict[Unit, UnitWeights] = {}
+        self._spec = spec
+        self._tiers = tiers
+        self._devices = devices
+        self._reader = reader
+        self._drive = drive
         self._nbytes = {unit: footprint(unit) for unit in spec.all_units}
         self._placement = WeightPlacement({}, {})
-        self.resident: dict[Unit, UnitWeights] = {}
-        self._arriving: dict[Unit, Buffer] = {}  # homes that have yet to be filled
+        self._loading: dict[Unit, Buffer] = {}  # homes that have yet to be filled
+        self._streamed: dict[tuple[Unit, Tier], UnitWeights] = {}
         self._rings: dict[Tier, Ring] = {}
-        self._unread: deque[Unit] = deque()  # in the order of their use
-        self._read: deque[Buffer] = deque()  # the same
-        self._running = False  # the rings are in step with the start of a sweep
+        # These four are in the order of use.
+        self._unread: deque[Unit] = deque()
+        self._read: deque[Buffer] = deque()
+        self._to_upload: deque[Unit] = deque()
+        self._uploaded: deque[Buffer] = deque()
+        self._is_between_sweeps = False  # and the rings hold what the next sweep needs first
 
     @property
     def progress(self) -> tuple[int, int]:
-        """Of bringing units home: bytes so far, and in all."""
+        """The bytes of resident units that are loaded, and their total."""
         return footprint(*self.resident), footprint(*self._placement.homes)
 
     def arrange(self, placement: WeightPlacement) -> None:
-        """On return, memory outside `placement` is free for other use, and `start` has filled none of it."""
-        if self._running and (placement is self._placement or placement == self._placement):
+        """Adopt a placement. On return, the memory outside it is free, and `start` has yet to fill it."""
+        if self._is_between_sweeps and (placement is self._placement or placement == self._placement):
             self._placement = placement
             return
-        self._running = False
+        self._is_between_sweeps = False
         self._drive.drain()
-        for unit, home in self._arriving.items():
+        for unit, home in self._loading.items():
             if home.pending:
-                with contextlib.suppress(Exception):  # a read that was dropped, or failed, is tried again
-                    self._arrive(unit, home)
-        old, self._arriving = self._placement.homes, {}
-        self.resident = {u: lease for u, lease in self.resident.items() if placement.homes.get(u) == old[u]}
+                with contextlib.suppress(Exception):  # A read that was dropped, or failed, is tried again.
+                    self._finish_loading(unit, home)
+        self._loading = {}
+        old = self._placement.homes
+        self.resident = {
+            unit: weights for unit, weights in self.resident.items() if placement.homes.get(unit) == old[unit]
+        }
         self._placement = placement
 
     def start(self) -> None:
         """Begin reading what the placement lacks, unless that is under way."""
-        if self._running:
+        if self._is_between_sweeps:
             return
-        homes, units = self._placement.homes, self._spec.units
+        homes = self._placement.homes
         missing = [unit for unit in self._spec.all_units if unit in homes and unit not in self.resident]
         missing.sort(key=lambda unit: homes[unit].tier is Tier.GPU)
-        self._arriving = {unit: self._tiers.buffer(homes[unit], self._nbytes[unit]) for unit in missing}
-        for unit, home in self._arriving.items():
+        self._loading = {unit: self._tiers.buffer(homes[unit], self._nbytes[unit]) for unit in missing}
+        for unit, home in self._loading.items():
             if home.tier is Tier.CPU:
                 self._read_into(home, unit)
         self._unread = deque(unit for unit in missing if homes[unit].tier is Tier.GPU)
-        self._unread += (unit for unit in units if unit not in homes)
-        self._rings, self._read = self._tiers.rings(self._placement.rings), deque()
+        self._unread += (unit for unit in self._spec.units if unit not in homes)
+        self._rings = self._tiers.rings(self._placement.rings)
+        self._read = deque()
         self._read_ahead()
-        self._running = True
+        self._is_between_sweeps = True
 
-    def settle(self, deadline: float) -> bool:
-        """Bring units home. Returns whether that is done, which it is unless the time is up."""
-        for unit, home in list(self._arriving.items()):
-            self._running = False  # until the reads are known to have worked
+    def load(self, deadline: float) -> bool:
+        """Load the resident units, and return whether that was done before the deadline."""
+        for unit, home in list(self._loading.items()):
+            self._is_between_sweeps = False  # until the reads are known to have worked
             if home.tier is Tier.GPU:
                 self._upload(home, unit)
-            self._arrive(unit, home)
-            del self._arriving[unit]
-            self._running = True
+            self._finish_loading(unit, home)
+            del self._loading[unit]
+            self._is_between_sweeps = True
             if time.monotonic() > deadline:
                 break
-        return not self._arriving
+        return not self._loading
 
-    def sweep(self, away_site: Tier) -> Iterator[UnitWeights]:
-        """Every unit in order, once settled. Those that are not on the GPU are multiplied at `away_site`.
+    def begin_sweep(self, offload_device: Tier) -> None:
+        """`offload_device` multiplies the units that are not resident on the GPU."""
+        assert self._is_between_sweeps and not self._loading
+        self._is_between_sweeps = False
+        self._uploaded.clear()
+        self._to_upload.clear()
+        if offload_device is Tier.GPU:
+            self._to_upload += (unit for unit in self._spec.units if self._streams(unit, Tier.GPU))
 
-        A lease ends when the next is asked for. A sweep may be left at any point: once the tiers are
-        drained, `arrange` recovers.
-        """
-        assert self._running and not self._arriving
-        self._running = False
-        homes, queue = self.resident, self._tiers.queue(away_site)
-        away = [unit for unit in self._spec.units if unit not in homes or homes[unit].site is Tier.CPU]
-        waiting, uploaded = deque(away if away_site is Tier.GPU else ()), deque[Buffer]()
-        for unit in self._spec.units:
-            while waiting and (waiting[0] is unit or self._in_ram(waiting[0])):
-                if not (buffer := self._rings[Tier.GPU].take(self._nbytes[waiting[0]])):
-                    break
-                self._upload(buffer, waiting.popleft())
-                uploaded.append(buffer)
-            if unit in homes and homes[unit].site in (Tier.GPU, away_site):
-                yield homes[unit]
-                continue
-            buffer = (uploaded if away_site is Tier.GPU else self._read).popleft()
-            with ordered_on(queue, buffer):
-                yield self._lease(unit, buffer)
-            buffer.held = False
-            self._read_ahead()
-        self._running = True
+    def end_sweep(self) -> None:
+        self._is_between_sweeps = True
 
-    def _in_ram(self, unit: Unit) -> bool:
-        return unit in self.resident or self._read[0].idle
+    def matrices(self, unit: Unit, offload_device: Tier) -> UnitWeights:
+        """Return a unit's matrices. Those of a streamed unit point at its bytes only inside `lease`."""
+        if not self._streams(unit, offload_device):
+            return self.resident[unit]
+        if (unit, offload_device) not in self._streamed:
+            anywhere = Buffer(offload_device, self._rings[offload_device].memory)
+            self._streamed[unit, offload_device] = self._view(unit, anywhere, moves=True)
+        return self._streamed[unit, offload_device]
 
-    def _arrive(self, unit: Unit, home: Buffer) -> None:
+    def needs_lease(self, unit: Unit, offload_device: Tier) -> bool:
+        """While there is anything to upload, even a resident unit's lease keeps the bus busy."""
+        if offload_device is Tier.GPU:
+            return bool(self._placement.rings.get(Tier.GPU))
+        return self._streams(unit, offload_device)
+
+    @contextlib.contextmanager
+    def lease(self, unit: Unit, offload_device: Tier) -> Iterator[None]:
+        """Hold the sweep's next unit on its device. The work on it must be queued inside the context."""
+        self._upload_ahead(unit)
+        if not self._streams(unit, offload_device):
+            yield
+            return
+        buffer = (self._uploaded if offload_device is Tier.GPU else self._read).popleft()
+        matrices = self._streamed[unit, offload_device].matrices.values()
+        for matrix, data in zip(matrices, _tensors(unit, buffer), strict=True):
+            matrix.data = data
+            if matrix.address is not None:
+                matrix.address[0] = data.ctypes.data
+        with ordered_on(self._tiers.queue(offload_device), buffer):
+            yield
+        buffer.held = False
+        self._read_ahead()
+
+    def _streams(self, unit: Unit, offload_device: Tier) -> bool:
+        return unit not in self.resident or self.resident[unit].device not in (Tier.GPU, offload_device)
+
+    def _finish_loading(self, unit: Unit, home: Buffer) -> None:
         self._tiers.finish(home)
-        self.resident[unit] = self._lease(unit, home)
+        self.resident[unit] = self._view(unit, home, moves=False)
 
     def _read_ahead(self) -> None:
         while self._unread and (buffer := self._rings[Tier.CPU].take(self._nbytes[self._unread[0]])):
             unit = self._unread.popleft()
             if unit not in self._placement.homes:
-                self._unread.append(unit)
+                self._unread.append(unit)  # The next sweep needs it again.
             self._read_into(buffer, unit)
             self._read.append(buffer)
+
+    def _upload_ahead(self, current: Unit) -> None:
+        """Upload as far as the ring allows. Only the current unit is worth waiting for the disk."""
+        while self._to_upload:
+            unit = self._to_upload[0]
+            is_ready = unit is current or unit in self.resident or self._read[0].idle
+            buffer = self._rings[Tier.GPU].take(self._nbytes[unit]) if is_ready else None
+            if not buffer:
+                return
+            self._upload(buffer, self._to_upload.popleft())
+            self._uploaded.append(buffer)
 
     def _read_into(self, buffer: Buffer, unit: Unit) -> None:
         with ordered_on(self._drive, buffer):
             for linear, start in zip(unit.linears, _starts(unit), strict=False):
-                tensor, blocks = linear.weight, extent(linear.weight)
+                tensor = linear.weight
+                blocks = extent(tensor)
                 nbytes = tensor.offset + tensor.nbytes - blocks.start
                 source = FileSpan(self._reader.file(tensor.path), blocks.start, nbytes, tensor.name)
                 self._drive.copy(buffer.data[start : start + len(blocks)], source)
 
     def _upload(self, target: Buffer, unit: Unit) -> None:
-        """From its home in RAM, or else from the front of the ring there."""
+        """Upload a unit from its home in RAM, or else from the front of the ring there."""
         if unit in self.resident:
             source = self._tiers.buffer(self._placement.homes[unit], self._nbytes[unit])
         else:
             source = self._read.popleft()
         queue = self._tiers.links[Tier.CPU, Tier.GPU]
         with ordered_on(queue, source, target), queue.traced("copy", unit.name):
-            for there, here in zip(_tensors(unit, target), _tensors(unit, source), strict=True):
-                queue.copy(there, here)
+            for on_gpu, in_ram in zip(_tensors(unit, target), _tensors(unit, source), strict=True):
+                queue.copy(on_gpu, in_ram)
         source.held = False
         self._read_ahead()
 
-    def _lease(self, unit: Unit, buffer: Buffer) -> UnitWeights:
-        vector = self._sites[buffer.tier].vector
-        matrices = {
-            linear: Matrix(
-                linear, data.reshape(linear.weight.shape[0], -1), vector(linear.bias), vector(linear.scales)
-            )
-            for linear, data in zip(unit.linears, _tensors(unit, buffer), strict=True)
-        }
+    def _view(self, unit: Unit, buffer: Buffer, *, moves: bool) -> UnitWeights:
+        vector = self._devices[buffer.tier].vector
+        matrices = {}
+        for linear, data in zip(unit.linears, _tensors(unit, buffer), strict=True):
+            address = np.zeros(1, np.int64) if moves and buffer.tier is Tier.CPU else None
+            matrices[linear] = Matrix(linear, data, vector(linear.bias), vector(linear.scales), address)
         return UnitWeights(unit, buffer.tier, matrices)
 
 
@@ -164,6 +213,7 @@ def _starts(unit: Unit) -> Iterator[int]:
 def _tensors(unit: Unit, buffer: Buffer) -> Iterator[Array]:
     """In RAM a tensor lies within whole blocks as it does in its file. On the GPU it is aligned."""
     for linear, start in zip(unit.linears, _starts(unit), strict=False):
+        tensor = linear.weight
         if buffer.tier is Tier.CPU:
-            start += linear.weight.offset - extent(linear.weight).start
-        yield buffer.data[start : start + linear.weight.nbytes]
+            start += tensor.offset - extent(tensor).start
+        yield buffer.data[start : start + tensor.nbytes].reshape(tensor.shape[0], -1)

@@ -1,27 +1,19 @@
-"""What a family says about a model: the shape of each layer, and the names of its tensors."""
-
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Self
+"""What families share: limits, common settings, and the names that transformers gives to Llama's tensors."""
 
 from offload.errors import ModelError
+from offload.layers.loading import Names, alternates
 from offload.models.config import Config
-from offload.ops.attention import Rope
 from offload.ops.linear import Activation
 from offload.ops.moe import Routing
 
 MAX_LAYERS = 1024
-# Within these three, a kernel's arrays fit its thread's workspace.
+# Within these three limits, a kernel's arrays fit its thread's workspace.
 MAX_HEAD_DIM = 1024
 MAX_INDEXER_HEADS = 256
 MAX_EXPERTS = 4096
 # A plan holds a record for each expert of each layer, and a sweep one for each tap of each token.
 MAX_ALL_EXPERTS = 1 << 18
 MAX_TAPS = 64
-
-# From a role to its tensor's name, or to the names that it may have. `{}` stands for the layer, and `*` for
-# an expert or a shard. A name goes without `.weight`.
-Names = Mapping[str, str | tuple[str, ...]]
 
 _ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -32,113 +24,6 @@ _ACTIVATIONS = {
     "gelu_fast": Activation.GELU_TANH,
     "gelu_pytorch_tanh": Activation.GELU_TANH,
 }
-
-
-@dataclass(frozen=True)
-class IndexerShape:
-    num_heads: int
-    head_dim: int
-    group_tokens: int
-    num_groups: int
-
-
-@dataclass(frozen=True)
-class AttentionShape:
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    scale: float
-    rope: Rope | None = None
-    window: int | None = None
-    gated: bool = False
-    normalizes_values: bool = False
-    values_from_keys: bool = False  # one matrix gives both
-    indexer: IndexerShape | None = None
-
-
-@dataclass(frozen=True)
-class MLAShape:
-    num_heads: int
-    query_rank: int | None
-    rank: int
-    plain_dim: int  # a head's query and key channels that are not rotated
-    value_dim: int
-    scale: float
-    rope: Rope
-    norm_eps: float
-
-
-@dataclass(frozen=True)
-class DeltaShape:
-    num_key_heads: int
-    num_heads: int
-    key_dim: int
-    value_dim: int
-    num_taps: int
-    gate_activation: Activation
-
-
-@dataclass(frozen=True)
-class NgramShape:
-    ngram_size: int
-    num_rows: int  # for each token
-    width: int  # of those rows together
-    num_shards: int
-    num_taps: int
-    end_id: int
-
-
-@dataclass(frozen=True)
-class MoEShape:
-    routing: Routing  # still without its vectors
-    expert_size: int
-    shared_size: int = 0
-
-
-@dataclass(frozen=True)
-class LayerShape:
-    mixer: AttentionShape | MLAShape | DeltaShape
-    ffn: int | MoEShape  # the inner size, if it is dense
-    ngrams: NgramShape | None = None
-
-
-@dataclass(frozen=True)
-class Architecture:
-    family: str
-    names: Names  # a part that a block can do without is there if its role is
-    biased: frozenset[str]  # the roles that have a bias
-    prefixes: tuple[str, ...]  # the first that occurs starts every name but the head's; none in a bare model
-    ignored: str  # matches the tensors that are stored but play no part in generating text
-    vocab_size: int
-    max_context: int
-    hidden_size: int
-    embedding_size: int
-    layers: tuple[LayerShape, ...]
-    activation: Activation
-    norm_eps: float
-    tied_head: bool
-    position_offset: int = 0
-    centred_norms: bool = False
-    affine_norms: bool = True
-    post_norm: bool = False
-    num_streams: int = 1
-    stream_rank: int = 0
-    embedding_gain: float = 1.0
-    residual_gain: float = 1.0
-    logit_gain: float = 1.0
-    logit_cap: float | None = None
-    # The rest says how the weights are stored, in which a GGUF file differs from its original.
-    transposed: bool = False  # the layers' matrices are [inputs, outputs]
-    transposed_experts: bool = False
-    interleaved_rope: bool = False
-    norms_less_one: bool = False  # a norm multiplies by 1 + its weight
-    log_decay: bool = True  # DeltaNet's rate of decay is -exp of what is stored
-    tiled_heads: bool = False  # see `DeltaRule.tiled`
-    ngram_constants: tuple[tuple[int, ...], ...] | None = None  # where they are not tensors
-
-    def with_mixers(self, **changes: Any) -> Self:
-        layers = (replace(layer, mixer=replace(layer.mixer, **changes)) for layer in self.layers)
-        return replace(self, layers=tuple(layers))
 
 
 def activation_from_config(config: Config, key: str, default: str) -> Activation:
@@ -164,9 +49,6 @@ def routing_from_config(config: Config, chosen_key: str = "num_experts_per_tok")
     return Routing(num_experts, config.integer(chosen_key, most=num_experts))
 
 
-# The names that transformers gives to the tensors of Llama, and of the families that grew from it.
-
-
 PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.")
 IGNORED = (
     r"\.rotary_emb\.inv_freq$"
@@ -180,10 +62,6 @@ def in_layer(**names: str | tuple[str, ...]) -> Names:
 
 def under(prefix: str, names: Names) -> Names:
     return {role: tuple(prefix + name for name in alternates(each)) for role, each in names.items()}
-
-
-def alternates(names: str | tuple[str, ...]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else names
 
 
 def experts(*modules: str) -> Names:

@@ -3,16 +3,12 @@
 from dataclasses import replace
 
 from offload.errors import ModelError
+from offload.layers.loading import Architecture, LayerShape
+from offload.layers.mla import MLAShape
+from offload.layers.mlp import MLPShape
+from offload.layers.moe import MoEShape
 from offload.models import architecture
-from offload.models.architecture import (
-    MAX_HEAD_DIM,
-    Architecture,
-    LayerShape,
-    MLAShape,
-    MoEShape,
-    num_layers_from_config,
-    routing_from_config,
-)
+from offload.models.architecture import MAX_HEAD_DIM, num_layers_from_config, routing_from_config
 from offload.models.config import Config
 from offload.models.gguf import GGUFMetadata
 from offload.models.llama import context_from_config, llama_like
@@ -100,7 +96,9 @@ def _architecture(config: Config) -> Architecture:
     num_dense = config.integer("first_k_dense_replace", 0, least=0)
     default = ["dense" if layer < num_dense else "sparse" for layer in range(num_layers)]
     layers = (
-        LayerShape(attention, config.integer("intermediate_size") if kind == "dense" else _moe(config))
+        LayerShape(
+            attention, MLPShape(config.integer("intermediate_size")) if kind == "dense" else _moe(config)
+        )
         for kind in config.per_layer("mlp_layer_types", num_layers, ("dense", "sparse"), default)
     )
     return replace(

@@ -5,15 +5,15 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from offload.errors import ModelError, UsageError
+from offload.layers.attention import AttentionShape
 from offload.layers.base import Unit
-from offload.layers.dflash import DFlashInput, Selector
+from offload.layers.head import Selector
+from offload.layers.inputs import DFlashInput
+from offload.layers.loading import Scope
+from offload.layers.mlp import MLPShape
 from offload.layers.model import DraftHead, ModelSpec
 from offload.layers.residual import DynamicConv, ResidualBlock
 from offload.models import architecture
-from offload.models.architecture import AttentionShape
-from offload.models.assembly.attention import Ropes, attention, stored_ropes
-from offload.models.assembly.claims import Claims, Scope
-from offload.models.assembly.feed_forward import feed_forward
 from offload.models.config import Config
 from offload.models.llama import FULL, SLIDING
 from offload.models.qwen import qwen3
@@ -49,8 +49,7 @@ def with_dflash(spec: ModelSpec, config: Mapping[str, Any], tensors: Mapping[str
     """Return the target model's `spec` with this DFlash checkpoint as its draft head."""
     settings, is_v2 = _settings(config)
     arch = qwen3(settings)
-    claims = Claims(tensors)
-    model = Scope(replace(arch, names={**arch.names, **_NAMES}), claims, "")
+    model = Scope.of(replace(arch, names={**arch.names, **_NAMES}, prefixes=()), tensors)
     size = arch.hidden_size
     aux_layers = _aux_layers(settings, len(spec.layers), len(arch.layers))
     _check_fit(spec, settings, aux_layers)
@@ -61,13 +60,12 @@ def with_dflash(spec: ModelSpec, config: Mapping[str, Any], tensors: Mapping[str
         model.linear("aux_projection", size, len(aux_layers) * size),
         model.norm("aux_norm", size),
     )
-    ropes = stored_ropes(model)
     cap = "final_logit_softcapping"
     draft = replace(
         spec,
         position_embedding=None,
         project_in=block,
-        layers=tuple(_layer(model.at(n), settings, ropes, block, is_v2) for n in range(len(arch.layers))),
+        layers=tuple(_layer(model.at(n), settings, block, is_v2) for n in range(len(arch.layers))),
         final_norm=model.norm("final_norm", size),
         head=(*spec.head, _selector(model, settings)) if is_v2 else spec.head,
         embedding_gain=spec.embedding_gain * settings.number("input_embedding_scale", 1.0),
@@ -75,7 +73,7 @@ def with_dflash(spec: ModelSpec, config: Mapping[str, Any], tensors: Mapping[str
         logit_cap=settings.number(cap) if settings.values.get(cap) else None,
         draft_head=None,
     )
-    claims.refuse_the_rest("DFlash", _IGNORED)
+    model.claims.refuse_the_rest("DFlash", _IGNORED)
     return replace(spec, draft_head=DraftHead(draft, _HIT_RATE, aux_layers=tuple(aux_layers)))
 
 
@@ -124,25 +122,23 @@ def _check_fit(spec: ModelSpec, settings: Config, aux_layers: Sequence[int]) -> 
         )
 
 
-def _layer(
-    scope: Scope, settings: Config, ropes: Ropes, block: DFlashInput, has_conv: bool
-) -> tuple[Unit, ...]:
+def _layer(scope: Scope, settings: Config, block: DFlashInput, has_conv: bool) -> tuple[Unit, ...]:
     def as_draft(unit: B, role: str) -> B:
-        residual = replace(unit.residual, filter=_dynamic_conv(scope, settings, role) if has_conv else None)
+        residual = replace(unit.residual, conv=_dynamic_conv(scope, settings, role) if has_conv else None)
         return replace(unit, name=f"draft {unit.name}", residual=residual)
 
     layer = scope.arch.layers[scope.layer]
     num_layers = len(scope.arch.layers)
-    assert isinstance(layer.mixer, AttentionShape) and isinstance(layer.ffn, int)
+    assert isinstance(layer.mixer, AttentionShape) and isinstance(layer.ffn, MLPShape)
     kind = settings.per_layer("layer_types", num_layers, (FULL, SLIDING), [FULL] * num_layers)[scope.layer]
-    mixer = attention(scope, layer.mixer, ropes)
+    mixer = layer.mixer.load(scope)
     causal = settings.flag("is_causal", kind == SLIDING)
     if not causal and (mixer.heads.window or block.block_tokens) < block.block_tokens:
         raise ModelError(
             "A DFlash draft whose sliding_window is shorter than its block_size is not supported."
         )
     mixer = replace(mixer, heads=replace(mixer.heads, causal=causal))
-    return as_draft(mixer, "attention"), as_draft(feed_forward(scope, layer.ffn), "ffn")
+    return as_draft(mixer, "attention"), as_draft(layer.ffn.load(scope), "ffn")
 
 
 def _dynamic_conv(scope: Scope, settings: Config, role: str) -> DynamicConv:

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from offload.errors import ModelError
+from offload.layers.attention import AttentionShape
+from offload.layers.loading import Architecture, LayerShape, UnitShape
+from offload.layers.mlp import MLPShape
+from offload.layers.moe import MoEShape
 from offload.models import architecture, gguf
 from offload.models.architecture import (
     MAX_LAYERS,
-    Architecture,
-    AttentionShape,
-    LayerShape,
-    MoEShape,
     activation_from_config,
     num_layers_from_config,
     routing_from_config,
@@ -64,7 +64,7 @@ def gemma4(config: Config) -> Architecture:
     config.require("num_kv_shared_layers", 0)
     config.require("use_bidirectional_attention", "vision")  # That applies only among an image's tokens.
     size = config.integer("intermediate_size")
-    ffn: int | MoEShape = size
+    ffn: UnitShape = MLPShape(size)
     if config.flag("enable_moe_block", False):
         routing = routing_from_config(config, "top_k_experts")
         ffn = MoEShape(routing, config.integer("moe_intermediate_size"), shared_size=size)

@@ -13,7 +13,8 @@ from typing import Any, Self
 import numpy as np
 
 from offload.errors import ModelError
-from offload.models.architecture import MAX_HEAD_DIM, MAX_LAYERS, Architecture, Names, alternates, under
+from offload.layers.loading import Architecture, Names, alternates
+from offload.models.architecture import MAX_HEAD_DIM, MAX_LAYERS, under
 from offload.models.config import Config
 from offload.quant.formats import TensorInfo
 

@@ -2,14 +2,10 @@
 
 from dataclasses import replace
 
-from offload.models.architecture import (
-    Architecture,
-    AttentionShape,
-    LayerShape,
-    activation_from_config,
-    head_dim_from_config,
-    num_layers_from_config,
-)
+from offload.layers.attention import AttentionShape
+from offload.layers.loading import Architecture, LayerShape
+from offload.layers.mlp import MLPShape
+from offload.models.architecture import activation_from_config, head_dim_from_config, num_layers_from_config
 from offload.models.config import Config
 from offload.models.gguf import GGUFMetadata
 
@@ -47,7 +43,7 @@ def gpt2(config: Config) -> Architecture:
         max_context=config.integer("n_positions", 1024),
         hidden_size=hidden_size,
         embedding_size=hidden_size,
-        layers=tuple(LayerShape(mixer, ffn_size) for mixer in mixers),
+        layers=tuple(LayerShape(mixer, MLPShape(ffn_size)) for mixer in mixers),
         activation=activation_from_config(config, "activation_function", "gelu_new"),
         norm_eps=config.number("layer_norm_epsilon", 1e-5),
         tied_head=config.flag("tie_word_embeddings", True),

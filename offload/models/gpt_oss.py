@@ -2,14 +2,10 @@
 
 from dataclasses import replace
 
+from offload.layers.loading import Architecture, LayerShape
+from offload.layers.moe import MoEShape
 from offload.models import architecture
-from offload.models.architecture import (
-    Architecture,
-    LayerShape,
-    MoEShape,
-    num_layers_from_config,
-    routing_from_config,
-)
+from offload.models.architecture import num_layers_from_config, routing_from_config
 from offload.models.config import Config
 from offload.models.gguf import GGUFMetadata
 from offload.models.llama import (

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from offload.layers.attention import AttentionShape
+from offload.layers.loading import Architecture, LayerShape
+from offload.layers.mlp import MLPShape
+from offload.layers.moe import MoEShape
 from offload.models import architecture
 from offload.models.architecture import (
-    Architecture,
-    AttentionShape,
-    LayerShape,
-    MoEShape,
     activation_from_config,
     head_dim_from_config,
     num_layers_from_config,
@@ -47,7 +47,7 @@ _MIXTRAL_NAMES = {
 
 
 def llama(config: Config) -> Architecture:
-    layer = LayerShape(attention_from_config(config), config.integer("intermediate_size"))
+    layer = LayerShape(attention_from_config(config), MLPShape(config.integer("intermediate_size")))
     return llama_like(config, [layer] * num_layers_from_config(config))
 
 

@@ -5,22 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from offload.errors import ModelError
-from offload.layers.model import DraftHead, ModelSpec
-from offload.layers.mtp import MTPInput
-from offload.models.architecture import (
-    Architecture,
-    AttentionShape,
-    LayerShape,
-    MLAShape,
-    Names,
-    alternates,
-    in_layer,
-    under,
-)
-from offload.models.assembly.attention import stored_ropes
-from offload.models.assembly.claims import Scope
-from offload.models.assembly.junctions import merge
-from offload.models.assembly.model import head_blocks, layer_units, model_scope
+from offload.layers.attention import AttentionShape
+from offload.layers.head import head_blocks
+from offload.layers.inputs import MTPInput
+from offload.layers.loading import Architecture, LayerShape, Names, Scope, alternates
+from offload.layers.mla import MLAShape
+from offload.layers.model import DraftHead, ModelSpec, load_project_out
+from offload.models.architecture import in_layer, under
 from offload.models.registry import architecture_of
 from offload.ops.linear import Norm
 from offload.quant.formats import TensorInfo
@@ -61,12 +52,12 @@ def with_mtp(
 
     Of several heads, the first drafts at every depth. Raise `ModelError` if the head cannot be used.
     """
-    model = model_scope(architecture_of(config, tensors, is_gguf=is_gguf), tensors)
+    model = Scope.of(architecture_of(config, tensors, is_gguf=is_gguf), tensors)
     scope = _head_scope(model, is_gguf=is_gguf)
     if not any(map(scope.stores, _FUSION)):
         return None
     arch = model.arch
-    layer = layer_units(scope, _layer(arch), stored_ropes(model))
+    layer = _layer(arch).load(scope)
     embedding, head = (
         scope.tensor(role, arch.vocab_size, arch.hidden_size) if scope.stores(role) else None
         for role in ("token_embedding", "own_head")
@@ -75,10 +66,10 @@ def with_mtp(
     draft = replace(
         spec,
         token_embedding=embedding or spec.token_embedding,
-        project_in=_fusion(scope),
+        project_in=_fusion(scope, embedding or spec.token_embedding),
         layers=(layer,),
         final_norm=scope.norm("final_norm", arch.hidden_size) if has_norm else spec.final_norm,
-        project_out=merge(scope) if arch.num_streams > 1 else None,
+        project_out=load_project_out(scope) if arch.num_streams > 1 else None,
         head=head_blocks(head, spec.layers) if head else spec.head,
     )
     return replace(spec, draft_head=DraftHead(draft, _HIT_RATE, aux_layers=(len(spec.layers) - 1,)))
@@ -105,12 +96,13 @@ def _layer(arch: Architecture) -> LayerShape:
     raise ModelError(f"The prediction head of a {arch.family} model is not supported. Draft in another way.")
 
 
-def _fusion(scope: Scope) -> MTPInput:
+def _fusion(scope: Scope, embedding: TensorInfo) -> MTPInput:
     arch, size = scope.arch, scope.arch.hidden_size
     halves = "fusion_of_embedding", "fusion_of_state"
     widths = dict.fromkeys(halves, size) if scope.stores(halves[0]) else {"fusion": 2 * size}
     return MTPInput(
         name="fusion",
+        embedding=embedding,
         embedding_norm=scope.norm("embedding_norm", size),
         norm=Norm(None, None, arch.norm_eps),
         weight=scope.norm_weight("state_norm", arch.num_streams * size),

@@ -1,13 +1,9 @@
 """OPT. Its 350M model normalizes after each block and projects its narrower embeddings."""
 
-from offload.models.architecture import (
-    Architecture,
-    AttentionShape,
-    LayerShape,
-    activation_from_config,
-    head_dim_from_config,
-    num_layers_from_config,
-)
+from offload.layers.attention import AttentionShape
+from offload.layers.loading import Architecture, LayerShape
+from offload.layers.mlp import MLPShape
+from offload.models.architecture import activation_from_config, head_dim_from_config, num_layers_from_config
 from offload.models.config import Config
 
 _LINEARS = {
@@ -36,7 +32,7 @@ def opt(config: Config) -> Architecture:
     embedding_size = config.integer("word_embed_proj_dim", hidden_size)
     head_dim = head_dim_from_config(config, hidden_size, num_heads)
     attention = AttentionShape(num_heads, num_heads, head_dim, head_dim**-0.5)
-    layer = LayerShape(attention, config.integer("ffn_dim"))
+    layer = LayerShape(attention, MLPShape(config.integer("ffn_dim")))
     pre_norm = config.flag("do_layer_norm_before", True)
     affine = config.flag("layer_norm_elementwise_affine", True)
     has_final_norm = pre_norm and not config.flag("_remove_final_layer_norm", False)

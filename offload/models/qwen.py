@@ -2,14 +2,11 @@
 
 from dataclasses import replace
 
+from offload.layers.loading import Architecture, LayerShape
+from offload.layers.mlp import MLPShape
+from offload.layers.moe import MoEShape
 from offload.models import architecture
-from offload.models.architecture import (
-    Architecture,
-    LayerShape,
-    MoEShape,
-    num_layers_from_config,
-    routing_from_config,
-)
+from offload.models.architecture import num_layers_from_config, routing_from_config
 from offload.models.config import Config
 from offload.models.gguf import GGUFMetadata
 from offload.models.llama import (
@@ -55,7 +52,9 @@ def qwen3_moe(config: Config) -> Architecture:
     layers = []
     for index in range(num_layers_from_config(config)):
         is_dense = index in dense_layers or (index + 1) % moe_step != 0
-        layers.append(LayerShape(attention, config.integer("intermediate_size") if is_dense else moe))
+        layers.append(
+            LayerShape(attention, MLPShape(config.integer("intermediate_size")) if is_dense else moe)
+        )
     return replace(llama_like(config, layers), names={**_QWEN3_NAMES, **architecture.MOE})
 
 
@@ -77,7 +76,9 @@ def _dense(config: Config) -> Architecture:
     num_full = config.integer("max_window_layers", 28, least=0)
     kinds = [SLIDING if layer >= num_full else FULL for layer in range(num_layers_from_config(config))]
     mixers = by_layer_type(config, attention_from_config(config), kinds)
-    return llama_like(config, (LayerShape(mixer, config.integer("intermediate_size")) for mixer in mixers))
+    return llama_like(
+        config, (LayerShape(mixer, MLPShape(config.integer("intermediate_size"))) for mixer in mixers)
+    )
 
 
 def _with_window(config: Config) -> Config:

@@ -5,18 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from offload.errors import ModelError
+from offload.layers.attention import AttentionShape
+from offload.layers.deltanet import DeltaShape
+from offload.layers.loading import Architecture, LayerShape, UnitShape
+from offload.layers.mlp import MLPShape
+from offload.layers.moe import MoEShape
 from offload.models import architecture
-from offload.models.architecture import (
-    MAX_HEAD_DIM,
-    MAX_TAPS,
-    Architecture,
-    AttentionShape,
-    DeltaShape,
-    LayerShape,
-    MoEShape,
-    num_layers_from_config,
-    routing_from_config,
-)
+from offload.models.architecture import MAX_HEAD_DIM, MAX_TAPS, num_layers_from_config, routing_from_config
 from offload.models.config import Config
 from offload.models.gguf import GGUFMetadata
 from offload.models.llama import FULL, attention_from_config, full_attention_every, llama_like
@@ -68,7 +63,7 @@ def qwen3_5(config: Config) -> Architecture:
         **_DEFAULTS, hidden_size=4096, intermediate_size=12_288, num_hidden_layers=32, num_key_value_heads=4
     )
     attention = attention_from_config(config, rotary_factor=0.25)
-    return hybrid(config, attention, config.integer("intermediate_size"))
+    return hybrid(config, attention, MLPShape(config.integer("intermediate_size")))
 
 
 def qwen3_5_moe(config: Config) -> Architecture:
@@ -85,7 +80,7 @@ def qwen3_5_moe_gguf(metadata: GGUFMetadata) -> Architecture:
     return hybrid_gguf(metadata, qwen3_5_moe, **metadata.moe_sizes(**GGUF_EXPERT_SIZES))
 
 
-def hybrid(config: Config, attention: AttentionShape, ffn: int | MoEShape) -> Architecture:
+def hybrid(config: Config, attention: AttentionShape, ffn: UnitShape) -> Architecture:
     """Return an architecture that alternates DeltaNet layers with gated attention."""
     config.require("hidden_act", "silu")  # The convolution's kernel has no other activation.
     config.require("attn_output_gate", True)

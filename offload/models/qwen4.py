@@ -4,17 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from offload.errors import ModelError
+from offload.layers.attention import AttentionShape, IndexerShape
+from offload.layers.loading import Architecture, Names
+from offload.layers.ngram_memory import NgramShape
 from offload.models import architecture
-from offload.models.architecture import (
-    MAX_HEAD_DIM,
-    MAX_INDEXER_HEADS,
-    MAX_TAPS,
-    Architecture,
-    AttentionShape,
-    IndexerShape,
-    Names,
-    NgramShape,
-)
+from offload.models.architecture import MAX_HEAD_DIM, MAX_INDEXER_HEADS, MAX_TAPS
 from offload.models.config import Config
 from offload.models.gguf import GGUFMetadata
 from offload.models.llama import attention_from_config

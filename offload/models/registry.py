@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from offload.errors import ModelError, UsageError
+from offload.layers.loading import Architecture
 from offload.layers.model import ModelSpec
 from offload.models import deepseek, gemma, gpt2, gpt_oss, granite, llama, opt, qwen, qwen3_5, qwen4
-from offload.models.architecture import Architecture
-from offload.models.assembly.model import assemble
 from offload.models.config import Config
 from offload.models.dflash import is_dflash
 from offload.models.gguf import GGUFMetadata, with_gguf_names
@@ -60,7 +59,7 @@ def check_supported(config: Mapping[str, Any]) -> None:
 def build_spec(config: Mapping[str, Any], tensors: Mapping[str, TensorInfo], *, is_gguf: bool) -> ModelSpec:
     if is_dflash(config):
         raise UsageError("This is a DFlash draft. Give it as --draft, with the model that it was made for.")
-    return assemble(architecture_of(config, tensors, is_gguf=is_gguf), tensors)
+    return ModelSpec.load(architecture_of(config, tensors, is_gguf=is_gguf), tensors)
 
 
 def architecture_of(

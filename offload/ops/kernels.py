@@ -1,4 +1,4 @@
-"""What the decoder asks of a set of kernels. Activations are contiguous float32, one token a row."""
+"""The kernels that every back end provides. Activations are float32, with one token in each row."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -13,31 +13,48 @@ from offload.quant.formats import Format
 
 
 class Kernels(Protocol):
-    """A call is queued on its site's queue. On a GPU, none waits for a result."""
+    """Each call is queued on its device, and on a GPU none waits for a result.
+
+    Arrays are contiguous unless a method says otherwise. A call may be recorded and replayed on new values,
+    so on the CPU what it launches depends only on the shapes of its arguments.
+    """
 
     def use_scratch(self, scratch: Array) -> None:
         """Take the bytes that the plan has set aside for the kernels' own use."""
 
     def dequantize(self, data: Array, format: Format, out: Array) -> None:
-        """Rows of encoded weights to float32, exactly."""
+        """Convert rows of encoded weights to float32, exactly."""
+
+    def copy(self, out: Array, x: Array | float) -> None:
+        """Compute `out[:] = x`. Both may be strided in up to three dimensions, and `x` is broadcast."""
+
+    def add(self, out: Array, x: Array) -> None:
+        """Compute `out += x`, with operands as in `copy`."""
+
+    def multiply(self, out: Array, x: Array | float) -> None:
+        """Compute `out *= x`, with operands as in `copy`."""
+
+    def sum_rows(self, x: Array, out: Array) -> None:
+        """Write the sum of each row of `x` to the vector `out`."""
 
     def normalize(self, x: Array, norm: NormWeights, out: Array) -> None:
-        """`out` may be `x`."""
+        """Normalize each row. `out` may be `x`."""
 
     def linear(self, x: Array, matrices: Sequence[Matrix], out: Array, *, accumulate: bool = False) -> None:
-        """Write (or add) each matrix's product with `x` to `out`, side by side."""
+        """Multiply `x` by each matrix, and write (or add) the results to `out` side by side."""
 
     def linear_per_head(self, x: Array, spec: PerHeadLinear, stack: Matrix, out: Array) -> None:
-        """From [tokens, heads, inputs] to [tokens, heads, outputs]. With scales, a head is whole blocks."""
+        """Map [tokens, heads, inputs] to [tokens, heads, outputs]. With scales, a head is whole blocks."""
 
     def activate(self, x: Array, activation: Activation, out: Array) -> None:
-        """If `x` is twice as wide as `out`, its activated first half is multiplied by its second.
+        """Apply an activation function.
 
-        Otherwise `out` may be `x`.
+        If `x` is twice as wide as `out`, its activated first half is multiplied by its second. Otherwise
+        `out` may be `x`.
         """
 
     def write_kv(self, kv: Array, weights: AttentionWeights, paged: PagedBatch, first: int) -> None:
-        """What `attend` does with keys and values, for rows that have no queries. Overwrites `kv`."""
+        """Write keys and values to the KV cache as `attend` does, without queries. This overwrites `kv`."""
 
     def attend(
         self,
@@ -48,16 +65,16 @@ class Kernels(Protocol):
         out: Array,
         chosen: Array | None = None,
     ) -> None:
-        """Store the keys and values of the batch's tokens from `first` on, then attend. Overwrites `qkv`.
+        """Write the keys and values of the batch's tokens from `first` on, then attend, overwriting `qkv`.
 
         The tokens before `first` have been through this layer already. Pages that no token's window reaches
-        are not touched. With an indexer, `chosen` is what `select` gave. Unmasked chains must come whole.
+        are not touched. With an indexer, `chosen` comes from `select_tokens`. Unmasked chains must be whole.
         """
 
     def select_tokens(
         self, x: Array, weights: IndexWeights, paged: PagedBatch, first: int, chosen: Array
     ) -> None:
-        """Store the indexer's keys, then mark with 1 and 0 whether a token sees each group of positions.
+        """Write the indexer's keys, then mark with 1 and 0 whether a token sees each group of positions.
 
         `x` holds queries and a key, and is overwritten. The cache keeps each token's key as it is, except for
         the last of a group. That holds the group's mean, normalized and rotated to its first position.
@@ -65,46 +82,43 @@ class Kernels(Protocol):
         """
 
     def move_slot(self, layout: PageLayout, pages: Array, source: int, target: int) -> None:
-        """Copy one token's keys and values. A slot here is `page * PAGE_TOKENS + index`."""
+        """Copy one token's keys and values. A slot is `page * PAGE_TOKENS + index`."""
 
     def convolve(self, x: Array, taps: Array, recurrence: RecurrentState, out: Array) -> None:
         """Convolve the first channels with `taps`, [taps, channels], and apply SiLU. Copy the others."""
 
     def copy_state(self, x: Array, width: int, floats: Array, moves: IntTable, placed: Array) -> None:
-        """Copy `width` floats for each of a schedule's moves, in order."""
+        """Copy `width` floats for each of the moves in a `RecurrentTables`, in order."""
 
     def delta_rule(self, x: Array, weights: RuleWeights, recurrence: RecurrentState, out: Array) -> None:
         """Take each run's state, [heads, key channels, value channels], through its steps.
 
         Queries and keys are scaled to length 1, and queries then by `key_dim ** -0.5`. In a step,
+
             state *= exp(decay * softplus(decay rate + decay_bias))
             state += outer(key, sigmoid(write rate) * (value - key @ state))
             result = query @ state
+
         No run reads what another writes, but one may end where it began.
         """
 
-    def route(self, scores: Array, weights: RoutingWeights, choices: Array, shares: Array) -> None:
-        """Each token's experts as int32, the best first, and the shares of their results. Only in RAM."""
+    def route(self, scores: Array, weights: RoutingWeights, topk_ids: Array, topk_weights: Array) -> None:
+        """Choose each token's experts, the best first, and weigh them. This runs only on the CPU."""
 
     def experts(
-        self,
-        x: Array,
-        weights: ExpertWeights,
-        expert_batch: ExpertBatch,
-        inner: Array,
-        mixed: Array,
-        results: Array,
+        self, x: Array, weights: ExpertWeights, batch: ExpertBatch, inner: Array, mixed: Array, results: Array
     ) -> None:
         """Pass each pair's row of `x` through its expert, into the pair's row of `results`.
 
-        `inner` and `mixed` are working memory with a row for each of the wave's pairs.
+        `inner` and `mixed` are scratch, with a row for each of the batch's pairs.
         """
 
-    def combine(self, results: Array, shares: Array, out: Array) -> None:
-        """Sum each token's rows of `results` by its `shares`, in order. A row with no share is not read."""
+    def combine(self, results: Array, topk_weights: Array, out: Array) -> None:
+        """Sum each token's rows of `results` by their weights, in order. A row of weight 0 is not read."""
 
     def join_mxfp4(self, scales: Array, quants: Array, out: Array) -> None:
-        """Make MXFP4 blocks from their two parts, where a byte of quants holds neighbours. Only in RAM.
+        """Make MXFP4 blocks from their two parts, in which a byte of quants holds neighbouring weights.
 
-        All are flat bytes. `out` may overlap the others, if it starts `len(scales)` or more before `quants`.
+        All are flat bytes in RAM. `out` may overlap the others if it starts `len(scales)` or more before
+        `quants`.
         """

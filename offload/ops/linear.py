@@ -1,4 +1,4 @@
-"""What units are made of: matrices, norms and small vectors."""
+"""Matrices, norms, activations and small vectors: as described by headers, and as they lie in memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from offload.ops.device import Array
 from offload.quant.formats import Format, TensorInfo
 from offload.sizes import ceil_div
 
-CLAMP_LIMIT, CLAMP_SLOPE = 7.0, 1.702
+CLAMP_LIMIT = 7.0
+CLAMP_SLOPE = 1.702
 ROOT_FLOOR = 1e-6
 SCALE_BLOCK = 128  # the side of the square of FP8 weights that share a scale
 
@@ -24,18 +26,18 @@ class Activation(IntEnum):
     GELU = 2
     GELU_TANH = 3
     SIGMOID = 4
-    ROOT_SIGMOID = 5  # of the signed square root, of no less than ROOT_FLOOR
+    ROOT_SIGMOID = 5  # sigmoid(sign(x) * sqrt(max(|x|, ROOT_FLOOR)))
     CLAMPED = 6  # gate * sigmoid(CLAMP_SLOPE * gate) * (up + 1), with both clamped at CLAMP_LIMIT
-    CLAMPED_PAIRS = 7  # the same, where each gate is followed by its up
+    CLAMPED_PAIRS = 7  # the same, with gates and ups interleaved
 
 
 @dataclass(frozen=True, eq=False)
 class Vector:
-    """A small tensor that stays resident in float32, as `adjust` leaves it."""
+    """A small tensor that stays resident in float32. `adjust` transforms it once, as it is loaded."""
 
     tensor: TensorInfo
     adjust: Callable[[np.ndarray], np.ndarray] | None = None
-    following: tuple[TensorInfo, ...] = ()  # more of the same shape, which lie after it
+    following: tuple[TensorInfo, ...] = ()  # further tensors of the same shape, which are loaded after it
 
     @property
     def tensors(self) -> tuple[TensorInfo, ...]:
@@ -44,7 +46,7 @@ class Vector:
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    """LayerNorm if it centres its input, otherwise RMSNorm."""
+    """LayerNorm if it centres its input, and otherwise RMSNorm."""
 
     weight: Vector | None
     bias: Vector | None
@@ -52,14 +54,21 @@ class Norm:
     centred: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class NormWeights:
+    spec: Norm
+    weight: Array | None
+    bias: Array | None
+
+
 class WeightKind(NamedTuple):
-    """Of a matrix: what decides the kernel that multiplies it."""
+    """The properties of a matrix that decide which kernel multiplies it."""
 
     format: Format
     transposed: bool = False
 
     def __str__(self) -> str:
-        return f"{self.format}{' transposed' * self.transposed}"
+        return f"{self.format} transposed" if self.transposed else str(self.format)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,11 +76,11 @@ class Linear:
     weight: TensorInfo  # [outputs, inputs], or the reverse if transposed
     bias: Vector | None = None
     transposed: bool = False
-    scales: Vector | None = None  # of FP8: one for each block of the stored matrix, by rows
+    scales: Vector | None = None  # FP8 has one for each block of the stored matrix, in row-major order
 
     @classmethod
     def sample(cls, kind: WeightKind, num_outputs: int, num_inputs: int) -> "Linear":
-        """One that lies in no file, for trying a kernel."""
+        """Describe a matrix that lies in no file, for testing or timing a kernel."""
         shape = (num_inputs, num_outputs) if kind.transposed else (num_outputs, num_inputs)
         return cls(TensorInfo("sample", Path(), 0, shape, kind.format), transposed=kind.transposed)
 
@@ -85,37 +94,29 @@ class Linear:
 
     @property
     def num_outputs(self) -> int:
-        return self.weight.shape[self.transposed]
+        return self.weight.shape[1 if self.transposed else 0]
 
     @property
     def num_inputs(self) -> int:
-        return self.weight.shape[not self.transposed]
+        return self.weight.shape[0 if self.transposed else 1]
 
 
-def total_outputs(linears: tuple[Linear, ...]) -> int:
-    return sum(linear.num_outputs for linear in linears)
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Matrix:
-    """A linear layer in memory, still encoded."""
+    """A linear layer's weights in a device's memory, still encoded."""
 
     spec: Linear
     data: Array  # bytes: [stored rows, bytes of a row]
     bias: Array | None
-    scales: Array | None = None  # of FP8, flat. Without any, all are 1
-
-
-@dataclass(frozen=True, slots=True)
-class NormWeights:
-    spec: Norm
-    weight: Array | None
-    bias: Array | None
+    scales: Array | None = None  # FP8's, flat; without any, all are 1
+    # A streamed matrix lies elsewhere in its ring in each sweep. Its owner then replaces `data`, and in RAM
+    # also writes the new address here, where a compiled program reads it.
+    address: NDArray[np.int64] | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class PerHeadLinear:
-    """A matrix for each head: rows `first_row` on of each head's equal share of `stack`."""
+    """A matrix for each head. It is the rows from `first_row` on of the head's equal share of `stack`."""
 
     stack: Linear
     first_row: int
@@ -124,16 +125,13 @@ class PerHeadLinear:
 
     @cached_property
     def linear(self) -> Linear:
-        """The shape of one head's."""
+        """One head's matrix, for its shape and format."""
         return Linear(replace(self.stack.weight, shape=self.shape), transposed=self.transposed)
-
-
-Widths = list[tuple[str, int]]  # working buffers by name, with the floats that one token needs there
 
 
 @dataclass(frozen=True, eq=False)
 class MLP:
-    inputs: tuple[Linear, ...]  # give the values to activate, then (if gated) the values that those multiply
+    inputs: tuple[Linear, ...]  # the gate and the up projection, or the up projection alone
     output: Linear
     activation: Activation
 
@@ -141,6 +139,10 @@ class MLP:
     def inner_size(self) -> int:
         return total_outputs(self.inputs)
 
-    @property
-    def widths(self) -> Widths:
-        return [("inner", self.inner_size), ("mixed", self.output.num_inputs)]
+
+def num_weights(linears: tuple[Linear, ...]) -> int:
+    return sum(linear.num_inputs * linear.num_outputs for linear in linears)
+
+
+def total_outputs(linears: tuple[Linear, ...]) -> int:
+    return sum(linear.num_outputs for linear in linears)

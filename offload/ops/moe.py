@@ -1,4 +1,4 @@
-"""TODO."""
+"""What the MoE kernels are told about a layer's router and experts."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,63 +16,20 @@ from offload.ops.recurrent import IntTable
 from offload.sizes import round_up
 from offload.system import IO_ALIGNMENT
 
-MAX_EXPERT_GROUPS = 64  # in one call of the experts' kernel
+MAX_EXPERT_GROUPS = 64  # in one launch of the experts' kernel
 
 
 @dataclass(frozen=True, eq=False)
 class Routing:
     num_experts: int
     top_k: int
-    sigmoid: bool = False  # of each score. Otherwise their softmax
-    normalized: bool = True  # the chosen shares add up to 1, before the gains
+    sigmoid: bool = False  # apply a sigmoid to each score, rather than a softmax to all
+    normalized: bool = True  # the top-k weights add up to 1, before the gains
     gain: float = 1.0
-    num_groups: int = 1  # each ranked by its two best experts
+    num_groups: int = 1  # each is ranked by its two best experts
     top_k_groups: int = 1
-    bias: Vector | None = None  # counts for the choice only
+    bias: Vector | None = None  # affects which experts are chosen, but not their weights
     gains: Vector | None = None  # by expert
-
-
-@dataclass(frozen=True, eq=False)
-class ExpertTensor:
-    """Where one tensor of every expert lies."""
-
-    name: str
-    nbytes: int
-    paths: tuple[Path, ...]
-    offsets: NDArray[np.int64]
-
-    @property
-    def room_nbytes(self) -> int:
-        """For the whole blocks of a file that any of them touches."""
-        return round_up(self.nbytes + int((self.offsets % IO_ALIGNMENT).max()), IO_ALIGNMENT)
-
-
-@dataclass(frozen=True, eq=False)
-class Experts:
-    """An expert's tensors are read into a slot, one after the other."""
-
-    mlp: MLP  # the shapes of each. A bias, or scales, have a part for every expert
-    # For each matrix: its tensor, or if it is split, its scales and its quants, to be joined once read.
-    stored: tuple[tuple[ExpertTensor, ...], ...]
-
-    @cached_property
-    def linears(self) -> tuple[Linear, ...]:
-        return (*self.mlp.inputs, self.mlp.output)
-
-    @cached_property
-    def nbytes(self) -> int:
-        """Of one expert's weights."""
-        return sum(linear.weight.nbytes for linear in self.linears)
-
-    @cached_property
-    def starts(self) -> tuple[int, ...]:
-        """Of each matrix's room in a slot, and last of the next slot."""
-        rooms = (sum(each.room_nbytes for each in parts) for parts in self.stored)
-        return tuple(itertools.accumulate(rooms, initial=0))
-
-    @property
-    def slot_nbytes(self) -> int:
-        return self.starts[-1]
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,23 +39,75 @@ class RoutingWeights:
     gains: Array | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class ExpertTensor:
+    """Where one tensor of every expert lies in the checkpoint."""
+
+    name: str
+    nbytes: int
+    paths: tuple[Path, ...]
+    offsets: NDArray[np.int64]
+
+    @property
+    def room_nbytes(self) -> int:
+        """The room that a direct read needs for any expert's tensor, in whole blocks of the file."""
+        return round_up(self.nbytes + int((self.offsets % IO_ALIGNMENT).max()), IO_ALIGNMENT)
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """A layer's routed experts. One expert's tensors are read into a slot, one after the other."""
+
+    mlp: MLP  # the shapes of one expert; its biases and scales have a part for every expert
+    # Each matrix has one tensor, or two if its scales and its quants are stored apart and joined once read.
+    stored: tuple[tuple[ExpertTensor, ...], ...]
+
+    @cached_property
+    def linears(self) -> tuple[Linear, ...]:
+        return (*self.mlp.inputs, self.mlp.output)
+
+    @cached_property
+    def nbytes(self) -> int:
+        """The size of one expert's weights."""
+        return sum(linear.weight.nbytes for linear in self.linears)
+
+    @cached_property
+    def starts(self) -> tuple[int, ...]:
+        """Where each matrix's room begins in a slot, followed by where the slot ends."""
+        rooms = (sum(tensor.room_nbytes for tensor in tensors) for tensors in self.stored)
+        return tuple(itertools.accumulate(rooms, initial=0))
+
+    @property
+    def slot_nbytes(self) -> int:
+        return self.starts[-1]
+
+
 @dataclass(frozen=True, slots=True)
 class ExpertWeights:
     spec: Experts
     top_k: int
-    memory: Array  # bytes, among which a wave's offsets find the matrices
-    biases: Sequence[Array | None]  # for each matrix: every expert's, end to end
+    memory: Array  # the arena that an `ExpertBatch`'s offsets point into
+    biases: Sequence[Array | None]  # for each matrix, every expert's end to end
     scales: Sequence[Array | None] = (None, None, None)  # the same
 
 
 class ExpertBatch(NamedTuple):
     """Experts that are in memory together, each with the tokens that chose it.
 
-    A pair is `token * num_chosen + choice`. A group is one expert and up to `MAX_CPU_TOKENS` of its pairs.
+    A pair is `token * top_k + choice`. A group is one expert and up to `MAX_CPU_TOKENS` of its pairs.
     """
 
-    # [groups, 3 + matrices]: the expert, its first and stop in `pairs`, and the offset of each matrix.
+    # [groups, 3 + matrices]: the expert, its start and stop in `pairs`, and the offset of each matrix.
     # The groups' pairs follow each other without gaps.
     groups: IntTable
-    placed: Array  # the same, in the site's memory
-    pairs: Array  # int32, there too
+    placed: Array  # the same, in the device's memory
+    pairs: Array  # int32, in the device's memory
+
+
+class ResidentExperts(NamedTuple):
+    """What a compiled program needs to run a layer whose experts are all in RAM."""
+
+    offsets: IntTable  # [experts, matrices], in the arena
+    uses: NDArray[np.float64]  # by expert, the cache's decayed count
+    use_weight: float  # what one token adds to that count
+    counters: NDArray[np.int64]  # the experts that were needed, and those that were found in the cache

@@ -1,7 +1,6 @@
-"""The geometry of the cache: a layer for each mixer, made of pages."""
+"""The layout of a KV cache page, and the metadata that tells the attention kernels which pages to use."""
 
 import math
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -18,20 +17,27 @@ from offload.system import IO_ALIGNMENT
 PAGE_TOKENS = 32
 SCALE_NBYTES = 2
 
-_BLOCK_ROWS = 64  # make whole blocks in any format
+_BLOCK_ROWS = 64  # that many rows are whole blocks of a drive in any format
 _MAX_HADAMARD = 128
+_MIN_TABLE_WIDTH = 16
 
 # What a 4-bit code stands for: Lloyd's algorithm on groups of normal numbers, quantized as `PageLayout` says.
 LEVELS = (-103, -83, -65, -50, -36, -23, -11, 0, 11, 23, 35, 48, 63, 80, 102, 127)
-REACHES = {8: (127,), 4: (100, 107, 114, 120, 125, 130, 135, 141)}  # by bits
+# By bits, the levels that the quantizer tries to give to the extreme value of a group.
+REACHES = {8: (127,), 4: (100, 107, 114, 120, 125, 130, 135, 141)}
 
 
 def pages_for(num_tokens: int) -> int:
     return ceil_div(num_tokens, PAGE_TOKENS)
 
 
+def table_width(num_pages: int) -> int:
+    """Round the width of block tables up, so that a growing sequence needs few programs."""
+    return max(1 << (num_pages - 1).bit_length(), _MIN_TABLE_WIDTH)
+
+
 def row_nbytes_of(format: Format, bits: int | None) -> int:
-    """Of `PAGE_TOKENS` numbers in a page, with their scale if they are compressed."""
+    """Return the size of `PAGE_TOKENS` numbers in a page, with their scale if they are compressed."""
     return SCALE_NBYTES + PAGE_TOKENS * bits // 8 if bits else format.nbytes(PAGE_TOKENS)
 
 
@@ -40,7 +46,7 @@ class PageLayout:
     """A page holds `PAGE_TOKENS` tokens of one sequence. Layers with the same window give it the same index.
 
     A head's part of a page is rows of `PAGE_TOKENS` values: first its keys, as [channel, token], then its
-    values, as panels of [token, channel]. Both of attention's products then read such rows in order. Last
+    values, as panels of [token, channel]. Both of attention's matmuls then read such rows in order. Last
     comes its share of the channels of an indexer's keys.
 
     With `bits`, keys and values are compressed, each token by itself:
@@ -70,7 +76,8 @@ class PageLayout:
 
     @classmethod
     def of(cls, heads: Heads, format: Format, bits: int | None = None) -> Self:
-        has_values, index_dim = not heads.keys_are_values, heads.indexer.head_dim if heads.indexer else 0
+        has_values = not heads.keys_are_values
+        index_dim = heads.indexer.head_dim if heads.indexer else 0
         return cls(heads.num_kv_heads, heads.head_dim, format, heads.window, has_values, index_dim, bits)
 
     @cached_property
@@ -79,12 +86,12 @@ class PageLayout:
 
     @cached_property
     def hadamard_order(self) -> int:
-        """Its steps, each of which doubles the size."""
+        """The steps of the Hadamard transform, each of which doubles its size."""
         return self.hadamard_size.bit_length() - 1
 
     @cached_property
     def num_panels(self) -> int:
-        """Of a head's values, and of its keys if they are compressed."""
+        """The panels in a head's values, and also in its keys if they are compressed."""
         return ceil_div(self.head_dim, PAGE_TOKENS)
 
     @cached_property
@@ -93,14 +100,14 @@ class PageLayout:
 
     @cached_property
     def value_bytes(self) -> slice:
-        """Of a head's part, like `index_bytes`. The keys come before."""
+        """Where the values lie in a head's part of a page. The keys come before them."""
         panels = self.num_panels * self.panel_nbytes
         start = panels if self.bits else self.head_dim * self.format.nbytes(PAGE_TOKENS)
-        return slice(start, start + panels * self.has_values)
+        return slice(start, start + panels if self.has_values else start)
 
     @cached_property
     def index_share(self) -> int:
-        """The indexer's channels in each head."""
+        """How many of the indexer's channels each head's part holds."""
         return ceil_div(self.index_dim, self.num_kv_heads)
 
     @cached_property
@@ -110,13 +117,12 @@ class PageLayout:
 
     @cached_property
     def head_nbytes(self) -> int:
-        return round_up(
-            self.index_bytes.stop, 1 if self.bits else _BLOCK_ROWS * self.format.nbytes(PAGE_TOKENS)
-        )
+        alignment = 1 if self.bits else _BLOCK_ROWS * self.format.nbytes(PAGE_TOKENS)
+        return round_up(self.index_bytes.stop, alignment)
 
     @cached_property
     def page_nbytes(self) -> int:
-        """Whole blocks of a drive, so that a page can be read or written by itself."""
+        """A page is whole blocks of a drive, so that it can be read or written by itself."""
         return round_up(self.num_kv_heads * self.head_nbytes, IO_ALIGNMENT)
 
     @property
@@ -125,9 +131,9 @@ class PageLayout:
 
 
 class AttentionMetadata(NamedTuple):
-    """A batch's indices in a site's memory, as int32. `Batch` describes those that go by token."""
+    """A batch's indices in a device's memory, as int32. `Batch` describes those that go by token."""
 
-    tables: Array  # [segments, pages of the longest]: each sequence's pages in order
+    tables: Array  # [segments, pages]: each sequence's block table
     seq_ids: Array
     parents: Array
     positions: Array
@@ -137,16 +143,20 @@ class AttentionMetadata(NamedTuple):
     exits: Array
 
     @classmethod
-    def of(cls, batch: Batch, tables: Indices) -> "AttentionMetadata":
-        return cls(
-            tables,
-            batch.seq_ids,
-            batch.parents,
-            batch.positions,
-            batch.slots,
-            batch.context_lens,
-            *batch.tour,
-        )
+    def of(cls, batch: Batch, tables: Indices) -> Self:
+        by_token = batch.seq_ids, batch.parents, batch.positions, batch.slots, batch.context_lens
+        return cls(tables, *by_token, *batch.tour)
+
+    @classmethod
+    def unmasked(cls, batch: Batch, tables: Indices) -> Self:
+        """Describe chains in which each token sees all the others. A window must be no shorter than they are.
+
+        To the kernels, a token then lies in its chain's last slot, with every slot in its past and the last
+        token for a parent. It keeps its position, and so its window.
+        """
+        lasts = (batch.seq_ids.searchsorted(batch.seq_ids, "right") - 1).astype(np.int32)
+        slots = batch.slots[lasts]
+        return cls.of(batch, tables)._replace(parents=lasts, slots=slots, context_lens=slots + 1)
 
 
 class PagedBatch(NamedTuple):
@@ -156,27 +166,14 @@ class PagedBatch(NamedTuple):
     layout: PageLayout
     pages: Array  # bytes: [pages, *layout.shape]
     metadata: AttentionMetadata
-    unmasked: AttentionMetadata | None = None  # to attend by, where tokens see those after them too
-
-    def without_mask(self, put: Callable[..., Iterable[Array]]) -> "PagedBatch":
-        """For chains in which each token sees all the others. A window must be no shorter than they are.
-
-        To the kernels, a token then lies in its chain's last slot, with every slot in its past and the last
-        token for a parent. It keeps its position, and so its window. `put` takes arrays to the site.
-        """
-        seq_ids, slots = self.batch.seq_ids, self.batch.slots
-        lasts = (seq_ids.searchsorted(seq_ids, "right") - 1).astype(np.int32)
-        parents, slots, context_lens = put(lasts, slots[lasts], slots[lasts] + 1)
-        return self._replace(
-            unmasked=self.metadata._replace(parents=parents, slots=slots, context_lens=context_lens)
-        )
-
-
-# A layer's pages, taken apart by token. `PageLayout` describes them.
+    unmasked: AttentionMetadata | None = None  # if set, queries attend by this instead
 
 
 class PageViews(NamedTuple):
-    """Bytes, as [page, token, head, ..., bytes that lie together]. Scales are empty unless compressed."""
+    """A layer's pages, viewed as [page, token, head, ..., bytes that lie together].
+
+    The scales are empty unless the pages are compressed.
+    """
 
     keys: Array
     values: Array
@@ -190,14 +187,15 @@ class PageViews(NamedTuple):
             return _split(heads[..., span], nbytes)
 
         def by_token(panels: Array) -> Array:
-            """From [page, head, ..., bytes], in the last of which tokens follow each other."""
+            """Rearrange [page, head, ..., bytes], in whose last axis the tokens follow each other."""
             tokens = _split(panels, panels.shape[-1] // PAGE_TOKENS, PAGE_TOKENS)
             for axis in range(panels.ndim - 1, 1, -1):
                 tokens = tokens.swapaxes(axis, axis - 1)
             return tokens
 
         used = pages[:, : layout.num_kv_heads * layout.head_nbytes]
-        heads, row_nbytes = _split(used, layout.head_nbytes), layout.format.nbytes(PAGE_TOKENS)
+        heads = _split(used, layout.head_nbytes)
+        row_nbytes = layout.format.nbytes(PAGE_TOKENS)
         start = PAGE_TOKENS * SCALE_NBYTES if layout.bits else 0
         keys = panels(slice(layout.value_bytes.start), layout.panel_nbytes if layout.bits else row_nbytes)
         values = panels(layout.value_bytes, layout.panel_nbytes)
@@ -211,5 +209,5 @@ class PageViews(NamedTuple):
 
 
 def _split(array: Array, size: int, count: int | None = None) -> Array:
-    """The last axis, as `count` runs of `size`."""
+    """View the last axis as `count` runs of `size`."""
     return array.reshape(*array.shape[:-1], count or array.shape[-1] // size, size)

@@ -22,11 +22,11 @@ from offload.errors import ModelError
 from offload.layers.attention import Attention
 from offload.layers.base import Unit, find
 from offload.layers.deltanet import DeltaNet
+from offload.layers.inputs import MTPInput
 from offload.layers.mla import MLA
 from offload.layers.mlp import FeedForward
 from offload.layers.model import ModelSpec
 from offload.layers.moe import MoE
-from offload.layers.mtp import MTPInput
 from offload.layers.ngram_memory import NgramMemory
 from offload.layers.residual import HyperConnections, ResidualBlock
 from offload.models.mtp import with_mtp

@@ -6,10 +6,7 @@ import itertools
 from collections import Counter
 from typing import NamedTuple
 
-from offload.layers.attention import Attention
-from offload.layers.deltanet import DeltaNet
-from offload.layers.mla import MLA
-from offload.layers.model import Mixer
+from offload.layers.base import Mixer
 from offload.layers.moe import MoE
 from offload.memory.placement import ComputePlacement, Placement
 from offload.ops.batch import MAX_CPU_TOKENS
@@ -17,7 +14,7 @@ from offload.ops.device import Tier
 from offload.ops.pages import PAGE_TOKENS
 from offload.planner.hardware import Hardware
 from offload.planner.plan import Plan
-from offload.planner.work import ONE_TOKEN, BatchShape, ExpertWork, MatmulWork, StateWork, absorbing
+from offload.planner.work import ONE_TOKEN, BatchShape, ExpertWork, MatmulWork, StateWork, count_ops
 from offload.sizes import ceil_div
 
 GPU, CPU, DISK = Tier
@@ -57,22 +54,26 @@ class CostModel:
     def __init__(self, plan: Plan, hardware: Hardware, placement: Placement) -> None:
         self.placement, self._plan, self._hardware = placement, plan, hardware
         spec = plan.spec
+        counts = count_ops(spec, plan.layout)
+        self._ops = counts.units
         self._on_gpu = {unit for unit in spec.units if placement.weights.tier(unit) is GPU}
         self._num_body_on_gpu = len(self._on_gpu.intersection(spec.body))
         self._matmuls = {
-            (on_gpu, is_tail): MatmulWork(unit for unit in units if (unit in self._on_gpu) == on_gpu)
+            (on_gpu, is_tail): MatmulWork.of(self._ops[u] for u in units if (u in self._on_gpu) == on_gpu)
             for on_gpu in (False, True)
             for is_tail, units in ((False, spec.body), (True, spec.tail))
         }
         self._weight_nbytes = placement.weights.tensor_nbytes(spec.units)
         self._body_experts, self._tail_experts = ExpertWork(spec.body), ExpertWork(spec.tail)
         self._expert_shares = placement.expert_shares(len(spec.slots))
-        tiers = (home.tier for home in placement.cache.homes)
-        layers = list(zip(tiers, map(StateWork.of, spec.mixers, plan.layout.layers), strict=True))
+        layers = []
+        for mixer, layout, home in zip(spec.mixers, plan.layout.layers, placement.cache.homes, strict=True):
+            ops = self._ops[mixer]
+            layers.append((home.tier, StateWork(layout, ops.num_query_heads, ops.num_kv_launches)))
         self._kv_layers = Counter(layers)
         self._draft_kv_layers = Counter(layers[spec.draft_head_layers.start :] if spec.draft_head else ())
         self._attending = self._kv_layers - self._draft_kv_layers if spec.aux_units else self._kv_layers
-        self._draft_kv_matmuls = absorbing(spec)
+        self._draft_kv_matmuls = MatmulWork.of([counts.draft_kv])
         self._candidates = self._compute_placements()
         self._crossings = functools.cache(self._count_crossings)
 
@@ -146,7 +147,9 @@ class CostModel:
 
     @functools.cached_property
     def _draft_head_work(self) -> tuple[MatmulWork, ExpertWork]:
-        return MatmulWork(self._plan.spec.draft_units), ExpertWork(self._plan.spec.draft_units)
+        return MatmulWork.of(self._ops[unit] for unit in self._plan.spec.draft_units), ExpertWork(
+            self._plan.spec.draft_units
+        )
 
     def _compute_placements(self) -> list[ComputePlacement]:
         """Return the compute placements that the policy allows and that would differ in practice."""
@@ -258,8 +261,8 @@ class CostModel:
             if isinstance(unit, Mixer):
                 kv_device = GPU if next(kv_homes).tier is GPU else compute.attention
                 if kv_device is not device:
-                    count += 2
-                    num_floats += _crossing_floats(unit)
+                    count += self._ops[unit].num_crossings
+                    num_floats += self._ops[unit].crossing_floats
             elif isinstance(unit, MoE):
                 count += 1 if device is GPU else 0  # The host reads the router's scores.
                 uses_both_devices = (cached < 1 and compute.weights is CPU) if device is GPU else cached > 0
@@ -272,15 +275,6 @@ class CostModel:
         """Return the stages that the weights' ring holds, or without one, the KV cache's two buffers."""
         ring = self.placement.weights.rings.get(tier)
         return max(len(ring) / self._plan.placer.stage_nbytes, 1) if ring else 2
-
-
-def _crossing_floats(mixer: Mixer) -> int:
-    """Return the floats of one token that go to the device with a mixer's state and come back."""
-    if isinstance(mixer, Attention | MLA):
-        return mixer.heads.input_size + mixer.heads.output_size
-    if isinstance(mixer, DeltaNet):
-        return mixer.rule.input_size + mixer.rule.output_size
-    return 2 * mixer.convolution.width
 
 
 def _pipelined_s(first_s: float, second_s: float, depth: float) -> float:

@@ -11,9 +11,11 @@ from offload.memory.placement import Split
 from offload.ops.batch import MAX_CPU_TOKENS
 from offload.ops.device import Tier
 from offload.ops.pages import PAGE_TOKENS, pages_for
+from offload.planner.ledger import programs_nbytes
 from offload.planner.plan import Plan
 from offload.planner.policy import Policy
 from offload.planner.request import Budget, PlanRequest, Tuning
+from offload.quant.formats import F32
 from offload.sizes import MIB
 
 # How often a draft's top token is assumed to be accepted, until that has been measured.
@@ -38,9 +40,12 @@ class DraftPlan(NamedTuple):
         return {tier: self.plan.arena_nbytes(tier) for tier in self.plan.request.budgets}
 
 
-def heap_nbytes(spec: ModelSpec) -> int:
+def heap_nbytes(spec: ModelSpec, *, has_gpu: bool) -> int:
     """Return the memory that a draft model adds to the process outside its arenas."""
-    return _HEAP_NBYTES + _HEAP_NBYTES_PER_WORD * spec.vocab_size + _HEAP_NBYTES_PER_EXPERT * len(spec.slots)
+    nbytes = (
+        _HEAP_NBYTES + _HEAP_NBYTES_PER_WORD * spec.vocab_size + _HEAP_NBYTES_PER_EXPERT * len(spec.slots)
+    )
+    return nbytes + programs_nbytes(spec, KVLayout.of(spec, F32), has_gpu=has_gpu)
 
 
 def draft_plans(spec: ModelSpec, layout: KVLayout, target: PlanRequest) -> Iterator[Plan]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from offload.layers.dflash import DFlashInput
+from offload.layers.inputs import DFlashInput
 from offload.memory.kv_layout import KVCapacity
 from offload.memory.placement import Placement
 from offload.ops.device import Tier

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from offload.layers.base import Unit
-from offload.layers.experts import ExpertSlots
 from offload.layers.model import ModelSpec
 from offload.memory.kv_layout import KVCapacity
-from offload.memory.placement import KVPlacement, Location, Placement, WeightPlacement, footprint
+from offload.memory.placement import ExpertSlots, KVPlacement, Location, Placement, WeightPlacement, footprint
 from offload.ops.device import Tier
 from offload.planner.request import PlanRequest, Tuning
 

@@ -6,15 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from offload.layers.base import find
-from offload.layers.mla import MLA
-from offload.layers.model import Mixer, ModelSpec
+from offload.layers.model import ModelSpec
 from offload.limits import HostLimits
 from offload.memory.kv_layout import KVLayout
 from offload.memory.placement import Split, footprint
-from offload.ops.attention import Heads
 from offload.ops.device import Tier
-from offload.ops.moe import MAX_EXPERT_GROUPS
 from offload.planner.policy import USUAL_PROMPT_TOKENS, Policy
 from offload.sizes import GIB, MIB, format_size
 
@@ -44,13 +40,6 @@ class Workload(NamedTuple):
     num_sequences: int
     prompt_tokens: int
     max_tokens: int
-
-
-class MatmulKind(NamedTuple):
-    num_inputs: int
-    quantized: bool
-    rows_per_token: int
-    num_matrices: int  # the most that those rows are shared out among
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,38 +88,6 @@ class PlanRequest:
         prompt = self.policy.prompt_tokens or min(USUAL_PROMPT_TOKENS, context - reply)
         prompt = max(min(prompt, context - 1), 1)
         return Workload(tuning.num_sequences, prompt, max(min(reply, context - prompt), 1))
-
-    @cached_property
-    def num_unmasked(self) -> int:
-        """Of the layers, those in which a token sees later ones."""
-        return sum(not heads.causal for heads in find(Heads, self.spec.mixers))
-
-    @cached_property
-    def widths(self) -> dict[tuple[str, bool], int]:
-        """The most floats for one token in each working buffer, for mixers and for other units."""
-        widths: dict[tuple[str, bool], int] = {}
-        for unit in self.spec.all_units:
-            for name, width in unit.widths:
-                key = name, isinstance(unit, Mixer)
-                widths[key] = max(widths.get(key, 0), width)
-        return widths
-
-    @cached_property
-    def product_kinds(self) -> set[MatmulKind]:
-        groups = [(unit.linears, 1, 1) for unit in self.spec.all_units]
-        groups += [
-            (each.experts.linears, each.routing.top_k, MAX_EXPERT_GROUPS) for each in self.spec.moe_layers
-        ]
-        for each in self.spec.mixers:
-            if isinstance(each, MLA):
-                groups.append(
-                    ((each.keys.linear, each.values.linear), each.heads.num_heads, each.heads.num_heads)
-                )
-        return {
-            MatmulKind(linear.num_inputs, linear.weight.format.block_size > 1, *counts)
-            for linears, *counts in groups
-            for linear in linears
-        }
 
 
 def ram_budget(asked_nbytes: int | None, limits: HostLimits, process_nbytes: int) -> int:

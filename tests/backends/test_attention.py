@@ -10,7 +10,6 @@ import torch
 
 from offload.backends.reference.attention import PageVectors
 from offload.backends.reference.kernels import ReferenceKernels
-from offload.memory.context import Staging
 from offload.ops.attention import AttentionWeights, Heads, Indexer, IndexWeights, Rope
 from offload.ops.batch import Batch, Segment
 from offload.ops.pages import PAGE_TOKENS, AttentionMetadata, PagedBatch, PageLayout
@@ -128,7 +127,8 @@ def test_tokens_of_an_unmasked_chain_see_those_after_them(cpu, window):
         kernels.write_kv(
             qkv[prefixes.seq_ids, prefixes.positions, spec.output_size :].copy(), weights, past, 0
         )
-        out, block = np.empty((len(blocks), spec.output_size), np.float32), block.without_mask(Staging().put)
+        out = np.empty((len(blocks), spec.output_size), np.float32)
+        block = block._replace(unmasked=AttentionMetadata.unmasked(blocks, tables))
         kernels.attend(qkv[blocks.seq_ids, blocks.positions], weights, block, 0, out)
         np.testing.assert_allclose(out, torch.cat(expected), atol=TOLERANCES[F32])
 

@@ -53,7 +53,10 @@ def run_expert_batches(kernels, weights, offsets, batches):
         bounds = itertools.pairwise(itertools.accumulate((SIZES[e] for e in experts), initial=0))
         groups = np.array([[e, *span, *offsets[e]] for e, span in zip(experts, bounds, strict=True)])
         expert_batch = ExpertBatch(groups, groups, np.concatenate([members[e] for e in experts]))
-        inner, mixed = (np.empty((len(expert_batch.pairs), width), np.float32) for _, width in mlp.widths)
+        inner, mixed = (
+            np.empty((len(expert_batch.pairs), width), np.float32)
+            for width in (mlp.inner_size, mlp.output.num_inputs)
+        )
         kernels.experts(x, weights, expert_batch, inner, mixed, results)
     assert np.isnan(results[members[-1]]).all()  # These pairs are in no batch.
     return results[np.concatenate(members[:-1])]

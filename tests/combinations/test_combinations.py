@@ -176,7 +176,7 @@ def assert_all_back(engine):
     """What the prefix cache holds is all that is held, and the rings hold only what was read ahead."""
     engine._prefix_cache.clear()
     assert not list(engine._kv_manager) and not any(engine._kv_manager.num_used_pages.values())
-    weights, experts = engine._runner._weights, engine._runner.experts
+    weights, experts = engine._runner._stores.weights, engine._runner.experts
     held = {buffer for ring in weights._rings.values() for *_, buffer in ring._spans if buffer.held}
     assert held == set(weights._read) and not experts._wanted
 

@@ -215,7 +215,7 @@ def test_a_draft_that_only_displaces_weights_gives_them_its_memory(tiny_model, m
 
     def tight(plan):
         plan = with_rooms(plan, cpu=cache_nbytes(plan, plan.context) + 2 * plan.placer.stage_nbytes)
-        vars(plan)["steady"] = plan
+        vars(plan)["reproducible"] = plan
         return plan
 
     monkeypatch.setattr(speculator, "verify_times", by_bytes)

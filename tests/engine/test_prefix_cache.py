@@ -212,7 +212,7 @@ def test_prefixes_that_an_interrupt_corrupted_are_not_used(tiny_model):
     folder, model = tiny_model("llama")
     with open_runtime(folder) as runtime:
         ask(runtime, tiny.random_ids(50), max_tokens=2)
-        runtime.engine._runner.kv_cache._torn = True
+        runtime.engine._runner.kv_cache.intact = False
         sequence = submit(runtime, tiny.random_ids(50), max_tokens=2)
         assert finish(runtime, sequence)[0].usage.cached_tokens == 0
     assert_exact(model, sequence)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from offload import LLM, OffloadError, UsageError
-from offload.layers.experts import ExpertSlots
+from offload.memory.placement import ExpertSlots
 from offload.ops.device import Tier
 from tests.fixtures.make_packs import HERE
 from tests.rig import open_runner

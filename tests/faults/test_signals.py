@@ -28,9 +28,9 @@ PHASES = {
     "linking": "numba.core.codegen:CPUCodeLibrary._object_getbuffer_hook 2",
     "calibrating": "offload.loader.probes:DeviceProbe._seconds",
     "timing the drive": "offload.loader.probes:DriveProbe._read",
-    "loading": "offload.memory.weights:WeightStore.settle",
-    "prefill": "offload.executor.forward.decoder:Decoder.run",
-    "decoding": "offload.executor.forward.decoder:Decoder.run 3",
+    "loading": "offload.memory.weights:WeightStore.load",
+    "prefill": "offload.memory.weights:WeightStore.begin_sweep",
+    "decoding": "offload.memory.weights:WeightStore.begin_sweep 3",
     "closing": "offload.memory.disk:DriveQueue.close",
     "reporting": "offload.entrypoints.cli.terminal:Terminal.write",
 }

@@ -20,7 +20,7 @@ from offload.engine.sampling.grammar import GrammarCompiler
 from offload.engine.sampling.sampler import model_sampling_defaults
 from offload.entrypoints.batch.input import read_lines
 from offload.errors import ModelError, UsageError
-from offload.models.assembly.model import head_blocks
+from offload.layers.head import head_blocks
 from offload.models.registry import build_spec, check_supported
 from offload.planner.hardware import load_machine
 from offload.planner.policy import Policy

@@ -11,8 +11,8 @@ import pytest
 from offload.backends.reference.kernels import ReferenceKernels
 from offload.checkpoint.locate import open_checkpoint
 from offload.errors import ModelError
+from offload.layers.loading import SELF_CONTAINED, Claims
 from offload.memory.kv_layout import KVLayout
-from offload.models.assembly.claims import SELF_CONTAINED, Claims
 from offload.models.dflash import with_dflash
 from offload.models.mtp import with_mtp
 from offload.models.registry import build_spec

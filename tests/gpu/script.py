@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 
-from offload.executor.runner import SweepCancelled
+from offload.executor.sweep import SweepCancelled
 from offload.ops.batch import Batch, Segment
 from offload.ops.device import Tier
 from tests import tiny
@@ -20,7 +20,7 @@ def play(runner, simulator=None):
     def step(*segments, paths=None):
         logits = sweep(runner, *segments)
         if simulator:
-            simulator.host_reads(runner._sites[Tier.CPU].floats["logits"])
+            simulator.host_reads(runner._stores.devices[Tier.CPU].buffers["logits"])
         rows.extend(logits)
         for index, (sequence, token_ids, *_) in enumerate(segments):
             runner.commit(sequence, paths[index] if paths else range(len(token_ids)))

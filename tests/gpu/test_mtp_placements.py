@@ -31,7 +31,7 @@ def test_any_split_gives_llama_cpps_proposals(open_gpu, name, draft_head_tier, p
     with pytest.MonkeyPatch.context() as patch, open_gpu() as (gpu, _):
         patch.setattr(PlanRequest, "draft_head_tier", draft_head_tier)
         with heads.open_runner(heads.FIXTURES / f"{name}.gguf", gpu=gpu, outputs=80, **policy) as runner:
-            runner._tiers.drain()  # the vectors' upload: the simulator takes a convolution to write its taps
+            runner._stores.tiers.drain()  # The simulator takes a convolution to write its uploaded taps.
             heads.assert_like_llama_cpp(runner, name)
 
 

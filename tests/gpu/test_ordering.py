@@ -35,18 +35,21 @@ def interrupt_fetches(runner):
     """The slots are laid out anew while a guess is being read and a busy expert uploaded."""
     store, (first, second) = runner.experts, runner.plan.spec.moe_layers
     assert runner.prepare(9) is None and runner.kv_manager.admit("c", 32)
-    with runner.working(), store.sweep(1, Tier.CPU):
+    with runner.working():
+        store.begin_sweep(1, Tier.CPU)
         store.request(first, {store._gpu.lacking(range(6))[0]: 999})
         list(store.arrivals())
-        store.guess(second, range(6))
-    store._sound = False
+        store.prefetch(second, range(6))
+    store._is_consistent = False
     with runner.working():
         runner._arrange()
         store.request(first, dict.fromkeys(range(6), 1))
         for tier, offsets in store.arrivals():
-            site = runner._sites[tier]
+            device = runner._stores.devices[tier]
             for start, *_ in offsets.values():
-                site.kernels.dequantize(site.arena[start : start + 1], None, site.buffer("inner", 1, 1))
+                device.kernels.dequantize(
+                    device.arena[start : start + 1], None, device.scratch("inner", 1, 1)
+                )
     sweep(runner, ("c", [1]))
 
 
@@ -103,7 +106,7 @@ def test_each_wait_is_needed_and_its_loss_is_caught(open_gpu, tiny_model):
 def waits_in_source():
     package, wait = (
         Path(offload.__file__).parent,
-        re.compile(r"with ordered_on\(|\.(wait|drain|cross)\(|tiers\.finish\("),
+        re.compile(r"with ordered_on\(|\.(wait|wait_for_gpu|drain|cross)\(|tiers\.finish\("),
     )
     paths = (
         path

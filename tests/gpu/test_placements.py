@@ -44,7 +44,7 @@ def check(open_gpu, folder, **options):
                 plan.arena_nbytes(Tier.DISK) if each_costs else peak_nbytes(plan, Tier.DISK)
             )
         logits = play(runner, simulator)
-        written = np.flatnonzero(runner._tiers.arenas[Tier.CPU].reshape(-1, 4096).any(axis=1))
+        written = np.flatnonzero(runner._stores.tiers.arenas[Tier.CPU].reshape(-1, 4096).any(axis=1))
         outside = ledger.outside_nbytes(plan.request, plan.tuning, Tier.CPU, plan.context)
         assert outside + 4096 * len(written) <= peak_nbytes(plan, Tier.CPU)
     assert_close(logits, all_resident(folder))
@@ -90,13 +90,13 @@ def test_so_does_any_budget_as_the_cache_displaces_weights_and_then_itself(
             plan, gpu=int(least + gpu_share**3 * spare), cpu=int(least + cpu_share**3 * spare), disk=1 << 30
         )
 
-    routes, rng = (
+    computes, rng = (
         [ComputePlacement(*sites) for sites in itertools.product([Tier.CPU, Tier.GPU], repeat=2)],
         random.Random(seed),
     )
     all_resident(folder := tiny_model(name)[0])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(CostModel, "route", lambda *_: rng.choice(routes))
+        patch.setattr(CostModel, "compute_placement", lambda *_: rng.choice(computes))
         check(open_gpu, folder, change=change, micro_batch_tokens=32)
 
 
@@ -126,13 +126,16 @@ def test_a_unit_on_the_gpu_keeps_no_copy_in_ram(open_gpu, llama_folder):
 
 
 @pytest.mark.parametrize("site", [Tier.CPU, Tier.GPU])
-def test_experts_run_where_the_route_says_and_busy_ones_move_to_the_gpu(open_gpu, tiny_model, site):
+def test_experts_run_where_the_compute_placement_says_and_busy_ones_move_to_the_gpu(
+    open_gpu, tiny_model, site
+):
     options = {"weights": Split(0.5, 0.5), "weights_site": site}
     with open_gpu() as (gpu, _), open_runner(tiny_model("mixtral")[0], gpu=gpu, **options) as runner:
         store, unit, sites = runner.experts, runner.plan.spec.moe_layers[0], []
         assert runner.prepare(9) is None
         for _ in range(3):
-            with runner.working(), store.sweep(1, site):
+            with runner.working():
+                store.begin_sweep(1, site)
                 store.request(unit, {5: 1, 0: 1})
                 sites.append([(tier, *ready) for tier, ready in store.arrivals()])
     together = [(Tier.GPU, 5, 0)]

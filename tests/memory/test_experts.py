@@ -28,18 +28,20 @@ def with_slots(count):
     return change
 
 
-def use(runner, *choices, guess=()):
-    """One token in each sweep, as far as the first mixture. Returns the experts that were not held."""
+def use(runner, *choices, prefetch=()):
+    """One token in each sweep, as far as the first MoE layer. Returns the experts that were not held."""
     store, (unit, following, *_), missed = runner.experts, runner.plan.spec.moe_layers, []
     while runner.prepare(1):
         pass
     for expert in choices:
-        with store.sweep(1, Tier.CPU):
-            before = store.num_held
-            store.request(unit, {expert: 1})
-            store.guess(following, guess)
-            assert [list(ready) for _, ready in store.arrivals()] == [[expert]]
-            missed += [expert] * (store.num_held == before)
+        store.begin_sweep(1, Tier.CPU)
+        before = store.num_held
+        store.request(unit, {expert: 1})
+        store.prefetch(following, prefetch)
+        assert [list(ready) for _, ready in store.arrivals()] == [[expert]]
+        if store.num_held == before:
+            missed.append(expert)
+        store.end_sweep()
     return missed
 
 
@@ -83,10 +85,10 @@ def test_the_often_used_outlast_the_recently_used_until_their_count_decays(tiny_
         assert use(runner, 3, 4, 5, 0) == [0]
 
 
-def test_a_right_guess_saves_the_wait_but_is_no_hit(tiny_model):
+def test_a_right_prefetch_saves_the_wait_but_is_no_hit(tiny_model):
     with open_runner(tiny_model("mixtral")[0], weights=Split(0, 0.25)) as runner:
         store, following = runner.experts, runner.plan.spec.moe_layers[1]
-        use(runner, 0, guess=[5])
+        use(runner, 0, prefetch=[5])
         store._loader.await_read(11)
         before = store.num_held, runner._machine.fetches.nbytes_read
         store.request(following, {5: 1})

@@ -90,7 +90,7 @@ def test_a_cache_that_was_interrupted_while_moving_is_not_used(llama_folder, mon
         runner.kv_manager["a"].num_tokens = 1
         tables.allocate("a", 512)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(kv_cache, "relocate", interrupt)
+            patch.setattr(kv_cache.KVCache, "_relocate", interrupt)
             runner.prepare(1)
         with pytest.raises(OffloadError, match="was lost"):
             runner.prepare(1)

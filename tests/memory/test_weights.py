@@ -7,7 +7,7 @@ import pytest
 
 from offload import OffloadError, system
 from offload.checkpoint.reader import Reader
-from offload.executor.runner import SweepCancelled
+from offload.executor.sweep import SweepCancelled
 from offload.ops.batch import Batch, Segment
 from tests import tiny
 from tests.rig import load_spec, logits_of, open_runner, run_logits, streaming, sweep
@@ -45,12 +45,15 @@ def test_only_streamed_units_are_read_again_and_the_next_sweep_is_prefetched(lla
         assert runner.kv_manager.admit("a", 32)
 
         def read_so_far():
-            runner._tiers.finish(*runner._weights._read)
+            runner._stores.tiers.finish(*runner._stores.weights._read)
             return runner._machine.reads.nbytes_read
 
         sweep(runner, ("a", [1]))
         before = read_so_far()
-        assert len(runner._weights._read) == 2 and runner._weights._unread[0] is runner.plan.spec.units[5]
+        assert (
+            len(runner._stores.weights._read) == 2
+            and runner._stores.weights._unread[0] is runner.plan.spec.units[5]
+        )
         sweep(runner, ("a", [1]))
         assert 3 * nbytes <= read_so_far() - before <= 3 * (nbytes + 3 * 4096)
 

@@ -58,7 +58,7 @@ def assert_sound(plan, num_pages, num_sequences=1):
     weights, cache, experts = plan.place(num_pages, num_sequences)
     order = plan.spec.slots
     layers = list(zip(cache.homes, cache.sizes, strict=True))
-    assert cache.fill.num_pages >= num_pages and len(layers) == len(plan.spec.mixers)
+    assert cache.capacity.num_pages >= num_pages and len(layers) == len(plan.spec.mixers)
     assert experts[CPU].count >= order.least
     for tier, parts in plan.ledgers.items():
         spans = [(home.offset, footprint(unit)) for unit, home in weights.homes.items() if home.tier is tier]

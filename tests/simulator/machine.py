@@ -16,8 +16,12 @@ from offload.backends.cpu.kernels import CpuKernels
 from offload.backends.cpu.pool import ThreadPool
 from offload.backends.cuda import device as cuda
 from offload.backends.cuda.cards import Card
+from offload.executor.builder import SweepBuilder
+from offload.layers.base import find
 from offload.loader import devices, launch
 from offload.ops.device import FileSpan, Tier
+from offload.ops.linear import Matrix
+from offload.ops.program import Wait
 from offload.sizes import GIB, MIB
 from tests.simulator.tensors import DEVICE, Dispatcher, GpuTensor, access
 from tests.simulator.timeline import Access, Lane, Point, Timeline, Violation
@@ -25,7 +29,7 @@ from tests.simulator.timeline import Access, Lane, Point, Timeline, Violation
 CONTEXT_NBYTES = 300 * MIB
 
 _PACKAGE = Path(offload.__file__).parent
-_WAIT_HELPERS = {"arena.py", "cross"}  # files and functions
+_WAIT_HELPERS = {"arena.py", "execute", "emit", "cross"}  # files and functions
 
 
 class Simulator:
@@ -144,12 +148,12 @@ class Simulator:
         experts, gpu_arena = CpuKernels.experts, cuda.CudaDevice.arena
         run, arena, traced = ThreadPool.run, cpu.CpuDevice.arena, cuda._CudaQueue.traced
 
-        def run_on_cpu(pool, kernel, *arguments):
+        def run_on_cpu(pool, kernel, *arguments, **repeat):
             arrays = [each for each in arguments if isinstance(each, np.ndarray)]
             self.host_work(
                 [array_access(each, writes=each.ndim > 1) for each in arrays]
             )  # vectors are constant
-            run(pool, kernel, *arguments)
+            run(pool, kernel, *arguments, **repeat)
 
         def host_arena(device, nbytes):
             memory = arena(device, nbytes)
@@ -166,6 +170,17 @@ class Simulator:
             self.host_work([array_access(each, False) for each in matrices_of(weights, expert_batch)])
             experts(kernels, x, weights, expert_batch, *others)
 
+        def with_weights(multiply):
+            def method(kernels, x, *operands, **options):
+                self.host_work([array_access(matrix.data, False) for matrix in find(Matrix, operands)])
+                multiply(kernels, x, *operands, **options)
+
+            return method
+
+        def elementwise_on_cpu(kernels, operator, out, x):
+            self.host_work([array_access(out, True), array_access(np.asarray(x), False)])
+            elementwise(kernels, operator, out, x)
+
         @contextlib.contextmanager
         def span(queue, category, name):
             self._spans.append(name)
@@ -175,6 +190,16 @@ class Simulator:
             finally:
                 self._spans.pop()
 
+        def emit_unless_deleted(builder, op):
+            """A replayed wait has no caller, so it is deleted where a layer asks for it."""
+            if not isinstance(op, Wait) or self.waiting():
+                emit(builder, op)
+
+        elementwise, emit = CpuKernels._elementwise, SweepBuilder.emit
+        patch.setattr(SweepBuilder, "emit", emit_unless_deleted)
+        patch.setattr(CpuKernels, "_elementwise", elementwise_on_cpu)
+        for name in ("linear", "linear_per_head"):
+            patch.setattr(CpuKernels, name, with_weights(getattr(CpuKernels, name)))
         patch.setattr(ThreadPool, "run", run_on_cpu)
         patch.setattr(cpu.CpuDevice, "arena", host_arena)
         patch.setattr(cuda.CudaDevice, "arena", card_arena)
@@ -200,7 +225,7 @@ def matrices_of(weights, expert_batch):
 
 
 def array_access(array, writes):
-    return Access("memory", array.ctypes.data, array.ctypes.data + array.nbytes, writes)
+    return Access("memory", *np.lib.array_utils.byte_bounds(array), writes)
 
 
 class _Torch:

@@ -17,6 +17,11 @@ class TimedKernels:
     def dequantize(self, data, format, out):
         self._run([data], [out])
 
+    def copy(self, out, x):
+        self._run([None if isinstance(x, float) else x], [out])
+
+    add = multiply = copy
+
     def normalize(self, x, norm, out):
         self._run([x, norm.weight, norm.bias], [out])
 

@@ -49,7 +49,7 @@ def gemm(arithmetic: Arithmetic, transposed: bool) -> Body:
 
     def body(
         start: int, stop: int, workspace: int,
-        memory: Array, groups: IntTable, offset_column: int, num_rows: int, row_nbytes: int, scratch: Array,
+        base: IntTable, groups: IntTable, offset_column: int, num_rows: int, row_nbytes: int, scratch: Array,
         scales: Scales | None, bias: Array, out: Array, out_rows: Indices, out_column: int, accumulate: bool,
     ) -> None:  # fmt: skip
         down, across = patch_rows * row_nbytes, patch_nbytes  # the bytes from a patch to its neighbours
@@ -61,8 +61,8 @@ def gemm(arithmetic: Arithmetic, transposed: bool) -> Body:
             group, first_band = divmod(start, all_bands)
             num_bands = min(panel_bands, stop - start, all_bands - first_band)
             start += num_bands
-            matrix = address_of(memory) + groups[group, offset_column]
-            next_panel = address_of(memory) + groups[min(start // all_bands, len(groups) - 1), offset_column]
+            matrix = base[0] + groups[group, offset_column]
+            next_panel = base[0] + groups[min(start // all_bands, len(groups) - 1), offset_column]
             next_panel += start % all_bands * band_stride
             first_packed, num_packed = packed_rows(groups, group, step)
             packed = address_of(scratch) + first_packed * num_spans * packed_nbytes

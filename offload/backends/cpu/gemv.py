@@ -19,7 +19,7 @@ _PREFETCH_NBYTES = 4 * KIB  # how far ahead to prefetch
 
 @kernel
 def gemv(arithmetic: Arithmetic) -> Body:
-    """A task is a row of one group's matrix, which begins at `memory[groups[group, offset_column]]`."""
+    """A task is a row of one group's matrix, which begins `groups[group, offset_column]` after `base[0]`."""
     span_nbytes, packed_nbytes = arithmetic.format.nbytes(arithmetic.span_size), arithmetic.packed_nbytes
     has_scales = arithmetic.format == FP8
 
@@ -42,7 +42,7 @@ def gemv(arithmetic: Arithmetic) -> Body:
 
     def body(
         start: int, stop: int, workspace: int,
-        memory: Array, groups: IntTable, offset_column: int, num_rows: int, row_nbytes: int, scratch: Array,
+        base: IntTable, groups: IntTable, offset_column: int, num_rows: int, row_nbytes: int, scratch: Array,
         scales: Scales | None, bias: Array, out: Array, out_rows: Indices, out_column: int, accumulate: bool,
     ) -> None:  # fmt: skip
         num_spans = (row_nbytes + span_nbytes - 1) // span_nbytes
@@ -50,7 +50,7 @@ def gemv(arithmetic: Arithmetic) -> Body:
         for group in range(start // num_rows, (stop - 1) // num_rows + 1):
             low, high = tasks_in_group(group, start, stop, num_rows)
             first, count = groups[group, FIRST], groups[group, STOP] - groups[group, FIRST]
-            matrix = address_of(memory) + groups[group, offset_column]
+            matrix = base[0] + groups[group, offset_column]
             packed = address_of(scratch) + first * num_spans * packed_nbytes
             for index in range(low, high):
                 row = matrix + index * row_nbytes

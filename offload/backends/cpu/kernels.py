@@ -5,17 +5,23 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from offload.backends.cpu import attention, dequantize, indexer, moe, pointwise, recurrent, write_kv
+from offload.backends.cpu.executor import compile_program
+from offload.backends.cpu.groups import OFFSETS
 from offload.backends.cpu.kv_pages import Pages
-from offload.backends.cpu.matmul import Matmuls
+from offload.backends.cpu.matmul import MAX_GEMV_ROWS, GroupTable, Matmuls, split_by_size
 from offload.backends.cpu.memory import or_empty
 from offload.backends.cpu.pointwise import TASK_WIDTH, norm_args
 from offload.backends.cpu.pool import GRAIN_NBYTES, WORKSPACE_NBYTES, ThreadPool
 from offload.backends.cpu.target import target
+from offload.layers.base import LayerLayout
+from offload.layers.model import ModelSpec
+from offload.layers.outline import outline
 from offload.ops.attention import AttentionWeights, IndexWeights
 from offload.ops.device import Array
 from offload.ops.linear import Activation, Linear, Matrix, NormWeights, PerHeadLinear
-from offload.ops.moe import ExpertBatch, ExpertWeights, RoutingWeights
+from offload.ops.moe import MAX_EXPERT_GROUPS, ExpertBatch, ExpertWeights, ResidentExperts, RoutingWeights
 from offload.ops.pages import PAGE_TOKENS, PagedBatch, PageLayout, PageViews
+from offload.ops.program import Launch, Program, RunExperts
 from offload.ops.recurrent import IntTable, RecurrentState, RuleWeights
 from offload.quant.formats import F32, MXFP4, Format
 from offload.sizes import ceil_div
@@ -43,9 +49,38 @@ class CpuKernels:
         self._pool.close()
         self._matmuls.close()
 
+    def compile(self, program: Program) -> Program:
+        return compile_program(program, self._pool, self._launch)
+
+    def warm_up(self, spec: ModelSpec, layouts: Sequence[LayerLayout]) -> None:
+        """Compile or load each kernel that the model will use, so that the memory they take is known."""
+        self.use_scratch(np.empty(0, np.uint8))
+        for num_tokens in (1, MAX_GEMV_ROWS + 1):
+            self.compile(outline(spec, layouts, num_tokens=num_tokens, allocate=np.empty).ops)
+        # Loading uses these two, outside any program.
+        for format in {tensor.format for tensor in spec.row_tensors}:
+            block = np.zeros((1, format.block_nbytes), np.uint8)
+            self.dequantize(block, format, np.empty((1, format.block_size), np.float32))
+        if any(len(tensors) > 1 for layer in spec.moe_layers for tensors in layer.experts.stored):
+            parts = np.zeros(MXFP4.block_nbytes, np.uint8)
+            self.join_mxfp4(parts[:1], parts[1:], parts.copy())
+
     def dequantize(self, data: Array, format: Format, out: Array) -> None:
         assert data.shape == (len(out), format.nbytes(out.shape[1]))
         self._pool.run(dequantize.dequantize_rows(format), len(out), _grain(out.shape[1]), data, out)
+
+    def copy(self, out: Array, x: Array | float) -> None:
+        self._elementwise(pointwise.COPY, out, x)
+
+    def add(self, out: Array, x: Array) -> None:
+        self._elementwise(pointwise.ADD, out, x)
+
+    def multiply(self, out: Array, x: Array | float) -> None:
+        self._elementwise(pointwise.MULTIPLY, out, x)
+
+    def sum_rows(self, x: Array, out: Array) -> None:
+        assert out.shape == (len(x),)
+        self._pool.run(pointwise.sum_rows(), len(x), _grain(x.shape[1]), x, out)
 
     def normalize(self, x: Array, norm: NormWeights, out: Array) -> None:
         assert x.shape == out.shape
@@ -133,8 +168,9 @@ class CpuKernels:
         self._pool.run(recurrent.convolve(), num_tasks, grain, x, taps, recurrence.floats, places, out)
 
     def copy_state(self, x: Array, width: int, floats: Array, moves: IntTable, placed: Array) -> None:
-        for source, start in moves.tolist():
-            floats[start : start + width] = x[~source, :width] if source < 0 else floats[source:][:width]
+        num_tasks = ceil_div(width, TASK_WIDTH)
+        grain = _grain(max(len(moves), 1) * min(width, TASK_WIDTH))
+        self._pool.run(recurrent.copy_state(), num_tasks, grain, x, width, floats, moves)
 
     def delta_rule(self, x: Array, weights: RuleWeights, recurrence: RecurrentState, out: Array) -> None:
         spec = weights.spec
@@ -148,39 +184,77 @@ class CpuKernels:
             weights.decay, weights.decay_bias, out,
         )  # fmt: skip
 
-    def route(self, scores: Array, weights: RoutingWeights, choices: Array, shares: Array) -> None:
+    def route(self, scores: Array, weights: RoutingWeights, topk_ids: Array, topk_weights: Array) -> None:
         spec = weights.spec
-        assert choices.shape == shares.shape == (len(scores), spec.top_k)
+        assert topk_ids.shape == topk_weights.shape == (len(scores), spec.top_k)
         assert scores.shape[1] == spec.num_experts <= WORKSPACE_NBYTES // moe.WORKSPACE_NBYTES_PER_EXPERT
         self._pool.run(
             moe.route(spec.sigmoid), len(scores), _grain(8 * spec.num_experts),
             scores, or_empty(weights.bias), or_empty(weights.gains),
-            spec.num_groups, spec.top_k_groups, spec.normalized, float(spec.gain), choices, shares,
+            spec.num_groups, spec.top_k_groups, spec.normalized, float(spec.gain), topk_ids, topk_weights,
         )  # fmt: skip
 
     def experts(
-        self,
-        x: Array,
-        weights: ExpertWeights,
-        expert_batch: ExpertBatch,
-        inner: Array,
-        mixed: Array,
-        results: Array,
+        self, x: Array, weights: ExpertWeights, batch: ExpertBatch, inner: Array, mixed: Array, results: Array
     ) -> None:
-        assert len(inner) == len(mixed) == len(expert_batch.pairs)
-        assert inner.shape[1] == weights.spec.mlp.inner_size
-        self._matmuls.experts_up(x, weights, expert_batch, inner)
-        self.activate(inner, weights.spec.mlp.activation, mixed)
-        self._matmuls.experts_down(mixed, weights, expert_batch, results)
+        tables = split_by_size(batch.groups, len(batch.pairs))
+        self._experts(x, weights, tables, batch.pairs, inner, mixed, results)
 
-    def combine(self, results: Array, shares: Array, out: Array) -> None:
-        assert results.shape == (shares.size, out.shape[1]) and len(shares) == len(out)
-        grain = _grain(shares.shape[1] * out.shape[1])
-        self._pool.run(moe.combine(), len(out), grain, results, shares, out)
+    def combine(self, results: Array, topk_weights: Array, out: Array) -> None:
+        assert results.shape == (topk_weights.size, out.shape[1]) and len(topk_weights) == len(out)
+        grain = _grain(topk_weights.shape[1] * out.shape[1])
+        self._pool.run(moe.combine(), len(out), grain, results, topk_weights, out)
 
     def join_mxfp4(self, scales: Array, quants: Array, out: Array) -> None:
         assert len(out) == len(scales) + len(quants) == len(scales) * MXFP4.block_nbytes
         moe.mxfp4_joiner()(scales.copy() if np.may_share_memory(scales, out) else scales, quants, out)
+
+    def _launch(self, op: Launch | RunExperts) -> None:
+        if isinstance(op, Launch):
+            getattr(self, op.kernel)(*op.arguments, **op.keywords)
+        elif op.resident:
+            self._resident_experts(op, op.resident)
+
+    def _resident_experts(self, op: RunExperts, resident: ResidentExperts) -> None:
+        """Launch for as many groups as there could be. `resolve` says how many there are, each time."""
+        num_experts, num_matrices = resident.offsets.shape
+        pairs = np.zeros(op.topk_ids.size, np.int32)
+        max_groups = min(num_experts, len(pairs))
+        groups = np.zeros((2, max_groups, OFFSETS + num_matrices), np.int64)  # of few rows, and of many
+        counts = np.zeros((2, ceil_div(max_groups, MAX_EXPERT_GROUPS)), np.int64)
+        self._pool.run(moe.resolve(), 1, 1, op.topk_ids, *resident, MAX_GEMV_ROWS, groups, counts, pairs)
+
+        max_large = len(pairs) // (MAX_GEMV_ROWS + 1) if len(op.x) > MAX_GEMV_ROWS else 0
+        tables = []
+        for size_class, limit in enumerate((max_groups, min(max_groups, max_large))):
+            for index, start in enumerate(range(0, limit, MAX_EXPERT_GROUPS)):
+                part = groups[size_class, start : start + MAX_EXPERT_GROUPS]
+                tables.append(GroupTable(part, bool(size_class), counts[size_class, index:]))
+        self._experts(op.x, op.weights, tables, pairs, op.inner, op.mixed, op.results)
+        self.combine(op.results, op.topk_weights, op.out)
+
+    def _experts(
+        self,
+        x: Array,
+        weights: ExpertWeights,
+        tables: Sequence[GroupTable],
+        pairs: Array,
+        inner: Array,
+        mixed: Array,
+        results: Array,
+    ) -> None:
+        assert len(inner) == len(mixed) == len(pairs) and inner.shape[1] == weights.spec.mlp.inner_size
+        self._matmuls.experts_up(x, weights, tables, pairs, inner)
+        self.activate(inner, weights.spec.mlp.activation, mixed)
+        self._matmuls.experts_down(mixed, weights, tables, pairs, results)
+
+    def _elementwise(self, operator: int, out: Array, x: Array | float) -> None:
+        if not out.size:
+            return
+        values = np.asarray(x, np.float32)
+        shape = (1, 1, *out.shape)[-3:]
+        arguments = operator, shape, _strided(out, out.shape), _strided(values, out.shape)
+        self._pool.run(pointwise.elementwise(), shape[0] * shape[1], _grain(shape[2]), *arguments)
 
     def _rope_and_write(
         self, qkv: Array, num_heads: int, weights: AttentionWeights, paged: PagedBatch, first: int
@@ -211,6 +285,13 @@ def _page_variant(layout: PageLayout) -> tuple[Format, int | None]:
 
 def _pages_of(paged: PagedBatch) -> Pages:
     return paged.pages, paged.layout.num_kv_heads, paged.layout.head_nbytes
+
+
+def _strided(array: np.ndarray, shape: tuple[int, ...]) -> pointwise.Strided:
+    outer, middle, inner = (0, 0, *np.broadcast_to(array, shape).strides)[-3:]
+    assert inner in (0, 4) or shape[-1] == 1
+    first_element = array[(0,) * array.ndim + (None,)]
+    return first_element, (outer, middle, inner)
 
 
 def _grain(num_floats: int) -> int:

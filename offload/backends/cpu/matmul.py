@@ -17,14 +17,22 @@ from offload.backends.cpu.target import target
 from offload.ops.batch import MAX_CPU_TOKENS, Indices
 from offload.ops.device import Array
 from offload.ops.linear import SCALE_BLOCK, Linear, Matrix, PerHeadLinear
-from offload.ops.moe import ExpertBatch, ExpertWeights
+from offload.ops.moe import ExpertWeights
 from offload.ops.recurrent import IntTable
 from offload.quant.blocks import LAYOUTS
 from offload.quant.formats import BF16, FP8
 from offload.sizes import ceil_div, round_up
 
-_MAX_GEMV_ROWS = 3  # Up to here, decoding the weights again for each row costs less than building a tile.
+MAX_GEMV_ROWS = 3  # Up to here, decoding the weights again for each row costs less than building a tile.
 _IN_ORDER: Indices = np.empty(0, np.int32)
+
+
+class GroupTable(NamedTuple):
+    """Groups of an `ExpertBatch` that all have few rows or all have many."""
+
+    groups: IntTable
+    many_rows: bool
+    num_used: IntTable | None = None  # If set, only that many are in use when the kernels run.
 
 
 class _Packing(NamedTuple):
@@ -60,10 +68,11 @@ class _Rows(NamedTuple):
     x_rows: Indices = _IN_ORDER
     top_k: int = 1
     out_rows: Indices = _IN_ORDER
+    num_used: IntTable | None = None
 
 
-# A matrix, its memory, the column of the groups that holds its offset there, its scales and its biases.
-_Operand = tuple[Linear, Array, int, Scales | None, Array | None]
+# A matrix, its base address, the column of the groups that holds its offset, its scales and its biases.
+_Operand = tuple[Linear, IntTable, int, Scales | None, Array | None]
 
 
 class Matmuls:
@@ -78,12 +87,12 @@ class Matmuls:
         self.scratch = np.empty(0, np.uint8)
 
     def scratch_nbytes(self, linears: Iterable[Linear], num_rows: int) -> int:
-        cases = {False, num_rows > _MAX_GEMV_ROWS}
+        cases = {False, num_rows > MAX_GEMV_ROWS}
         return max(self._packing(linear, many).nbytes(num_rows, 1) for linear in linears for many in cases)
 
     def dense(self, x: Array, matrices: Sequence[Matrix], out: Array, accumulate: bool) -> None:
         assert len(x) == len(out)
-        operands = [(m.spec, m.data.ravel(), OFFSETS, _scales(m.spec, m.scales), m.bias) for m in matrices]
+        operands = [(m.spec, _base(m), OFFSETS, _scales(m.spec, m.scales), m.bias) for m in matrices]
         self._multiply(x, _one_group(len(x)), operands, out, accumulate)
 
     def per_head(self, x: Array, spec: PerHeadLinear, stack: Matrix, out: Array) -> None:
@@ -92,48 +101,56 @@ class Matmuls:
         head_rows = len(stack.data) // num_heads
         assert out.shape[:2] == x.shape[:2] and spec.first_row + spec.shape[0] <= head_rows
         assert out.flags.c_contiguous and row_nbytes == spec.linear.weight.row_nbytes
-        rows = self._rows_per_head(num_tokens, num_heads, head_rows * row_nbytes)
+        rows = self._rows_per_head(num_tokens, num_heads, head_rows * row_nbytes, spec.first_row * row_nbytes)
         scales = _scales(stack.spec, stack.scales, spec.first_row, head_rows)
-        operand = spec.linear, stack.data[spec.first_row :].ravel(), OFFSETS, scales, None
+        operand = spec.linear, _base(stack), OFFSETS, scales, None
         self._multiply(x.reshape(rows.total, -1), rows, [operand], out.reshape(rows.total, -1))
 
-    def experts_up(self, x: Array, weights: ExpertWeights, batch: ExpertBatch, out: Array) -> None:
-        """Apply the gate and up projections. `x` has a row per token, and `out` follows `batch.pairs`."""
+    def experts_up(
+        self, x: Array, weights: ExpertWeights, tables: Iterable[GroupTable], pairs: Indices, out: Array
+    ) -> None:
+        """Apply the gate and up projections. `x` has a row per token, and `out` follows `pairs`."""
         operands = [_expert_operand(weights, linear, i) for i, linear in enumerate(weights.spec.mlp.inputs)]
-        for groups, many_rows in _split_by_size(batch):
-            self._multiply(x, _Rows(groups, many_rows, len(out), batch.pairs, weights.top_k), operands, out)
+        for groups, many_rows, num_used in tables:
+            rows = _Rows(groups, many_rows, len(out), x_rows=pairs, top_k=weights.top_k, num_used=num_used)
+            self._multiply(x, rows, operands, out)
 
-    def experts_down(self, x: Array, weights: ExpertWeights, batch: ExpertBatch, out: Array) -> None:
-        """Apply the down projection. `x` follows `batch.pairs`, and each pair names its row of `out`."""
+    def experts_down(
+        self, x: Array, weights: ExpertWeights, tables: Iterable[GroupTable], pairs: Indices, out: Array
+    ) -> None:
+        """Apply the down projection. `x` follows `pairs`, and each pair names its row of `out`."""
         mlp = weights.spec.mlp
         operand = _expert_operand(weights, mlp.output, len(mlp.inputs))
-        for groups, many_rows in _split_by_size(batch):
-            self._multiply(x, _Rows(groups, many_rows, len(x), out_rows=batch.pairs), [operand], out)
+        for groups, many_rows, num_used in tables:
+            self._multiply(
+                x, _Rows(groups, many_rows, len(x), out_rows=pairs, num_used=num_used), [operand], out
+            )
 
     def _multiply(
         self, x: Array, rows: _Rows, operands: Iterable[_Operand], out: Array, accumulate: bool = False
     ) -> None:
         """Multiply `x` by each operand, and write the results side by side in `out`."""
-        groups, many_rows, total, x_rows, top_k, out_rows = rows
+        groups, many_rows, total, x_rows, top_k, out_rows, num_used = rows
+        num_groups = len(groups) if num_used is None else 1
         packed_as = None
         column = 0
-        for linear, memory, offset_column, scales, bias in operands:
+        for linear, base, offset_column, scales, bias in operands:
             matmul = self._matmul(linear, many_rows)
             packing, pack, multiply, tasks_per_group, grain, num_inputs, num_outputs, shape = matmul
             assert x.shape[1] == num_inputs and column + num_outputs <= out.shape[1]
-            assert shape[0] * shape[1] <= len(memory)
             if packing != packed_as:
-                assert packing.nbytes(total, len(groups)) <= len(self.scratch)
-                num_tasks = len(groups) * packing.num_spans
-                pack_grain = num_tasks * GRAIN_NBYTES // (4 * total * num_inputs) + 1
+                is_warm_up = self._pool.recording is not None and not len(self.scratch)  # It never runs.
+                assert is_warm_up or packing.nbytes(total, len(groups)) <= len(self.scratch)
+                pack_grain = len(groups) * packing.num_spans * GRAIN_NBYTES // (4 * total * num_inputs) + 1
                 self._pool.run(
-                    pack, num_tasks, pack_grain, x, groups, x_rows, top_k, packing.step, self.scratch
-                )
+                    pack, num_groups * packing.num_spans, pack_grain,
+                    x, groups, x_rows, top_k, packing.step, self.scratch, repeat=num_used,
+                )  # fmt: skip
                 packed_as = packing
             self._pool.run(
-                multiply, len(groups) * tasks_per_group, grain,
-                memory, groups, offset_column, *shape, self.scratch,
-                scales, or_empty(bias), out, out_rows, column, accumulate,
+                multiply, num_groups * tasks_per_group, grain,
+                base, groups, offset_column, *shape, self.scratch,
+                scales, or_empty(bias), out, out_rows, column, accumulate, repeat=num_used,
             )  # fmt: skip
             column += num_outputs
 
@@ -165,9 +182,15 @@ class Matmuls:
         return BFloat16(format) if many_rows and format == BF16 and has_bf16_dot else Float32(format)
 
 
+def _base(matrix: Matrix) -> IntTable:
+    """Return an array that holds the matrix's address."""
+    assert matrix.data.nbytes >= matrix.spec.weight.nbytes
+    return np.array([matrix.data.ctypes.data]) if matrix.address is None else matrix.address
+
+
 def _expert_operand(weights: ExpertWeights, linear: Linear, index: int) -> _Operand:
     scales = _scales(linear, weights.scales[index])
-    return linear, weights.memory, OFFSETS + index, scales, weights.biases[index]
+    return linear, np.array([weights.memory.ctypes.data]), OFFSETS + index, scales, weights.biases[index]
 
 
 def _scales(linear: Linear, values: Array | None, first_row: int = 0, head_rows: int = 0) -> Scales | None:
@@ -183,24 +206,26 @@ def _scales(linear: Linear, values: Array | None, first_row: int = 0, head_rows:
 @functools.cache
 def _one_group(num_rows: int) -> _Rows:
     assert num_rows <= MAX_CPU_TOKENS
-    return _Rows(np.array([[0, 0, num_rows, 0]], np.int64), num_rows > _MAX_GEMV_ROWS, num_rows)
+    return _Rows(np.array([[0, 0, num_rows, 0]], np.int64), num_rows > MAX_GEMV_ROWS, num_rows)
 
 
-def _rows_per_head(num_tokens: int, num_heads: int, head_nbytes: int) -> _Rows:
+def _rows_per_head(num_tokens: int, num_heads: int, head_nbytes: int, offset: int) -> _Rows:
     """Treat each head as an expert that every token has chosen."""
     assert num_tokens <= MAX_CPU_TOKENS
     heads = np.arange(num_heads, dtype=np.int64)
-    groups = np.column_stack([heads, heads * num_tokens, (heads + 1) * num_tokens, heads * head_nbytes])
+    groups = np.column_stack(
+        [heads, heads * num_tokens, (heads + 1) * num_tokens, offset + heads * head_nbytes]
+    )
     rows = np.arange(num_tokens * num_heads, dtype=np.int32).reshape(num_tokens, -1).T.flatten()
-    return _Rows(groups, num_tokens > _MAX_GEMV_ROWS, len(rows), x_rows=rows, out_rows=rows)
+    return _Rows(groups, num_tokens > MAX_GEMV_ROWS, len(rows), x_rows=rows, out_rows=rows)
 
 
-def _split_by_size(batch: ExpertBatch) -> list[tuple[IntTable, bool]]:
-    """Separate the groups of few rows from those of many. Return each part with whether it has many."""
-    groups = batch.groups
-    if 0 < len(batch.pairs) < len(groups) + _MAX_GEMV_ROWS:  # No group can be large, so decode skips numpy.
-        return [(groups, False)]
+def split_by_size(groups: IntTable, num_pairs: int) -> list[GroupTable]:
+    """Separate the groups of few rows from those of many."""
+    if 0 < num_pairs < len(groups) + MAX_GEMV_ROWS:  # No group can be large, so decode skips numpy.
+        return [GroupTable(groups, many_rows=False)]
     counts = groups[:, STOP] - groups[:, FIRST]
     assert counts.max(initial=0) <= MAX_CPU_TOKENS
-    parts = (groups[counts <= _MAX_GEMV_ROWS], False), (groups[counts > _MAX_GEMV_ROWS], True)
-    return [part for part in parts if len(part[0])]
+    is_large = counts > MAX_GEMV_ROWS
+    tables = GroupTable(groups[~is_large], many_rows=False), GroupTable(groups[is_large], many_rows=True)
+    return [table for table in tables if len(table.groups)]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from offload.backends.cpu.groups import EXPERT, FIRST, OFFSETS, STOP
 from offload.backends.cpu.jit import cached, native
 from offload.backends.cpu.memory import address_of, clear, float_pointer, integer_pointer
 from offload.backends.cpu.pointwise import exp, sigmoid
@@ -14,6 +15,8 @@ from offload.backends.cpu.target import sum_floats, vector_loops
 from offload.backends.cpu.vectors import F32, I8, Emitter, Value, Variable, emitted
 from offload.ops.batch import Indices
 from offload.ops.device import Array
+from offload.ops.moe import MAX_EXPERT_GROUPS
+from offload.ops.recurrent import IntTable
 
 WORKSPACE_NBYTES_PER_EXPERT = 16  # in `route`
 
@@ -84,6 +87,54 @@ def _softmax(e: Emitter, scores: Value, count: Value, probs: Value) -> None:
     total = sum_floats(e, count, lambda offset, lanes: (probs + offset).load(F32, lanes))
     for offset, lanes in vector_loops(e, count):
         (probs + offset).store((probs + offset).load(F32, lanes) / total.splat(lanes))
+
+
+@kernel
+def resolve() -> Body:
+    """Sort the router's choices into an `ExpertBatch`'s pairs and groups, and count each expert's use.
+
+    `groups[0]` gets those of up to `max_few` pairs and `groups[1]` the others. `counts` says how many lie in
+    each run of `MAX_EXPERT_GROUPS`. There is one task.
+    """
+
+    def body(
+        start: int, stop: int, workspace: int, topk_ids: Indices,
+        offsets: IntTable, uses: Array, use_weight: float, counters: IntTable,
+        max_few: int, groups: IntTable, counts: IntTable, pairs: Indices,
+    ) -> None:  # fmt: skip
+        experts = integer_pointer(address_of(topk_ids))
+        cursors = integer_pointer(workspace)
+        clear(workspace, 4 * len(offsets))
+        clear(address_of(counts), 8 * counts.size)
+        for pair in range(len(pairs)):
+            cursors[experts[pair]] += 1
+        first = num_few = num_many = 0
+        for expert in range(len(offsets)):
+            count = cursors[expert]
+            if count == 0:
+                continue
+            if count <= max_few:
+                size_class, group = 0, num_few
+                num_few += 1
+            else:
+                size_class, group = 1, num_many
+                num_many += 1
+            counts[size_class, group // MAX_EXPERT_GROUPS] += 1
+            groups[size_class, group, EXPERT] = expert
+            groups[size_class, group, FIRST] = first
+            groups[size_class, group, STOP] = first + count
+            for matrix in range(offsets.shape[1]):
+                groups[size_class, group, OFFSETS + matrix] = offsets[expert, matrix]
+            uses[expert] += count * use_weight
+            cursors[expert] = first
+            first += count
+        for pair in range(len(pairs)):
+            pairs[cursors[experts[pair]]] = pair
+            cursors[experts[pair]] += 1
+        for counter in range(len(counters)):  # Every expert that is needed is a hit.
+            counters[counter] += num_few + num_many
+
+    return body
 
 
 @kernel

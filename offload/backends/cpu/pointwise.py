@@ -4,6 +4,8 @@ import functools
 import math
 from collections.abc import Callable
 
+from numba import types
+
 from offload.backends.cpu.jit import native
 from offload.backends.cpu.memory import address_of, or_empty
 from offload.backends.cpu.pool import Body, kernel
@@ -13,7 +15,10 @@ from offload.ops.device import Array
 from offload.ops.linear import CLAMP_LIMIT, CLAMP_SLOPE, ROOT_FLOOR, Activation, NormWeights
 
 TASK_WIDTH = 2048  # the most values of a row that one task covers
+COPY, ADD, MULTIPLY = range(3)
 
+Triple = tuple[int, int, int]
+Strided = tuple[Array, Triple]  # an array's first element, and its strides in bytes
 NormArgs = tuple[Array, Array, float, bool]  # weight, bias, epsilon, and whether it centres
 
 _LN2_HIGH = 355 / 512  # This has so few bits that its multiples are exact.
@@ -148,5 +153,50 @@ def normalize() -> Body:
         size = x.shape[1]
         for row in range(start, stop):
             normalize_row(address_of(x) + 4 * row * size, address_of(out) + 4 * row * size, size, norm)
+
+    return body
+
+
+@kernel
+def elementwise() -> Body:
+    """Copy, add or multiply `x` into `out`. A task is a row, counted over the first two dimensions."""
+
+    @emitted()
+    def apply(e: Emitter, operator: Value, out: Value, x: Value, x_stride: Value, count: Value) -> None:
+        functions = {COPY: lambda _, new: new, ADD: Value.__add__, MULTIPLY: Value.__mul__}
+        for code, function in functions.items():
+            with e.when(operator.compare("==", code)):
+                with e.when(x_stride.compare("==", 0)):
+                    scalar = x.load(F32)
+                    for offset, lanes in vector_loops(e, count):
+                        (out + offset).store(function((out + offset).load(F32, lanes), scalar.splat(lanes)))
+                with e.when(x_stride.compare("!=", 0)):
+                    for offset, lanes in vector_loops(e, count):
+                        old = (out + offset).load(F32, lanes)
+                        (out + offset).store(function(old, (x + offset).load(F32, lanes)))
+
+    def body(
+        start: int, stop: int, workspace: int, operator: int, shape: Triple, out: Strided, x: Strided
+    ) -> None:
+        for task in range(start, stop):
+            i, j = divmod(task, shape[1])
+            out_row = address_of(out[0]) + i * out[1][0] + j * out[1][1]
+            x_row = address_of(x[0]) + i * x[1][0] + j * x[1][1]
+            apply(operator, out_row, x_row, x[1][2], shape[2])
+
+    return body
+
+
+@kernel
+def sum_rows() -> Body:
+    """A task is a row."""
+
+    @emitted(types.float32)
+    def total(e: Emitter, row: Value, count: Value) -> Value:
+        return sum_floats(e, count, lambda offset, lanes: (row + offset).load(F32, lanes))
+
+    def body(start: int, stop: int, workspace: int, x: Array, out: Array) -> None:
+        for row in range(start, stop):
+            out[row] = total(address_of(x) + row * x.strides[0], x.shape[1])
 
     return body

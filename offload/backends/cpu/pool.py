@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from offload.backends.cpu import atomics
 from offload.backends.cpu.jit import cached, native
+from offload.backends.cpu.memory import copy
 from offload.backends.cpu.vectors import I64, Emitter, Value, emitted
 from offload.sizes import KIB, round_up
 
@@ -39,6 +40,7 @@ _FAN_OUT = 2  # Waking a worker costs a system call, so a thread wakes only this
 # From `_SLEEPERS` on, each worker has a mailbox, which holds its lock while it sleeps and is otherwise 0.
 _UNCLAIMED, _TOTAL, _GRAIN, _FUNCTION, _ARGUMENTS, _NUM_THREADS, _WORKSPACE, _CLOSED = range(8)
 _DONE, _SLEEPERS = 16, 32
+_MAX_ARGUMENT_NBYTES = 4 * KIB
 _TASK = ir.FunctionType(ir.VoidType(), [I64] * 4)
 
 
@@ -50,11 +52,12 @@ class ThreadPool:
         control_nbytes = round_up(8 * (_SLEEPERS + num_threads), 4 * KIB)
         self._memory = np.zeros(4 * KIB + control_nbytes + num_threads * WORKSPACE_NBYTES, np.uint8)
         aligned = self._memory[-self._memory.ctypes.data % (4 * KIB) :]
-        self._control: Control = aligned[:control_nbytes].view(np.int64)
-        self._control[_NUM_THREADS] = num_threads
-        self._control[_WORKSPACE] = aligned.ctypes.data + control_nbytes
+        self.control: Control = aligned[:control_nbytes].view(np.int64)
+        self.control[_NUM_THREADS] = num_threads
+        self.control[_WORKSPACE] = aligned.ctypes.data + control_nbytes
         self._released = threading.Event()  # Workers wait for the first `run`, or for `close`.
         self._has_started = False
+        self.recording: Recording | None = None
         self._workers = [
             threading.Thread(target=self._run_worker, args=(index,), name="offload-compute", daemon=True)
             for index in range(1, num_threads)
@@ -62,17 +65,25 @@ class ThreadPool:
         for worker in self._workers:
             worker.start()
 
-    def run(self, kernel: Kernel, num_tasks: int, grain: int, *arguments: Any) -> None:
-        """Run every task, in ranges of at least `grain`. A single range stays on this thread."""
+    def run(
+        self, kernel: Kernel, num_tasks: int, grain: int, *arguments: Any, repeat: Control | None = None
+    ) -> None:
+        """Run every task, in ranges of at least `grain`. A single range stays on this thread.
+
+        With `repeat`, the number of tasks is multiplied by what `repeat[0]` holds when they are run.
+        """
         if not self._has_started and self._workers:
             _worker_code()  # Compile it here, or every worker would do so at once.
             self._has_started = True
             self._released.set()
-        kernel(self._control, num_tasks, grain, arguments)
+        if self.recording is not None:
+            self.recording.add(kernel, num_tasks, grain, arguments, repeat)
+        else:
+            kernel(self.control, num_tasks if repeat is None else num_tasks * repeat[0], grain, arguments, 0)
 
     def close(self) -> None:
         if self._has_started:
-            _worker_code().stop(self._control)
+            _worker_code().stop(self.control)
         self._released.set()
         for worker in self._workers:
             if worker is not threading.current_thread():  # The garbage collector may call this on a worker.
@@ -80,7 +91,54 @@ class ThreadPool:
 
     def _run_worker(self, index: int) -> None:
         if self._released.wait() and self._has_started:
-            _worker_code().serve(self._control, index, _SPINS)
+            _worker_code().serve(self.control, index, _SPINS)
+
+
+class Recording:
+    """Inside this context, the pool's launches are kept instead of run."""
+
+    def __init__(self, pool: ThreadPool) -> None:
+        self._pool = pool
+        self._launches: list[tuple[int, int, int, int, int]] = []  # as `_replay` reads them
+        self._arguments = bytearray()
+        self._block = np.zeros(_MAX_ARGUMENT_NBYTES, np.uint8)
+        self._block_address = self._block.ctypes.data
+        self._owners: dict[int, object] = {}  # The packed arguments hold bare addresses into these.
+
+    def __len__(self) -> int:
+        return len(self._launches)
+
+    def __enter__(self) -> None:
+        self._pool.recording = self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.recording = None
+
+    def add(
+        self, kernel: Kernel, num_tasks: int, grain: int, arguments: tuple[Any, ...], repeat: Control | None
+    ) -> None:
+        function, nbytes = kernel(self._pool.control, 0, 0, arguments, self._block_address)
+        repeat_address = 0 if repeat is None else repeat.ctypes.data
+        self._launches.append((function, len(self._arguments), num_tasks, grain, repeat_address))
+        self._arguments += self._block[: round_up(nbytes, 8)].data
+        self._keep_alive((arguments, repeat))
+
+    def finish(self) -> Callable[[object], None]:
+        """Return a function that runs the launches in one native call. It ignores its argument."""
+        replay = _replayer()
+        control = self._pool.control
+        launches = np.array(self._launches, np.int64)
+        arguments = np.frombuffer(self._arguments, np.int64).copy()
+        owners = list(self._owners.values())
+        return lambda _, owners=owners: replay(control, launches, arguments)  # type: ignore[misc]
+
+    def _keep_alive(self, values: tuple[Any, ...]) -> None:
+        for value in values:
+            if isinstance(value, np.ndarray):
+                owner = value if value.base is None else value.base
+                self._owners[id(owner)] = owner
+            elif isinstance(value, tuple):
+                self._keep_alive(value)
 
 
 def kernel(factory: Callable[P, Body]) -> Callable[P, Kernel]:
@@ -103,7 +161,10 @@ def kernel(factory: Callable[P, Body]) -> Callable[P, Kernel]:
 
 
 def _binder(body: Any) -> Any:
-    """Return an intrinsic that copies a kernel's arguments. It gives a `_TASK`'s address and the copy's."""
+    """Return an intrinsic that packs a kernel's arguments on the stack.
+
+    It gives the address of a `_TASK` function that unpacks them, their address and their size.
+    """
 
     @intrinsic
     def bind(_: Any, argument_types: Any) -> Any:
@@ -121,11 +182,12 @@ def _binder(body: Any) -> Any:
                 inner, compiled.fndesc, signature, [*task.args[1:], *arguments]
             )
             inner.ret_void()
-            return context.make_tuple(
-                builder, bind_type.return_type, [builder.ptrtoint(p, I64) for p in (task, saved)]
-            )
+            nbytes = context.get_abi_sizeof(values[0].type)
+            assert nbytes <= _MAX_ARGUMENT_NBYTES
+            results = [builder.ptrtoint(task, I64), builder.ptrtoint(saved, I64), I64(nbytes)]
+            return context.make_tuple(builder, bind_type.return_type, results)
 
-        return types.UniTuple(types.int64, 2)(argument_types), generate
+        return types.UniTuple(types.int64, 3)(argument_types), generate
 
     return bind
 
@@ -133,9 +195,33 @@ def _binder(body: Any) -> Any:
 _bind: Any = None  # Each kernel's copy of `_launch` has its own.
 
 
-def _launch(control: Control, num_tasks: int, grain: int, arguments: tuple[Any, ...]) -> None:
-    function, saved = _bind(arguments)
-    _dispatch(control, function, saved, num_tasks, grain)
+def _launch(
+    control: Control, num_tasks: int, grain: int, arguments: tuple[Any, ...], save_to: int
+) -> tuple[int, int]:
+    """Run the kernel, or if `save_to` is an address, only copy its packed arguments there."""
+    function, packed, nbytes = _bind(arguments)
+    if save_to:
+        copy(save_to, packed, nbytes)
+    else:
+        _dispatch(control, function, packed, num_tasks, grain)
+    return function, nbytes
+
+
+def _replay(control: Control, launches: Control, arguments: Control) -> None:
+    for index in range(len(launches)):
+        function, offset, num_tasks, grain, repeat_address = launches[index]
+        if repeat_address:
+            num_tasks *= atomics.read(repeat_address)
+        if num_tasks:
+            _dispatch(control, function, np.int64(arguments.ctypes.data) + offset, num_tasks, grain)
+
+
+@functools.cache
+def _replayer() -> Callable[[Control, Control, Control], None]:
+    replay: Callable[[Control, Control, Control], None] = cached(_replay)
+    nothing = np.zeros(0, np.int64)
+    replay(nothing, nothing.reshape(0, 5), nothing)  # It compiles on its first call.
+    return replay
 
 
 @native

@@ -60,6 +60,24 @@ def convolve() -> Body:
     return body
 
 
+@kernel
+def copy_state() -> Body:
+    """A task is up to `TASK_WIDTH` channels of every move, since a move may read what another wrote."""
+
+    def body(
+        start: int, stop: int, workspace: int, x: Array, width: int, floats: Array, moves: IntTable
+    ) -> None:
+        first = start * TASK_WIDTH
+        nbytes = 4 * (min(stop * TASK_WIDTH, width) - first)
+        for move in range(len(moves)):
+            source = _address(moves[move, 0], x, floats)
+            target = _address(moves[move, 1], x, floats)
+            if source != target:
+                copy(target + 4 * first, source + 4 * first, nbytes)
+
+    return body
+
+
 def strip_width(spec: DeltaRule) -> int:
     """Return the value channels in a strip of the state: few enough that three rows stay in registers."""
     return math.gcd(spec.value_dim, target().lanes * target().num_registers // 8)

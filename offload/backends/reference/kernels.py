@@ -45,6 +45,21 @@ class ReferenceKernels:
     def dequantize(self, data: Array, format: Format, out: Array) -> None:
         tensor(out).copy_(self._dequantize(data, format))
 
+    def copy(self, out: Array, x: Array | float) -> None:
+        if isinstance(x, float):
+            tensor(out).fill_(x)
+        else:
+            tensor(out).copy_(tensor(x))
+
+    def add(self, out: Array, x: Array) -> None:
+        tensor(out).add_(tensor(x))
+
+    def multiply(self, out: Array, x: Array | float) -> None:
+        tensor(out).mul_(x if isinstance(x, float) else tensor(x))
+
+    def sum_rows(self, x: Array, out: Array) -> None:
+        tensor(out).copy_(tensor(x).sum(-1))
+
     def normalize(self, x: Array, norm: NormWeights, out: Array) -> None:
         for rows in chunks(len(x), x.shape[1]):
             tensor(out)[rows].copy_(normalized(tensor(x)[rows], norm))

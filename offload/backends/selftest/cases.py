@@ -105,7 +105,8 @@ def experts(mlp: MLP, kernels: Kernels, put: Put) -> list[Array]:
     for first, second in _GROUP_SIZES:
         pairs = rng.permutation(num_tokens * top_k)[: first + second].astype(np.int32)
         groups = np.array([[2, 0, first, *offsets[1]], [0, first, len(pairs), *offsets[0]]], np.int64)
-        inner, mixed = (put(random_floats(len(pairs), width)) for _, width in spec.mlp.widths)
+        inner = put(random_floats(len(pairs), spec.mlp.inner_size))
+        mixed = put(random_floats(len(pairs), spec.mlp.output.num_inputs))
         results = put(np.full((num_tokens * top_k, hidden_size), np.nan, np.float32))
         kernels.experts(x, weights, ExpertBatch(groups, put(groups), put(pairs)), inner, mixed, results)
         topk_weights = np.zeros((num_tokens, top_k), np.float32)
@@ -147,7 +148,9 @@ def attention(heads: Heads, format: Format, bits: int | None, kernels: Kernels, 
         context = _paged(paged.layout, paged.pages, [Segment(0, _LATE + 17, [0] * 3)], put)
         kernels.write_kv(put(random_floats(3, heads.input_size - heads.output_size)), weights, context, 0)
         outs.append(put(random_floats(5, heads.output_size)))
-        block = block.without_mask(lambda *arrays: map(put, arrays))
+        block = block._replace(
+            unmasked=AttentionMetadata(*map(put, AttentionMetadata.unmasked(block.batch, _TABLES[:1])))
+        )
         kernels.attend(put(random_floats(5, heads.input_size)), weights, block, 0, outs[-1])
     return outs
 

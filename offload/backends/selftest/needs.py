@@ -1,18 +1,19 @@
-"""Which kernels to try."""
+"""Which kernels the self-test runs."""
 
-import dataclasses
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from offload.backends.selftest.operands import PRESENT
-from offload.layers.base import find
+from offload.layers.base import find, signature
 from offload.layers.model import ModelSpec
+from offload.layers.outline import outline
 from offload.ops.attention import Heads, Indexer, Rope
 from offload.ops.linear import MLP, Activation, Linear, Norm, PerHeadLinear, Vector, WeightKind
 from offload.ops.moe import Routing
+from offload.ops.program import Launch, RunExperts
 from offload.ops.recurrent import Convolution, DeltaRule
 from offload.quant.formats import (
     BF16,
@@ -26,17 +27,16 @@ from offload.quant.formats import (
     Q6_K,
     Q8_0,
     Format,
-    TensorInfo,
 )
 
 T = TypeVar("T")
 
-# Each takes seconds to compile. The others are tried with a model that has them.
+# Each takes seconds to compile. The others are tested with a model that has them.
 _COMMON_FORMATS = F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K, MXFP4
 
 
 class KernelNeeds(NamedTuple):
-    """One part of each sort. A trial keeps what chooses its kernel, and scales down the rest."""
+    """One operand of each sort. A case keeps what chooses its kernel, and scales down the rest."""
 
     cache_format: Format
     kinds: Sequence[WeightKind] = ()
@@ -48,25 +48,30 @@ class KernelNeeds(NamedTuple):
     rules: Sequence[DeltaRule] = ()
     experts: Sequence[MLP] = ()
     routings: Sequence[Routing] = ()
-    bits: int | None = None  # of a compressed cache
+    bits: int | None = None  # set if the KV cache is compressed
 
     @classmethod
     def of(cls, spec: ModelSpec, cache_format: Format, bits: int | None = None) -> "KernelNeeds":
-        def distinct(kind: type[T]) -> list[T]:
-            return _distinct(find(kind, (spec.final_norm, spec.all_units)))
+        """Collect the operands of everything that the model launches."""
+        ops = outline(spec, [mixer.kv_layout(cache_format, bits, 0) for mixer in spec.mixers]).ops
+        operands = [op.arguments for op in ops if isinstance(op, Launch)]
+        experts = [op.weights.spec.mlp for op in ops if isinstance(op, RunExperts)]
+
+        def distinct(kind: type[T], parts: object = operands) -> list[T]:
+            return list({signature(part, shapes=False): part for part in find(kind, parts)}.values())
 
         return cls(
             cache_format,
-            spec.kinds,
-            distinct(Norm),
-            _distinct(each for unit in spec.all_units for each in unit.activations),
-            distinct(Heads),
-            distinct(PerHeadLinear),
-            distinct(Convolution),
-            distinct(DeltaRule),
-            _distinct(mixture.experts.mlp for mixture in spec.moe_layers),
-            distinct(Routing),
-            bits,
+            kinds=spec.kinds,
+            norms=distinct(Norm),
+            activations=distinct(Activation, (operands, experts)),
+            heads=distinct(Heads),
+            by_heads=distinct(PerHeadLinear),
+            convolutions=distinct(Convolution, spec.mixers),
+            rules=distinct(DeltaRule),
+            experts=distinct(MLP, experts),
+            routings=distinct(Routing),
+            bits=bits,
         )
 
     @classmethod
@@ -100,26 +105,7 @@ class KernelNeeds(NamedTuple):
 
 
 def sample_expert(kinds: Sequence[WeightKind], activation: Activation, bias: Vector | None = None) -> MLP:
-    """A gated one, with the kinds of its inputs and then of its output."""
+    """Return a gated expert. `kinds` are those of its input matrices and then of its output matrix."""
     *inputs, output = kinds
     first = (replace(Linear.sample(kind, 512 // len(inputs), 256), bias=bias) for kind in inputs)
     return MLP(tuple(first), replace(Linear.sample(output, 256, 256), bias=bias), activation)
-
-
-def _distinct(parts: Iterable[T]) -> list[T]:
-    return list({_traits(part): part for part in parts}.values())
-
-
-def _traits(part: object) -> Hashable:
-    """What can choose a kernel: not which weights a part has, nor the values of its real numbers."""
-    if isinstance(part, Vector | float):
-        return bool(part)
-    if isinstance(part, TensorInfo):
-        return part.format
-    if isinstance(part, np.ndarray):
-        return len(part)
-    if isinstance(part, tuple):
-        return tuple(map(_traits, part))
-    if dataclasses.is_dataclass(part):
-        return tuple(_traits(getattr(part, field.name)) for field in dataclasses.fields(part))
-    return part

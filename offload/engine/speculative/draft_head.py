@@ -15,7 +15,8 @@ from offload.engine.sequence import Sequence
 from offload.engine.speculative.tree import NO_PROPOSAL, Drafter, DraftNode, DraftTree, Proposal
 from offload.executor.logits import Logits
 from offload.executor.runner import Runner
-from offload.layers.dflash import DFlashInput, Selector
+from offload.layers.head import Selector
+from offload.layers.inputs import DFlashInput
 from offload.ops.batch import Segment
 from offload.planner.forecast import MAX_DRAFT_TOKENS
 from offload.quant.formats import TensorInfo
@@ -133,5 +134,5 @@ class BlockDrafter(Drafter):
     def _fetch_rows(self, table: TensorInfo, token_ids: list[int]) -> np.ndarray:
         rows = np.empty((len(token_ids), table.shape[1]), np.float32)
         for token_id, row in zip(token_ids, rows, strict=True):  # Only one is sure to fit the staging area.
-            self._runner.embeddings.fetch(table, [token_id], row[None])
+            self._runner.embeddings.read_rows([(table, token_id)], row[None])
         return rows

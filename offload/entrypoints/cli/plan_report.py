@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from offload.layers.experts import ExpertSlots
 from offload.loader.calibration import describe_zstd_speedup
 from offload.loader.dry_run import DryRun
 from offload.memory.kv_layout import KVCapacity
+from offload.memory.placement import ExpertSlots
 from offload.ops.device import Tier
 from offload.ops.pages import pages_for
 from offload.planner.cost import SweepCost

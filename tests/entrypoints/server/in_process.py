@@ -13,7 +13,8 @@ from offload.entrypoints.server.access import AccessControl
 from offload.entrypoints.server.app import Server
 from offload.entrypoints.server.service import Service
 from offload.entrypoints.server.transport import listen, url_of
-from offload.executor.runner import Runner, SweepCancelled
+from offload.executor.runner import Runner
+from offload.executor.sweep import SweepCancelled
 from offload.runtime import Runtime
 from tests.entrypoints.server.processes import client_of, wait_until
 

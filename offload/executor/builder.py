@@ -1,0 +1,152 @@
+"""Connects the layers to a runner's memory, and either runs their operations at once or records them."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
+
+from offload.executor.sweep import RunningSweep
+from offload.layers.base import LayerLayout, Unit, UnitWeights
+from offload.layers.builder import DeviceContext, ProgramBuilder
+from offload.layers.model import ModelSpec
+from offload.layers.moe import MoE
+from offload.memory.kv_sweep import BatchTables
+from offload.ops.device import Array, Tier
+from offload.ops.kernels import Kernels
+from offload.ops.moe import ResidentExperts
+from offload.ops.pages import PagedBatch, PageLayout
+from offload.ops.program import Call, Op, Poll, Recorder
+from offload.ops.recurrent import RecurrentLayout, RecurrentState
+
+
+@dataclass(frozen=True)
+class SweepShape:
+    """Everything but the placement and the tables' shapes that decides which operations a sweep has."""
+
+    spec: ModelSpec  # the model, or its draft head
+    num_done: int
+    num_tokens: int
+    outputs: bytes
+    micro_batch_tokens: int
+    weights_device: Tier  # multiplies the weights that are not resident on the GPU
+    kv_device: Tier  # works on the KV cache that is not on the GPU
+    holds_all_experts: bool
+
+
+class SweepBuilder(ProgramBuilder):
+    """With a list for a `program`, it records into that. With None, each operation runs as it is emitted.
+
+    A recorded action must reach the stores through the sweep that it is given, since it outlives this one.
+    """
+
+    def __init__(
+        self,
+        model: ModelSpec,
+        shape: SweepShape,
+        sweep: RunningSweep,
+        program: list[Op] | None,
+        *,
+        traced: bool,
+    ) -> None:
+        devices = sweep.stores.devices
+        if program is not None:
+            devices = {
+                tier: replace(device, kernels=cast(Kernels, Recorder(tier, program)))
+                for tier, device in devices.items()
+            }
+        super().__init__(devices, sweep.batch, shape.num_done, shape.micro_batch_tokens)
+        self._model = model
+        self._shape = shape
+        self._sweep = sweep
+        self._stores = sweep.stores
+        self._program = program
+        self._traced = traced
+        moe_layers = [unit for unit in shape.spec.units if isinstance(unit, MoE)]
+        self._next_moe: dict[Unit, Unit] = dict(itertools.pairwise(moe_layers))
+
+    def emit(self, op: Op) -> None:
+        if self._program is None:
+            self._sweep.execute(op)
+        else:
+            self._program.append(op)
+
+    @contextlib.contextmanager
+    def weights(self, unit: Unit) -> Iterator[UnitWeights]:
+        store = self._stores.weights
+        offload_device = self._shape.weights_device
+        is_draft = self._shape.spec is not self._model
+        weights = store.resident[unit] if is_draft else store.matrices(unit, offload_device)
+        device = weights.device
+        self.emit(Poll(self.num_tokens * unit.num_active_weights))
+        with contextlib.ExitStack() as contexts:
+            if not is_draft and store.needs_lease(unit, offload_device):
+                contexts.enter_context(
+                    self._inside(lambda sweep: sweep.stores.weights.lease(unit, offload_device))
+                )
+            if self._traced or device is Tier.GPU:
+                queue = self._stores.tiers.queue(device)
+                contexts.enter_context(self._inside(lambda _: queue.traced("compute", unit.name)))
+            yield weights
+
+    def resident(self, unit: Unit) -> UnitWeights | None:
+        return self._stores.weights.resident.get(unit)
+
+    @contextlib.contextmanager
+    def kv_cache(self, mixer: Unit) -> Iterator["_LayerKV"]:
+        layer = self._model.kv_layer_of[mixer]
+        access = self._sweep.kv_access
+        layout = self._stores.kv_cache.layout.layers[layer]
+        cache = _LayerKV(self.devices[access.device(layer)], layout, access.data(layer), self._sweep.tables)
+        if access.moves(layer):
+            with self._inside(lambda sweep: sweep.kv_access.visit(layer)):
+                yield cache
+        else:
+            yield cache
+
+    def prefetch_target(self, unit: Unit) -> Unit | None:
+        following = self._next_moe.get(unit)
+        # The last layer routes only the tokens whose logits are wanted.
+        takes_fewer_tokens = following is self._shape.spec.tail[0] and len(self.output_rows) < self.num_tokens
+        return None if self._shape.holds_all_experts or takes_fewer_tokens else following
+
+    def resident_experts(self, unit: Unit) -> ResidentExperts | None:
+        """A trace lists each layer's experts, so it needs Python to see them."""
+        compiles = self._program is not None and Tier.GPU not in self.devices and not self._traced
+        if compiles and self._shape.holds_all_experts:
+            return self._stores.experts.resident(cast(MoE, unit))
+        return None
+
+    @property
+    def aux_hidden_states(self) -> np.ndarray:
+        return self._stores.aux_states.rows
+
+    @contextlib.contextmanager
+    def _inside(self, context: Callable[[RunningSweep], AbstractContextManager[object]]) -> Iterator[None]:
+        """Have every sweep run the operations that are emitted meanwhile inside a context."""
+        self.emit(Call(lambda sweep: sweep.enter(context(sweep))))
+        yield
+        self.emit(Call(RunningSweep.exit))
+
+
+@dataclass(frozen=True)
+class _LayerKV:
+    device: DeviceContext
+    layout: LayerLayout
+    data: Array
+    tables: BatchTables
+
+    def paged(self, *, causal: bool = True) -> PagedBatch:
+        layout = self.layout
+        assert isinstance(layout, PageLayout)
+        metadata = self.tables.attention(self.device.tier, layout.window, causal=True)
+        unmasked = None if causal else self.tables.attention(self.device.tier, layout.window, causal=False)
+        return PagedBatch(self.tables.batch, layout, self.data.reshape(-1, *layout.shape), metadata, unmasked)
+
+    def recurrent(self, tokens: range) -> RecurrentState:
+        assert isinstance(self.layout, RecurrentLayout)
+        tables = self.tables.recurrent(self.device.tier, self.layout, tokens)
+        return RecurrentState(self.device.as_floats(self.data), *tables)
