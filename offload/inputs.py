@@ -17,6 +17,19 @@ class Validator(NamedTuple):
             raise UsageError(f"{name} must be {self.expected}, not {value!r:.80}.")
 
 
+class Option(NamedTuple):
+    """Declares an option, as the `Annotated` metadata of a key in a `TypedDict`."""
+
+    validator: Validator
+    metavar: str = ""
+    help: str = ""  # An option without help has no flag on the command line.
+    default: Any = None
+
+
+def declared_options(typed_dict: type) -> dict[str, Option]:
+    return {name: annotation.__metadata__[0] for name, annotation in typed_dict.__annotations__.items()}
+
+
 def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 

@@ -1,76 +1,41 @@
 """The public Python API."""
 
-import os
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
+from inspect import Parameter, Signature
 from typing import Self, Unpack
 
 from offload.config import EngineConfig
-from offload.engine.input_processor import Prompt
+from offload.engine.input_processor import Prompt, plain_sequence_nbytes
 from offload.engine.sequence import Sequence
-from offload.entrypoints.protocols.intake import plain_sequence_nbytes
+from offload.engine_args import ENGINE_OPTIONS, EngineArgs, PathArg
 from offload.errors import ModelError, UsageError
 from offload.outputs import Event, Finished, Reply
 from offload.request_queue import QueuedRequest, RequestQueue
 from offload.runtime import Runtime
 from offload.sampling_params import InternalParams, SamplingParams, validate_params
 
+# Type checkers read the keywords of `LLM` from `EngineArgs`. This spells them out for `help` and notebooks.
+_SIGNATURE = Signature(
+    [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", "model")]
+    + [Parameter(name, Parameter.KEYWORD_ONLY, default=own.default) for name, own in ENGINE_OPTIONS.items()]
+)
+
 
 class LLM:
     """A model, ready to generate within a memory budget.
 
     Threads may share one. Requests that overlap share its sweeps, as far as the KV cache has room.
-
-    Args:
-        model: A Hugging Face id, `id:QUANT` for a GGUF repository, a folder or a `.gguf` file.
-        ram: A ceiling on the whole process's memory, such as "8G". Default: what is free, less a margin.
-        vram: The same for its memory on the GPU.
-        context: The most tokens in a prompt and its reply. Default: the model's limit, or what fits.
-        dtype: "float32" rounds no activation and no cache. The others are faster, and name the cache's type.
-        threads: Compute threads. Default: the physical cores that the process may use.
-        device: "auto", "cpu", "cuda" or "cuda:N".
-        policy: "latency" (the default), "throughput", "low-memory" or a TOML file.
-        percent: Six numbers: the GPU's and RAM's percentages of weights, KV cache and activations.
-        gpu_batch_size: The number of sequences in a micro-batch, as in FlexGen.
-        num_gpu_batches: The number of micro-batches in flight, as in FlexGen.
-        offload_dir: The folder for KV cache and activations on disk. Default: the cache folder.
-        compress: "zstd" (lossless), "q8", "q6" or "q4": run a pack, which is made once in the cache folder.
-        compress_kv: "q8" or "q4": quantize the KV cache.
-        draft: The drafter for speculative decoding: "auto", "none", "ngram", "mtp", "self" or a small model.
-        prompt_cache: A folder in which cached prefixes outlive the process.
-        prompt_cache_size: The most that it may hold, such as "20G".
-        trace: A file for a Perfetto timeline of reads, copies and compute, complete once closed.
+    `model` is a Hugging Face id, `id:QUANT` for a GGUF repository, a folder or a `.gguf` file.
+    The keywords are the command line's flags, and `EngineArgs` describes each.
     """
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        ram: str | None = None,
-        vram: str | None = None,
-        context: int | None = None,
-        dtype: str = "auto",
-        threads: int | None = None,
-        device: str = "auto",
-        policy: str | os.PathLike[str] | None = None,
-        percent: Iterable[float] | None = None,
-        gpu_batch_size: int | None = None,
-        num_gpu_batches: int | None = None,
-        offload_dir: str | os.PathLike[str] | None = None,
-        compress: str | None = None,
-        compress_kv: str | None = None,
-        draft: str | os.PathLike[str] = "auto",
-        prompt_cache: str | os.PathLike[str] | None = None,
-        prompt_cache_size: str | None = None,
-        trace: str | os.PathLike[str] | None = None,
-    ) -> None:
-        settings = EngineConfig.from_keywords(
-            ram=ram, vram=vram, context=context, dtype=dtype, threads=threads, device=device,
-            policy=policy, percent=percent, gpu_batch_size=gpu_batch_size, num_gpu_batches=num_gpu_batches,
-            offload_dir=offload_dir, compress=compress, compress_kv=compress_kv, draft=draft,
-            prompt_cache=prompt_cache, prompt_cache_size=prompt_cache_size, trace=trace,
-        )  # fmt: skip
-        self._runtime = Runtime(model, settings)
+    def __init__(self, model: PathArg, **keywords: Unpack[EngineArgs]) -> None:
+        _SIGNATURE.bind(self, model, **keywords)  # An unknown keyword raises the usual TypeError.
+        self._runtime = Runtime(model, EngineConfig.from_keywords(**keywords))
+
+    __init__.__signature__ = _SIGNATURE  # type: ignore[attr-defined]
+    __init__.__doc__ = "\n".join(f"{name}: {option.help}" for name, option in ENGINE_OPTIONS.items())
 
     @property
     def context(self) -> int:
@@ -91,16 +56,16 @@ class LLM:
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise UsageError("generate_many takes a list of prompts. For one, use generate.")
         prompts = list(prompts)
-        options = validate_params(options)
+        params = validate_params(options)
         for index, prompt in enumerate(prompts):  # Validate them all first, so that a bad one wastes no work.
-            self._background_sequence(index, prompt, options)
+            self._background_sequence(index, prompt, params)
         pending = enumerate(prompts)
         replies: dict[int, Reply] = {}
         with closing(RequestQueue[int](self._runtime)) as queue:
             while len(replies) < len(prompts):
                 while queue.has_room and (item := next(pending, None)):
                     index, prompt = item
-                    sequence = self._background_sequence(index, prompt, options)
+                    sequence = self._background_sequence(index, prompt, params)
                     queue.add(
                         QueuedRequest(index, [sequence], plain_sequence_nbytes(len(sequence.prompt_ids)))
                     )
@@ -127,10 +92,10 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _background_sequence(self, index: int, prompt: Prompt, options: SamplingParams) -> Sequence:
+    def _background_sequence(self, index: int, prompt: Prompt, params: SamplingParams) -> Sequence:
         try:
             return self._runtime.new_sequences(
-                prompt, options, InternalParams(background=True, verbatim=True)
+                prompt, params, InternalParams(background=True, verbatim=True)
             )[0]
         except (UsageError, ModelError) as error:
             error.args = (f"Prompt {index}: {error}",)

@@ -1,62 +1,23 @@
-"""A request's sampling parameters, and the rules that validate them."""
+"""A request's sampling parameters, declared once for Python, the command line and HTTP.
+
+docs/sampling.md says what each one does. `--help` imports this module, so it must stay light.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, TypedDict, cast
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict, cast
 
 from offload.errors import UsageError
-from offload.inputs import COUNT, Validator, count_up_to, is_integer, is_number
-from offload.parsers.dialect import Constraint
-from offload.parsers.grammar import Tools
+from offload.inputs import COUNT, Option, Validator, count_up_to, declared_options, is_integer, is_number
+
+if TYPE_CHECKING:
+    from offload.parsers.dialect import Constraint
+
+Strings = str | Iterable[str]
 
 MAX_DRY_REPEAT = 64  # DRY counts a repeat of more tokens as this long, which bounds its work.
-
-
-class SamplingParams(TypedDict, total=False):
-    """The public options of a request. One that is missing or None takes the model's default."""
-
-    max_tokens: int | None
-    min_tokens: int | None
-    stop: str | Iterable[str] | None
-    stop_token_ids: Iterable[int] | None
-    stop_when: Callable[[Any], object] | None
-    ignore_eos: bool
-    banned_strings: str | Iterable[str] | None
-    logit_bias: Mapping[int, float] | None
-    repetition_penalty: float | None
-    repetition_range: int | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    dry_multiplier: float | None
-    dry_base: float | None
-    dry_allowed_length: int | None
-    dry_range: int | None
-    dry_sequence_breakers: str | Iterable[str] | None
-    temperature: float | None
-    top_n_sigma: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    typical_p: float | None
-    xtc_probability: float | None
-    xtc_threshold: float | None
-    seed: int | None
-    tools: Tools | None
-    chat_template_kwargs: Mapping[str, Any] | None
-    cache_prompt: bool
-
-
-@dataclass(frozen=True)
-class InternalParams:
-    """The options of a request that only the entry points can set."""
-
-    num_top_logprobs: int | None = None  # With None, the reply has no logprobs at all.
-    prompt_logprobs: bool = False  # whether the prompt's tokens get logprobs too
-    constraint: Constraint | None = None
-    background: bool = False  # Nobody is watching the stream, so throughput comes before latency.
-    verbatim: bool = False  # Tokenize the prompt afresh, without reusing the ids of generated text.
 
 
 def _between(low: float, high: float) -> Validator:
@@ -74,49 +35,83 @@ _WHOLE_NUMBER = Validator("a whole number of 0 or more", lambda value: is_intege
 _BOOLEAN = Validator("True or False", lambda value: value in (True, False))
 _IDS = Validator("whole numbers", lambda value: all(map(is_integer, value)))
 _STRINGS = Validator("strings that are not empty", lambda value: all(isinstance(s, str) and s for s in value))
-RULES = {
-    "max_tokens": COUNT,
-    "min_tokens": _WHOLE_NUMBER,
-    "stop": _STRINGS,
-    "stop_token_ids": _IDS,
-    "stop_when": Validator("a function of the reply so far", callable),
-    "ignore_eos": _BOOLEAN,
-    "banned_strings": _STRINGS,
-    "logit_bias": Validator(
-        "a mapping of token ids to numbers up to a million",
-        lambda value: (
-            isinstance(value, Mapping) and _IDS.allows(value) and all(map(_BIAS.allows, value.values()))
-        ),
+_FUNCTION = Validator("a function of the reply so far", callable)
+_BIASES = Validator(
+    "a mapping of token ids to numbers up to a million",
+    lambda value: (
+        isinstance(value, Mapping) and _IDS.allows(value) and all(map(_BIAS.allows, value.values()))
     ),
-    "repetition_penalty": _between(0.01, 100),
-    "repetition_range": _WHOLE_NUMBER,
-    "presence_penalty": _PENALTY,
-    "frequency_penalty": _PENALTY,
-    "dry_multiplier": _NON_NEGATIVE,
-    "dry_base": _between(1, 100),
-    "dry_allowed_length": count_up_to(MAX_DRY_REPEAT),
-    "dry_range": _WHOLE_NUMBER,
-    "dry_sequence_breakers": _STRINGS,
-    "temperature": _NON_NEGATIVE,
-    "top_n_sigma": _NON_NEGATIVE,
-    "top_k": _WHOLE_NUMBER,
-    "top_p": _PROBABILITY,
-    "min_p": _PROBABILITY,
-    "typical_p": _PROBABILITY,
-    "xtc_probability": _PROBABILITY,
-    "xtc_threshold": _PROBABILITY,
-    "seed": Validator("a whole number", is_integer),
-    "tools": Validator("a list of tools", lambda value: isinstance(value, list | tuple)),
-    "chat_template_kwargs": Validator("a dict", lambda value: isinstance(value, Mapping)),
-    "cache_prompt": _BOOLEAN,
-}
+)
+_TOOLS = Validator("a list of tools", lambda value: isinstance(value, list | tuple))
+_MAPPING = Validator("a dict", lambda value: isinstance(value, Mapping))
 
 
-def validate_params(options: SamplingParams) -> SamplingParams:
+class SamplingParams(TypedDict, total=False):
+    """The public options of a request. One that is missing or None takes a default, the model's first."""
+
+    max_tokens: Annotated[int | None, Option(COUNT, "N", "Longest reply. Default: the rest of the context.")]
+    min_tokens: Annotated[int | None, Option(_WHOLE_NUMBER, default=0)]
+    stop: Annotated[
+        Strings | None, Option(_STRINGS, "TEXT", r"End before this text. Repeatable; \n is a newline.", ())
+    ]
+    stop_token_ids: Annotated[Iterable[int] | None, Option(_IDS, default=())]
+    stop_when: Annotated[Callable[[Any], object] | None, Option(_FUNCTION)]
+    ignore_eos: Annotated[bool, Option(_BOOLEAN, help="Go on past the model's end tokens.", default=False)]
+    banned_strings: Annotated[Strings | None, Option(_STRINGS, default=())]
+    logit_bias: Annotated[Mapping[int, float] | None, Option(_BIASES, default={})]
+    repetition_penalty: Annotated[float | None, Option(_between(0.01, 100), default=1)]
+    repetition_range: Annotated[int | None, Option(_WHOLE_NUMBER, default=0)]
+    presence_penalty: Annotated[float | None, Option(_PENALTY, default=0)]
+    frequency_penalty: Annotated[float | None, Option(_PENALTY, default=0)]
+    dry_multiplier: Annotated[float | None, Option(_NON_NEGATIVE, default=0)]
+    dry_base: Annotated[float | None, Option(_between(1, 100), default=1.75)]
+    dry_allowed_length: Annotated[int | None, Option(count_up_to(MAX_DRY_REPEAT), default=2)]
+    dry_range: Annotated[int | None, Option(_WHOLE_NUMBER, default=0)]
+    dry_sequence_breakers: Annotated[Strings | None, Option(_STRINGS, default=("\n", ":", '"', "*"))]
+    # Temperature and the filters have no defaults here, since the sampler is greedy unless one is set.
+    temperature: Annotated[
+        float | None, Option(_NON_NEGATIVE, "T", "0 is greedy. Sampling defaults are the model's own.")
+    ]
+    top_n_sigma: Annotated[float | None, Option(_NON_NEGATIVE)]
+    top_k: Annotated[int | None, Option(_WHOLE_NUMBER, "K", "Sample among the K likeliest tokens. 0 is off.")]
+    top_p: Annotated[
+        float | None, Option(_PROBABILITY, "P", "Sample among the likeliest tokens that add up to P.")
+    ]
+    min_p: Annotated[
+        float | None, Option(_PROBABILITY, "P", "Drop tokens under P times as likely as the best.")
+    ]
+    typical_p: Annotated[float | None, Option(_PROBABILITY)]
+    xtc_probability: Annotated[float | None, Option(_PROBABILITY)]
+    xtc_threshold: Annotated[float | None, Option(_PROBABILITY)]
+    seed: Annotated[
+        int | None, Option(Validator("a whole number", is_integer), "N", "Makes sampling repeatable.")
+    ]
+    tools: Annotated[Sequence[Mapping[str, Any]] | None, Option(_TOOLS, default=())]
+    chat_template_kwargs: Annotated[Mapping[str, Any] | None, Option(_MAPPING, default={})]
+    cache_prompt: Annotated[bool, Option(_BOOLEAN, default=True)]
+
+
+SAMPLING_OPTIONS = declared_options(SamplingParams)
+RULES = {name: option.validator for name, option in SAMPLING_OPTIONS.items()}
+DEFAULTS = {name: option.default for name, option in SAMPLING_OPTIONS.items()}
+
+
+@dataclass(frozen=True)
+class InternalParams:
+    """The options of a request that only the entry points can set."""
+
+    num_top_logprobs: int | None = None  # With None, the reply has no logprobs at all.
+    prompt_logprobs: bool = False  # whether the prompt's tokens get logprobs too
+    constraint: "Constraint | None" = None
+    background: bool = False  # Nobody is watching the stream, so throughput comes before latency.
+    verbatim: bool = False  # Tokenize the prompt afresh, without reusing the ids of generated text.
+
+
+def validate_params(params: SamplingParams) -> SamplingParams:
     """Return the options that are set, with iterables as lists. Raise `UsageError` for an invalid one."""
-    if unknown := sorted(options.keys() - RULES.keys()):
+    if unknown := sorted(params.keys() - RULES.keys()):
         raise UsageError(f"There is no option {unknown[0]}. There are: {', '.join(RULES)}.")
-    given = {name: value for name, value in options.items() if value is not None}
+    given = {name: value for name, value in params.items() if value is not None}
     for name, value in given.items():
         if RULES[name] in (_STRINGS, _IDS):
             given[name] = [value] if isinstance(value, str) else as_list(name, value)

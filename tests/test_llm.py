@@ -230,6 +230,24 @@ def test_a_bad_request_is_refused_before_the_first_event(llm, prompt, options, n
         llm.stream(prompt, **options)
 
 
+@pytest.mark.parametrize("keyword", ["memory", "goal"])
+def test_an_unknown_keyword_is_a_type_error(keyword):
+    with pytest.raises(TypeError, match=keyword):
+        LLM("no model", **{keyword: "throughput"})
+
+
+@pytest.mark.parametrize(("keyword", "value"), [("ram", 8), ("dtype", None), ("trace", 1), ("draft", "")])
+def test_a_bad_keyword_is_refused_by_name(keyword, value):
+    with pytest.raises(UsageError, match=f"{keyword} must be"):
+        LLM("no model", **{keyword: value})
+
+
+def test_the_api_imports_no_front_end():
+    code = "import sys; from offload import LLM; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"offload.entrypoints", "pydantic", "fastapi", "typer"}.intersection(imported)
+
+
 @pytest.mark.parametrize("closed_by", ["close", "the collector"])
 def test_threads_files_and_memory_are_given_back(llama_folder, closed_by):
     def resources():

@@ -1,4 +1,4 @@
-"""Turns a prompt and its sampling options into a `Sequence`, by the model's own conventions."""
+"""Turns a prompt and its sampling parameters into a `Sequence`, by the model's own conventions."""
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,11 +17,16 @@ from offload.engine.sequence import Sequence
 from offload.errors import PromptTooLongError, UsageError
 from offload.inputs import is_integer
 from offload.parsers.dialect import Dialect
-from offload.sampling_params import InternalParams, SamplingParams, as_list
+from offload.sampling_params import DEFAULTS, InternalParams, SamplingParams, as_list
+from offload.sizes import KIB
 from offload.tokenizer.token_reuse import Transcript, reuse_generated_ids
 from offload.tokenizer.tokenizer import Tokenizer, check_length
 
 Prompt = str | SequenceOf[int] | SequenceOf[Mapping[str, Any]]
+
+# These estimate the heap that a sequence holds, in CPython's objects.
+TOKEN_NBYTES = 64
+_SEQUENCE_NBYTES = 16 * KIB
 
 
 class EncodedPrompt(NamedTuple):
@@ -56,7 +61,7 @@ class InputProcessor:
         )
 
     def encode(
-        self, prompt: Prompt, context: int, options: SamplingParams, known: Iterable[Transcript]
+        self, prompt: Prompt, context: int, params: SamplingParams, known: Iterable[Transcript]
     ) -> EncodedPrompt:
         """Tokenize a prompt. Text that the model generated in a `known` transcript keeps its token ids."""
         if isinstance(prompt, Mapping | bytes):
@@ -66,13 +71,13 @@ class InputProcessor:
         meaning = None
         items: list[Any] = [] if isinstance(prompt, str) else as_list("The prompt", prompt)
         if items and isinstance(items[0], Mapping):
-            tools = options.get("tools") or ()
+            tools = params.get("tools") or ()
             items, num_suffix = self.tokenizer.encode_chat(
-                items, max_tokens=context, tools=tools, variables=options.get("chat_template_kwargs") or {}
+                items, max_tokens=context, tools=tools, variables=params.get("chat_template_kwargs") or {}
             )
             dialect = self.dialect
             meaning = functools.partial(self.dialect.canonical_message, tools=tools)
-        elif options.get("tools") or options.get("chat_template_kwargs"):
+        elif params.get("tools") or params.get("chat_template_kwargs"):
             raise UsageError("tools and chat_template_kwargs need a prompt that is a list of messages.")
         elif isinstance(prompt, str):
             items = self.tokenizer.encode(prompt, max_tokens=context)
@@ -94,79 +99,74 @@ class InputProcessor:
                 )
         return [int(item) for item in items]
 
+    def new_sequence(
+        self, prompt: EncodedPrompt, context: int, given: SamplingParams, extras: InternalParams
+    ) -> Sequence:
+        """Build a sequence from parameters that have already been validated."""
+        params: dict[str, Any] = {**DEFAULTS, **given}
+        prompt_ids = prompt.transcript.token_ids.tolist()
+        stop_ids = set(self.token_ids("stop_token_ids", params["stop_token_ids"]))
+        stop_ids.update(self._control_ids(params["stop"]))
+        if extras.constraint or not params["ignore_eos"]:  # Nothing can follow a grammar's end.
+            stop_ids |= self.end_ids
 
-def new_sequence(
-    input_processor: InputProcessor,
-    prompt: EncodedPrompt,
-    context: int,
-    options: SamplingParams,
-    extras: InternalParams,
-) -> Sequence:
-    """Build a sequence from options that have already been validated."""
-    prompt_ids = prompt.transcript.token_ids.tolist()
-    tools = options.get("tools") or ()
-    stop_strings = tuple(options.get("stop") or ())
-    stop_ids = set(input_processor.token_ids("stop_token_ids", options.get("stop_token_ids") or ()))
-    stop_ids.update(_control_ids(input_processor.tokenizer, stop_strings))
-    if extras.constraint or not options.get("ignore_eos"):  # Nothing can follow a grammar's end.
-        stop_ids |= input_processor.end_ids
+        room = context - len(prompt_ids)
+        max_tokens = min(params["max_tokens"] or room, room)
+        stopping = StopConditions(
+            max_tokens, frozenset(stop_ids), tuple(params["stop"]), params["stop_when"], params["min_tokens"]
+        )
+        detokenizer = prompt.dialect.detokenizer(prompt_ids)
+        parser = prompt.dialect.parser(prompt_ids, params["tools"])
+        stop_checker = StopChecker(stopping, detokenizer, parser, tuple(params["banned_strings"]))
+        grammar = None
+        if extras.constraint:
+            assert self.grammars
+            source = prompt.dialect.grammar(extras.constraint, prompt_ids, params["tools"])
+            grammar = self.grammars.compile(source)
+        sampler = self._new_sampler(prompt.transcript.token_ids, given, grammar)
+        cache_prompt = params["cache_prompt"]
+        return Sequence(
+            prompt.transcript, prompt.num_history_tokens, sampler, stop_checker, extras, cache_prompt
+        )
 
-    room = context - len(prompt_ids)
-    max_tokens = min(options.get("max_tokens") or room, room)
-    stopping = StopConditions(
-        max_tokens,
-        frozenset(stop_ids),
-        stop_strings,
-        options.get("stop_when"),
-        options.get("min_tokens") or 0,
-    )
-    detokenizer = prompt.dialect.detokenizer(prompt_ids)
-    parser = prompt.dialect.parser(prompt_ids, tools)
-    stop_checker = StopChecker(stopping, detokenizer, parser, tuple(options.get("banned_strings") or ()))
-    grammar = None
-    if extras.constraint:
-        assert input_processor.grammars
-        source = prompt.dialect.grammar(extras.constraint, prompt_ids, tools)
-        grammar = input_processor.grammars.compile(source)
-    sampler = _new_sampler(input_processor, prompt.transcript.token_ids, options, grammar)
-    cache_prompt = options.get("cache_prompt", True)
-    return Sequence(prompt.transcript, prompt.num_history_tokens, sampler, stop_checker, extras, cache_prompt)
+    def _new_sampler(self, prompt_ids: Ids, given: SamplingParams, grammar: Grammar | None) -> Sampler:
+        params: dict[str, Any] = {**DEFAULTS, **self.sampling_defaults, **given}
+        self.token_ids("logit_bias", params["logit_bias"])
+        banned_ids = [token_id for token_id, bias in params["logit_bias"].items() if bias <= BAN_BIAS]
+        banned_ids += self.suppressed_ids
+        banned_ids += self._control_ids(params["banned_strings"])
+        penalties = Penalties(params, prompt_ids, self.num_embeddings, self.tokenizer.token_to_piece)
+        chain = make_sampler_chain(self.sampling_defaults, given)
+        return Sampler(chain, len(prompt_ids), penalties, banned_ids, grammar)
 
-
-def _new_sampler(
-    input_processor: InputProcessor, prompt_ids: Ids, options: SamplingParams, grammar: Grammar | None
-) -> Sampler:
-    defaults = input_processor.sampling_defaults
-    tokenizer = input_processor.tokenizer
-    bias = options.get("logit_bias") or {}
-    input_processor.token_ids("logit_bias", bias)
-    banned_ids = [token_id for token_id, amount in bias.items() if amount <= BAN_BIAS]
-    banned_ids += input_processor.suppressed_ids
-    banned_ids += _control_ids(tokenizer, options.get("banned_strings") or ())
-    penalties = Penalties(
-        {**defaults, **options}, prompt_ids, input_processor.num_embeddings, tokenizer.token_to_piece
-    )
-    return Sampler(make_sampler_chain(defaults, options), len(prompt_ids), penalties, banned_ids, grammar)
+    def _control_ids(self, strings: Iterable[str]) -> list[int]:
+        """Return the control tokens that these strings spell. They have no text, so only ids can match."""
+        return [token_id for token_id in map(self.tokenizer.control_id, strings) if token_id is not None]
 
 
-def _control_ids(tokenizer: Tokenizer, strings: Iterable[str]) -> list[int]:
-    """Return the control tokens that these strings spell. They have no text, so only their ids can match."""
-    return [token_id for token_id in map(tokenizer.control_id, strings) if token_id is not None]
+new_sequence = InputProcessor.new_sequence
+
+
+def plain_sequence_nbytes(num_tokens: int) -> int:
+    """Return the size of a sequence that has no grammar, stop strings or logprobs."""
+    return _SEQUENCE_NBYTES + TOKEN_NBYTES * num_tokens
 
 
 def _eos_ids(checkpoint: Checkpoint, num_embeddings: int) -> Iterator[int]:
     for config in (checkpoint.config, checkpoint.generation_config):
         stated = config.get("eos_token_id")
-        listed = stated if isinstance(stated, list) else [stated]
-        yield from (t for t in listed if type(t) is int and 0 <= t < num_embeddings)
+        yield from _valid_ids(stated if isinstance(stated, list) else [stated], num_embeddings)
 
 
 def _suppressed_ids(checkpoint: Checkpoint, num_embeddings: int) -> frozenset[int]:
     """Return the tokens that the model's makers keep out of replies, such as the marks around an image."""
     in_gguf = checkpoint.config.get("tokenizer.ggml.suppress_tokens")
     stated = checkpoint.generation_config.get("suppress_tokens", in_gguf)
-    listed = stated if isinstance(stated, list | np.ndarray) else ()
-    return frozenset(int(t) for t in listed if is_integer(t) and 0 <= t < num_embeddings)
+    return frozenset(_valid_ids(stated if isinstance(stated, list | np.ndarray) else (), num_embeddings))
+
+
+def _valid_ids(items: Iterable[Any], num_embeddings: int) -> list[int]:
+    return [int(item) for item in items if is_integer(item) and 0 <= item < num_embeddings]
 
 
 def _check_prompt_length(num_tokens: int, context: int) -> None:

@@ -15,8 +15,10 @@ from offload.sizes import KIB, format_size
 
 VERSION = 1
 MAX_NBYTES = 64 * KIB
-# tomllib's memory grows with the square of a key's parts, and Python refuses to print a very long number.
-MAX_KEY_PARTS, MAX_NUMBER_CHARS = 64, 500
+# tomllib has no limits of its own. Its memory grows with the square of a key's parts, to gigabytes in a file
+# of the allowed size, and it reads hexadecimal numbers that are too long for an error message to print.
+MAX_KEY_PARTS = 64
+MAX_NUMBER_CHARS = 500
 
 _KEY_DOT = re.compile(r"""\.[ \t]*[\w"'-]""")
 _LONG_NUMBER = re.compile(rf"\b\d\w{{{MAX_NUMBER_CHARS}}}")

@@ -12,7 +12,7 @@ import pytest
 from offload.checkpoint.gguf import GGML_TYPES
 from offload.checkpoint.locate import open_checkpoint
 from offload.config import EngineConfig
-from offload.engine.input_processor import InputProcessor, new_sequence
+from offload.engine.input_processor import InputProcessor
 from offload.entrypoints.cli.plan_report import build_report, format_report
 from offload.loader.dry_run import dry_run
 from offload.loader.identity import state_identity
@@ -99,7 +99,7 @@ def start(model):
     logits = np.linspace(0, 1, min(tokenizer.vocab_size, spec.vocab_size), dtype=np.float32)
     for prompt in TEXT, [{"role": "user", "content": TEXT}]:
         encoded = input_processor.encode(prompt, 256, {}, ())
-        sequence = new_sequence(input_processor, encoded, 256, {}, InternalParams())
+        sequence = input_processor.new_sequence(encoded, 256, {}, InternalParams())
         assert 0 <= sequence.sampler(logits, sequence.stop_checker) < len(logits)
         assert all(0 <= each < spec.vocab_size for each in sequence.prompt_ids)
 

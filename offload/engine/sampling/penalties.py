@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from offload.sampling_params import MAX_DRY_REPEAT
+from offload.sampling_params import DEFAULTS, MAX_DRY_REPEAT
 
 Ids = NDArray[np.int32]
 _Logits = NDArray[np.float32]
@@ -18,35 +18,36 @@ _Processor = Callable[[_Logits, Ids], None]  # changes the logits in place, give
 
 BAN_BIAS = -100  # A bias of this or less bans the token, which the sampler sees to.
 _MAX_MAGNITUDE = 1e30  # Logits and penalties are clipped to this, so that no sum or multiple overflows.
-_DEFAULT_BREAKERS = ("\n", ":", '"', "*")
 
 
 class Penalties:
-    """The logit processors that a request's options turn on, in the order in which they apply."""
+    """The logit processors that a request's parameters turn on, in the order in which they apply."""
 
     def __init__(
-        self, options: Mapping[str, Any], prompt_ids: Ids, vocab_size: int, spelling: Callable[[int], bytes]
+        self, params: Mapping[str, Any], prompt_ids: Ids, vocab_size: int, spelling: Callable[[int], bytes]
     ) -> None:
+        params = {**DEFAULTS, **params}
         self._prompt_ids = prompt_ids
         self._vocab_size = vocab_size  # with padding, since a prompt may hold ids that have no logit
         self._processors: list[_Processor] = []
-        if bias := {i: amount for i, amount in options.get("logit_bias", {}).items() if amount > BAN_BIAS}:
+        bias = {token_id: amount for token_id, amount in params["logit_bias"].items() if amount > BAN_BIAS}
+        if bias:
             amounts = np.fromiter(bias.values(), np.float32)
             self._processors.append(partial(_add_bias, np.fromiter(bias, np.int32), amounts))
-        if (factor := float(options.get("repetition_penalty", 1))) != 1:
-            last_n = int(options.get("repetition_range", 0))
+        if (factor := float(params["repetition_penalty"])) != 1:
+            last_n = int(params["repetition_range"])
             self._processors.append(partial(_penalize_repetition, factor, last_n))
-        presence = float(options.get("presence_penalty", 0))
-        frequency = float(options.get("frequency_penalty", 0))
+        presence = float(params["presence_penalty"])
+        frequency = float(params["frequency_penalty"])
         if presence or frequency:
             self._processors.append(partial(_penalize_occurrence, presence, frequency, len(prompt_ids)))
-        if multiplier := options.get("dry_multiplier"):
+        if multiplier := params["dry_multiplier"]:
             dry = _DryPenalty(
                 multiplier=float(multiplier),
-                base=float(options.get("dry_base", 1.75)),
-                allowed_length=int(options.get("dry_allowed_length", 2)),
-                last_n=int(options.get("dry_range", 0)),
-                breakers=_Breakers(options.get("dry_sequence_breakers", _DEFAULT_BREAKERS), spelling),
+                base=float(params["dry_base"]),
+                allowed_length=int(params["dry_allowed_length"]),
+                last_n=int(params["dry_range"]),
+                breakers=_Breakers(params["dry_sequence_breakers"], spelling),
             )
             self._processors.append(dry)
 

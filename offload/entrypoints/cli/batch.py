@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from offload.engine_args import DRAFTS
 from offload.entrypoints.cli import options
 from offload.errors import UsageError
 from offload.outputs import Progress
@@ -37,21 +38,20 @@ def batch(
     as_json: Annotated[bool, options.flag("--json", "Print the summary as one JSON object.")] = False,
 ) -> None:
     """Answer a file of requests, as many at a time as is quickest. Run it again to resume."""
-    from offload.config import DRAFTS
     from offload.entrypoints.batch.input import RequestDefaults
     from offload.entrypoints.batch.run import run_job
     from offload.entrypoints.batch.worker import BatchJob
     from offload.entrypoints.cli.terminal import Terminal
 
     options.check_raw(raw, system)
-    if ray is not None and (run_flags.trace or run_flags.device.startswith("cuda:")):
+    if ray is not None and (run_flags["trace"] or run_flags["device"].startswith("cuda:")):
         raise UsageError("--trace and --device cuda:N are for one engine. Leave them out with --ray.")
     defaults = RequestDefaults(sampling_flags.to_params(), system, raw)
-    settings = run_flags.to_config("throughput")
-    if settings.draft not in DRAFTS:  # Ray's engines start in another folder.
-        settings = replace(settings, draft=str(options.local_path(settings.draft) or settings.draft))
-    job = BatchJob(options.local_path(model) or model, options.model_name(model), settings, defaults)
-    offload_dir = run_flags.offload_dir and job.settings.spill_folder
+    config = run_flags.to_config("throughput")
+    if config.draft not in DRAFTS:  # Ray's engines start in another folder.
+        config = replace(config, draft=str(options.local_path(config.draft) or config.draft))
+    job = BatchJob(options.local_path(model) or model, options.model_name(model), config, defaults)
+    offload_dir = config.spill_folder if run_flags["offload_dir"] else None
 
     progress = None
     with Terminal() as terminal:

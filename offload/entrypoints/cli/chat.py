@@ -1,4 +1,4 @@
-"""`offload chat`."""
+"""The conversation of `offload chat`, with its slash commands and its line editor."""
 
 import itertools
 import re
@@ -8,20 +8,20 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing
 from typing import TYPE_CHECKING
 
-from offload.entrypoints.cli import options, signals
+from offload.config import EngineConfig
+from offload.engine.sequence import Sequence
+from offload.entrypoints.cli import signals
 from offload.entrypoints.cli.streams import MAX_NBYTES, binary_stdin
+from offload.entrypoints.cli.terminal import Terminal
 from offload.errors import UsageError
 from offload.inputs import decode_text
-from offload.outputs import Finished, Progress, Reasoning, Text
+from offload.outputs import Reasoning, Text
+from offload.runtime import Runtime
+from offload.sampling_params import SamplingParams
 from offload.sizes import format_size
 
 if TYPE_CHECKING:
     from prompt_toolkit import PromptSession
-
-    from offload.engine.sequence import Sequence
-    from offload.entrypoints.cli.terminal import Terminal
-    from offload.runtime import Runtime
-    from offload.sampling_params import SamplingParams
 
 Message = dict[str, str]
 
@@ -33,22 +33,10 @@ _HELP = """\
 Alt-Enter, or \\ before Enter, starts a new line. Ctrl-C ends a reply."""
 
 
-def chat(
-    *,
-    model: options.Model,
-    run_flags: options.RunFlags,
-    system: options.System = None,
-    sampling_flags: options.SamplingFlags,
-) -> None:
-    """Hold a conversation in the terminal."""
-    from offload.entrypoints.cli.terminal import Terminal
-    from offload.runtime import Runtime
-
-    params = sampling_flags.to_params()  # Check the flags before a download of many gigabytes.
-    settings = run_flags.to_config()
+def run_chat(model: str, config: EngineConfig, params: SamplingParams, system: str | None) -> None:
     messages = _user_messages()  # Load the editor before the runtime, so that the budget counts it.
 
-    with Terminal() as terminal, closing(Runtime(model, settings)) as runtime:
+    with Terminal() as terminal, closing(Runtime(model, config)) as runtime:
         if not runtime.input_processor.tokenizer.has_chat_template:
             raise UsageError(
                 f"{model} has no chat template. Choose a model that is tuned for chat, "
@@ -81,7 +69,7 @@ class _Conversation:
     """The chat history. A message joins it only with a reply, since many templates make roles alternate."""
 
     def __init__(
-        self, runtime: "Runtime", params: "SamplingParams", terminal: "Terminal", system: str | None
+        self, runtime: Runtime, params: SamplingParams, terminal: Terminal, system: str | None
     ) -> None:
         self._runtime = runtime
         self._params = params
@@ -124,23 +112,17 @@ class _Conversation:
         self._turns.clear()
         self._terminal.note("Started a new conversation.")
 
-    def _stream_reply(self, sequence: "Sequence") -> Message | None:
+    def _stream_reply(self, sequence: Sequence) -> Message | None:
         """Show the reply as it comes. Return what was shown, or None if it never began or failed."""
         content = reasoning = ""
         with self._cancel_on_ctrl_c(sequence):
             try:
                 for event in self._runtime.events(sequence):
-                    match event:
-                        case Progress():
-                            self._terminal.progress(event)
-                        case Reasoning():
-                            reasoning += event.text
-                            self._terminal.write_reasoning(event.text)
-                        case Text():
-                            content += event.text
-                            self._terminal.write(event.text)
-                        case Finished(reply):
-                            self._terminal.write_summary(reply)
+                    if isinstance(event, Reasoning):
+                        reasoning += event.text
+                    elif isinstance(event, Text):
+                        content += event.text
+                    self._terminal.show(event)
             except _Stopped:
                 self._runtime.engine.step()  # Retire it now, so that the next prompt finds it cached.
                 if not content and not reasoning:
@@ -153,7 +135,7 @@ class _Conversation:
         thought = {"reasoning_content": reasoning} if reasoning else {}
         return {"role": "assistant", "content": content, **thought}
 
-    def _cancel_on_ctrl_c(self, sequence: "Sequence") -> AbstractContextManager[None]:
+    def _cancel_on_ctrl_c(self, sequence: Sequence) -> AbstractContextManager[None]:
         """Cancel without a KeyboardInterrupt, which could land anywhere in an engine that has to go on."""
 
         def stop(*_: object) -> None:

@@ -1,39 +1,44 @@
-"""Registers the commands, and turns their errors into exit statuses.
+"""The commands, and their exit statuses. Those that need more than a page have modules of their own.
 
-Each command imports what is heavy only when it runs, so that `--help` stays quick.
+Each command imports what is heavy only when it runs, so that `--help` stays quick. It checks its flags
+before it opens the model, which may mean a download of many gigabytes.
 """
 
+import json
+import os
+import signal
 import sys
+import time
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+from typing import Annotated
 
 import typer
 
+from offload.entrypoints.cli import options, signals
 from offload.entrypoints.cli.batch import batch
-from offload.entrypoints.cli.cache import cache
-from offload.entrypoints.cli.chat import chat
 from offload.entrypoints.cli.doctor import doctor
-from offload.entrypoints.cli.generate import generate
-from offload.entrypoints.cli.options import expand_groups
-from offload.entrypoints.cli.pack import pack
+from offload.entrypoints.cli.options import flag, option
 from offload.entrypoints.cli.plan import plan
-from offload.entrypoints.cli.serve import serve
-from offload.entrypoints.cli.streams import escape_controls
+from offload.entrypoints.cli.streams import escape_controls, read_stdin
 from offload.errors import BudgetError, ModelError, OffloadError, UsageError
+from offload.inputs import Validator, one_of
+from offload.outputs import Finished, Reasoning, Reply, Text
+from offload.sizes import format_size
 
 app = typer.Typer(
+    help="Run language models that are larger than the machine's memory.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, chat, serve, batch, plan, pack, doctor):
-    app.command()(expand_groups(command))
-app.add_typer(cache, name="cache")
-
-
-@app.callback()
-def _offload() -> None:
-    """Run language models that are larger than the machine's memory."""
+cache = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="What offload has stored: packs, kernels and calibration.",
+)
 
 
 def run() -> None:
@@ -45,3 +50,214 @@ def run() -> None:
         sys.exit(2 if isinstance(error, UsageError | ModelError | BudgetError) else 1)
     except MemoryError:
         sys.exit("error: The system has no more memory to give. Close other programs, or lower --ram.")
+
+
+def generate(
+    *,
+    model: options.Model,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="Piped input goes before it.")
+    ] = None,
+    run_flags: options.RunFlags,
+    system: options.System = None,
+    raw: Annotated[bool, flag("--raw", "Continue the prompt as it is, with no chat template.")] = False,
+    sampling_flags: options.SamplingFlags,
+    as_json: options.Json = False,
+) -> None:
+    """Write one reply to stdout as it is generated."""
+    from offload.entrypoints.cli.terminal import Terminal
+    from offload.runtime import Runtime
+
+    params = sampling_flags.to_params()
+    config = run_flags.to_config()
+    options.check_raw(raw, system)
+    params["cache_prompt"] = config.prompt_folder is not None  # Only a saved prefix can be used again.
+    text = _join_prompt(read_stdin(), prompt, raw)
+
+    with Terminal() as terminal, closing(Runtime(model, config)) as runtime:
+        messages = [{"role": "system", "content": system}] if system is not None else []
+        as_chat = system is not None or (runtime.input_processor.tokenizer.has_chat_template and not raw)
+        messages.append({"role": "user", "content": text})
+        (sequence,) = runtime.new_sequences(messages if as_chat else text, params)
+        for event in runtime.events(sequence):
+            if as_json and isinstance(event, Finished):
+                terminal.write(_reply_json(event.reply))
+            if not (as_json and isinstance(event, Reasoning | Text)):
+                terminal.show(event)
+
+
+def _reply_json(reply: Reply) -> str:
+    fields = asdict(reply)
+    del fields["tool_calls"]  # The command offers the model no tools.
+    if not reply.reasoning:
+        del fields["reasoning"]
+    return json.dumps(fields)
+
+
+def _join_prompt(piped: str, prompt: str | None, raw: bool) -> str:
+    if not piped and prompt is None:
+        raise UsageError("There is no prompt. Give one as an argument, or pipe it in.")
+    if piped and prompt:
+        return piped + prompt if raw else piped.rstrip("\n") + "\n\n" + prompt
+    return piped or prompt or ""
+
+
+def chat(
+    *,
+    model: options.Model,
+    run_flags: options.RunFlags,
+    system: options.System = None,
+    sampling_flags: options.SamplingFlags,
+) -> None:
+    """Hold a conversation in the terminal."""
+    from offload.entrypoints.cli.chat import run_chat
+
+    run_chat(model, run_flags.to_config(), sampling_flags.to_params(), system)
+
+
+def serve(
+    *,
+    model: options.Model,
+    run_flags: options.RunFlags,
+    host: Annotated[
+        str, option("The address to listen on. Default: 127.0.0.1.", "HOST", "--host")
+    ] = "127.0.0.1",
+    port: Annotated[int, option("Default: 8000. 0 picks a free one.", "N")] = 8000,
+    api_key: Annotated[
+        str | None, option("What clients must send. Default: $OFFLOAD_API_KEY, or none.", "KEY")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, option("A web page's origin that may call it. Repeatable.", "ORIGIN")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, option("A name by which it may be reached. Repeatable.", "NAME")
+    ] = None,
+) -> None:
+    """Serve OpenAI's API, and a chat page."""
+    signals.treat_as_success(signal.SIGTERM)
+    # The web stack is imported before memory is measured for the plan.
+    from offload.entrypoints.cli.terminal import Terminal
+    from offload.entrypoints.server.access import AccessControl
+    from offload.entrypoints.server.app import Server
+    from offload.entrypoints.server.memory import RESERVED_NBYTES
+    from offload.entrypoints.server.service import Service
+    from offload.entrypoints.server.transport import is_loopback, listen, url_of
+    from offload.runtime import Runtime
+
+    if not 0 <= port <= 65535:
+        raise UsageError(f"--port must be a whole number from 0 to 65535, not {port}.")
+    if api_key is None:
+        api_key = os.environ.get("OFFLOAD_API_KEY") or None
+    access = AccessControl.checked(api_key, allow_origin or [], allow_host or [])
+    access = replace(access, hosts=access.hosts | {host.lower()})
+    config = replace(run_flags.to_config(), with_extras=True, reserved_nbytes=RESERVED_NBYTES)
+
+    with ExitStack() as handlers, Terminal() as terminal, listen(host, port) as listener:
+        if access.api_key is None and not is_loopback(listener):
+            terminal.note(f"warning: anyone who can reach {host} can use this model. Set --api-key.")
+        with (
+            closing(Runtime(model, config)) as runtime,
+            closing(Service(runtime, options.model_name(model))) as service,
+        ):
+            server = Server(service, access)
+            # These handlers stay while the prompt cache is saved, so only another Ctrl-C interrupts that.
+            other_signals = set(signals.EXIT_SIGNALS) - {signal.SIGINT}
+            handlers.enter_context(signals.handling(other_signals, server.handle_exit))
+            with signals.handling([signal.SIGINT], server.handle_exit):
+                terminal.note(f"Serving {service.model_name} at {url_of(listener)}")
+                server.run([listener])
+    if server.signal:
+        signals.exit_now(server.signal)
+
+
+def pack(
+    model: options.Model,
+    compress: Annotated[str, option("zstd (lossless), q8, q6 or q4.", "HOW")],
+    output: Annotated[str, option("A new or empty folder, or a pack to replace.", "DIR", "-o", "--output")],
+    ram: options.Ram = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write a compressed copy of a model, which is itself a MODEL."""
+    from offload import system
+    from offload.config import EngineConfig
+    from offload.entrypoints.cli.terminal import Terminal
+    from offload.loader import packing
+    from offload.pack.contents import COMPRESSIONS
+
+    one_of(*COMPRESSIONS).check("compress", compress)
+    Validator("a folder's path", bool).check("-o", output)
+    config = EngineConfig.from_keywords(ram=ram, threads=threads, compress=compress)
+    folder = system.expand_path(output)
+    start = time.perf_counter()
+    with Terminal() as terminal:
+        contents, manifest = packing.pack(model, folder, config)
+        nbytes = sum(entry.nbytes for entry in manifest.files.values())
+        seconds = time.perf_counter() - start
+        peak_nbytes = system.peak_resident_nbytes()
+        if as_json:
+            report = {"path": str(folder), "bytes": nbytes, "source_bytes": contents.source_nbytes}
+            terminal.write(json.dumps(report | {"seconds": seconds, "peak_ram_bytes": peak_nbytes}))
+        terminal.note(
+            f"wrote {format_size(nbytes)}, {nbytes / contents.source_nbytes:.1%} of the source's weights, "
+            f"in {seconds:.1f} s, peak RAM {format_size(peak_nbytes)}"
+        )
+
+
+@cache.command("list")
+def list_(as_json: options.Json = False) -> None:
+    """Show each with its size. Downloads are in the Hugging Face cache, not here."""
+    from offload import system
+    from offload.entrypoints.cli.cache_items import cache_items
+    from offload.entrypoints.cli.terminal import Terminal
+
+    folder = system.cache_folder()
+    items = cache_items()
+    total = sum(item.nbytes for item in items)
+    entries = [
+        {"kind": item.kind, "name": item.name, "path": str(item.path), "bytes": item.nbytes} for item in items
+    ]
+    width = max((len(item.name) for item in items), default=0)
+    lines = [f"{format_size(item.nbytes):>10}  {item.name:{width}}  {item.note}".rstrip() for item in items]
+    lines.append(f"{format_size(total):>10}  in all, in {folder}")
+    with Terminal() as terminal:
+        report = {"path": str(folder), "bytes": total, "entries": entries}
+        terminal.write(json.dumps(report) if as_json else "\n".join(lines))
+
+
+@cache.command()
+def clear(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME]...", help="packs, kernels, calibration or one pack. Default: all."),
+    ] = None,
+) -> None:
+    """Delete them. Each is made again when it is next needed."""
+    from offload.entrypoints.cli.cache_items import KINDS, cache_items, delete
+    from offload.entrypoints.cli.terminal import Terminal
+
+    items = cache_items()
+    freed_nbytes = 0
+    exit_status = 0
+    for name in names or ():
+        if name not in KINDS and all(name != item.name for item in items):
+            raise UsageError(
+                f"The cache has nothing named {name!r:.200}. Give {', '.join(KINDS)}, or a name from "
+                "`offload cache list`."
+            )
+    with Terminal() as terminal:
+        for item in items:
+            if not names or {item.kind, item.name}.intersection(names):
+                nbytes = item.nbytes
+                if delete(item):
+                    freed_nbytes += nbytes
+                else:
+                    exit_status = 1
+                    terminal.note(f"{item.name} stays, because another process is making it.")
+        terminal.note(f"freed {format_size(freed_nbytes)}")
+    raise typer.Exit(exit_status)
+
+
+for command in (generate, chat, serve, batch, plan, pack, doctor):
+    app.command()(options.expand_groups(command))
+app.add_typer(cache, name="cache")

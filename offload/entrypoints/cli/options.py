@@ -1,23 +1,32 @@
-"""The arguments that commands share. A dataclass is a group of options, which `expand_groups` unpacks."""
+"""The arguments that commands share, and the flags that are made from the declared options."""
 
 import functools
 import inspect
 import os
 import re
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast, get_args
 
 import typer
 
+from offload.engine_args import ENGINE_OPTIONS, EngineArgs, PathArg, PlanArgs
 from offload.errors import UsageError
+from offload.sampling_params import SAMPLING_OPTIONS, SamplingParams, Strings, validate_params
 
 if TYPE_CHECKING:
     from offload.config import EngineConfig
-    from offload.sampling_params import SamplingParams
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
+_FLEXGEN_ALIASES = {"compress_weight": "compress", "compress_cache": "compress_kv"}  # Each means q4.
+_LEADING_FLAGS = ("ram", "vram", "context", "dtype", "device")  # `--help` lists these first.
+# Typer's types for the options whose Python types it cannot parse.
+_FLAG_TYPES: dict[object, object] = {
+    PathArg: str,
+    PathArg | None: str | None,
+    Strings | None: list[str] | None,
+    Iterable[float] | None: tuple[float, float, float, float, float, float] | None,
+}
 
 
 def option(help: str, metavar: str, *names: str) -> Any:
@@ -26,6 +35,18 @@ def option(help: str, metavar: str, *names: str) -> Any:
 
 def flag(name: str, help: str) -> Any:
     return typer.Option(name, help=help)
+
+
+def _spelling(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def flag_for(name: str) -> Any:
+    """Return Typer's description of a declared option."""
+    declared = (ENGINE_OPTIONS | SAMPLING_OPTIONS)[name]
+    if declared.metavar:
+        return option(declared.help, declared.metavar)
+    return flag(_spelling(name), declared.help)
 
 
 def check_raw(raw: bool, system: str | None) -> None:
@@ -53,121 +74,91 @@ Model = Annotated[
         metavar="MODEL", help="A Hugging Face id, id:QUANT for a GGUF repository, a folder or a .gguf file."
     ),
 ]
-Ram = Annotated[
-    str | None,
-    option("Ceiling on the whole process, such as 8G. Default: what is free, less a margin.", "SIZE"),
-]
-Dtype = Annotated[str, option("auto, float32 (exact), bfloat16 or float16.", "TYPE")]
-CompressKv = Annotated[str | None, option("The KV cache: none, q8 or q4.", "HOW")]
-OffloadDir = Annotated[
-    Path | None, option("For KV cache and activations on disk. Default: the cache folder.", "DIR")
-]
-Device = Annotated[str, option("auto, cpu, cuda or cuda:N.", "NAME")]
-Threads = Annotated[int | None, option("Compute threads. Default: the physical cores.", "N")]
+Ram = Annotated[str | None, flag_for("ram")]
+Dtype = Annotated[str, flag_for("dtype")]
+CompressKv = Annotated[str | None, flag_for("compress_kv")]
+OffloadDir = Annotated[str | None, flag_for("offload_dir")]
+Device = Annotated[str, flag_for("device")]
+Threads = Annotated[int | None, flag_for("threads")]
 Json = Annotated[bool, flag("--json", "Print one JSON object instead of the text.")]
 System = Annotated[str | None, option("A system message.", "TEXT")]
 
 
-@dataclass(frozen=True)
-class PlanFlags:
-    """The flags that decide a plan."""
+def _parameter(name: str, annotation: object, default: object) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
 
-    ram: Ram = None
-    vram: Annotated[str | None, option("The same for its memory on the GPU.", "SIZE")] = None
-    context: Annotated[
-        int | None, option("Tokens in prompt and reply. Default: the model's limit, or what fits.", "N")
-    ] = None
-    dtype: Dtype = "auto"
-    device: Device = "auto"
-    threads: Threads = None
-    policy: Annotated[
-        str | None,
-        option("latency, throughput (the default of batch), low-memory or a TOML file.", "NAME|FILE"),
-    ] = None
-    percent: Annotated[
-        tuple[float, float, float, float, float, float] | None,
-        option(
-            "GPU and CPU percentages of weights, KV cache and activations; the rest goes to disk.",
-            "WG WC KG KC AG AC",
-        ),
-    ] = None
-    gpu_batch_size: Annotated[int | None, option("FlexGen's: the sequences in a micro-batch.", "N")] = None
-    num_gpu_batches: Annotated[int | None, option("FlexGen's: the micro-batches in flight.", "N")] = None
-    offload_dir: OffloadDir = None
-    compress: Annotated[
-        str | None,
-        option("The weights: none, zstd (lossless), q8, q6 or q4. Packed once, in the cache.", "HOW"),
-    ] = None
-    compress_kv: CompressKv = None
-    draft: Annotated[
-        str, option("What guesses tokens ahead: auto, none, ngram, mtp, self or a model.", "HOW|MODEL")
-    ] = "auto"
-    compress_weight: Annotated[bool, flag("--compress-weight", "FlexGen's name for --compress q4.")] = False
-    compress_cache: Annotated[bool, flag("--compress-cache", "FlexGen's name for --compress-kv q4.")] = False
+
+def _parameters(typed_dict: type) -> dict[str, inspect.Parameter]:
+    """Return a parameter, in Typer's style, for each option of a declaration that has a flag."""
+    parameters = {}
+    for name, annotation in typed_dict.__annotations__.items():
+        value_type, declared = get_args(annotation)
+        if declared.help:
+            flag_type = _FLAG_TYPES.get(value_type, value_type)
+            parameters[name] = _parameter(name, Annotated[flag_type, flag_for(name)], declared.default)
+    return parameters
+
+
+def _alias_parameter(alias: str) -> inspect.Parameter:
+    help = f"FlexGen's name for {_spelling(_FLEXGEN_ALIASES[alias])} q4."
+    return _parameter(alias, Annotated[bool, flag(_spelling(alias), help)], False)
+
+
+class FlagGroup(dict[str, Any]):
+    """The values of several flags, which a command takes as one parameter. See `expand_groups`."""
+
+    parameters: ClassVar[dict[str, inspect.Parameter]]
+
+
+class PlanFlags(FlagGroup):
+    parameters = (
+        {name: _parameters(PlanArgs)[name] for name in _LEADING_FLAGS}
+        | _parameters(PlanArgs)
+        | {alias: _alias_parameter(alias) for alias in _FLEXGEN_ALIASES}
+    )
 
     def to_config(self, goal: str = "latency") -> "EngineConfig":
         from offload.config import EngineConfig
 
-        keywords = asdict(self)
-        for alias, target in (("compress_weight", "compress"), ("compress_cache", "compress_kv")):
+        keywords = dict(self)
+        for alias, target in _FLEXGEN_ALIASES.items():
             if keywords.pop(alias):
                 if keywords[target] not in (None, "q4"):
-                    alias_flag, target_flag = (f"--{name.replace('_', '-')}" for name in (alias, target))
-                    conflict = f"means {target_flag} q4, but {target_flag} is {keywords[target]!r:.80}"
-                    raise UsageError(f"{alias_flag} {conflict}. Leave one of them out.")
+                    conflict = f"{_spelling(target)} q4, but {_spelling(target)} is {keywords[target]!r:.80}"
+                    raise UsageError(f"{_spelling(alias)} means {conflict}. Leave one of them out.")
                 keywords[target] = "q4"
         return EngineConfig.from_keywords(**keywords, goal=goal)
 
 
-@dataclass(frozen=True)
 class RunFlags(PlanFlags):
-    prompt_cache: Annotated[Path | None, option("Keep cached prefixes there across restarts.", "DIR")] = None
-    prompt_cache_size: Annotated[str | None, option("The most that folder may hold.", "SIZE")] = None
-    trace: Annotated[
-        Path | None, option("Write a Perfetto timeline of reads, copies and compute.", "FILE")
-    ] = None
+    parameters = PlanFlags.parameters | _parameters(EngineArgs)
 
 
-@dataclass(frozen=True)
-class SamplingFlags:
-    max_tokens: Annotated[int | None, option("Longest reply. Default: the rest of the context.", "N")] = None
-    stop: Annotated[
-        list[str] | None, option(r"End before this text. Repeatable; \n is a newline.", "TEXT")
-    ] = None
-    ignore_eos: Annotated[bool, flag("--ignore-eos", "Go on past the model's end tokens.")] = False
-    temperature: Annotated[
-        float | None, option("0 is greedy. Sampling defaults are the model's own.", "T")
-    ] = None
-    top_k: Annotated[int | None, option("Sample among the K likeliest tokens. 0 is off.", "K")] = None
-    top_p: Annotated[float | None, option("Sample among the likeliest tokens that add up to P.", "P")] = None
-    min_p: Annotated[float | None, option("Drop tokens under P times as likely as the best.", "P")] = None
-    seed: Annotated[int | None, option("Makes sampling repeatable.", "N")] = None
+class SamplingFlags(FlagGroup):
+    parameters = _parameters(SamplingParams)
 
-    def to_params(self) -> "SamplingParams":
-        from offload.sampling_params import validate_params
-
-        stop = [re.sub(r"\\([nrt\\])", lambda match: _ESCAPES[match[1]], text) for text in self.stop or []]
-        return validate_params(cast("SamplingParams", asdict(self) | {"stop": stop}))
+    def to_params(self) -> SamplingParams:
+        stop = [re.sub(r"\\([nrt\\])", lambda match: _ESCAPES[match[1]], text) for text in self["stop"] or ()]
+        return validate_params(cast(SamplingParams, self | {"stop": stop}))
 
 
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Wrap a command so that Typer sees the fields of each dataclass parameter as separate options."""
+    """Wrap a command so that Typer sees the flags of each `FlagGroup` parameter as separate options."""
     parameters: list[inspect.Parameter] = []
-    groups: dict[str, Any] = {}
+    groups: dict[str, type[FlagGroup]] = {}
     for name, parameter in inspect.signature(command).parameters.items():
-        if is_dataclass(parameter.annotation):
+        if isinstance(parameter.annotation, type) and issubclass(parameter.annotation, FlagGroup):
             groups[name] = parameter.annotation
-            parameters += inspect.signature(groups[name]).parameters.values()
+            parameters += groups[name].parameters.values()
         else:
-            parameters.append(parameter)
+            parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
 
     @functools.wraps(command)
     def wrapper(**values: Any) -> None:
         for name, group in groups.items():
-            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+            values[name] = group({key: values.pop(key) for key in group.parameters})
         command(**values)
 
-    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
-    wrapper.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper

@@ -82,7 +82,11 @@ def _unwind(number: int, _: FrameType | None) -> None:
 
 
 def _on_unraisable(unraisable: Any) -> None:
-    """Raise again, at the next call, an interrupt that Python dropped in a finalizer or a callback."""
+    """Raise again, at the next call, an interrupt that Python dropped in a finalizer or a callback.
+
+    Signalling again would not do: `_thread.interrupt_main` takes effect inside this hook, where the interrupt
+    is dropped once more, and a timer would let the command run on. A profile function fires just after it.
+    """
 
     def interrupt(frame: FrameType, *_: object) -> None:
         if frame.f_code is not _on_unraisable.__code__:

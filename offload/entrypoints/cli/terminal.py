@@ -10,7 +10,7 @@ from rich.console import Console
 
 from offload.entrypoints.cli.streams import escape_controls
 from offload.errors import OffloadError
-from offload.outputs import Progress, Reply
+from offload.outputs import Event, Finished, Progress, Reasoning, Reply, Text
 from offload.sizes import format_size
 
 _LOG_INTERVAL_S = 5  # between lines of progress, where there is no terminal to draw a bar on
@@ -56,6 +56,19 @@ class Terminal(logging.Handler):
         self._end_line()
         self._console.print(escape_controls(f"error: {error}"))
 
+    def show(self, event: Event) -> None:
+        match event:
+            case Progress():
+                self.progress(event)
+            case Reasoning(text):
+                self._hide_bar()
+                self._console.out(escape_controls(text), style="dim", end="")
+                self._reasoning_open = True
+            case Text(text):
+                self.write(text)
+            case Finished(reply):
+                self._write_summary(reply)
+
     def progress(self, event: Progress) -> None:
         if event.stage == "decode":
             return
@@ -77,18 +90,13 @@ class Terminal(logging.Handler):
             self._logged_at = time.monotonic()
             self._console.print(f"{title.capitalize()}: {count}")
 
-    def write_reasoning(self, text: str) -> None:
-        self._hide_bar()
-        self._console.out(escape_controls(text), style="dim", end="")
-        self._reasoning_open = True
-
     def write(self, text: str) -> None:
         self._end_stderr_output()
         self._line_open = not text.endswith("\n")
         sys.stdout.write(escape_controls(text) if sys.stdout.isatty() else text)
         sys.stdout.flush()
 
-    def write_summary(self, reply: Reply) -> None:
+    def _write_summary(self, reply: Reply) -> None:
         usage, stats = reply.usage, reply.stats
         speed = f" at {(usage.completion_tokens - 1) / stats.decode_s:.3g}/s" if stats.decode_s else ""
         if stats.accepted_tokens:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from offload.engine.input_processor import TOKEN_NBYTES as TOKEN_NBYTES
+from offload.engine.input_processor import plain_sequence_nbytes
 from offload.engine.sequence import Sequence
 from offload.entrypoints.protocols.requests import ParsedRequest
 from offload.entrypoints.protocols.responses import ResponseBuilder
@@ -10,9 +12,7 @@ from offload.runtime import Runtime
 from offload.sizes import KIB, MIB
 
 MAX_BODY_NBYTES = 2 * MIB
-TOKEN_NBYTES = 64
 
-_SEQUENCE_NBYTES = 16 * KIB
 _GRAMMAR_NBYTES = 512 * KIB
 _EVENT_NBYTES = 256
 # Each of these marks in a JSON text may stand for an object.
@@ -44,15 +44,10 @@ def parsing_nbytes(body: bytes | bytearray) -> int:
     return 4 * len(body) + sum(nbytes * body.count(mark) for mark, nbytes in _MARK_NBYTES.items())
 
 
-def plain_sequence_nbytes(num_tokens: int) -> int:
-    """Return the size of a sequence that has no grammar, stop strings or logprobs."""
-    return _SEQUENCE_NBYTES + TOKEN_NBYTES * num_tokens
-
-
 def sequence_nbytes(request: ParsedRequest, num_tokens: int) -> int:
-    options = request.options
-    strings = [*(options.get("stop") or ()), *(options.get("banned_strings") or ())]
-    token_ids = [*(options.get("logit_bias") or ()), *(options.get("stop_token_ids") or ())]
+    params = request.options
+    strings = [*(params.get("stop") or ()), *(params.get("banned_strings") or ())]
+    token_ids = [*(params.get("logit_bias") or ()), *(params.get("stop_token_ids") or ())]
     nbytes = plain_sequence_nbytes(num_tokens + len(token_ids))
     nbytes += sum(TOKEN_NBYTES + 4 * len(text) for text in strings)
     if request.extras.constraint:

@@ -11,8 +11,10 @@ from typer.testing import CliRunner
 from benchmarks import shaped
 from offload import LLM, BudgetError, UsageError
 from offload.config import EngineConfig
+from offload.engine_args import ENGINE_OPTIONS
 from offload.entrypoints.cli.commands import app
 from offload.loader.packing import open_compressed
+from offload.pack.contents import COMPRESSIONS
 from offload.pack.folders import PackFolder
 from offload.sizes import parse_size
 from tests import tiny
@@ -173,3 +175,7 @@ def test_a_streamed_zstd_pack_keeps_the_smallest_budget_and_the_reply(tmp_path):
     assert packed["token_ids"] == plain["token_ids"] and packed["stats"]["peak_ram_bytes"] <= parse_size(
         enough
     )
+
+
+def test_the_compress_option_offers_what_a_pack_can_hold():
+    assert ENGINE_OPTIONS["compress"].validator.expected == f"one of none, {', '.join(COMPRESSIONS)}"
