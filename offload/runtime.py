@@ -1,33 +1,44 @@
-"""A loaded model: its engine and its input processor. Every front end builds on it."""
+"""A loaded model, and the loop that steps its engine. Every front end builds on them.
 
+The engine has no thread of its own. Each caller puts its requests in a `RequestQueue` and steps that,
+so no work is done while nobody asks for it, and Ctrl-C lands in the caller. A step serves every queue.
+"""
+
+import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Generator
+from collections import deque
+from collections.abc import Generator, Iterator
+from typing import Generic, TypeVar
 
 from offload.config import EngineConfig
 from offload.engine.engine import Engine
 from offload.engine.input_processor import Prompt, new_sequence
 from offload.engine.sequence import Sequence
-from offload.errors import UsageError
+from offload.errors import OffloadError, UsageError
 from offload.loader.loader import PolicyTuner, load
-from offload.outputs import Event, Finished
+from offload.outputs import Event, Finished, Logprobs, Progress
 from offload.sampling_params import InternalParams, SamplingParams, validate_params
+
+T = TypeVar("T")
+
+_STEP_LOCK_TIMEOUT_S = 0.01  # How often a thread looks for its events while another thread steps.
 
 
 class Runtime:
-    """Either one thread steps `engine`, or any number of threads each follow `events` or call `step`."""
+    """A model's engine and input processor. Threads may share one."""
 
     def __init__(
-        self, model: str | os.PathLike[str], settings: EngineConfig, tune: PolicyTuner | None = None
+        self, model: str | os.PathLike[str], config: EngineConfig, tune: PolicyTuner | None = None
     ) -> None:
-        loaded = load(model, settings, tune)
+        loaded = load(model, config, tune)
         self._release_resources = weakref.finalize(self, loaded.resources.close)
         self._engine: Engine | None = loaded.engine
         self.input_processor = loaded.input_processor
         self.context = loaded.plan.context
         self.backlog_nbytes = loaded.plan.backlog_nbytes
-        self._step_lock = threading.RLock()
+        self.step_lock = threading.RLock()
         self._tokenizer_lock = threading.Lock()
         self._process_id = os.getpid()
 
@@ -40,49 +51,36 @@ class Runtime:
         return engine
 
     def new_sequences(
-        self, prompt: Prompt, options: SamplingParams, extras: InternalParams | None = None, count: int = 1
+        self, prompt: Prompt, params: SamplingParams, extras: InternalParams | None = None, count: int = 1
     ) -> list[Sequence]:
         """Return `count` sequences for one prompt, ready to submit, with consecutive seeds."""
-        options = validate_params(options)
+        params = validate_params(params)
         extras = extras or InternalParams()
         engine = self.engine
-        known = engine.transcripts if options.get("cache_prompt", True) and not extras.verbatim else []
+        known = engine.transcripts if params.get("cache_prompt", True) and not extras.verbatim else []
         with self._tokenizer_lock:  # The plan has memory for tokenizing one prompt at a time.
-            encoded = self.input_processor.encode(prompt, self.context, options, known)
-            seeded = (_offset_seed(options, index) for index in range(count))
+            encoded = self.input_processor.encode(prompt, self.context, params, known)
+            seeded = (_offset_seed(params, index) for index in range(count))
             return [new_sequence(self.input_processor, encoded, self.context, own, extras) for own in seeded]
 
     def events(self, sequence: Sequence) -> Generator[Event, None, None]:
         """Submit a sequence and yield its events. Closing the generator cancels the sequence."""
-        self.engine.submit(sequence)
-        try:
-            while True:
-                while not sequence.outbox:
-                    self.step(unless=lambda: bool(sequence.outbox))
-                event = sequence.outbox.popleft()
-                if isinstance(event, Exception):
-                    raise event
-                yield event
-                if isinstance(event, Finished):
-                    return
-        finally:
-            if engine := self._engine:
-                engine.cancel(sequence)
-
-    def step(self, unless: Callable[[], bool]) -> None:
-        """Step the engine, unless another thread is stepping it, or `unless()` holds once it has stopped."""
-        if self._step_lock.acquire(timeout=0.01):
-            try:
-                if not unless():
-                    self.engine.step()
-            finally:
-                self._step_lock.release()
+        request = QueuedRequest(None, [sequence], stream=True)
+        with contextlib.closing(RequestQueue[None](self)) as queue:
+            queue.add(request)
+            while not request.is_done:
+                queue.step()
+                while request.events:
+                    _, event = request.events.popleft()
+                    yield event
+        if request.error:
+            raise request.error
 
     def close(self) -> None:
         engine, self._engine = self._engine, None
         if engine:
             engine.cancel_all()
-        with self._step_lock:
+        with self.step_lock:
             try:
                 if engine and os.getpid() == self._process_id:
                     engine.step()  # This removes the cancelled sequences and caches their state.
@@ -91,6 +89,107 @@ class Runtime:
                 self._release_resources()
 
 
-def _offset_seed(options: SamplingParams, index: int) -> SamplingParams:
-    seed = options.get("seed")
-    return options if seed is None else options | SamplingParams(seed=seed + index)
+class QueuedRequest(Generic[T]):
+    """A request is done when all of its sequences have finished, or one has failed."""
+
+    def __init__(self, tag: T, sequences: list[Sequence], nbytes: int = 0, *, stream: bool = False) -> None:
+        self.tag = tag  # identifies the request to the caller
+        self.sequences = sequences
+        self.nbytes = nbytes  # heap memory that counts against the queue's room
+        self.stream = stream  # If not, it gets only `Logprobs` and `Finished`.
+        self.events: deque[tuple[int, Event]] = deque()  # each with its sequence's index
+        self.error: Exception | None = None
+        self.num_unfinished = len(sequences)
+
+    @property
+    def is_done(self) -> bool:
+        return self.error is not None or not self.num_unfinished
+
+    def deliver(self, events: list[tuple[int, Event]]) -> None:
+        """Take one step's events. A subclass may raise an `OffloadError`, which fails the request."""
+        self.events += events
+        for _, event in events:
+            if isinstance(event, Finished):
+                self.num_unfinished -= 1
+
+    def fail(self, error: Exception) -> None:
+        if not self.is_done:
+            self.error = error
+
+
+class RequestQueue(Generic[T]):
+    """One caller's open requests. One thread calls `step`, and any thread may add or remove a request."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._requests: dict[QueuedRequest[T], None] = {}  # an ordered set
+        self.loading: Progress | None = None  # set if the last step only loaded weights
+
+    def __iter__(self) -> Iterator[QueuedRequest[T]]:
+        return iter(self._requests.copy())
+
+    @property
+    def has_room(self) -> bool:
+        """Whether to add a request. One sequence is kept waiting, so the scheduler knows that more come."""
+        count = sum(request.num_unfinished for request in self)
+        nbytes = sum(request.nbytes for request in self)
+        return count <= self._runtime.engine.max_running and nbytes < self._runtime.backlog_nbytes
+
+    def add(self, request: QueuedRequest[T]) -> None:
+        self._requests[request] = None
+        for sequence in request.sequences:
+            self._runtime.engine.submit(sequence)
+
+    def remove(self, request: QueuedRequest[T]) -> None:
+        """Forget the request, and cancel what is left of it."""
+        self._requests.pop(request, None)
+        with contextlib.suppress(UsageError):  # The runtime may have closed first.
+            for sequence in request.sequences:
+                self._runtime.engine.cancel(sequence)
+
+    def step(self) -> list[QueuedRequest[T]]:
+        """Step the engine and deliver the events. Remove and return the requests that are done."""
+        if self._runtime.step_lock.acquire(timeout=_STEP_LOCK_TIMEOUT_S):
+            try:
+                # Events from another queue's step must not wait for a further sweep.
+                if not any(sequence.outbox for request in self for sequence in request.sequences):
+                    self._runtime.engine.step()
+            finally:
+                self._runtime.step_lock.release()
+        self.loading = None
+        done = []
+        for request in self:
+            self._collect_events(request)
+            if request.is_done:
+                self.remove(request)
+                done.append(request)
+        return done
+
+    def close(self) -> None:
+        for request in self:
+            self.remove(request)
+
+    def _collect_events(self, request: QueuedRequest[T]) -> None:
+        events: list[tuple[int, Event]] = []
+        failure = None
+        for index, sequence in enumerate(request.sequences):
+            while sequence.outbox:
+                event = sequence.outbox.popleft()
+                if isinstance(event, Exception):
+                    failure = failure or event
+                elif request.stream or isinstance(event, Logprobs | Finished):
+                    events.append((index, event))
+                elif isinstance(event, Progress) and event.stage == "load":
+                    self.loading = event
+        try:
+            if events and not request.error:
+                request.deliver(events)
+        except OffloadError as error:
+            failure = failure or error
+        if failure:
+            request.fail(failure)
+
+
+def _offset_seed(params: SamplingParams, index: int) -> SamplingParams:
+    seed = params.get("seed")
+    return params if seed is None else params | SamplingParams(seed=seed + index)

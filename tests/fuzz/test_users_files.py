@@ -94,6 +94,6 @@ def test_an_output_is_resumed_or_left_as_it_is(tmp_path):
                 earlier = resume(output, worklist, model)
             finally:
                 assert earlier or path.read_bytes() == data
-            assert sum(earlier) + len(list(worklist.pending())) == len(lines)
+            assert earlier[0] + len(list(worklist.pending())) == len(lines)
 
     fuzz(attempt, 100)

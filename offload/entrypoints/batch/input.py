@@ -33,6 +33,8 @@ DEFAULT_ID_PREFIX = "line-"  # The line's number follows.
 MAX_ID_CHARS = 512
 MAX_REQUEST_NBYTES = 16 * MIB  # on the heap
 WORKLIST_CACHE_NBYTES = 2 * MIB
+# A job takes this out of `--ram`. The last request to be queued may take the queue past its own limit.
+RESERVED_NBYTES = MAX_REQUEST_NBYTES + WORKLIST_CACHE_NBYTES
 
 _ENDPOINTS: dict[str, Endpoint] = {"/v1/chat/completions": "chat", "/v1/completions": "completion"}
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -144,7 +146,7 @@ def _endpoint_and_body(item: dict[str, Any]) -> tuple[Endpoint, dict[str, Any]]:
 class RequestDefaults:
     """What the command's flags add to each line."""
 
-    options: SamplingParams = field(default_factory=SamplingParams)  # for the options that a line leaves out
+    params: SamplingParams = field(default_factory=SamplingParams)  # for those that a line leaves out
     system: str | None = None  # for chats that have no system message
     raw: bool = False  # Lines of text are continued, not answered as chats.
 
@@ -168,12 +170,12 @@ class RequestDefaults:
                 prompts = [[{"role": "system", "content": self.system}, *messages]]
         # `verbatim` keeps a result from depending on the tokens that other lines generated.
         extras = replace(request.extras, background=True, verbatim=True)
-        options = self.options | request.options
-        return replace(request, prompts=prompts, options=options, extras=extras, stream=False)
+        params = self.params | request.options
+        return replace(request, prompts=prompts, options=params, extras=extras, stream=False)
 
     def digest(self, line: Line) -> str:
         """Hash what the line asks, however its JSON is laid out. Outputs store this, so never change it."""
-        flags = {**self.options, "system": self.system, "raw": self.raw}
+        flags = {**self.params, "system": self.system, "raw": self.raw}
         given = {
             name: value for name, value in flags.items() if value not in (None, []) and value is not False
         }

@@ -192,13 +192,11 @@ class OutputFile:
             ) from error
 
 
-class ResumedCounts(NamedTuple):
-    num_answered: int
-    num_failed: int
+def resume(output: OutputFile, worklist: Worklist, model: str) -> tuple[int, int]:
+    """Mark the lines that the output answers as done, and return how many they are and how many failed.
 
-
-def resume(output: OutputFile, worklist: Worklist, model: str) -> ResumedCounts:
-    """Mark the lines that the output answers as done. Drop an error record unless its line is still bad."""
+    An error record is dropped unless its line is still bad.
+    """
 
     def is_current(info: RecordInfo) -> bool:
         return info.digest == worklist.digest(info.custom_id) and info.error_code in (None, INVALID_REQUEST)
@@ -232,7 +230,7 @@ def resume(output: OutputFile, worklist: Worklist, model: str) -> ResumedCounts:
     if num_stale:
         output.retain(is_current)
     output.repair_end()
-    return ResumedCounts(num_answered=num_done - num_failed, num_failed=num_failed)
+    return num_done, num_failed
 
 
 def _is_torn(text: bytes, *, is_first: bool) -> bool:

@@ -31,14 +31,14 @@ def run_job(
         next(output.record_infos(), None)  # Refuse another program's file before any download.
         with open_pool() as pool:
             model_digest = pool.identity()[:8].hex()
-            resumed = resume(output, worklist, model_digest)
-            progress = JobProgress(num_lines, num_resumed=sum(resumed), num_failed=resumed.num_failed)
+            num_resumed, num_failed = resume(output, worklist, model_digest)
+            progress = JobProgress(num_lines, num_resumed, num_failed)
             yield progress
             pending = worklist.sample_pending()
             if not pending.num_lines:
                 return
-            if progress.num_resumed:
-                logger.info("Resuming: %d of %d requests are done.", progress.num_resumed, num_lines)
+            if num_resumed:
+                logger.info("Resuming: %d of %d requests are done.", num_resumed, num_lines)
             with closing(pool.run(worklist.pending(), pending)) as updates:
                 for update in updates:
                     if isinstance(update, LineResult):

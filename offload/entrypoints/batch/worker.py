@@ -6,7 +6,6 @@ import logging
 import math
 import os
 from collections.abc import Generator, Iterator, Sequence, Sized
-from contextlib import closing
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple, Protocol, Self
@@ -18,7 +17,7 @@ from offload.engine.input_processor import InputProcessor
 from offload.engine.prefix_cache import MIN_SHARED_TOKENS
 from offload.entrypoints.batch.input import (
     MAX_REQUEST_NBYTES,
-    WORKLIST_CACHE_NBYTES,
+    RESERVED_NBYTES,
     Line,
     PendingLines,
     RequestDefaults,
@@ -27,14 +26,14 @@ from offload.entrypoints.batch.output import INVALID_REQUEST, LineError, LineRes
 from offload.entrypoints.protocols import intake
 from offload.entrypoints.protocols.errors import APIError, template_errors_as_usage
 from offload.entrypoints.protocols.requests import ParsedRequest
-from offload.entrypoints.protocols.responses import ResponseBuilder
-from offload.errors import OffloadError, UsageError
+from offload.entrypoints.protocols.responses import ChoiceEvent, ResponseBuilder
+from offload.entrypoints.request_memory import MemoryShare, RequestMemory
+from offload.errors import OffloadError
 from offload.loader.identity import model_identity
 from offload.loader.loader import check_before_download
-from offload.outputs import Progress
+from offload.outputs import Logprobs, Progress
 from offload.planner.policy import Policy
-from offload.request_queue import QueuedRequest, RequestQueue
-from offload.runtime import Runtime
+from offload.runtime import QueuedRequest, RequestQueue, Runtime
 from offload.tokenizer.token_reuse import common_prefix_len
 
 logger = logging.getLogger(__name__)
@@ -86,7 +85,7 @@ class LocalPool:
 
     def run(self, lines: Iterator[Line], pending: PendingLines) -> Generator[PoolUpdate, None, None]:
         num_left = pending.num_lines
-        with closing(BatchWorker(self._job, pending)) as worker:
+        with contextlib.closing(BatchWorker(self._job, pending)) as worker:
             while num_left:
                 for result in worker.step(lines):
                     num_left -= 1
@@ -100,11 +99,9 @@ class BatchWorker:
             self._average = AverageLine.from_sample(pending.sample, job.defaults, input_processor, context)
             return self._average.fit_policy(policy, pending.num_lines)
 
-        # The last request to be added may take the queue past its own limit on memory.
-        reserved_nbytes = MAX_REQUEST_NBYTES + WORKLIST_CACHE_NBYTES
-        settings = replace(job.settings, with_extras=True, reserved_nbytes=reserved_nbytes)
+        config = replace(job.settings, with_extras=True, reserved_nbytes=RESERVED_NBYTES)
         self._job = job
-        self._runtime = Runtime(job.model, settings, tune)
+        self._runtime = Runtime(job.model, config, tune)
         self.queue = RequestQueue[tuple[Line, ResponseBuilder]](self._runtime)
         logger.info("Up to %d sequences share each sweep.", self._runtime.engine.max_running)
 
@@ -123,7 +120,7 @@ class BatchWorker:
         """Queue as many lines as there is room for, and run a sweep. Raise if the machine or model fails."""
         while self.queue.has_room and (line := next(lines, None)):
             try:
-                self.queue.add(self._prepare(line))
+                self.queue.add(_LineRequest(line, self._job, self._runtime))
             except Exception as error:  # Otherwise this line would end every run of the job.
                 yield LineResult(line, _line_error(error))
         for queued in self.queue.step():
@@ -136,27 +133,24 @@ class BatchWorker:
     def close(self) -> None:
         self._runtime.close()
 
-    def _prepare(self, line: Line) -> QueuedRequest[tuple[Line, ResponseBuilder]]:
-        runtime = self._runtime
-        request = _parse_line(line, self._job.defaults, runtime.input_processor)
-        nbytes = len(line.body)
-        # The plan has room to tokenize a whole context. One request may keep its tokens there.
-        max_nbytes = MAX_REQUEST_NBYTES + 3 * intake.TOKEN_NBYTES * runtime.context
 
-        def reserve(more_nbytes: int) -> None:
-            nonlocal nbytes
-            nbytes += more_nbytes
-            if nbytes > max_nbytes:
-                raise UsageError(
-                    "It takes too much memory. Ask for fewer prompts, replies or logprobs in it."
-                )
-
+class _LineRequest(QueuedRequest[tuple[Line, ResponseBuilder]]):
+    def __init__(self, line: Line, job: BatchJob, runtime: Runtime) -> None:
+        self._request = request = _parse_line(line, job.defaults, runtime.input_processor)
+        # Each line has an allowance to itself, because the queue limits what they hold together.
+        memory = RequestMemory(MAX_REQUEST_NBYTES, runtime.context)
+        self._share = share = MemoryShare(memory)
+        share.reserve(len(line.body))
         with template_errors_as_usage():
-            sequences, builder = intake.create_sequences(runtime, request, self._job.model_name, reserve)
-        wanted_nbytes = len(sequences) * intake.max_logprobs_nbytes(request, runtime.context)
-        logprobs_nbytes = min(wanted_nbytes, max_nbytes - nbytes)
-        max_logprobs = logprobs_nbytes // intake.logprob_nbytes(request)
-        return QueuedRequest((line, builder), sequences, nbytes + logprobs_nbytes, max_logprobs)
+            sequences, builder = intake.create_sequences(runtime, request, job.model_name, share.reserve)
+        peak_nbytes = share.nbytes + len(sequences) * intake.max_logprobs_nbytes(request, runtime.context)
+        super().__init__((line, builder), sequences, min(peak_nbytes, memory.max_request_nbytes))
+
+    def deliver(self, events: list[ChoiceEvent]) -> None:
+        for _, event in events:
+            if isinstance(event, Logprobs):
+                self._share.reserve(intake.event_nbytes(self._request, event))
+        super().deliver(events)
 
 
 def _parse_line(line: Line, defaults: RequestDefaults, input_processor: InputProcessor) -> ParsedRequest:
@@ -216,12 +210,12 @@ def _estimate_sequences(
 ) -> Iterator[tuple[Sized, int, int]]:
     """Yield the prompt's ids, the reply's likely length and the heap bytes of each of a line's sequences."""
     request = _parse_line(line, defaults, input_processor)
-    options = request.options
+    params = request.options
     num_sequences = request.count * len(request.prompts)
-    typical = max(_TYPICAL_REPLY_TOKENS, options.get("min_tokens") or 0)
-    expected = min(context if options.get("ignore_eos") else typical, options.get("max_tokens") or context)
+    typical = max(_TYPICAL_REPLY_TOKENS, params.get("min_tokens") or 0)
+    expected = min(context if params.get("ignore_eos") else typical, params.get("max_tokens") or context)
     for prompt in request.prompts:
-        token_ids = input_processor.encode(prompt, context, options, ()).transcript.token_ids
+        token_ids = input_processor.encode(prompt, context, params, ()).transcript.token_ids
         reply_tokens = min(expected, context - len(token_ids))
         nbytes = intake.sequence_nbytes(request, len(token_ids))
         nbytes += intake.max_logprobs_nbytes(request, context) + len(line.body) // num_sequences

@@ -2,7 +2,7 @@
 
 import hmac
 import ipaddress
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlsplit
@@ -34,6 +34,7 @@ class AccessControl:
         return cls(api_key and api_key.strip(), allowed_origins, frozenset(map(_hostname, hosts)))
 
     def check_source(self, headers: Headers) -> None:
+        """Refuse a request that a foreign web page may have sent."""
         host = headers.get("host")
         origin = headers.get("origin")
         # DNS rebinding can point a foreign domain at this machine, but not an IP address or localhost.
@@ -54,14 +55,18 @@ class AccessControl:
             raise APIError(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
 
 
-class SourceMiddleware:
-    def __init__(self, app: ASGIApp, access: AccessControl) -> None:
+class AccessMiddleware:
+    """Refuses a request whose headers fail the check, whether or not it has a route."""
+
+    def __init__(self, app: ASGIApp, check: Callable[[Headers], None], exempt: Collection[str] = ()) -> None:
         self._app = app
-        self._access = access
+        self._check = check
+        self._exempt_paths = exempt
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            self._access.check_source(Headers(scope=scope))
+            if scope["path"] not in self._exempt_paths:
+                self._check(Headers(scope=scope))
         except APIError as error:
             await error_response(error)(scope, receive, send)
         else:

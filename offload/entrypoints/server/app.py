@@ -7,20 +7,19 @@ from types import FrameType
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from offload.entrypoints.protocols.errors import APIError
 from offload.entrypoints.protocols.requests import chat_request, completion_request
 from offload.entrypoints.server import routes
-from offload.entrypoints.server.access import AccessControl, SourceMiddleware
+from offload.entrypoints.server.access import AccessControl, AccessMiddleware
 from offload.entrypoints.server.memory import CONNECTION_NBYTES
 from offload.entrypoints.server.metrics import MetricsMiddleware, build_registry
 from offload.entrypoints.server.service import Service, log_and_convert
 from offload.entrypoints.server.transport import LISTEN_BACKLOG, STALL_S, Connection, error_response
+from offload.errors import OffloadError
 
 _PATHS_WITHOUT_KEY = {*routes.PAGE_FILES, "/health"}
 _SHUTDOWN_GRACE_S = 2  # time for clients to read how their streams ended
@@ -54,7 +53,8 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._service.engine_thread.stop()
+        self._service.stop()
+        # uvicorn's `timeout_graceful_shutdown` would log a traceback for each client that does not read.
         timer = asyncio.get_running_loop().call_later(_SHUTDOWN_GRACE_S, self._abort_connections)
         await super().shutdown(sockets)
         timer.cancel()
@@ -89,37 +89,18 @@ def build_app(service: Service, access: AccessControl) -> ASGIApp:
         message = f"{cause}. OpenAI's routes are under /v1."
         return error_response(APIError(error.status_code, message), error.headers)
 
-    api.add_middleware(_APIMiddleware, access=access)  # Older versions of starlette take only keywords.
-    app: ASGIApp = api
+    @api.exception_handler(OffloadError)
+    async def known_error(_: Request, error: OffloadError) -> Response:
+        return error_response(log_and_convert(error))
+
+    @api.exception_handler(Exception)  # Starlette raises it again, so uvicorn logs the traceback.
+    async def unexpected_error(_: Request, error: Exception) -> Response:
+        return error_response(APIError.from_exception(error), {"connection": "close"})
+
+    # A browser sends its preflight request without the key, so CORS must answer before the key is checked.
+    app: ASGIApp = AccessMiddleware(api, access.check_key, _PATHS_WITHOUT_KEY)
     if access.origins:
         app = CORSMiddleware(
             app, sorted(access.origins), allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
         )
-    return MetricsMiddleware(SourceMiddleware(app, access), registry)
-
-
-class _APIMiddleware:
-    """Checks the API key, and turns any exception from a route into an error response in OpenAI's shape."""
-
-    def __init__(self, app: ASGIApp, access: AccessControl) -> None:
-        self._app = app
-        self._access = access
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response_started = False
-
-        async def tracked_send(message: Message) -> None:
-            nonlocal response_started
-            response_started = True
-            await send(message)
-
-        try:
-            if scope["path"] not in _PATHS_WITHOUT_KEY:
-                self._access.check_key(Headers(scope=scope))
-            await self._app(scope, receive, tracked_send)
-        except ClientDisconnect:
-            pass
-        except Exception as error:
-            if response_started:
-                raise
-            await error_response(log_and_convert(error))(scope, receive, send)
+    return MetricsMiddleware(AccessMiddleware(app, access.check_source), registry)

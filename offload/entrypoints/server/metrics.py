@@ -43,8 +43,8 @@ class _EngineCollector(Collector):
             ("prompt_tokens_computed", "Prompt tokens that were computed.", status.computed_tokens),
             ("prompt_tokens_cached", "Prompt tokens that were found in the cache.", status.cached_tokens),
             ("generated_tokens", "Tokens of replies.", status.generated_tokens),
-            ("drafted_tokens", "Guesses that were checked.", status.drafted_tokens),
-            ("accepted_tokens", "Guesses that the model chose too.", status.accepted_tokens),
+            ("drafted_tokens", "Draft tokens that were verified.", status.drafted_tokens),
+            ("accepted_tokens", "Draft tokens that the model chose too.", status.accepted_tokens),
             ("read_bytes", "Read from disk.", status.nbytes_read),
         ):
             yield CounterMetricFamily(f"offload_{name}", text, value)

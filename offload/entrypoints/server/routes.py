@@ -1,7 +1,8 @@
 """The routes: completions, tokenizing, information about the server, and the built-in page."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Awaitable, Callable, Iterable
 from importlib import resources
 from typing import Any
 
@@ -14,7 +15,7 @@ from offload.entrypoints.protocols.errors import APIError
 from offload.entrypoints.protocols.intake import TOKEN_NBYTES, create_sequences
 from offload.entrypoints.protocols.requests import FLAG, LIST, STRING, Body, ParsedRequest, optional, required
 from offload.entrypoints.protocols.responses import ResponseBuilder
-from offload.entrypoints.server.memory import MemoryShare
+from offload.entrypoints.request_memory import MemoryShare
 from offload.entrypoints.server.service import ActiveRequest, Service
 from offload.entrypoints.server.transport import CLIENT_CLOSED_REQUEST, JsonResponse, encode_sse, write_body
 from offload.errors import UsageError
@@ -65,15 +66,17 @@ class CompletionsRoute:
                 active = ActiveRequest(request, sequences, share)
                 watcher = asyncio.create_task(_fail_on_disconnect(receive, active))
                 try:
-                    service.engine_thread.submit(active)
+                    service.submit(active)
                     if request.stream:
                         await _stream(active, builder, send)
                     else:
-                        events = await active.all_events()
-                        await JsonResponse(builder.full_response(events))(scope, receive, send)
+                        await active.wait()
+                        if active.error:
+                            raise active.error
+                        await JsonResponse(builder.full_response(active.events))(scope, receive, send)
                 finally:
                     watcher.cancel()
-                    service.engine_thread.remove(active)
+                    service.queue.remove(active)
                     scope["state"]["outcome"] = _outcome(active, builder)
         finally:
             service.num_requests -= 1
@@ -98,7 +101,7 @@ async def _stream(active: ActiveRequest, builder: ResponseBuilder, send: Send) -
     loop = asyncio.get_running_loop()
     keep_alive_at = loop.time() + KEEP_ALIVE_S
     while not builder.finished:
-        events = await active.next_events(keep_alive_at - loop.time())
+        events = await active.next_events(keep_alive_at)
         if active.error and not events:
             await write_body(send, encode_sse([active.error.body]))
             break
@@ -168,40 +171,34 @@ def info_routes(service: Service) -> APIRouter:
     model: dict[str, Any] = {
         "id": service.model_name,
         "object": "model",
-        "created": service.started_at,
+        "created": int(time.time()),
         "owned_by": "offload",
         "max_model_len": context,
     }
-
-    @router.get("/v1/models")
-    async def models() -> Response:
-        return JsonResponse({"object": "list", "data": [model]})
-
-    @router.get("/v1/models/{any_name:path}")
-    async def one_model() -> Response:
-        return JsonResponse(model)
-
-    @router.get("/v1/internal/model/info")
-    async def model_info() -> Response:
-        return JsonResponse({"model_name": service.model_name})
-
-    @router.get("/props")
-    async def props() -> Response:
-        properties = {
+    named_tokens = {
+        name: tokenizer.named_tokens.get(name) for name in ("bos_token", "eos_token", "pad_token")
+    }
+    fixed_answers = {
+        "/v1/models": {"object": "list", "data": [model]},
+        "/v1/models/{any_name:path}": model,
+        "/v1/internal/model/info": {"model_name": service.model_name},
+        "/tokenizer_info": named_tokens | {"chat_template": tokenizer.chat_template},
+        "/props": {
             "chat_template": tokenizer.chat_template or "",
             "default_generation_settings": {"n_ctx": context},
-            "total_slots": service.runtime.engine.status.max_running,
-        }
-        return JsonResponse(properties)
-
-    @router.get("/tokenizer_info")
-    async def tokenizer_info() -> Response:
-        named = {name: tokenizer.named_tokens.get(name) for name in ("bos_token", "eos_token", "pad_token")}
-        return JsonResponse(named | {"chat_template": tokenizer.chat_template})
+            "total_slots": service.runtime.engine.max_running,
+        },
+    }
+    for path, answer in fixed_answers.items():
+        router.add_api_route(path, _fixed_endpoint(JsonResponse(answer)))
+    for path, (file_name, media_type) in PAGE_FILES.items():
+        content = (resources.files("offload.entrypoints.server") / "page" / file_name).read_bytes()
+        page = Response(content, media_type=media_type, headers=_PAGE_HEADERS)
+        router.add_api_route(path, _fixed_endpoint(page), methods=["GET", "HEAD"])
 
     @router.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if error := service.engine_thread.health_error:
+        if error := service.health_error:
             raise APIError(503, error)
         return JsonResponse({"status": "ok"})
 
@@ -228,11 +225,11 @@ def info_routes(service: Service) -> APIRouter:
         }
         return JsonResponse(report)
 
-    async def page(http: Request) -> Response:
-        file_name, media_type = PAGE_FILES[http.scope["path"]]
-        content = (resources.files("offload.entrypoints.server") / "page" / file_name).read_bytes()
-        return Response(content, media_type=media_type, headers=_PAGE_HEADERS)
-
-    for path in PAGE_FILES:
-        router.add_api_route(path, page, methods=["GET", "HEAD"])
     return router
+
+
+def _fixed_endpoint(response: Response) -> Callable[[], Awaitable[Response]]:
+    async def endpoint() -> Response:
+        return response
+
+    return endpoint

@@ -4,26 +4,26 @@ import asyncio
 import contextlib
 import logging
 import threading
-import time
 import traceback
-from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fastapi import Request
+from starlette.requests import ClientDisconnect
 
 from offload import system
-from offload.engine.engine import Engine
 from offload.engine.sequence import Sequence
 from offload.entrypoints.protocols.errors import APIError, template_errors_as_usage, without_folders
 from offload.entrypoints.protocols.intake import MAX_BODY_NBYTES, event_nbytes, parsing_nbytes
 from offload.entrypoints.protocols.requests import ParsedRequest, parsed_json
 from offload.entrypoints.protocols.responses import ChoiceEvent
-from offload.entrypoints.server.memory import MemoryShare, RequestMemory
+from offload.entrypoints.request_memory import MemoryShare, RequestMemory
+from offload.entrypoints.server.memory import ALLOWANCE_NBYTES, HEADROOM_NBYTES
+from offload.entrypoints.server.transport import CLIENT_CLOSED_REQUEST
 from offload.errors import OffloadError
-from offload.outputs import Event, Finished, Logprobs, Progress
-from offload.runtime import Runtime
+from offload.outputs import Event, Progress
+from offload.runtime import QueuedRequest, RequestQueue, Runtime
 from offload.sizes import MIB, format_size
 
 logger = logging.getLogger(__name__)
@@ -42,14 +42,22 @@ class Service:
 
     def __init__(self, runtime: Runtime, model_name: str) -> None:
         self.runtime = runtime
-        self.started_at = int(time.time())
         self.model_name = model_name.encode(errors="replace").decode()
         self.tokenizer = runtime.input_processor.tokenizer
-        self.engine_thread = EngineThread(runtime.engine)
-        self.memory = RequestMemory(runtime.context)
+        self.queue = RequestQueue[None](runtime)
+        self.memory = RequestMemory(ALLOWANCE_NBYTES, runtime.context, HEADROOM_NBYTES)
         self.num_requests = 0  # completions that are being read, waiting or running
         # One thread has one malloc arena, and tokenizes one prompt at a time, as the plan expects.
-        self._parser_thread = ThreadPoolExecutor(1, "reader")
+        self._parser_thread = ThreadPoolExecutor(1, "parser")
+        self._stop_reason: str | None = None
+        self._has_work = threading.Event()
+        self._engine_thread = threading.Thread(target=self._run_engine, name="engine", daemon=True)
+        self._engine_thread.start()
+
+    @property
+    def health_error(self) -> str | None:
+        failure = self.runtime.engine.status.failure
+        return self._stop_reason or (failure and without_folders(failure))
 
     @contextlib.asynccontextmanager
     async def parse_request(
@@ -61,175 +69,102 @@ class Service:
             parsing = self._parser_thread.submit(_parse_body, body, share, parse)
             yield await asyncio.wrap_future(parsing), share
 
+    def submit(self, request: "ActiveRequest") -> None:
+        if not self._stop_reason:
+            self.queue.add(request)
+        if self._stop_reason:  # Look again, because a concurrent `stop` may have missed the request.
+            raise APIError(503, self._stop_reason)
+        self._has_work.set()
+
+    def stop(self, reason: str = "The server is shutting down.") -> None:
+        """Fail every request, and accept no more. A running sweep stops at its next unit."""
+        self._stop_reason = self._stop_reason or reason
+        for request in self.queue:
+            request.fail(APIError(503, self._stop_reason))
+        self.queue.close()
+        self._has_work.set()
+
     def close(self) -> None:
-        self.engine_thread.stop()
+        self.stop()
         self._parser_thread.shutdown(cancel_futures=True)
-        self.engine_thread.join()
+        self._engine_thread.join()
+
+    def _run_engine(self) -> None:
+        try:
+            while not self._stop_reason:
+                if self.runtime.engine.idle:
+                    self._wait_for_work()
+                else:
+                    self.queue.step()
+        except Exception as error:
+            self.stop(f"The engine has stopped, and the server must be restarted: {log_and_convert(error)}")
+
+    def _wait_for_work(self) -> None:
+        if not self._has_work.wait(_TRIM_AFTER_IDLE_S):
+            system.trim_heap()  # Each thread has a malloc arena, which would otherwise stay at its peak.
+            self._has_work.wait()
+        self._has_work.clear()
 
 
-class ActiveRequest:
-    """A request in the engine. The engine's thread leaves its events here, and the event loop takes them."""
+class ActiveRequest(QueuedRequest[None]):
+    """A request whose events the engine's thread delivers and the event loop takes."""
+
+    error: APIError | None
 
     def __init__(self, request: ParsedRequest, sequences: list[Sequence], share: MemoryShare) -> None:
-        self.sequences = sequences
-        self.error: APIError | None = None
+        super().__init__(None, sequences, stream=request.stream)
         self._request = request
         self._share = share
-        self._inbox: deque[ChoiceEvent] = deque()
-        self._num_unfinished = len(sequences)
-        self._delivered_nbytes = 0  # Only the engine's thread writes this.
-        self._sent_nbytes = 0  # Only the event loop writes this.
+        self._prompt_nbytes = share.nbytes  # The share grows from here by the events that are not yet sent.
         self._loop = asyncio.get_running_loop()
         self._woken = asyncio.Event()
         self._is_listening = False
         self._taken_at = 0.0
 
-    @property
-    def is_done(self) -> bool:
-        return self.error is not None or not self._num_unfinished
-
-    def collect(self) -> None:
-        """Move the sequences' new events to the inbox, on the engine's thread. Never wait for the client."""
-        events: list[ChoiceEvent] = []
-        failure = None
-        for index, sequence in enumerate(self.sequences):
-            while sequence.outbox:
-                event = sequence.outbox.popleft()
-                if isinstance(event, Exception):
-                    failure = event
-                elif self._wants(event):
-                    events.append((index, event))
-        try:
-            if events and not self.error:
-                self._deliver(events)
-        except APIError as error:
-            failure = error
-        if failure:
-            self.fail(log_and_convert(failure))
-
-    def fail(self, error: APIError) -> None:
-        """End the request with this error, unless it has already ended. Any thread may call this."""
-        if not self.is_done:
-            self.error = error
+    def deliver(self, events: list[ChoiceEvent]) -> None:
+        """Reserve memory for the events and keep them. The engine's thread never waits for a client."""
+        if self.stream and self._share.nbytes - self._prompt_nbytes > MAX_UNSENT_NBYTES:
+            raise APIError(408, "The stream was not read as fast as it was written, and has been ended.")
+        events = [(index, event) for index, event in events if _is_for_client(event)]
+        self._share.reserve(self._events_nbytes(events), use_headroom=True)
+        super().deliver(events)
+        if self.is_done or (self._is_listening and events):
             self._wake()
 
-    async def next_events(self, timeout_s: float) -> list[ChoiceEvent]:
-        """Wait for new events. The list is empty if time ran out or the request is done."""
-        await self._sleep(self._taken_at + _WRITE_INTERVAL_S)
+    def fail(self, error: Exception) -> None:
+        super().fail(log_and_convert(error))
+        self._wake()
+
+    async def next_events(self, deadline: float) -> list[ChoiceEvent]:
+        """Wait for new events. The list is empty if the deadline has passed or the request is done."""
+        await self.wait(self._taken_at + _WRITE_INTERVAL_S)
         self._is_listening = True
-        await self._sleep(self._loop.time() + timeout_s)
+        await self.wait(deadline)
         self._is_listening = False
         self._taken_at = self._loop.time()
-        return self._drain()
+        return [self.events.popleft() for _ in range(len(self.events))]
 
-    async def all_events(self) -> list[ChoiceEvent]:
-        while not self.is_done:
-            await self._woken.wait()
-            self._woken.clear()
-        if self.error:
-            raise self.error
-        return self._drain()
+    async def wait(self, deadline: float | None = None) -> None:
+        """Wait until the request is done, the deadline passes, or an event comes for `next_events`."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                while not (self.is_done or (self._is_listening and self.events)):
+                    await self._woken.wait()
+                    self._woken.clear()
 
     def mark_sent(self, events: list[ChoiceEvent]) -> None:
-        nbytes = self._nbytes(events)
-        self._sent_nbytes += nbytes
-        self._share.release(nbytes)
+        self._share.release(self._events_nbytes(events))
 
-    def _wants(self, event: Event) -> bool:
-        if not self._request.stream:
-            return isinstance(event, Logprobs | Finished)
-        return not isinstance(event, Progress) or event.stage == "prefill"
-
-    def _deliver(self, events: list[ChoiceEvent]) -> None:
-        if self._request.stream and self._delivered_nbytes - self._sent_nbytes > MAX_UNSENT_NBYTES:
-            raise APIError(408, "The stream was not read as fast as it was written, and has been ended.")
-        nbytes = self._nbytes(events)
-        self._share.reserve(nbytes, use_headroom=True)
-        self._delivered_nbytes += nbytes
-        self._inbox += events
-        self._num_unfinished -= sum(isinstance(event, Finished) for _, event in events)
-        if self._is_listening or self.is_done:
-            self._wake()
-
-    def _nbytes(self, events: list[ChoiceEvent]) -> int:
+    def _events_nbytes(self, events: list[ChoiceEvent]) -> int:
         return sum(event_nbytes(self._request, event) for _, event in events)
-
-    def _drain(self) -> list[ChoiceEvent]:
-        return [self._inbox.popleft() for _ in range(len(self._inbox))]
 
     def _wake(self) -> None:
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._woken.set)
 
-    async def _sleep(self, deadline: float) -> None:
-        while not (self.is_done or (self._is_listening and self._inbox)) and self._loop.time() < deadline:
-            timer = self._loop.call_at(deadline, self._woken.set)
-            await self._woken.wait()
-            self._woken.clear()
-            timer.cancel()
 
-
-class EngineThread(threading.Thread):
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(name="engine", daemon=True)
-        self._engine = engine
-        self._requests: set[ActiveRequest] = set()
-        self._woken = threading.Event()
-        self._stop_reason: str | None = None
-        self.start()
-
-    @property
-    def health_error(self) -> str | None:
-        failure = self._engine.status.failure
-        return self._stop_reason or (failure and without_folders(failure))
-
-    def submit(self, request: ActiveRequest) -> None:
-        self._requests.add(request)  # Add it first, so that a concurrent `stop` cannot miss it.
-        if self._stop_reason:
-            raise APIError(503, self._stop_reason)
-        for sequence in request.sequences:
-            self._engine.submit(sequence)
-        self._woken.set()
-
-    def remove(self, request: ActiveRequest) -> None:
-        """Forget the request and cancel what is left of it. Every request leaves this way."""
-        self._requests.discard(request)
-        self._cancel(request)
-
-    def stop(self, reason: str = "The server is shutting down.") -> None:
-        """Fail every request, and accept no more. A running sweep stops at its next unit."""
-        self._stop_reason = self._stop_reason or reason
-        for request in self._requests.copy():
-            request.fail(APIError(503, self._stop_reason))
-            self._cancel(request)
-        self._woken.set()
-
-    def run(self) -> None:
-        try:
-            while not self._stop_reason:
-                if self._engine.idle:
-                    self._wait_for_work()
-                else:
-                    self._step()
-        except Exception as error:
-            self.stop(f"The engine has stopped, and the server must be restarted: {log_and_convert(error)}")
-
-    def _cancel(self, request: ActiveRequest) -> None:
-        for sequence in request.sequences:
-            self._engine.cancel(sequence)
-
-    def _step(self) -> None:
-        self._engine.step()
-        for request in self._requests.copy():
-            request.collect()
-            if request.error:  # Its own task may be stuck behind a client that does not read.
-                self.remove(request)
-
-    def _wait_for_work(self) -> None:
-        if not self._woken.wait(_TRIM_AFTER_IDLE_S):
-            system.trim_heap()  # Each thread has a malloc arena, which would otherwise stay at its peak.
-            self._woken.wait()
-        self._woken.clear()
+def _is_for_client(event: Event) -> bool:
+    return not isinstance(event, Progress) or event.stage == "prefill"
 
 
 def log_and_convert(error: Exception) -> APIError:
@@ -252,6 +187,8 @@ async def _receive_body(http: Request, share: MemoryShare) -> bytearray:
                 body += piece
     except TimeoutError:
         raise APIError(408, f"The request's body took over {BODY_TIMEOUT_S} s to arrive.") from None
+    except ClientDisconnect:
+        raise APIError(CLIENT_CLOSED_REQUEST, "The client left.") from None
     return body
 
 

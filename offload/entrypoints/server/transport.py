@@ -52,7 +52,9 @@ def url_of(listener: socket.socket) -> str:
 class Connection(H11Protocol):
     """Limits the number of connections, and closes those that stall.
 
-    uvicorn's own limit answers in plain text, and uvicorn would wait for ever on a silent client.
+    uvicorn's options cannot do this. `limit_concurrency` answers in plain text, without `Retry-After`, and
+    closes no silent connection. `timeout_keep_alive` runs only from a response to the next byte, so it
+    misses a client that never sends a whole request, and one that stops reading.
     """
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from offload.entrypoints.protocols.intake import MAX_BODY_NBYTES
+from offload.entrypoints.request_memory import MemoryShare
 from offload.entrypoints.server.access import AccessControl
-from offload.entrypoints.server.memory import MemoryShare
 from offload.entrypoints.server.routes import MAX_EXTRA_TOKENS, MIN_TOKEN_LIMIT
 from offload.errors import UsageError
 from offload.sampling_params import RULES

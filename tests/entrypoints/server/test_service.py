@@ -56,6 +56,24 @@ def test_a_failed_sweep_reaches_the_client_and_the_health_check(local, monkeypat
     assert local.post(TEXT, SHORT)[0] == local.get("/health")[0] == 200
 
 
+def test_a_bug_in_a_route_is_a_500_with_one_traceback_in_the_log(local, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(routes, "create_sequences", lambda *_: 1 / 0)
+        status, headers, body = local.post(TEXT, SHORT)
+    assert (status, headers["x-should-retry"]) == (500, "false")
+    assert "ZeroDivisionError" in body["error"]["message"]
+    assert local.post(TEXT, SHORT)[0] == 200 and caplog.text.count("Traceback") == 1
+
+
+def test_a_client_that_leaves_during_its_body_is_logged_as_gone(local, caplog):
+    caplog.set_level("INFO", "offload")
+    with local.connect() as connection:
+        connection.sendall(f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{{".encode())
+        wait_until(lambda: local.service.num_requests)
+    wait_until(lambda: f"{TEXT} 499" in caplog.text)
+    assert "Traceback" not in caplog.text
+
+
 def test_text_before_a_failure_is_not_lost(local, monkeypatch):
     monkeypatch.setattr(
         Sampler, "__call__", lambda _, logits, stop_checker: [64, 65][len(stop_checker.token_ids)]
@@ -75,15 +93,15 @@ def test_a_dead_engine_leaves_nobody_waiting(local, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "limit", "status"),
+    ("owner", "name", "limit", "status"),
     [
         (routes, "MAX_REQUESTS", 2, 429),
-        (memory, "ALLOWANCE_NBYTES", memory._HEADROOM_NBYTES + 40_000, 429),
+        (None, "nbytes", memory.HEADROOM_NBYTES + 40_000, 429),
         (transport, "MAX_CONNECTIONS", 2, 503),
     ],
 )
-def test_a_full_server_sends_retry_after(local, monkeypatch, module, name, limit, status):
-    monkeypatch.setattr(module, name, limit)
+def test_a_full_server_sends_retry_after(local, monkeypatch, owner, name, limit, status):
+    monkeypatch.setattr(owner or local.service.memory, name, limit)
     released = local.block_sweeps()
     with local.send_unread(TEXT, ENDLESS), local.send_unread(TEXT, ENDLESS):
         wait_until(lambda: local.engine.status.num_running + local.engine.status.num_waiting == 2)
