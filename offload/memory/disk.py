@@ -19,16 +19,18 @@ from offload.ops.device import Array, FileSpan, Queue, QueueEvent
 from offload.sizes import MIB
 from offload.trace import Trace
 
-# Enough in flight that the drive's own queue stays full while every core computes.
-_NUM_THREADS, _PIECE_NBYTES = 8, 32 * MIB
-_JOB_NBYTES = 2 * MIB  # smaller copies share a job, since handing one to a thread holds up the compute thread
+# This much in flight keeps the drive's own queue full while every core computes.
+_NUM_THREADS = 8
+_PIECE_NBYTES = 32 * MIB
+_JOB_NBYTES = 2 * MIB  # Smaller copies share a job, since handing one to a thread holds up the computing.
+_SPARE_NBYTES = 256 * MIB  # A plan never spills into the last of a disk's room.
 
 
 class Drive(Queue, Protocol):
     nbytes_read: int
 
     def withdraw(self, event: QueueEvent) -> bool:
-        """Drop what has not begun of the transfers that it records. Returns whether there was any."""
+        """Cancel those of the event's transfers that have not begun, and return whether there were any."""
 
 
 class _Transfers:
@@ -36,8 +38,9 @@ class _Transfers:
         self._pieces = pieces
 
     def withdraw(self) -> bool:
-        before, self._pieces = self._pieces, [piece for piece in reversed(self._pieces) if not piece.cancel()]
-        return len(self._pieces) < len(before)
+        num_before = len(self._pieces)
+        self._pieces = [piece for piece in reversed(self._pieces) if not piece.cancel()]
+        return len(self._pieces) < num_before
 
     def query(self) -> bool:
         return all(piece.done() for piece in self._pieces)
@@ -48,11 +51,12 @@ class _Transfers:
 
 
 class DriveQueue:
-    """Its threads are daemons: an executor's would finish every queued read before Python could exit."""
+    """Threads start its transfers in order. They are daemons, so that exiting does not wait for the reads."""
 
     def __init__(self, name: str, trace: Trace) -> None:
         self.nbytes_read = 0
-        self._name, self._trace = name, trace
+        self._name = name
+        self._trace = trace
         self._lock = threading.Lock()
         self._jobs: SimpleQueue[tuple[Future[None], Callable[[], None]] | None] = SimpleQueue()
         self._unfinished: deque[Future[None]] = deque()
@@ -63,7 +67,7 @@ class DriveQueue:
         self._threads: list[threading.Thread] = []
 
     def copy(self, target: Array, source: Array) -> None:
-        """A small one may wait for `record`."""
+        """A small copy may not start until `record` is called."""
         if len(source) > _PIECE_NBYTES:
             for start in range(0, len(source), _PIECE_NBYTES):
                 self.copy(target[start : start + _PIECE_NBYTES], source[start : start + _PIECE_NBYTES])
@@ -79,8 +83,10 @@ class DriveQueue:
     def record(self) -> QueueEvent:
         if self._gathered:
             self._submit()
-        pieces, self._unrecorded, self._after = self._unrecorded, [], []
-        return _Transfers(pieces)
+        event = _Transfers(self._unrecorded)
+        self._unrecorded = []
+        self._after = []
+        return event
 
     def withdraw(self, event: QueueEvent) -> bool:
         assert isinstance(event, _Transfers)
@@ -91,14 +97,14 @@ class DriveQueue:
         wait([piece for piece in self._unfinished if not piece.cancel()])
 
     def traced(self, category: str, name: str) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()  # each thread records its own pieces
+        return contextlib.nullcontext()  # Each thread records its own pieces.
 
     def close(self) -> None:
         for piece in self._unfinished:
             piece.cancel()
         for _ in self._threads:
             self._jobs.put(None)
-        if threading.current_thread() not in self._threads:  # the garbage collector may close it from any
+        if threading.current_thread() not in self._threads:  # The garbage collector may run on any thread.
             for thread in self._threads:
                 thread.join()
 
@@ -106,10 +112,12 @@ class DriveQueue:
         self._start_threads()
         while self._unfinished and self._unfinished[0].done():
             self._unfinished.popleft()
-        piece, copies, self._gathered, self._gathered_nbytes = Future[None](), self._gathered, [], 0
+        piece = Future[None]()
         self._unfinished.append(piece)
         self._unrecorded.append(piece)
-        self._jobs.put((piece, functools.partial(self._perform, copies, (*self._after,))))
+        self._jobs.put((piece, functools.partial(self._perform, self._gathered, (*self._after,))))
+        self._gathered = []
+        self._gathered_nbytes = 0
 
     def _start_threads(self) -> None:
         while len(self._threads) < _NUM_THREADS:
@@ -128,7 +136,7 @@ class DriveQueue:
                     piece.set_exception(error)
                 else:
                     piece.set_result(None)
-            del job, piece, perform  # or an idle thread would keep an arena alive
+            del job, piece, perform  # An idle thread must not keep an arena alive.
 
     def _perform(self, copies: Sequence[tuple[Array, Array]], after: Sequence[QueueEvent]) -> None:
         for event in after:
@@ -147,14 +155,8 @@ class DriveQueue:
                 target.file.write(target.offset, memoryview(source))
 
 
-# The file that holds KV cache and activations on disk.
-
-
-_SPARE_NBYTES = 256 * MIB  # a spill never plans on the last of a disk
-
-
 def spill_room(folder: Path, *, chosen: bool) -> int:
-    """How much may be spilled there. A folder that is of no use is an error only if the user chose it."""
+    """Return how much may be spilled to a folder. An unusable one is an error only if the user chose it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         system.open_temporary(folder).close()
@@ -169,7 +171,7 @@ def spill_room(folder: Path, *, chosen: bool) -> int:
 
 
 class SpillFile:
-    """Made at the first write. The system deletes it when the process ends, however that happens."""
+    """Holds KV cache and activations. It is made on first use, and deleted however the process ends."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -191,7 +193,8 @@ class SpillFile:
         self, call: Callable[[io.FileIO, int, memoryview], int], offset: int, memory: memoryview
     ) -> None:
         try:
-            file, done = self._open(), 0
+            file = self._open()
+            done = 0
             while done < len(memory):
                 was_direct = self._direct
                 try:

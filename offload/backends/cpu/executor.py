@@ -34,6 +34,8 @@ def compile_program(
             compiled.append(op)
             if isinstance(op, Poll):
                 work = op.work
+            elif isinstance(op, RunExperts):  # It may have waited for the disk.
+                compiled.append(Poll(0))
     if recording:
         compiled.append(Call(recording.finish()))
     return compiled
