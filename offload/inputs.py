@@ -8,13 +8,19 @@ from typing import Any, NamedTuple, cast
 from offload.errors import UsageError
 
 
+class InvalidValueError(UsageError):
+    def __init__(self, message: str, name: str | None = None) -> None:
+        super().__init__(message)
+        self.name = name  # the option or field at fault
+
+
 class Validator(NamedTuple):
     expected: str  # completes the sentence "x must be ..."
     allows: Callable[[Any], bool]
 
     def check(self, name: str, value: object) -> None:
         if not self.allows(value):
-            raise UsageError(f"{name} must be {self.expected}, not {value!r:.80}.")
+            raise InvalidValueError(f"{name} must be {self.expected}, not {value!r:.80}.", name)
 
 
 class Option(NamedTuple):

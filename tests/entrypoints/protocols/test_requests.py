@@ -10,6 +10,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as TextFields
 
 from offload.entrypoints.protocols import requests
+from offload.entrypoints.protocols.errors import APIError
 from offload.entrypoints.protocols.requests import chat_request, completion_request
 from offload.entrypoints.protocols.responses import TextLogprobs, chat_logprobs
 from offload.errors import UsageError
@@ -164,6 +165,24 @@ def test_a_tool_without_a_type_is_a_function():
 def test_refusals(read, body, wanted):
     with pytest.raises(UsageError, match=wanted):
         read(**body)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        *(("n", "2"), ("n", 2.0), ("n", True), ("stream", 1), ("stream", "true"), ("temperature", "1")),
+        *(("prompt", [True]), ("prompt", None), ("stream_options", {"include_usage": 1})),
+    ],
+)
+def test_nothing_is_coerced_and_the_error_names_the_field(field, value):
+    with pytest.raises(UsageError, match=f"^{field} .*must be") as caught:
+        text(**{field: value})
+    assert APIError.from_exception(caught.value).body["error"]["param"] == field
+
+
+def test_a_null_is_no_field_at_any_depth():
+    nulls = {"n": None, "tools": None, "top_p": None, "stream_options": {"include_usage": None}}
+    assert chat(**nulls) == chat()
 
 
 def test_logprobs_stay_json_and_offsets_skip_what_the_tokenizer_added():

@@ -1,0 +1,155 @@
+"""OpenAI's request bodies, as pydantic models. A field's description completes "x must be ..." in errors."""
+
+from typing import Annotated, Any, Literal, Self
+
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, ValidationError, model_validator
+
+from offload.chat.messages import MAX_NESTING
+from offload.errors import UsageError
+from offload.inputs import InvalidValueError, nests_within
+
+MAX_N = 16
+MAX_TOP_LOGPROBS = 20
+
+# A large body must not take more memory than `parsing_nbytes` allows for. `InstanceOf` keeps pydantic from
+# copying a container, and `fail_fast` from making an error for each of a list's items.
+Object = Annotated[InstanceOf[dict[str, Any]], Field(description="a JSON object")]
+Array = Annotated[InstanceOf[list[Any]], Field(description="a list")]
+Flag = Annotated[bool, Field(description="true or false")]
+String = Annotated[str, Field(description="a string")]
+_Prompt = str | Annotated[list[int], Field(fail_fast=True)]
+_Pair = Annotated[list[Any], Field(min_length=2, max_length=2)]
+_NumLogprobs = Annotated[
+    int, Field(ge=0, le=MAX_TOP_LOGPROBS, description=f"a whole number from 0 to {MAX_TOP_LOGPROBS}")
+]
+
+
+def parsed_json(data: bytes | bytearray, what: str) -> Any:
+    """Parse JSON without a decoded copy. Unlike `json.loads`, refuse lone surrogates and deep nesting."""
+    try:
+        return pydantic_core.from_json(data, allow_inf_nan=False, cache_strings=False)
+    except ValueError as error:
+        raise UsageError(f"{what} is not valid JSON: {error}.") from None
+
+
+class RequestBody(BaseModel):
+    """A JSON object in which a null is no field and nothing is coerced. Unknown fields are allowed."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    @classmethod
+    def parse(cls, body: object) -> Self:
+        """Validate parsed JSON, or raise a `UsageError` that names the first bad field."""
+        if not isinstance(body, dict):
+            raise UsageError(f"The request's body must be a JSON object, not {body!r:.80}.")
+        if not nests_within(body, MAX_NESTING):  # Code further on recurses.
+            raise UsageError(f"The request's body is nested over {MAX_NESTING} deep. Flatten it.")
+        try:
+            return cls.model_validate(body)
+        except ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+        expected = cls.model_fields[name].description
+        if body.get(name) is None:
+            raise InvalidValueError(f"{name} is missing. It must be {expected}.", name)
+        raise InvalidValueError(f"{name} must be {expected}, not {body[name]!r:.80}.", name)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, body: object) -> object:
+        if not isinstance(body, dict):
+            return body
+        return {name: value for name, value in body.items() if value is not None}
+
+
+class _TextFormat(RequestBody):
+    type: Literal["text"]
+
+
+class _JsonObjectFormat(RequestBody):
+    type: Literal["json_object"]
+    schema_: Object = Field({"type": "object"}, alias="schema")
+
+
+class _JsonSchema(RequestBody):
+    schema_: Object = Field({}, alias="schema")
+
+
+class _JsonSchemaFormat(RequestBody):
+    type: Literal["json_schema"]
+    json_schema: _JsonSchema
+
+
+class _StreamOptions(RequestBody):
+    include_usage: bool = False
+
+
+class _Function(RequestBody):
+    name: str = Field(min_length=1)
+
+
+class _NamedToolChoice(RequestBody):
+    type: Literal["function"] = "function"
+    function: _Function
+
+
+class GenerationBody(RequestBody):
+    """What chats and completions share. The fields that `SamplingParams` declares are in `model_extra`."""
+
+    n: int = Field(1, ge=1, le=MAX_N, description=f"a whole number from 1 to {MAX_N}")
+    stream: Flag = False
+    stream_options: _StreamOptions = Field(
+        _StreamOptions(), description="a JSON object whose include_usage is true or false"
+    )
+    return_progress: Flag = False
+    logprobs: bool | _NumLogprobs = Field(
+        False, description=f"true, false or a whole number from 0 to {MAX_TOP_LOGPROBS}"
+    )
+    response_format: _TextFormat | _JsonObjectFormat | _JsonSchemaFormat | None = Field(
+        None,
+        description='{"type": "text"}, {"type": "json_object"} '
+        'or {"type": "json_schema", "json_schema": {"schema": {...}}}',
+    )
+    json_schema: Object | None = Field(None, description="a JSON object")  # llama.cpp's
+    guided_json: Object | None = Field(None, description="a JSON object")  # vLLM's
+    do_sample: Flag = True
+    logit_bias: Object | Annotated[list[_Pair], Field(fail_fast=True)] = Field(
+        {}, description="an object of token ids and biases, or a list of such pairs"
+    )
+    custom_token_bans: str | Array = Field("", description="a list of token ids, or a string of them")
+    ban_eos_token: Flag = False
+
+    @property
+    def reply_schema(self) -> dict[str, Any] | None:
+        match self.response_format:
+            case (
+                _JsonObjectFormat(schema_=schema) | _JsonSchemaFormat(json_schema=_JsonSchema(schema_=schema))
+            ):
+                return schema
+        return self.guided_json if self.json_schema is None else self.json_schema
+
+
+class ChatBody(GenerationBody):
+    messages: list[Object] = Field(min_length=1, fail_fast=True, description="a list of one or more messages")
+    tools: Array = Field([])
+    tool_choice: Literal["none", "auto", "required"] | _NamedToolChoice = Field(
+        "auto", description='none, auto, required or {"type": "function", "function": {"name": ...}}'
+    )
+    parallel_tool_calls: Flag = True
+    top_logprobs: _NumLogprobs = 0
+    reasoning_effort: str | None = Field(None, description="a string")
+    enable_thinking: bool | None = Field(None, description="true or false")
+    chat_template_kwargs: Object = Field({})
+
+
+class CompletionBody(GenerationBody):
+    prompt: _Prompt | Annotated[list[_Prompt], Field(fail_fast=True)] = Field(
+        description="a string, a list of token ids, or a list of either"
+    )
+    suffix: String = ""
+    echo: Flag = False
+
+    @property
+    def prompts(self) -> list[Any]:
+        is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if is_batch else [self.prompt]
