@@ -30,7 +30,8 @@ class Terminal(logging.Handler):
         )
         self._tasks: dict[str, progress.TaskID] = {}
         self._logged_at = time.monotonic()
-        self._line_open = self._reasoning_open = False
+        self._line_open = False  # stdout does not end with a newline
+        self._reasoning_open = False  # nor does stderr
 
     def __enter__(self) -> Self:
         logging.getLogger("offload").addHandler(self)
