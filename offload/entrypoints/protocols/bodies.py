@@ -1,4 +1,4 @@
-"""OpenAI's request bodies, as pydantic models. A field's description completes "x must be ..." in errors."""
+"""Request bodies, as pydantic models. A field's description completes "x must be ..." in errors."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -153,3 +153,28 @@ class CompletionBody(GenerationBody):
     def prompts(self) -> list[Any]:
         is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return list(self.prompt) if is_batch else [self.prompt]
+
+
+class TokenizeBody(RequestBody):
+    content: str | None = Field(None, description="a string")  # llama.cpp's
+    text: str | None = Field(None, description="a string")  # text-generation-webui's
+    prompt: str | None = Field(None, description="a string")  # vLLM's
+    add_special: bool | None = Field(None, description="true or false")
+    add_special_tokens: bool | None = Field(None, description="true or false")
+
+    @property
+    def source(self) -> str:
+        for text in (self.content, self.text, self.prompt):
+            if text is not None:
+                return text
+        raise InvalidValueError("prompt is missing. It must be a string.", "prompt")
+
+    @property
+    def add_bos(self) -> bool:
+        """Whether to add a BOS. Unless the request says, only `prompt` gets one."""
+        default = self.content is None and self.text is None
+        return next(flag for flag in (self.add_special_tokens, self.add_special, default) if flag is not None)
+
+
+class DetokenizeBody(RequestBody):
+    tokens: Array
