@@ -11,8 +11,7 @@ from offload.engine.sequence import Sequence
 from offload.engine_args import ENGINE_OPTIONS, EngineArgs, PathArg
 from offload.errors import ModelError, UsageError
 from offload.outputs import Event, Finished, Reply
-from offload.request_queue import QueuedRequest, RequestQueue
-from offload.runtime import Runtime
+from offload.runtime import QueuedRequest, RequestQueue, Runtime
 from offload.sampling_params import InternalParams, SamplingParams, validate_params
 
 # Type checkers read the keywords of `LLM` from `EngineArgs`. This spells them out for `help` and notebooks.

@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 
 from offload.config import EngineConfig
 from offload.engine.engine import Engine
-from offload.engine.input_processor import Prompt, new_sequence
+from offload.engine.input_processor import Prompt
 from offload.engine.sequence import Sequence
 from offload.errors import OffloadError, UsageError
 from offload.loader.loader import PolicyTuner, load
@@ -61,7 +61,7 @@ class Runtime:
         with self._tokenizer_lock:  # The plan has memory for tokenizing one prompt at a time.
             encoded = self.input_processor.encode(prompt, self.context, params, known)
             seeded = (_offset_seed(params, index) for index in range(count))
-            return [new_sequence(self.input_processor, encoded, self.context, own, extras) for own in seeded]
+            return [self.input_processor.new_sequence(encoded, self.context, own, extras) for own in seeded]
 
     def events(self, sequence: Sequence) -> Generator[Event, None, None]:
         """Submit a sequence and yield its events. Closing the generator cancels the sequence."""

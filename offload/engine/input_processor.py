@@ -144,9 +144,6 @@ class InputProcessor:
         return [token_id for token_id in map(self.tokenizer.control_id, strings) if token_id is not None]
 
 
-new_sequence = InputProcessor.new_sequence
-
-
 def plain_sequence_nbytes(num_tokens: int) -> int:
     """Return the size of a sequence that has no grammar, stop strings or logprobs."""
     return _SEQUENCE_NBYTES + TOKEN_NBYTES * num_tokens

@@ -2,8 +2,8 @@
 
 import threading
 
+from offload.engine.input_processor import TOKEN_NBYTES
 from offload.entrypoints.protocols.errors import APIError
-from offload.entrypoints.protocols.intake import TOKEN_NBYTES
 
 
 class RequestMemory:

@@ -53,7 +53,7 @@ def test_every_task_runs_once_before_run_returns(num_threads):
 def test_idle_workers_sleep_and_are_all_woken_by_one_kernel():
     def await_sleep():
         deadline = time.monotonic() + 10
-        while np.count_nonzero(pool._control[_SLEEPERS:]) < 5:
+        while np.count_nonzero(pool.control[_SLEEPERS:]) < 5:
             assert time.monotonic() < deadline
             time.sleep(0.01)
 

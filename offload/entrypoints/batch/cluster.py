@@ -78,9 +78,9 @@ class RayPool:
     def __init__(self, job: BatchJob, offload_dir: Path | None) -> None:
         self._job = job
         self._offload_dir = offload_dir
-        self._shares = _divide_nodes(job.settings.device)
+        self._shares = _divide_nodes(job.config.device)
         if not self._shares:
-            kind = "GPU" if job.settings.device == "cuda" else "CPU"
+            kind = "GPU" if job.config.device == "cuda" else "CPU"
             raise UsageError(f"No node of the Ray cluster has a {kind}. Add one that has.")
 
     def identity(self) -> bytes:
@@ -134,11 +134,11 @@ class RayPool:
                 yield list(stats.values())
 
     def _start_worker(self, share: _NodeShare, pending: PendingLines) -> Any:
-        settings = self._job.settings
+        config = self._job.config
         # All the free memory would be too much, because Ray kills workers when a node is nearly full.
-        ram_nbytes = settings.ram_nbytes or share.memory_nbytes
-        device = settings.device if share.num_gpus else "cpu"
-        job = replace(self._job, settings=replace(settings, ram_nbytes=ram_nbytes, device=device))
+        ram_nbytes = config.ram_nbytes or share.memory_nbytes
+        device = config.device if share.num_gpus else "cpu"
+        job = replace(self._job, config=replace(config, ram_nbytes=ram_nbytes, device=device))
         resources = {"num_cpus": share.num_cpus, "num_gpus": share.num_gpus}
         actor = ray.remote(**_ACTOR_OPTIONS, **resources, scheduling_strategy=share.affinity)(RayWorker)
         return actor.remote(job, pending, self._offload_dir, int(share.num_cpus))
@@ -176,11 +176,11 @@ class RayWorker:
         return asyncio.wrap_future(self._thread.submit(self._start))
 
     def _start(self) -> BatchWorker:
-        settings = self._job.settings
+        config = self._job.config
         folder, nbytes = spill_location(self._offload_dir)
-        threads = settings.threads or max(min(self._num_cpus, system.usable_cores()), 1)
-        settings = replace(settings, spill_folder=folder, spill_nbytes=nbytes, threads=threads)
-        return BatchWorker(replace(self._job, settings=settings), self._pending)
+        threads = config.threads or max(min(self._num_cpus, system.usable_cores()), 1)
+        config = replace(config, spill_folder=folder, spill_nbytes=nbytes, threads=threads)
+        return BatchWorker(replace(self._job, config=config), self._pending)
 
     async def _work(self) -> None:
         try:

@@ -12,16 +12,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
+from offload.entrypoints.protocols.bodies import parsed_json
 from offload.entrypoints.protocols.intake import MAX_BODY_NBYTES, parsing_nbytes
-from offload.entrypoints.protocols.requests import (
-    OBJECT,
-    ParsedRequest,
-    chat_request,
-    completion_request,
-    optional,
-    parsed_json,
-    required,
-)
+from offload.entrypoints.protocols.requests import ParsedRequest, chat_request, completion_request
 from offload.errors import OffloadError, UsageError
 from offload.inputs import Validator, detect_encoding, is_integer, one_of
 from offload.sampling_params import SamplingParams
@@ -45,6 +38,7 @@ _COLUMNS = "number, id, endpoint, body, problem"
 _JSON_OBJECT = re.compile(r'\s*\{\s*".*\}\s*')
 _DOCUMENT_START = re.compile(r'\s*([\[{]\s*$|\[\s*\{\s*")')
 _SURROGATES = re.compile("[\ud800-\udfff]")
+_OBJECT = Validator("a JSON object", lambda value: isinstance(value, dict))
 _CUSTOM_ID = Validator(
     f"a string of up to {MAX_ID_CHARS} characters, or a whole number",
     lambda value: (isinstance(value, str) or is_integer(value)) and 0 < len(str(value)) <= MAX_ID_CHARS,
@@ -80,7 +74,7 @@ def read_lines(path: Path) -> Iterator[Line]:
                 yield Line(number, custom_id, "text", json.dumps(text, ensure_ascii=False))
                 continue
             item = _parse_object(data)
-            custom_id = optional(item, "custom_id", _CUSTOM_ID, custom_id)
+            custom_id = _optional(item, "custom_id", _CUSTOM_ID, custom_id)
             endpoint, body = _endpoint_and_body(item)
             yield Line(number, custom_id, endpoint, json.dumps(body, ensure_ascii=False))
         except UsageError as error:
@@ -125,15 +119,23 @@ def _parse_object(data: bytes) -> dict[str, Any]:
     if parsing_nbytes(data) > MAX_REQUEST_NBYTES:
         raise UsageError("It holds too many JSON values. Split it.")
     item = parsed_json(data, "It")
-    OBJECT.check("It", item)
+    _OBJECT.check("It", item)
     return dict(item)
+
+
+def _optional(item: dict[str, Any], name: str, validator: Validator, default: Any = None) -> Any:
+    if item.get(name) is None:
+        return default
+    validator.check(name, item[name])
+    return item[name]
 
 
 def _endpoint_and_body(item: dict[str, Any]) -> tuple[Endpoint, dict[str, Any]]:
     if "body" in item:
-        optional(item, "method", one_of("POST", "post"))
-        body = required(item, "body", OBJECT)
-        if url := optional(item, "url", one_of(*_ENDPOINTS)):
+        _optional(item, "method", one_of("POST", "post"))
+        body = item["body"]
+        _OBJECT.check("body", body)
+        if url := _optional(item, "url", one_of(*_ENDPOINTS)):
             return _ENDPOINTS[url], body
     else:
         body = {name: value for name, value in item.items() if name != "custom_id"}
@@ -170,8 +172,8 @@ class RequestDefaults:
                 prompts = [[{"role": "system", "content": self.system}, *messages]]
         # `verbatim` keeps a result from depending on the tokens that other lines generated.
         extras = replace(request.extras, background=True, verbatim=True)
-        params = self.params | request.options
-        return replace(request, prompts=prompts, options=params, extras=extras, stream=False)
+        params = self.params | request.params
+        return replace(request, prompts=prompts, params=params, extras=extras, stream=False)
 
     def digest(self, line: Line) -> str:
         """Hash what the line asks, however its JSON is laid out. Outputs store this, so never change it."""

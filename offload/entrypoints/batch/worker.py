@@ -46,13 +46,13 @@ _MAX_SAMPLED_TOKENS = 1 << 15  # The sample is tokenized before there is a plan 
 class BatchJob:
     model: str | os.PathLike[str]
     model_name: str
-    settings: EngineConfig
+    config: EngineConfig
     defaults: RequestDefaults
 
     def identity(self) -> bytes:
         """Return the model's identity. This may download the model, but reads next to none of it."""
-        check_before_download(self.model, self.settings)
-        return model_identity(open_checkpoint(self.model), self.settings.compression)
+        check_before_download(self.model, self.config)
+        return model_identity(open_checkpoint(self.model), self.config.compression)
 
 
 class WorkerStats(NamedTuple):
@@ -99,7 +99,7 @@ class BatchWorker:
             self._average = AverageLine.from_sample(pending.sample, job.defaults, input_processor, context)
             return self._average.fit_policy(policy, pending.num_lines)
 
-        config = replace(job.settings, with_extras=True, reserved_nbytes=RESERVED_NBYTES)
+        config = replace(job.config, with_extras=True, reserved_nbytes=RESERVED_NBYTES)
         self._job = job
         self._runtime = Runtime(job.model, config, tune)
         self.queue = RequestQueue[tuple[Line, ResponseBuilder]](self._runtime)
@@ -210,7 +210,7 @@ def _estimate_sequences(
 ) -> Iterator[tuple[Sized, int, int]]:
     """Yield the prompt's ids, the reply's likely length and the heap bytes of each of a line's sequences."""
     request = _parse_line(line, defaults, input_processor)
-    params = request.options
+    params = request.params
     num_sequences = request.count * len(request.prompts)
     typical = max(_TYPICAL_REPLY_TOKENS, params.get("min_tokens") or 0)
     expected = min(context if params.get("ignore_eos") else typical, params.get("max_tokens") or context)

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from offload.engine.input_processor import TOKEN_NBYTES as TOKEN_NBYTES
-from offload.engine.input_processor import plain_sequence_nbytes
+from offload.engine.input_processor import TOKEN_NBYTES, plain_sequence_nbytes
 from offload.engine.sequence import Sequence
 from offload.entrypoints.protocols.requests import ParsedRequest
 from offload.entrypoints.protocols.responses import ResponseBuilder
@@ -30,10 +29,10 @@ def create_sequences(
     sequences: list[Sequence] = []
     for prompt in request.prompts:
         # Make one sequence first, because its length tells how much memory they will all take.
-        choices = runtime.new_sequences(prompt, request.options, request.extras)
+        choices = runtime.new_sequences(prompt, request.params, request.extras)
         reserve(request.count * sequence_nbytes(request, len(choices[0].prompt_ids)))
         if request.count > 1:
-            choices = runtime.new_sequences(prompt, request.options, request.extras, request.count)
+            choices = runtime.new_sequences(prompt, request.params, request.extras, request.count)
         sequences += choices
     prompt_ids = [sequence.prompt_ids for sequence in sequences]
     return sequences, ResponseBuilder(request, prompt_ids, runtime.input_processor.tokenizer, model_name)
@@ -45,7 +44,7 @@ def parsing_nbytes(body: bytes | bytearray) -> int:
 
 
 def sequence_nbytes(request: ParsedRequest, num_tokens: int) -> int:
-    params = request.options
+    params = request.params
     strings = [*(params.get("stop") or ()), *(params.get("banned_strings") or ())]
     token_ids = [*(params.get("logit_bias") or ()), *(params.get("stop_token_ids") or ())]
     nbytes = plain_sequence_nbytes(num_tokens + len(token_ids))
@@ -61,7 +60,7 @@ def max_logprobs_nbytes(request: ParsedRequest, context: int) -> int:
     """Return the size of the logprobs of one reply at its longest."""
     if request.extras.num_top_logprobs is None:
         return 0
-    return min(request.options.get("max_tokens") or context, context) * logprob_nbytes(request)
+    return min(request.params.get("max_tokens") or context, context) * logprob_nbytes(request)
 
 
 def event_nbytes(request: ParsedRequest, event: Event) -> int:

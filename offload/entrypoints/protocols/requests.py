@@ -10,12 +10,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from offload.chat.messages import MAX_NESTING, normalize_tools
+from offload.chat.messages import normalize_tools
 from offload.engine.input_processor import Prompt
 from offload.entrypoints.protocols.bodies import ChatBody, CompletionBody, GenerationBody
-from offload.entrypoints.protocols.bodies import parsed_json as parsed_json
 from offload.errors import UsageError
-from offload.inputs import Validator, is_integer, nests_within
+from offload.inputs import Validator, is_integer
 from offload.parsers.dialect import Constraint
 from offload.parsers.grammar import Tools
 from offload.sampling_params import RULES, InternalParams, SamplingParams, validate_params
@@ -80,7 +79,7 @@ class ParsedRequest:
 
     is_chat: bool
     prompts: Sequence[Prompt]
-    options: SamplingParams
+    params: SamplingParams
     extras: InternalParams
     count: int
     stream: bool
@@ -238,31 +237,3 @@ def _token_id(key: Any) -> int:
     if not is_integer(key) and not (isinstance(key, str) and _TOKEN_ID.fullmatch(key)):
         raise UsageError(f"logit_bias and custom_token_bans take token ids, not {key!r:.80}.")
     return int(key)
-
-
-# The tokenizer's routes and a batch job's lines are read with the rest of this file.
-Body = Mapping[str, Any]
-
-FLAG = Validator("true or false", lambda value: isinstance(value, bool))
-STRING = Validator("a string", lambda value: isinstance(value, str))
-LIST = Validator("a list", lambda value: isinstance(value, list))
-OBJECT = Validator("a JSON object", lambda value: isinstance(value, dict))
-
-
-def optional(body: Body, name: str, rule: Validator, default: Any = None) -> Any:
-    return default if body.get(name) is None else required(body, name, rule)
-
-
-def required(body: Body, name: str, rule: Validator) -> Any:
-    if body.get(name) is None:
-        raise UsageError(f"{name} is missing. It must be {rule.expected}.")
-    rule.check(name, body[name])
-    return body[name]
-
-
-def checked_body(body: Any) -> Body:
-    """Refuse a body that is not an object, or is nested too deep for code that recurses."""
-    OBJECT.check("The request's body", body)
-    if not nests_within(body, MAX_NESTING):
-        raise UsageError(f"The request's body is nested over {MAX_NESTING} deep. Flatten it.")
-    return dict(body)

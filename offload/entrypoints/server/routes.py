@@ -9,11 +9,12 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
 
+from offload.engine.input_processor import TOKEN_NBYTES
 from offload.engine.sequence import Sequence
-from offload.entrypoints.protocols import requests
+from offload.entrypoints.protocols.bodies import DetokenizeBody, TokenizeBody
 from offload.entrypoints.protocols.errors import APIError
-from offload.entrypoints.protocols.intake import TOKEN_NBYTES, create_sequences
-from offload.entrypoints.protocols.requests import FLAG, LIST, STRING, Body, ParsedRequest, optional, required
+from offload.entrypoints.protocols.intake import create_sequences
+from offload.entrypoints.protocols.requests import ParsedRequest
 from offload.entrypoints.protocols.responses import ResponseBuilder
 from offload.entrypoints.request_memory import MemoryShare
 from offload.entrypoints.server.service import ActiveRequest, Service
@@ -127,7 +128,7 @@ def _outcome(active: ActiveRequest, builder: ResponseBuilder) -> str:
 class TokenizerRoute:
     """An ASGI application, so that a request keeps its share of memory until the response is sent."""
 
-    def __init__(self, service: Service, handle: Callable[[Service, Body, MemoryShare], Response]) -> None:
+    def __init__(self, service: Service, handle: Callable[[Service, object, MemoryShare], Response]) -> None:
         self._service = service
         self._handle = handle
 
@@ -136,28 +137,26 @@ class TokenizerRoute:
             await response(scope, receive, send)
 
     def _respond(self, body: Any, share: MemoryShare) -> Response:
-        return self._handle(self._service, requests.checked_body(body), share)
+        return self._handle(self._service, body, share)
 
 
-def tokenize(service: Service, body: Body, share: MemoryShare) -> JsonResponse:
+def tokenize(service: Service, body: object, share: MemoryShare) -> JsonResponse:
     """Accept and answer in the shapes of llama.cpp, vLLM and text-generation-webui at once."""
-    name = next((name for name in ("content", "text") if body.get(name) is not None), "prompt")
-    # vLLM's `prompt` gets a BOS unless told otherwise, and llama.cpp's `content` does not.
-    add_bos = optional(body, "add_special", FLAG, name == "prompt")
-    add_bos = optional(body, "add_special_tokens", FLAG, add_bos)
+    request = TokenizeBody.parse(body)
     context = service.runtime.context
-    text = required(body, name, STRING)
     limit = max(context, MIN_TOKEN_LIMIT)
     try:
-        ids = service.tokenizer.encode(text, max_tokens=limit, add_bos=add_bos)
+        ids = service.tokenizer.encode(request.source, max_tokens=limit, add_bos=request.add_bos)
     except UsageError:  # The text is longer than the plan has room for, so the request pays for the rest.
         share.reserve(MAX_EXTRA_TOKENS * HEAP_NBYTES_PER_TOKEN)
-        ids = service.tokenizer.encode(text, max_tokens=limit + MAX_EXTRA_TOKENS, add_bos=add_bos)
+        ids = service.tokenizer.encode(
+            request.source, max_tokens=limit + MAX_EXTRA_TOKENS, add_bos=request.add_bos
+        )
     return JsonResponse({"tokens": ids, "count": len(ids), "length": len(ids), "max_model_len": context})
 
 
-def detokenize(service: Service, body: Body, share: MemoryShare) -> JsonResponse:
-    ids = service.runtime.input_processor.token_ids("tokens", required(body, "tokens", LIST))
+def detokenize(service: Service, body: object, share: MemoryShare) -> JsonResponse:
+    ids = service.runtime.input_processor.token_ids("tokens", DetokenizeBody.parse(body).tokens)
     num_bytes = sum(len(service.tokenizer.token_to_piece(token_id)) for token_id in ids)
     share.reserve(TOKEN_NBYTES * len(ids) + _NBYTES_PER_DECODED_BYTE * num_bytes)
     text = service.tokenizer.decode(ids)

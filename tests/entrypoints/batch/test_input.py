@@ -70,8 +70,8 @@ def test_flags_fill_in_only_what_a_line_leaves_out(source):
     defaults = RequestDefaults({"max_tokens": 9, "temperature": 1}, "Be brief.")
     plain, full = map(defaults.request, (plain, full))
     assert plain.prompts == [[{"role": "system", "content": "Be brief."}, *CHAT["messages"]]]
-    assert (plain.options["max_tokens"], plain.options["temperature"]) == (9, 1)
-    assert (full.prompts, full.options["max_tokens"], full.options["temperature"]) == ([own], 2, 0)
+    assert (plain.params["max_tokens"], plain.params["temperature"]) == (9, 1)
+    assert (full.prompts, full.params["max_tokens"], full.params["temperature"]) == ([own], 2, 0)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def chat(**body):
 
 def test_only_an_unsupported_sampler_that_is_on_is_warned_of(caplog):
     requests._warn_once.cache_clear()
-    assert text(**NEUTRAL).options == {} and not caplog.records
+    assert text(**NEUTRAL).params == {} and not caplog.records
     text(mirostat_mode=2), text(mirostat_mode=1)
     text(adaptive_target=-1), text(adaptive_target=0.5)
     assert [record.args for record in caplog.records] == [("mirostat_mode",), ("adaptive_target",)]
@@ -87,7 +87,7 @@ def test_each_of_openais_fields_is_checked_warned_of_or_harmless(read, fields, c
     ],
 )
 def test_aliases_and_forms(body, options):
-    assert text(**body).options == options
+    assert text(**body).params == options
 
 
 @pytest.mark.parametrize(
@@ -111,13 +111,13 @@ def test_scoring_is_verbatim_and_whole_replies_are_in_the_background():
 def test_template_variables():
     options = chat(
         reasoning_effort="low", enable_thinking=True, chat_template_kwargs={"enable_thinking": False}
-    ).options
+    ).params
     assert options["chat_template_kwargs"] == {"reasoning_effort": "low", "enable_thinking": False}
 
 
 @pytest.mark.parametrize(("stated", "expected"), [(None, False), (True, True)])
 def test_no_effort_turns_thinking_off(stated, expected):
-    variables = chat(reasoning_effort="none", enable_thinking=stated).options["chat_template_kwargs"]
+    variables = chat(reasoning_effort="none", enable_thinking=stated).params["chat_template_kwargs"]
     assert variables == {"reasoning_effort": "none", "enable_thinking": expected}
 
 
@@ -136,7 +136,7 @@ def test_constraints(body, constraint):
 
 
 def test_a_tool_without_a_type_is_a_function():
-    assert chat(tools=[{"function": {"name": "f"}}]).options["tools"] == TOOLS[:1]
+    assert chat(tools=[{"function": {"name": "f"}}]).params["tools"] == TOOLS[:1]
 
 
 @pytest.mark.parametrize(
@@ -195,5 +195,5 @@ def test_logprobs_stay_json_and_offsets_skip_what_the_tokenizer_added():
 
 
 def test_the_newer_limit_wins_and_minus_one_is_none():
-    assert chat(max_tokens=2, max_completion_tokens=1).options["max_tokens"] == 1
-    assert "max_tokens" not in text(max_tokens=-1, max_new_tokens=-1, max_completion_tokens=-1).options
+    assert chat(max_tokens=2, max_completion_tokens=1).params["max_tokens"] == 1
+    assert "max_tokens" not in text(max_tokens=-1, max_new_tokens=-1, max_completion_tokens=-1).params

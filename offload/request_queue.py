@@ -1,3 +1,0 @@
-from offload.runtime import QueuedRequest, RequestQueue
-
-__all__ = ["QueuedRequest", "RequestQueue"]
