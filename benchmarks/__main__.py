@@ -31,7 +31,17 @@ _DRAFTED = [
 ]
 _SPECULATION = [*_DRAFTED, speculation.self_drafted, speculation.translated, speculation.losing]
 _BATCH = [batches.batch_32b, batches.batch_flexgen, batches.batch_decoding, batches.batch_scale]
-_OTHERS = [cases.deep, fidelity, *_PLANNER, *_EXPERTS, *_COMPRESSION, *_SERVER, *_SPECULATION, *_BATCH]
+_OTHERS = [
+    cases.deep,
+    cases.small,
+    fidelity,
+    *_PLANNER,
+    *_EXPERTS,
+    *_COMPRESSION,
+    *_SERVER,
+    *_SPECULATION,
+    *_BATCH,
+]
 _CASES = {case.__name__: case for case in (*_DEFAULT, *_OTHERS)}
 
 

@@ -67,6 +67,23 @@ def resident(bench: Bench) -> Iterator[Row]:
     yield from _resident(bench, "1.7B in memory", {}, {}, _ROUNDS, targets=True)
 
 
+def small(bench: Bench) -> Iterator[Row]:
+    """The 135M Q4_K_M in memory, where the cost of launching kernels shows most."""
+    yield small_decode(bench, SMALL, "135M in memory, decode", least=None)
+
+
+def small_decode(bench: Bench, model_name: str, name: str, least: float | None) -> Row:
+    """Return the median rate of decoding 128 tokens, beside llama.cpp at its best settings."""
+    model = bench.gguf(model_name)
+    ours = []
+    peer = []
+    for _ in range(_ROUNDS):
+        ours.append(bench.generate(model, "The", "--raw", *_CONTEXT, "--max-tokens", 129).decode_rate)
+        rates = bench.peer.bench(model, "-fa", "0,1", "--repack", "0,1", "-r", 1, "-p", 0, "-n", 128)
+        peer.append(rates["decode"])
+    return Row(name, "tok/s", statistics.median(ours), "llama.cpp", statistics.median(peer), (least, None))
+
+
 def avx2(bench: Bench) -> Iterator[Row]:
     """The same, with both sides limited to AVX2, if the processor has more."""
     if not re.search("avx512|avx_vnni", Path("/proc/cpuinfo").read_text()):

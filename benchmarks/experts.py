@@ -1,6 +1,5 @@
 """The cases for mixtures of experts: two large ones of random weights, and a small trained one."""
 
-import statistics
 import tempfile
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -9,6 +8,7 @@ import psutil
 
 from benchmarks import random_gguf, routing
 from benchmarks.bench import GRANITE, TEXT, Bench, random_model
+from benchmarks.cases import small_decode
 from benchmarks.measure import disk_bytes_per_s
 from benchmarks.rows import Outcome, Row, peak
 from benchmarks.shaped import QWEN3_6_35B_A3B, QWEN3_30B_A3B, Shape
@@ -17,7 +17,6 @@ from offload.sizes import GIB, parse_size
 
 _RAM = "8G"
 _CONTEXT = "--context", 1024
-_ROUNDS = 3
 _WARMING_TOKENS = 32  # of a prompt that asks for more experts than the cache can hold
 _NUM_TOKENS = 128
 _PEER_TRIES = "-fa", "0,1", "-r", 1
@@ -49,14 +48,7 @@ def hybrid(bench: Bench) -> Iterator[Row]:
 
 def granite(bench: Bench) -> Iterator[Row]:
     """Granite 1B-A400M Q4_K_M in memory."""
-    model, flags = bench.gguf(GRANITE), ("--raw", *_CONTEXT, "--max-tokens", 1 + _NUM_TOKENS)
-    ours, peer = [], []
-    for _ in range(_ROUNDS):
-        ours.append(bench.generate(model, "The", *flags).decode_rate)
-        rates = bench.peer.bench(model, *_PEER_TRIES, "--repack", "0,1", "-p", 0, "-n", _NUM_TOKENS)
-        peer.append(rates["decode"])
-    name = "Granite, trained routing, in memory, decode"
-    yield Row(name, "tok/s", statistics.median(ours), "llama.cpp", statistics.median(peer), (0.7, None))
+    yield small_decode(bench, GRANITE, "Granite, trained routing, in memory, decode", least=0.95)
 
 
 def hit_rate(bench: Bench) -> Iterator[Row]:

@@ -81,12 +81,13 @@ def test_with_no_network(place, command, cached):
         assert result.returncode == 2 and endpoint in error and "Check the network" in error
 
 
-def test_experts_for_a_site_without_slots_fail_rather_than_wait():
+def test_experts_for_a_device_without_slots_fail_rather_than_wait():
     with open_runner(HERE / "mixtral.gguf") as runner:
         while runner.prepare(1):
             pass
         store = runner.experts
         store._gpu.arrange(ExpertSlots(0, 0))
-        with pytest.raises(AssertionError, match="slot"), store.sweep(1, Tier.GPU):
+        store.begin_sweep(1, Tier.GPU)
+        with pytest.raises(AssertionError, match="slot"):
             store.request(runner.plan.spec.moe_layers[0], {0: 1})
             list(store.arrivals())
