@@ -54,7 +54,8 @@ class StopChecker:
         self._parser = parser
         self._has_bans = bool(banned_strings)
         self._holdback = HoldbackBuffer(detokenizer, conditions.strings, banned_strings)
-        self._retries = _Retries()
+        self._num_retries: Counter[int] = Counter()  # rollbacks to each position
+        self._rejected: dict[int, tuple[int, ...]] = {}  # by position
         self._logprobs: list[Logprob | None] = []  # of the tokens that may yet be rolled back
 
     def add_token(self, token_id: int, logprob: Logprob | None = None) -> list[ReplyPart | Logprobs]:
@@ -90,7 +91,7 @@ class StopChecker:
     @property
     def rejected_ids(self) -> Collection[int]:
         """The tokens that have led from this position to a banned string."""
-        return self._retries.rejected(len(self.token_ids))
+        return self._rejected.get(len(self.token_ids), ())
 
     @property
     def premature_ids(self) -> Collection[int]:
@@ -124,10 +125,18 @@ class StopChecker:
         """Return the position at which to sample again, if the next token completes a banned string."""
         if state.bans.match_start is None:
             return None
-        return self._retries.first_retryable(self._holdback.token_at(state.bans.match_start), self.token_ids)
+        for position in range(self._holdback.token_at(state.bans.match_start), len(self.token_ids)):
+            # A token that was sampled although it had been rejected has no alternative.
+            is_forced = self.token_ids[position] in self._rejected.get(position, ())
+            if self._num_retries[position] < _MAX_RETRIES and not is_forced:
+                return position
+        return len(self.token_ids)  # The new token's own position is always worth another try.
 
     def _roll_back(self, position: int) -> None:
-        self._retries.reject(position, self.token_ids[position])
+        self._num_retries[position] += 1
+        # Rejections at later positions depended on this token, so they no longer hold.
+        self._rejected = {earlier: ids for earlier, ids in self._rejected.items() if earlier <= position}
+        self._rejected[position] = (*self._rejected.get(position, ()), self.token_ids[position])
         self._holdback.truncate(position)
         del self.token_ids[position:], self._logprobs[position - self._holdback.num_final :]
 
@@ -154,14 +163,10 @@ class StopChecker:
 class StringMatcher(NamedTuple):
     """An immutable search for many strings in text that arrives in pieces. Offsets count characters."""
 
-    strings: tuple[str, ...]  # sorted
+    strings: Sequence[str]  # sorted
     tail_start: int = 0
     tail: str = ""  # the longest suffix of the text that may begin one of the strings
     match_start: int | None = None  # of the earliest string that the last piece completed
-
-    @classmethod
-    def of(cls, strings: Iterable[str]) -> "StringMatcher":
-        return cls(tuple(sorted(set(strings))))
 
     def after(self, piece: str) -> "StringMatcher":
         text = self.tail + piece
@@ -197,7 +202,9 @@ class HoldbackBuffer:
         self.text = ""  # not released yet
         self.num_final = self.num_settled = 0
         self._num_released = 0  # characters
-        initial = _TextState(detokenizer, StringMatcher.of(stops), StringMatcher.of(map(_casefold, bans)))
+        initial = _TextState(
+            detokenizer, StringMatcher(sorted(stops)), StringMatcher(sorted(map(_casefold, bans)))
+        )
         self._states = [initial]  # after the settled tokens, and then after each later token
 
     def state_after(self, token_id: int | None, *, is_last: bool, may_stop: bool) -> _TextState:
@@ -206,17 +213,19 @@ class HoldbackBuffer:
         Only with banned strings is the detokenizer copied. Without them, the result must be appended.
         """
         last = self._states[-1]
-        detokenizer = copy.deepcopy(last.detokenizer) if last.bans.strings else last.detokenizer
+        stops, bans = last.stops, last.bans
+        detokenizer = copy.deepcopy(last.detokenizer) if bans.strings else last.detokenizer
         text = "" if token_id is None else detokenizer.push(token_id)
         if is_last:
             text += detokenizer.flush()
-        stops = last.stops.after(text)
-        if not may_stop:
-            stops = stops._replace(match_start=None)
-        shown = text if stops.match_start is None else text[: max(stops.match_start - last.end, 0)]
+        if stops.strings:
+            stops = stops.after(text) if may_stop else stops.after(text)._replace(match_start=None)
+        if bans.strings:
+            shown = text if stops.match_start is None else text[: max(stops.match_start - last.end, 0)]
+            bans = bans.after(_casefold(shown))
         end = last.end + len(text)
-        partial_end = end + 1 if detokenizer.holding and (stops.strings or last.bans.strings) else end
-        return _TextState(detokenizer, stops, last.bans.after(_casefold(shown)), text, end, partial_end)
+        partial_end = end + 1 if (stops.strings or bans.strings) and detokenizer.holding else end
+        return _TextState(detokenizer, stops, bans, text, end, partial_end)
 
     def append(self, state: _TextState) -> None:
         self._states.append(state)
@@ -235,7 +244,8 @@ class HoldbackBuffer:
         bans = self._states[-1].bans
         self.num_final = self.token_at(bans.tail_start) if bans.strings else self._num_tokens
         # The reply may roll back to the final tokens, and complete a stop string from there.
-        return self._release_until(self._states[self.num_final - self.num_settled].stops.tail_start)
+        final = self._states[self.num_final - self.num_settled]
+        return self._release_until(final.end - len(final.stops.tail))
 
     def finish(self) -> str:
         """Remove and return the rest of the text, up to the stop string if there is one."""
@@ -268,31 +278,6 @@ class HoldbackBuffer:
         del self._states[: num_settled - self.num_settled]
         self.num_settled = num_settled
         return released
-
-
-class _Retries:
-    """How often a reply has rolled back to each position, and which tokens were rejected there."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[int] = Counter()
-        self._rejected: dict[int, tuple[int, ...]] = {}
-
-    def rejected(self, position: int) -> tuple[int, ...]:
-        return self._rejected.get(position, ())
-
-    def reject(self, position: int, token_id: int) -> None:
-        self._counts[position] += 1
-        # Rejections at later positions depended on this token, so they no longer hold.
-        self._rejected = {earlier: ids for earlier, ids in self._rejected.items() if earlier <= position}
-        self._rejected[position] = (*self.rejected(position), token_id)
-
-    def first_retryable(self, start: int, token_ids: Sequence[int]) -> int:
-        """Return the first position from `start` that is worth another try. `len(token_ids)` always is."""
-        for position in range(start, len(token_ids)):
-            # A token that was sampled although it had been rejected has no alternative.
-            if self._counts[position] < _MAX_RETRIES and token_ids[position] not in self.rejected(position):
-                return position
-        return len(token_ids)
 
 
 def _casefold(text: str) -> str:
