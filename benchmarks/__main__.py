@@ -13,6 +13,7 @@ from benchmarks.fidelity import fidelity
 from benchmarks.llama_cpp import VERSION, LlamaCpp
 from benchmarks.measure import disk_bytes_per_s
 from benchmarks.rows import report
+from benchmarks.sampling import sampling
 from benchmarks.storm import storm
 from offload import system
 from offload.limits import host_limits
@@ -35,6 +36,7 @@ _OTHERS = [
     cases.deep,
     cases.small,
     fidelity,
+    sampling,
     *_PLANNER,
     *_EXPERTS,
     *_COMPRESSION,

@@ -5,7 +5,13 @@ import pytest
 import torch
 import transformers
 
-from offload.engine.sampling.sampler import SamplerChain, make_sampler_chain, model_sampling_defaults
+from offload.engine.sampling.sampler import (
+    SamplerChain,
+    _clocks,
+    make_sampler_chain,
+    model_sampling_defaults,
+    top_k,
+)
 
 LOGITS = np.random.default_rng(0).standard_normal(30).astype(np.float32) * 2
 WARPERS = {
@@ -25,9 +31,21 @@ def warped(logits, settings):
     return scores.softmax(-1)[0].numpy()
 
 
+@np.errstate(all="ignore")
 def candidates(logits, **settings):
-    ids, weights = SamplerChain(**settings)._candidates(logits, [0, 0])
-    return ids[weights > 0].tolist()
+    ids, weights = SamplerChain(**settings)._candidates(logits, 0)
+    return (np.flatnonzero(weights) if ids is None else ids[weights > 0]).tolist()
+
+
+def clocks(seed, position, ids):
+    return _clocks(SamplerChain(seed=seed)._key(position), np.asarray(ids))
+
+
+def assert_fits(counts, probs):
+    """Assert that the chi-square statistic is within 4.5 standard deviations of its mean."""
+    expected = counts.sum() * probs
+    freedom = len(counts) - 1
+    assert abs(((counts - expected) ** 2 / expected).sum() - freedom) < 4.5 * np.sqrt(2 * freedom)
 
 
 def random_logits(count, scale, seed):
@@ -77,6 +95,82 @@ def test_filters_keep_what_those_of_transformers_keep(settings, scale):
         logits = random_logits(1000, scale, seed)
         differing = set(candidates(logits, **settings)) ^ set(np.flatnonzero(warped(logits, settings)))
         assert len(differing) <= (2 if scale < 1 else 0)  # near-ties
+
+
+@pytest.mark.parametrize("scale", [0.001, 1, 8])
+@pytest.mark.parametrize(
+    "settings", [{"top_k": 40}, {"top_k": 9000}, {"top_p": 0.3}, {"top_p": 0.95}, {"typical_p": 0.5}], ids=str
+)
+def test_filters_agree_with_transformers_on_a_large_vocabulary(settings, scale):
+    settings = {"temperature": 0.7, **settings}
+    logits = random_logits(70_001, scale, 0)
+    differing = set(candidates(logits, **settings)) ^ set(np.flatnonzero(warped(logits, settings)))
+    assert len(differing) <= (10 if scale < 1 else 0)  # near-ties
+
+
+@pytest.mark.parametrize("settings", [{"top_k": 3}, {"top_p": 0.1}, {"typical_p": 0.1}], ids=str)
+def test_filters_keep_every_token_of_a_tie(settings):
+    logits = np.tile(np.float32([0, -5]), 10_000)
+    assert candidates(logits, temperature=1, **settings) == list(range(0, 20_000, 2))
+
+
+@pytest.mark.parametrize("count", [5, 4096, 20_001])
+@pytest.mark.parametrize("k", [0, 1, 64, 5000])
+def test_top_k_returns_the_best_first_and_no_masked_token(count, k):
+    few_allowed = np.where(np.arange(count) < 3, np.float32(1), -np.inf)
+    for logits in (random_logits(count, 3, 0).round(1), few_allowed):
+        expected = sorted(np.flatnonzero(logits > -np.inf), key=lambda i: (-logits[i], i))[:k]
+        assert top_k(logits, k).tolist() == expected
+    assert not len(top_k(np.full(count, np.nan, np.float32), k))
+
+
+@pytest.mark.parametrize("scale", [0, 1, 8])
+@pytest.mark.parametrize("settings", [{}, {"top_k": 40}, {"top_p": 0.9}, {"min_p": 0.01}], ids=str)
+def test_the_winner_is_that_of_the_full_race_and_a_drafter_foresees_it(settings, scale):
+    logits = random_logits(70_001, scale, 1)
+    chain = SamplerChain(1.5, **settings, seed=3)
+    kept = np.array(candidates(logits, temperature=1.5, **settings))
+    for position in range(20):
+        winner = kept[(logits[kept] / 1.5 - np.log(clocks(3, position, kept))).argmax()]
+        assert chain(logits, position) == winner
+        if "top_p" not in settings:  # which needs the mass of the whole vocabulary
+            ids = np.union1d(top_k(logits, 39), [winner])[::-1]
+            assert ids[chain.draft_scores(ids, logits[ids], position).argmax()] == winner
+
+
+def test_rounding_in_the_logits_rarely_changes_a_draw():
+    logits = random_logits(20_000, 1, 0)
+    rounded = logits.astype(np.float16).astype(np.float32)
+    chain = SamplerChain(1, seed=0)
+    assert sum(chain(logits, position) != chain(rounded, position) for position in range(200)) <= 2
+
+
+@pytest.mark.parametrize(("seed_step", "position_step"), [(1, 0), (0, 1), (1, -1), (2**32, 0)])
+def test_neighbouring_draws_are_independent_and_follow_the_distribution(seed_step, position_step):
+    probs = np.arange(1, 9) / 36
+    logits = np.log(probs, dtype=np.float32)
+    chains = (SamplerChain(1, seed=n * seed_step) for n in range(12_000))
+    draws = np.array([chain(logits, 12_000 + n * position_step) for n, chain in enumerate(chains)])
+    assert_fits(np.bincount(draws[::2] * 8 + draws[1::2], minlength=64), np.outer(probs, probs).ravel())
+
+
+@pytest.mark.parametrize(
+    ("seed", "position", "id_offset"), [(1, 0, 0), (0, 1, 0), (0, 0, 1), (0, 0, 2), (0, 0, 2**16)]
+)
+def test_neighbouring_clocks_are_exponential_and_independent(seed, position, id_offset):
+    ids = np.arange(400_000)
+    ids = ids[ids & id_offset == 0]  # so that no id is in two pairs
+    pair = np.stack([clocks(0, 0, ids), clocks(seed, position, ids + id_offset)])
+    first, second = (np.exp(-pair) * 32).astype(int)
+    assert_fits(np.bincount(first * 32 + second, minlength=1024), np.full(1024, 1 / 1024))
+
+
+def test_the_least_of_many_clocks_is_exponential_and_falls_on_any_id():
+    count = 20_000
+    races = (clocks(0, position, np.arange(count)) for position in range(1600))
+    winners, least = np.array([(race.argmin(), race.min()) for race in races]).T
+    for shares in (winners / count, winners % 32 / 32, np.exp(-least * count)):
+        assert_fits(np.bincount((shares * 32).astype(int), minlength=32), np.full(32, 1 / 32))
 
 
 @pytest.mark.parametrize("count", [0.5, 1, 3])

@@ -1,5 +1,6 @@
 """Tests the stop checker and the sampler without a model, on a deliberately awkward vocabulary."""
 
+import sys
 import tracemalloc
 from types import SimpleNamespace
 
@@ -247,3 +248,16 @@ def test_every_sampler_at_once_stays_within_what_is_planned(scale):
         assert tracemalloc.get_traced_memory()[1] <= 48 * count
     finally:
         tracemalloc.stop()
+
+
+def test_a_sampled_token_takes_few_python_calls():
+    logits = np.random.default_rng(0).standard_normal(50_000, np.float32)
+    sampler = new_sampler(SamplerChain(0.7, top_k=40, top_p=0.95, seed=0))
+    stop_checker = new_checker()
+    events = []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    try:
+        stop_checker.add_token(sampler(logits, stop_checker))
+    finally:
+        sys.setprofile(None)
+    assert events.count("call") + events.count("c_call") <= 90

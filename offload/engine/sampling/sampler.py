@@ -1,4 +1,9 @@
-"""Chooses a reply's next token from the logits: penalties, grammar, bans, filters and a seeded draw."""
+"""Chooses a reply's next token from the logits: penalties, grammar, bans, filters and a seeded draw.
+
+The draw is a race, also known as the Gumbel-max trick. Each id has an exponential clock, a hash of the seed,
+the position and the id, and the least clock / weight wins. So batching and drafting cannot change a token,
+a drafter can foresee the draw, and rounding in the logits changes the winner only in a near-tie.
+"""
 
 import logging
 import secrets
@@ -7,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from offload.engine.sampling.grammar import Grammar
@@ -19,14 +25,19 @@ from offload.sampling_params import RULES
 logger = logging.getLogger(__name__)
 
 _Logits = NDArray[np.float32]
-_Weights = NDArray[np.float64]  # unnormalized probabilities
+_Weights = NDArray[np.float32]  # probabilities relative to the best token's, and 0 for a filtered token
+_Ids = NDArray[np.intp]
 _Mask = NDArray[np.bool_]
 
 _MAX_DRAWS = 8  # After this many draws that complete a banned string, the top tokens are checked at once.
 _NUM_TOP_CHECKED = 2048
 _OUTLIER_LOGIT = -200  # A logit this far below the best is banned or penalized, and would skew a statistic.
-_EPSILON = 1e-300
-_BINS_PER_NAT = 32
+_MIN_WEIGHT = 1e-36  # A token with less could never win, and gets 0.
+_MIN_EXPONENT = -85  # This gives less than `_MIN_WEIGHT`, but no subnormal float, which would be slow.
+_BLOCK_SIZE = 16_384  # Larger temporaries cost more in page faults than in arithmetic.
+_NUM_BINS = 4096  # of a histogram or of maxima; an array this short is simply sorted
+_HASH_RANGE = 2.0**52
+_XTC_COIN_ID = np.array([-1])  # No token has this id, so XTC's coin is independent of the clocks.
 _FILTERS = ("top_n_sigma", "top_k", "top_p", "min_p", "typical_p", "xtc_probability")
 _GGUF_KEYS = {
     "temperature": "temp",
@@ -58,9 +69,7 @@ class Sampler:
             logits = _mask_out(logits, [token_id])
         return self._draw(_keep_top_permitted(logits, stop_checker), stop_checker)
 
-    def draft_scores(
-        self, ids: NDArray[np.intp], logits: _Logits, reply_ids: Sequence[int]
-    ) -> NDArray[np.float64]:
+    def draft_scores(self, ids: _Ids, logits: _Logits, reply_ids: Sequence[int]) -> NDArray[np.float64]:
         """Score a drafter's logits for `ids`. If they are right, the best score follows `reply_ids`."""
         if self.penalties:
             dense = np.zeros(ids.max() + 1, np.float32)
@@ -71,7 +80,7 @@ class Sampler:
         return self.chain.draft_scores(ids, logits, self.num_prompt_tokens + len(reply_ids))
 
     def _draw(self, logits: _Logits, stop_checker: StopChecker) -> int:
-        if logits.max() == -np.inf:
+        if logits[logits.argmax()] == -np.inf:  # `max` costs more Python calls
             raise UsageError(
                 "No token can continue the reply without breaking its format or completing a banned "
                 "string. Ban fewer strings, or loosen the format."
@@ -85,10 +94,7 @@ class Sampler:
 
 @dataclass(frozen=True)
 class SamplerChain:
-    """The temperature, the filters and the draw. Filters apply in field order, as those of transformers do.
-
-    A token depends only on the logits, the seed and its position, so batching and drafting cannot change it.
-    """
+    """The temperature, the filters and the draw. Filters apply in field order, as in transformers."""
 
     temperature: float = 0.0
     top_n_sigma: float = 0.0
@@ -100,57 +106,54 @@ class SamplerChain:
     xtc_threshold: float = 0.1
     seed: int = field(default_factory=lambda: secrets.randbits(64))
 
+    @np.errstate(all="ignore")  # Extreme settings overflow to inf, and clocks are divided by weights of 0.
     def __call__(self, logits: _Logits, position: int) -> int:
         if self.temperature == 0:
             return int(logits.argmax())
-        key = [self.seed % 2**64, position]
-        with np.errstate(over="ignore"):
-            ids, weights = self._candidates(logits, key)
-            # This is the Gumbel-max trick, with exponential noise for each id. Unlike a walk along the
-            # cumulative sum, it lets rounding in the logits change the winner only in a near-tie.
-            noise = np.random.default_rng(key).standard_exponential(ids[-1] + 1)
-            weights /= np.maximum(noise if len(noise) == len(ids) else noise[ids], _EPSILON)
-        return int(ids[weights.argmax()])
+        key = self._key(position)
+        ids, weights = self._candidates(logits, key)
+        if ids is None:
+            ids = _contenders(key, weights)
+            weights = weights[ids]
+        return int(ids[(_clocks(key, ids) / weights).argmin()])
 
-    def draft_scores(self, ids: NDArray[np.intp], logits: _Logits, position: int) -> NDArray[np.float64]:
+    @np.errstate(all="ignore")
+    def draft_scores(self, ids: _Ids, logits: _Logits, position: int) -> NDArray[np.float64]:
         """Add to a drafter's logits for `ids` the Gumbel noise that the draw at `position` will use."""
-        scores = logits.astype(np.float64)
         if self.temperature == 0:
-            return scores
-        key = [self.seed % 2**64, position]
-        noise = np.random.default_rng(key).standard_exponential(ids.max() + 1)[ids]
-        with np.errstate(over="ignore"):
-            is_kept = np.isin(np.arange(len(ids)), self._candidates(logits, key)[0])
-        gumbel = -self.temperature * np.log(np.maximum(noise, _EPSILON))
-        scores += np.where(is_kept, gumbel, np.minimum(gumbel, 0))  # Noise cannot rescue a filtered token.
-        return scores
+            return logits.astype(np.float64)
+        key = self._key(position)
+        indices, weights = self._candidates(logits, key)
+        is_kept = weights > 0 if indices is None else np.isin(np.arange(ids.size), indices[weights > 0])
+        gumbel: NDArray[np.float64] = -self.temperature * np.log(_clocks(key, ids))
+        return np.where(is_kept, gumbel, np.minimum(gumbel, 0)) + logits  # Noise rescues no filtered token.
 
-    def _candidates(self, logits: _Logits, key: list[int]) -> tuple[NDArray[np.int32], _Weights]:
-        """Return the ids that pass every filter, in ascending order, and their weights."""
-        ids = np.arange(len(logits), dtype=np.int32)
-        values: NDArray[Any] = logits - logits.max()
+    def _key(self, position: int) -> int:
+        return xxhash.xxh3_64_intdigest(b"%d %d" % (self.seed % 2**64, position))
 
-        def keep(mask: _Mask) -> None:
-            nonlocal ids, values
-            kept = np.flatnonzero(mask)
-            ids, values = ids[kept], values[kept]
-
-        # These two do not depend on the temperature, so they go first and leave fewer values to exponentiate.
+    def _candidates(self, logits: _Logits, key: int) -> tuple[_Ids | None, _Weights]:
+        """Return the ids that may pass the filters, or None for every id, and their weights."""
+        best = logits[logits.argmax()]
+        # These two do not depend on the temperature, so they go first and leave fewer logits to weigh.
+        floor = -np.inf
         if self.top_n_sigma:
-            keep(values >= -self.top_n_sigma * float(values[values > _OUTLIER_LOGIT].std()))
-        if 0 < self.top_k < len(ids):
-            keep(values >= np.partition(values, -self.top_k)[-self.top_k])
-        values = np.divide(values, self.temperature, dtype=np.float64)
-        np.exp(values, out=values)
+            floor = best - self.top_n_sigma * float((logits[logits - best > _OUTLIER_LOGIT] - best).std())
+        if 0 < self.top_k < logits.size:
+            floor = max(floor, _kth_largest(logits, self.top_k))
+        ids = None if floor == -np.inf else (logits >= floor).nonzero()[0]
+        weights = (logits if ids is None else logits[ids]) - best
+        weights /= min(max(self.temperature, 1e-36), 1e36)  # within the range of float32
+        np.exp(weights.clip(_MIN_EXPONENT, 0, out=weights), out=weights)
+        weights *= weights > _MIN_WEIGHT
         if self.top_p < 1:
-            keep(_top_p_mask(values, self.top_p))
+            weights *= weights >= _cutoff(weights, weights, self.top_p * np.add.reduce(weights))
         if self.min_p:
-            keep(values >= self.min_p)
+            weights *= weights >= self.min_p
         if self.typical_p < 1:
-            keep(_typical_mask(values, self.typical_p))
-        if self.xtc_probability and np.random.default_rng([*key, 1]).random() < self.xtc_probability:
-            keep(_xtc_mask(values, self.xtc_threshold))
-        return ids, values
+            weights *= _typical_mask(weights, self.typical_p)
+        if self.xtc_probability and _hash(key, _XTC_COIN_ID)[0] < self.xtc_probability * _HASH_RANGE:
+            weights *= _xtc_mask(weights, self.xtc_threshold)
+        return ids, weights
 
 
 def make_sampler_chain(defaults: Mapping[str, Any], options: Mapping[str, Any]) -> SamplerChain:
@@ -189,39 +192,93 @@ def _valid_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return valid
 
 
-def _top_p_mask(weights: _Weights, top_p: float) -> _Mask:
-    total = weights.sum()
-    # Tokens below this bound cannot add up to the mass that is cut off, so they need no sorting.
-    ranked = np.sort(weights[weights >= (1 - top_p) * total / len(weights)])[::-1]
-    return weights >= float(ranked[_index_reaching(ranked, top_p * total)])
+def top_k(logits: _Logits, k: int) -> _Ids:
+    """Return the ids of the `k` largest logits, the best first and ties by id, but none of -inf."""
+    floor = _kth_largest(logits, k) if 0 < k < logits.size else -np.inf
+    ids = np.flatnonzero(logits >= floor if floor > -np.inf else logits > -np.inf)
+    return ids[np.argsort(-logits[ids], stable=True)[:k]]
+
+
+def _kth_largest(logits: _Logits, k: int) -> float:
+    if k <= _NUM_BINS < logits.size:
+        # The k-th largest of the columns' maxima is a lower bound that few logits reach.
+        maxima = np.maximum.reduce(logits[logits.size % _NUM_BINS :].reshape(-1, _NUM_BINS))
+        maxima.partition(-k)
+        logits = logits[~(logits < maxima[-k])]  # Any NaN stays, so that there are still k.
+    return float(np.partition(logits, -k)[-k])
+
+
+def _hash(key: int, ids: _Ids) -> NDArray[np.int64]:
+    """Return, for each id, the top 52 bits of that output of the SplitMix64 generator seeded with `key`."""
+    bits = ids.view(np.uint64) * 0x9E3779B97F4A7C15
+    bits += key
+    bits ^= bits >> 30
+    bits *= 0xBF58476D1CE4E5B9
+    bits ^= bits >> 27
+    bits *= 0x94D049BB133111EB
+    bits >>= 12  # SplitMix64's last step is left out, as it changes only the low bits.
+    return bits.view(np.int64)
+
+
+def _clocks(key: int, ids: _Ids) -> NDArray[np.float64]:
+    return -np.log1p((_hash(key, ids) + 0.5) / -_HASH_RANGE)
+
+
+def _contenders(key: int, weights: _Weights) -> _Ids:
+    """Return a few ids among which is the winner, to spare the others a logarithm."""
+    if np.count_nonzero(weights > 0) <= _BLOCK_SIZE:
+        return np.flatnonzero(weights > 0)
+    found = [weights.argmax(axis=0, keepdims=True)]
+    best_time = np.inf
+    for start in range(0, weights.size, _BLOCK_SIZE):
+        if found[-1].size:
+            best_time = float((_clocks(key, found[-1]) / weights[found[-1]]).min(initial=best_time))
+        block = weights[start : start + _BLOCK_SIZE]
+        # A clock is no less than its hash's share of the range, so a larger hash cannot beat the best time.
+        hashes = _hash(key, np.arange(start, start + block.size)).astype(np.float32)
+        found.append(start + (hashes < best_time * _HASH_RANGE * block).nonzero()[0])
+    return np.concatenate(found)
+
+
+def _cutoff(scores: NDArray[np.float32], weights: _Weights, mass: float) -> float:
+    """Return the score at which the tokens' weights reach `mass`, from the highest score down."""
+    if scores.size <= _NUM_BINS:
+        order = scores.argsort()[::-1]
+        return float(scores[order[_index_reaching(weights[order], mass)]])
+    # Sorting is slow, so a histogram finds the bin to search. Floats of 0 or more order as their bits do.
+    bits = scores.view(np.int32)
+    highest = int(bits.max())
+    lowest = int(bits.min())
+    if lowest == highest:
+        return float(scores[0])
+    shift = ((highest - lowest) // _NUM_BINS).bit_length()
+    masses = np.zeros(_NUM_BINS)
+    for start in range(0, scores.size, _BLOCK_SIZE):
+        block = slice(start, start + _BLOCK_SIZE)
+        masses += np.bincount((highest - bits[block]) >> shift, weights[block], _NUM_BINS)
+    index = _index_reaching(masses, mass)
+    in_bin = (bits <= highest - (index << shift)) & (bits > highest - ((index + 1) << shift))
+    return _cutoff(scores[in_bin], weights[in_bin], mass - masses[:index].sum())
 
 
 def _typical_mask(weights: _Weights, typical_p: float) -> _Mask:
     """Keep the tokens whose surprisal is nearest to the entropy, until they hold `typical_p` of the mass."""
-    distances = np.log(np.maximum(weights, _EPSILON)).astype(np.float32)
-    distances = np.abs(distances - float((weights * distances).sum() / weights.sum()))
-    distances -= distances.min()
-    # A histogram finds the bin in which the mass is reached, and only that bin is sorted.
-    bins = (distances * _BINS_PER_NAT).astype(np.int16)
-    bin_masses = np.bincount(bins, weights)
-    mass = typical_p * bin_masses.sum()
-    last_bin = _index_reaching(bin_masses, mass)
-    ids = np.flatnonzero(bins == last_bin).astype(np.int32)
-    ids = ids[distances[ids].argsort()]
-    farthest = ids[_index_reaching(weights[ids], mass - bin_masses[:last_bin].sum())]
-    kept: _Mask = distances <= distances[farthest]
-    return kept
+    total = weights.sum()
+    logs = np.log(np.maximum(weights, _MIN_WEIGHT))
+    nearness: _Logits = (weights > 0) / np.abs(logs - (weights * logs).sum() / total)
+    return nearness >= _cutoff(nearness, weights, typical_p * total)
 
 
 def _xtc_mask(weights: _Weights, threshold: float) -> _Mask:
     """Exclude the top choices: of the tokens whose probability reaches `threshold`, keep the least likely."""
-    top_choices = weights[weights >= max(threshold * weights.sum(), _EPSILON)]
+    top_choices = weights[weights >= max(threshold * weights.sum(), _MIN_WEIGHT)]
     return weights <= float(top_choices.min(initial=np.inf))
 
 
 def _index_reaching(weights: NDArray[np.number], mass: float) -> int:
-    """Return the index at which the cumulative sum reaches `mass`, or the last if rounding falls short."""
-    return min(int(weights.cumsum().searchsorted(mass)), len(weights) - 1)
+    """Return the index at which the cumulative sum reaches `mass`, or its total if rounding falls short."""
+    sums = weights.cumsum(dtype=np.float64)
+    return int(sums.searchsorted(min(mass, sums[-1])))
 
 
 def _mask_out(logits: _Logits, token_ids: Collection[int]) -> _Logits:
@@ -232,8 +289,7 @@ def _mask_out(logits: _Logits, token_ids: Collection[int]) -> _Logits:
 
 
 def _keep_top_permitted(logits: _Logits, stop_checker: StopChecker) -> _Logits:
-    top_ids = np.argpartition(logits, -min(_NUM_TOP_CHECKED, len(logits)))[-_NUM_TOP_CHECKED:].tolist()
-    ids = [i for i in top_ids if logits[i] > -np.inf and not stop_checker.forbids(i)]
+    ids = [i for i in top_k(logits, _NUM_TOP_CHECKED).tolist() if not stop_checker.forbids(i)]
     permitted = np.full_like(logits, -np.inf)
     permitted[ids] = logits[ids]
     return permitted
