@@ -17,10 +17,10 @@ import torch
 
 import offload
 from offload import LLM, Finished, OffloadError, Progress, Text, UsageError
-from offload.backends.cpu.kernels import CpuKernels
 from offload.backends.cpu.pool import ThreadPool
 from offload.executor.runner import Runner
 from offload.loader import launch
+from offload.memory.weights import WeightStore
 from offload.ops.device import Tier
 from tests import tiny
 from tests.fixtures.make_gguf import HERE
@@ -170,7 +170,7 @@ def test_an_error_inside_a_sweep_reaches_the_caller_and_passes(llama_folder, tig
     with LLM(llama_folder, dtype="float32", context=320) as llm:
         expected = llm.generate(PROMPTS[1], max_tokens=5).token_ids
         with monkeypatch.context() as patch, pytest.raises(error):
-            patch.setattr(CpuKernels, "activate", fail)
+            patch.setattr(WeightStore, "_read_ahead", fail)  # as the first streamed unit ends
             llm.generate(PROMPTS[1])
         assert llm.generate(PROMPTS[1], max_tokens=5).token_ids == expected
 
@@ -339,7 +339,9 @@ def test_nothing_is_compiled_after_the_memory_is_planned(model, monkeypatch):
     used = []
     run = ThreadPool.run
     monkeypatch.setattr(
-        ThreadPool, "run", lambda self, kernel, *rest: used.append(kernel) or run(self, kernel, *rest)
+        ThreadPool,
+        "run",
+        lambda self, kernel, *rest, **repeat: used.append(kernel) or run(self, kernel, *rest, **repeat),
     )
     with LLM(HERE / model) as llm:
         warmed = set(used)

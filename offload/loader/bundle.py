@@ -12,7 +12,8 @@ from typing import Literal, Self
 from offload.checkpoint.local import Checkpoint
 from offload.checkpoint.pack_format import Manifest
 from offload.checkpoint.raw_reader import FileStamp
-from offload.config import DRAFTS, EngineConfig
+from offload.config import EngineConfig
+from offload.engine_args import DRAFTS
 from offload.errors import ModelError, UsageError
 from offload.layers.model import DraftHead, ModelSpec
 from offload.models.dflash import is_dflash, with_dflash

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 from offload.checkpoint.local import Checkpoint
 from offload.checkpoint.locate import describe_checkpoint, open_checkpoint
-from offload.config import DRAFTS, EngineConfig
+from offload.config import EngineConfig
 from offload.engine.speculative.cross_tokenizer import CrossTokenizer
 from offload.engine.speculative.draft_head import BlockDrafter, HeadDrafter
 from offload.engine.speculative.draft_model import ModelDrafter, SameVocabulary, TokenMapper
 from offload.engine.speculative.speculator import Speculator
 from offload.engine.speculative.tree import Drafter
+from offload.engine_args import DRAFTS
 from offload.executor.runner import Runner
 from offload.layers.model import ModelSpec
 from offload.loader.bundle import SELF_COMPRESSION, ModelBundle, check_self_draft, open_draft

@@ -10,7 +10,8 @@ from offload import system
 from offload.checkpoint.local import Checkpoint
 from offload.checkpoint.locate import describe_checkpoint
 from offload.checkpoint.reader import workspace_nbytes
-from offload.config import DRAFTS, EngineConfig
+from offload.config import EngineConfig
+from offload.engine_args import DRAFTS
 from offload.limits import HostLimits
 from offload.loader import probes
 from offload.loader.bundle import SELF_COMPRESSION, ModelBundle, check_self_draft, open_draft
