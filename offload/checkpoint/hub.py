@@ -18,8 +18,8 @@ from offload.checkpoint.local import Checkpoint, Opener, open_gguf, open_pack, o
 from offload.checkpoint.pack_format import Manifest
 from offload.checkpoint.parsing import ByteCursor, read_json
 from offload.errors import ModelError
-from offload.models import registry
 from offload.models.dflash import is_dflash
+from offload.models.registry import hf_architecture
 from offload.sizes import KIB, MIB, format_size
 
 logger = logging.getLogger(__name__)
@@ -242,7 +242,7 @@ def _fetch_config(remote: _HubRepo) -> tuple[Path, str]:
         lacks = layout.CONFIG if weights else "safetensors, PyTorch or GGUF weights"
         raise ModelError(f"{repo} has no {lacks}. Give the id of a whole model, not of an adapter or export.")
     snapshot = remote.download(layout.CONFIG)
-    registry.check_supported(read_json(snapshot / layout.CONFIG))
+    hf_architecture(read_json(snapshot / layout.CONFIG))  # refuses a model before its weights are fetched
     if weights.endswith(layout.INDEX_SUFFIX):
         remote.download(weights)
     return snapshot, weights

@@ -5,14 +5,15 @@ from dataclasses import replace
 from offload.errors import ModelError
 from offload.layers.loading import Architecture, LayerShape
 from offload.layers.mla import MLAShape
-from offload.layers.mlp import MLPShape
 from offload.layers.moe import MoEShape
-from offload.models import architecture
-from offload.models.architecture import MAX_HEAD_DIM, num_layers_from_config, routing_from_config
-from offload.models.config import Config
+from offload.models import names
+from offload.models.config import (
+    MAX_HEAD_DIM,
+    Config,
+    yarn_mscale,
+)
 from offload.models.gguf import GGUFMetadata
-from offload.models.llama import context_from_config, llama_like
-from offload.models.rope import rope_from_config, rope_settings, yarn_mscale
+from offload.models.llama import llama_like
 
 _DEFAULTS = {  # DeepSeek's, then GLM's
     "vocab_size": (129_280, 154_880),
@@ -35,10 +36,10 @@ _DEFAULTS = {  # DeepSeek's, then GLM's
     "routed_scaling_factor": (2.5, 1.8),
 }
 _NAMES = {
-    **architecture.LLAMA,
-    **architecture.MOE,
-    **architecture.shared_expert("mlp.shared_experts"),
-    **architecture.in_layer(
+    **names.LLAMA,
+    **names.MOE,
+    **names.shared_expert("mlp.shared_experts"),
+    **names.in_layer(
         routing_bias="mlp.gate.e_score_correction_bias",
         query_down="self_attn.q_a_proj",
         query_down_norm="self_attn.q_a_layernorm",
@@ -75,14 +76,14 @@ def deepseek_v3_gguf(metadata: GGUFMetadata) -> Architecture:
     config = metadata.config(
         **metadata.moe_sizes(moe_intermediate_size="expert_feed_forward_length"),
         **metadata.sizes(kv_lora_rank="attention.kv_lora_rank", v_head_dim=f"attention.value_length{suffix}"),
-        q_lora_rank=metadata.integer("attention.q_lora_rank", 0, least=0),
+        q_lora_rank=metadata.count("attention.q_lora_rank"),
         qk_rope_head_dim=rope_dim,
         qk_nope_head_dim=metadata.integer(f"attention.key_length{suffix}") - rope_dim,
         rope_scaling=metadata.rope_scaling(mscale=mscale, mscale_all_dim=mscale),
-        first_k_dense_replace=metadata.integer("leading_dense_block_count", 0, least=0),
-        n_shared_experts=metadata.integer("expert_shared_count", 0, least=0),
-        n_group=metadata.integer("expert_group_count", 0, least=0) or 1,
-        topk_group=metadata.integer("expert_group_used_count", 0, least=0) or None,
+        first_k_dense_replace=metadata.count("leading_dense_block_count"),
+        n_shared_experts=metadata.count("expert_shared_count"),
+        n_group=metadata.count("expert_group_count") or 1,
+        topk_group=metadata.count("expert_group_used_count") or None,
         routed_scaling_factor=metadata.number("expert_weights_scale", 1.0),
         norm_topk_prob=metadata.flag("expert_weights_norm", False),
     )
@@ -92,15 +93,10 @@ def deepseek_v3_gguf(metadata: GGUFMetadata) -> Architecture:
 def _architecture(config: Config) -> Architecture:
     config.require("moe_layer_freq", 1)
     attention = _mla(config)
-    num_layers = num_layers_from_config(config)
-    num_dense = config.integer("first_k_dense_replace", 0, least=0)
-    default = ["dense" if layer < num_dense else "sparse" for layer in range(num_layers)]
-    layers = (
-        LayerShape(
-            attention, MLPShape(config.integer("intermediate_size")) if kind == "dense" else _moe(config)
-        )
-        for kind in config.per_layer("mlp_layer_types", num_layers, ("dense", "sparse"), default)
-    )
+    num_dense = config.count("first_k_dense_replace")
+    default = ["dense" if layer < num_dense else "sparse" for layer in range(config.num_layers)]
+    kinds = config.per_layer("mlp_layer_types", config.num_layers, ("dense", "sparse"), default)
+    layers = (LayerShape(attention, config.mlp() if kind == "dense" else _moe(config)) for kind in kinds)
     return replace(
         llama_like(config, layers),
         names=_NAMES,
@@ -112,15 +108,15 @@ def _architecture(config: Config) -> Architecture:
 def _mla(config: Config) -> MLAShape:
     nope_dim = config.integer("qk_nope_head_dim", most=MAX_HEAD_DIM)
     rope_dim = config.integer("qk_rope_head_dim", 64, most=MAX_HEAD_DIM)
-    rope = rope_from_config(config, rope_dim, context_from_config(config))
+    rope = config.rope(rope_dim)
     scale = (nope_dim + rope_dim) ** -0.5
-    scaling = rope_settings(config)
+    scaling = config.rope_settings
     is_scaled = scaling.text("rope_type", scaling.text("type", "default")) != "default"
     if is_scaled and scaling.values.get("mscale_all_dim"):
         scale *= yarn_mscale(scaling.number("factor"), scaling.number("mscale_all_dim")) ** 2
     return MLAShape(
         num_heads=config.integer("num_attention_heads"),
-        query_rank=config.integer("q_lora_rank", 0, least=0) or None,
+        query_rank=config.count("q_lora_rank") or None,
         rank=config.integer("kv_lora_rank", 512, most=MAX_HEAD_DIM - rope_dim),
         plain_dim=nope_dim,
         value_dim=config.integer("v_head_dim", most=MAX_HEAD_DIM),
@@ -133,7 +129,7 @@ def _mla(config: Config) -> MLAShape:
 def _moe(config: Config) -> MoEShape:
     config.require("scoring_func", "sigmoid")
     config.require("topk_method", "noaux_tc")
-    routing = routing_from_config(config)
+    routing = config.routing()
     num_groups = config.integer("n_group", 1)
     top_k_groups = config.integer("topk_group", num_groups, most=num_groups)
     group_size, rest = divmod(routing.num_experts, num_groups)
@@ -151,4 +147,4 @@ def _moe(config: Config) -> MoEShape:
         top_k_groups=top_k_groups,
     )
     size = config.integer("moe_intermediate_size")
-    return MoEShape(routing, size, size * config.integer("n_shared_experts", 0, least=0))
+    return MoEShape(routing, size, size * config.count("n_shared_experts"))

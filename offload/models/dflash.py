@@ -13,9 +13,12 @@ from offload.layers.loading import Scope
 from offload.layers.mlp import MLPShape
 from offload.layers.model import DraftHead, ModelSpec
 from offload.layers.residual import DynamicConv, ResidualBlock
-from offload.models import architecture
-from offload.models.config import Config
-from offload.models.llama import FULL, SLIDING
+from offload.models import names
+from offload.models.config import (
+    FULL,
+    SLIDING,
+    Config,
+)
 from offload.models.qwen import qwen3
 from offload.quant.formats import TensorInfo
 
@@ -26,7 +29,7 @@ _HIT_RATE = 0.8  # the acceptance rate to assume until it is measured
 _NAMES = {
     "aux_projection": "fc",
     "aux_norm": "hidden_norm",
-    **architecture.in_layer(
+    **names.in_layer(
         attention_taps="attention_conv.base_kernel",
         attention_tap_changes="attention_conv.kernel_projection",
         ffn_taps="mlp_conv.base_kernel",
@@ -45,18 +48,18 @@ def is_dflash(config: Mapping[str, Any]) -> bool:
     return "dflash_config" in config or "dflash" in str(kinds).lower()
 
 
-def with_dflash(spec: ModelSpec, config: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> ModelSpec:
+def with_dflash(spec: ModelSpec, values: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> ModelSpec:
     """Return the target model's `spec` with this DFlash checkpoint as its draft head."""
-    settings, is_v2 = _settings(config)
-    arch = qwen3(settings)
+    config, is_v2 = _read_config(values)
+    arch = qwen3(config)
     model = Scope.of(replace(arch, names={**arch.names, **_NAMES}, prefixes=()), tensors)
     size = arch.hidden_size
-    aux_layers = _aux_layers(settings, len(spec.layers), len(arch.layers))
-    _check_fit(spec, settings, aux_layers)
+    aux_layers = _aux_layers(config, len(spec.layers), len(arch.layers))
+    _check_fit(spec, config, aux_layers)
     block = DFlashInput(
         "draft input",
-        settings.integer("block_size", 16, least=2),
-        settings.integer("mask_token_id", least=0, most=spec.vocab_size - 1),
+        config.integer("block_size", 16, least=2),
+        config.integer("mask_token_id", least=0, most=spec.vocab_size - 1),
         model.linear("aux_projection", size, len(aux_layers) * size),
         model.norm("aux_norm", size),
     )
@@ -65,20 +68,20 @@ def with_dflash(spec: ModelSpec, config: Mapping[str, Any], tensors: Mapping[str
         spec,
         position_embedding=None,
         project_in=block,
-        layers=tuple(_layer(model.at(n), settings, block, is_v2) for n in range(len(arch.layers))),
+        layers=tuple(_layer(model.at(n), config, block, is_v2) for n in range(len(arch.layers))),
         final_norm=model.norm("final_norm", size),
-        head=(*spec.head, _selector(model, settings)) if is_v2 else spec.head,
-        embedding_gain=spec.embedding_gain * settings.number("input_embedding_scale", 1.0),
-        logit_gain=settings.number("output_multiplier", 1.0),
-        logit_cap=settings.number(cap) if settings.values.get(cap) else None,
+        head=(*spec.head, _selector(model, config)) if is_v2 else spec.head,
+        embedding_gain=spec.embedding_gain * config.number("input_embedding_scale", 1.0),
+        logit_gain=config.number("output_multiplier", 1.0),
+        logit_cap=config.number(cap) if config.values.get(cap) else None,
         draft_head=None,
     )
     model.claims.refuse_the_rest("DFlash", _IGNORED)
     return replace(spec, draft_head=DraftHead(draft, _HIT_RATE, aux_layers=tuple(aux_layers)))
 
 
-def _settings(values: Mapping[str, Any]) -> tuple[Config, bool]:
-    """Return the settings, of which those in `dflash_config` come first, and whether this is DFlash 2."""
+def _read_config(values: Mapping[str, Any]) -> tuple[Config, bool]:
+    """Return the config, in which the keys of `dflash_config` come first, and whether this is DFlash 2."""
     if "general.architecture" in values:
         raise ModelError("A DFlash draft in a GGUF file is not supported. Use its original safetensors.")
     kinds = values.get("architectures") or [_V1]
@@ -90,17 +93,15 @@ def _settings(values: Mapping[str, Any]) -> tuple[Config, bool]:
     return Config(values).with_overrides(**{**section.values, "model_type": "qwen3"}), kinds == [_V2]
 
 
-def _aux_layers(settings: Config, num_layers: int, num_draft_layers: int) -> Sequence[int]:
+def _aux_layers(config: Config, num_layers: int, num_draft_layers: int) -> Sequence[int]:
     """Return the target's layers that feed the draft: by default, from the second to the third from last."""
     if num_draft_layers == 1:
-        return settings.integers("target_layer_ids", [num_layers // 2])
-    evenly = [
-        round(1 + index * (num_layers - 4) / (num_draft_layers - 1)) for index in range(num_draft_layers)
-    ]
-    return settings.integers("target_layer_ids", evenly)
+        return config.integers("target_layer_ids", [num_layers // 2])
+    evenly = [round(1 + i * (num_layers - 4) / (num_draft_layers - 1)) for i in range(num_draft_layers)]
+    return config.integers("target_layer_ids", evenly)
 
 
-def _check_fit(spec: ModelSpec, settings: Config, aux_layers: Sequence[int]) -> None:
+def _check_fit(spec: ModelSpec, config: Config, aux_layers: Sequence[int]) -> None:
     num_layers = len(spec.layers)
     sizes = {
         "hidden_size": spec.residual_size,
@@ -108,9 +109,9 @@ def _check_fit(spec: ModelSpec, settings: Config, aux_layers: Sequence[int]) -> 
         "num_target_layers": num_layers,
     }
     faults = [
-        f"its {key} is {settings.integer(key)} where the model has {size}"
+        f"its {key} is {config.integer(key)} where the model has {size}"
         for key, size in sizes.items()
-        if settings.integer(key, size) != size
+        if config.integer(key, size) != size
     ]
     if not aux_layers or not all(0 <= layer < num_layers for layer in aux_layers):
         faults.append(f"its target_layer_ids are {aux_layers!r:.80} where the model has {num_layers} layers")
@@ -122,17 +123,17 @@ def _check_fit(spec: ModelSpec, settings: Config, aux_layers: Sequence[int]) -> 
         )
 
 
-def _layer(scope: Scope, settings: Config, block: DFlashInput, has_conv: bool) -> tuple[Unit, ...]:
+def _layer(scope: Scope, config: Config, block: DFlashInput, has_conv: bool) -> tuple[Unit, ...]:
     def as_draft(unit: B, role: str) -> B:
-        residual = replace(unit.residual, conv=_dynamic_conv(scope, settings, role) if has_conv else None)
+        residual = replace(unit.residual, conv=_dynamic_conv(scope, config, role) if has_conv else None)
         return replace(unit, name=f"draft {unit.name}", residual=residual)
 
     layer = scope.arch.layers[scope.layer]
     num_layers = len(scope.arch.layers)
     assert isinstance(layer.mixer, AttentionShape) and isinstance(layer.ffn, MLPShape)
-    kind = settings.per_layer("layer_types", num_layers, (FULL, SLIDING), [FULL] * num_layers)[scope.layer]
+    kind = config.per_layer("layer_types", num_layers, (FULL, SLIDING), [FULL] * num_layers)[scope.layer]
     mixer = layer.mixer.load(scope)
-    causal = settings.flag("is_causal", kind == SLIDING)
+    causal = config.flag("is_causal", kind == SLIDING)
     if not causal and (mixer.heads.window or block.block_tokens) < block.block_tokens:
         raise ModelError(
             "A DFlash draft whose sliding_window is shorter than its block_size is not supported."
@@ -141,25 +142,25 @@ def _layer(scope: Scope, settings: Config, block: DFlashInput, has_conv: bool) -
     return as_draft(mixer, "attention"), as_draft(layer.ffn.load(scope), "ffn")
 
 
-def _dynamic_conv(scope: Scope, settings: Config, role: str) -> DynamicConv:
+def _dynamic_conv(scope: Scope, config: Config, role: str) -> DynamicConv:
     size = scope.arch.hidden_size
-    num_taps = settings.integer("conv_kernel_size")
-    num_groups, rest = divmod(size, settings.integer("conv_group_size"))
+    num_taps = config.integer("conv_kernel_size")
+    num_groups, rest = divmod(size, config.integer("conv_group_size"))
     if rest:
         raise ModelError("The draft's conv_group_size does not divide its hidden_size. Get its files again.")
     taps = scope.vector(f"{role}_taps", 2, num_taps, size)
     return DynamicConv(num_taps, taps, scope.linear(f"{role}_tap_changes", 2 * num_taps * num_groups, size))
 
 
-def _selector(model: Scope, settings: Config) -> Selector:
+def _selector(model: Scope, config: Config) -> Selector:
     # A row of its codebooks must fit the buffer that stages a token's embedding.
-    rank = settings.integer("selector_rank", most=model.arch.hidden_size)
+    rank = config.integer("selector_rank", most=model.arch.hidden_size)
     vocab_size = model.arch.vocab_size
     return Selector(
         "draft selector",
         model.linear("selector", rank, model.arch.hidden_size),
         vocab_size,
-        settings.integer("selector_top_k"),
+        config.integer("selector_top_k"),
         model.tensor("predecessors", vocab_size, rank),
         model.tensor("successors", vocab_size, rank),
     )

@@ -9,17 +9,15 @@ from offload.layers.attention import AttentionShape
 from offload.layers.loading import Architecture, LayerShape, UnitShape
 from offload.layers.mlp import MLPShape
 from offload.layers.moe import MoEShape
-from offload.models import architecture, gguf
-from offload.models.architecture import (
+from offload.models import gguf, names
+from offload.models.config import (
+    FULL,
     MAX_LAYERS,
-    activation_from_config,
-    num_layers_from_config,
-    routing_from_config,
+    SLIDING,
+    Config,
 )
-from offload.models.config import Config
 from offload.models.gguf import GGUFMetadata
-from offload.models.llama import FULL, SLIDING, attention_from_config, full_attention_every, llama_like
-from offload.models.rope import rope_settings, with_default_rope
+from offload.models.llama import llama_like
 
 _DEFAULTS = {
     "vocab_size": 262_144,
@@ -39,11 +37,11 @@ _ROPE = {
 }
 _PER_LAYER_KEYS = ("head_dim", "num_key_value_heads")
 _NAMES = {
-    **architecture.LLAMA,
-    **architecture.HEAD_NORMS,
-    **architecture.experts("experts"),
-    **architecture.shared_expert("mlp"),
-    **architecture.in_layer(
+    **names.LLAMA,
+    **names.HEAD_NORMS,
+    **names.experts("experts"),
+    **names.shared_expert("mlp"),
+    **names.in_layer(
         attention_output_norm="post_attention_layernorm",
         ffn_norm="pre_feedforward_layernorm",
         ffn_output_norm="post_feedforward_layernorm",
@@ -59,20 +57,21 @@ _NAMES = {
 
 
 def gemma4(config: Config) -> Architecture:
-    config = with_default_rope(config, _ROPE).with_defaults(**_DEFAULTS)
+    config = config.with_default_rope(_ROPE).with_defaults(**_DEFAULTS)
     config.require("hidden_size_per_layer_input", 0)
     config.require("num_kv_shared_layers", 0)
     config.require("use_bidirectional_attention", "vision")  # That applies only among an image's tokens.
     size = config.integer("intermediate_size")
     ffn: UnitShape = MLPShape(size)
     if config.flag("enable_moe_block", False):
-        routing = routing_from_config(config, "top_k_experts")
-        ffn = MoEShape(routing, config.integer("moe_intermediate_size"), shared_size=size)
+        ffn = MoEShape(
+            config.routing("top_k_experts"), config.integer("moe_intermediate_size"), shared_size=size
+        )
     base = llama_like(config, (LayerShape(mixer, ffn) for mixer in _mixers(config)))
     return replace(
         base,
         names=_NAMES,
-        activation=activation_from_config(config, "hidden_activation", "gelu_pytorch_tanh"),
+        activation=config.activation("hidden_activation", "gelu_pytorch_tanh"),
         embedding_gain=base.hidden_size**0.5,
         logit_cap=config.number("final_logit_softcapping") if "final_logit_softcapping" in config else None,
     )
@@ -90,7 +89,7 @@ def gemma4_gguf(metadata: GGUFMetadata) -> Architecture:
     ]
     kv_heads = metadata.layer_sizes("attention.head_count_kv")
     settings: dict[str, Any] = metadata.optional(final_logit_softcapping="final_logit_softcapping")
-    if metadata.integer("expert_count", 0, least=0):
+    if metadata.count("expert_count"):
         settings |= metadata.moe_sizes(
             moe_intermediate_size="expert_feed_forward_length", top_k_experts="expert_used_count"
         )
@@ -120,23 +119,22 @@ def gemma4_gguf(metadata: GGUFMetadata) -> Architecture:
 def _mixers(config: Config) -> list[AttentionShape]:
     @functools.cache  # so that layers share their RoPE
     def shape(kind: str, head_dim: int, num_kv_heads: int) -> AttentionShape:
-        rope = rope_settings(config).section(kind)
+        rope = config.rope_settings.section(kind)
         if not rope:
             raise ModelError(f"The model's rope_parameters lack {kind}. Get the model's files again.")
         layer = config.with_overrides(
             head_dim=head_dim, num_key_value_heads=num_kv_heads, rope_scaling=rope.values
         )
         return replace(
-            attention_from_config(layer, 1.0 if rope.text("rope_type", "") == "proportional" else None),
+            layer.attention(1.0 if rope.text("rope_type", "") == "proportional" else None),
             scale=1.0,
             window=config.integer("sliding_window", 512) if kind == SLIDING else None,
             normalizes_values=True,
             values_from_keys=kind == FULL and config.flag("attention_k_eq_v", False),
         )
 
-    num_layers = num_layers_from_config(config)
-    default = full_attention_every(6, num_layers, SLIDING)
-    kinds = config.per_layer("layer_types", num_layers, (FULL, SLIDING), default)
+    default = config.full_attention_every(6, SLIDING)
+    kinds = config.per_layer("layer_types", config.num_layers, (FULL, SLIDING), default)
     kinds = [*kinds[:-1], FULL]  # The last layer has full attention, whatever the config says.
     return [shape(kind, *_heads(config, layer, kind)) for layer, kind in enumerate(kinds)]
 
@@ -154,8 +152,7 @@ def _heads(config: Config, layer: int, kind: str) -> tuple[int, int]:
     elif kind == FULL:
         settings = settings.with_overrides(head_dim=config.integer("global_head_dim", 512))
         if config.flag("attention_k_eq_v", False) and "num_global_key_value_heads" in config:
-            settings = settings.with_overrides(
-                num_key_value_heads=config.integer("num_global_key_value_heads")
-            )
+            num_kv_heads = config.integer("num_global_key_value_heads")
+            settings = settings.with_overrides(num_key_value_heads=num_kv_heads)
     head_dim, num_kv_heads = (settings.integer(key, config.integer(key)) for key in _PER_LAYER_KEYS)
     return head_dim, num_kv_heads

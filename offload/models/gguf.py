@@ -14,8 +14,12 @@ import numpy as np
 
 from offload.errors import ModelError
 from offload.layers.loading import Architecture, Names, alternates
-from offload.models.architecture import MAX_HEAD_DIM, MAX_LAYERS, under
-from offload.models.config import Config
+from offload.models.config import (
+    MAX_HEAD_DIM,
+    MAX_LAYERS,
+    Config,
+)
+from offload.models.names import under
 from offload.quant.formats import TensorInfo
 
 _ROPE_SCALING = {
@@ -204,9 +208,8 @@ class GGUFMetadata(Config):
     def rope_scaling(self, **defaults: Any) -> dict[str, Any]:
         self.require("rope.scaling.attn_factor", 1.0)
         self.require("rope.scaling.yarn_ext_factor", 1.0)
-        scaling = self.optional(factor="rope.scale_linear") | self.optional(
-            **_ROPE_SCALING
-        )  # Newer keys win.
+        # The newer keys come last, and so win.
+        scaling = self.optional(factor="rope.scale_linear") | self.optional(**_ROPE_SCALING)
         kind = self.text("rope.scaling.type", "linear" if "factor" in scaling else "none")
         return {**defaults, **scaling, "rope_type": "default" if kind == "none" else kind}
 

@@ -4,18 +4,13 @@ from dataclasses import replace
 
 from offload.layers.loading import Architecture, LayerShape
 from offload.layers.moe import MoEShape
-from offload.models import architecture
-from offload.models.architecture import num_layers_from_config, routing_from_config
-from offload.models.config import Config
-from offload.models.gguf import GGUFMetadata
-from offload.models.llama import (
+from offload.models import names
+from offload.models.config import (
     SLIDING,
-    attention_from_config,
-    by_layer_type,
-    full_attention_every,
-    llama_like,
+    Config,
 )
-from offload.models.rope import with_default_rope
+from offload.models.gguf import GGUFMetadata
+from offload.models.llama import llama_like
 from offload.ops.linear import CLAMP_LIMIT, CLAMP_SLOPE, Activation
 
 _DEFAULTS = {
@@ -36,19 +31,18 @@ _DEFAULTS = {
 }
 _ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 _NAMES = {
-    **architecture.LLAMA,
-    **architecture.MOE,
-    **architecture.in_layer(router="mlp.router", sinks="self_attn.sinks"),
+    **names.LLAMA,
+    **names.MOE,
+    **names.in_layer(router="mlp.router", sinks="self_attn.sinks"),
 }
 
 
 def gpt_oss(config: Config) -> Architecture:
-    config = with_default_rope(config, _ROPE).with_defaults(**_DEFAULTS)
+    config = config.with_default_rope(_ROPE).with_defaults(**_DEFAULTS)
     config.require("swiglu_alpha", CLAMP_SLOPE)
     config.require("swiglu_limit", CLAMP_LIMIT)
-    kinds = full_attention_every(2, num_layers_from_config(config), SLIDING)
-    mixers = by_layer_type(config, attention_from_config(config), kinds)
-    moe = MoEShape(routing_from_config(config), config.integer("intermediate_size"))
+    mixers = config.attention_by_layer(config.full_attention_every(2, SLIDING))
+    moe = MoEShape(config.routing(), config.integer("intermediate_size"))
     base = llama_like(config, (LayerShape(mixer, moe) for mixer in mixers))
     return replace(
         base,

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from offload.layers.loading import Architecture, LayerShape
 from offload.layers.moe import MoEShape
-from offload.models import architecture
-from offload.models.architecture import num_layers_from_config, routing_from_config
-from offload.models.config import Config
+from offload.models import names
+from offload.models.config import (
+    Config,
+)
 from offload.models.gguf import GGUFMetadata
-from offload.models.llama import attention_from_config, llama_like
+from offload.models.llama import llama_like
 
 _DEFAULTS = {
     "vocab_size": 32_000,
@@ -20,9 +21,9 @@ _DEFAULTS = {
     "num_experts_per_tok": 2,
 }
 _NAMES = {
-    **architecture.LLAMA,
-    **architecture.experts("block_sparse_moe.experts"),
-    **architecture.in_layer(
+    **names.LLAMA,
+    **names.experts("block_sparse_moe.experts"),
+    **names.in_layer(
         router=("block_sparse_moe.router.layer", "block_sparse_moe.router"),
         experts_gate_up=("block_sparse_moe.input_linear", "block_sparse_moe.experts.gate_up_proj"),
         experts_down=("block_sparse_moe.output_linear", "block_sparse_moe.experts.down_proj"),
@@ -32,10 +33,10 @@ _NAMES = {
 
 def granitemoe(config: Config) -> Architecture:
     config = config.with_defaults(**_DEFAULTS)
-    attention = replace(attention_from_config(config), scale=config.number("attention_multiplier", 1.0))
-    layer = LayerShape(attention, MoEShape(routing_from_config(config), config.integer("intermediate_size")))
+    attention = replace(config.attention(), scale=config.number("attention_multiplier", 1.0))
+    layer = LayerShape(attention, MoEShape(config.routing(), config.integer("intermediate_size")))
     return replace(
-        llama_like(config, [layer] * num_layers_from_config(config)),
+        llama_like(config, [layer] * config.num_layers),
         names=_NAMES,
         embedding_gain=config.number("embedding_multiplier", 1.0),
         residual_gain=config.number("residual_multiplier", 1.0),

@@ -11,7 +11,7 @@ from offload.layers.inputs import MTPInput
 from offload.layers.loading import Architecture, LayerShape, Names, Scope, alternates
 from offload.layers.mla import MLAShape
 from offload.layers.model import DraftHead, ModelSpec, load_project_out
-from offload.models.architecture import in_layer, under
+from offload.models.names import in_layer, under
 from offload.models.registry import architecture_of
 from offload.ops.linear import Norm
 from offload.quant.formats import TensorInfo

@@ -6,8 +6,8 @@ from typing import Any
 from offload.errors import ModelError, UsageError
 from offload.layers.loading import Architecture
 from offload.layers.model import ModelSpec
-from offload.models import deepseek, gemma, gpt2, gpt_oss, granite, llama, opt, qwen, qwen3_5, qwen4
-from offload.models.config import Config
+from offload.models import deepseek, gemma, gpt2, gpt_oss, granite, llama, qwen
+from offload.models.config import Config, supported
 from offload.models.dflash import is_dflash
 from offload.models.gguf import GGUFMetadata, with_gguf_names
 from offload.ops.linear import SCALE_BLOCK
@@ -18,17 +18,17 @@ _HF_FAMILIES = {  # by `model_type`
     "mistral": llama.mistral,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
-    "opt": opt.opt,
+    "opt": gpt2.opt,
     "gpt2": gpt2.gpt2,
     "granitemoe": granite.granitemoe,
     "mixtral": llama.mixtral,
     "mistral3": llama.mistral,
     "ministral3": llama.ministral3,
     "qwen3_moe": qwen.qwen3_moe,
-    "qwen3_5": qwen3_5.qwen3_5,
-    "qwen3_5_moe": qwen3_5.qwen3_5_moe,
-    "qwen4_moe": qwen4.qwen4_moe,
-    "qwen4_exp": qwen4.qwen4_moe,
+    "qwen3_5": qwen.qwen3_5,
+    "qwen3_5_moe": qwen.qwen3_5_moe,
+    "qwen4_moe": qwen.qwen4_moe,
+    "qwen4_exp": qwen.qwen4_moe,
     "gpt_oss": gpt_oss.gpt_oss,
     "gemma4": gemma.gemma4,
     "glm4_moe_lite": deepseek.glm4_moe_lite,
@@ -42,18 +42,13 @@ _GGUF_FAMILIES = {  # by `general.architecture`
     "granitemoe": granite.granitemoe_gguf,
     "mistral3": llama.ministral3_gguf,
     "qwen3moe": qwen.qwen3_moe_gguf,
-    "qwen35": qwen3_5.qwen3_5_gguf,
-    "qwen35moe": qwen3_5.qwen3_5_moe_gguf,
-    "qwen4exp": qwen4.qwen4_moe_gguf,
+    "qwen35": qwen.qwen3_5_gguf,
+    "qwen35moe": qwen.qwen3_5_moe_gguf,
+    "qwen4exp": qwen.qwen4_moe_gguf,
     "gpt-oss": gpt_oss.gpt_oss_gguf,
     "gemma4": gemma.gemma4_gguf,
     "deepseek2": deepseek.deepseek_v3_gguf,
 }
-
-
-def check_supported(config: Mapping[str, Any]) -> None:
-    """Refuse a `config.json` that no family can run, before any weights are fetched."""
-    hf_architecture(config)
 
 
 def build_spec(config: Mapping[str, Any], tensors: Mapping[str, TensorInfo], *, is_gguf: bool) -> ModelSpec:
@@ -65,10 +60,15 @@ def build_spec(config: Mapping[str, Any], tensors: Mapping[str, TensorInfo], *, 
 def architecture_of(
     config: Mapping[str, Any], tensors: Mapping[str, TensorInfo], *, is_gguf: bool
 ) -> Architecture:
-    return gguf_architecture(config, tensors) if is_gguf else hf_architecture(config)
+    if not is_gguf:
+        return hf_architecture(config)
+    name = Config(config).text("general.architecture")
+    family = supported("GGUF architecture", name, _GGUF_FAMILIES)
+    return with_gguf_names(family(GGUFMetadata.of(name, config, tensors)), tensors)
 
 
 def hf_architecture(values: Mapping[str, Any]) -> Architecture:
+    """Describe the model of a `config.json`, or refuse it. This needs none of its weights."""
     config = Config(values)
     family = _hf_family(config)
     if "text_config" in config:
@@ -77,15 +77,6 @@ def hf_architecture(values: Mapping[str, Any]) -> Architecture:
     if quantization := config.section("quantization_config"):
         _check_quantization(quantization, family)
     return _HF_FAMILIES[family](config)
-
-
-def gguf_architecture(values: Mapping[str, Any], tensors: Mapping[str, TensorInfo]) -> Architecture:
-    family = Config(values).text("general.architecture")
-    if family not in _GGUF_FAMILIES:
-        raise ModelError(
-            f"The GGUF architecture {family!r} is not supported. Supported: {', '.join(_GGUF_FAMILIES)}."
-        )
-    return with_gguf_names(_GGUF_FAMILIES[family](GGUFMetadata.of(family, values, tensors)), tensors)
 
 
 def _hf_family(config: Config) -> str:

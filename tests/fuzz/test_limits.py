@@ -21,7 +21,7 @@ from offload.engine.sampling.sampler import model_sampling_defaults
 from offload.entrypoints.batch.input import read_lines
 from offload.errors import ModelError, UsageError
 from offload.layers.head import head_blocks
-from offload.models.registry import build_spec, check_supported
+from offload.models.registry import build_spec, hf_architecture
 from offload.planner.hardware import load_machine
 from offload.planner.policy import Policy
 from offload.quant.formats import F16, F32, Q8_0, TensorInfo
@@ -109,7 +109,7 @@ def test_a_packs_data_is_not_taken_for_its_table(tmp_path):
 )
 def test_settings(name, changes, cause):
     with pytest.raises(ModelError, match=cause):
-        check_supported(models.CONFIGS[name] | changes)
+        hf_architecture(models.CONFIGS[name] | changes)
 
 
 @pytest.mark.parametrize(

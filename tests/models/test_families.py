@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from offload import ModelError
 from offload.checkpoint.locate import open_checkpoint
-from offload.models.registry import build_spec, check_supported, hf_architecture
+from offload.models.registry import build_spec, hf_architecture
 from tests import tiny
 from tests.rig import assert_close, load_spec, run_logits, streaming
 from tests.tiny_cases import MODERN
@@ -153,7 +153,7 @@ def test_bad_tensors_are_named(copy_of, edit, named):
 )
 def test_unsupported_variants_are_refused_before_any_download(config, named):
     with pytest.raises(ModelError, match=named):
-        check_supported(config)
+        hf_architecture(config)
 
 
 @pytest.mark.parametrize("family", sorted({"mistral", *(family for family, _ in MODERN.values())}))
