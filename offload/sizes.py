@@ -2,13 +2,16 @@
 
 import itertools
 import re
+import shutil
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
+from pathlib import Path
 
 from offload.errors import UsageError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
+_SPARE_DISK_NBYTES = 64 * MIB  # so that a download or a pack never fills a disk completely
 _SIZE = re.compile(r"\s*(\d{1,20}\.?\d{0,20}|\.\d{1,20})\s*([kmgt])(i?b|i)?\s*", re.IGNORECASE | re.ASCII)
 
 
@@ -31,6 +34,15 @@ def format_size(nbytes: float) -> str:
         if nbytes >= unit:
             return f"{nbytes / unit:.1f} {name}"
     return f"{nbytes:.0f} bytes"
+
+
+def disk_shortage(folder: Path, nbytes: int) -> str | None:
+    """If `nbytes` do not fit in a folder, which need not exist yet, return the words to follow "needs"."""
+    needed = nbytes + _SPARE_DISK_NBYTES
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    if needed <= free:
+        return None
+    return f"{format_size(needed)} of disk, but {folder} has {format_size(free)} free"
 
 
 def ceil_div(value: int, divisor: int) -> int:

@@ -1,27 +1,16 @@
-"""Probes what a chat template does with tools and reasoning, and adapts a chat to that.
+"""Finds out what a chat template does with tools and reasoning, by rendering small chats."""
 
-Tools, calls and reasoning are put in the form that the template takes, or written as text if it takes none.
-"""
-
-import hashlib
-import json
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from offload.chat.messages import REASONING, REASONING_KEYS, Message, join_paragraphs
+from offload.chat.messages import REASONING, REASONING_KEYS, Message
 from offload.chat.sandbox import TemplateLimitError
 from offload.chat.template import render_template
 from offload.errors import OffloadError
 
-Tool = dict[str, Any]
-
 _THINKING_PART = "part"  # a `reasoning_key` that stands for a `thinking` part of the content
-_DEFAULT_EXAMPLE = '<tool_call>{"name": "tool_name", "arguments": {"argument_name": "value"}}</tool_call>'
-_LIST_OPENER = "<|tool_call|>"  # Granite's template asks for this and a JSON list, but renders no calls
-_SHORT_ID_PATTERN = re.compile("[0-9A-Za-z]{9}")  # the only call ids that Mistral's templates take
 
 # The probes are small chats made of these.
 _USER = {"role": "user", "content": "QUESTION"}
@@ -69,10 +58,8 @@ def detect_capabilities(source: str) -> TemplateCapabilities:
         return any(_KEY in probe(*_call_and_result(content, form)) for form in (_ARGUMENTS, _ARGUMENTS_TEXT))
 
     blank = None if not shows_call("") and shows_call(None) else ""
-    as_object, as_text = (
-        probe(*_call_and_result(blank, _ARGUMENTS)),
-        probe(*_call_and_result(blank, _ARGUMENTS_TEXT)),
-    )
+    as_object = probe(*_call_and_result(blank, _ARGUMENTS))
+    as_text = probe(*_call_and_result(blank, _ARGUMENTS_TEXT))
     # A template that prints whatever it is given would show an object as Python writes it.
     takes_objects = _NAME in as_object and _KEY in as_object and str(_ARGUMENTS) not in as_object
     arguments = _ARGUMENTS if takes_objects else _ARGUMENTS_TEXT
@@ -80,7 +67,7 @@ def detect_capabilities(source: str) -> TemplateCapabilities:
     second, other_result = _call_and_result(blank, arguments, "f6g7h8i9j", "other_name")
     both = calling | {"tool_calls": calling["tool_calls"] + second["tool_calls"]}
     key = _reasoning_key(probe, calling, result)
-    with_everything = _with_reasoning_as(key, calling | {"content": "ANSWER", REASONING: "THOUGHT"})
+    with_everything = with_reasoning_as(key, calling | {"content": "ANSWER", REASONING: "THOUGHT"})
     lists_tools = lists_tool(description="Any.", parameters=_PARAMETERS)
     return TemplateCapabilities(
         renders_plain_chat=bool(probe()),
@@ -110,7 +97,7 @@ def _call_and_result(
 def _reasoning_key(probe: Callable[..., str], calling: Message, result: Message) -> str:
     for key in *REASONING_KEYS, _THINKING_PART:
         for first, *rest in [{"role": "assistant", "content": "ANSWER"}], [calling, result]:
-            text = probe(_with_reasoning_as(key, first | {REASONING: "THOUGHT"}), *rest)
+            text = probe(with_reasoning_as(key, first | {REASONING: "THOUGHT"}), *rest)
             if "THOUGHT" in text and "'THOUGHT'" not in text:
                 return key
     return REASONING  # the template may still read it, if some variable says so
@@ -125,69 +112,7 @@ def _example_call(probe: Callable[..., str], calling: Message) -> str:
     return ""
 
 
-def adapt_tools(
-    chat: list[Message], tools: list[Tool], capabilities: TemplateCapabilities
-) -> tuple[list[Message], list[Tool]]:
-    """Return the chat and tools to render. If the template ignores tools, the system message lists them."""
-    if capabilities.needs_tool_descriptions:
-        defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
-        tools = [tool | {"function": _with_defaults(tool["function"], defaults)} for tool in tools]
-    if capabilities.lists_tools or not tools:
-        return chat, tools
-    description = join_paragraphs(
-        "You can call these tools:",
-        "\n".join(_json(tool["function"]) for tool in tools),
-        f"To call one, write this and wait for its result:\n{capabilities.example_call or _DEFAULT_EXAMPLE}",
-    )
-    system, *rest = chat if chat[0]["role"] == "system" else [{"role": "system", "content": ""}, *chat]
-    return [system | {"content": join_paragraphs(system["content"], description)}, *rest], []
-
-
-def adapt_calls(chat: list[Message], capabilities: TemplateCapabilities, source: str) -> list[Message]:
-    """Adapt the tool calls. If the template would drop them, write them as the model is asked to."""
-    if not capabilities.renders_calls:
-        if _LIST_OPENER in source:
-            return [_calls_as_list(message) for message in chat]
-        return calls_as_text(chat)
-    if not capabilities.takes_parallel_calls:
-        chat = list(_one_call_per_turn(chat))
-    return [_adapt_message(message, capabilities) for message in chat]
-
-
-def adapt_content(chat: list[Message], capabilities: TemplateCapabilities) -> Iterator[Message]:
-    """Adapt content and reasoning. This must come last, since the new content may not be a string."""
-    for message in chat:
-        if capabilities.needs_null_content and "tool_calls" in message:
-            if message["content"]:
-                yield {"role": "assistant", "content": message["content"]}
-            yield message | {"content": None}
-        else:
-            yield _with_reasoning_as(capabilities.reasoning_key, message)
-
-
-def calls_as_text(chat: list[Message]) -> list[Message]:
-    """Write tool calls and results as plain turns, which every template renders."""
-    return as_user_turns([_as_text(message) for message in chat], "tool")
-
-
-def as_user_turns(chat: list[Message], role: str) -> list[Message]:
-    """Turn the messages of `role` into the user's, merged with neighbours so that turns still alternate."""
-    result: list[Message] = []
-    previous = None
-    for message in chat:
-        if message["role"] not in (role, "user"):
-            result.append(message)
-        elif previous in (role, "user") and role in (previous, message["role"]):
-            result[-1] = result[-1] | {"content": join_paragraphs(result[-1]["content"], message["content"])}
-        elif message["role"] == role:
-            result.append({"role": "user", "content": message["content"]})
-        else:
-            result.append(message)
-        previous = message["role"]
-    return result
-
-
-def _with_reasoning_as(key: str, message: Message) -> Message:
+def with_reasoning_as(key: str, message: Message) -> Message:
     if REASONING not in message:
         return message
     rest = message.copy()
@@ -196,86 +121,3 @@ def _with_reasoning_as(key: str, message: Message) -> Message:
         return rest | {key: reasoning}
     text = [{"type": "text", "text": rest["content"]}] if rest["content"] else []
     return rest | {"content": [{"type": "thinking", "thinking": reasoning}, *text]}
-
-
-def _as_text(message: Message) -> Message:
-    if message["role"] == "tool":
-        return message | {"content": f"<tool_response>{message['content']}</tool_response>"}
-    rest, calls = _split_off_calls(message)
-    texts = [rest["content"], *(f"<tool_call>{_json(call)}</tool_call>" for call in calls)]
-    return rest | {"content": "\n".join(filter(None, texts))}
-
-
-def _calls_as_list(message: Message) -> Message:
-    rest, calls = _split_off_calls(message)
-    return rest | {"content": rest["content"] + _LIST_OPENER + _json(calls)} if calls else message
-
-
-def _split_off_calls(message: Message) -> tuple[Message, list[dict[str, Any]]]:
-    rest = message.copy()
-    functions = [call["function"] for call in rest.pop("tool_calls", ())]
-    return rest, [{"name": function["name"], "arguments": function["arguments"]} for function in functions]
-
-
-def _one_call_per_turn(chat: list[Message]) -> Iterator[Message]:
-    """Give each of a message's calls a turn of its own, just before its result."""
-    opening: Message = {}  # the rest of the message, which goes into the first of those turns
-    waiting: list[Message] = []
-
-    def turn(call: Message) -> Message:
-        nonlocal opening
-        waiting.remove(call)
-        message = opening | {"tool_calls": [call]}
-        opening = {"role": "assistant", "content": ""}
-        return message
-
-    for message in chat:
-        if message["role"] != "tool":
-            yield from map(turn, waiting.copy())
-        elif call := next((call for call in waiting if call["id"] == message.get("tool_call_id")), None):
-            yield turn(call)
-        elif waiting:
-            yield turn(waiting[0])
-        if len(message.get("tool_calls", ())) > 1:
-            opening = message
-            waiting = message["tool_calls"].copy()
-        else:
-            yield message
-    yield from map(turn, waiting.copy())
-
-
-def _adapt_message(message: Message, capabilities: TemplateCapabilities) -> Message:
-    message = message.copy()
-    if "tool_call_id" in message:
-        message["tool_call_id"] = _adapt_id(message["tool_call_id"], capabilities)
-    if "tool_calls" in message:
-        message["tool_calls"] = [_adapt_call(call, capabilities) for call in message["tool_calls"]]
-        if REASONING in message and not capabilities.takes_content_beside_reasoning:
-            message |= {REASONING: join_paragraphs(message[REASONING], message["content"]), "content": ""}
-    return message
-
-
-def _adapt_call(call: Message, capabilities: TemplateCapabilities) -> Message:
-    arguments = call["function"]["arguments"]
-    if isinstance(arguments, Mapping):
-        arguments = arguments if capabilities.takes_object_arguments else _json(arguments)
-    elif capabilities.takes_text_arguments:
-        arguments = arguments if isinstance(arguments, str) else _json(arguments)
-    else:  # the model's call was malformed
-        arguments = {"arguments": arguments}
-    function = call["function"] | {"arguments": arguments}
-    return call | {"id": _adapt_id(call["id"], capabilities), "function": function}
-
-
-def _adapt_id(call_id: str, capabilities: TemplateCapabilities) -> str:
-    if capabilities.takes_long_ids or _SHORT_ID_PATTERN.fullmatch(call_id):
-        return call_id
-    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
-
-
-def _with_defaults(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    return given | {key: value for key, value in defaults.items() if key not in given}
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

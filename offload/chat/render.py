@@ -1,29 +1,39 @@
 """Renders a chat so that nothing in it is lost, whatever roles the template knows.
 
+Tools, calls and reasoning are put in the form that the template takes, or written as text if it takes none.
+
 Real templates raise on, or silently skip, a late system message, any system message, or tool use. The chat
 is first tried as it is, and then with those turned into plain turns. Each attempt is preceded by a probe,
 in which every message carries a mark, to see whether all of them reach the prompt.
 """
 
+import hashlib
+import json
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from offload.chat.capabilities import (
-    Tool,
-    adapt_calls,
-    adapt_content,
-    adapt_tools,
-    as_user_turns,
-    calls_as_text,
-    detect_capabilities,
+from offload.chat.capabilities import TemplateCapabilities, detect_capabilities, with_reasoning_as
+from offload.chat.messages import (
+    ESCAPE_MARK,
+    REASONING,
+    Message,
+    join_paragraphs,
+    normalize_messages,
+    unique_mark,
 )
-from offload.chat.messages import ESCAPE_MARK, Message, join_paragraphs, normalize_messages, unique_mark
 from offload.chat.sandbox import TemplateLimitError
 from offload.chat.template import render_template
 from offload.errors import ModelError, UsageError
+
+Tool = dict[str, Any]
+
+_DEFAULT_EXAMPLE = '<tool_call>{"name": "tool_name", "arguments": {"argument_name": "value"}}</tool_call>'
+_LIST_OPENER = "<|tool_call|>"  # Granite's template asks for this and a JSON list, but renders no calls
+_SHORT_ID_PATTERN = re.compile("[0-9A-Za-z]{9}")  # the only call ids that Mistral's templates take
 
 _PROBE_MARK = unique_mark()  # followed by an index
 _INDEX_DIGITS = 8
@@ -55,7 +65,7 @@ def render_chat(
         raise UsageError("The chat ends with a tool call. Add the tool's result as a tool message.")
     capabilities = detect_capabilities(source)
     try:
-        text = _render_prompt(source, *adapt_tools(chat, tools, capabilities), variables, continuing)
+        text = _render_prompt(source, *_adapt_tools(chat, tools, capabilities), variables, continuing)
     except ModelError as error:
         if not capabilities.renders_plain_chat:
             raise
@@ -89,11 +99,11 @@ def _render_prompt(
     }
 
     def render_messages(messages: list[Message]) -> str:
-        return render_template(source, context | {"messages": list(adapt_content(messages, capabilities))})
+        return render_template(source, context | {"messages": list(_adapt_content(messages, capabilities))})
 
     if continuing:
         chat = [*chat[:-1], chat[-1] | {"content": f"{chat[-1]['content']}{_END_MARK} "}]
-    text = _render_losslessly(render_messages, adapt_calls(chat, capabilities, source))
+    text = _render_losslessly(render_messages, _adapt_calls(chat, capabilities, source))
     if not continuing:
         return text
     head, found, tail = text.rpartition(_END_MARK)
@@ -149,9 +159,9 @@ def _with_probe_marks(chat: list[Message]) -> tuple[list[Message], dict[str, str
 def _candidates(chat: list[Message]) -> Iterator[list[Message]]:
     """Yield ever plainer forms of the chat, each once."""
     tried = []
-    for base in chat, calls_as_text(chat):
-        plainer = _one_system_message(base), as_user_turns(base, "system")
-        for candidate in base, *plainer, *(as_user_turns(form, "user") for form in plainer):
+    for base in chat, _calls_as_text(chat):
+        plainer = _one_system_message(base), _as_user_turns(base, "system")
+        for candidate in base, *plainer, *(_as_user_turns(form, "user") for form in plainer):
             if candidate not in tried:
                 tried.append(candidate)
                 yield candidate
@@ -160,5 +170,150 @@ def _candidates(chat: list[Message]) -> Iterator[list[Message]]:
 def _one_system_message(chat: list[Message]) -> list[Message]:
     """Merge the opening system messages. Later ones become user turns in place, which keeps the prefix."""
     opening = [message["content"] for message in takewhile(lambda m: m["role"] == "system", chat)]
-    rest = as_user_turns(chat[len(opening) :], "system")
+    rest = _as_user_turns(chat[len(opening) :], "system")
     return [chat[0] | {"content": join_paragraphs(*opening)}, *rest] if opening else rest
+
+
+def _adapt_tools(
+    chat: list[Message], tools: list[Tool], capabilities: TemplateCapabilities
+) -> tuple[list[Message], list[Tool]]:
+    """Return the chat and tools to render. If the template ignores tools, the system message lists them."""
+    if capabilities.needs_tool_descriptions:
+        defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+        tools = [tool | {"function": _with_defaults(tool["function"], defaults)} for tool in tools]
+    if capabilities.lists_tools or not tools:
+        return chat, tools
+    description = join_paragraphs(
+        "You can call these tools:",
+        "\n".join(_json(tool["function"]) for tool in tools),
+        f"To call one, write this and wait for its result:\n{capabilities.example_call or _DEFAULT_EXAMPLE}",
+    )
+    system, *rest = chat if chat[0]["role"] == "system" else [{"role": "system", "content": ""}, *chat]
+    return [system | {"content": join_paragraphs(system["content"], description)}, *rest], []
+
+
+def _adapt_calls(chat: list[Message], capabilities: TemplateCapabilities, source: str) -> list[Message]:
+    """Adapt the tool calls. If the template would drop them, write them as the model is asked to."""
+    if not capabilities.renders_calls:
+        if _LIST_OPENER in source:
+            return [_calls_as_list(message) for message in chat]
+        return _calls_as_text(chat)
+    if not capabilities.takes_parallel_calls:
+        chat = list(_one_call_per_turn(chat))
+    return [_adapt_message(message, capabilities) for message in chat]
+
+
+def _adapt_content(chat: list[Message], capabilities: TemplateCapabilities) -> Iterator[Message]:
+    """Adapt content and reasoning. This must come last, since the new content may not be a string."""
+    for message in chat:
+        if capabilities.needs_null_content and "tool_calls" in message:
+            if message["content"]:
+                yield {"role": "assistant", "content": message["content"]}
+            yield message | {"content": None}
+        else:
+            yield with_reasoning_as(capabilities.reasoning_key, message)
+
+
+def _calls_as_text(chat: list[Message]) -> list[Message]:
+    """Write tool calls and results as plain turns, which every template renders."""
+    return _as_user_turns([_as_text(message) for message in chat], "tool")
+
+
+def _as_user_turns(chat: list[Message], role: str) -> list[Message]:
+    """Turn the messages of `role` into the user's, merged with neighbours so that turns still alternate."""
+    result: list[Message] = []
+    previous = None
+    for message in chat:
+        if message["role"] not in (role, "user"):
+            result.append(message)
+        elif previous in (role, "user") and role in (previous, message["role"]):
+            result[-1] = result[-1] | {"content": join_paragraphs(result[-1]["content"], message["content"])}
+        elif message["role"] == role:
+            result.append({"role": "user", "content": message["content"]})
+        else:
+            result.append(message)
+        previous = message["role"]
+    return result
+
+
+def _as_text(message: Message) -> Message:
+    if message["role"] == "tool":
+        return message | {"content": f"<tool_response>{message['content']}</tool_response>"}
+    rest, calls = _split_off_calls(message)
+    texts = [rest["content"], *(f"<tool_call>{_json(call)}</tool_call>" for call in calls)]
+    return rest | {"content": "\n".join(filter(None, texts))}
+
+
+def _calls_as_list(message: Message) -> Message:
+    rest, calls = _split_off_calls(message)
+    return rest | {"content": rest["content"] + _LIST_OPENER + _json(calls)} if calls else message
+
+
+def _split_off_calls(message: Message) -> tuple[Message, list[dict[str, Any]]]:
+    rest = message.copy()
+    functions = [call["function"] for call in rest.pop("tool_calls", ())]
+    return rest, [{"name": function["name"], "arguments": function["arguments"]} for function in functions]
+
+
+def _one_call_per_turn(chat: list[Message]) -> Iterator[Message]:
+    """Give each of a message's calls a turn of its own, just before its result."""
+    opening: Message = {}  # the rest of the message, which goes into the first of those turns
+    waiting: list[Message] = []
+
+    def turn(call: Message) -> Message:
+        nonlocal opening
+        waiting.remove(call)
+        message = opening | {"tool_calls": [call]}
+        opening = {"role": "assistant", "content": ""}
+        return message
+
+    for message in chat:
+        if message["role"] != "tool":
+            yield from map(turn, waiting.copy())
+        elif call := next((call for call in waiting if call["id"] == message.get("tool_call_id")), None):
+            yield turn(call)
+        elif waiting:
+            yield turn(waiting[0])
+        if len(message.get("tool_calls", ())) > 1:
+            opening = message
+            waiting = message["tool_calls"].copy()
+        else:
+            yield message
+    yield from map(turn, waiting.copy())
+
+
+def _adapt_message(message: Message, capabilities: TemplateCapabilities) -> Message:
+    message = message.copy()
+    if "tool_call_id" in message:
+        message["tool_call_id"] = _adapt_id(message["tool_call_id"], capabilities)
+    if "tool_calls" in message:
+        message["tool_calls"] = [_adapt_call(call, capabilities) for call in message["tool_calls"]]
+        if REASONING in message and not capabilities.takes_content_beside_reasoning:
+            message |= {REASONING: join_paragraphs(message[REASONING], message["content"]), "content": ""}
+    return message
+
+
+def _adapt_call(call: Message, capabilities: TemplateCapabilities) -> Message:
+    arguments = call["function"]["arguments"]
+    if isinstance(arguments, Mapping):
+        arguments = arguments if capabilities.takes_object_arguments else _json(arguments)
+    elif capabilities.takes_text_arguments:
+        arguments = arguments if isinstance(arguments, str) else _json(arguments)
+    else:  # the model's call was malformed
+        arguments = {"arguments": arguments}
+    function = call["function"] | {"arguments": arguments}
+    return call | {"id": _adapt_id(call["id"], capabilities), "function": function}
+
+
+def _adapt_id(call_id: str, capabilities: TemplateCapabilities) -> str:
+    if capabilities.takes_long_ids or _SHORT_ID_PATTERN.fullmatch(call_id):
+        return call_id
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+def _with_defaults(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    return given | {key: value for key, value in defaults.items() if key not in given}
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

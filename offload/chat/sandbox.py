@@ -4,7 +4,9 @@ Every loop, call, operator, filter and literal reports to a `Meter`. That needs 
 so it works from any thread and on any system. Most operations are measured after they run. The few whose
 result can be far larger than their operands are estimated first, since they cannot be stopped halfway.
 
-Sizes are in characters. A container counts its items in full, shared or not, as printing it would.
+Sizes are in characters. A container counts its items in full, shared or not, as printing it would. An object
+such as a namespace may change, so its content is not part of its size. It is counted instead whenever a
+filter or a format reads it.
 """
 
 import functools
@@ -16,13 +18,13 @@ import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, MappingView, Sequence, Sized
 from contextvars import ContextVar
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any, TypeVar, cast
 
 from jinja2 import Template, nodes, pass_context
-from jinja2.runtime import Context
+from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
+from jinja2.utils import Cycler, Namespace
 from jinja2.visitor import NodeTransformer
 
 from offload.errors import ModelError
@@ -41,6 +43,7 @@ _TAKE_PATTERNS = {
     *("lstrip", "rstrip", "strip", "trim", "rfind", "rindex", "rpartition", "rsplit"),
     *("groupby", "map", "max", "min", "sort", "unique"),
 }
+_CONTAINERS = (list, tuple, set, Mapping, MappingView)
 
 T = TypeVar("T")
 METER: "ContextVar[Meter]" = ContextVar("meter")
@@ -62,6 +65,7 @@ class Meter:
         self._max_chars = BASE_VALUE_CHARS + INPUT_GROWTH * self.size(inputs)
         self._deadline = time.thread_time() + MAX_RENDER_SECONDS
         self._next_check = 0.0
+        self._num_operations = 0  # the filters and formats that are running
 
     def tick(self) -> None:
         # The thread's clock costs a system call, and cannot run faster than the wall's.
@@ -90,6 +94,19 @@ class Meter:
             raise TemplateLimitError(f"writes over {MAX_LIVE_VALUES * self._max_chars} characters")
         return value
 
+    def run(self, operation: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Run a filter or a format, during which `read` counts."""
+        self._num_operations += 1
+        try:
+            return operation(*args, **kwargs)
+        finally:
+            self._num_operations -= 1
+
+    def read(self, owner: object, value: T) -> T:
+        """Count an object's attribute as output, since the operation that reads it may keep a copy."""
+        is_hidden = self._num_operations and not isinstance(owner, (str, *_CONTAINERS))
+        return self.write(value) if is_hidden else value
+
     def size(self, value: object, known_size: int | None = None) -> int:
         if entry := self._tracked.get(id(value)):
             return entry[1]
@@ -100,12 +117,15 @@ class Meter:
             return value.bit_length() // 3
         elif value is None or isinstance(value, float):
             return 0
-        elif isinstance(value, (list, tuple, set, Mapping, MappingView)):
+        elif isinstance(value, _CONTAINERS):
             items: Any = (*value, *value.values()) if isinstance(value, Mapping) else value
             own = _ITEM_CHARS * len(items)
             total = known_size or own + sum(map(self.size, items))
+        elif isinstance(value, MethodType):  # it prints its object
+            return self.size(value.__self__)
         else:
-            total, own = _TRACKED_CHARS, _OBJECT_CHARS
+            total = _TRACKED_CHARS + (len(value.name or "") if isinstance(value, Macro) else 0)
+            own = _OBJECT_CHARS + (known_size or 0)
         if total >= _TRACKED_CHARS:
             self._tracked[id(value)] = value, total, own
             self._live_chars += own
@@ -145,11 +165,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):
             return obj[attribute]  # Jinja gets here too, but slowly, by way of an AttributeError
-        return super().getattr(obj, attribute)
+        return METER.get().read(obj, super().getattr(obj, attribute))
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        METER.get().tick()  # filters loop over this and over call_test
-        return super().getitem(obj, argument)
+        meter = METER.get()
+        meter.tick()  # filters loop over this and over call_test
+        return meter.read(obj, super().getitem(obj, argument))
 
     def call_test(self, *args: Any, **kwargs: Any) -> Any:
         METER.get().tick()
@@ -180,7 +201,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 _check_operation(meter, "join", args[0], [subject], {})
             else:
                 _check_operation(meter, function.__name__, subject, args, keywords)
-        return meter.keep(super().call(context, function, *args, **kwargs))
+        copied_size = meter.size((args, keywords)) if function in (_Namespace, Cycler) else None
+        return meter.keep(super().call(context, function, *args, **kwargs), copied_size)
 
     def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
         if (safe_format := super().wrap_str_format(value)) is None:
@@ -190,7 +212,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             specs = [spec for _, _, spec, _ in string.Formatter().parse(value.__self__) if spec is not None]
             meter = METER.get()
             meter.check_size(_formatted_size(specs, meter.size((args, kwargs))))
-            return safe_format(*args, **kwargs)
+            return meter.run(safe_format, *args, **kwargs)
 
         return metered_format
 
@@ -247,7 +269,7 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         if name == "join" and not isinstance(subject, Sized):
             subject = list(subject)
         _check_operation(meter, name, subject, rest, kwargs)
-        result = function(*args[:at], subject, *rest, **kwargs)
+        result = meter.run(function, *args[:at], subject, *rest, **kwargs)
         return meter.keep(_metered_items(meter, result) if isinstance(result, Generator) else result)
 
     return metered
@@ -255,7 +277,8 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _metered_items(meter: Meter, items: Iterator[Any]) -> Iterator[Any]:
     num_chars = 0
-    for item in items:
+    end = object()
+    while (item := meter.run(next, items, end)) is not end:
         num_chars += meter.size(meter.keep(item))
         meter.check_size(num_chars)
         yield item

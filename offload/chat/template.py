@@ -62,7 +62,9 @@ class _Generation(Extension):
 
 
 def _join(chunks: Iterable[str]) -> str:
-    meter, kept, num_chars = METER.get(), [], 0
+    meter = METER.get()
+    kept = []
+    num_chars = 0
     for chunk in chunks:
         num_chars += len(chunk)
         meter.check_size(num_chars)

@@ -3,7 +3,6 @@
 import io
 import logging
 import os
-import shutil
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -14,20 +13,19 @@ from huggingface_hub import constants
 
 from offload import system
 from offload.checkpoint import layout
-from offload.checkpoint.local import Checkpoint, Opener, open_gguf, open_pack, open_path, read_weights
+from offload.checkpoint.locate import Checkpoint, Opener, open_gguf, open_pack, open_path, read_weights
 from offload.checkpoint.pack_format import Manifest
 from offload.checkpoint.parsing import ByteCursor, read_json
 from offload.errors import ModelError
 from offload.models.dflash import is_dflash
 from offload.models.registry import hf_architecture
-from offload.sizes import KIB, MIB, format_size
+from offload.sizes import KIB, MIB, disk_shortage, format_size
 
 logger = logging.getLogger(__name__)
 
 _TIMEOUT_S = 30
 _FIRST_WINDOW_NBYTES = 128 * KIB  # enough for a shard's header
 _MAX_WINDOW_NBYTES = 8 * MIB  # a vocabulary takes a few of these
-_SPARE_DISK_NBYTES = 64 * MIB  # a download never fills a disk completely
 _LOG_IN = "set HF_TOKEN to a token that may read it, or run `hf auth login`"
 
 
@@ -97,15 +95,13 @@ class _HubRepo:
         self._require(names)
         with _translate_errors(self.repo), ThreadPoolExecutor(8) as pool:
             nbytes = sum(pool.map(self._missing_nbytes, names))
-            cache = _cache_folder()
-            free_nbytes = shutil.disk_usage(next(p for p in (cache, *cache.parents) if p.exists())).free
+            shortage = disk_shortage(_cache_folder(), nbytes)
         if nbytes:
-            if nbytes + _SPARE_DISK_NBYTES > free_nbytes:
+            if shortage:
                 raise ModelError(
-                    f"{self.repo} needs {format_size(nbytes + _SPARE_DISK_NBYTES)} of disk, but {cache} has "
-                    f"{format_size(free_nbytes)} free. Make room, or set HF_HUB_CACHE to a larger disk."
+                    f"{self.repo} needs {shortage}. Make room, or set HF_HUB_CACHE to a larger disk."
                 )
-            logger.warning("Downloading %s of %s to %s.", format_size(nbytes), self.repo, cache)
+            logger.warning("Downloading %s of %s to %s.", format_size(nbytes), self.repo, _cache_folder())
         return [self.download(name) for name in names][-1]
 
     def opener(self, root: Path, names: Sequence[str]) -> Opener:

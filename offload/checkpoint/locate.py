@@ -1,17 +1,56 @@
-"""Resolving a MODEL argument: it is a path if that exists, and otherwise a hub id if it can be one."""
+"""Finding a model, and reading the headers of all its shards or parts.
 
+A MODEL argument is a path if that exists, and otherwise a hub id if it can be one.
+"""
+
+import logging
 import os
 import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from offload import system
-from offload.checkpoint.local import Checkpoint, open_path
+from offload.checkpoint import layout
+from offload.checkpoint.gguf import MAGIC, parse_gguf
+from offload.checkpoint.pack_format import Manifest, parse_header
+from offload.checkpoint.parsing import ByteCursor, is_count, open_model_file, read_json, read_optional_json
+from offload.checkpoint.pytorch import parse_torch
+from offload.checkpoint.reader import FileStamp
+from offload.checkpoint.safetensors import parse_safetensors
 from offload.errors import ModelError
+from offload.layers.model import ModelSpec
+from offload.models.registry import build_spec
+from offload.quant.formats import TensorInfo
+
+logger = logging.getLogger(__name__)
+
+Opener = Callable[[Path], AbstractContextManager[ByteCursor]]
 
 # A name has two characters or more, so a Windows drive is never taken for one.
 _HUB_ID = re.compile(r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]+)(?::(?P<quant>\w[^\\:]*))?", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
 _FORMS = "Give a model's folder, a .gguf file, or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model's settings, and where each of its tensors lies. No file is held open."""
+
+    path: Path  # the folder, or the first .gguf file
+    is_gguf: bool
+    # config.json, or the GGUF metadata, whose arrays are lists of str or read-only numpy arrays.
+    config: Mapping[str, Any] = field(repr=False)
+    generation_config: Mapping[str, Any] = field(repr=False)  # empty if there is none
+    tensors: Mapping[str, TensorInfo] = field(repr=False)
+    manifest: Manifest | None = field(default=None, repr=False)  # only a pack has one
+    # Unless the model is a pack, each weight file is stamped before its header is read.
+    stamps: Mapping[Path, FileStamp] = field(default_factory=dict, repr=False, compare=False)
+
+    def spec(self) -> ModelSpec:
+        return build_spec(self.config, self.tensors, is_gguf=self.is_gguf)
 
 
 def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
@@ -53,3 +92,142 @@ def _locate(model: str | os.PathLike[str]) -> Path | tuple[str, str | None]:
     if hub_id is None or (hub_id["quant"] is None and text.lower().endswith(_FILE_SUFFIXES)):
         raise ModelError(f"No such path exists: {text}. {_FORMS}")
     return hub_id["repo"], hub_id["quant"]
+
+
+def open_path(path: Path) -> Checkpoint:
+    """Open a model, given its folder, its GGUF file, or any other of its files."""
+    stamps: dict[Path, FileStamp] = {}
+
+    @contextmanager
+    def open_weights(file: Path) -> Iterator[ByteCursor]:
+        with open_model_file(file) as cursor:
+            stamps[file] = FileStamp.of(cursor.stream)
+            yield cursor
+
+    return replace(_open_path(path, open_weights), stamps=stamps)
+
+
+def _open_path(path: Path, open_weights: Opener) -> Checkpoint:
+    if path.is_dir():
+        return _open_folder(path, open_weights)
+    if path.name == layout.MANIFEST or layout.is_pack_weights(path.name):
+        return open_pack(path.parent)
+    if path.name in layout.PACK_SETTINGS and (path.parent / layout.MANIFEST).exists():
+        return open_pack(path.parent)
+    if path.suffix.lower() in (".safetensors", ".bin", ".json") and (path.parent / layout.CONFIG).exists():
+        checkpoint = _open_folder(path.parent, open_weights)
+        if path.suffix.lower() != ".json" and all(t.path != path for t in checkpoint.tensors.values()):
+            logger.warning("Using the model in %s, whose weights do not include %s.", path.parent, path.name)
+        return checkpoint
+    with open_model_file(path) as cursor:
+        has_magic = cursor.stream.read(len(MAGIC)) == MAGIC  # Ollama's files, for one, have no suffix
+    if has_magic or path.suffix.lower() == ".gguf":
+        return open_gguf(path, open_weights)
+    raise ModelError(
+        f"{path} is not a model by itself. Give a .gguf file, or a folder with {layout.CONFIG} and weights."
+    )
+
+
+def _open_folder(folder: Path, open_weights: Opener) -> Checkpoint:
+    try:
+        names = {path.name for path in folder.iterdir()}
+    except OSError as error:
+        raise ModelError(f"{folder} cannot be read: {error.strerror}. Check its permissions.") from error
+    weights = layout.best_weights(names)
+    ggufs = layout.gguf_models(names)
+    if layout.MANIFEST in names or (not weights and any(map(layout.is_pack_weights, names))):
+        return open_pack(folder)
+    if weights and (layout.CONFIG in names or not ggufs):
+        config = read_json(folder / layout.CONFIG)
+        generation = read_json(folder / layout.GENERATION_CONFIG) if layout.GENERATION_CONFIG in names else {}
+        tensors = read_weights(folder / weights, open_weights)
+        return Checkpoint(folder, is_gguf=False, config=config, generation_config=generation, tensors=tensors)
+    if len(ggufs) == 1:
+        return open_gguf(folder / ggufs[0], open_weights)
+    if ggufs:
+        raise ModelError(f"{folder} holds several GGUF models: {', '.join(ggufs)}. Give the path of one.")
+    raise ModelError(
+        f"{folder} holds no weights: it has no .gguf file, and none of {', '.join(layout.WEIGHTS)}. "
+        "Give the folder that does, or download them into this one."
+    )
+
+
+def open_pack(folder: Path, open_weights: Opener = open_model_file) -> Checkpoint:
+    """Open a pack and verify its settings and headers. Its weights are verified later, as they are read."""
+    manifest = Manifest.read(folder)
+    manifest.verify_settings(folder)
+    tensors: dict[str, TensorInfo] = {}
+    for name in manifest.weights:
+        with open_weights(folder / name) as cursor:
+            _add_tensors(tensors, parse_header(cursor, manifest.files[name]).tensors)
+    is_gguf = layout.PACK_METADATA in manifest.files
+    if is_gguf:
+        with open_model_file(folder / layout.PACK_METADATA) as cursor:
+            config, _ = parse_gguf(cursor)
+    else:
+        config = read_json(folder / layout.CONFIG)
+    generation = {} if is_gguf else read_optional_json(folder / layout.GENERATION_CONFIG)
+    return Checkpoint(
+        folder,
+        is_gguf=is_gguf,
+        config=config,
+        generation_config=generation,
+        tensors=tensors,
+        manifest=manifest,
+    )
+
+
+def read_weights(path: Path, open_file: Opener = open_model_file) -> dict[str, TensorInfo]:
+    parse = parse_safetensors if ".safetensors" in path.suffixes else parse_torch
+    shards = layout.read_index(path) if path.name.endswith(layout.INDEX_SUFFIX) else {path.name: []}
+    tensors: dict[str, TensorInfo] = {}
+    for shard, listed in shards.items():
+        with open_file(path.parent / shard) as cursor:
+            found = parse(cursor)
+        for name in listed:
+            if name not in found:
+                raise ModelError(
+                    f"{cursor.path} lacks tensor {name!r:.200}, which {path.name} puts there. "
+                    "Download the model again, all from one revision."
+                )
+        _add_tensors(tensors, found)
+    return tensors
+
+
+def open_gguf(path: Path, open_file: Opener = open_model_file) -> Checkpoint:
+    parts = [path.with_name(name) for name in layout.gguf_parts(path.name)]
+    config: dict[str, Any] = {}
+    tensors: dict[str, TensorInfo] = {}
+    for number, part in enumerate(parts):
+        with open_file(part) as cursor:
+            metadata, found = parse_gguf(cursor)
+        own_number = _split_field(metadata, "no")
+        total = _split_field(metadata, "count") or 1  # merging parts leaves a count of 0 behind
+        if (own_number, total) != (number, len(parts)):
+            raise ModelError(
+                f"{part} is part {own_number + 1} of {total}, but its name does not say so. Give every "
+                "part its original name, such as model-00001-of-00003.gguf, and keep them in one folder."
+            )
+        config = config or metadata
+        _add_tensors(tensors, found)
+    if len(parts) > 1 and (expected := _split_field(config, "tensors.count")) != len(tensors):
+        raise ModelError(
+            f"{parts[0]} promises {expected} tensors, but its parts hold {len(tensors)}. "
+            "Download the model again, all from one revision."
+        )
+    return Checkpoint(parts[0], is_gguf=True, config=config, generation_config={}, tensors=tensors)
+
+
+def _split_field(metadata: Mapping[str, Any], key: str) -> int:
+    value = metadata.get(f"split.{key}")
+    return value if is_count(value) else 0
+
+
+def _add_tensors(tensors: dict[str, TensorInfo], found: Mapping[str, TensorInfo]) -> None:
+    for name, tensor in found.items():
+        if name in tensors:
+            raise ModelError(
+                f"Tensor {name!r:.200} is in both {tensors[name].path} and {tensor.path}. "
+                "Download the model again, all from one revision."
+            )
+        tensors[name] = tensor

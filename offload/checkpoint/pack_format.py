@@ -38,6 +38,13 @@ MAX_FRAME_NBYTES = MAX_CHUNK_NBYTES + 4 * KIB  # zstd enlarges a chunk that it c
 CHUNK_DTYPE = np.dtype([("nbytes", "<u8"), ("stored_nbytes", "<u8"), ("width", "<u8"), ("checksum", "<u8")])
 
 
+class DamagedPackError(ModelError):
+    """Its argument is only the cause, for a caller that makes the pack again by itself."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} Delete the pack, then make or download it again."
+
+
 class ManifestEntry(NamedTuple):
     nbytes: int
     checksum: str  # for a weight file, it covers only the header
@@ -179,10 +186,8 @@ def hex_checksum(data: bytes | memoryview) -> str:
     return f"{checksum(data):016x}"
 
 
-def damaged(path: Path, cause: str) -> ModelError:
-    return ModelError(
-        f"{path} is damaged or was edited: {cause}. Delete the pack, then make or download it again."
-    )
+def damaged(path: Path, cause: str) -> DamagedPackError:
+    return DamagedPackError(f"{path} is damaged or was edited: {cause}.")
 
 
 def _with_own_checksum(data: bytes) -> bytes:

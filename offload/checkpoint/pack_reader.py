@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
 import numpy as np
 import zstandard
@@ -19,10 +20,12 @@ from offload import system
 from offload.checkpoint import pack_format
 from offload.checkpoint.pack_format import MAX_CHUNK_NBYTES, ManifestEntry, checksum, damaged
 from offload.checkpoint.parsing import open_model_file
-from offload.checkpoint.raw_reader import RawReader
 from offload.quant.formats import Format
 from offload.sizes import KIB, MIB, round_up
 from offload.system import IO_ALIGNMENT
+
+if TYPE_CHECKING:
+    from offload.checkpoint.reader import RawReader
 
 Bytes = NDArray[np.uint8]
 
@@ -41,7 +44,7 @@ class ChunkWorkspace:
     """One thread's buffers for chunks that it cannot verify or decompress in the caller's memory."""
 
     def __init__(self, *, is_zstd: bool) -> None:
-        memory = np.frombuffer(system.map_memory(self.nbytes(is_zstd=is_zstd)), np.uint8)
+        memory = allocate(self.nbytes(is_zstd=is_zstd))
         self.stored, rest = memory[:_READ_NBYTES], memory[_READ_NBYTES:]
         self.plain = rest[:MAX_CHUNK_NBYTES]
         self.decompressor = Decompressor(rest[MAX_CHUNK_NBYTES : 3 * MAX_CHUNK_NBYTES]) if is_zstd else None
@@ -71,7 +74,7 @@ class WorkspacePool:
 class ChunkedFile:
     """A thread-safe weight file. Each chunk is verified once, so later sweeps run at the drive's speed."""
 
-    def __init__(self, path: Path, entry: ManifestEntry, raw: RawReader) -> None:
+    def __init__(self, path: Path, entry: ManifestEntry, raw: "RawReader") -> None:
         with open_model_file(path) as cursor:
             self.header = pack_format.parse_header(cursor, entry)
             table = pack_format.parse_chunk_table(cursor, self.header)
@@ -164,6 +167,11 @@ class ChunkedFile:
 
     def _byte_range(self, chunk: int) -> str:
         return f"bytes {self._stored_starts[chunk]:,} to {self._stored_starts[chunk + 1]:,}"
+
+
+def allocate(nbytes: int) -> Bytes:
+    """Return memory that is aligned for direct reads."""
+    return np.frombuffer(system.map_memory(nbytes), np.uint8)
 
 
 def value_width(format: Format) -> int:

@@ -123,6 +123,10 @@ def read_json(path: Path) -> dict[str, Any]:
     raise ModelError(f"{path} is not a valid JSON object: {problem}. Correct it, or download it again.")
 
 
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
 def parse_json(data: bytes, make_object: Callable[[list[tuple[str, Any]]], Any] | None = None) -> Any:
     """Parse JSON. Raise `ValueError` if it is invalid, would take gigabytes, or is too deep to recurse on."""
     if sum(map(data.count, b",:[{")) > MAX_JSON_ITEMS:

@@ -285,10 +285,9 @@ class _Interpreter:
                 return view
             case "tensor", (_Storage(), _, _, _, _requires_grad, _hooks, flags, *_) if flags:
                 raise self._unsupported("a tensor with a pending negation or conjugation")
-            case "tensor", (_Storage() as storage, start, tuple(shape), tuple(strides), *_) if is_count(
-                start
-            ):
-                return _View(storage, start, shape, strides)
+            case "tensor", (_Storage() as storage, start, tuple(shape), tuple(strides), *_):
+                if is_count(start):
+                    return _View(storage, start, shape, strides)
         raise ValueError
 
     def _storage(self, persistent_id: object) -> _Storage:

@@ -2,17 +2,135 @@
 
 import contextlib
 import functools
+import io
+import logging
+import os
+import threading
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, NamedTuple, Self
 
+from offload import system
 from offload.checkpoint import layout
 from offload.checkpoint.pack_format import Manifest, damaged
 from offload.checkpoint.pack_reader import ChunkedFile, ChunkWorkspace, WorkspacePool
-from offload.checkpoint.raw_reader import FileStamp, ModelFile, RawReader
-from offload.errors import OffloadError
+from offload.errors import ModelError, OffloadError, cause_of
+
+logger = logging.getLogger(__name__)
 
 NUM_DECOMPRESSORS = 8  # enough reads in flight for any drive so slow that zstd pays off
 _NUM_VERIFIERS = 2  # without zstd, only a chunk that a read ends inside needs a workspace, and only once
+
+
+class FileStamp(NamedTuple):
+    """Shows whether a file has changed. It omits ctime, which a rename, link or new owner moves too."""
+
+    inode: int
+    nbytes: int
+    mtime_ns: int
+
+    @classmethod
+    def of(cls, file: IO[bytes]) -> Self:
+        status = os.fstat(file.fileno())
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+class FileChangedError(OffloadError):
+    """A file changed while it was open, so what is read from it cannot be trusted."""
+
+
+class RawReader:
+    """Reads bytes as they are stored, from any thread. Its open files may be renamed, replaced or deleted.
+
+    A read fails if its file was written to after it was opened, or after its stamp in `stamps` was taken.
+    """
+
+    def __init__(self, paths: Iterable[Path], stamps: Mapping[Path, FileStamp] | None = None) -> None:
+        self.nbytes_read = 0
+        self._stamps = dict(stamps or {})
+        self._buffered: dict[Path, io.FileIO] = {}
+        self._direct: dict[Path, io.FileIO] = {}
+        self._direct_refused: set[Path] = set()
+        self._lock = threading.Lock()
+        with contextlib.ExitStack() as files:
+            for path in set(paths):
+                try:
+                    self._buffered[path] = files.enter_context(system.open_random_access(path))
+                    self._stamps.setdefault(path, FileStamp.of(self._buffered[path]))
+                except OSError as error:
+                    raise ModelError(f"Cannot open {path}: {error.strerror}. Restore it.") from error
+                try:
+                    self._direct[path] = files.enter_context(system.open_direct(path))
+                    self._check_unchanged(path, self._direct[path])
+                except OSError as error:
+                    self._fall_back(path, error)
+                self._check_unchanged(path, self._buffered[path])
+            self._files = files.pop_all()
+
+    def file(self, path: Path) -> "ModelFile":
+        return ModelFile(self, path)
+
+    def close(self) -> None:
+        self._files.close()
+
+    def read(self, path: Path, offset: int, target: memoryview) -> None:
+        """Fill `target` through the page cache. This suits small reads, at any offset."""
+        self._read_buffered(path, offset, target)
+        self._check_unchanged(path, self._buffered[path])
+        self._count(len(target))
+
+    def read_direct(self, path: Path, offset: int, target: memoryview, nbytes: int) -> None:
+        """Read at least `nbytes`, bypassing the page cache where the system allows that.
+
+        `offset` and the address and length of `target` must be multiples of `IO_ALIGNMENT`. The file may end
+        anywhere after `nbytes`.
+        """
+        done = 0
+        direct_error = None
+        if path not in self._direct_refused:
+            try:
+                done = system.read_at(self._direct[path], offset, target)
+            except OSError as error:
+                direct_error = error
+        if done < nbytes:
+            self._read_buffered(path, offset + done, target[done:nbytes])
+            system.drop_page_cache(self._buffered[path], offset, len(target))
+        self._check_unchanged(path, self._buffered[path])
+        if direct_error:  # the buffered read worked, so the drive itself is not at fault
+            self._fall_back(path, direct_error)
+        self._count(nbytes)
+
+    def _read_buffered(self, path: Path, offset: int, target: memoryview) -> None:
+        done = 0
+        while done < len(target):
+            try:
+                count = system.read_at(self._buffered[path], offset + done, target[done:])
+            except OSError as error:
+                raise _read_error(path, error) from error
+            if count == 0:
+                raise _changed(path, is_shorter=True)
+            done += count
+
+    def _check_unchanged(self, path: Path, file: io.FileIO) -> None:
+        """Call this after a read, since a write moves the file's mtime before it changes any byte."""
+        try:
+            now = FileStamp.of(file)
+        except OSError as error:
+            raise _read_error(path, error) from error
+        before = self._stamps[path]
+        if now != before:
+            raise _changed(path, is_shorter=now.inode == before.inode and now.nbytes < before.nbytes)
+
+    def _count(self, nbytes: int) -> None:
+        with self._lock:
+            self.nbytes_read += nbytes
+
+    def _fall_back(self, path: Path, error: OSError) -> None:
+        with self._lock:
+            if not self._direct_refused:
+                logger.warning("Direct I/O is refused for %s (%s); using plain reads.", path, cause_of(error))
+            self._direct_refused.add(path)
 
 
 class Reader:
@@ -52,7 +170,7 @@ class Reader:
         headers = [file.header for file in self._packed.values() if file.is_zstd]
         return sum(len(h.stored) for h in headers) / sum(len(h.plain) for h in headers) if headers else None
 
-    def file(self, path: Path) -> ModelFile:
+    def file(self, path: Path) -> "ModelFile":
         return ModelFile(self, path)
 
     def close(self) -> None:
@@ -69,6 +187,20 @@ class Reader:
             packed.read_direct(offset, target, nbytes, self._direct_workspaces)
         else:
             self._raw.read_direct(path, offset, target, nbytes)
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """One of a reader's files, with the interface that the disk's queue expects."""
+
+    reader: Reader | RawReader
+    path: Path
+
+    def read(self, offset: int, target: memoryview, nbytes: int) -> None:
+        self.reader.read_direct(self.path, offset, target, nbytes)
+
+    def write(self, offset: int, source: memoryview) -> None:
+        raise TypeError("A model's files are never altered.")
 
 
 def workspace_nbytes(*, is_zstd: bool) -> int:
@@ -94,3 +226,12 @@ def _open_packed(paths: Iterable[Path], raw: RawReader, expected: list[Manifest]
                 raise damaged(path, f"{layout.MANIFEST} does not list it")
             files[path] = ChunkedFile(path, manifest.files[path.name], raw)
     return files
+
+
+def _changed(path: Path, *, is_shorter: bool) -> FileChangedError:
+    how = "cut short" if is_shorter else "changed"
+    return FileChangedError(f"{path} was {how} while in use. Start again once the file is whole.")
+
+
+def _read_error(path: Path, error: OSError) -> OffloadError:
+    return OffloadError(f"Reading {path} failed: {error.strerror}. Check the drive.")

@@ -19,7 +19,7 @@ import xxhash
 from offload import system
 from offload.checkpoint import layout
 from offload.checkpoint.gguf import parse_gguf
-from offload.checkpoint.local import Checkpoint
+from offload.checkpoint.locate import Checkpoint
 from offload.checkpoint.pack_format import Manifest
 from offload.checkpoint.parsing import MAX_HEADER_NBYTES, ByteCursor, open_model_file
 from offload.errors import ModelError, UsageError

@@ -4,24 +4,22 @@ import contextlib
 import errno
 import logging
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from offload import system
 from offload.checkpoint import layout
-from offload.checkpoint.local import open_pack, open_path
-from offload.checkpoint.pack_format import Manifest, ManifestEntry, hex_checksum
-from offload.checkpoint.raw_reader import FileChangedError
-from offload.checkpoint.reader import Reader
+from offload.checkpoint.locate import open_pack, open_path
+from offload.checkpoint.pack_format import DamagedPackError, Manifest, ManifestEntry, hex_checksum
+from offload.checkpoint.reader import FileChangedError, Reader
 from offload.errors import BudgetError, ModelError, OffloadError, UsageError, cause_of
 from offload.outputs import Progress
 from offload.pack import folders
-from offload.pack.contents import PackContents, min_slice_nbytes
+from offload.pack.contents import PackContents
 from offload.pack.folders import PackFolder, write_synced
-from offload.pack.pipeline import BUFFERS_PER_SLICE, PackPipeline
-from offload.sizes import MIB, ceil_div, format_size
+from offload.pack.pipeline import BUFFERS_PER_SLICE, PackPipeline, min_slice_nbytes
+from offload.sizes import MIB, ceil_div, disk_shortage, format_size
 
 logger = logging.getLogger(__name__)
 progress_logger = logging.getLogger("offload.progress")  # its records carry a `Progress`
@@ -33,7 +31,6 @@ _COMPILER_NBYTES = 64 * MIB  # numba's, when no kernel is cached
 _FORMAT_NBYTES = 16 * MIB  # for compiling each format's kernel
 _TABLE_SHARE = 1 / 2048  # the chunk table's largest size, as a fraction of the weights
 _MARGIN_NBYTES = 8 * MIB  # added to a suggested budget, since memory use varies between runs
-_SPARE_DISK_NBYTES = 64 * MIB  # a pack never fills a disk completely
 _MAKE_ROOM = "Make room, or choose another drive with `offload pack -o` or OFFLOAD_CACHE."
 
 
@@ -92,8 +89,10 @@ def _reusable_manifest(folder: Path, fingerprint: str, *, report: bool = False) 
         if manifest and manifest.fingerprint == fingerprint:
             return manifest
         cause = "The model's files have changed since they were packed."
-    except ModelError as error:
-        cause = str(error).rpartition(". ")[0] + "."  # without the remedy, which is about to be applied
+    except DamagedPackError as error:
+        cause = error.args[0]
+    except ModelError:
+        cause = f"The pack in {folder} is incomplete, or this offload cannot open it."
     if report:
         logger.warning("%s", cause)
     return None
@@ -114,7 +113,8 @@ def _write(contents: PackContents, staging: Path, budget: PackBudget) -> dict[st
         reader = Reader((item.source.path for item in contents.items), checkpoint.manifest)
         resources.callback(reader.close)
         slice_nbytes = _choose_slice_nbytes(contents, budget, reader.workspace_nbytes)
-        _require_disk(contents, staging.parent)
+        if shortage := disk_shortage(staging.parent, contents.expected_nbytes):
+            raise UsageError(f"The pack needs about {shortage}. {_MAKE_ROOM}")
         logger.info(
             "Packing %s of weights as %s in %s.", format_size(total), contents.compression, staging.parent
         )
@@ -131,12 +131,11 @@ def _write(contents: PackContents, staging: Path, budget: PackBudget) -> dict[st
 def _choose_slice_nbytes(contents: PackContents, budget: PackBudget, reader_nbytes: int) -> int:
     """Return a slice size that keeps the threads busy, or else the largest that fits the budget."""
     overhead = _HEAP_NBYTES + _THREAD_NBYTES * budget.num_threads + reader_nbytes
-    overhead += int(
-        _TABLE_SHARE * max(sum(item.nbytes for item in items) for items in contents.files.values())
-    )
+    largest_file_nbytes = max(sum(item.nbytes for item in items) for items in contents.files.values())
+    overhead += int(_TABLE_SHARE * largest_file_nbytes)
     quantized = [item for item in contents.items if item.is_quantized]
     if quantized:
-        import offload.pack.encoder  # noqa: F401 (so that the resident size below includes it)
+        import offload.pack.quantize  # noqa: F401 (so that the resident size below includes it)
 
         formats = {format for item in quantized for format in (item.format, item.source.format)}
         overhead += _COMPILER_NBYTES + _FORMAT_NBYTES * len(formats)
@@ -155,16 +154,6 @@ def _choose_slice_nbytes(contents: PackContents, budget: PackBudget, reader_nbyt
             f"and has {format_size(budget.ram_nbytes)}. Allow more."
         )
     return max(min(fitting, _SLICE_NBYTES_PER_THREAD * budget.num_threads), smallest)
-
-
-def _require_disk(contents: PackContents, folder: Path) -> None:
-    needed = contents.expected_nbytes + _SPARE_DISK_NBYTES
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        raise UsageError(
-            f"The pack needs about {format_size(needed)} of disk, but {folder} has {format_size(free)} free. "
-            f"{_MAKE_ROOM}"
-        )
 
 
 @contextlib.contextmanager

@@ -3,30 +3,90 @@
 import contextlib
 import io
 import json
+import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from itertools import cycle, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from offload import system
 from offload.checkpoint import pack_format, pack_reader
-from offload.checkpoint.pack_format import CHUNK_DTYPE, ManifestEntry, checksum, hex_checksum
-from offload.checkpoint.pack_reader import Bytes
+from offload.checkpoint.pack_format import (
+    CHUNK_DTYPE,
+    MAX_CHUNK_NBYTES,
+    ManifestEntry,
+    checksum,
+    hex_checksum,
+)
+from offload.checkpoint.pack_reader import Bytes, allocate
 from offload.checkpoint.reader import Reader
 from offload.checkpoint.safetensors import DTYPES
-from offload.pack.contents import PackContents, PackedTensor, TensorSlice, plain_offsets, slices_of
-from offload.sizes import MIB, round_up
+from offload.pack.contents import PackContents, PackedTensor, plain_offsets
+from offload.sizes import KIB, MIB, round_up
 from offload.system import IO_ALIGNMENT
 
+_CHUNK_NBYTES = MAX_CHUNK_NBYTES - IO_ALIGNMENT  # a tensor's last chunk also holds its padding
+_ROW_CHUNK_NBYTES = 64 * KIB  # smaller, since a row cannot be read without its whole chunk
+_ROW_MULTIPLE = 32  # this many rows fill the quantizer's vectors
 _DROP_EVERY_NBYTES = 64 * MIB  # the output is dropped from the page cache each time this much is written
 _DEPTH = 4  # slices in flight: one each being read, quantized and written, and one in case the drive stalls
 # Each slice in flight has a source buffer, and an output buffer of half the size, since every block format is
 # under half of float32. The floats and zstd's frames take one more buffer each.
 BUFFERS_PER_SLICE = 1.5 * _DEPTH + 2
+
+
+class TensorSlice(NamedTuple):
+    """The weights that are packed at once. They are whole chunks, so the slice size changes no byte."""
+
+    item: PackedTensor
+    weights: range  # indices into the flattened tensor
+    chunk_nbytes: int
+
+    @property
+    def source_range(self) -> range:
+        tensor = self.item.source
+        start = tensor.offset + tensor.format.nbytes(self.weights.start)
+        return range(start, start + tensor.format.nbytes(len(self.weights)))
+
+    @property
+    def is_last(self) -> bool:
+        return self.weights.stop == math.prod(self.item.source.shape)
+
+
+def min_slice_nbytes(item: PackedTensor) -> int:
+    return _working_nbytes(item, _weights_per_chunk(item))
+
+
+def slices_of(item: PackedTensor, max_nbytes: int) -> Iterator[TensorSlice]:
+    """Cut a tensor into slices that fit in `max_nbytes`, whether as stored, as floats or quantized."""
+    shape = item.source.shape
+    chunk_weights = _weights_per_chunk(item)
+    total = matrix_size = math.prod(shape)
+    if len(shape) > 2 and item.nbytes // shape[0] >= _ROW_CHUNK_NBYTES:
+        matrix_size = total // shape[0]  # an expert is read by itself, so it shares no chunk
+    step = max_nbytes // _working_nbytes(item, chunk_weights) * chunk_weights
+    for first in range(0, total, matrix_size):
+        for start in range(first, first + matrix_size, step):
+            stop = min(start + step, first + matrix_size)
+            yield TensorSlice(item, range(start, stop), item.format.nbytes(chunk_weights))
+
+
+def _weights_per_chunk(item: PackedTensor) -> int:
+    nbytes = _ROW_CHUNK_NBYTES if item.by_row else _CHUNK_NBYTES
+    count = nbytes // item.format.block_nbytes * item.format.block_size
+    if not item.is_quantized:
+        return count
+    width = item.source.shape[-1]  # the quantizer takes whole rows
+    num_rows = max(count // width, 1)
+    return width * (num_rows // _ROW_MULTIPLE * _ROW_MULTIPLE or num_rows)
+
+
+def _working_nbytes(item: PackedTensor, num_weights: int) -> int:
+    return 4 * num_weights if item.is_quantized else item.format.nbytes(num_weights)
 
 
 class WeightsFile:
@@ -102,12 +162,8 @@ class WeightsFile:
                 add(name, "U8", (*shape[:-1], format.nbytes(shape[-1])), item.nbytes)
             if gap := item.padded_nbytes - item.nbytes:  # safetensors allows no holes
                 add(f"offload.padding.{index}", "U8", (gap,), gap)
-        add(
-            pack_format.TABLE_KEY,
-            "U8",
-            (table_nbytes // CHUNK_DTYPE.itemsize, CHUNK_DTYPE.itemsize),
-            table_nbytes,
-        )
+        table_shape = table_nbytes // CHUNK_DTYPE.itemsize, CHUNK_DTYPE.itemsize
+        add(pack_format.TABLE_KEY, "U8", table_shape, table_nbytes)
 
         *offsets, plain_nbytes = plain_offsets(self._items)
         records = {
@@ -136,13 +192,13 @@ class PackPipeline:
         self._contents = contents
         self._reader = reader
         self._slice_nbytes = slice_nbytes
-        self._sources = [_allocate(slice_nbytes + 2 * IO_ALIGNMENT) for _ in range(_DEPTH)]
-        self._outputs = [_allocate(slice_nbytes // 2) for _ in range(_DEPTH)]
+        self._sources = [allocate(slice_nbytes + 2 * IO_ALIGNMENT) for _ in range(_DEPTH)]
+        self._outputs = [allocate(slice_nbytes // 2) for _ in range(_DEPTH)]
         self._compressors = resources.enter_context(_threads(num_threads)) if contents.is_zstd else None
         if any(item.is_quantized for item in contents.items):
-            from offload.pack.encoder import SliceEncoder
+            from offload.pack.quantize import SliceEncoder
 
-            floats = _allocate(round_up(slice_nbytes, 4)).view(np.float32)
+            floats = allocate(round_up(slice_nbytes, 4)).view(np.float32)
             self._encoder = SliceEncoder(reader, num_threads, floats)
             resources.callback(self._encoder.close)
 
@@ -165,7 +221,7 @@ class PackPipeline:
         def convert(slice: TensorSlice, read: Future[Bytes], out: Bytes) -> None:
             data = read.result()
             if slice.item.is_quantized:
-                data = self._encoder.encode(slice, data, out)
+                data = self._encoder.encode(slice.item, slice.weights, data, out)
             writing.append(writer.submit(file.write, slice, data))
             on_progress(len(slice.source_range))
 
@@ -190,10 +246,6 @@ class PackPipeline:
 
 def _compact_json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
-
-
-def _allocate(nbytes: int) -> Bytes:
-    return np.frombuffer(system.map_memory(nbytes), np.uint8)
 
 
 def _threads(count: int) -> ThreadPoolExecutor:

@@ -1,8 +1,10 @@
 """Describes a tool call's syntax as a list of elements, which both reads calls and gives their grammar."""
 
+import ast
+import contextlib
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -10,10 +12,23 @@ from offload.errors import UsageError
 from offload.outputs import ToolCall
 from offload.parsers import grammar
 from offload.parsers.grammar import Lark, Schema, any_of, relocated, split_words
-from offload.parsers.parser import Malformed, Reading, ReplyOutput, TextCursor
-from offload.parsers.values import parse_json, read_key, read_value
+from offload.parsers.parser import (
+    BARE_KEY,
+    GEMMA_QUOTE,
+    PYTHON_CONSTANTS,
+    Malformed,
+    Reading,
+    ReplyOutput,
+    TextCursor,
+    read_key,
+    read_value,
+)
 
 NAME_CHARS = re.compile(r"[\w./:-]*")
+
+_TAG_KEY = re.compile(r"[^<>\n]*")
+_LITERAL_ERRORS = SyntaxError, ValueError, TypeError, OverflowError, MemoryError, RecursionError
+_MAX_GEMMA_DEPTH = 16
 
 
 class Tool(NamedTuple):
@@ -47,7 +62,59 @@ class Element(Protocol):
     def rule(self, lark: Lark, tool: Tool) -> str: ...
 
 
-def read_literal(cursor: TextCursor, literal: str) -> Reading[None]:
+@dataclass(frozen=True)
+class CallSyntax:
+    """A family's syntax for tool calls.
+
+    `opener` and `closer` enclose all the calls. If there is no `closer`, each call has its own `opener`.
+    """
+
+    opener: str  # starts with the marker of a call. If it is empty, a call can only begin the content
+    elements: tuple[str | Element, ...]
+    separator: str | None = ""  # None if a reply has one call at most
+    closer: str = ""
+
+    @property
+    def marker(self) -> str:
+        return split_words(self.opener)[0] if self.opener else ""
+
+    @property
+    def literals(self) -> Iterable[str]:
+        texts = (element if isinstance(element, str) else element.syntax for element in self.elements)
+        return self.opener, self.closer, *texts
+
+    def read(self, cursor: TextCursor, output: ReplyOutput, tools: Mapping[str, Schema]) -> Reading[None]:
+        """Read the calls that follow the marker, which has already been taken."""
+        yield from _read_literal(cursor, self.opener.removeprefix(self.marker))
+        while True:
+            call = PartialCall(tools)
+            for element in self.elements:
+                if isinstance(element, str):
+                    yield from _read_literal(cursor, element)
+                else:
+                    yield from element.read(cursor, call)
+            call.emit(cursor, output)
+            if not self.closer:
+                return
+            yield from cursor.space()
+            if (yield from cursor.accept(self.closer)):
+                cursor.commit()
+                return
+            yield from _read_literal(cursor, self.separator or "")
+
+    def rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+        call = lark.rule(any_of(self._call(lark, tool) for tool in tools))
+        opener = lark.literal(self.opener)
+        more = ""
+        if parallel and self.separator is not None:
+            more = f"({lark.literal(self.separator)} {'' if self.closer else opener} {call})*"
+        return f"{opener} {call} {more} {lark.literal(self.closer)}"
+
+    def _call(self, lark: Lark, tool: Tool) -> str:
+        return " ".join(lark.literal(e) if isinstance(e, str) else e.rule(lark, tool) for e in self.elements)
+
+
+def _read_literal(cursor: TextCursor, literal: str) -> Reading[None]:
     """Read the words of `literal`, with any whitespace or none before each."""
     for word in split_words(literal):
         if not word.isspace():
@@ -108,7 +175,7 @@ class JsonCall:
                 raise Malformed
             value = yield from read_value(cursor)
             if key in ("arguments", "parameters"):
-                call.arguments = parse_json(value) if isinstance(value, str) else value
+                call.arguments = _parse_json(value) if isinstance(value, str) else value
             elif key == "name":
                 if not isinstance(value, str) or (self.known_only and value not in call.tools):
                     raise Malformed
@@ -121,53 +188,177 @@ class JsonCall:
         return lark.json(grammar.closed_object({"properties": properties, "required": list(properties)}))
 
 
+class JsonArguments:
+    syntax = ""
+
+    def read(self, cursor: TextCursor, call: PartialCall) -> Reading[None]:
+        call.arguments = yield from read_value(cursor)
+
+    def rule(self, lark: Lark, tool: Tool) -> str:
+        return lark.json(grammar.closed_object(tool.parameters))
+
+
 @dataclass(frozen=True)
-class CallSyntax:
-    """A family's syntax for tool calls.
+class TagArguments:
+    """Each argument is `opener`, key, `middle`, value, `closer`. Strings are bare, the rest is JSON."""
 
-    `opener` and `closer` enclose all the calls. If there is no `closer`, each call has its own `opener`.
-    """
-
-    opener: str  # starts with the marker of a call. If it is empty, a call can only begin the content
-    elements: tuple[str | Element, ...]
-    separator: str | None = ""  # None if a reply has one call at most
-    closer: str = ""
+    opener: str
+    middle: str
+    closer: str
+    end: str  # after the last argument
+    padding: str = ""  # on each side of a value
 
     @property
-    def marker(self) -> str:
-        return split_words(self.opener)[0] if self.opener else ""
+    def syntax(self) -> str:
+        return f"{self.opener} {self.middle} {self.closer} {self.end}"
 
-    @property
-    def literals(self) -> Iterable[str]:
-        texts = (element if isinstance(element, str) else element.syntax for element in self.elements)
-        return self.opener, self.closer, *texts
+    def read(self, cursor: TextCursor, call: PartialCall) -> Reading[None]:
+        closer = self.closer.strip()
+        tag = yield from cursor.expect(self.opener, self.end)
+        while tag == self.opener:
+            key = (yield from read_run(cursor, _TAG_KEY)).strip()
+            yield from _read_literal(cursor, self.middle)
+            pieces: list[str] = []
+            tag = ""
+            while not tag:  # nothing is escaped, so a closer that no tag follows is part of the value
+                pieces += [(yield from cursor.until(closer)), closer, (yield from cursor.space())]
+                tag = (yield from cursor.accept(self.opener, self.end)) or ""
+            text = "".join(pieces[:-2]).removeprefix(self.padding).removesuffix(self.padding)
+            call.arguments[key] = _coerce(text, grammar.member_options(call.tools.get(call.name, {}), key))
 
-    def read(self, cursor: TextCursor, output: ReplyOutput, tools: Mapping[str, Schema]) -> Reading[None]:
-        """Read the calls that follow the marker, which has already been taken."""
-        yield from read_literal(cursor, self.opener.removeprefix(self.marker))
-        while True:
-            call = PartialCall(tools)
-            for element in self.elements:
-                if isinstance(element, str):
-                    yield from read_literal(cursor, element)
-                else:
-                    yield from element.read(cursor, call)
-            call.emit(cursor, output)
-            if not self.closer:
-                return
-            yield from cursor.space()
-            if (yield from cursor.accept(self.closer)):
-                cursor.commit()
-                return
-            yield from read_literal(cursor, self.separator or "")
+    def rule(self, lark: Lark, tool: Tool) -> str:
+        variants = grammar.alternatives(tool.parameters, tool.parameters)
+        if not all(_has_plain_keys(variant, _TAG_KEY) for variant in variants):
+            raise UsageError(
+                f"The parameters of {tool.name!r:.80} cannot be forced in this model's syntax. "
+                "Give them as `properties` with plain names, and `required`."
+            )
+        members = any_of(self._members(lark, variant, tool.parameters) for variant in variants)
+        return f"{members} {lark.literal(self.end)}"
 
-    def rule(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
-        call = lark.rule(any_of(self._call(lark, tool) for tool in tools))
-        opener = lark.literal(self.opener)
-        more = ""
-        if parallel and self.separator is not None:
-            more = f"({lark.literal(self.separator)} {'' if self.closer else opener} {call})*"
-        return f"{opener} {call} {more} {lark.literal(self.closer)}"
+    def _members(self, lark: Lark, variant: Schema, root: Schema) -> str:
+        opener, middle = lark.literal(self.opener), lark.literal(self.middle + self.padding)
+        rules = []
+        for key, (schema, required) in grammar.members(variant).items():
+            head = f"{opener} {lark.string(key)} {middle}"
+            value = any_of(self._value(lark, option, root) for option in grammar.alternatives(schema, root))
+            rules.append(lark.rule(f"{head} {value}") + ("" if required else "?"))
+        return lark.rule(" ".join(rules) or '""')
 
-    def _call(self, lark: Lark, tool: Tool) -> str:
-        return " ".join(lark.literal(e) if isinstance(e, str) else e.rule(lark, tool) for e in self.elements)
+    def _value(self, lark: Lark, option: Schema, root: Schema) -> str:
+        closer = self.padding + self.closer
+        if grammar.is_free_text(option):
+            return lark.text(closer, option)
+        if (text := _const_text(option, self.closer.strip())) is not None:
+            return f"{lark.string(text)} {lark.literal(closer)}"
+        return f"{lark.json_part(option, root)} {lark.literal(closer)}"
+
+
+class GemmaArguments:
+    """Gemma writes `{key:<|"|>text<|"|>,other:[1,2]}`. A schema too rich for that form is forced as JSON."""
+
+    syntax = GEMMA_QUOTE
+
+    def read(self, cursor: TextCursor, call: PartialCall) -> Reading[None]:
+        call.arguments = yield from read_value(cursor, gemma=True)
+
+    def rule(self, lark: Lark, tool: Tool) -> str:
+        return _GemmaRules(lark, tool.parameters).value(grammar.closed_object(tool.parameters), 0)
+
+
+class _GemmaRules:
+    def __init__(self, lark: Lark, root: Schema) -> None:
+        self._lark = lark
+        self._root = root
+        self._names: dict[int, str] = {}  # by the schema's id, so that a recursive schema terminates
+
+    def value(self, schema: Any, depth: int) -> str:
+        if id(schema) not in self._names:
+            name = self._names[id(schema)] = self._lark.new_name()
+            options = grammar.alternatives(schema, self._root)
+            self._lark.define(name, any_of(self._option(option, depth + 1) for option in options))
+        return self._names[id(schema)]
+
+    def _option(self, option: Schema, depth: int) -> str:
+        lark = self._lark
+        kind = option.get("type")
+        quote = lark.literal(GEMMA_QUOTE)
+        if grammar.is_free_text(option):
+            text = f"{quote} {lark.text(GEMMA_QUOTE, option)}"
+            return text if kind else f"{text} | {lark.json({})}"
+        if (fixed := _const_text(option, GEMMA_QUOTE)) is not None:
+            return f"{quote} {lark.string(fixed)} {quote}"
+        if depth < _MAX_GEMMA_DEPTH:
+            if (
+                kind == "array"
+                and grammar.uses_only(option, "type", "items")
+                and option.get("items") is not False
+            ):
+                item = self.value(option.get("items"), depth)
+                return f'"[" ({item} ("," {item})*)? "]"'
+            if kind == "object" and "properties" in option and _has_plain_keys(option, BARE_KEY):
+                return f'"{{" {self._members(grammar.members(option), depth)} "}}"'
+        return lark.json_part(option, self._root)
+
+    def _members(self, members: Mapping[str, tuple[Any, bool]], depth: int) -> str:
+        """Match the members, sorted as in the template. Each tail may come first or after a comma."""
+        first = later = '""'
+        for key in sorted(members, key=str.lower, reverse=True):
+            schema, required = members[key]
+            member = f'{self._lark.string(key)} ":" {self.value(schema, depth)}'
+            first = self._lark.rule(f"{member} {later}" + ("" if required else f" | {first}"))
+            later = self._lark.rule(f'("," {member}){"" if required else "?"} {later}')
+        return first
+
+
+def _has_plain_keys(variant: Schema, characters: re.Pattern[str]) -> bool:
+    are_plain = (key and key == key.strip() and characters.fullmatch(key) for key in grammar.members(variant))
+    return grammar.has_only_members(variant) and all(are_plain)
+
+
+def _const_text(option: Schema, closer: str) -> str | None:
+    """Return the one string that a schema allows, if that can be written bare before `closer`."""
+    text = option.get("const")
+    is_plain = isinstance(text, str) and grammar.uses_only(option, "const", "type") and closer not in text
+    return text if is_plain and grammar.allows_type(option, text) else None
+
+
+def _coerce(text: str, options: list[Schema]) -> Any:
+    """Convert untyped `text` to a value of one of the schemas. It stays a string if nothing else fits."""
+    if any(option.get("const") == text for option in options):
+        return text
+    if all(option.get("type") == "string" and grammar.is_free_text(option) for option in options):
+        return text
+    try:
+        value = _json_or_python(text.strip())
+    except Malformed:
+        return text
+    if isinstance(value, str):  # where a string may be written bare, its quotes are part of it
+        return text if any(map(grammar.is_free_text, options)) else value
+    fits = any(grammar.allows_type(option, value) for option in options)
+    return value if fits or not any(grammar.allows_type(option, text) for option in options) else text
+
+
+def _parse_json(text: str) -> Any:
+    cursor = TextCursor()
+    cursor.extend(text)
+    cursor.ended = True
+    values = []
+
+    def read() -> Iterator[None]:
+        values.append((yield from read_value(cursor)))
+        yield from cursor.space()
+        if not (yield from cursor.at_end()):
+            raise Malformed
+
+    next(read(), None)
+    return values[0]
+
+
+def _json_or_python(text: str) -> Any:
+    with contextlib.suppress(Malformed):
+        return _parse_json(text)
+    if text in PYTHON_CONSTANTS or text.startswith(("{", "[")):
+        with contextlib.suppress(*_LITERAL_ERRORS):
+            return _parse_json(json.dumps(ast.literal_eval(text)))
+    raise Malformed

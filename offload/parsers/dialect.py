@@ -10,14 +10,20 @@ from typing import Self
 
 from offload.errors import UsageError
 from offload.outputs import Reasoning, Text, ToolCall
-from offload.parsers.arguments import GemmaArguments, JsonArguments, TagArguments
-from offload.parsers.calls import CallId, CallSyntax, JsonCall, Tool, ToolName
-from offload.parsers.grammar import MARKER, Lark, Schema, Tools, parameters_by_name
-from offload.parsers.harmony import HarmonyFormat
+from offload.parsers.calls import (
+    CallId,
+    CallSyntax,
+    GemmaArguments,
+    JsonArguments,
+    JsonCall,
+    TagArguments,
+    Tool,
+    ToolName,
+)
+from offload.parsers.formats import HarmonyFormat, ReasoningTags, TaggedFormat
+from offload.parsers.grammar import Lark, Schema, Tools, parameters_by_name
 from offload.parsers.parser import ReplyParser
-from offload.parsers.tagged import ReasoningTags, TaggedFormat
-from offload.tokenizer.detokenizer import Detokenizer
-from offload.tokenizer.tokenizer import Tokenizer
+from offload.tokenizer.tokenizer import MARKER, Detokenizer, Tokenizer
 
 # Qwen2.5 and Qwen3 use this syntax. A model whose template does not describe tools is also asked for it.
 _JSON = CallSyntax("<tool_call>\n", (JsonCall(), "\n</tool_call>"), "\n")
@@ -32,12 +38,12 @@ _GEMMA = CallSyntax("<|tool_call>call:", (ToolName(), GemmaArguments(), "<tool_c
 _KIMI = CallSyntax(
     "<|tool_calls_section_begin|>",
     (
-        *(
-            "<|tool_call_begin|>functions.",
-            ToolName(re.compile(r"[\w./-]*")),
-            CallId(":", '":" /[0-9]{1,4}/'),
-        ),
-        *("<|tool_call_argument_begin|>", JsonArguments(), "<|tool_call_end|>"),
+        "<|tool_call_begin|>functions.",
+        ToolName(re.compile(r"[\w./-]*")),
+        CallId(":", '":" /[0-9]{1,4}/'),
+        "<|tool_call_argument_begin|>",
+        JsonArguments(),
+        "<|tool_call_end|>",
     ),
     closer="<|tool_calls_section_end|>",
 )
@@ -102,9 +108,8 @@ class Dialect:
     def __init__(self, tokenizer: Tokenizer, reply_format: TaggedFormat | HarmonyFormat) -> None:
         self._tokenizer = tokenizer
         self._format = reply_format
-        ids = {
-            marker: tokenizer.token_id(marker) for marker in MARKER.findall(" ".join(reply_format.literals))
-        }
+        markers = MARKER.findall(" ".join(reply_format.literals))
+        ids = {marker: tokenizer.token_id(marker) for marker in markers}
         self.marker_ids = {marker: i for marker, i in ids.items() if i is not None}  # only single tokens
 
     @classmethod

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 from offload.errors import UsageError
+from offload.tokenizer.tokenizer import MARKER
 
 Tools = Sequence[Mapping[str, Any]]  # in OpenAI's shape
 Schema = Mapping[str, Any]
@@ -19,8 +20,6 @@ _ANNOTATIONS = {
     *("$comment", "$schema", "$id", "$defs", "definitions", "discriminator"),
 }
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
-
-MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # text that may be a single token
 
 _MAX_CHARS = 256 * 1024
 # llguidance's own limits miss these cases. A chain of references overflows its stack, and it compares
@@ -186,14 +185,11 @@ def has_only_members(option: Schema) -> bool:
 
 def member_options(parameters: Schema, key: str) -> list[Schema]:
     """Return the schemas of which the argument `key` must match one."""
-    return [
-        option
-        for variant in alternatives(parameters, parameters)
-        for schema in [
-            _mapping(variant.get("properties")).get(key, variant.get("additionalProperties", True))
-        ]
-        for option in alternatives(schema, parameters)
-    ] or [{}]
+    options = []
+    for variant in alternatives(parameters, parameters):
+        schema = _mapping(variant.get("properties")).get(key, variant.get("additionalProperties", True))
+        options += alternatives(schema, parameters)
+    return options or [{}]
 
 
 def closed_object(parameters: Schema) -> Schema:
@@ -212,9 +208,9 @@ def _expand(schema: Schema, root: Schema) -> list[Any] | None:
             for step in pointer.split("/")[1:]:
                 target = _mapping(target).get(step.replace("~1", "/").replace("~0", "~"))
             return None if target is None else [target]
-        case {"anyOf": [*parts]} | {"oneOf": [*parts]} if uses_only(schema, "anyOf") or uses_only(
-            schema, "oneOf"
-        ):
+        case {"anyOf": [*parts]} if uses_only(schema, "anyOf"):
+            return parts
+        case {"oneOf": [*parts]} if uses_only(schema, "oneOf"):
             return parts
         case {"allOf": [part]} if uses_only(schema, "allOf"):
             return [part]

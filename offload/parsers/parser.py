@@ -4,9 +4,10 @@ A reader is a generator that yields whenever it needs more text. It decides noth
 its result does not depend on how the text is split. It never backtracks, so it takes linear time.
 """
 
+import json
 import re
 from collections.abc import Callable, Generator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from offload.outputs import Reasoning, ReplyPart, Text
 
@@ -14,6 +15,14 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 
 _SPACE = re.compile(r"\s*")
+
+GEMMA_QUOTE = '<|"|>'
+BARE_KEY = re.compile(r'[^:,{}\[\]<"\n]*')
+
+_MAX_DEPTH = 48  # a client must be able to send the call back, inside a message
+_SCALAR = re.compile(r"[\w.+-]*")
+_UNESCAPED = re.compile(r'[^"\\]*')
+PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}  # some templates print values with `str`
 
 
 class Malformed(Exception):
@@ -194,3 +203,61 @@ class ReplyOutput:
         self.parts: list[ReplyPart] = []
         self.content = Channel(lambda text: self.parts.append(Text(text)))
         self.reasoning = Channel(lambda text: self.parts.append(Reasoning(text)))
+
+
+def read_value(cursor: TextCursor, *, gemma: bool = False, depth: int = 0) -> Reading[Any]:
+    """Read a JSON value. Gemma's variant adds bare keys, and unescaped strings between `GEMMA_QUOTE`s."""
+    if depth > _MAX_DEPTH:
+        raise Malformed
+    yield from cursor.space()
+    opener = yield from cursor.accept("{", "[", '"', *([GEMMA_QUOTE] if gemma else []))
+    if opener == GEMMA_QUOTE:
+        return (yield from cursor.until(GEMMA_QUOTE))
+    if opener == '"':
+        return (yield from _read_rest_of_string(cursor))
+    if opener is None:
+        word = yield from cursor.span(_SCALAR)
+        return PYTHON_CONSTANTS[word] if gemma and word in PYTHON_CONSTANTS else _parse_scalar(word)
+
+    closer = "}" if opener == "{" else "]"
+    keys, items = [], []
+    yield from cursor.space()
+    separator = yield from cursor.accept(closer)
+    while separator != closer:
+        if opener == "{":
+            keys.append((yield from read_key(cursor, gemma=gemma)))
+        items.append((yield from read_value(cursor, gemma=gemma, depth=depth + 1)))
+        separator = yield from cursor.expect(",", closer)
+    return dict(zip(keys, items, strict=True)) if opener == "{" else items
+
+
+def read_key(cursor: TextCursor, *, gemma: bool = False) -> Reading[str]:
+    """Read an object's key and the colon after it."""
+    yield from cursor.space()
+    if (yield from cursor.accept('"')):
+        key = yield from _read_rest_of_string(cursor)
+    elif gemma and (yield from cursor.accept(GEMMA_QUOTE)):
+        key = yield from cursor.until(GEMMA_QUOTE)
+    else:
+        key = (yield from cursor.span(BARE_KEY)).rstrip() if gemma else ""
+        if not key:
+            raise Malformed
+    yield from cursor.expect(":")
+    return key
+
+
+def _read_rest_of_string(cursor: TextCursor) -> Reading[str]:
+    pieces = [(yield from cursor.span(_UNESCAPED))]
+    while (yield from cursor.character()) == "\\":
+        pieces += ["\\", (yield from cursor.character()), (yield from cursor.span(_UNESCAPED))]
+    text: str = _parse_scalar(f'"{"".join(pieces)}"')
+    return text
+
+
+def _parse_scalar(scalar: str) -> Any:
+    try:
+        value = json.loads(scalar, strict=False)  # models put real line ends in strings
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # refuses NaN and lone surrogates
+    except ValueError:
+        raise Malformed from None
+    return value

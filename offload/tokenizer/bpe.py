@@ -1,14 +1,15 @@
 """Builds byte-level and SentencePiece BPE tokenizers, and converts their tokens to bytes."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Literal
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from offload.tokenizer.damage import DamagedTokenizer
+from offload.errors import ModelError
 
 SPACE = "▁"  # SentencePiece's symbol for a space
 # Finding SentencePiece's merges cuts every piece at every character, so their lengths are bounded.
@@ -19,6 +20,24 @@ MAX_VOCABULARY_CHARS = 1 << 22
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN1 = dict(enumerate(_UNPRINTABLE, 0x100))
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+
+class DamagedTokenizer(ModelError):
+    """Says what is wrong. `load_tokenizer` adds the model's path and the remedy."""
+
+
+def is_library_error(error: BaseException) -> bool:
+    """Return whether this is a bare `Exception` or a Rust panic, which is how `tokenizers` fails."""
+    return type(error).__name__ in ("Exception", "PanicException")
+
+
+@contextmanager
+def damaged_if(*errors: type[Exception], part: str) -> Iterator[None]:
+    """Blame these errors on a part of the model's files. Enclose only the code that converts that part."""
+    try:
+        yield
+    except errors as error:
+        raise DamagedTokenizer(f"{type(error).__name__} in {part}: {error}") from error
 
 
 class TokenType(IntEnum):
@@ -123,14 +142,6 @@ def build_sentencepiece(
     backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prefix_space, split=False)
     backend.decoder = decoders.Metaspace(SPACE, prefix_space, split=False)
     add_typed_tokens(backend, tokens, types)
-    return backend
-
-
-def build_gemma(vocab: dict[str, int], merges: list[tuple[str, str]], unknown: str | None) -> Tokenizer:
-    """Build Gemma's variant of SentencePiece, with listed merges, no prefix space and no word split."""
-    backend = Tokenizer(models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    backend.normalizer = normalizers.Replace(" ", SPACE)
-    backend.decoder = decoders.Metaspace(SPACE, "never", split=False)
     return backend
 
 

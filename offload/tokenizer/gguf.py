@@ -10,8 +10,7 @@ from tokenizers import models, normalizers, pre_tokenizers
 
 from offload.errors import ModelError
 from offload.tokenizer import bpe
-from offload.tokenizer.bpe import TokenType
-from offload.tokenizer.damage import DamagedTokenizer, damaged_if
+from offload.tokenizer.bpe import DamagedTokenizer, TokenType, damaged_if
 from offload.tokenizer.tokenizer import Tokenizer, correct_end_ids
 
 _PREFIX = "tokenizer.ggml."
@@ -148,8 +147,14 @@ def _byte_level(fields: Mapping[str, Any], tokens: list[str], types: list[int]) 
 
 
 def _gemma(fields: Mapping[str, Any], tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:
+    """Build Gemma's variant of SentencePiece, with listed merges, no prefix space and no word split."""
     vocab = bpe.build_vocab(tokens, types)
-    backend = bpe.build_gemma(vocab, _merges(fields, tokens, vocab), "<unk>" if "<unk>" in vocab else None)
+    unknown = "<unk>" if "<unk>" in vocab else None
+    merges = _merges(fields, tokens, vocab)
+    model = models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.Replace(" ", bpe.SPACE)
+    backend.decoder = tokenizers.decoders.Metaspace(bpe.SPACE, "never", split=False)
     bpe.add_typed_tokens(backend, tokens, types)
     return backend
 

@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from offload.tokenizer.tokenizer import Tokenizer
+from offload.tokenizer.tokenizer import MARKER, Tokenizer
 
 # Takes the ids of a prompt and its reply. The results are equal if the replies are the same message.
 ParseReply = Callable[[Sequence[int], Sequence[int]], object]
@@ -26,8 +26,6 @@ _MAX_RETOKENIZED = 16
 # A turn that is longer than these allow holds more than the reply, and is not worth parsing.
 _MAX_TURN_FACTOR = 4
 _MAX_TURN_EXTRA_TOKENS = 64
-# Every family's markers look like this, whether or not they are single tokens.
-_MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _EMPTY_BLOCK = re.compile(r"<(\w+)>\s*</\1>|\[([A-Z]+)\]\s*\[/\2\]|<\|channel>thought\s*<channel\|>")
 
 
@@ -245,7 +243,7 @@ class _TurnMatcher:
 
 def _markers(text: str) -> list[str]:
     """List the markers in `text`, except those of empty blocks, which templates freely add and drop."""
-    return _MARKER.findall(_EMPTY_BLOCK.sub("", text))
+    return MARKER.findall(_EMPTY_BLOCK.sub("", text))
 
 
 def _trailing(reply_markers: list[str], turn_markers: list[str]) -> set[str]:

@@ -1,7 +1,10 @@
-"""The tokenizer that the engine sees, and the checks that refuse a long prompt before it is tokenized."""
+"""The tokenizer and incremental detokenizer, and checks that refuse a long prompt before tokenizing it."""
 
+import codecs
 import json
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import tokenizers
@@ -19,8 +22,7 @@ from offload.chat.messages import (
 )
 from offload.errors import ModelError, PromptTooLongError, UsageError
 from offload.tokenizer import bpe
-from offload.tokenizer.damage import DamagedTokenizer, is_library_error
-from offload.tokenizer.detokenizer import Detokenizer
+from offload.tokenizer.bpe import DamagedTokenizer, is_library_error
 
 MAX_VOCAB_SIZE = 1 << 22  # ids may have gaps, and a grammar lists them all
 # Tokenizing takes a few hundred bytes per character, so longer text is first counted in chunks.
@@ -31,12 +33,50 @@ TOKENS_PER_CUT = 64
 MAX_CHARS_PER_TOKEN = 16
 ALWAYS_ALLOWED_CHARS = 1 << 18
 
+# Every family's markers for turns, reasoning and calls look like this, whether or not they are single tokens.
+MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+
 _REMEDY = "Shorten it, or raise --context (and --ram, if memory is what limits the context)."
 
 # These are the end tokens of gpt-oss, GLM and Gemma 4. They count only in pairs, because other models have
 # a "<|user|>" that ends nothing.
 _HARMONY_END_TOKENS = {"<|return|>", "<|call|>"}
 _END_TOKEN_PAIRS = _HARMONY_END_TOKENS, {"<|user|>", "<|observation|>"}, {"<turn|>", "<|tool_response>"}
+
+
+class Detokenizer:
+    """Turns a reply's tokens into the text that continues its prompt, in constant time per token.
+
+    It decodes bytes, so an unfinished character is never confused with a real U+FFFD.
+    """
+
+    def __init__(
+        self, token_bytes: Callable[[int], bytes], prompt_ids: Sequence[int], *, prefix_space: bool
+    ) -> None:
+        self._token_bytes = token_bytes
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        # An unfinished character has at most three bytes, so three tokens hold the whole state.
+        last_tokens = list(islice(filter(None, map(token_bytes, reversed(prompt_ids))), 3))
+        self._utf8.decode(b"".join(reversed(last_tokens)))
+        # SentencePiece puts a space before the very first word, which is not part of the text.
+        self._drop_space = prefix_space and not last_tokens
+
+    def push(self, token_id: int) -> str:
+        """Return the text that this token completes. Control tokens and unknown ids have none."""
+        data = self._token_bytes(token_id)
+        if data and self._drop_space:
+            data = data.removeprefix(b" ")
+            self._drop_space = False
+        return self._utf8.decode(data)
+
+    def flush(self) -> str:
+        """End the reply. A character that was never finished becomes U+FFFD."""
+        return self._utf8.decode(b"", final=True)
+
+    @property
+    def holding(self) -> bool:
+        """Return whether the bytes of an unfinished character are being held back."""
+        return bool(self._utf8.getstate()[0])
 
 
 class Tokenizer:

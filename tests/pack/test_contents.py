@@ -1,6 +1,6 @@
 """Which tensors get which format. The models are headers alone, at sizes that blocks divide."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -8,8 +8,10 @@ import torch
 import transformers
 
 from offload.checkpoint.locate import open_checkpoint
+from offload.layers.base import Mixer
 from offload.models.registry import build_spec
-from offload.pack.contents import LEVELS, choose_formats, choose_importance
+from offload.ops.linear import Linear
+from offload.pack.recipe import LEVELS, choose_formats, choose_importance
 from offload.quant.formats import BF16, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, Format, TensorInfo
 from tests import tiny
 from tests.tiny_cases import CASES, MODERN
@@ -77,6 +79,22 @@ def test_sensitive_tensors_are_wider():
     assert (by_layer("self_attn.q"), by_layer("self_attn.v")) == ([Q4_K] * 8, [Q6_K] * 8)
     assert (formats["model.embed_tokens.weight"], formats["lm_head.weight"]) == (Q4_K, Q6_K)
     assert chosen("llama", tie_word_embeddings=True)["model.embed_tokens.weight"] == Q6_K
+
+
+def test_a_new_kind_of_mixer_needs_no_entry():
+    @dataclass(frozen=True, eq=False)
+    class NewMixer(Mixer):
+        matrices: tuple
+
+    def linear(name, num_outputs):
+        return Linear(TensorInfo(name, Path("model"), 0, (num_outputs, 256), BF16))
+
+    spec = spec_of(*widened_headers("llama"))
+    mixer = NewMixer("new", (linear("input", 512), linear("rates", 16), linear("output", 256)))
+    spec = replace(spec, layers=tuple((mixer, ffn) for _, ffn in spec.layers))
+    for level, format in {"q4": Q5_K, "q6": Q6_K, "q8": Q8_0}.items():
+        formats = choose_formats(spec, level)
+        assert formats["input"] == formats["output"] == format and "rates" not in formats
 
 
 def test_rows_decide_among_the_formats():

@@ -18,7 +18,7 @@ from offload.checkpoint import pack_reader
 from offload.checkpoint.locate import open_checkpoint
 from offload.checkpoint.reader import Reader
 from offload.memory.placement import Split, footprint
-from offload.pack import contents, packer
+from offload.pack import contents, packer, pipeline
 from offload.pack.contents import PackContents
 from offload.quant.formats import BF16, F16, F32
 from offload.sizes import KIB, round_up
@@ -38,8 +38,8 @@ CHAT = [{"role": "user", "content": "Hello"}]
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Shrink the limits so that a tiny model has many chunks, slices and files."""
-    monkeypatch.setattr(contents, "_CHUNK_NBYTES", 5000)
-    monkeypatch.setattr(contents, "_ROW_CHUNK_NBYTES", 1500)
+    monkeypatch.setattr(pipeline, "_CHUNK_NBYTES", 5000)
+    monkeypatch.setattr(pipeline, "_ROW_CHUNK_NBYTES", 1500)
     monkeypatch.setattr(packer, "_SLICE_NBYTES_PER_THREAD", 16 * KIB)
     monkeypatch.setattr(contents, "_FILE_NBYTES", 200 * KIB)
 

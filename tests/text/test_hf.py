@@ -9,7 +9,7 @@ import tokenizers
 from transformers import AutoTokenizer, Qwen3_5Tokenizer
 
 from offload.errors import ModelError
-from offload.tokenizer import hf
+from offload.tokenizer import loading
 from offload.tokenizer.loading import load_tokenizer
 
 
@@ -182,7 +182,7 @@ def test_damaged_folders(tmp_path, files, message):
 @pytest.mark.parametrize("bug", [AttributeError, KeyError, TypeError, ValueError])
 def test_a_bug_is_not_blamed_on_the_model(tiny_backend, tmp_path, monkeypatch, bug):
     tiny_backend.save(str(tmp_path / "tokenizer.json"))
-    monkeypatch.setattr(hf, "correct_end_ids", Mock(side_effect=bug))
+    monkeypatch.setattr(loading, "correct_end_ids", Mock(side_effect=bug))
     with pytest.raises(bug):
         load_tokenizer(tmp_path, None)
 

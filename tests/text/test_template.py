@@ -11,6 +11,7 @@ from offload.errors import ModelError, UsageError
 from tests.text.chats import CHAT, reference
 
 BIG = "{% set big = 'a' * 100000 %}"
+HIDDEN = "{% set ns = namespace(x='A' * 100000, items=[0] * 8000) %}"
 LOOP = "{% set ns = namespace(x=[]) %}{% for _ in range(99999) %}"
 
 
@@ -167,6 +168,23 @@ OVERSIZED = {
     "pprint": BIG + "{{ {big: [1] * 3000} | pprint }}",
     "shared views": repeat("[]", "{1: ns.x, 2: ns.x}.items().mapping"),
     "strip": BIG + "{{ big.strip(big) }}",
+    "joined attributes": HIDDEN + "{{ ([ns] * 500) | join(attribute='x') }}",
+    "nested attributes": HIDDEN + "{{ ([[ns]] * 500) | join('', '0.x') }}",
+    "summed attributes": HIDDEN + "{{ ([ns] * 500) | sum('items', []) }}",
+    "sorting keys": HIDDEN + "{{ ([ns] * 500) | sort(attribute='x') | length }}",
+    "grouping keys": HIDDEN + "{{ ([ns] * 500) | groupby('x') | length }}",
+    "changing keys": HIDDEN
+    + "{% for _ in ([ns] * 500) | unique(attribute='x') %}{% set ns.x = ns.x ~ 'A' %}{% endfor %}",
+    "formatted attributes": HIDDEN + "{{ ('{0.x}' * 500).format(ns) }}",
+    "cycler": BIG + "{{ ([cycler(big)] * 500) | join(attribute='current') }}",
+    "loop": BIG + "{% for _ in [1, big] %}{{ ([loop] * 500) | join(attribute='nextitem') }}{% endfor %}",
+    "printed methods": BIG + "{{ ([(big | safe).upper] * 500) | join }}",
+    "printed macros": "{% macro NAME() %}{% endmacro %}{{ ([NAME] * 999) | join }}".replace(
+        "NAME", "f" * 40000
+    ),
+    "copied arguments": "{% set items = [0] * 7000 %}"
+    + LOOP
+    + "{% set ns.x = cycler(ns.x, *items) %}{% endfor %}",
     "source": "a" * 200000,
 }
 
@@ -180,6 +198,12 @@ def test_size_is_bounded(name):
         assert tracemalloc.get_traced_memory()[1] < 16 * 2**20
     finally:
         tracemalloc.stop()
+
+
+def test_a_template_may_read_its_namespace_often():
+    loop = "{% for _ in range(99) %}{{ ns.x | length }}{{ ns['x'][0] }}{% endfor %}"
+    assert render_template(HIDDEN + loop, {}) == "100000A" * 99
+    assert render_template(HIDDEN + "{{ [ns, ns] | join(attribute='x') | length }}", {}) == "200000"
 
 
 def test_limits_grow_with_the_input():
