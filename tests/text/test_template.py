@@ -11,7 +11,7 @@ from offload.errors import ModelError, UsageError
 from tests.text.chats import CHAT, reference
 
 BIG = "{% set big = 'a' * 100000 %}"
-HIDDEN = "{% set ns = namespace(x='A' * 100000, items=[0] * 8000) %}"
+HIDDEN = "{% set ns = namespace(x='A' * 100000) %}"
 LOOP = "{% set ns = namespace(x=[]) %}{% for _ in range(99999) %}"
 
 
@@ -170,7 +170,7 @@ OVERSIZED = {
     "strip": BIG + "{{ big.strip(big) }}",
     "joined attributes": HIDDEN + "{{ ([ns] * 500) | join(attribute='x') }}",
     "nested attributes": HIDDEN + "{{ ([[ns]] * 500) | join('', '0.x') }}",
-    "summed attributes": HIDDEN + "{{ ([ns] * 500) | sum('items', []) }}",
+    "summed attributes": "{{ ([namespace(x=[0] * 8000)] * 500) | sum('x', []) }}",
     "sorting keys": HIDDEN + "{{ ([ns] * 500) | sort(attribute='x') | length }}",
     "grouping keys": HIDDEN + "{{ ([ns] * 500) | groupby('x') | length }}",
     "changing keys": HIDDEN
