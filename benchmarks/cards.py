@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks import shaped
 from offload.config import EngineConfig
 from offload.entrypoints.cli.plan_report import build_report
-from offload.loader.dry_run import dry_run
+from offload.loader.planning import dry_run
 from offload.sizes import GIB
 
 _MODELS = {

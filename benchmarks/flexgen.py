@@ -9,7 +9,7 @@ from pathlib import Path
 
 from offload.config import EngineConfig
 from offload.entrypoints.cli.plan_report import build_report
-from offload.loader.dry_run import dry_run
+from offload.loader.planning import dry_run
 from offload.sizes import GIB
 
 _PROMPT_TOKENS, _MAX_TOKENS, _THEIR_BATCH = 512, 32, 144

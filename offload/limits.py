@@ -1,5 +1,6 @@
-"""The memory and cores that this process may use, under any control group that it is in."""
+"""The memory and cores that this process may use under its control groups, and the budgets that follow."""
 
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +9,13 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 from offload import system
+from offload.sizes import GIB, MIB, format_size
+
+logger = logging.getLogger(__name__)
+
+# A default budget leaves this share of the free memory, within these bounds, to other programs.
+_RAM_MARGIN_SHARE, _MAX_RAM_MARGIN = 0.1, 2 * GIB
+_VRAM_MARGIN_SHARE, _MIN_VRAM_MARGIN, _MAX_VRAM_MARGIN = 0.05, 512 * MIB, GIB
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,31 @@ def host_limits(root: Path = Path("/")) -> HostLimits:
             case [quota, period]:  # With no quota, only the period is a number.
                 cores = min(cores, math.ceil(quota / period))
     return HostLimits(total, free, cores)
+
+
+def ram_budget(asked_nbytes: int | None, limits: HostLimits, process_nbytes: int) -> int:
+    """Return the ceiling on the RAM of the whole process, which already holds `process_nbytes`."""
+    if asked_nbytes is not None and asked_nbytes <= limits.total_nbytes:
+        return asked_nbytes
+    margin = min(int(limits.free_nbytes * _RAM_MARGIN_SHARE), _MAX_RAM_MARGIN)
+    budget = process_nbytes + limits.free_nbytes - margin
+    if asked_nbytes is not None:
+        message = "--ram is more than the %s that this process can have; using at most %s."
+        logger.warning(message, format_size(limits.total_nbytes), format_size(budget))
+    return budget
+
+
+def vram_budget(asked_nbytes: int | None, free_nbytes: int, process_nbytes: int) -> int:
+    """Return the ceiling on the process's VRAM. A GPU has no swap, so no more than is free can be had."""
+    available = process_nbytes + free_nbytes
+    if asked_nbytes is not None and asked_nbytes <= available:
+        return asked_nbytes
+    margin = min(max(int(free_nbytes * _VRAM_MARGIN_SHARE), _MIN_VRAM_MARGIN), _MAX_VRAM_MARGIN)
+    budget = max(available - margin, 0)
+    if asked_nbytes is not None:
+        message = "--vram is more than the %s that is free on the GPU; using at most %s."
+        logger.warning(message, format_size(available), format_size(budget))
+    return budget
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:

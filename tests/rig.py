@@ -13,7 +13,7 @@ from offload.checkpoint.locate import open_checkpoint
 from offload.checkpoint.reader import Reader
 from offload.executor.machine import Machine
 from offload.executor.runner import Runner
-from offload.loader import launch
+from offload.loader import loader
 from offload.memory.disk import SpillFile
 from offload.memory.kv_layout import KVCapacity, KVLayout
 from offload.memory.placement import Location, WeightPlacement, footprint
@@ -21,9 +21,9 @@ from offload.ops.batch import Batch, Segment
 from offload.ops.device import Tier
 from offload.ops.pages import pages_for
 from offload.planner.hardware import load_machine
+from offload.planner.ledger import Budget, PlanRequest
 from offload.planner.placer import Placer
 from offload.planner.policy import Policy
-from offload.planner.request import Budget, PlanRequest
 from offload.planner.search import make_plan
 from offload.quant.formats import F16, F32
 from offload.sizes import GIB
@@ -115,7 +115,7 @@ def open_runner(
             make_plan(PlanRequest(spec, layout, exact, budgets, GIB, wishes, 512, None, outputs), HARDWARE)
         )
         files = closing(Reader(spec.paths)), closing(SpillFile(Path(tempfile.gettempdir())))
-        drives = (closing(launch.DriveQueue(name, Trace())) for name in ("read", "spill", "fetch"))
+        drives = (closing(loader.DriveQueue(name, Trace())) for name in ("read", "spill", "fetch"))
         yield Runner(
             plan, HARDWARE, Machine(CpuDevice(Trace()), gpu and gpu[0], sites, *files, *drives, Trace())
         )

@@ -19,8 +19,8 @@ import offload
 from offload import LLM, Finished, OffloadError, Progress, Text, UsageError
 from offload.backends.cpu.pool import ThreadPool
 from offload.executor.runner import Runner
-from offload.loader import launch
 from offload.memory.weights import WeightStore
+from offload.loader import planning
 from offload.ops.device import Tier
 from tests import tiny
 from tests.fixtures.make_gguf import HERE
@@ -41,13 +41,13 @@ def llm(llama_folder, tmp_path):
 @pytest.fixture
 def tight(monkeypatch):
     """Plan for only one context and one buffer, so that the KV cache displaces every weight as it grows."""
-    make_plan = launch.make_plan
+    make_plan = planning.make_plan
 
     def plan_tightly(request, *rest):
         plan = make_plan(dataclasses.replace(request, spill_nbytes=0), *rest)
         return with_rooms(plan, cpu=cache_nbytes(plan, plan.context) + plan.placer.stage_nbytes)
 
-    monkeypatch.setattr(launch, "make_plan", plan_tightly)
+    monkeypatch.setattr(planning, "make_plan", plan_tightly)
 
 
 def test_the_public_names():
@@ -297,7 +297,7 @@ def test_a_thread_may_stream_weights_after_the_main_thread_has_ended():
 
 
 def test_a_context_that_had_to_be_lowered_is_announced(llama_folder, monkeypatch, caplog):
-    monkeypatch.setattr(launch, "fitting_context", lambda _: 512)
+    monkeypatch.setattr(planning, "fitting_context", lambda _: 512)
     with LLM(llama_folder) as llm:
         assert llm.context == 512 and "512 tokens, lowered from 1024" in caplog.text
 

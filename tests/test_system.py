@@ -18,7 +18,7 @@ import pytest
 
 from offload import LLM, UsageError, system
 from offload.entrypoints.cli import commands, signals
-from offload.loader import calibration_cache
+from offload.loader import calibration
 from tests import tiny
 from tests.entrypoints.batch import jobs
 from tests.rig import run_logits, streaming
@@ -185,8 +185,8 @@ def test_windows_refuses_a_folder_at_once(windows, llama_folder, tmp_path, monke
     with pytest.raises(UsageError, match="Access is denied"):
         LLM(llama_folder, offload_dir=tmp_path / "forbidden")
     monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path))
-    calibration_cache.save("key", 1, [2.0])
-    assert calibration_cache.load("key", 1) == [2.0]
+    calibration.save_figures("key", 1, [2.0])
+    assert calibration.load_figures("key", 1) == [2.0]
 
 
 def test_windows_errors_time_formats_and_memory(request):

@@ -9,7 +9,7 @@ import pytest
 
 from offload.config import EngineConfig
 from offload.engine.speculative import speculator
-from offload.loader import launch
+from offload.loader import planning
 from offload.memory.kv_layout import KVCapacity
 from offload.ops.pages import pages_for
 from offload.outputs import Finished, Logprobs
@@ -27,7 +27,7 @@ def open_runtime(model, *, change=None, contexts=None, sequences=8, **keywords):
 
     `change` alters the plan. With `contexts`, the cache holds just so many.
     """
-    make_plan = launch.make_plan
+    make_plan = planning.make_plan
 
     def planned(*arguments):
         plan = make_plan(*arguments)
@@ -37,7 +37,7 @@ def open_runtime(model, *, change=None, contexts=None, sequences=8, **keywords):
         return change(plan) if change else plan
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launch, "make_plan", planned)
+        patch.setattr(planning, "make_plan", planned)
         settings = EngineConfig.from_keywords(
             **{"dtype": "float32", "context": 256, "draft": "none", **keywords}
         )

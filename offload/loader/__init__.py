@@ -1,1 +1,1 @@
-"""Opens a model, measures the machine, makes a plan and builds the runner."""
+"""Opens a model, measures the machine, makes a plan and builds the engine."""

@@ -1,77 +1,78 @@
-"""A model together with its way of drafting, as far as the checkpoints' headers tell."""
+"""Opens a model together with its way of drafting. A dry run reads their headers and packs nothing."""
 
 import difflib
+import functools
 import logging
 import math
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal
 
-from offload.checkpoint.local import Checkpoint
+from offload.checkpoint.locate import describe_checkpoint
 from offload.checkpoint.pack_format import Manifest
 from offload.checkpoint.raw_reader import FileStamp
 from offload.config import EngineConfig
 from offload.engine_args import DRAFTS
 from offload.errors import ModelError, UsageError
 from offload.layers.model import DraftHead, ModelSpec
+from offload.loader.packing import PackSize, as_packed, open_compressed
 from offload.models.dflash import is_dflash, with_dflash
 from offload.models.mtp import with_mtp
 from offload.ops.linear import WeightKind
 from offload.pack.contents import choose_formats
 
+if TYPE_CHECKING:
+    from offload.tokenizer.tokenizer import Tokenizer
+
 logger = logging.getLogger(__name__)
 
-SELF_COMPRESSION = "q4"
+_SELF_COMPRESSION = "q4"
 _SELF_HIT_RATE = 0.9
+_MAX_VOCAB_PADDING = 512  # Embeddings whose sizes differ by more are taken to belong to different tokenizers.
 
-Method = Literal["none", "ngram", "mtp", "self", "dflash", "model"]
+
+class OpenModel:
+    """A checkpoint after `--compress`. Drop it before planning, as GGUF metadata holds a whole vocabulary."""
+
+    def __init__(self, name: str | os.PathLike[str], config: EngineConfig, *, dry_run: bool) -> None:
+        self.name = name
+        self.dry_run = dry_run
+        if dry_run:
+            self.checkpoint, self.pack = as_packed(describe_checkpoint(name), config.compression)
+        else:
+            self.checkpoint, self.pack = as_packed(open_compressed(name, config), None)
+
+    @functools.cached_property
+    def spec(self) -> ModelSpec:
+        return self.checkpoint.spec()
+
+    @functools.cached_property
+    def tokenizer(self) -> "Tokenizer":
+        from offload.tokenizer.loading import load_tokenizer  # A dry run seldom needs the library.
+
+        checkpoint = self.checkpoint
+        return load_tokenizer(checkpoint.path, checkpoint.config if checkpoint.is_gguf else None)
 
 
 @dataclass(frozen=True)
 class ModelBundle:
-    method: Method
+    """A model and its drafter, as the planner and the reader need to know them."""
+
+    method: Literal["none", "ngram", "mtp", "self", "dflash", "model"]
     spec: ModelSpec  # including the draft head, if there is one
-    manifests: tuple[Manifest | None, ...]  # one for each checkpoint, and None if it is not a pack
+    packs: tuple[PackSize | None, ...]  # one for each checkpoint, and None if it is not a pack
+    manifests: tuple[Manifest | None, ...]  # the same
     stamps: Mapping[Path, FileStamp]  # for the files that are not in packs
     draft: ModelSpec | None = None  # a draft model, which gets its own runner
     cross_tokenizer: bool = False  # whether the draft model has another tokenizer
     fallback: "ModelBundle | None" = None  # used if a draft head that nobody asked for does not fit
 
-    @classmethod
-    def of(cls, checkpoint: Checkpoint, spec: ModelSpec, config: EngineConfig) -> Self:
-        """Bundle a model with the drafting that needs no second checkpoint: n-grams or its MTP head."""
-        method: Method = "none" if config.draft == "none" else "ngram"
-        plain = cls(method, spec, (checkpoint.manifest,), checkpoint.stamps)
-        if config.draft not in ("auto", "mtp"):
-            return plain
-        try:
-            with_head = with_mtp(spec, checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
-        except ModelError as error:
-            if config.draft == "mtp":
-                raise
-            message = "The model's prediction head cannot be used, so n-grams draft alone. %s"
-            logger.warning(message, str(error))
-            return plain
-        if with_head:
-            fallback = plain if config.draft == "auto" else None
-            return replace(plain, method="mtp", spec=with_head, fallback=fallback)
-        if config.draft == "mtp":
-            raise UsageError(
-                "--draft mtp drafts with the model's own prediction head, but these weights have none. "
-                "Give --draft a smaller model, self or ngram."
-            )
-        return plain
-
     @property
     def specs(self) -> tuple[ModelSpec, ...]:
         return (self.spec, self.draft) if self.draft else (self.spec,)
-
-    @property
-    def candidates(self) -> tuple[ModelSpec, ...]:
-        """The specs that may run, depending on whether the draft head fits."""
-        return (self.spec, self.fallback.spec) if self.fallback else (self.spec,)
 
     @property
     def weight_kinds(self) -> list[WeightKind]:
@@ -86,41 +87,101 @@ class ModelBundle:
         model_title = f"{config.draft} across tokenizers" if self.cross_tokenizer else config.draft
         return titles.get(self.method, model_title)
 
-    def with_self_draft(self, copy: ModelSpec, manifest: Manifest | None) -> Self:
-        spec = replace(self.spec, draft_head=DraftHead(copy, _SELF_HIT_RATE, shares_cache=True))
-        return replace(self, method="self", spec=spec, manifests=(*self.manifests, manifest))
 
-    def with_draft_model(self, draft: Checkpoint) -> Self:
-        stamps = {**draft.stamps, **self.stamps}
-        both = replace(self, manifests=(*self.manifests, draft.manifest), stamps=stamps)
-        if is_dflash(draft.config):
-            return replace(both, method="dflash", spec=with_dflash(self.spec, draft.config, draft.tensors))
-        return replace(both, method="model", draft=draft.spec())
+def open_bundle(model: OpenModel, config: EngineConfig) -> tuple[ModelBundle, OpenModel | None]:
+    """Return the model with the drafter that `--draft` names, and the draft's checkpoint if it has one."""
+    checkpoint = model.checkpoint
+    bundle = ModelBundle("ngram", model.spec, (model.pack,), (checkpoint.manifest,), checkpoint.stamps)
+    if config.draft == "none":
+        return replace(bundle, method="none"), None
+    if config.draft == "ngram":
+        return bundle, None
+    if config.draft in ("auto", "mtp"):
+        return _with_prediction_head(bundle, model, required=config.draft == "mtp"), None
+
+    if config.draft == "self":
+        draft = OpenModel(model.name, replace(config, compression=_SELF_COMPRESSION), dry_run=model.dry_run)
+        head = DraftHead(draft.spec, _SELF_HIT_RATE, shares_cache=True)
+        bundle = replace(bundle, method="self", spec=replace(model.spec, draft_head=head))
+    else:
+        draft = _open_draft(config, dry_run=model.dry_run)
+        if is_dflash(draft.checkpoint.config):
+            spec = with_dflash(model.spec, draft.checkpoint.config, draft.checkpoint.tensors)
+            bundle = replace(bundle, method="dflash", spec=spec)
+        else:
+            differ = _tokenizers_differ(model, draft)
+            bundle = replace(bundle, method="model", draft=draft.spec, cross_tokenizer=differ)
+    manifests = checkpoint.manifest, draft.checkpoint.manifest
+    stamps = {**draft.checkpoint.stamps, **checkpoint.stamps}
+    return replace(bundle, packs=(model.pack, draft.pack), manifests=manifests, stamps=stamps), draft
 
 
-def open_draft(name: str, open_: Callable[[str], Checkpoint]) -> Checkpoint:
+def check_draft(model: str | os.PathLike[str], config: EngineConfig) -> None:
+    """Refuse an unusable `--draft` from headers alone, before anything large is downloaded or packed."""
+    if config.draft == "self":
+        _check_self_draft(describe_checkpoint(model).spec(), config)
+    elif config.draft == "mtp":
+        open_bundle(OpenModel(model, replace(config, compression=None), dry_run=True), config)
+    elif config.draft not in DRAFTS:
+        _open_draft(config, dry_run=True)
+
+
+def _with_prediction_head(bundle: ModelBundle, model: OpenModel, *, required: bool) -> ModelBundle:
+    checkpoint = model.checkpoint
+    try:
+        spec = with_mtp(model.spec, checkpoint.config, checkpoint.tensors, is_gguf=checkpoint.is_gguf)
+    except ModelError as error:
+        if required:
+            raise
+        logger.warning("The model's prediction head cannot be used, so n-grams draft alone. %s", str(error))
+        return bundle
+    if spec:
+        return replace(bundle, method="mtp", spec=spec, fallback=None if required else bundle)
+    if required:
+        raise UsageError(
+            "--draft mtp drafts with the model's own prediction head, but these weights have none. "
+            "Give --draft a smaller model, self or ngram."
+        )
+    return bundle
+
+
+def _open_draft(config: EngineConfig, *, dry_run: bool) -> OpenModel:
     """Open a draft model, unless its name looks like a misspelling of a method such as `ngram`."""
+    name = config.draft
     if re.fullmatch(r"[\w-]{1,20}", name) and not Path(name).exists():
         word = "none" if name.lower() in ("0", "false", "off") else name.lower()
         if close := difflib.get_close_matches(word, DRAFTS, 1):
             raise UsageError(f"There is no --draft {name}. Did you mean {close[0]}?")
     try:
-        return open_(name)
+        return OpenModel(name, replace(config, compression=None), dry_run=dry_run)
     except ModelError as error:
         raise ModelError(f"--draft takes {', '.join(DRAFTS)} or a model. {error}") from error
 
 
-def check_self_draft(source: ModelSpec, config: EngineConfig) -> None:
+def _tokenizers_differ(model: OpenModel, draft: OpenModel) -> bool:
+    from offload.tokenizer.vocabulary import same_vocabulary
+
+    try:
+        return not same_vocabulary(model.tokenizer, draft.tokenizer)
+    except ModelError as error:
+        if not model.dry_run:
+            raise
+        # A dry run downloads no tokenizer files, so a model on the hub may have none here.
+        logger.warning("Tokenizers are compared by their sizes alone, as one cannot be read. %s", str(error))
+        return abs(model.spec.vocab_size - draft.spec.vocab_size) > _MAX_VOCAB_PADDING
+
+
+def _check_self_draft(source: ModelSpec, config: EngineConfig) -> None:
     """Refuse `--draft self` if a 4-bit copy would be no smaller. Weights are never quantized twice."""
     counted = [(linear.weight, 1) for unit in source.units for linear in unit.linears]
     for moe in source.moe_layers:
         counted += ((linear.weight, moe.routing.num_experts) for linear in moe.experts.linears)
     sizes = [(count * math.prod(weight.shape), weight.format.block_size > 1) for weight, count in counted]
-    if config.compression == SELF_COMPRESSION:
-        reason = f"with --compress {SELF_COMPRESSION} it has 4 bits or fewer already"
+    if config.compression == _SELF_COMPRESSION:
+        reason = f"with --compress {_SELF_COMPRESSION} it has 4 bits or fewer already"
     elif 2 * sum(size for size, quantized in sizes if quantized) > sum(size for size, _ in sizes):
         reason = "its weights are quantized already"
-    elif not choose_formats(source, SELF_COMPRESSION):
+    elif not choose_formats(source, _SELF_COMPRESSION):
         reason = "its weights suit no block format"
     else:
         return

@@ -1,12 +1,22 @@
-"""Measures this machine's rates, each when it is first needed, and caches them for later runs."""
+"""Measures this machine's rates, each when it is first needed, and caches them for later runs.
+
+A probe times a device's kernels, the bus or a drive for a fraction of a second. A cache file that is missing,
+damaged or unwritable only costs that time again.
+"""
 
 import contextlib
 import functools
+import hashlib
+import itertools
+import json
 import logging
+import math
 import os
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import zstandard
@@ -15,26 +25,44 @@ from offload import system
 from offload.backends.sources import source_digest
 from offload.checkpoint import pack_reader
 from offload.checkpoint.pack_format import MAX_CHUNK_NBYTES
+from offload.checkpoint.raw_reader import RawReader
 from offload.checkpoint.reader import NUM_DECOMPRESSORS
 from offload.limits import host_limits
-from offload.loader import calibration_cache, probes
 from offload.loader.devices import Devices
-from offload.loader.probes import DeviceProbe, DriveProbe
-from offload.ops.device import Tier
-from offload.ops.linear import WeightKind
+from offload.memory.disk import DriveQueue
+from offload.memory.staging import Uploads
+from offload.ops.attention import AttentionWeights, Heads
+from offload.ops.batch import Batch, Segment
+from offload.ops.device import Array, Device, FileSpan, Gpu, Tier
+from offload.ops.kernels import Kernels
+from offload.ops.linear import Linear, Matrix, Norm, NormWeights, WeightKind
+from offload.ops.pages import PAGE_TOKENS, AttentionMetadata, PagedBatch, PageLayout
+from offload.ops.program import Call, Op, ProgramCompiler, Recorder
 from offload.planner.hardware import Curve, Decompression, DeviceRates, Disk, Hardware
+from offload.quant.formats import Format
 from offload.sizes import MIB
+from offload.trace import Trace
 
 logger = logging.getLogger(__name__)
 
+SAMPLE_NBYTES = 256 * MIB  # well over a processor's caches
 _MIN_SAMPLE_NBYTES, _MIN_GPU_SAMPLE_NBYTES = 10 * MIB, 56 * MIB  # Every plan has this much in reserve.
 _MIN_FILE_NBYTES, _OWN_FILE_NBYTES = 64 * MIB, 512 * MIB  # the smallest file worth timing, and one we write
+_DRIVE_NBYTES = 4096 * MIB  # the most of a file that is read
 _ASSUMED_DISK = Disk(1e9)  # for a drive with no file on it that is large enough to time
+
+_POINT_S, _DRIVE_S = 0.12, 0.6  # the time spent on one point of a curve, and on one pass over a drive
+_MIN_RUNS = 3
+_FILL = 0x3C  # A run of this byte is an ordinary number in every format.
+_WIDTH, _KV_HEADS, _HEAD_DIM, _KEY_PAGES = 4096, 8, 128, 64
+_CPU_TOKEN_COUNTS, _GPU_TOKEN_COUNTS = (1, 4, 32, 128), (1, 4, 16, 64, 512)
+_CPU_RESULTS, _GPU_RESULTS = 1 << 18, 1 << 22  # the most outputs of one matmul
+_NUM_LAUNCHES = 100
 
 _ZSTD_ROUNDS = 16
 _ZSTD_READER_SHARE = 0.55  # System calls, checksums and thread switches leave this much of zstd's bare rate.
-_ASSUMED_ZSTD_BYTES_PER_S, _ASSUMED_CORES = 1.2e9, 6  # for a machine that is known only by a hardware file
-_CLEAR_SPEEDUP = 0.05
+
+_CACHE_VERSION = 1
 
 
 class Calibration:
@@ -71,7 +99,7 @@ class Calibration:
             disk = probe.measure()
             return [disk.bytes_per_s, max(disk.contention, 1e-3)]  # The cache takes only positive figures.
 
-        nbytes = min(file_nbytes, probes.DRIVE_NBYTES) * self._sample_nbytes // probes.SAMPLE_NBYTES
+        nbytes = min(file_nbytes, _DRIVE_NBYTES) * self._sample_nbytes // SAMPLE_NBYTES
         return Disk(*self._cached(self._disk_key(path), nbytes, measure))
 
     def disk_of_folder(self, folder: Path, free_nbytes: int) -> Disk:
@@ -92,7 +120,7 @@ class Calibration:
         return _ASSUMED_DISK
 
     def _cached_disk(self, path: Path) -> Disk | None:
-        figures = calibration_cache.load(self._disk_key(path), 0)
+        figures = load_figures(self._disk_key(path), 0)
         return Disk(*figures) if figures else None
 
     def _disk_key(self, path: Path) -> object:
@@ -112,7 +140,7 @@ class Calibration:
         attention = curve(f"attention {bits or format}", DeviceProbe.attention, format, bits)
         return DeviceRates(memory, call_s, attention, matmuls)
 
-    def _probed(self, tier: Tier, name: str, measure: Callable[[DeviceProbe], list[float]]) -> list[float]:
+    def _probed(self, tier: Tier, name: str, measure: Callable[["DeviceProbe"], list[float]]) -> list[float]:
         """Return a device's figures, making a probe for it only if they are not cached."""
         devices = self._devices
         gpu = devices.gpu if tier is Tier.GPU else None
@@ -133,7 +161,7 @@ class Calibration:
 
     def _cached(self, key: object, nbytes: int, measure: Callable[[], list[float]]) -> list[float]:
         """Return the cached figures if their sample was at least half of `nbytes`, or else measure them."""
-        if not self._ignore_cache and (known := calibration_cache.load(key, nbytes // 2)):
+        if not self._ignore_cache and (known := load_figures(key, nbytes // 2)):
             return known
         if not self._announced:
             self._announced = True
@@ -142,7 +170,7 @@ class Calibration:
 
         with jit.report_compilation():
             figures = measure()
-        calibration_cache.save(key, nbytes, figures)
+        save_figures(key, nbytes, figures)
         return figures
 
     def _release_probes(self) -> None:
@@ -153,30 +181,170 @@ class Calibration:
             gpu.release()
 
 
+class DeviceProbe:
+    """Times one device. Operands rotate through a large sample, so they miss the caches as a model's do."""
+
+    def __init__(self, kernels: Kernels, cpu: Device, gpu: Gpu | None, nbytes: int) -> None:
+        self._kernels, self._cpu, self._gpu = kernels, cpu, gpu
+        self._device = gpu or cpu
+        self._token_counts = _GPU_TOKEN_COUNTS if gpu else _CPU_TOKEN_COUNTS
+        self._num_results = _GPU_RESULTS if gpu else _CPU_RESULTS
+        arena = self._device.arena(nbytes)
+        arena[:] = _FILL
+        x_nbytes = 4 * _WIDTH * (self._token_counts[-1] + 8)
+        x_stop, out_stop, stop = itertools.accumulate((x_nbytes, 4 * self._num_results, x_nbytes))
+        self._x, self._out = self._device.floats(arena[:x_stop]), self._device.floats(arena[x_stop:out_stop])
+        self._indices, self._sample = arena[stop : stop + MIB], arena[stop + MIB :]
+        kernels.use_scratch(arena[out_stop:stop])
+        if gpu:
+            self._host = cpu.arena(min(len(self._sample), SAMPLE_NBYTES // 2))
+            gpu.attach(self._host)
+
+    def memory_bytes_per_s(self) -> float:
+        """Return the bandwidth of a copy, counting both the bytes read and the bytes written."""
+        half = len(self._sample) // 2
+        return 2 * half / self._copy_s(self._sample[:half], self._sample[-half:])
+
+    def call_s(self, kind: WeightKind) -> float:
+        """Return the time of a launch as a sweep makes it, which on the CPU is from a compiled program."""
+        shape = 1, 16, 256
+        if self._gpu or not isinstance(self._kernels, ProgramCompiler):
+            matmul = self._matmul_call(self._kernels, kind, *shape)
+            return self._seconds(lambda: [matmul() for _ in range(_NUM_LAUNCHES)]) / _NUM_LAUNCHES
+        program: list[Op] = []
+        record = self._matmul_call(cast(Kernels, Recorder(Tier.CPU, program)), kind, *shape)
+        for _ in range(_NUM_LAUNCHES):
+            record()
+        (call,) = self._kernels.compile(program)
+        assert isinstance(call, Call)
+        return self._seconds(lambda: call.action(None)) / _NUM_LAUNCHES
+
+    def matmul(self, kind: WeightKind) -> Curve:
+        sample_rows = len(self._sample) // kind.format.nbytes(_WIDTH)
+        seconds = []
+        for count in self._token_counts:
+            rows = min(self._num_results // count, sample_rows) // 64 * 64
+            matmul = self._matmul_call(self._kernels, kind, count, rows, _WIDTH)
+            seconds.append(self._seconds(matmul) / (rows * _WIDTH))
+        return Curve(self._token_counts, tuple(seconds))
+
+    def attention(self, format: Format, bits: int | None) -> Curve:
+        shapes = (1, 1), (1, 8), (self._token_counts[-1] // 4, 4)  # (tokens, GQA group size)
+        layout = PageLayout(_KV_HEADS, _HEAD_DIM, format, bits=bits)
+        seconds = tuple(self._attention_s(layout, *shape) for shape in shapes)
+        self._sample[:] = _FILL
+        return Curve(tuple(tokens * group for tokens, group in shapes), seconds)
+
+    def bus_bytes_per_s(self) -> float:
+        self._host[:] = _FILL
+        return len(self._host) / self._copy_s(self._sample[: len(self._host)], self._host)
+
+    def bus_latency_s(self) -> float:
+        return self._copy_s(self._host[:_WIDTH], self._sample[:_WIDTH])
+
+    def _copy_s(self, target: Array, source: Array) -> float:
+        return self._seconds(lambda: self._device.queue.copy(target, source))
+
+    def _matmul_call(
+        self, kernels: Kernels, kind: WeightKind, num_tokens: int, num_outputs: int, num_inputs: int
+    ) -> Callable[[], None]:
+        linear = Linear.sample(kind, num_outputs, num_inputs)
+        x, out = _rows(self._x, num_tokens, num_inputs), _rows(self._out, num_tokens, num_outputs)
+        spans = self._spans(linear.weight.nbytes)
+        matrices = itertools.cycle(
+            [Matrix(linear, span.reshape(linear.weight.shape[0], -1), None)] for span in spans
+        )
+        return lambda: kernels.linear(x, next(matrices), out)
+
+    def _attention_s(self, layout: PageLayout, num_tokens: int, group: int) -> float:
+        num_pages = min(_KEY_PAGES * (8 if self._gpu else 1), len(self._sample) // layout.page_nbytes)
+        batch = Batch.pack([Segment(0, num_pages * PAGE_TOKENS - num_tokens, [0] * num_tokens)])
+        metadata = AttentionMetadata.of(batch, np.arange(num_pages, dtype=np.int32)[None])
+        if self._gpu:
+            metadata = AttentionMetadata(*Uploads(self._gpu, self._host, self._indices).put(*metadata))
+        spans = self._spans(num_pages * layout.page_nbytes)
+        layers = itertools.cycle(
+            PagedBatch(batch, layout, span.reshape(-1, *layout.shape), metadata) for span in spans
+        )
+        weights = AttentionWeights(Heads.sample(group * _KV_HEADS, _KV_HEADS, _HEAD_DIM))
+        qkv = _rows(self._x, num_tokens, (group + 2) * _KV_HEADS * _HEAD_DIM)
+        out = _rows(self._out, num_tokens, group * _KV_HEADS * _HEAD_DIM)
+        seconds = self._seconds(lambda: self._kernels.attend(qkv, weights, next(layers), 0, out))
+        return seconds / (num_pages * PAGE_TOKENS * 2 * _KV_HEADS * _HEAD_DIM)
+
+    def _spans(self, nbytes: int) -> Iterator[Array]:
+        for start in range(0, len(self._sample) - nbytes + 1, nbytes):
+            yield self._sample[start : start + nbytes]
+
+    def _seconds(self, work: Callable[[], object]) -> float:
+        """Return the median time of `work`, leaving out a first run that may compile."""
+
+        def finish() -> None:
+            work()
+            self._cpu.queue.wait(self._device.queue.record())
+
+        times: list[float] = []
+        while len(times) <= _MIN_RUNS or sum(times[1:]) < _POINT_S:
+            times.append(_timed(finish))
+        return statistics.median(times[1:])
+
+
+class DriveProbe:
+    """Times direct reads as a sweep makes them: many at once, into memory that has been used before."""
+
+    def __init__(self, path: Path, kernels: Kernels, cpu: Device, nbytes: int) -> None:
+        self._path, self._kernels = path, kernels
+        memory = cpu.arena(nbytes)
+        memory[:] = _FILL
+        self._piece = min(nbytes // 16, 32 * MIB) // system.IO_ALIGNMENT * system.IO_ALIGNMENT
+        self._targets = memory[: 8 * self._piece].reshape(8, -1)
+        self._floats = _rows(cpu.floats(memory[8 * self._piece :]), 2 * self._piece // _WIDTH, _WIDTH)
+
+    def measure(self) -> Disk:
+        work_s = statistics.median(_timed(self._work) for _ in range(2 * _MIN_RUNS))
+        alone, _ = self._read(busy=False)
+        loaded, works_per_s = self._read(busy=True)
+        together = min(max(loaded / alone + works_per_s * work_s, 1), 2)  # It is 2 if they fully overlap.
+        return Disk(alone, 2 / together - 1)
+
+    def _work(self) -> None:
+        """Run a kernel that uses every thread and is bound by memory, as decoding is."""
+        norm = NormWeights(Norm(None, None, 1e-5, False), None, None)
+        self._kernels.normalize(self._floats, norm, self._floats)
+
+    def _read(self, *, busy: bool) -> tuple[float, float]:
+        """Return the bytes read in a second and, if `busy`, how often `_work` ran in a second meanwhile."""
+        offsets = range(0, min(self._path.stat().st_size, _DRIVE_NBYTES) - self._piece + 1, self._piece)
+        with (
+            contextlib.closing(RawReader([self._path])) as reader,
+            contextlib.closing(DriveQueue("probe", Trace())) as drive,
+        ):
+            start = time.perf_counter()
+            num_works = 0
+            for target, offset in zip(itertools.cycle(self._targets), offsets):
+                drive.copy(target, FileSpan(reader.file(self._path), offset, self._piece, "probe"))
+            reads = drive.record()
+            while not reads.query() and time.perf_counter() - start < _DRIVE_S:
+                if busy:
+                    self._work()
+                else:
+                    time.sleep(0.002)
+                num_works += 1
+            works_per_s = num_works / (time.perf_counter() - start)
+            if reads.query():
+                reads.synchronize()
+            drive.drain()
+            return max(drive.nbytes_read, 1) / (time.perf_counter() - start), works_per_s
+
+
 def measured_decompression(stored_share: float) -> Decompression:
     key = "zstd", system.processor_name(), zstandard.ZSTD_VERSION
-    figures = calibration_cache.load(key, 0)
+    figures = load_figures(key, 0)
     if not figures:
         figures = [_measure_zstd()]
-        calibration_cache.save(key, MAX_CHUNK_NBYTES, figures)
+        save_figures(key, MAX_CHUNK_NBYTES, figures)
     num_cores = host_limits().num_cores
     return Decompression(stored_share, figures[0], num_cores, min(num_cores, NUM_DECOMPRESSORS))
-
-
-def assumed_decompression(stored_share: float) -> Decompression:
-    return Decompression(stored_share, _ASSUMED_ZSTD_BYTES_PER_S, _ASSUMED_CORES, _ASSUMED_CORES)
-
-
-def describe_zstd_speedup(speedup: float) -> str:
-    """Say whether zstd pays, given how many times faster it makes decoding."""
-    if speedup > 1 + _CLEAR_SPEEDUP:
-        return f"zstd helps on this drive: decoding should be {speedup:.2f} times as fast as without it"
-    if speedup < 1 - _CLEAR_SPEEDUP:
-        return (
-            f"zstd hurts on this drive, which is too fast for it: decoding should be {1 / speedup:.2f} times "
-            "as fast without it"
-        )
-    return "zstd saves disk space here, but neither helps nor hurts the speed of decoding"
 
 
 def _measure_zstd() -> float:
@@ -192,11 +360,49 @@ def _measure_zstd() -> float:
         stored[:] = frame
         decompressor = pack_reader.Decompressor(buffers[2:].ravel())
         runs.append(functools.partial(decompressor.decompress, stored, 2, buffers[1]))
-    return _ZSTD_READER_SHARE * MAX_CHUNK_NBYTES / statistics.median(map(probes.timed, runs * _ZSTD_ROUNDS))
+    return _ZSTD_READER_SHARE * MAX_CHUNK_NBYTES / statistics.median(map(_timed, runs * _ZSTD_ROUNDS))
+
+
+def load_figures(key: object, min_nbytes: int) -> list[float] | None:
+    """Return the figures for `key`, if they were measured on a sample of at least that size."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        match json.loads(_cache_path(key).read_bytes()):
+            case {"sample_nbytes": int(nbytes), "figures": list(figures)} if nbytes >= min_nbytes:
+                if figures and all(isinstance(x, int | float) and 0 < x < math.inf for x in figures):
+                    return figures
+    return None
+
+
+def save_figures(key: object, sample_nbytes: int, figures: Sequence[float]) -> None:
+    path = _cache_path(key)
+    entry = {"version": _CACHE_VERSION, "of": repr(key), "sample_nbytes": sample_nbytes, "figures": figures}
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary = path.with_name(system.unique_name())
+        try:
+            temporary.write_text(json.dumps(entry), "utf-8")
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def _cache_path(key: object) -> Path:
+    name = hashlib.sha256(ascii((_CACHE_VERSION, key)).encode()).hexdigest()[:16]
+    return system.cache_folder() / "calibration" / f"{name}.json"
+
+
+def _timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def _rows(floats: Array, num_rows: int, width: int) -> Array:
+    return floats[: num_rows * width].reshape(num_rows, width)
 
 
 def _sample_nbytes(room_nbytes: int, min_nbytes: int) -> int:
-    return min(max(room_nbytes // MIB * MIB, min_nbytes), probes.SAMPLE_NBYTES)
+    return min(max(room_nbytes // MIB * MIB, min_nbytes), SAMPLE_NBYTES)
 
 
 def _file_nbytes(path: Path) -> int:

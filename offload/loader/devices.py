@@ -14,9 +14,9 @@ from offload.backends.cpu.device import CpuDevice
 from offload.backends.cuda.cards import Card, nvidia_cards
 from offload.config import EngineConfig
 from offload.errors import BudgetError, OffloadError, UsageError
-from offload.limits import host_limits
+from offload.limits import host_limits, ram_budget, vram_budget
 from offload.ops.device import Device
-from offload.planner.request import Budget, ram_budget, vram_budget
+from offload.planner.ledger import Budget
 from offload.sizes import GIB, MIB, format_size
 from offload.trace import Trace
 
@@ -27,10 +27,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Estimates of what torch, CUDA and Triton hold, for decisions that come before it can be measured.
-LIBRARY_RAM_NBYTES, LIBRARY_VRAM_NBYTES = 1536 * MIB, 512 * MIB
-# Memory is reserved for the variants of GPU kernels that are compiled and loaded when they are first used.
-JIT_RAM_NBYTES, _JIT_VRAM_NBYTES = 256 * MIB, 64 * MIB
+LIBRARY_VRAM_NBYTES = 512 * MIB  # an estimate of what CUDA holds, for when that cannot be measured
+_JIT_VRAM_NBYTES = 64 * MIB  # for the variants of kernels that are loaded when they are first used
 _MIN_RAM_NBYTES, _MIN_VRAM_NBYTES = 3 * GIB, 3 * GIB // 2
 
 # The size of each card's CUDA context, by UUID. It can be measured only as it is made, and then it stays.

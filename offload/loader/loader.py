@@ -1,26 +1,43 @@
 """Loads a model: from its name and a config to an engine that is ready to run."""
 
 import contextlib
+import logging
+import math
 import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from offload.checkpoint.reader import Reader
 from offload.config import EngineConfig
 from offload.engine.engine import Engine
 from offload.engine.input_processor import InputProcessor
-from offload.engine.prompt_cache.cache import WORKING_NBYTES, PromptCache
+from offload.engine.prompt_cache.cache import PromptCache
 from offload.engine.prompt_cache.files import PromptFiles
+from offload.engine.speculative.cross_tokenizer import CrossTokenizer
+from offload.engine.speculative.draft_head import BlockDrafter, HeadDrafter
+from offload.engine.speculative.draft_model import ModelDrafter, SameVocabulary, TokenMapper
+from offload.engine.speculative.speculator import Speculator
+from offload.engine.speculative.tree import Drafter
+from offload.executor.machine import Machine
+from offload.executor.runner import Runner
 from offload.layers.model import ModelSpec
-from offload.loader.drafts import DraftSetup, check_draft, open_draft_setup
+from offload.loader.bundle import ModelBundle, OpenModel, check_draft, open_bundle
+from offload.loader.devices import Devices
 from offload.loader.identity import state_identity
-from offload.loader.launch import launch
-from offload.loader.packing import open_compressed
-from offload.planner.plan import Plan
+from offload.loader.planning import PlannedModel, Planner, local_host
+from offload.memory.disk import DriveQueue, SpillFile
+from offload.ops.device import Tier
+from offload.ops.kernels import Kernels
+from offload.planner.cost import describe_zstd_speedup, zstd_speedup
+from offload.planner.plan import Plan, draft_nbytes
 from offload.planner.policy import Policy
-from offload.tokenizer.loading import load_tokenizer
+from offload.sizes import format_size
+from offload.tokenizer.vocabulary import ByteCodec
 from offload.trace import Trace
+
+logger = logging.getLogger(__name__)
 
 # Fits a policy to the coming requests, once they can be tokenized. The integer is the maximum context.
 PolicyTuner = Callable[[Policy, InputProcessor, int], Policy]
@@ -33,49 +50,105 @@ class LoadedModel(NamedTuple):
     resources: contextlib.ExitStack  # Closing it releases the devices, threads and files.
 
 
-def load(
-    model: str | os.PathLike[str], settings: EngineConfig, tune: PolicyTuner | None = None
-) -> LoadedModel:
+def load(model: str | os.PathLike[str], config: EngineConfig, tune: PolicyTuner | None = None) -> LoadedModel:
     start = time.perf_counter()
-    drafting, input_processor, prompt_caches = _open_model(model, settings)
+    bundle, input_processor, token_mapper, prompt_caches = _open_model(model, config)
     if tune:
-        context = settings.context or drafting.bundle.spec.max_context
-        settings = replace(settings, policy=tune(settings.policy, input_processor, context))
-    if prompt_caches:
-        settings = replace(settings, reserved_nbytes=settings.reserved_nbytes + WORKING_NBYTES)
+        context = config.context or bundle.spec.max_context
+        config = replace(config, policy=tune(config.policy, input_processor, context))
     with contextlib.ExitStack() as resources:
-        trace = resources.enter_context(contextlib.closing(Trace(settings.trace)))
-        runner, draft_runner = launch(drafting.bundle, settings, trace, resources)
-        speculator = drafting.speculator(runner, draft_runner)
-        prompt_cache = prompt_caches.get(runner.plan.spec)
+        trace = resources.enter_context(contextlib.closing(Trace(config.trace)))
+        paths = (path for spec in bundle.specs for path in spec.paths)
+        reader = Reader(paths, *bundle.manifests, stamps=bundle.stamps)
+        resources.callback(reader.close)
+        devices = Devices(config, trace, resources)
+        host = local_host(bundle, devices, dry_run=False)
+        planned = Planner(bundle, config, host, devices.cpu_kernels).plan()
+        _log_plan(planned, config, devices.gpu.device.name if devices.gpu else None)
+
+        spill_file = resources.enter_context(contextlib.closing(SpillFile(config.spill_folder)))
+
+        def machine(plan: Plan, prefix: str = "") -> Machine:
+            queues = (DriveQueue(prefix + name, trace) for name in ("read", "spill", "fetch"))
+            reads, spills, fetches = (resources.enter_context(contextlib.closing(queue)) for queue in queues)
+            kernels: dict[Tier, Kernels] = {Tier.CPU: devices.cpu_kernels}
+            gpu = None
+            if devices.gpu and Tier.GPU in plan.ledgers:
+                kernels[Tier.GPU] = devices.gpu.kernels
+                gpu = devices.gpu.device
+            return Machine(devices.cpu, gpu, kernels, reader, spill_file, reads, spills, fetches, trace)
+
+        _, bundle, plan, draft, hardware = planned
+        runner = Runner(plan, hardware, machine(plan))
+        vocab_size = input_processor.tokenizer.vocab_size
+        drafter: Drafter | None = None
+        if draft and token_mapper:
+            draft_runner = Runner(draft.plan, hardware, machine(draft.plan, "draft "), host=runner)
+            draft_runner.prepare(timeout_s=math.inf)
+            drafter = ModelDrafter(draft_runner, token_mapper)
+        elif bundle.method == "dflash":
+            drafter = BlockDrafter(runner, vocab_size)
+        elif plan.spec.draft_head:
+            drafter = HeadDrafter(runner, vocab_size)
+        speculator = None if bundle.method == "none" else Speculator(runner, drafter)
         load_s = time.perf_counter() - start
-        engine = Engine(runner, input_processor.tokenizer.vocab_size, load_s, prompt_cache, speculator)
-        return LoadedModel(engine, input_processor, runner.plan, resources.pop_all())
+        engine = Engine(runner, vocab_size, load_s, prompt_caches.get(plan.spec), speculator)
+        return LoadedModel(engine, input_processor, plan, resources.pop_all())
 
 
-def check_before_download(model: str | os.PathLike[str], settings: EngineConfig) -> PromptFiles | None:
-    """Reject bad settings before anything is downloaded, and return the prompt cache's files, if any."""
-    files = PromptFiles(settings.prompt_folder) if settings.prompt_folder else None
-    check_draft(model, settings)
+def check_before_download(model: str | os.PathLike[str], config: EngineConfig) -> PromptFiles | None:
+    """Refuse a bad config before anything is downloaded, and return the prompt cache's files, if any."""
+    files = PromptFiles(config.prompt_folder) if config.prompt_folder else None
+    check_draft(model, config)
     return files
 
 
 def _open_model(
-    model: str | os.PathLike[str], settings: EngineConfig
-) -> tuple[DraftSetup, InputProcessor, dict[ModelSpec, PromptCache]]:
-    """Read what is needed from the checkpoint and drop it, as GGUF metadata holds the whole vocabulary."""
-    files = check_before_download(model, settings)
-    checkpoint = open_compressed(model, settings)
-    spec = checkpoint.spec()
-    tokenizer = load_tokenizer(checkpoint.path, checkpoint.config if checkpoint.is_gguf else None)
-    input_processor = InputProcessor.of(
-        checkpoint, tokenizer, spec.vocab_size, with_grammars=settings.with_extras
-    )
-    drafting = open_draft_setup(model, checkpoint, spec, tokenizer, settings)
+    name: str | os.PathLike[str], config: EngineConfig
+) -> tuple[ModelBundle, InputProcessor, TokenMapper | None, dict[ModelSpec, PromptCache]]:
+    """Make everything that needs the checkpoints, so that they can be dropped before memory is measured."""
+    files = check_before_download(name, config)
+    model = OpenModel(name, config, dry_run=False)
+    checkpoint, vocab_size = model.checkpoint, model.spec.vocab_size
+    processor = InputProcessor.of(checkpoint, model.tokenizer, vocab_size, with_grammars=config.with_extras)
+    bundle, draft = open_bundle(model, config)
+    token_mapper: TokenMapper | None = None
+    if draft and bundle.cross_tokenizer:
+        codecs = ByteCodec(model.tokenizer, vocab_size), ByteCodec(draft.tokenizer, draft.spec.vocab_size)
+        token_mapper = CrossTokenizer(*codecs)
+    elif bundle.draft:
+        token_mapper = SameVocabulary(min(model.tokenizer.vocab_size, vocab_size), bundle.draft.vocab_size)
     prompt_caches = {}
-    if files:
-        max_nbytes = settings.prompt_folder_nbytes
-        for candidate in drafting.bundle.candidates:  # A draft head's state is part of the identity.
-            identity = state_identity(checkpoint, candidate, settings)
-            prompt_caches[candidate] = PromptCache(files, identity, spec.vocab_size, max_nbytes)
-    return drafting, input_processor, prompt_caches
+    if files:  # A draft head's state is part of the identity, and it is not yet known whether the head fits.
+        for spec in (bundle.spec, model.spec) if bundle.fallback else (bundle.spec,):
+            identity = state_identity(checkpoint, spec, config)
+            prompt_caches[spec] = PromptCache(files, identity, vocab_size, config.prompt_folder_nbytes)
+    return bundle, processor, token_mapper, prompt_caches
+
+
+def _log_plan(planned: PlannedModel, config: EngineConfig, gpu_name: str | None) -> None:
+    _, bundle, plan, draft, hardware = planned
+    if config.context is None and plan.context < plan.spec.max_context:
+        message = "The context is %d tokens, lowered from %d to fit in memory."
+        logger.warning(message, plan.context, plan.spec.max_context)
+    placement = plan.place(0)
+    nbytes = placement.weight_nbytes(plan.spec)
+    places = {Tier.GPU: f"on the {gpu_name}", Tier.CPU: "in RAM"}
+    held = [(format_size(nbytes[tier]), place) for tier, place in places.items() if nbytes[tier]]
+    (size, place), *others = held or [("None", "in memory")]
+    staying = " and ".join([f"{size} of the weights stay {place}", *map(" ".join, others)])
+    if nbytes[Tier.DISK]:
+        only_experts = len(placement.weights.homes) == len(plan.spec.all_units)
+        how = "are read from disk when chosen" if only_experts else "stream from disk"
+        logger.info("%s; %s %s.", staying, format_size(nbytes[Tier.DISK]), how)
+    else:
+        logger.info("%s.", staying if others else f"All {size} of weights stay {place}")
+
+    places = {Tier.GPU: "on the GPU", Tier.CPU: "in RAM"}
+    nbytes = draft_nbytes(plan)
+    parts = [f"{format_size(nbytes[tier])} {place}" for tier, place in places.items() if nbytes[tier]]
+    if parts:
+        context = f", with a context of {draft.plan.context} tokens" if draft else ""
+        logger.info("Drafting with %s: %s%s.", bundle.draft_title(config), " and ".join(parts), context)
+    if speedup := zstd_speedup(plan, hardware):
+        logger.info("%s.", describe_zstd_speedup(speedup))

@@ -1,10 +1,12 @@
-"""Finds the pack that `--compress` asks for in the cache, or makes it."""
+"""Finds the pack that `--compress` asks for in the cache, makes it, or works out what it would hold."""
 
 import hashlib
 import logging
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from offload import system
 from offload.checkpoint.local import Checkpoint
@@ -12,16 +14,21 @@ from offload.checkpoint.locate import open_checkpoint
 from offload.checkpoint.pack_format import Manifest
 from offload.config import EngineConfig
 from offload.errors import UsageError
-from offload.limits import host_limits
+from offload.limits import host_limits, ram_budget
 from offload.pack import folders
-from offload.pack.contents import PackContents
-from offload.planner.request import ram_budget
+from offload.pack.contents import LOSSLESS, PackContents
 from offload.planner.search import check_context
 from offload.sizes import format_size
 
 logger = logging.getLogger(__name__)
 
 _WARNING_SHARE = 0.25  # Norms and routers, which are never quantized, are a far smaller share of the weights.
+
+
+class PackSize(NamedTuple):
+    is_zstd: bool
+    stored_nbytes: int
+    plain_nbytes: int
 
 
 def packs_folder() -> Path:
@@ -53,6 +60,19 @@ def open_compressed(model: str | os.PathLike[str], config: EngineConfig) -> Chec
     _pack(contents, folder, config, reuse=True)
     del checkpoint, contents  # A GGUF file's metadata is large.
     return open_checkpoint(folder)
+
+
+def as_packed(checkpoint: Checkpoint, compression: str | None) -> tuple[Checkpoint, PackSize | None]:
+    """Return the checkpoint as compression would leave it, and its size if it is a pack. Nothing is made."""
+    if contents := wanted_contents(checkpoint, compression):
+        plain_nbytes = sum(item.nbytes for item in contents.items)
+        packed = replace(checkpoint, tensors=contents.expected_tensors(cached_folder(contents)))
+        return packed, PackSize(contents.is_zstd, contents.expected_nbytes, plain_nbytes)
+    if not (manifest := checkpoint.manifest):
+        return checkpoint, None
+    stored_nbytes = sum(manifest.files[name].nbytes for name in manifest.weights)
+    plain_nbytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    return checkpoint, PackSize(manifest.compression == LOSSLESS, stored_nbytes, plain_nbytes)
 
 
 def pack(model: str | os.PathLike[str], folder: Path, config: EngineConfig) -> tuple[PackContents, Manifest]:

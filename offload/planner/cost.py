@@ -1,24 +1,30 @@
-"""The cost model: a sweep takes the longest of its disk, bus and compute times, and a little more."""
+"""Predicts how long a sweep takes, and from that how fast a plan runs a workload.
+
+A sweep takes the longest of its disk, bus and compute times, and a little more.
+"""
 
 import bisect
 import functools
 import itertools
+import math
 from collections import Counter
+from dataclasses import replace
 from typing import NamedTuple
 
 from offload.layers.base import Mixer
 from offload.layers.moe import MoE
+from offload.memory.kv_layout import KVCapacity
 from offload.memory.placement import ComputePlacement, Placement
 from offload.ops.batch import MAX_CPU_TOKENS
 from offload.ops.device import Tier
-from offload.ops.pages import PAGE_TOKENS
+from offload.ops.pages import PAGE_TOKENS, pages_for
 from offload.planner.hardware import Hardware
+from offload.planner.ledger import Workload
 from offload.planner.plan import Plan
 from offload.planner.work import ONE_TOKEN, BatchShape, ExpertWork, MatmulWork, StateWork, count_ops
 from offload.sizes import ceil_div
 
 GPU, CPU, DISK = Tier
-_ByDevice = dict[Tier, float]
 
 _WRITE_COST = 2  # bytes that a drive reads in the time that it writes one
 _EVENNESS = 4  # how much more regular reads and compute are than the exponential times of a textbook queue
@@ -28,6 +34,7 @@ _MIN_TOKENS_PER_EXPERT = 64  # With fewer in a prefill chunk, dequantizing an ex
 _CHUNK_SAFETY = 1.5  # A short chunk wastes transfers, but a long one only delays the next progress report.
 _MAX_DECODE_SLOWDOWN = 2  # while a prefill chunk shares the sweep
 _MIXED_CHUNK_STEP = 32  # tokens
+_CLEAR_SPEEDUP = 0.05
 
 
 class SweepCost(NamedTuple):
@@ -46,6 +53,11 @@ class SweepCost(NamedTuple):
         if max(self.disk_s, self.bus_s) > self.cpu_s + self.gpu_s:
             return "disk" if self.disk_s > self.bus_s else "bus"
         return "cpu" if self.cpu_s > self.gpu_s else "gpu"
+
+
+class _Traffic(NamedTuple):
+    bus_nbytes: float
+    disk_nbytes: float  # A byte that is written counts as `_WRITE_COST` bytes read.
 
 
 class CostModel:
@@ -114,9 +126,8 @@ class CostModel:
         if self._plan.request.policy.goal == "throughput":
             return self._plan.tuning.sweep_tokens
         cache = self.placement.cache
-        return self.min_chunk_tokens(
-            1, cache.capacity.num_pages * PAGE_TOKENS / 2 if cache.num_layers(DISK) else 0
-        )
+        context_len = cache.capacity.num_pages * PAGE_TOKENS / 2 if cache.num_layers(DISK) else 0
+        return self.min_chunk_tokens(1, context_len)
 
     @functools.cached_property
     def mixed_chunk_tokens(self) -> int:
@@ -147,9 +158,8 @@ class CostModel:
 
     @functools.cached_property
     def _draft_head_work(self) -> tuple[MatmulWork, ExpertWork]:
-        return MatmulWork.of(self._ops[unit] for unit in self._plan.spec.draft_units), ExpertWork(
-            self._plan.spec.draft_units
-        )
+        units = self._plan.spec.draft_units
+        return MatmulWork.of(self._ops[unit] for unit in units), ExpertWork(units)
 
     def _compute_placements(self) -> list[ComputePlacement]:
         """Return the compute placements that the policy allows and that would differ in practice."""
@@ -167,12 +177,41 @@ class CostModel:
         return list(itertools.starmap(ComputePlacement, itertools.product(for_weights, for_attention)))
 
     def _cost(self, shape: BatchShape, compute: ComputePlacement) -> SweepCost:
-        plan, hardware, shares = self._plan, self._hardware, self._expert_shares
-        busy, launching = self._compute_s(shape, compute)
-        cpu_s = busy[CPU] + launching[CPU]
-        gpu_s = max(busy[GPU], launching[GPU])  # Launches are asynchronous.
+        hardware = self._hardware
+        zstd = hardware.decompression
+        num_micro_batches = ceil_div(shape.num_tokens, self._plan.micro_batch_tokens(compute))
+        weights = self._weight_traffic(shape, compute)
+        kv = self._kv_traffic(shape, compute)
+        hidden = self._hidden_traffic(shape, compute) if num_micro_batches > 1 else _Traffic(0, 0)
 
-        # A layer's KV pages travel to the device that attends, and the written ones travel back.
+        bus_nbytes = kv.bus_nbytes + weights.bus_nbytes + hidden.bus_nbytes
+        bus_s = bus_nbytes / hardware.bus_bytes_per_s
+        stored_nbytes = weights.disk_nbytes * (zstd.stored_share if zstd else 1)
+        disk_s = (kv.disk_nbytes + stored_nbytes + hidden.disk_nbytes) / hardware.disk.bytes_per_s
+
+        cpu_s, gpu_s = self._compute_s(shape, compute)
+        num_crossings, num_floats = self._crossings(compute)
+        cpu_s += num_micro_batches * num_crossings * hardware.bus_latency_s
+        cpu_s += 4 * shape.num_tokens * num_floats / hardware.bus_bytes_per_s
+        if compute.weights is CPU:  # Uploads and the CPU's matmuls share RAM's bandwidth.
+            cpu_s += bus_nbytes / hardware.cpu.memory_bytes_per_s
+        if zstd:  # The readers decompress on cores that would otherwise multiply.
+            core_s = weights.disk_nbytes / zstd.core_bytes_per_s
+            disk_s = max(disk_s, core_s / zstd.num_threads)
+            cpu_s += core_s / zstd.num_cores if compute.weights is CPU else 0
+
+        seconds = self._overlapped_s(disk_s, bus_s, cpu_s, gpu_s)
+        return SweepCost(seconds, disk_s, bus_s, cpu_s, gpu_s, round(weights.bus_nbytes), compute)
+
+    def _weight_traffic(self, shape: BatchShape, compute: ComputePlacement) -> _Traffic:
+        """Return the weights that are uploaded for the GPU to multiply, and those that are read from disk."""
+        dense, shares = self._weight_nbytes, self._expert_shares
+        routed = self._body_experts.nbytes(shape.num_tokens) + self._tail_experts.nbytes(shape.num_outputs)
+        uploaded = dense[CPU] + dense[DISK] + routed * (1 - shares.gpu) if compute.weights is GPU else 0
+        return _Traffic(uploaded, dense[DISK] + routed * shares.share(DISK))
+
+    def _kv_traffic(self, shape: BatchShape, compute: ComputePlacement) -> _Traffic:
+        """Return the KV pages that travel to the device that attends, and the written ones that go back."""
         bus_nbytes = disk_nbytes = 0.0
         for (tier, layer), count in self._kv_layers.items():
             read, written = layer.traffic(shape)
@@ -180,56 +219,39 @@ class CostModel:
                 bus_nbytes += count * read
             if tier is DISK:
                 disk_nbytes += count * (read + _WRITE_COST * written)
+        return _Traffic(bus_nbytes, disk_nbytes)
 
-        # Weights are read from disk, and are uploaded if the GPU multiplies them.
-        routed = self._body_experts.nbytes(shape.num_tokens) + self._tail_experts.nbytes(shape.num_outputs)
-        uploaded = 0
-        if compute.weights is GPU:
-            uploaded = self._weight_nbytes[CPU] + self._weight_nbytes[DISK] + round(routed * (1 - shares.gpu))
-        bus_nbytes += uploaded
-        streamed = self._weight_nbytes[DISK] + routed * shares.share(DISK)
-        disk_nbytes += streamed * (hardware.decompression.stored_share if hardware.decompression else 1)
+    def _hidden_traffic(self, shape: BatchShape, compute: ComputePlacement) -> _Traffic:
+        """Return the hidden states that travel if each micro-batch leaves its home for every unit."""
+        spec, split = self._plan.spec, self._plan.tuning.activations
+        nbytes = 4 * spec.residual_size * shape.num_tokens
+        num_units = len(spec.body)
+        num_on_gpu = num_units if compute.weights is GPU else self._num_body_on_gpu
+        num_trips = num_on_gpu * (1 - split.gpu) + (num_units - num_on_gpu) * split.gpu
+        return _Traffic(nbytes * num_trips, nbytes * split.share(DISK) * num_units * (1 + _WRITE_COST))
 
-        # If there are several micro-batches, each travels from its home and back for every unit.
-        num_micro_batches = ceil_div(shape.num_tokens, plan.micro_batch_tokens(compute))
-        if num_micro_batches > 1:
-            hidden_nbytes = 4 * plan.spec.residual_size * shape.num_tokens
-            split = plan.tuning.activations
-            num_units = len(plan.spec.body)
-            on_gpu = num_units if compute.weights is GPU else self._num_body_on_gpu
-            bus_nbytes += hidden_nbytes * (on_gpu * (1 - split.gpu) + (num_units - on_gpu) * split.gpu)
-            disk_nbytes += hidden_nbytes * split.share(DISK) * num_units * (1 + _WRITE_COST)
-
-        disk_s = disk_nbytes / hardware.disk.bytes_per_s
-        bus_s = bus_nbytes / hardware.bus_bytes_per_s
-        if zstd := hardware.decompression:  # The readers decompress on cores that would otherwise multiply.
-            core_s = streamed / zstd.core_bytes_per_s
-            disk_s = max(disk_s, core_s / zstd.num_threads)
-            cpu_s += core_s / zstd.num_cores if compute.weights is CPU else 0
-        num_crossings, num_floats = self._crossings(compute)
-        cpu_s += num_micro_batches * num_crossings * hardware.bus_latency_s
-        cpu_s += 4 * shape.num_tokens * num_floats / hardware.bus_bytes_per_s
-        if compute.weights is CPU:  # Uploads and the CPU's matmuls share RAM's bandwidth.
-            cpu_s += bus_nbytes / hardware.cpu.memory_bytes_per_s
-
+    def _overlapped_s(self, disk_s: float, bus_s: float, cpu_s: float, gpu_s: float) -> float:
+        """Return the time of a sweep whose reads, uploads and compute overlap as far as the rings allow."""
         after_disk_s = _pipelined_s(bus_s, cpu_s + gpu_s, self._ring_depth(GPU))
         seconds = _pipelined_s(disk_s, after_disk_s, self._ring_depth(CPU))
         contended_s = min(disk_s, max(cpu_s, bus_s))  # Reads write to the RAM that the CPU and uploads read.
-        seconds += min(hardware.disk.contention, _MAX_CONTENTION) * contended_s
-        seconds = min(seconds, disk_s + bus_s + cpu_s + gpu_s)
-        return SweepCost(seconds, disk_s, bus_s, cpu_s, gpu_s, uploaded, compute)
+        seconds += min(self._hardware.disk.contention, _MAX_CONTENTION) * contended_s
+        return min(seconds, disk_s + bus_s + cpu_s + gpu_s)
 
-    def _compute_s(self, shape: BatchShape, compute: ComputePlacement) -> tuple[_ByDevice, _ByDevice]:
-        """Return the time that each device spends in kernels, and the time spent launching them."""
+    def _compute_s(self, shape: BatchShape, compute: ComputePlacement) -> tuple[float, float]:
+        """Return the time that the CPU and the GPU each spend on kernels."""
         busy, launching = {CPU: 0.0, GPU: 0.0}, {CPU: 0.0, GPU: 0.0}
         rates = {CPU: self._hardware.cpu, GPU: self._hardware.gpu or self._hardware.cpu}
         micro_batch = self._plan.micro_batch_tokens(compute)
+
+        def add(device: Tier, kernel_s: float, launch_s: float, count: int = 1) -> None:
+            busy[device] += count * kernel_s
+            launching[device] += count * launch_s
+
         for (on_gpu, is_tail), matmuls in self._matmuls.items():
             device = GPU if on_gpu else compute.weights
             num_tokens = shape.num_outputs if is_tail else shape.num_tokens
-            kernel_s, call_s = matmuls.seconds(rates[device], num_tokens, micro_batch)
-            busy[device] += kernel_s
-            launching[device] += call_s
+            add(device, *matmuls.seconds(rates[device], num_tokens, micro_batch))
         cached = self._expert_shares.gpu
         for experts, count in (self._body_experts, shape.num_tokens), (self._tail_experts, shape.num_outputs):
             for device, share in (GPU, cached), (compute.weights, 1 - cached):
@@ -237,15 +259,13 @@ class CostModel:
             if compute.weights is GPU:
                 launching[GPU] += (1 - cached) * experts.num_copies(count) * rates[GPU].call_s
         device = self._plan.request.draft_head_tier
-        kernel_s, call_s = self._draft_kv_matmuls.seconds(rates[device], shape.num_tokens, micro_batch)
-        busy[device] += kernel_s
-        launching[device] += call_s
+        add(device, *self._draft_kv_matmuls.seconds(rates[device], shape.num_tokens, micro_batch))
         for (tier, layer), count in self._attending.items():
             device = GPU if tier is GPU else compute.attention
-            kernel_s, call_s = layer.seconds(rates[device], shape, micro_batch)
-            busy[device] += count * kernel_s
-            launching[device] += count * call_s
-        return busy, launching
+            add(device, *layer.seconds(rates[device], shape, micro_batch), count)
+        return busy[CPU] + launching[CPU], max(
+            busy[GPU], launching[GPU]
+        )  # A GPU's launches are asynchronous.
 
     def _count_crossings(self, compute: ComputePlacement) -> tuple[int, int]:
         """Return how often a micro-batch changes device, and a token's floats that cross inside blocks."""
@@ -275,6 +295,75 @@ class CostModel:
         """Return the stages that the weights' ring holds, or without one, the KV cache's two buffers."""
         ring = self.placement.weights.rings.get(tier)
         return max(len(ring) / self._plan.placer.stage_nbytes, 1) if ring else 2
+
+
+class Forecast(NamedTuple):
+    workload: Workload
+    costs: CostModel  # for the placement halfway through the replies
+    prefill: SweepCost  # the middle sweep of prefill
+    prefill_s: float
+    decode: SweepCost  # one sweep without a draft
+
+    @property
+    def seconds(self) -> float:
+        return self.prefill_s + (self.workload.max_tokens - 1) * self.decode.seconds
+
+    @property
+    def prefill_tokens_per_s(self) -> float:
+        return self.workload.num_sequences * self.workload.prompt_tokens / self.prefill_s
+
+    @property
+    def decode_tokens_per_s(self) -> float:
+        return self.workload.num_sequences / self.decode.seconds
+
+
+def forecast(plan: Plan, hardware: Hardware, workload: Workload) -> Forecast:
+    count, prompt, reply = workload
+    num_pages = min(count * pages_for(prompt + reply // 2), plan.max_pages)
+    costs = CostModel(plan, hardware, plan.placer.place(KVCapacity(num_pages, count)))
+    num_sweeps = ceil_div(count * prompt, costs.chunk_tokens)
+    chunk = ceil_div(count * prompt, num_sweeps)
+    num_prefilling = ceil_div(chunk, prompt)
+    prefill = costs.cost(BatchShape(num_prefilling, chunk, max(prompt - chunk, 0) / 2, num_prefilling))
+    decode = costs.cost(BatchShape(count, count, prompt + reply / 2, count))
+    return Forecast(workload, costs, prefill, num_sweeps * prefill.seconds, decode)
+
+
+def sustained_s(plan: Plan, baseline: Forecast) -> float:
+    """Return the workload's time under continuous batching, where prefill chunks share decode sweeps."""
+    count, prompt, reply = baseline.workload
+    if count == 1:
+        return baseline.seconds
+    costs = baseline.costs
+    context_len = prompt + reply / 2
+    wanted = max(costs.min_chunk_tokens(count, context_len) - count, count)
+    chunk = min(wanted, plan.tuning.sweep_tokens - count)
+    num_mixed = count * prompt / chunk
+    num_sweeps = max(num_mixed, reply - 1 + ceil_div(prompt, chunk))
+    decoding = math.ceil(count * (reply - 1) / num_sweeps)
+    mixed_s = costs.cost(BatchShape(decoding + 1, decoding + chunk, context_len, decoding + 1)).seconds
+    decode_s = costs.cost(BatchShape(decoding, decoding, context_len, decoding)).seconds if decoding else 0
+    return min(num_mixed * mixed_s + (num_sweeps - num_mixed) * decode_s, baseline.seconds)
+
+
+def zstd_speedup(plan: Plan, hardware: Hardware) -> float | None:
+    """Return how many times faster decoding is thanks to zstd, or None if the weights do not use it."""
+    if not hardware.decompression:
+        return None
+    baseline = forecast(plan, replace(hardware, decompression=None), plan.workload)
+    return baseline.decode.seconds / forecast(plan, hardware, plan.workload).decode.seconds
+
+
+def describe_zstd_speedup(speedup: float) -> str:
+    """Say whether zstd pays, given how many times faster it makes decoding."""
+    if speedup > 1 + _CLEAR_SPEEDUP:
+        return f"zstd helps on this drive: decoding should be {speedup:.2f} times as fast as without it"
+    if speedup < 1 - _CLEAR_SPEEDUP:
+        return (
+            f"zstd hurts on this drive, which is too fast for it: decoding should be {1 / speedup:.2f} times "
+            "as fast without it"
+        )
+    return "zstd saves disk space here, but neither helps nor hurts the speed of decoding"
 
 
 def _pipelined_s(first_s: float, second_s: float, depth: float) -> float:

@@ -1,23 +1,26 @@
-"""Plans for a draft model. It is wholly resident, so that its cache never moves and a tree can grow in it."""
+"""Plans for speculative decoding: where a draft model lives, and what drafting is predicted to gain."""
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from offload.layers.inputs import DFlashInput
 from offload.layers.model import ModelSpec
 from offload.memory.kv_layout import KVCapacity, KVLayout
 from offload.memory.placement import Split
 from offload.ops.batch import MAX_CPU_TOKENS
 from offload.ops.device import Tier
 from offload.ops.pages import PAGE_TOKENS, pages_for
-from offload.planner.ledger import programs_nbytes
+from offload.planner.cost import CostModel, Forecast
+from offload.planner.hardware import Hardware
+from offload.planner.ledger import Budget, PlanRequest, Tuning, programs_nbytes
 from offload.planner.plan import Plan
 from offload.planner.policy import Policy
-from offload.planner.request import Budget, PlanRequest, Tuning
-from offload.quant.formats import F32
+from offload.planner.work import BatchShape
 from offload.sizes import MIB
 
+MAX_DRAFT_TOKENS = 63  # draft tokens for one sequence in one sweep
 # How often a draft's top token is assumed to be accepted, until that has been measured.
 SAME_VOCAB_HIT_RATE, CROSS_VOCAB_HIT_RATE = 0.7, 0.5
 
@@ -30,6 +33,10 @@ _NUM_OUTPUTS = 16
 _UNBOUNDED = Budget(1 << 50, 0)
 _HEAP_NBYTES, _HEAP_NBYTES_PER_WORD, _HEAP_NBYTES_PER_EXPERT = 4 * MIB, 32, 1024
 
+_LONGEST_CHAIN = 20  # More draft tokens add next to nothing at the assumed acceptance rates.
+_SPECULATION_MARGIN = 1.15  # Speculation is costed this much higher, as a smaller gain could be an error.
+_TREE_S, _NODE_S = 200e-6, 50e-6  # Python's time to grow a tree and commit a path: fixed, and for each node
+
 
 class DraftPlan(NamedTuple):
     plan: Plan
@@ -40,16 +47,34 @@ class DraftPlan(NamedTuple):
         return {tier: self.plan.arena_nbytes(tier) for tier in self.plan.request.budgets}
 
 
-def heap_nbytes(spec: ModelSpec, *, has_gpu: bool) -> int:
+class SweepYield(NamedTuple):
+    """The tokens that one sequence is expected to gain in a sweep, and its share of the sweep's time."""
+
+    num_tokens: float
+    seconds: float
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.num_tokens / self.seconds
+
+
+class DraftForecast(NamedTuple):
+    hit_rate: float  # the assumed acceptance rate
+    tokens_per_sweep: float  # for each sequence
+    tokens_per_s: float  # for all sequences together
+
+
+def draft_heap_nbytes(spec: ModelSpec, layout: KVLayout, *, has_gpu: bool) -> int:
     """Return the memory that a draft model adds to the process outside its arenas."""
-    nbytes = (
-        _HEAP_NBYTES + _HEAP_NBYTES_PER_WORD * spec.vocab_size + _HEAP_NBYTES_PER_EXPERT * len(spec.slots)
-    )
-    return nbytes + programs_nbytes(spec, KVLayout.of(spec, F32), has_gpu=has_gpu)
+    nbytes = _HEAP_NBYTES + programs_nbytes(spec, layout, has_gpu=has_gpu)
+    return nbytes + _HEAP_NBYTES_PER_WORD * spec.vocab_size + _HEAP_NBYTES_PER_EXPERT * len(spec.slots)
 
 
 def draft_plans(spec: ModelSpec, layout: KVLayout, target: PlanRequest) -> Iterator[Plan]:
-    """Yield plans for a draft of `target`, best first. The last is the smallest, whatever the budgets."""
+    """Yield plans for a draft of `target`, best first. The last is the smallest, whatever the budgets.
+
+    A draft model is wholly resident, so that its KV cache never moves and a tree can grow in it.
+    """
     gpu = target.budgets.get(Tier.GPU)
     if gpu and target.policy.weights_site is not Tier.CPU:
         plan = _resident(spec, layout, target, Tier.GPU, _CACHE_SHARE * gpu.nbytes)
@@ -80,3 +105,71 @@ def _resident(spec: ModelSpec, layout: KVLayout, target: PlanRequest, tier: Tier
     request = replace(request, min_running=count, wanted_outputs=_NUM_OUTPUTS)
     tuning = Tuning(micro_batch_tokens=MAX_CPU_TOKENS, sweep_tokens=MAX_CPU_TOKENS, activations=split)
     return Plan.lay_out(request, tuning, context)
+
+
+def forecast_draft(
+    plan: Plan, hardware: Hardware, base: Forecast, draft: DraftPlan | None
+) -> DraftForecast | None:
+    """Forecast decoding with a draft model or head. What n-grams gain depends on the text, and gives None."""
+    count, prompt, reply = base.workload
+    context_len = prompt + reply / 2
+    tree_tokens = min(plan.max_outputs // count, plan.layout.max_tree_tokens(default=plan.max_outputs))
+    if draft:
+        draft_costs = CostModel(draft.plan, hardware, draft.plan.place(0))
+        start_s = step_s = draft_costs.cost(BatchShape(1, 1, min(context_len, draft.plan.context), 1)).seconds
+        hit_rate = draft.hit_rate
+    elif draft_head := plan.spec.draft_head:
+        start_s = step_s = base.costs.draft_head_s(1, context_len)
+        hit_rate = draft_head.usual_hit_rate
+        dflash = draft_head.spec.project_in
+        if isinstance(dflash, DFlashInput):  # It drafts a whole block in one pass.
+            tree_tokens = min(tree_tokens, dflash.block_tokens)
+            start_s = base.costs.draft_head_s(dflash.block_tokens, context_len)
+            step_s = 0
+    else:
+        return None
+    weights = base.costs.placement.weights
+    prefetch_nbytes = min(len(weights.rings[Tier.CPU]), weights.tensor_nbytes(plan.spec.units)[Tier.DISK])
+
+    def sweep_s(length: int) -> float:
+        cost = base.costs.cost(BatchShape(count, count * (1 + length), context_len, count * (1 + length)))
+        # While the draft runs, reads fill the ring. The sweep then has that much less to wait for.
+        waiting_s = max(cost.seconds - max(cost.cpu_s + cost.gpu_s, cost.bus_s), 0)
+        drafting_s = count * (start_s + (length - 1) * step_s) if length else 0
+        hidden_s = min(drafting_s, prefetch_nbytes / hardware.disk.bytes_per_s, waiting_s)
+        return (cost.seconds - hidden_s) / count
+
+    lengths = range(min(tree_tokens, 1 + _LONGEST_CHAIN))
+    best = best_chain(hit_rate, list(map(sweep_s, lengths)), start_s, step_s)
+    return DraftForecast(hit_rate, best.num_tokens, best.tokens_per_s)
+
+
+def verify_times(costs: CostModel, num_sequences: int, context_len: float, max_nodes: int) -> list[float]:
+    """Return one sequence's share of a sweep's time, indexed by the draft tokens that each verifies."""
+    counts = (num_sequences * (1 + num_nodes) for num_nodes in range(max_nodes + 1))
+    plain_s, *others = (
+        costs.cost(BatchShape(num_sequences, n, context_len, n)).seconds / num_sequences for n in counts
+    )
+    extras = (max(seconds - plain_s, 0) + _TREE_S + n * _NODE_S for n, seconds in enumerate(others, 1))
+    return [plain_s, *(plain_s + _SPECULATION_MARGIN * seconds for seconds in extras)]
+
+
+def best_chain(hit_rate: float, verify_s: Sequence[float], start_s: float, step_s: float) -> SweepYield:
+    """Return the yield of the best length of draft chain, which may be zero. A tree does a little better.
+
+    The first draft token takes `start_s` and each later one `step_s`. `verify_s` is indexed by the length.
+    """
+    best = SweepYield(1, verify_s[0])
+    num_tokens = 1.0
+    for length in range(1, len(verify_s)):
+        num_tokens += hit_rate**length
+        drafting_s = start_s + (step_s * (length - 1) if length > 1 else 0)
+        chain = SweepYield(num_tokens, verify_s[length] + _SPECULATION_MARGIN * drafting_s)
+        if chain.tokens_per_s > best.tokens_per_s:
+            best = chain
+    return best
+
+
+def bucket_length(context_len: int) -> float:
+    """Return the middle of the length's power-of-two bucket, so that few batch shapes are ever costed."""
+    return 0.75 * (1 << context_len.bit_length())

@@ -1,24 +1,33 @@
-"""Every large allocation other than the weights and the KV cache, at its worst case."""
+"""What a plan is asked to meet, and what it must set aside before it places weights and KV cache.
+
+A `PlanRequest` is given, and the search varies a `Tuning`. From the two, the functions here work out every
+other large allocation at its worst case, inside the arenas and outside them.
+"""
 
 import functools
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from offload.layers.builder import Per
 from offload.layers.model import ModelSpec
 from offload.layers.outline import ScratchKey, outline
 from offload.memory.kv_layout import KVLayout
-from offload.memory.placement import activation_slot_nbytes
+from offload.memory.placement import Split, activation_slot_nbytes, footprint
 from offload.ops.batch import DONE_TOKENS_STEP, MAX_CPU_TOKENS
 from offload.ops.device import Tier
 from offload.ops.pages import pages_for, table_width
 from offload.ops.recurrent import RecurrentLayout
-from offload.planner.request import PlanRequest, Tuning
+from offload.planner.policy import USUAL_PROMPT_TOKENS, Policy
 from offload.planner.work import count_ops
 from offload.sizes import KIB, MIB, ceil_div, round_up
 from offload.system import IO_ALIGNMENT
+
+_USUAL_REPLY_TOKENS = 128
+_DRAFT_HEAD_GPU_SHARE = 0.7  # A draft head that would take more of the GPU's room stays in RAM.
 
 # The Python heap may grow by a fixed part, the sampler's arrays, and a prompt that is being tokenized.
 HEAP_NBYTES_PER_TOKEN = 768
@@ -36,6 +45,73 @@ _GPU_SCRATCH_NBYTES = 8 * MIB  # for partial results of attention
 _STAGED_MICRO_BATCHES = 3  # one arriving, one in use and one leaving
 _INDICES_PER_TOKEN = 7
 _GROUP_NBYTES = 96
+
+
+class Budget(NamedTuple):
+    nbytes: int
+    process_nbytes: int  # the part that is held outside the arena: libraries, kernels, the tokenizer
+    estimated_nbytes: int | None = None  # if that part was measured, an estimate that never varies
+
+    @property
+    def free_nbytes(self) -> int:
+        return self.nbytes - self.process_nbytes
+
+    def without_noise(self) -> "Budget":
+        return Budget(self.nbytes, self.estimated_nbytes or self.process_nbytes)
+
+
+class Workload(NamedTuple):
+    num_sequences: int
+    prompt_tokens: int
+    max_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """The choices that make one plan differ from another."""
+
+    num_sequences: int = 1  # in flight
+    micro_batch_tokens: int  # on the GPU, if there is one
+    sweep_tokens: int  # the most in one sweep
+    read_ahead: int = 1  # stages in RAM's ring
+    upload_ahead: int = 1  # stages in the GPU's ring
+    activations: Split
+    gpu_cache_share: float = 1  # the largest share of the KV layers that may displace weights from the GPU
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    spec: ModelSpec
+    layout: KVLayout
+    exact: bool
+    budgets: Mapping[Tier, Budget]  # the CPU's, and the GPU's if there is one
+    spill_nbytes: int  # the room on disk
+    policy: Policy = field(default_factory=Policy)
+    context: int | None = None  # None means the most that fits, up to the model's limit and `context_cap`.
+    context_cap: int | None = None
+    min_running: int = 8  # sequences in one sweep
+    wanted_outputs: int = 0  # rows of logits in one sweep, if it has that many tokens
+    draft_nbytes: Mapping[Tier, int] = field(default_factory=dict)  # the arenas of a draft model
+
+    def max_running(self, tuning: Tuning) -> int:
+        return max(1 if self.policy.gpu_batch_size else self.min_running, tuning.num_sequences)
+
+    def max_outputs(self, tuning: Tuning) -> int:
+        return max(self.max_running(tuning), min(self.wanted_outputs, tuning.sweep_tokens))
+
+    @functools.cached_property
+    def draft_head_tier(self) -> Tier:
+        """Where the draft head's units stay: on the GPU, if they leave room there for the model's."""
+        gpu = self.budgets.get(Tier.GPU)
+        fits = gpu and footprint(*self.spec.draft_units) <= _DRAFT_HEAD_GPU_SHARE * gpu.free_nbytes
+        return Tier.GPU if fits and self.policy.weights_site is not Tier.CPU else Tier.CPU
+
+    def workload(self, tuning: Tuning, context: int) -> Workload:
+        """Return the policy's workload, with usual lengths where it gives none, cut to fit the context."""
+        reply = self.policy.max_tokens or min(_USUAL_REPLY_TOKENS, context // 4)
+        prompt = self.policy.prompt_tokens or min(USUAL_PROMPT_TOKENS, context - reply)
+        prompt = max(min(prompt, context - 1), 1)
+        return Workload(tuning.num_sequences, prompt, max(min(reply, context - prompt), 1))
 
 
 def outside_nbytes(request: PlanRequest, tuning: Tuning, tier: Tier, context: int) -> int:
@@ -59,7 +135,7 @@ def max_cached_ops(spec: ModelSpec, layout: KVLayout) -> int:
 
 
 def programs_nbytes(spec: ModelSpec, layout: KVLayout, *, has_gpu: bool) -> int:
-    """A compiled operation is only its packed arguments, while a GPU's holds on to torch's views."""
+    # A compiled operation is only its packed arguments, while a GPU's holds on to torch's views.
     return max_cached_ops(spec, layout) * (2 * KIB if has_gpu else KIB)
 
 
@@ -89,9 +165,8 @@ def packed_nbytes(request: PlanRequest, num_tokens: int) -> int:
     """Return the size of the CPU's copy of a matmul's input, which is padded to whole tiles and spans."""
     sizes = []
     for kind in count_ops(request.spec, request.layout).matmul_kinds:
-        num_values = (num_tokens * kind.rows_per_token + 7 * kind.num_matrices) * round_up(
-            kind.num_inputs, 256
-        )
+        num_rows = num_tokens * kind.rows_per_token + 7 * kind.num_matrices
+        num_values = num_rows * round_up(kind.num_inputs, 256)
         is_int8 = kind.quantized and not request.exact
         sizes.append(num_values * 3 // 2 if is_int8 else num_values * 4)  # int8 comes with scales and sums.
     return max(sizes)
@@ -102,7 +177,7 @@ def _tokens_nbytes(request: PlanRequest, tuning: Tuning) -> int:
 
 
 def _activations_nbytes(request: PlanRequest, tuning: Tuning, tier: Tier) -> int:
-    """A sweep that multiplies on the CPU has more and smaller micro-batches. A lone one needs no home."""
+    # A sweep that multiplies on the CPU has more and smaller micro-batches. A lone one needs no home.
     sizes = [0]
     for tokens in (tuning.micro_batch_tokens, min(tuning.micro_batch_tokens, MAX_CPU_TOKENS)):
         if (count := ceil_div(tuning.sweep_tokens, tokens)) > 1:
@@ -131,9 +206,8 @@ def _working_parts(request: PlanRequest, tuning: Tuning, tier: Tier, context: in
         parts["indices"] = _indices_nbytes(request, tuning, context)
         # Each pair has an index and a weight, and each group a padded row.
         num_pairs = _num_pairs(request, tuning)
-        num_groups = (
-            max((moe.routing.num_experts for moe in spec.moe_layers), default=0) + num_pairs // cpu_tokens
-        )
+        num_experts = max((moe.routing.num_experts for moe in spec.moe_layers), default=0)
+        num_groups = num_experts + num_pairs // cpu_tokens
         parts["expert indices"] = 8 * num_pairs + _GROUP_NBYTES * num_groups
     return parts
 
@@ -169,7 +243,6 @@ def _num_pairs(request: PlanRequest, tuning: Tuning) -> int:
 
 
 def _indices_nbytes(request: PlanRequest, tuning: Tuning, context: int) -> int:
-    """Each window has its attention metadata with and without the causal mask."""
     tokens = tuning.sweep_tokens
     num_sequences = request.max_running(tuning)
     num_indices = _INDICES_PER_TOKEN * (tokens + DONE_TOKENS_STEP + 4)
@@ -177,4 +250,5 @@ def _indices_nbytes(request: PlanRequest, tuning: Tuning, context: int) -> int:
     num_parts = num_sequences + ceil_div(tokens, min(tuning.micro_batch_tokens, MAX_CPU_TOKENS))
     recurrent = (layer for layer in request.layout.distinct if isinstance(layer, RecurrentLayout))
     tables = sum(layer.table_nbytes(tokens, num_parts) for layer in recurrent)
+    # Each window has its attention metadata with and without the causal mask.
     return 2 * len(request.layout.windows) * metadata + tables

@@ -12,7 +12,7 @@ from offload.layers.model import ModelSpec
 from offload.memory.kv_layout import KVCapacity
 from offload.memory.placement import ExpertSlots, KVPlacement, Location, Placement, WeightPlacement, footprint
 from offload.ops.device import Tier
-from offload.planner.request import PlanRequest, Tuning
+from offload.planner.ledger import PlanRequest, Tuning
 
 T = TypeVar("T")
 
@@ -54,6 +54,7 @@ class Placer:
 
     def place(self, capacity: KVCapacity) -> Placement:
         ranking = _rank(self.request.spec)
+        draft_units = self.request.spec.draft_units
         sizes = self.sizes(capacity)
         layers, units = ranking.layers, ranking.units  # those that have no home yet
         layer_homes: dict[int, Location] = {}
@@ -79,9 +80,7 @@ class Placer:
             spans = itertools.starmap(range, itertools.pairwise(bounds))
             unit_homes |= {unit: Location(tier, next(spans).start) for unit in kept}
             if tier is self.request.draft_head_tier:
-                for unit, offset in zip(
-                    self.request.spec.draft_units, self._draft_head_offsets, strict=False
-                ):
+                for unit, offset in zip(draft_units, self._draft_head_offsets, strict=False):
                     unit_homes[unit] = Location(tier, self.rooms[tier].start + offset)
             weight_rings[tier] = next(spans)
             layer_homes |= {layer: Location(tier, next(spans).start) for layer in layers[:count]}
@@ -149,9 +148,8 @@ class Placer:
             wanted = policy.kv_cache.counts(len(self.request.spec.mixers))[tier]
         elif tier is Tier.GPU:
             wanted = round(len(sizes) * self.tuning.gpu_cache_share)
-        is_small = (
-            stops[wanted] <= self.stage_nbytes
-        )  # It is better to shrink a ring than to spill so little.
+        # It is better to shrink a ring than to spill a KV cache that is smaller than one stage.
+        is_small = stops[wanted] <= self.stage_nbytes
         needs_ring = tier is Tier.CPU or policy.attention_site is not Tier.CPU
         short_tier = tier
         for depth, num_buffers in _SMALLER_RINGS if is_small else _FULL_RINGS + _SMALLER_RINGS:
@@ -171,9 +169,8 @@ class Placer:
         """Return how many KV layers may go to slower tiers, which are sized for a full KV cache."""
         if tier is Tier.CPU:
             return bisect.bisect(self._disk_offsets, self.rooms[Tier.DISK].stop) - 1
-        return len(self.request.spec.mixers) - (
-            self._gpu_layers_when_full if capacity != self.max_capacity else 0
-        )
+        must_stay = self._gpu_layers_when_full if capacity != self.max_capacity else 0
+        return len(self.request.spec.mixers) - must_stay
 
     @functools.cached_property
     def _draft_head_offsets(self) -> list[int]:

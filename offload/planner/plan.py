@@ -14,8 +14,8 @@ from offload.ops.batch import MAX_CPU_TOKENS
 from offload.ops.device import Tier
 from offload.ops.pages import pages_for
 from offload.planner import ledger
+from offload.planner.ledger import PlanRequest, Tuning, Workload
 from offload.planner.placer import NoRoom, Placer
-from offload.planner.request import PlanRequest, Tuning, Workload
 from offload.sizes import MIB, round_up
 from offload.system import IO_ALIGNMENT
 
@@ -138,17 +138,17 @@ class Plan:
     def _free_capacity(self) -> KVCapacity:
         """The largest KV capacity that displaces nothing. More pages are preferred to more sequences."""
 
-        def outline(num_pages: int, num_sequences: int) -> object:
+        def homes(num_pages: int, num_sequences: int) -> object:
             weights, cache, experts = self.placer.place(KVCapacity(num_pages, num_sequences))
             ring_depths = [len(ring) // max(cache.sizes) for ring in cache.rings.values()]
             return weights, experts, [home.tier for home in cache.homes], ring_depths
 
-        empty = outline(1, 1)
+        empty = homes(1, 1)
         max_pages, count = self.placer.max_capacity
-        if self.layout.counts_sequences and outline(max_pages, count) != empty:
-            count = bisect.bisect(range(1, count + 1), False, key=lambda n: outline(max_pages, n) != empty)
+        if self.layout.counts_sequences and homes(max_pages, count) != empty:
+            count = bisect.bisect(range(1, count + 1), False, key=lambda n: homes(max_pages, n) != empty)
         count = max(count, 1)
-        num_pages = bisect.bisect(range(1, max_pages + 1), False, key=lambda n: outline(n, count) != empty)
+        num_pages = bisect.bisect(range(1, max_pages + 1), False, key=lambda n: homes(n, count) != empty)
         return KVCapacity(num_pages, count)
 
 

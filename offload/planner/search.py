@@ -16,13 +16,13 @@ from offload.ops.batch import MAX_CPU_TOKENS
 from offload.ops.device import Tier
 from offload.ops.pages import PAGE_TOKENS, pages_for
 from offload.planner import ledger
-from offload.planner.draft import DraftPlan
-from offload.planner.forecast import MAX_DRAFT_TOKENS, forecast, forecast_draft, sustained_s
+from offload.planner.cost import forecast, sustained_s
+from offload.planner.draft import MAX_DRAFT_TOKENS, DraftPlan, forecast_draft
 from offload.planner.hardware import Hardware
+from offload.planner.ledger import PlanRequest, Tuning, Workload
 from offload.planner.placer import NoRoom
 from offload.planner.plan import Plan
 from offload.planner.policy import LARGEST_MICRO_BATCH
-from offload.planner.request import PlanRequest, Tuning, Workload
 from offload.sizes import MIB, format_size
 
 _MIN_DEFAULT_CONTEXT = 256
@@ -109,7 +109,9 @@ def _time_per_request(plan: Plan, hardware: Hardware, draft: DraftPlan | None) -
     """Return the figure that the search minimizes, which is proportional to the time of each request."""
     policy, count = plan.request.policy, plan.tuning.num_sequences
     baseline = forecast(plan, hardware, plan.workload)
-    seconds = baseline.seconds_with(forecast_draft(plan, hardware, baseline, draft))
+    seconds = baseline.seconds
+    if drafted := forecast_draft(plan, hardware, baseline, draft):
+        seconds = baseline.prefill_s + (plan.workload.max_tokens - 1) * count / drafted.tokens_per_s
     if policy.goal == "throughput":  # All but the last requests share their sweeps with later prompts.
         last_share = min(count / (policy.num_requests or math.inf), 1)
         seconds = last_share * seconds + (1 - last_share) * min(sustained_s(plan, baseline), seconds)

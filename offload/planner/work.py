@@ -66,6 +66,7 @@ class OpCounts(NamedTuple):
         launches = [op for op in ops if isinstance(op, Launch)]
         linears = tuple(matrix.spec for op in launches for matrix in find(Matrix, op.arguments))
         others = [op.device for op in launches if op.kernel not in ("linear", "linear_per_head")]
+        heads = [heads for op in launches for heads in find(Heads, op.arguments)]
         num_moe = sum(isinstance(op, RunExperts) for op in ops)
         return cls(
             linears,
@@ -73,9 +74,7 @@ class OpCounts(NamedTuple):
             num_kv_launches=others.count(Tier.CPU),
             num_crossings=sum(isinstance(op, Wait) for op in ops),
             crossing_floats=sum(math.prod(op.source.shape) for op in ops if isinstance(op, Copy)),
-            num_query_heads=max(
-                (h.num_heads for op in launches for h in find(Heads, op.arguments)), default=0
-            ),
+            num_query_heads=max((spec.num_heads for spec in heads), default=0),
         )
 
 
@@ -160,9 +159,8 @@ class ExpertWork:
         if not (self._nbytes and num_tokens):
             return 0.0
         count = self._num_needed(num_tokens)
-        return (
-            count * self._one_of_each.seconds(rates, num_tokens * self.top_k / count, micro_batch_tokens)[0]
-        )
+        kernel_s, _ = self._one_of_each.seconds(rates, num_tokens * self.top_k / count, micro_batch_tokens)
+        return count * kernel_s
 
     def _num_needed(self, num_tokens: int) -> float:
         return self.num_experts * (1 - (1 - self.top_k / self.num_experts) ** num_tokens)

@@ -43,9 +43,12 @@ if __name__ == "__main__":
     if fault := sys.argv.pop(1):
         arrange(*fault.split())
     if sys.argv[1] == "doctor":  # without the minutes that every kernel takes
-        from offload.loader import calibration, doctor
+        from offload.backends.selftest import run
+        from offload.backends.selftest.needs import KernelNeeds
+        from offload.loader import calibration
 
-        needs = doctor.KernelNeeds.all
-        doctor.KernelNeeds.all = lambda *given: type("Few", (), {"kinds": list(needs(*given).kinds)[:1]})
-        doctor.failed_kernels, calibration._OWN_FILE_NBYTES = lambda *_: (), calibration._MIN_FILE_NBYTES
+        needs = KernelNeeds.all
+        KernelNeeds.all = lambda *given: type("Few", (), {"kinds": list(needs(*given).kinds)[:1]})
+        run.failed_kernels = lambda *_: ()
+        calibration._OWN_FILE_NBYTES = calibration._MIN_FILE_NBYTES
     main()

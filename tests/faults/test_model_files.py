@@ -12,7 +12,7 @@ from offload import LLM, OffloadError, system
 from offload.checkpoint.locate import open_checkpoint
 from offload.checkpoint.reader import Reader
 from offload.config import EngineConfig
-from offload.loader import launch
+from offload.loader import loader
 from offload.runtime import Runtime
 from tests.entrypoints.batch import jobs
 from tests.entrypoints.server.in_process import TEXT, InProcessServer
@@ -100,7 +100,7 @@ def test_a_file_that_only_loses_its_name_is_read_on(copied, kind):
 
 def test_it_may_lose_its_name_as_soon_as_it_is_open(copied, monkeypatch):
     model, weights = copied(MODELS["streamed"][0])
-    monkeypatch.setattr(launch, "Reader", lambda *a, **k: (Reader(*a, **k), weights.unlink())[0])
+    monkeypatch.setattr(loader, "Reader", lambda *a, **k: (Reader(*a, **k), weights.unlink())[0])
     with LLM(model, **KEYWORDS) as llm:
         assert len(llm.generate("Hi", **OPTIONS).token_ids) == 12
 
@@ -109,7 +109,7 @@ def test_it_may_lose_its_name_as_soon_as_it_is_open(copied, monkeypatch):
 @pytest.mark.parametrize("kind", ["streamed", "rows", "draft"])
 def test_a_change_between_the_header_and_the_weights(copied, llama_folder, monkeypatch, kind, harm):
     model, weights = copied("llama" if kind == "draft" else MODELS[kind][0])
-    monkeypatch.setattr(launch, "Reader", lambda *a, **k: (harm(weights), Reader(*a, **k))[1])
+    monkeypatch.setattr(loader, "Reader", lambda *a, **k: (harm(weights), Reader(*a, **k))[1])
     with pytest.raises(OffloadError, match=re.escape(str(weights))):
         LLM(llama_folder, draft=model) if kind == "draft" else LLM(model)
 

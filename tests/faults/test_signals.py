@@ -26,8 +26,8 @@ PHASES = {
     # Both are callbacks from LLVM, in which Python drops an exception.
     "compiling": "numba.core.codegen:CPUCodeLibrary._object_compiled_hook",
     "linking": "numba.core.codegen:CPUCodeLibrary._object_getbuffer_hook 2",
-    "calibrating": "offload.loader.probes:DeviceProbe._seconds",
-    "timing the drive": "offload.loader.probes:DriveProbe._read",
+    "calibrating": "offload.loader.calibration:DeviceProbe._seconds",
+    "timing the drive": "offload.loader.calibration:DriveProbe._read",
     "loading": "offload.memory.weights:WeightStore.load",
     "prefill": "offload.memory.weights:WeightStore.begin_sweep",
     "decoding": "offload.memory.weights:WeightStore.begin_sweep 3",

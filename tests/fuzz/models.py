@@ -14,8 +14,8 @@ from offload.checkpoint.locate import open_checkpoint
 from offload.config import EngineConfig
 from offload.engine.input_processor import InputProcessor
 from offload.entrypoints.cli.plan_report import build_report, format_report
-from offload.loader.dry_run import dry_run
 from offload.loader.identity import state_identity
+from offload.loader.planning import dry_run
 from offload.models.config import Config
 from offload.models.registry import architecture_of, build_spec
 from offload.sampling_params import InternalParams

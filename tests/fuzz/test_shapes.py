@@ -17,8 +17,8 @@ from offload.models.dflash import with_dflash
 from offload.models.mtp import with_mtp
 from offload.models.registry import build_spec
 from offload.ops.device import Tier
-from offload.planner.forecast import forecast
-from offload.planner.request import Budget, PlanRequest
+from offload.planner.cost import forecast
+from offload.planner.ledger import Budget, PlanRequest
 from offload.planner.search import make_plan
 from offload.quant.formats import BF16, F16, F32, FP8, Q8_0, Format, TensorInfo
 from offload.sizes import GIB, MIB

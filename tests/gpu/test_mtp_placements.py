@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offload.ops.device import Tier
-from offload.planner.request import PlanRequest
+from offload.planner.ledger import PlanRequest
 from tests import heads, tiny
 from tests.gpu.test_placements import SETTINGS, SITES, SPLITS
 from tests.heads import headed

@@ -8,10 +8,10 @@ import torch
 
 from offload import LLM, BudgetError, UsageError
 from offload.backends.cuda import device
-from offload.loader import devices, probes
+from offload.limits import vram_budget
+from offload.loader import calibration, devices
 from offload.loader.calibration import Calibration
 from offload.ops.device import Tier
-from offload.planner.request import vram_budget
 from offload.quant.formats import BF16, F16, F32
 from offload.sizes import GIB, MIB, parse_size
 from tests import tiny
@@ -35,9 +35,10 @@ def test_it_is_found_measured_traced_and_given_back(
     llama_folder, expected, card, tmp_path, monkeypatch, caplog
 ):
     if card:  # its products are real, and as slow as the CPU's
-        monkeypatch.setattr(probes, "_GPU", probes._Scale((1, 4, 64), 1 << 17))
-        monkeypatch.setattr(probes, "SAMPLE_NBYTES", 16 * MIB)
-        monkeypatch.setattr(probes, "_POINT_S", 0)
+        monkeypatch.setattr(calibration, "_GPU_TOKEN_COUNTS", (1, 4, 64))
+        monkeypatch.setattr(calibration, "_GPU_RESULTS", 1 << 17)
+        monkeypatch.setattr(calibration, "SAMPLE_NBYTES", 16 * MIB)
+        monkeypatch.setattr(calibration, "_POINT_S", 0)
     reserved_before = torch.cuda.memory_reserved()
     options = {"dtype": "float32", "percent": [50, 0, 100, 0, 100, 0], "trace": tmp_path / "trace.json"}
     with LLM(llama_folder, **options) as llm:

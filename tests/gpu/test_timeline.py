@@ -14,8 +14,8 @@ from offload.memory.placement import Split
 from offload.ops.batch import Batch, Segment
 from offload.ops.device import Tier
 from offload.planner.hardware import load_machine
+from offload.planner.ledger import Budget, PlanRequest
 from offload.planner.policy import Policy
-from offload.planner.request import Budget, PlanRequest
 from offload.planner.search import make_plan
 from offload.planner.work import BatchShape
 from offload.quant.formats import F16

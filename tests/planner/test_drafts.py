@@ -8,18 +8,12 @@ from pathlib import Path
 import pytest
 
 from benchmarks import shaped
-from offload.checkpoint.locate import open_checkpoint
 from offload.config import EngineConfig
 from offload.entrypoints.cli.plan_report import build_report, format_report
 from offload.errors import BudgetError
-from offload.loader.bundle import ModelBundle
 from offload.loader.calibration import Calibration
-from offload.loader.dry_run import dry_run
-from offload.loader.fitting import fit
 from offload.loader.packing import packs_folder
-from offload.ops.device import Tier
-from offload.planner.request import Budget
-from offload.planner.search import fitting_context
+from offload.loader.planning import dry_run
 from offload.sizes import GIB, MIB, parse_size
 from tests.entrypoints.cli.test_generate import SMOL, generate, reply_of
 from tests.traffic import open_runtime
@@ -86,31 +80,20 @@ def test_a_refusal_names_a_budget_that_works(large):
 
 
 def test_auto_does_without_a_head_that_does_not_fit(caplog):
-    checkpoint = open_checkpoint(WITH_MTP)
-
-    def method(draft, nbytes):
-        config = EngineConfig.from_keywords(draft=draft, context=256)
+    def method(draft, size):
         try:
-            bundle = ModelBundle.of(checkpoint, checkpoint.spec(), config)
-            chosen = fit(bundle, config, {Tier.CPU: Budget(nbytes, 0)})
-            return fitting_context(chosen.request) and chosen.bundle.method
+            return report(WITH_MTP, draft=draft, context=256, ram=f"{size * 16}K")["draft"]["method"]
         except BudgetError:
             return None
 
-    least = bisect.bisect(range(GIB), False, key=lambda nbytes: bool(method("ngram", nbytes)))
+    least = bisect.bisect(range(1 << 16), False, key=lambda size: bool(method("ngram", size)))
     with caplog.at_level(logging.INFO, "offload"):
-        assert [method("mtp", least), method("auto", least), method("auto", GIB)] == [None, "ngram", "mtp"]
+        assert [method("mtp", least), method("auto", least), method("auto", 1 << 16)] == [
+            None,
+            "ngram",
+            "mtp",
+        ]
     assert caplog.text.count("n-grams draft alone") == 1
-
-
-@pytest.mark.parametrize(("draft", "has_head"), [("auto", True), ("ngram", False)])
-def test_a_plan_and_a_run_agree_on_a_head(draft, has_head):
-    keywords = {"draft": draft, "device": "cpu", "dtype": "float32", "context": 256}
-    planned = dry_run(WITH_MTP, EngineConfig.from_keywords(**keywords), None).plan
-    with open_runtime(WITH_MTP, **keywords) as runtime:
-        run = runtime.engine._runner.plan
-    assert bool(planned.spec.draft_head) == bool(run.spec.draft_head) == has_head
-    assert planned.place(0).weight_nbytes(planned.spec) == run.place(0).weight_nbytes(run.spec)
 
 
 @pytest.mark.full

@@ -11,19 +11,18 @@ from hypothesis import strategies as st
 from benchmarks import shaped
 from offload import BudgetError, UsageError
 from offload.backends.cpu.kernels import CpuKernels
-from offload.limits import HostLimits
+from offload.limits import HostLimits, ram_budget
 from offload.memory.kv_layout import KVLayout
 from offload.memory.placement import ComputePlacement, Split, footprint
 from offload.ops.device import Tier
 from offload.ops.pages import pages_for
 from offload.planner import ledger
-from offload.planner.cost import CostModel
-from offload.planner.forecast import forecast
+from offload.planner.cost import CostModel, forecast
 from offload.planner.hardware import Curve, Disk
+from offload.planner.ledger import Budget, PlanRequest
 from offload.planner.placer import NoRoom
 from offload.planner.plan import Plan, peak_nbytes
 from offload.planner.policy import Policy
-from offload.planner.request import Budget, PlanRequest, ram_budget
 from offload.planner.search import fitting_context, make_plan
 from offload.planner.work import BatchShape
 from offload.quant.formats import F16
@@ -216,7 +215,7 @@ def test_throughput_trades_weights_for_sequences(spec):
     one, many = (forecast(plan, HARDWARE, plan.workload) for plan in (latency, throughput))
     assert one.workload.num_sequences == 1 and many.workload.num_sequences >= 16
     assert many.decode_tokens_per_s > 5 * one.decode_tokens_per_s and many.decode.seconds > one.decode.seconds
-    assert footprint(*many.placement.weights.homes) < footprint(*one.placement.weights.homes)
+    assert footprint(*many.costs.placement.weights.homes) < footprint(*one.costs.placement.weights.homes)
 
 
 @pytest.mark.parametrize(("ram_gib", "vram_gib"), [(2, None), (8, None), (6, 6), (24, 12)])

@@ -4,7 +4,7 @@ import pytest
 
 from offload import UsageError
 from offload.ops.device import Tier
-from offload.planner.forecast import forecast, sustained_s
+from offload.planner.cost import forecast, sustained_s
 from offload.planner.policy import Policy
 from offload.sizes import GIB
 from tests.planner.test_plan import plan_for, spec
@@ -24,7 +24,7 @@ def plans(request):
 def test_a_job_trades_weights_for_sequences_but_for_no_more_than_it_has(plans):
     small, large = (forecast(plan, HARDWARE, plan.workload) for plan in plans.values())
     assert small.workload.num_sequences == 21 and large.workload.num_sequences > 64
-    on_disk = [job.placement.weight_nbytes(plans[21].spec)[Tier.DISK] for job in (small, large)]
+    on_disk = [job.costs.placement.weight_nbytes(plans[21].spec)[Tier.DISK] for job in (small, large)]
     assert on_disk[0] < on_disk[1] and large.decode_tokens_per_s > 2 * small.decode_tokens_per_s
 
 

@@ -18,7 +18,7 @@ from offload.backends.cuda import device as cuda
 from offload.backends.cuda.cards import Card
 from offload.executor.builder import SweepBuilder
 from offload.layers.base import find
-from offload.loader import devices, launch
+from offload.loader import devices, loader
 from offload.ops.device import FileSpan, Tier
 from offload.ops.linear import Matrix
 from offload.ops.program import Wait
@@ -206,7 +206,7 @@ class Simulator:
         patch.setattr(CpuKernels, "experts", experts_on_cpu)
         patch.setattr(cuda._CudaQueue, "traced", span)
         patch.setattr(cuda, "torch", _Torch(self))
-        patch.setattr(launch, "DriveQueue", self.drive)
+        patch.setattr(loader, "DriveQueue", self.drive)
         patch.setattr(devices, "nvidia_cards", self._cards)
 
     def _cards(self):

@@ -1,5 +1,6 @@
-"""`offload doctor`."""
+"""`offload doctor`: self-tests every kernel on this machine, and measures the machine anew."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,8 @@ from offload.entrypoints.cli import options
 from offload.sizes import format_size
 
 if TYPE_CHECKING:
-    from offload.loader.doctor import DoctorReport
+    from offload.config import EngineConfig
+    from offload.planner.hardware import DeviceRates
 
 
 def doctor(
@@ -25,35 +27,56 @@ def doctor(
     from offload.config import EngineConfig
     from offload.entrypoints.cli.terminal import Terminal
 
-    settings = EngineConfig.from_keywords(
+    config = EngineConfig.from_keywords(
         dtype=dtype, compress_kv=compress_kv, threads=threads, device=device, offload_dir=offload_dir
     )
-    from offload.loader.doctor import run_doctor
-
     with Terminal() as terminal:
-        result = run_doctor(settings)
-        report = _json_report(result, str(settings.spill_folder))
+        report = _examine(config)
         terminal.write(json.dumps(report) if as_json else "\n".join(_text_report(report)))
-    raise typer.Exit(1 if any(result.failed_kernels.values()) else 0)
+    devices = filter(None, (report["cpu"], report["gpu"]))
+    raise typer.Exit(1 if any(device["failed_kernels"] for device in devices) else 0)
 
 
-def _json_report(result: "DoctorReport", folder: str) -> dict[str, Any]:
-    hardware = result.hardware
-    report: dict[str, Any] = {"disk": {"folder": folder, **hardware.disk._asdict()}, "gpu": None}
-    for tier, rates in zip(result.names, filter(None, (hardware.cpu, hardware.gpu)), strict=True):
-        report[tier] = {
-            "name": result.names[tier],
-            "budget_bytes": result.budget_nbytes[tier],
-            "memory_bytes_per_s": rates.memory_bytes_per_s,
-            "weights_per_s": {
-                str(kind): {f"{count:g}": 1 / seconds for count, seconds in zip(*curve, strict=True)}
-                for kind, curve in rates.matmuls.items()
-            },
-            "failed_kernels": result.failed_kernels[tier],
-        }
-    if hardware.gpu:
-        report["gpu"]["bus_bytes_per_s"] = hardware.bus_bytes_per_s
+def _examine(config: "EngineConfig") -> dict[str, Any]:
+    from offload import system
+    from offload.backends.cpu import jit
+    from offload.backends.selftest.needs import KernelNeeds
+    from offload.backends.selftest.run import failed_kernels
+    from offload.loader.calibration import Calibration
+    from offload.loader.devices import Devices
+    from offload.trace import Trace
+
+    with contextlib.ExitStack() as resources, jit.report_compilation():
+        devices = Devices(config, Trace(), resources)
+        needs = KernelNeeds.all(config.cache_format, config.cache_bits)
+        failed = dict(failed_kernels(devices.cpu_kernels, needs, devices.cpu, None))
+        if gpu := devices.gpu:
+            gpu.check(needs, devices.cpu)
+        calibration = Calibration(devices, devices.ram_nbytes - system.resident_nbytes(), ignore_cache=True)
+        disk = calibration.disk_of_folder(config.spill_folder, config.spill_nbytes)
+        hardware = calibration.hardware(list(needs.kinds), disk)
+
+        report: dict[str, Any] = {"disk": {"folder": str(config.spill_folder), **disk._asdict()}, "gpu": None}
+        name = f"{system.processor_name()}, {devices.num_threads} threads, {devices.cpu_kernels.target.name}"
+        report["cpu"] = _device_report(name, devices.ram_nbytes, hardware.cpu, failed)
+        if gpu and hardware.gpu:
+            name = f"{gpu.device.name}, {gpu.precision}"
+            report["gpu"] = _device_report(name, gpu.budget().nbytes, hardware.gpu, gpu.fallbacks)
+            report["gpu"]["bus_bytes_per_s"] = hardware.bus_bytes_per_s
     return report
+
+
+def _device_report(name: str, nbytes: int, rates: "DeviceRates", failed: Mapping[str, str]) -> dict[str, Any]:
+    return {
+        "name": name,
+        "budget_bytes": nbytes,
+        "memory_bytes_per_s": rates.memory_bytes_per_s,
+        "weights_per_s": {
+            str(kind): {f"{count:g}": 1 / seconds for count, seconds in zip(*curve, strict=True)}
+            for kind, curve in rates.matmuls.items()
+        },
+        "failed_kernels": failed,
+    }
 
 
 def _text_report(report: Mapping[str, Any]) -> Iterator[str]:

@@ -23,12 +23,12 @@ def plan(
     """Show what would go where, the peaks and the predicted speed. No weights are read or downloaded."""
     from offload.entrypoints.cli.plan_report import build_report, format_report
     from offload.entrypoints.cli.terminal import Terminal
-    from offload.loader.dry_run import dry_run
+    from offload.loader.planning import dry_run
 
-    settings = plan_flags.to_config()
-    settings = replace(settings, policy=settings.policy.with_workload(sequences, prompt_tokens, max_tokens))
+    config = plan_flags.to_config()
+    config = replace(config, policy=config.policy.with_workload(sequences, prompt_tokens, max_tokens))
     with Terminal() as terminal:
-        report = build_report(dry_run(model, settings, hardware))
+        report = build_report(dry_run(model, config, hardware))
         terminal.write(json.dumps(report) if as_json else format_report(report))
         if sequences or prompt_tokens or max_tokens:
             terminal.note("To run with this plan, put the same numbers in the [workload] of a --policy file.")

@@ -1,17 +1,29 @@
 """Reports a plan as a JSON object, and formats that object as text."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from offload.loader.calibration import describe_zstd_speedup
-from offload.loader.dry_run import DryRun
+from offload.entrypoints.batch import memory as batch_memory
+from offload.entrypoints.server import memory as server_memory
+from offload.errors import BudgetError
+from offload.loader.planning import PlannedModel, Planner
 from offload.memory.kv_layout import KVCapacity
 from offload.memory.placement import ExpertSlots
 from offload.ops.device import Tier
 from offload.ops.pages import pages_for
-from offload.planner.cost import SweepCost
-from offload.planner.forecast import forecast_draft, sustained_s, zstd_speedup
+from offload.planner.cost import (
+    Forecast,
+    SweepCost,
+    describe_zstd_speedup,
+    forecast,
+    sustained_s,
+    zstd_speedup,
+)
+from offload.planner.draft import forecast_draft
 from offload.planner.plan import draft_nbytes
+from offload.planner.search import fitting_context
 from offload.sizes import format_size
 
 _TIER_NAMES = {"gpu": "GPU", "cpu": "RAM", "disk": "Disk"}
@@ -20,23 +32,22 @@ _PARTS = {"weight_bytes": "Weights", "kv_cache_bytes": "KV cache", "activation_b
 _BOTTLENECK_NAMES = {"gpu": "the GPU", "cpu": "the CPU", "disk": "the disk", "bus": "the bus to the GPU"}
 _WEIGHT_VERBS = {"gpu": "are uploaded", "cpu": "are multiplied by the CPU"}
 _KV_VERBS = {"gpu": "is uploaded", "cpu": "is attended to by the CPU"}
+_USE_NAMES = {"prompt_cache": "--prompt-cache", "serve": "serve", "batch": "batch"}
 _BAR_WIDTH = 30
 
 
-def build_report(run: DryRun) -> dict[str, Any]:
+def build_report(run: PlannedModel) -> dict[str, Any]:
     plan = run.plan
-    forecast = run.forecast
-    placement = forecast.placement
-    count, prompt, reply = forecast.workload
+    speeds = forecast(plan, run.hardware, plan.workload)
+    placement = speeds.costs.placement
+    count, prompt, reply = speeds.workload
     cache = plan.placer.place(KVCapacity(min(count * pages_for(prompt + reply), plan.max_pages), count)).cache
     slots = {tier: placement.experts.get(tier, ExpertSlots(0, 0)).count for tier in (Tier.GPU, Tier.CPU)}
     hidden_nbytes = 4 * plan.spec.residual_size * plan.tuning.sweep_tokens
     budgets = plan.request.budgets
+    source = "measured" if run.planner.host.is_measured else "datasheet"
     return {
-        "hardware": {
-            "name": run.hardware.name,
-            "source": "measured" if run.measured else "datasheet",
-        },
+        "hardware": {"name": run.hardware.name, "source": source},
         "workload": {"sequences": count, "prompt_tokens": prompt, "max_tokens": reply},
         "context": plan.context,
         "weight_bytes": placement.weight_nbytes(plan.spec),
@@ -45,33 +56,56 @@ def build_report(run: DryRun) -> dict[str, Any]:
         "activation_bytes": {
             tier: round(plan.tuning.activations.share(tier) * hidden_nbytes) for tier in Tier
         },
-        "peak_bytes": run.peak_nbytes,
+        "peak_bytes": run.planner.peak_nbytes(plan),
         "budget_bytes": {
             tier: budgets[tier].nbytes if tier in budgets else 0 for tier in (Tier.GPU, Tier.CPU)
         },
+        "reserved_bytes": run.planner.reserves(),
+        "uses": _uses(run.planner),
         "sweep": {
             "micro_batch_tokens": plan.tuning.micro_batch_tokens,
             "max_tokens": plan.tuning.sweep_tokens,
             "read_ahead": plan.tuning.read_ahead,
             "upload_ahead": plan.tuning.upload_ahead if Tier.GPU in budgets else 0,
         },
-        "prefill_tokens_per_s": forecast.prefill_tokens_per_s,
-        "decode_tokens_per_s": forecast.decode_tokens_per_s,
-        "sustained_tokens_per_s": count * reply / sustained_s(plan, forecast),
-        "draft": _draft(run),
+        "prefill_tokens_per_s": speeds.prefill_tokens_per_s,
+        "decode_tokens_per_s": speeds.decode_tokens_per_s,
+        "sustained_tokens_per_s": count * reply / sustained_s(plan, speeds),
+        "draft": _draft(run, speeds),
         "zstd": _zstd(run),
-        "prefill": _phase(forecast.prefill),
-        "decode": _phase(forecast.decode),
+        "prefill": _phase(speeds.prefill),
+        "decode": _phase(speeds.decode),
     }
 
 
-def _draft(run: DryRun) -> dict[str, Any] | None:
+def _uses(planner: Planner) -> dict[str, Any]:
+    """Fit the model again as each use that `plan` has no flag for would configure it."""
+    config = planner.config
+    configs = {
+        "prompt_cache": replace(config, prompt_folder=config.spill_folder),  # Only a run opens the folder.
+        "serve": replace(config, with_extras=True, reserved_nbytes=server_memory.RESERVED_NBYTES),
+        "batch": replace(config, with_extras=True, reserved_nbytes=batch_memory.RESERVED_NBYTES),
+    }
+    uses = {}
+    for name, use_config in configs.items():
+        use = replace(planner, config=use_config)
+        fitted = None
+        with contextlib.suppress(BudgetError):
+            bundle, request, _ = use.fit()
+            context = fitting_context(request)
+            fitted = {"context": context, "draft": bundle.method, "logit_rows": request.wanted_outputs}
+        extra_nbytes = use.estimated_nbytes() - planner.estimated_nbytes()
+        uses[name] = {"reserved_bytes": use.reserves(), "extra_bytes": extra_nbytes, "fit": fitted}
+    return uses
+
+
+def _draft(run: PlannedModel, speeds: Forecast) -> dict[str, Any] | None:
     if run.bundle.method == "none":
         return None
-    gain = forecast_draft(run.plan, run.hardware, run.forecast, run.draft)
+    gain = forecast_draft(run.plan, run.hardware, speeds, run.draft)
     return {
         "method": run.bundle.method,
-        "name": run.draft_title,
+        "name": run.bundle.draft_title(run.planner.config),
         "bytes": draft_nbytes(run.plan),
         "context": run.draft.plan.context if run.draft else run.plan.context,
         "assumed_hit_rate": gain and gain.hit_rate,
@@ -80,7 +114,7 @@ def _draft(run: DryRun) -> dict[str, Any] | None:
     }
 
 
-def _zstd(run: DryRun) -> dict[str, Any] | None:
+def _zstd(run: PlannedModel) -> dict[str, Any] | None:
     decompression = run.hardware.decompression
     if not decompression:
         return None
@@ -166,7 +200,26 @@ def format_report(report: Mapping[str, Any]) -> str:
     lines.append(
         f"Sweeps    up to {sweep['max_tokens']} tokens, in micro-batches of {sweep['micro_batch_tokens']}"
     )
-    return "\n".join(lines)
+    return "\n".join([*lines, *_use_lines(report)])
+
+
+def _use_lines(report: Mapping[str, Any]) -> Iterator[str]:
+    title = "Reserves"
+    method = report["draft"]["method"] if report["draft"] else "none"
+    for name, use in report["uses"].items():
+        text = f"{_USE_NAMES[name]} takes {format_size(use['extra_bytes'])} more of the RAM"
+        fitted = use["fit"]
+        if not fitted:
+            text += ", and does not fit"
+        else:
+            if name != "prompt_cache":
+                text += f", and scores up to {fitted['logit_rows']} tokens a sweep"
+            if fitted["context"] != report["context"]:
+                text += f"; its context is {fitted['context']}"
+            if fitted["draft"] != method:
+                text += "; n-grams draft alone"
+        yield f"{title:10}{text}"
+        title = ""
 
 
 def _format_rate(rate: float) -> str:
