@@ -19,8 +19,8 @@ import offload
 from offload import LLM, Finished, OffloadError, Progress, Text, UsageError
 from offload.backends.cpu.pool import ThreadPool
 from offload.executor.runner import Runner
-from offload.memory.weights import WeightStore
 from offload.loader import planning
+from offload.memory.weights import WeightStore
 from offload.ops.device import Tier
 from tests import tiny
 from tests.fixtures.make_gguf import HERE

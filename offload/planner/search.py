@@ -102,6 +102,8 @@ def fitting_context(request: PlanRequest) -> int:
     def is_too_long(context: int) -> bool:
         return any(count and max_running(tuning, context) < count for tuning, count in counts.items())
 
+    if not is_too_long(longest):  # This is the usual case, and saves the search.
+        return longest
     return clamped(contexts[bisect.bisect(contexts, False, key=is_too_long) - 1])
 
 
