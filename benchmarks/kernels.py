@@ -11,7 +11,7 @@ from benchmarks.bench import Bench
 from benchmarks.ggml import Ggml
 from benchmarks.rows import Row
 from offload.backends.cpu.kernels import CpuKernels
-from offload.backends.selftest.operands import random_floats, random_weights
+from offload.backends.selftest.cases import random_floats, random_weights
 from offload.ops.batch import MAX_CPU_TOKENS
 from offload.ops.linear import Linear, Matrix, WeightKind
 from offload.quant.formats import FORMATS, Format

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import torch
 
-from offload.backends.selftest.operands import set_bits
+from offload.backends.selftest.cases import set_bits
 from offload.ops.linear import Norm, NormWeights
 from offload.quant.blocks import LAYOUTS
 from offload.quant.formats import FP8, MXFP4

@@ -15,8 +15,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from offload.backends.cuda.kernels import TritonKernels
-from offload.backends.selftest.needs import KernelNeeds
-from offload.backends.selftest.run import cases_for
+from offload.backends.selftest.cases import PRESENT
+from offload.backends.selftest.run import KernelNeeds
 from offload.ops.attention import Heads
 from offload.ops.linear import WeightKind
 from offload.quant.formats import BF16, F16, F32, FORMATS, FP8, IQ2_XS, IQ4_XS, Q6_K
@@ -65,30 +65,27 @@ def main(capability, everything):
         )
     )
     precision = BF16 if capability >= 80 else F16
-    needs = KernelNeeds.all(precision)
-    needs = needs._replace(
-        heads=[*needs.heads[1:], replace(Heads.sample(4, 1, 256), sinks=needs.heads[0].sinks)]
-    )
+    samples = KernelNeeds.all(precision).operands
+    _, latent, sparse = (sample for sample in samples if isinstance(sample, Heads))
+    heads = [sparse, latent, replace(Heads.sample(4, 1, 256), sinks=PRESENT)]
+    others = [sample for sample in samples if not isinstance(sample, Heads)]
     if everything:
-        runs = [
-            needs._replace(kinds=[WeightKind(format) for format in FORMATS.values()]),
-            KernelNeeds.all(F32),
-        ]
-        runs += [KernelNeeds(precision, heads=needs.heads, bits=bits) for bits in (8, 4)]
+        operands = dict.fromkeys([*map(WeightKind, FORMATS.values()), *others, *heads])
+        runs = [KernelNeeds(precision, operands), KernelNeeds.all(F32)]
+        runs += [KernelNeeds(precision, heads, bits) for bits in (8, 4)]
     elif capability < 80:
-        runs = [
-            KernelNeeds(
-                precision, [WeightKind(Q6_K), WeightKind(FP8), WeightKind(IQ4_XS)], heads=needs.heads[1:2]
-            )
-        ]
+        runs = [KernelNeeds(precision, [WeightKind(Q6_K), WeightKind(FP8), WeightKind(IQ4_XS), latent])]
     else:
-        runs = [needs, KernelNeeds(precision, [WeightKind(IQ2_XS)], heads=[Heads.sample(1, 1, 64)], bits=4)]
+        runs = [
+            KernelNeeds(precision, [*others, *heads]),
+            KernelNeeds(precision, [WeightKind(IQ2_XS), Heads.sample(1, 1, 64)], bits=4),
+        ]
     compiled = []
     for needs in runs:
         kernels = Compiler(
             needs.cache_format, capability, every_variant if everything else representative_variant
         )
-        for _, case in cases_for(needs, on_cpu=False):
+        for _, case in needs.cases(on_cpu=False):
             case(kernels, torch.tensor)
         compiled += kernels.compiled.values()
     print(json.dumps(compiled))

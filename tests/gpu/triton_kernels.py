@@ -10,13 +10,12 @@ import transformers
 
 from offload import LLM
 from offload.backends.cpu.device import CpuDevice
-from offload.backends.cuda import attention, pointwise
+from offload.backends.cuda import attention, rowwise
 from offload.backends.cuda.kernels import TritonKernels
 from offload.backends.reference.kernels import ReferenceKernels
-from offload.backends.reference.pointwise import tensor
-from offload.backends.selftest.needs import KernelNeeds
-from offload.backends.selftest.operands import random_floats
-from offload.backends.selftest.run import SelfTest, failed_kernels
+from offload.backends.reference.tensors import tensor
+from offload.backends.selftest.cases import random_floats
+from offload.backends.selftest.run import KernelNeeds, SelfTest, failed_kernels
 from offload.memory.placement import Split
 from offload.ops.attention import AttentionWeights, Heads
 from offload.ops.batch import Batch, Segment
@@ -196,18 +195,18 @@ def test_compressed_pages_have_the_bytes_of_the_reference(run, bits, head_dim):
 
 
 def test_the_other_kernels_against_the_reference(self_test, precision, part):
-    assert self_test(KernelNeeds(precision, **part), precision)[0] == {}
+    assert self_test(part._replace(cache_format=precision), precision)[0] == {}
 
 
 def test_the_tiles_for_tensor_cores(self_test):
-    needs = KernelNeeds(F16, [WeightKind(Q4_K)], **heads(20, 8, 4, window=1), **PARTS["fused experts"])
+    needs = KernelNeeds(F16, [WeightKind(Q4_K), heads(20, 8, 4, window=1), *PARTS["fused experts"].operands])
     faults, kernels = self_test(needs, F16)
     assert faults == {} and kernels.workspace_nbytes == 0
 
 
 def test_an_indexer_gets_a_workspace_for_its_torch_fallback(self_test):
     """This also covers a bfloat16 cache on a GPU that has no bfloat16 instructions."""
-    faults, kernels = self_test(KernelNeeds(BF16, **SPARSE), F16)
+    faults, kernels = self_test(KernelNeeds(BF16, [SPARSE]), F16)
     assert faults == {} and kernels.workspace_nbytes > 0
 
 
@@ -216,8 +215,8 @@ def test_a_card_whose_tensor_cores_triton_does_not_use(self_test, cublas_format)
 
 
 def test_every_kernel_falls_back_to_torch_under_its_name_in_the_self_test(open_triton):
-    parts = {name: each for part in PARTS.values() for name, each in part.items()}
-    needs = KernelNeeds(F32, [WeightKind(Q8_0), WeightKind(MXFP4)], **parts)
+    one_of_each_type = {type(operand): operand for part in PARTS.values() for operand in part.operands}
+    needs = KernelNeeds(F32, [WeightKind(Q8_0), WeightKind(MXFP4), *one_of_each_type.values()], bits=4)
     with open_triton() as ((device, kernels), _), device.active():
         kernels._launch = None
         kernels.failed.update(dict(failed_kernels(kernels, needs, CpuDevice(Trace()), device)))
@@ -278,7 +277,7 @@ def test_a_kernel_that_fails_its_self_test_falls_back_with_a_warning(llama_folde
     def faulty(self, kernel, *arguments, **constants):
         if kernel is attention.attend:
             raise ValueError("no such instruction")
-        if kernel is not pointwise.activate:
+        if kernel is not rowwise.activate:
             launch(self, kernel, *arguments, **constants)
 
     monkeypatch.setattr(TritonKernels, "_launch", faulty)

@@ -1,11 +1,11 @@
-"""Parts of models that reach the Triton kernels' edge cases, as fields of `KernelNeeds`."""
+"""Parts of models that reach the Triton kernels' edge cases, as the self-test's operands."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from offload.backends.selftest.needs import KernelNeeds, sample_expert
-from offload.backends.selftest.operands import PRESENT
+from offload.backends.selftest.cases import CASES, PRESENT, sample_experts
+from offload.backends.selftest.run import KernelNeeds
 from offload.ops.attention import Heads, Indexer, Rope
 from offload.ops.linear import Activation, Linear, Norm, PerHeadLinear, WeightKind
 from offload.ops.recurrent import Convolution, DeltaRule
@@ -17,53 +17,51 @@ TRANSPOSED = WeightKind(F32, transposed=True)
 
 def heads(num_heads, head_dim, pairs, *, interleaved=False, **traits):
     rope = Rope(np.geomspace(1, 1e-3, pairs, dtype=np.float32), 1.1, interleaved, 0, None, 0.3, 100)
-    return {"heads": [replace(Heads.sample(num_heads, 1, head_dim), rope=rope, **traits)]}
+    return replace(Heads.sample(num_heads, 1, head_dim), rope=rope, **traits)
 
 
-def by_head(format, shape, transposed):
-    return {"by_heads": [PerHeadLinear(Linear.sample(WeightKind(format), 1, 1), 3, shape, transposed)]}
+def by_head(format, shape, transposed, first_row=3):
+    return PerHeadLinear(Linear.sample(WeightKind(format), 1, 1), first_row, shape, transposed)
+
+
+def part(*operands, bits=None):
+    return KernelNeeds(F32, operands, bits)
 
 
 NORMED = {"query_norm": RMS, "key_norm": RMS, "normalizes_values": True}
 SPARSE = heads(2, 80, 12, indexer=Indexer(4, 24, 4, 8, RMS, RMS), **NORMED)
 PARTS = {
-    "norms": {"norms": [RMS, Norm(PRESENT, PRESENT, 1e-5, centred=True), Norm(None, None, 1e-6)]},
-    "activations": {"activations": list(Activation)},
-    "odd heads": heads(7, 20, 10, interleaved=True, window=1, sinks=PRESENT, **NORMED),
-    "latent heads": heads(1, 160, 8, keys_are_values=True),
-    "4-bit pages": heads(2, 40, 4, window=1) | {"bits": 4},
-    "by head": by_head(F16, (20, 40), False),
-    "by head, transposed": by_head(Q8_0, (12, 96), True),
-    "convolution": {"convolutions": [Convolution(PRESENT, 4, 1), Convolution(PRESENT, 2, 1, dilation=3)]},
-    "delta rule": {"rules": [DeltaRule(2, 4, 24, 6, tiled, PRESENT, PRESENT) for tiled in (False, True)]},
-    "separate experts": {
-        "experts": [sample_expert([WeightKind(Q8_0), WeightKind(F16), WeightKind(Q5_0)], Activation.SILU)]
-    },
-    "fused experts": {
-        "experts": [sample_expert([WeightKind(MXFP4), TRANSPOSED], Activation.CLAMPED_PAIRS, PRESENT)]
-    },
+    "norms": part(RMS, Norm(PRESENT, PRESENT, 1e-5, centred=True), Norm(None, None, 1e-6)),
+    "activations": part(*Activation),
+    "odd heads": part(heads(7, 20, 10, interleaved=True, window=1, sinks=PRESENT, **NORMED)),
+    "latent heads": part(heads(1, 160, 8, keys_are_values=True)),
+    "4-bit pages": part(heads(2, 40, 4, window=1), bits=4),
+    "by head": part(by_head(F16, (20, 40), False)),
+    "by head, transposed": part(by_head(Q8_0, (12, 96), True)),
+    "convolution": part(Convolution(PRESENT, 4, 1), Convolution(PRESENT, 2, 1, dilation=3)),
+    "delta rule": part(*(DeltaRule(2, 4, 24, 6, tiled, PRESENT, PRESENT) for tiled in (False, True))),
+    "separate experts": part(
+        sample_experts([WeightKind(Q8_0), WeightKind(F16), WeightKind(Q5_0)], Activation.SILU)
+    ),
+    "fused experts": part(sample_experts([WeightKind(MXFP4), TRANSPOSED], Activation.CLAMPED_PAIRS, PRESENT)),
 }
 # These run only on a GPU, or with `--full`.
 LARGE_PARTS = {
-    "sparse heads": SPARSE,
-    "plain heads": heads(8, 128, 64),
-    "heads of 256": heads(8, 256, 32, **NORMED),
-    "heads of 512": heads(8, 512, 256, **NORMED),
-    "heads of 576": heads(20, 576, 32, interleaved=True, keys_are_values=True),
-    "by head, on a grid": by_head(IQ3_S, (12, 256), False),
-    "by head, FP8": {
-        "by_heads": [PerHeadLinear(Linear.sample(WeightKind(FP8), 1, 1), 128, (128, 256), True)]
-    },
-    "FP8 experts": {"experts": [sample_expert([WeightKind(FP8)] * 3, Activation.SILU)]},
-    "experts on grids": {
-        "experts": [sample_expert([WeightKind(IQ2_XS), WeightKind(IQ3_S)], Activation.SILU)]
-    },
-    "transposed": {"kinds": [TRANSPOSED, WeightKind(BF16, transposed=True)]},
-    **{f"doctor's {name}": {name: getattr(KernelNeeds.all(F32), name)} for name in KernelNeeds._fields[1:-1]},
+    "sparse heads": part(SPARSE),
+    "plain heads": part(heads(8, 128, 64)),
+    "heads of 256": part(heads(8, 256, 32, **NORMED)),
+    "heads of 512": part(heads(8, 512, 256, **NORMED)),
+    "heads of 576": part(heads(20, 576, 32, interleaved=True, keys_are_values=True)),
+    "by head, on a grid": part(by_head(IQ3_S, (12, 256), False)),
+    "by head, FP8": part(by_head(FP8, (128, 256), True, first_row=128)),
+    "FP8 experts": part(sample_experts([WeightKind(FP8)] * 3, Activation.SILU)),
+    "experts on grids": part(sample_experts([WeightKind(IQ2_XS), WeightKind(IQ3_S)], Activation.SILU)),
+    "transposed": part(TRANSPOSED, WeightKind(BF16, transposed=True)),
+    **{f"doctor's {case.methods[0]}": part(*case.samples) for case in CASES},
 }
 LARGE_PARTS |= {
-    f"{name}, {bits} bits": part | {"bits": bits}
-    for name, part in (PARTS | LARGE_PARTS).items()
+    f"{name}, {bits} bits": needs._replace(bits=bits)
+    for name, needs in (PARTS | LARGE_PARTS).items()
     for bits in (8, 4)
-    if list(part) == ["heads"]
+    if not needs.bits and any(isinstance(operand, Heads) for operand in needs.operands)
 }

@@ -7,8 +7,7 @@ import pytest
 
 from offload.backends.cpu.device import CpuDevice
 from offload.backends.cpu.kernels import CpuKernels
-from offload.backends.selftest.needs import KernelNeeds
-from offload.backends.selftest.run import failed_kernels
+from offload.backends.selftest.run import KernelNeeds, failed_kernels
 from offload.memory.placement import Split
 from offload.ops.attention import Heads
 from offload.ops.device import Tier
@@ -53,7 +52,7 @@ def test_the_trial_passes_only_kernels_that_read_the_past(bits):
             paged.pages[:] = 0
             super().attend(qkv, weights, paged, *others)
 
-    needs = KernelNeeds(F32, heads=[Heads.sample(4, 2, 80)], bits=bits)
+    needs = KernelNeeds(F32, [Heads.sample(4, 2, 80)], bits=bits)
     for kind, expected in ((CpuKernels, []), (Forgetful, ["attention"])):
         with contextlib.closing(kind(1, exact=True)) as kernels:
             assert list(dict(failed_kernels(kernels, needs, CpuDevice(Trace()), None))) == expected

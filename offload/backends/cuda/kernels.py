@@ -1,21 +1,22 @@
-"""The `Kernels` protocol on a GPU: each method launches Triton kernels, or falls back to plain torch."""
+"""The `Kernels` protocol on a GPU. What has no Triton kernel, or a failed one, runs in plain torch."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import triton
 
-from offload.backends.cuda import attention, kv_pages, matmul, pointwise, recurrent
-from offload.backends.cuda.dequantize import grid_words
+from offload.backends.cuda import attention, matmul, rowwise
+from offload.backends.cuda.formats import grid_words
 from offload.backends.cuda.matmul import NO_TENSOR_CORE_TILE, is_quantized, operand_dtype, tile_for
 from offload.backends.reference.kernels import ReferenceKernels
-from offload.backends.reference.pointwise import TORCH_DTYPES
+from offload.backends.reference.tensors import TORCH_DTYPES
+from offload.backends.selftest.cases import kernel_name
 from offload.errors import OffloadError
 from offload.ops.attention import AttentionWeights, IndexWeights
 from offload.ops.device import Array
-from offload.ops.linear import SCALE_BLOCK, Activation, Matrix, NormWeights, PerHeadLinear
+from offload.ops.linear import SCALE_BLOCK, Activation, Matrix, NormWeights, PerHeadLinear, WeightKind
 from offload.ops.moe import ExpertBatch, ExpertWeights
 from offload.ops.pages import PAGE_TOKENS, PagedBatch, PageLayout, pages_for
 from offload.ops.recurrent import IntTable, RecurrentState, RuleWeights
@@ -34,6 +35,18 @@ _ENOUGH_PROGRAMS = 512
 _MAX_SPLITS = 32
 _MIN_SPLIT_PAGES = 4
 _NO_WINDOW = 1 << 30
+
+
+def _falls_back(method: Callable[..., None]) -> Callable[..., None]:
+    """Have a method give way to its torch form once the self-test's case for it has failed."""
+    name = kernel_name(method.__name__)
+    torch_form = getattr(ReferenceKernels, method.__name__)
+
+    @functools.wraps(method)
+    def dispatch(self: "TritonKernels", *arguments: Any, **keywords: Any) -> None:
+        (torch_form if name in self.failed else method)(self, *arguments, **keywords)
+
+    return dispatch
 
 
 class TritonKernels(ReferenceKernels):
@@ -60,141 +73,46 @@ class TritonKernels(ReferenceKernels):
     def use_scratch(self, scratch: Array) -> None:
         self._scratch = scratch.view(torch.float32)
 
+    @_falls_back
     def normalize(self, x: Array, norm: NormWeights, out: Array) -> None:
-        if "norm" in self.failed:
-            return super().normalize(x, norm, out)
         width = triton.next_power_of_2(x.shape[1])
         rows = ceil_div(_BLOCK, width)
-        return self._launch(
-            pointwise.normalize, (ceil_div(len(x), rows),), x, norm.weight, norm.bias, out, *x.shape,
+        self._launch(
+            rowwise.normalize, (ceil_div(len(x), rows),), x, norm.weight, norm.bias, out, *x.shape,
             norm.spec.eps, CENTRED=norm.spec.centred, ROWS=rows, WIDTH=width,
             num_warps=min(rows * width // 512, 16),
         )  # fmt: skip
 
     def linear(self, x: Array, matrices: Sequence[Matrix], out: Array, *, accumulate: bool = False) -> None:
-        failed = self.failed and any(f"{matrix.spec.kind} product" in self.failed for matrix in matrices)
+        failed = self.failed and any(self._matmul_failed(matrix.spec.kind) for matrix in matrices)
         if failed or (len(x) > NO_TENSOR_CORE_TILE.tokens and not self._tensor_cores):
-            return super().linear(x, matrices, out, accumulate=accumulate)
+            super().linear(x, matrices, out, accumulate=accumulate)
+            return
         column = 0
         for matrix in matrices:
             assert x.shape[1] == matrix.spec.num_inputs and column + matrix.spec.num_outputs <= out.shape[1]
             self._matmul(x, matrix, out, accumulate=accumulate, column=column)
             column += matrix.spec.num_outputs
-        return None
 
+    @_falls_back
     def linear_per_head(self, x: Array, spec: PerHeadLinear, stack: Matrix, out: Array) -> None:
-        if "by-head product" in self.failed:
-            return super().linear_per_head(x, spec, stack, out)
         scales = stack.scales
         if scales is not None:
             scales = scales[spec.first_row // SCALE_BLOCK * spec.linear.scales_shape[1] :]
         first_head = Matrix(spec.linear, stack.data[spec.first_row :], None, scales)
         num_heads = x.shape[1]
-        return self._matmul(
-            x, first_head, out, num_heads=num_heads, head_nbytes=stack.data.numel() // num_heads
-        )
+        self._matmul(x, first_head, out, num_heads=num_heads, head_nbytes=stack.data.numel() // num_heads)
 
+    @_falls_back
     def activate(self, x: Array, activation: Activation, out: Array) -> None:
-        if "activation" in self.failed:
-            return super().activate(x, activation, out)
-        return self._launch(
-            pointwise.activate, (ceil_div(out.numel(), _BLOCK),), x, out, *out.shape,
+        self._launch(
+            rowwise.activate, (ceil_div(out.numel(), _BLOCK),), x, out, *out.shape,
             ACTIVATION=activation.name, GATED=x.shape[1] > out.shape[1], BLOCK=_BLOCK,
         )  # fmt: skip
 
+    @_falls_back
     def write_kv(self, kv: Array, weights: AttentionWeights, paged: PagedBatch, first: int) -> None:
-        if "attention" in self.failed:
-            return super().write_kv(kv, weights, paged, first)
-        return self._write_kv(kv, weights, paged, first, num_query_heads=0)
-
-    def attend(
-        self, qkv: Array, weights: AttentionWeights, paged: PagedBatch, first: int, out: Array,
-        chosen: Array | None = None,
-    ) -> None:  # fmt: skip
-        if "attention" in self.failed:
-            return super().attend(qkv, weights, paged, first, out, chosen)
-        self._write_kv(qkv, weights, paged, first, num_query_heads=weights.spec.num_heads)
-        return self._attend(qkv, weights, paged, first, out, chosen)
-
-    def select_tokens(
-        self, x: Array, weights: IndexWeights, paged: PagedBatch, first: int, chosen: Array
-    ) -> None:
-        self._uses_indexer = True
-        super().select_tokens(x, weights, paged, first, chosen)
-
-    def convolve(self, x: Array, taps: Array, recurrence: RecurrentState, out: Array) -> None:
-        if "convolution" in self.failed:
-            return super().convolve(x, taps, recurrence, out)
-        return self._launch(
-            recurrent.convolve, (len(x), ceil_div(x.shape[1], _BLOCK)),
-            x, recurrence.floats, taps, recurrence.placed.taps, out, x.shape[1], taps.shape[1],
-            TAPS=len(taps), BLOCK=_BLOCK,
-        )  # fmt: skip
-
-    def copy_state(self, x: Array, width: int, floats: Array, moves: IntTable, placed: Array) -> None:
-        if "convolution" in self.failed:
-            super().copy_state(x, width, floats, moves, placed)
-        elif len(moves):
-            self._launch(
-                recurrent.copy_state, (ceil_div(width, _BLOCK),),
-                x, floats, placed, len(moves), x.shape[1], width, BLOCK=_BLOCK,
-            )  # fmt: skip
-
-    def delta_rule(self, x: Array, weights: RuleWeights, recurrence: RecurrentState, out: Array) -> None:
-        if "delta rule" in self.failed:
-            return super().delta_rule(x, weights, recurrence, out)
-        spec, tables = weights.spec, recurrence.placed
-        grid = ceil_div(spec.value_dim, _STATE_COLUMNS), spec.num_heads, len(tables.runs)
-        return self._launch(
-            recurrent.delta_rule, grid,
-            x, recurrence.floats, weights.decay, weights.decay_bias, tables.runs, tables.steps, out,
-            spec.num_key_heads, spec.num_heads, spec.input_size,
-            TILED=spec.tiled, KEY_DIM=spec.key_dim, VALUE_DIM=spec.value_dim,
-            KEYS=triton.next_power_of_2(spec.key_dim), COLUMNS=_STATE_COLUMNS, num_warps=1,
-        )  # fmt: skip
-
-    def experts(
-        self, x: Array, weights: ExpertWeights, expert_batch: ExpertBatch, inner: Array, mixed: Array,
-        results: Array,
-    ) -> None:  # fmt: skip
-        if "experts" in self.failed:
-            return super().experts(x, weights, expert_batch, inner, mixed, results)
-        mlp, groups = weights.spec.mlp, expert_batch.groups
-        num_pairs = int(groups[-1, 2])
-        largest_group = int((groups[:, 2] - groups[:, 1]).max())
-        # A tile that fits the largest group would be mostly empty in the others.
-        typical_group = min(largest_group, 2 * num_pairs // len(groups))
-
-        def expert_matmul(index: int, source: Array, target: Array, column: int) -> None:
-            linear, bias = weights.spec.linears[index], weights.biases[index]
-            tile = tile_for(typical_group, linear, tensor_cores=self._tensor_cores)
-            table = self._table(linear.weight.format, weights.memory, weights.scales[index])
-            self._launch(
-                matmul.expert_matmul, (tile.num_programs(largest_group, linear), len(groups)),
-                source, weights.memory, table, target if bias is None else bias, target,
-                int(bias is not None), expert_batch.placed, expert_batch.pairs, groups.shape[1],
-                index, int(index == len(mlp.inputs)), weights.top_k, ceil_div(largest_group, tile.tokens),
-                linear.num_inputs, linear.num_outputs, target.shape[1], column,
-                **tile.constants(linear, self.precision),
-            )  # fmt: skip
-
-        for index in range(len(mlp.inputs)):
-            expert_matmul(index, x, inner, column=index * mlp.inputs[0].num_outputs)
-        self.activate(inner[:num_pairs], mlp.activation, mixed[:num_pairs])
-        return expert_matmul(len(mlp.inputs), mixed, results, column=0)
-
-    def combine(self, results: Array, shares: Array, out: Array) -> None:
-        if "experts" in self.failed:
-            return super().combine(results, shares, out)
-        num_tokens, width = out.shape
-        return self._launch(
-            pointwise.combine, (num_tokens, ceil_div(width, _BLOCK)), results, shares, out, width,
-            TOP_K=shares.shape[1], BLOCK=_BLOCK,
-        )  # fmt: skip
-
-    def _write_kv(
-        self, qkv: Array, weights: AttentionWeights, paged: PagedBatch, first: int, num_query_heads: int
-    ) -> None:
+        """`attend` passes rows that begin with queries, and those get their norm and RoPE in place."""
         spec, rope = weights.spec, weights.spec.rope
         metadata, layout = paged.metadata, paged.layout
         query, key = weights.query_norm, weights.key_norm
@@ -202,10 +120,11 @@ class TritonKernels(ReferenceKernels):
         rope_scaling = 1.0, 0.0, 1
         if rope:
             rope_scaling = float(rope.amplitude), float(rope.query_growth), rope.growth_tokens
+        num_query_heads = spec.num_heads if kv.shape[1] == spec.input_size else 0
         width = _padded(spec.head_dim)
         self._launch(
-            attention.write_kv, (len(qkv), num_query_heads + spec.num_kv_heads),
-            qkv, *norms, weights.frequencies, *rope_scaling, paged.pages, metadata.tables, metadata.seq_ids,
+            attention.write_kv, (len(kv), num_query_heads + spec.num_kv_heads),
+            kv, *norms, weights.frequencies, *rope_scaling, paged.pages, metadata.tables, metadata.seq_ids,
             metadata.positions, metadata.slots, num_query_heads, spec.num_kv_heads,
             layout.page_nbytes, layout.head_nbytes, metadata.tables.shape[1], first,
             FORMAT=layout.format.name, BITS=layout.bits, HADAMARD_STEPS=_hadamard_steps(layout),
@@ -214,10 +133,12 @@ class TritonKernels(ReferenceKernels):
             DIM=spec.head_dim, WIDTH=width, num_warps=ceil_div(width, 64 if layout.bits == 4 else 256),
         )  # fmt: skip
 
-    def _attend(
+    @_falls_back
+    def attend(
         self, qkv: Array, weights: AttentionWeights, paged: PagedBatch, first: int, out: Array,
-        chosen: Array | None,
+        chosen: Array | None = None,
     ) -> None:  # fmt: skip
+        self.write_kv(qkv, weights, paged, first)
         spec, layout = weights.spec, paged.layout
         metadata = paged.unmasked or paged.metadata
         window = spec.window or _NO_WINDOW
@@ -257,9 +178,79 @@ class TritonKernels(ReferenceKernels):
             )  # fmt: skip
         elif layout.bits:
             self._launch(
-                kv_pages.hadamard_in_place, (ceil_div(out.numel(), _HADAMARD_BLOCK),), out, out.numel(),
+                attention.hadamard_in_place, (ceil_div(out.numel(), _HADAMARD_BLOCK),), out, out.numel(),
                 STEPS=_hadamard_steps(layout), BLOCK=_HADAMARD_BLOCK, num_warps=1,
             )  # fmt: skip
+
+    def select_tokens(
+        self, x: Array, weights: IndexWeights, paged: PagedBatch, first: int, chosen: Array
+    ) -> None:
+        self._uses_indexer = True
+        super().select_tokens(x, weights, paged, first, chosen)
+
+    @_falls_back
+    def convolve(self, x: Array, taps: Array, recurrence: RecurrentState, out: Array) -> None:
+        self._launch(
+            rowwise.convolve, (len(x), ceil_div(x.shape[1], _BLOCK)),
+            x, recurrence.floats, taps, recurrence.placed.taps, out, x.shape[1], taps.shape[1],
+            TAPS=len(taps), BLOCK=_BLOCK,
+        )  # fmt: skip
+
+    @_falls_back
+    def copy_state(self, x: Array, width: int, floats: Array, moves: IntTable, placed: Array) -> None:
+        if len(moves):
+            self._launch(
+                rowwise.copy_state, (ceil_div(width, _BLOCK),),
+                x, floats, placed, len(moves), x.shape[1], width, BLOCK=_BLOCK,
+            )  # fmt: skip
+
+    @_falls_back
+    def delta_rule(self, x: Array, weights: RuleWeights, recurrence: RecurrentState, out: Array) -> None:
+        spec, tables = weights.spec, recurrence.placed
+        grid = ceil_div(spec.value_dim, _STATE_COLUMNS), spec.num_heads, len(tables.runs)
+        self._launch(
+            rowwise.delta_rule, grid,
+            x, recurrence.floats, weights.decay, weights.decay_bias, tables.runs, tables.steps, out,
+            spec.num_key_heads, spec.num_heads, spec.input_size,
+            TILED=spec.tiled, KEY_DIM=spec.key_dim, VALUE_DIM=spec.value_dim,
+            KEYS=triton.next_power_of_2(spec.key_dim), COLUMNS=_STATE_COLUMNS, num_warps=1,
+        )  # fmt: skip
+
+    @_falls_back
+    def experts(
+        self, x: Array, weights: ExpertWeights, batch: ExpertBatch, inner: Array, mixed: Array, results: Array
+    ) -> None:
+        mlp, groups = weights.spec.mlp, batch.groups
+        num_pairs = int(groups[-1, 2])
+        largest_group = int((groups[:, 2] - groups[:, 1]).max())
+        # A tile that fits the largest group would be mostly empty in the others.
+        typical_group = min(largest_group, 2 * num_pairs // len(groups))
+
+        def expert_matmul(index: int, source: Array, target: Array, column: int) -> None:
+            linear, bias = weights.spec.linears[index], weights.biases[index]
+            tile = tile_for(typical_group, linear, tensor_cores=self._tensor_cores)
+            table = self._table(linear.weight.format, weights.memory, weights.scales[index])
+            self._launch(
+                matmul.expert_matmul, (tile.num_programs(largest_group, linear), len(groups)),
+                source, weights.memory, table, target if bias is None else bias, target,
+                int(bias is not None), batch.placed, batch.pairs, groups.shape[1],
+                index, int(index == len(mlp.inputs)), weights.top_k, ceil_div(largest_group, tile.tokens),
+                linear.num_inputs, linear.num_outputs, target.shape[1], column,
+                **tile.constants(linear, self.precision),
+            )  # fmt: skip
+
+        for index in range(len(mlp.inputs)):
+            expert_matmul(index, x, inner, column=index * mlp.inputs[0].num_outputs)
+        self.activate(inner[:num_pairs], mlp.activation, mixed[:num_pairs])
+        expert_matmul(len(mlp.inputs), mixed, results, column=0)
+
+    @_falls_back
+    def combine(self, results: Array, topk_weights: Array, out: Array) -> None:
+        num_tokens, width = out.shape
+        self._launch(
+            rowwise.combine, (num_tokens, ceil_div(width, _BLOCK)), results, topk_weights, out, width,
+            TOP_K=topk_weights.shape[1], BLOCK=_BLOCK,
+        )  # fmt: skip
 
     def _matmul(
         self, x: Array, matrix: Matrix, out: Array, *, accumulate: bool = False, column: int = 0,
@@ -277,7 +268,7 @@ class TritonKernels(ReferenceKernels):
         )  # fmt: skip
 
     def _dequantize(self, data: Array, format: Format) -> torch.Tensor:
-        if format in TORCH_DTYPES or f"{format} product" in self.failed:
+        if format in TORCH_DTYPES or self._matmul_failed(WeightKind(format)):
             return super()._dequantize(data, format)
         width = data.shape[1] // format.block_nbytes * format.block_size
         out: torch.Tensor = data.new_empty((len(data), width), dtype=TORCH_DTYPES[self.precision])
@@ -287,6 +278,10 @@ class TritonKernels(ReferenceKernels):
             FORMAT=format.name, QUANTIZED=is_quantized(format, width), BLOCK=_DEQUANTIZE_BLOCK,
         )  # fmt: skip
         return out
+
+    def _matmul_failed(self, kind: WeightKind) -> bool:
+        """Each kind of weight has a matmul of its own, which falls back without the others."""
+        return kernel_name("linear", kind) in self.failed
 
     def _table(self, format: Format, data: Array, scales: Array | None = None) -> Array | None:
         """Return what a format keeps outside its rows: the grid of IQ1 to IQ3, or FP8's scales."""

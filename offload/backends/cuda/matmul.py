@@ -11,8 +11,15 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from offload.backends.cuda.dequantize import STRIP, load_input_strips, load_strips
-from offload.backends.cuda.words import count_fp8_scales, downcast, load_floats, load_fp8_scales
+from offload.backends.cuda.formats import (
+    STRIP,
+    count_fp8_scales,
+    downcast,
+    load_floats,
+    load_fp8_scales,
+    load_input_strips,
+    load_strips,
+)
 from offload.ops.linear import Linear
 from offload.quant.formats import BF16, F16, F32, FP8, Format
 from offload.sizes import ceil_div
@@ -227,7 +234,6 @@ def _load_tile(
         columns = left + tl.arange(0, WIDTH)[None, :]
         weights = load_floats(data, rows * width + columns, columns < width, FORMAT, DTYPE)
         if FORMAT == "F8_E4M3":
-            weights = (weights * load_fp8_scales(table, rows, tl.minimum(columns, width - 1), width)).to(
-                DTYPE
-            )
+            scales = load_fp8_scales(table, rows, tl.minimum(columns, width - 1), width)
+            weights = (weights * scales).to(DTYPE)
     return weights

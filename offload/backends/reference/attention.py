@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from offload.backends.reference.pointwise import TORCH_DTYPES, chunks, downcast, normalized, tensor
+from offload.backends.reference.tensors import TORCH_DTYPES, chunks, downcast, normalized, tensor
 from offload.ops.attention import AttentionWeights, IndexWeights, Rope
-from offload.ops.batch import Batch
 from offload.ops.device import Array
+from offload.ops.linear import NormWeights
 from offload.ops.pages import (
     LEVELS,
     PAGE_TOKENS,
@@ -26,83 +26,94 @@ _QUERY_TOKENS = 128  # in one chunk
 _MASKED = -1e30
 
 
-def write_kv(kv: Tensor, weights: AttentionWeights, paged: PagedBatch, first: int) -> None:
-    spec, layout = weights.spec, paged.layout
-    metadata = _with_tensors(paged).metadata
-    keys, values = PageVectors.of(layout, paged.pages)
-    for tokens, rows in _query_chunks(paged.batch, first, len(kv)):
-        k, v = kv[rows].unflatten(1, (-1, spec.head_dim)).tensor_split([spec.num_kv_heads], dim=1)
-        if weights.key_norm:
-            k = normalized(k, weights.key_norm)
-            if spec.normalizes_values:
-                v = v * (v.square().mean(-1, keepdim=True) + weights.key_norm.spec.eps).rsqrt()
-        places = _places(metadata.tables[int(paged.batch.seq_ids[tokens.start])], metadata.slots[tokens])
-        keys[places] = _hadamard(_rope(k, spec.rope, weights.frequencies, metadata.positions[tokens]), layout)
-        if not spec.keys_are_values:
-            values[places] = _hadamard(v, layout)
+class ReferenceAttention:
+    """The methods of `Kernels` that work on KV pages."""
 
+    def write_kv(self, kv: Array, weights: AttentionWeights, paged: PagedBatch, first: int) -> None:
+        spec, layout = weights.spec, paged.layout
+        paged = _with_tensors(paged)
+        keys, values = PageVectors.of(layout, paged.pages)
+        for tokens, rows, table in _query_chunks(paged, first, len(kv)):
+            k, v = tensor(kv)[rows].unflatten(1, (-1, spec.head_dim)).tensor_split([spec.num_kv_heads], dim=1)
+            if weights.key_norm:
+                k = normalized(k, weights.key_norm)
+                if spec.normalizes_values:
+                    v = normalized(v, NormWeights(weights.key_norm.spec, None, None))
+            k = _rope(k, spec.rope, weights.frequencies, paged.metadata.positions[tokens])
+            places = _places(table, paged.metadata.slots[tokens])
+            keys[places] = _hadamard(k, layout)
+            if not spec.keys_are_values:
+                values[places] = _hadamard(v, layout)
 
-def attend(
-    qkv: Tensor, weights: AttentionWeights, paged: PagedBatch, first: int, out: Tensor, chosen: Tensor | None
-) -> None:
-    spec, rope = weights.spec, weights.spec.rope
-    paged = _with_tensors(paged)
-    write_kv(qkv[:, spec.output_size :], weights, paged, first)
-    for tokens, rows in _query_chunks(paged.batch, first, len(qkv)):
-        positions = paged.metadata.positions[tokens]
-        q = qkv[rows, : spec.output_size].unflatten(1, (-1, spec.head_dim))
-        q = normalized(q, weights.query_norm) if weights.query_norm else q
-        q = _rope(q, rope, weights.frequencies, positions)
-        if rope and rope.query_growth:
-            q = q * (1 + rope.query_growth * (positions // rope.growth_tokens).log1p())[:, None, None]
-        groups = None if chosen is None else chosen[rows]
-        results = _attend_chunk(_hadamard(q, paged.layout), weights, paged, tokens, groups)
-        out[rows].copy_(_hadamard(results, paged.layout).flatten(1))
+    def attend(
+        self, qkv: Array, weights: AttentionWeights, paged: PagedBatch, first: int, out: Array,
+        chosen: Array | None = None,
+    ) -> None:  # fmt: skip
+        spec, rope = weights.spec, weights.spec.rope
+        paged = _with_tensors(paged)
+        self.write_kv(qkv[:, spec.output_size :], weights, paged, first)
+        for tokens, rows, table in _query_chunks(paged, first, len(qkv)):
+            positions = paged.metadata.positions[tokens]
+            q = tensor(qkv)[rows, : spec.output_size].unflatten(1, (-1, spec.head_dim))
+            q = normalized(q, weights.query_norm) if weights.query_norm else q
+            q = _rope(q, rope, weights.frequencies, positions)
+            if rope and rope.query_growth:
+                q = q * (1 + rope.query_growth * (positions // rope.growth_tokens).log1p())[:, None, None]
+            groups = None if chosen is None else tensor(chosen)[rows]
+            results = _attend_chunk(_hadamard(q, paged.layout), weights, paged, tokens, table, groups)
+            tensor(out)[rows].copy_(_hadamard(results, paged.layout).flatten(1))
 
+    def select_tokens(
+        self, x: Array, weights: IndexWeights, paged: PagedBatch, first: int, chosen: Array
+    ) -> None:
+        x, chosen = tensor(x), tensor(chosen)
+        spec, size = weights.spec, weights.spec.group_tokens
+        paged = _with_tensors(paged)
+        metadata = paged.metadata
+        index_bytes = PageViews.of(paged.layout, tensor(paged.pages)).index
+        stored: Tensor = index_bytes.view(TORCH_DTYPES[paged.layout.format])[..., 0]
 
-def select_tokens(x: Tensor, weights: IndexWeights, paged: PagedBatch, first: int, chosen: Tensor) -> None:
-    spec, size = weights.spec, weights.spec.group_tokens
-    paged = _with_tensors(paged)
-    metadata = paged.metadata
-    index_bytes = PageViews.of(paged.layout, tensor(paged.pages)).index
-    stored: Tensor = index_bytes.view(TORCH_DTYPES[paged.layout.format])[..., 0]
+        def load(table: Tensor, slots: Tensor) -> Tensor:
+            return stored[_places(table, slots)].flatten(1)[:, : spec.head_dim].float()
 
-    def load(table: Tensor, slots: Tensor) -> Tensor:
-        return stored[_places(table, slots)].flatten(1)[:, : spec.head_dim].float()
+        def store(table: Tensor, slots: Tensor, keys: Tensor) -> None:
+            padded = functional.pad(keys, (0, stored.shape[2] * stored.shape[3] - spec.head_dim))
+            stored[_places(table, slots)] = downcast(padded.unflatten(1, stored.shape[2:]), stored.dtype)
 
-    def store(table: Tensor, slots: Tensor, keys: Tensor) -> None:
-        padded = functional.pad(keys, (0, stored.shape[2] * stored.shape[3] - spec.head_dim))
-        stored[_places(table, slots)] = downcast(padded.unflatten(1, stored.shape[2:]), stored.dtype)
+        for tokens, rows, table in _query_chunks(paged, first, len(x)):
+            positions = metadata.positions[tokens]
+            heads = x[rows].unflatten(1, (-1, spec.head_dim))
+            q, key = heads[:, :-1], heads[:, -1]
+            store(table, metadata.slots[tokens], key)
 
-    for tokens, rows in _query_chunks(paged.batch, first, len(x)):
-        table = metadata.tables[int(paged.batch.seq_ids[tokens.start])]
-        positions = metadata.positions[tokens]
-        heads = x[rows].unflatten(1, (-1, spec.head_dim))
-        q, key = heads[:, :-1], heads[:, -1]
-        store(table, metadata.slots[tokens], key)
+            # A group's last token stores the mean of the group's keys, which are those of its ancestors.
+            total = key
+            nodes = torch.arange(tokens.start, tokens.stop, device=x.device)
+            for back in range(1, size):
+                nodes = torch.where(nodes < 0, -1, metadata.parents[nodes.clamp(min=0)])
+                slots = torch.where(nodes < 0, positions - back, metadata.slots[nodes.clamp(min=0)])
+                total = total + load(table, slots.clamp(min=0))
+            mean = normalized(total / size, weights.key_norm)[:, None]
+            mean = _rope(mean, weights.rope, weights.frequencies, positions + 1 - size)[:, 0]
+            ends_group = positions[:, None] % size == size - 1
+            store(table, metadata.slots[tokens], torch.where(ends_group, mean, key))
 
-        # The last token of a group stores the mean of the group's keys, which are those of its ancestors.
-        total = key
-        nodes = torch.arange(tokens.start, tokens.stop, device=x.device)
-        for back in range(1, size):
-            nodes = torch.where(nodes < 0, -1, metadata.parents[nodes.clamp(min=0)])
-            slots = torch.where(nodes < 0, positions - back, metadata.slots[nodes.clamp(min=0)])
-            total = total + load(table, slots.clamp(min=0))
-        mean = normalized(total / size, weights.key_norm)[:, None]
-        mean = _rope(mean, weights.rope, weights.frequencies, positions + 1 - size)[:, 0]
-        store(table, metadata.slots[tokens], torch.where(positions[:, None] % size == size - 1, mean, key))
+            q = _rope(normalized(q, weights.query_norm), weights.rope, weights.frequencies, positions)
+            scores = q.new_full(chosen[rows].shape, -1)
+            for slots, key_positions, mask in _key_chunks(paged, tokens, None, len(q) * spec.num_heads):
+                by_key = torch.einsum("qhc,kc->qhk", q, load(table, slots)).relu().sum(1)
+                by_key = by_key.masked_fill(~mask | (key_positions % size != size - 1), -1)
+                groups = (key_positions // size).clamp(max=scores.shape[1] - 1).long()
+                scores = scores.scatter_reduce(1, groups.expand_as(by_key), by_key, "amax")
+            best = scores.sort(descending=True, stable=True).indices[:, : spec.num_groups]
+            marks = torch.zeros_like(scores).scatter(1, best, 1.0) * (scores >= 0)
+            incomplete = torch.arange(scores.shape[1], device=x.device) >= (positions[:, None] + 1) // size
+            chosen[rows].copy_(marks.masked_fill(incomplete, 1))
 
-        q = _rope(normalized(q, weights.query_norm), weights.rope, weights.frequencies, positions)
-        scores = q.new_full(chosen[rows].shape, -1)
-        for slots, key_positions, mask in _key_chunks(paged, tokens, None, len(q) * spec.num_heads):
-            by_key = torch.einsum("qhc,kc->qhk", q, load(table, slots)).relu().sum(1)
-            by_key = by_key.masked_fill(~mask | (key_positions % size != size - 1), -1)
-            groups = (key_positions // size).clamp(max=scores.shape[1] - 1).long()
-            scores = scores.scatter_reduce(1, groups.expand_as(by_key), by_key, "amax")
-        best = scores.sort(descending=True, stable=True).indices[:, : spec.num_groups]
-        marks = torch.zeros_like(scores).scatter(1, best, 1.0) * (scores >= 0)
-        incomplete = torch.arange(scores.shape[1], device=x.device) >= (positions[:, None] + 1) // size
-        chosen[rows].copy_(marks.masked_fill(incomplete, 1))
+    def move_slot(self, layout: PageLayout, pages: Array, source: int, target: int) -> None:
+        for part in PageViews.of(layout, tensor(pages)):
+            if part.numel():
+                part[divmod(target, PAGE_TOKENS)].copy_(part[divmod(source, PAGE_TOKENS)])
 
 
 class PageVectors:
@@ -138,12 +149,16 @@ class PageVectors:
 
 
 def _attend_chunk(
-    q: Tensor, weights: AttentionWeights, paged: PagedBatch, tokens: slice, chosen: Tensor | None
+    q: Tensor,
+    weights: AttentionWeights,
+    paged: PagedBatch,
+    tokens: slice,
+    table: Tensor,
+    chosen: Tensor | None,
 ) -> Tensor:
     """Attend for some tokens of one sequence, with an online softmax over chunks of its keys."""
     spec = weights.spec
     keys, values = PageVectors.of(paged.layout, paged.pages)
-    table = paged.metadata.tables[int(paged.batch.seq_ids[tokens.start])]
     q = q.unflatten(1, (spec.num_kv_heads, -1))  # [token, KV head, query head in its group, channel]
     sums = torch.zeros_like(q)
     if weights.sinks is None:
@@ -168,14 +183,19 @@ def _attend_chunk(
     return sums / exp_sum
 
 
-def _query_chunks(batch: Batch, first: int, count: int) -> Iterator[tuple[slice, slice]]:
-    """Yield chunks of tokens that share a sequence, as their indices in the batch and in the micro-batch."""
+def _query_chunks(paged: PagedBatch, first: int, count: int) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Yield chunks of one sequence's tokens: their indices in the batch, their rows and their block table."""
     start = first
     while start < first + count:
-        stop = int(batch.seq_ids.searchsorted(batch.seq_ids[start], "right"))
-        stop = min(stop, start + _QUERY_TOKENS, first + count)
-        yield slice(start, stop), slice(start - first, stop - first)
+        stop = min(_sequence_end(paged, start), start + _QUERY_TOKENS, first + count)
+        table = paged.metadata.tables[int(paged.batch.seq_ids[start])]
+        yield slice(start, stop), slice(start - first, stop - first), table
         start = stop
+
+
+def _sequence_end(paged: PagedBatch, token: int) -> int:
+    """Find where a token's segment ends, by the arrays: a replay refills those, and not `batch.segments`."""
+    return int(paged.batch.seq_ids.searchsorted(paged.batch.seq_ids[token], "right"))
 
 
 def _key_chunks(
@@ -187,7 +207,7 @@ def _key_chunks(
     start = max(int(batch.positions[tokens].min()) + 1 - window, 0) if window else 0
     stop = int(batch.slots[tokens.stop - 1]) + 1
     if paged.unmasked:
-        context_len = stop = context_len + len(batch.segments[batch.seq_ids[tokens.start]].token_ids)
+        context_len = stop = int(batch.slots[_sequence_end(paged, tokens.start) - 1]) + 1
     slot_to_token = tokens.start - int(batch.slots[tokens.start])
     entries = metadata.entries[tokens, None]
     for chunk in chunks(stop, max(width, paged.layout.num_kv_heads * paged.layout.head_dim), start):

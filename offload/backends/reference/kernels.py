@@ -1,33 +1,42 @@
-"""The class that implements `Kernels`, with its matmuls and MoE layers."""
+"""The class that implements `Kernels`. It inherits attention, and has all the other kernels itself."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from offload.backends.reference import attention, recurrent
-from offload.backends.reference.dequantize import Dequantizer
-from offload.backends.reference.pointwise import (
-    TORCH_DTYPES,
-    activated,
-    chunks,
-    downcast,
-    matmul,
-    normalized,
-    tensor,
-)
-from offload.ops.attention import AttentionWeights, IndexWeights
+from offload.backends.reference.attention import ReferenceAttention
+from offload.backends.reference.tensors import TORCH_DTYPES, Dequantizer, chunks, downcast, normalized, tensor
 from offload.ops.device import Array
-from offload.ops.linear import SCALE_BLOCK, Activation, Matrix, NormWeights, PerHeadLinear
+from offload.ops.linear import (
+    CLAMP_LIMIT,
+    CLAMP_SLOPE,
+    ROOT_FLOOR,
+    SCALE_BLOCK,
+    Activation,
+    Matrix,
+    NormWeights,
+    PerHeadLinear,
+)
 from offload.ops.moe import ExpertBatch, ExpertWeights, RoutingWeights
-from offload.ops.pages import PAGE_TOKENS, PagedBatch, PageLayout, PageViews
-from offload.ops.recurrent import IntTable, RecurrentState, RuleWeights
+from offload.ops.recurrent import LENGTH_EPS, NOWHERE, IntTable, RecurrentState, RuleWeights
 from offload.quant.formats import F32, Format
 from offload.sizes import MIB, ceil_div
 
+_CHUNK_STEPS = 64  # of the delta rule, which are solved together
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.SILU: functional.silu,
+    Activation.RELU: functional.relu,
+    Activation.GELU: functional.gelu,
+    Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
+    Activation.SIGMOID: torch.sigmoid,
+    Activation.ROOT_SIGMOID: lambda x: (x.abs().clamp(min=ROOT_FLOOR).sqrt() * x.sign()).sigmoid(),
+}
 
-class ReferenceKernels:
+
+class ReferenceKernels(ReferenceAttention):
     """The kernels in plain torch. Matmuls round their operands to `precision`."""
 
     def __init__(self, precision: Format = F32) -> None:
@@ -65,7 +74,7 @@ class ReferenceKernels:
             tensor(out)[rows].copy_(normalized(tensor(x)[rows], norm))
 
     def linear(self, x: Array, matrices: Sequence[Matrix], out: Array, *, accumulate: bool = False) -> None:
-        self._linear(tensor(x), matrices, tensor(out), accumulate=accumulate)
+        self._linear(x, matrices, out, accumulate=accumulate)
 
     def linear_per_head(self, x: Array, spec: PerHeadLinear, stack: Matrix, out: Array) -> None:
         rows_per_head = len(stack.data) // x.shape[1]
@@ -75,41 +84,43 @@ class ReferenceKernels:
             scales = stack.scales
             if scales is not None:
                 scales = scales[first // SCALE_BLOCK * ceil_div(spec.shape[1], SCALE_BLOCK) :]
-            self._linear(tensor(x)[:, head], [Matrix(spec.linear, data, None, scales)], tensor(out)[:, head])
+            self._linear(x[:, head], [Matrix(spec.linear, data, None, scales)], out[:, head])
 
     def activate(self, x: Array, activation: Activation, out: Array) -> None:
         for rows in chunks(len(x), x.shape[1]):
-            tensor(out)[rows].copy_(activated(tensor(x)[rows], activation, out.shape[1]))
-
-    def write_kv(self, kv: Array, weights: AttentionWeights, paged: PagedBatch, first: int) -> None:
-        attention.write_kv(tensor(kv), weights, paged, first)
-
-    def attend(
-        self, qkv: Array, weights: AttentionWeights, paged: PagedBatch, first: int, out: Array,
-        chosen: Array | None = None,
-    ) -> None:  # fmt: skip
-        attention.attend(tensor(qkv), weights, paged, first, tensor(out), tensor(chosen))
-
-    def select_tokens(
-        self, x: Array, weights: IndexWeights, paged: PagedBatch, first: int, chosen: Array
-    ) -> None:
-        attention.select_tokens(tensor(x), weights, paged, first, tensor(chosen))
-
-    def move_slot(self, layout: PageLayout, pages: Array, source: int, target: int) -> None:
-        for part in PageViews.of(layout, tensor(pages)):
-            if part.numel():
-                part[divmod(target, PAGE_TOKENS)].copy_(part[divmod(source, PAGE_TOKENS)])
+            tensor(out)[rows].copy_(_activated(tensor(x)[rows], activation, out.shape[1]))
 
     def convolve(self, x: Array, taps: Array, recurrence: RecurrentState, out: Array) -> None:
-        recurrent.convolve(tensor(x), tensor(taps), recurrence, tensor(out))
+        x, taps, out = tensor(x), tensor(taps), tensor(out)
+        width = taps.shape[1]
+        for rows in chunks(len(x), taps.numel()):
+            inputs = _gather(x, recurrence.floats, recurrence.placed.taps[rows], width)
+            out[rows, :width].copy_(functional.silu((inputs * taps).sum(1)))
+        out[:, width:].copy_(x[:, width:])
 
     def copy_state(self, x: Array, width: int, floats: Array, moves: IntTable, placed: Array) -> None:
-        recurrent.copy_state(tensor(x), width, tensor(floats), moves)
+        for source, target in moves.tolist():
+            row = x[~source] if source < 0 else floats[source:]
+            tensor(floats)[target : target + width].copy_(tensor(row[:width]))
 
     def delta_rule(self, x: Array, weights: RuleWeights, recurrence: RecurrentState, out: Array) -> None:
-        recurrent.delta_rule(tensor(x), weights, recurrence, tensor(out))
+        spec = weights.spec
+        x, floats, steps = tensor(x), tensor(recurrence.floats), tensor(recurrence.placed.steps)
+        shape = spec.num_heads, spec.key_dim, spec.value_dim
+        size = math.prod(shape)
+        for before, after, first, stop in recurrence.schedule.runs.tolist():
+            state = x.new_zeros(shape) if before == NOWHERE else floats[before : before + size].view(shape)
+            for start in range(first, stop, _CHUNK_STEPS):
+                chunk = slice(start, min(start + _CHUNK_STEPS, stop))
+                inputs = _gather(x, floats, steps[chunk, 0], spec.input_size)
+                results, state = _delta_rule_chunk(inputs, weights, state)
+                # The steps that have an output come last.
+                if count := int((recurrence.schedule.steps[chunk, 1] >= 0).sum()):
+                    tensor(out)[steps[chunk, 1][-count:]] = results[-count:]
+            if after != NOWHERE:
+                floats[after : after + size].copy_(state.flatten())
 
-    def route(self, scores: Array, weights: RoutingWeights, choices: Array, shares: Array) -> None:
+    def route(self, scores: Array, weights: RoutingWeights, topk_ids: Array, topk_weights: Array) -> None:
         spec = weights.spec
         probs = tensor(scores).sigmoid() if spec.sigmoid else tensor(scores).softmax(-1)
         ranks = probs if weights.bias is None else probs + tensor(weights.bias)
@@ -122,43 +133,41 @@ class ReferenceKernels:
         probs = probs.gather(1, best)
         if spec.normalized:
             probs = probs / (probs.sum(-1, keepdim=True) + 1e-20)
-        tensor(choices).copy_(best)
-        tensor(shares).copy_(
-            probs * spec.gain * (1 if weights.gains is None else tensor(weights.gains)[best])
-        )
+        tensor(topk_ids).copy_(best)
+        if weights.gains is not None:
+            probs = probs * tensor(weights.gains)[best]
+        tensor(topk_weights).copy_(probs * spec.gain)
 
     def experts(
-        self, x: Array, weights: ExpertWeights, expert_batch: ExpertBatch, inner: Array, mixed: Array,
-        results: Array,
-    ) -> None:  # fmt: skip
+        self, x: Array, weights: ExpertWeights, batch: ExpertBatch, inner: Array, mixed: Array, results: Array
+    ) -> None:
         x, inner, results = tensor(x), tensor(inner), tensor(results)
-        for expert, first, stop, *offsets in expert_batch.groups.tolist():
+        for expert, first, stop, *offsets in batch.groups.tolist():
             *inputs, output = _expert_matrices(weights, expert, offsets)
-            pairs = tensor(expert_batch.pairs)[first:stop].long()
+            pairs = tensor(batch.pairs)[first:stop].long()
             self._linear(x[pairs // weights.top_k], inputs, inner[: len(pairs)])
-            hidden = activated(inner[: len(pairs)], weights.spec.mlp.activation, mixed.shape[1])
+            hidden = _activated(inner[: len(pairs)], weights.spec.mlp.activation, mixed.shape[1])
             out = x.new_empty((len(pairs), results.shape[1]))
             self._linear(hidden, [output], out)
             results[pairs] = out
 
-    def combine(self, results: Array, shares: Array, out: Array) -> None:
-        results = tensor(results).unflatten(0, shares.shape)
-        shares = tensor(shares)[..., None]
+    def combine(self, results: Array, topk_weights: Array, out: Array) -> None:
+        results = tensor(results).unflatten(0, topk_weights.shape)
         for rows in chunks(len(out), results[0].numel()):
-            tensor(out)[rows].copy_((results[rows].masked_fill(shares[rows] == 0, 0) * shares[rows]).sum(1))
+            weights = tensor(topk_weights)[rows, :, None]
+            tensor(out)[rows].copy_((results[rows].masked_fill(weights == 0, 0) * weights).sum(1))
 
     def join_mxfp4(self, scales: Array, quants: Array, out: Array) -> None:
         codes = torch.stack([tensor(quants) & 15, tensor(quants) >> 4], dim=-1).view(-1, 32)
         blocks = torch.cat([tensor(scales)[:, None], codes[:, :16] | codes[:, 16:] << 4], dim=1)
         tensor(out).copy_(blocks.flatten())
 
-    def _linear(
-        self, x: Tensor, matrices: Sequence[Matrix], out: Tensor, *, accumulate: bool = False
-    ) -> None:
-        x = downcast(x, TORCH_DTYPES[self.precision])
+    def _linear(self, x: Array, matrices: Sequence[Matrix], out: Array, *, accumulate: bool = False) -> None:
+        """The torch forms call this and not `linear`, which a subclass may replace."""
+        x = downcast(tensor(x), TORCH_DTYPES[self.precision])
         column = 0
         for matrix in matrices:
-            target = out[:, column : column + matrix.spec.num_outputs]
+            target = tensor(out)[:, column : column + matrix.spec.num_outputs]
             column += matrix.spec.num_outputs
             if not accumulate:
                 target.zero_()
@@ -166,14 +175,30 @@ class ReferenceKernels:
                 weight = self._dequantize(matrix.data[chunk], matrix.spec.weight.format)
                 weight = (weight if matrix.scales is None else weight * _scales(matrix, chunk)).to(x.dtype)
                 if matrix.spec.transposed:
-                    target.add_(matmul(x[:, chunk], weight))
+                    target.add_(_matmul(x[:, chunk], weight))
                 else:
-                    target[:, chunk].add_(matmul(x, weight.T))
+                    target[:, chunk].add_(_matmul(x, weight.T))
             if matrix.bias is not None:
                 target.add_(tensor(matrix.bias))
 
-    def _dequantize(self, data: Array, format: Format) -> torch.Tensor:
+    def _dequantize(self, data: Array, format: Format) -> Tensor:
         return self._dequantizer(data, format)
+
+
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply into float32, since a sum may overflow float16."""
+    if left.is_cuda and left.dtype is not torch.float32:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float()
+
+
+def _activated(x: Tensor, activation: Activation, width: int) -> Tensor:
+    if activation in _ACTIVATIONS:
+        gate = _ACTIVATIONS[activation](x[:, :width])
+        return gate * x[:, width:] if x.shape[1] > width else gate
+    gate, up = (x[:, ::2], x[:, 1::2]) if activation is Activation.CLAMPED_PAIRS else x.split(width, dim=1)
+    gate = gate.clamp(max=CLAMP_LIMIT)
+    return gate * (CLAMP_SLOPE * gate).sigmoid() * (up.clamp(-CLAMP_LIMIT, CLAMP_LIMIT) + 1)
 
 
 def _expert_matrices(weights: ExpertWeights, expert: int, offsets: Sequence[int]) -> Iterator[Matrix]:
@@ -192,3 +217,41 @@ def _scales(matrix: Matrix, chunk: slice) -> Tensor:
     rows = torch.arange(chunk.start, chunk.stop, device=scales.device) // SCALE_BLOCK
     by_row = scales[: height * width].view(height, width)[rows]
     return by_row.repeat_interleave(SCALE_BLOCK, dim=1)[:, : matrix.spec.weight.shape[1]]
+
+
+def _gather(x: Tensor, floats: Array, places: Array, width: int) -> Tensor:
+    """Return the rows at those places of a `RecurrentTables`."""
+    places = tensor(places)
+    from_state = tensor(floats).unfold(0, width, 1)[places.clamp(min=0)]
+    from_batch = x[(~places).clamp(0, len(x) - 1), :width]
+    rows = torch.where(places[..., None] >= 0, from_state, from_batch)
+    return rows.masked_fill(places[..., None] == NOWHERE, 0)
+
+
+def _delta_rule_chunk(inputs: Tensor, weights: RuleWeights, state: Tensor) -> tuple[Tensor, Tensor]:
+    """Solve a chunk of steps as a triangular system. Return their results, and the state after them."""
+    spec = weights.spec
+    group = spec.num_heads // spec.num_key_heads
+    key_size = spec.num_key_heads * spec.key_dim
+    q, k, v, beta, rate = inputs.split([key_size, key_size, spec.output_size, *[spec.num_heads] * 2], dim=1)
+
+    def by_head(values: Tensor) -> Tensor:
+        values = values.unflatten(1, (-1, spec.key_dim)).transpose(0, 1)
+        values = values * (values.square().sum(-1, keepdim=True) + LENGTH_EPS).rsqrt()
+        return values.repeat(group, 1, 1) if spec.tiled else values.repeat_interleave(group, dim=0)
+
+    q = by_head(q) * spec.key_dim**-0.5
+    k = by_head(k)
+    v = v.unflatten(1, (-1, spec.value_dim)).transpose(0, 1)
+    beta = beta.sigmoid().T[..., None]
+    log_decay = tensor(weights.decay) * functional.softplus(rate + tensor(weights.decay_bias))
+    log_decay = log_decay.T.cumsum(1)[..., None]  # [head, step, 1], from the start of the chunk
+    decay = log_decay.exp()
+    between = (log_decay - log_decay.mT).tril().exp().tril()  # the decay from each step to each later one
+    # What a step writes depends on what the earlier ones wrote.
+    system = (beta * between * (k @ k.mT)).tril(-1)
+    wanted = beta * (v - decay * (k @ state))
+    written = torch.linalg.solve_triangular(system, wanted, upper=False, unitriangular=True)
+    results = decay * (q @ state) + (between * (q @ k.mT)) @ written
+    state = decay[:, -1:] * state + (k * between[:, -1, :, None]).mT @ written
+    return results.transpose(0, 1).flatten(1), state

@@ -1,19 +1,35 @@
-"""The self-test's cases. Each runs a kernel on a scaled-down layer and returns the arrays to compare."""
+"""The self-test's cases. Each runs a kernel on a scaled-down layer, with the same random numbers every time.
+
+A new kernel needs only a function here, under `@case`. Start-up, `offload doctor` and the GPU's fallbacks
+all follow from those.
+"""
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from offload.backends.selftest.operands import Put, random_floats, random_norm, random_weights
-from offload.ops.attention import AttentionWeights, Heads, IndexWeights
+from offload.ops.attention import AttentionWeights, Heads, Indexer, IndexWeights, Rope
 from offload.ops.batch import Batch, Segment
 from offload.ops.device import Array
 from offload.ops.kernels import Kernels
-from offload.ops.linear import MLP, SCALE_BLOCK, Activation, Linear, Matrix, Norm, PerHeadLinear, WeightKind
+from offload.ops.linear import (
+    MLP,
+    SCALE_BLOCK,
+    Activation,
+    Linear,
+    Matrix,
+    Norm,
+    NormWeights,
+    PerHeadLinear,
+    Vector,
+    WeightKind,
+)
 from offload.ops.moe import ExpertBatch, Experts, ExpertWeights, Routing, RoutingWeights
-from offload.ops.pages import PAGE_TOKENS, AttentionMetadata, PagedBatch, PageLayout, PageViews, pages_for
+from offload.ops.pages import PAGE_TOKENS, AttentionMetadata, PagedBatch, PageLayout, PageViews, table_width
 from offload.ops.recurrent import (
     Convolution,
     DeltaRule,
@@ -22,9 +38,20 @@ from offload.ops.recurrent import (
     RecurrentTables,
     RuleWeights,
 )
-from offload.quant.formats import FP8, Format
+from offload.quant.blocks import LAYOUTS, Bits
+from offload.quant.formats import BF16, F16, F32, FORMATS, FP8, MXFP4, Q4_K, Q6_K, Q8_0, Format, TensorInfo
 from offload.sizes import round_up
 from offload.system import IO_ALIGNMENT
+
+Put = Callable[[np.ndarray], Array]  # copies an operand to where the kernels run
+CaseFunction = Callable[..., None]  # takes a `Harness`, and then its operand if it has samples
+
+PRESENT = Vector(TensorInfo("sample", Path(), 0, (1,), F32))  # for where only its presence matters
+
+# Each takes seconds to compile. The others are tested with a model that has them.
+_COMMON_FORMATS = "F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"
+_RMS_NORM = Norm(PRESENT, None, 1e-6)
+_ROPE = Rope(np.geomspace(1, 1e-4, 32, dtype=np.float32), 1.1, query_growth=0.1, growth_tokens=100)
 
 # These reach every shape of matmul tile.
 _TOKEN_COUNTS = 1, 5, 40, 100
@@ -35,61 +62,153 @@ _MAX_TOKENS = 320
 _MAX_GQA = 20
 _WINDOW = 230
 _LATE = _WINDOW + PAGE_TOKENS + 8  # a position whose window has left the first page
-_TABLES = np.random.default_rng(0).permutation(2 * pages_for(_MAX_TOKENS)).astype(np.int32).reshape(2, -1)
+_FIRST = 7  # the unused rows in front of a batch
+_TABLE_WIDTH = table_width(_MAX_TOKENS // PAGE_TOKENS)
+_TABLES = np.random.default_rng(0).permutation(2 * _TABLE_WIDTH).astype(np.int32).reshape(2, -1)
 
 
-def matmul(kind: WeightKind, kernels: Kernels, put: Put) -> list[Array]:
+class Case(NamedTuple):
+    run: CaseFunction
+    name: str  # what users see, with "{}" for the operand
+    methods: Sequence[str]  # of `Kernels`; on a GPU they fall back to torch together
+    samples: Sequence[object]
+    cpu_only: bool
+
+
+CASES: list[Case] = []
+
+
+def case(
+    name: str, methods: Sequence[str], *samples: object, cpu_only: bool = False
+) -> Callable[[CaseFunction], None]:
+    """Register a case, which runs on each operand that has the type of its samples, or once if it has none.
+
+    At start-up the operands are the model's own. `offload doctor` takes the samples of all the cases.
+    """
+    return lambda run: CASES.append(Case(run, name, methods, samples, cpu_only))
+
+
+def kernel_name(method: str, operand: object = None) -> str:
+    """Return the name under which the self-test reports that a method of `Kernels` has failed."""
+    (name,) = (case.name for case in CASES if method in case.methods)
+    return name.format(operand)
+
+
+@dataclass
+class Harness:
+    """Gives a case its kernels and their operands, and collects the arrays to compare."""
+
+    kernels: Kernels
+    put: Put
+    cache_format: Format
+    bits: int | None
+    results: list[Array] = field(default_factory=list)
+
+    def input(self, *shape: int) -> Array:
+        return self.put(random_floats(*shape))
+
+    def output(self, *shape: int) -> Array:
+        """Return an array to write to. It starts as noise, so that stray and missing writes show."""
+        return self.compared(random_floats(*shape))
+
+    def compared(self, initial: np.ndarray) -> Array:
+        self.results.append(self.put(initial))
+        return self.results[-1]
+
+    def norm(self, norm: Norm, size: int, seed: int = 0) -> NormWeights:
+        weight, bias = 1 + random_floats(2 + seed, size)[:2] / 4
+        return NormWeights(norm, norm.weight and self.put(weight), norm.bias and self.put(bias))
+
+    def matrix(self, linear: Linear) -> Matrix:
+        data = self.put(random_weights(linear.weight.format, *linear.weight.shape))
+        return Matrix(linear, data, None, self.scales(linear))
+
+    def scales(self, linear: Linear, num_matrices: int = 1) -> Array | None:
+        count = num_matrices * math.prod(linear.scales_shape)
+        return self.put(np.exp(random_floats(count) / 2)) if linear.weight.format == FP8 else None
+
+
+def sample_experts(
+    kinds: Sequence[WeightKind], activation: Activation, bias: Vector | None = None
+) -> Experts:
+    """Describe gated experts. `kinds` are those of the input matrices and then of the output matrix."""
+    *inputs, output = kinds
+    first = (replace(Linear.sample(kind, 512 // len(inputs), 256), bias=bias) for kind in inputs)
+    return Experts(MLP(tuple(first), replace(Linear.sample(output, 256, 256), bias=bias), activation), ())
+
+
+@case("elementwise", ["copy", "add", "multiply", "sum_rows"])
+def _elementwise(test: Harness) -> None:
+    kernels = test.kernels
+    x = test.input(3, 5, 90).swapaxes(0, 1)
+    for operation in (kernels.copy, kernels.add, kernels.multiply):
+        operation(test.output(15, 70), test.input(70))
+        for operand in (x[:, :, 9:79], x[:, :1, :70], x[:, :, :1]):
+            operation(test.output(5, 6, 80)[:, ::2, 3:73], operand)
+    kernels.copy(test.output(5, 80)[:, 3:73], 0.0)
+    kernels.multiply(test.output(5, 80), 0.25)
+    kernels.sum_rows(test.input(21, 130), test.output(21))
+
+
+@case("{} product", ["linear"], *(WeightKind(FORMATS[name]) for name in _COMMON_FORMATS))
+def _matmul(test: Harness, kind: WeightKind) -> None:
     linear = Linear.sample(kind, 96 if kind.transposed else 80, 768)
-    matrix = _random_matrix(linear, put)
-    biased = replace(matrix, bias=put(random_floats(linear.num_outputs) * 20))
-    outs = []
+    matrix = test.matrix(linear)
+    biased = replace(matrix, bias=test.put(random_floats(linear.num_outputs) * 20))
     for count in _TOKEN_COUNTS:
-        x = put(random_floats(count, linear.num_inputs))
-        outs.append(put(random_floats(count, 2 * linear.num_outputs) * 20))
-        kernels.linear(x, [matrix, biased], outs[-1], accumulate=count in _TOKEN_COUNTS[::2])
-    return outs
+        x = test.input(count, linear.num_inputs)
+        out = test.compared(random_floats(count, 2 * linear.num_outputs) * 20)
+        test.kernels.linear(x, [matrix, biased], out, accumulate=count in _TOKEN_COUNTS[::2])
 
 
-def matmul_per_head(spec: PerHeadLinear, kernels: Kernels, put: Put) -> list[Array]:
+@case(
+    "by-head product",
+    ["linear_per_head"],
+    PerHeadLinear(Linear.sample(WeightKind(Q8_0), 1, 1), 8, (64, 256), transposed=False),
+    PerHeadLinear(Linear.sample(WeightKind(BF16), 1, 1), 8, (64, 256), transposed=True),
+)
+def _matmul_per_head(test: Harness, spec: PerHeadLinear) -> None:
     format = spec.stack.weight.format
     num_heads = 2
     height, width = min(spec.shape[0], SCALE_BLOCK if format == FP8 else 64), min(spec.shape[1], 256)
     stack = Linear.sample(WeightKind(format), num_heads * (spec.first_row + height), width)
     spec = replace(spec, stack=stack, shape=(height, width))
-    matrix = _random_matrix(stack, put)
-    outs = []
+    matrix = test.matrix(stack)
     for count in _TOKEN_COUNTS:
-        x = put(random_floats(count, num_heads, spec.linear.num_inputs))
-        outs.append(put(random_floats(count, num_heads, spec.linear.num_outputs)))
-        kernels.linear_per_head(x, spec, matrix, outs[-1])
-    return outs
+        x = test.input(count, num_heads, spec.linear.num_inputs)
+        test.kernels.linear_per_head(x, spec, matrix, test.output(count, num_heads, spec.linear.num_outputs))
 
 
-def norms(norm: Norm, kernels: Kernels, put: Put) -> list[Array]:
-    outs = [put(random_floats(3, 1200) + 1), put(random_floats(21, 128) + 1)]
-    for x in outs:
-        kernels.normalize(x, random_norm(norm, x.shape[1], put), x)
-    return outs
+@case("norm", ["normalize"], _RMS_NORM, Norm(PRESENT, PRESENT, 1e-5, centred=True))
+def _norm(test: Harness, norm: Norm) -> None:
+    for num_rows, width in ((3, 1200), (21, 128)):
+        x = test.compared(random_floats(num_rows, width) + 1)
+        test.kernels.normalize(x, test.norm(norm, width), x)
 
 
-def activations(activation: Activation, kernels: Kernels, put: Put) -> list[Array]:
+@case("activation", ["activate"], *Activation)
+def _activation(test: Harness, activation: Activation) -> None:
     shapes = [(3, 2400, 1200)]
     if activation not in (Activation.CLAMPED, Activation.CLAMPED_PAIRS):
         shapes.append((3, 1200, 1200))  # ungated
     if activation is Activation.SIGMOID:
         shapes.append((21, 1, 1))  # a shared expert's gate
-    outs = []
     for num_rows, num_inputs, num_outputs in shapes:
-        outs.append(put(random_floats(num_rows, num_outputs)))
-        kernels.activate(put(random_floats(num_rows, num_inputs) * 4), activation, outs[-1])
-    return outs
+        x = test.put(random_floats(num_rows, num_inputs) * 4)
+        test.kernels.activate(x, activation, test.output(num_rows, num_outputs))
 
 
-def experts(mlp: MLP, kernels: Kernels, put: Put) -> list[Array]:
+@case(
+    "experts",
+    ["experts", "combine"],
+    sample_experts([WeightKind(Q4_K), WeightKind(Q4_K), WeightKind(Q6_K)], Activation.SILU),
+    sample_experts([WeightKind(MXFP4), WeightKind(MXFP4)], Activation.CLAMPED_PAIRS, PRESENT),
+)
+def _experts(test: Harness, spec: Experts) -> None:
     """Run batches of two experts out of three. Some pairs are in no batch, and their rows must be ignored."""
     num_tokens, top_k = 48, 2
     rng = np.random.default_rng(0)
-    spec = Experts(_small_mlp(mlp), ())
+    spec = Experts(_small_mlp(spec.mlp), ())
     hidden_size = spec.mlp.output.num_outputs
     stored: list[np.ndarray] = []  # each matrix of both experts, all different
     for linear in spec.linears:
@@ -97,116 +216,118 @@ def experts(mlp: MLP, kernels: Kernels, put: Put) -> list[Array]:
         both = random_weights(linear.weight.format, 2 * num_rows + len(stored), width)[len(stored) :]
         stored += [np.resize(data, round_up(data.size, IO_ALIGNMENT)) for data in np.split(both, 2)]
     offsets = np.cumsum([0, *map(len, stored[:-1])]).reshape(-1, 2).T
-    biases = [linear.bias and put(random_floats(3 * linear.num_outputs)) for linear in spec.linears]
-    scales = [_random_scales(linear, put, num_matrices=3) for linear in spec.linears]
-    weights = ExpertWeights(spec, top_k, put(np.concatenate(stored)), biases, scales)
-    x = put(random_floats(num_tokens, hidden_size) / hidden_size**0.5)
-    outs = []
+    biases = [linear.bias and test.input(3 * linear.num_outputs) for linear in spec.linears]
+    scales = [test.scales(linear, num_matrices=3) for linear in spec.linears]
+    weights = ExpertWeights(spec, top_k, test.put(np.concatenate(stored)), biases, scales)
+    x = test.put(random_floats(num_tokens, hidden_size) / hidden_size**0.5)
     for first, second in _GROUP_SIZES:
         pairs = rng.permutation(num_tokens * top_k)[: first + second].astype(np.int32)
         groups = np.array([[2, 0, first, *offsets[1]], [0, first, len(pairs), *offsets[0]]], np.int64)
-        inner = put(random_floats(len(pairs), spec.mlp.inner_size))
-        mixed = put(random_floats(len(pairs), spec.mlp.output.num_inputs))
-        results = put(np.full((num_tokens * top_k, hidden_size), np.nan, np.float32))
-        kernels.experts(x, weights, ExpertBatch(groups, put(groups), put(pairs)), inner, mixed, results)
+        batch = ExpertBatch(groups, test.put(groups), test.put(pairs))
+        inner = test.input(len(pairs), spec.mlp.inner_size)
+        mixed = test.input(len(pairs), spec.mlp.output.num_inputs)
+        results = test.put(np.full((num_tokens * top_k, hidden_size), np.nan, np.float32))
+        test.kernels.experts(x, weights, batch, inner, mixed, results)
         topk_weights = np.zeros((num_tokens, top_k), np.float32)
         topk_weights.flat[pairs] = rng.uniform(0.5, 1, len(pairs))
-        outs.append(put(random_floats(num_tokens, hidden_size)))
-        kernels.combine(results, put(topk_weights), outs[-1])
-    return outs
+        test.kernels.combine(results, test.put(topk_weights), test.output(num_tokens, hidden_size))
 
 
-def routing(spec: Routing, kernels: Kernels, put: Put) -> list[Array]:
-    """Return only the top-k weights, since a wrong choice of experts changes those too."""
-    bias, gains = random_floats(2, spec.num_experts) / 8
-    weights = RoutingWeights(spec, spec.bias and put(bias), spec.gains and put(1 + gains))
-    choices, topk_weights = (put(np.zeros((5, spec.top_k), dtype)) for dtype in (np.int32, np.float32))
-    kernels.route(put(random_floats(5, spec.num_experts)), weights, choices, topk_weights)
-    return [topk_weights]
-
-
-def attention(heads: Heads, format: Format, bits: int | None, kernels: Kernels, put: Put) -> list[Array]:
+@case(
+    "attention",
+    ["attend", "write_kv"],
+    replace(Heads.sample(4, 2, 64), rope=_ROPE, window=128, sinks=PRESENT),
+    replace(Heads.sample(4, 1, 576), rope=replace(_ROPE, interleaved=True), keys_are_values=True),
+)
+def _attention(test: Harness, heads: Heads) -> None:
     heads = _fewer_heads(heads)
-    query_norm, key_norm = (
-        random_norm(norm, heads.head_dim, put, seed) if norm else None
-        for seed, norm in enumerate((heads.query_norm, heads.key_norm))
-    )
-    sinks = heads.sinks and put(random_floats(heads.num_heads) + 4)
-    weights = AttentionWeights(heads, heads.rope and put(heads.rope.frequencies), query_norm, key_norm, sinks)
-    outs = []
-    for paged in _paged_batches(heads, format, bits, put):
-        count = len(paged.batch)
+    query_norm = test.norm(heads.query_norm, heads.head_dim) if heads.query_norm else None
+    key_norm = test.norm(heads.key_norm, heads.head_dim, seed=1) if heads.key_norm else None
+    sinks = heads.sinks and test.put(random_floats(heads.num_heads) + 4)
+    frequencies = heads.rope and test.put(heads.rope.frequencies)
+    weights = AttentionWeights(heads, frequencies, query_norm, key_norm, sinks)
+
+    def attend(paged: PagedBatch) -> None:
+        positions = paged.batch.positions[_FIRST:]
         chosen = None
         if heads.indexer:
             groups = np.arange(_MAX_TOKENS // heads.indexer.group_tokens + 1)
-            unfinished = groups >= paged.batch.positions[:, None] // heads.indexer.group_tokens
-            chosen = put((unfinished | (random_floats(*unfinished.shape) > 0)).astype(np.float32))
-        outs.append(put(random_floats(count, heads.output_size)))
-        kernels.attend(put(random_floats(count, heads.input_size)), weights, paged, 0, outs[-1], chosen)
+            unfinished = groups >= positions[:, None] // heads.indexer.group_tokens
+            chosen = test.put((unfinished | (random_floats(*unfinished.shape) > 0)).astype(np.float32))
+        qkv = test.input(len(positions), heads.input_size)
+        test.kernels.attend(qkv, weights, paged, _FIRST, test.output(len(qkv), heads.output_size), chosen)
+
+    pages = _random_pages(test, heads)
+    for paged in _paged_batches(test, heads, pages):
+        attend(paged)
     if not heads.indexer:  # Attend without a causal mask, as DFlash does.
-        block = _paged(paged.layout, paged.pages, [Segment(0, _LATE + 20, [0] * 5)], put)
-        context = _paged(paged.layout, paged.pages, [Segment(0, _LATE + 17, [0] * 3)], put)
-        kernels.write_kv(put(random_floats(3, heads.input_size - heads.output_size)), weights, context, 0)
-        outs.append(put(random_floats(5, heads.output_size)))
-        block = block._replace(
-            unmasked=AttentionMetadata(*map(put, AttentionMetadata.unmasked(block.batch, _TABLES[:1])))
-        )
-        kernels.attend(put(random_floats(5, heads.input_size)), weights, block, 0, outs[-1])
-    return outs
+        context = _paged(test, heads, pages, [Segment(0, _LATE + 17, [0] * 3)])
+        test.kernels.write_kv(test.input(3, heads.input_size - heads.output_size), weights, context, _FIRST)
+        block = _paged(test, heads, pages, [Segment(0, _LATE + 20, [0] * 5)])
+        unmasked = AttentionMetadata.unmasked(block.batch, _TABLES[:1])
+        attend(block._replace(unmasked=AttentionMetadata(*map(test.put, unmasked))))
 
 
-def indexer(heads: Heads, format: Format, bits: int | None, kernels: Kernels, put: Put) -> list[Array]:
-    assert heads.indexer
+@case(
+    "indexer",
+    ["select_tokens"],
+    replace(
+        Heads.sample(4, 2, 128), rope=_ROPE, query_norm=_RMS_NORM, key_norm=_RMS_NORM, normalizes_values=True,
+        indexer=Indexer(4, 64, 4, 8, _RMS_NORM, _RMS_NORM),
+    ),
+)  # fmt: skip
+def _indexer(test: Harness, heads: Heads) -> None:
+    if not heads.indexer:
+        return
     spec = replace(heads.indexer, num_groups=8)
-    query_norm = random_norm(spec.query_norm, spec.head_dim, put)
-    key_norm = random_norm(spec.key_norm, spec.head_dim, put, seed=1)
-    weights = IndexWeights(spec, heads.rope, heads.rope and put(heads.rope.frequencies), query_norm, key_norm)
-    outs = []
-    for paged in _paged_batches(_fewer_heads(heads), format, bits, put):
-        outs.append(put(random_floats(len(paged.batch), _MAX_TOKENS // spec.group_tokens + 1)))
-        kernels.select_tokens(put(random_floats(len(paged.batch), spec.width)), weights, paged, 0, outs[-1])
-    return outs
+    heads = _fewer_heads(heads)
+    query_norm = test.norm(spec.query_norm, spec.head_dim)
+    key_norm = test.norm(spec.key_norm, spec.head_dim, seed=1)
+    frequencies = heads.rope and test.put(heads.rope.frequencies)
+    weights = IndexWeights(spec, heads.rope, frequencies, query_norm, key_norm)
+    for paged in _paged_batches(test, heads, _random_pages(test, heads)):
+        x = test.input(len(paged.batch) - _FIRST, spec.width)
+        chosen = test.output(len(x), _MAX_TOKENS // spec.group_tokens + 1)
+        test.kernels.select_tokens(x, weights, paged, _FIRST, chosen)
 
 
-def convolution(spec: Convolution, kernels: Kernels, put: Put) -> list[Array]:
+@case("convolution", ["convolve", "copy_state"], Convolution(PRESENT, 4, 1))
+def _convolution(test: Harness, spec: Convolution) -> None:
     layout = RecurrentLayout(1200, spec.num_taps, spec.dilation, 0, 0, len(_TREE))
-    taps = put(random_floats(spec.num_taps, layout.width))
-    floats = _random_state(layout, put)
-    outs = []
-    for recurrence in _recurrences(layout, floats, put):
-        schedule, placed = recurrence.schedule, recurrence.placed
-        x = put(random_floats(max(len(schedule.taps), 1), layout.width + 16))
-        if len(schedule.taps):
-            outs.append(put(np.zeros(x.shape, np.float32)))
-            kernels.convolve(x, taps, recurrence, outs[-1])
-        kernels.copy_state(x, layout.width, floats, schedule.shifts, placed.shifts)
-    return [*outs, floats]
+    taps = test.input(spec.num_taps, layout.width)
+    for state in _recurrent_states(test, layout):
+        x = test.input(max(len(state.schedule.taps), 1), layout.width + 16)
+        if len(state.schedule.taps):
+            test.kernels.convolve(x, taps, state, test.compared(np.zeros(x.shape, np.float32)))
+        test.kernels.copy_state(x, layout.width, state.floats, state.schedule.shifts, state.placed.shifts)
 
 
-def delta_rule(spec: DeltaRule, kernels: Kernels, put: Put) -> list[Array]:
+@case("delta rule", ["delta_rule"], DeltaRule(2, 4, 128, 128, False, PRESENT, PRESENT))
+def _delta_rule(test: Harness, spec: DeltaRule) -> None:
     spec = replace(spec, num_key_heads=2, num_heads=2 * min(spec.num_heads // spec.num_key_heads, 2))
     layout = RecurrentLayout(16, 2, 1, spec.input_size, spec.key_dim * spec.output_size, len(_TREE))
     decay, decay_bias = random_floats(2, spec.num_heads)
-    weights = RuleWeights(spec, put(-np.exp(decay) / 8), put(decay_bias))
-    floats = _random_state(layout, put)
-    outs = []
-    for recurrence in _recurrences(layout, floats, put):
-        count = max(len(recurrence.schedule.taps), 1)
-        x = put(random_floats(count, spec.input_size))
-        outs.append(put(random_floats(count, spec.output_size)))
-        kernels.delta_rule(x, weights, recurrence, outs[-1])
-        kernels.copy_state(x, spec.input_size, floats, recurrence.schedule.logs, recurrence.placed.logs)
-    return [*outs, floats]
+    weights = RuleWeights(spec, test.put(-np.exp(decay) / 8), test.put(decay_bias))
+    for state in _recurrent_states(test, layout):
+        x = test.input(max(len(state.schedule.taps), 1), spec.input_size)
+        test.kernels.delta_rule(x, weights, state, test.output(len(x), spec.output_size))
+        test.kernels.copy_state(x, spec.input_size, state.floats, state.schedule.logs, state.placed.logs)
 
 
-def _random_matrix(linear: Linear, put: Put) -> Matrix:
-    data = put(random_weights(linear.weight.format, *linear.weight.shape))
-    return Matrix(linear, data, None, _random_scales(linear, put))
-
-
-def _random_scales(linear: Linear, put: Put, num_matrices: int = 1) -> Array | None:
-    count = num_matrices * math.prod(linear.scales_shape)
-    return put(np.exp(random_floats(count) / 2)) if linear.weight.format == FP8 else None
+@case(
+    "routing",
+    ["route"],
+    Routing(32, 4),
+    Routing(32, 4, sigmoid=True, normalized=False, gain=2.5, gains=PRESENT),
+    Routing(32, 4, sigmoid=True, num_groups=4, top_k_groups=2, bias=PRESENT),
+    cpu_only=True,
+)
+def _routing(test: Harness, spec: Routing) -> None:
+    """Compare only the top-k weights, since a wrong choice of experts changes those too."""
+    bias, gains = random_floats(2, spec.num_experts) / 8
+    weights = RoutingWeights(spec, spec.bias and test.put(bias), spec.gains and test.put(1 + gains))
+    topk_ids = test.put(np.zeros((5, spec.top_k), np.int32))
+    test.kernels.route(test.input(5, spec.num_experts), weights, topk_ids, test.output(5, spec.top_k))
 
 
 def _small_mlp(mlp: MLP) -> MLP:
@@ -225,49 +346,83 @@ def _fewer_heads(heads: Heads) -> Heads:
     return replace(heads, num_heads=num_heads, num_kv_heads=num_kv_heads, window=heads.window and _WINDOW)
 
 
-def _paged_batches(heads: Heads, format: Format, bits: int | None, put: Put) -> Iterator[PagedBatch]:
+def _paged_batches(test: Harness, heads: Heads, pages: Array) -> Iterator[PagedBatch]:
     """Yield prefill and decode batches, early and late in the context, and then a draft tree."""
-    layout = PageLayout.of(heads, format, bits)
-    stored = _random_pages(layout, _TABLES.size)
-    if heads.window:
-        stored[_TABLES[0, 0]] = 0xFF  # NaN, in a page that the windows have left
-    pages = put(stored.reshape(-1, *layout.shape))
+    # A GPU splits the context of a wide block table among programs, so the first two tables are narrow.
+    yield _paged(test, heads, pages, [Segment(1, 9, [0] * 12)], num_pages=1)
+    yield _paged(test, heads, pages, [Segment(1, 21, [0])], num_pages=1)
     for segments in (
-        [Segment(1, 9, [0] * 12)],
-        [Segment(1, 21, [0])],
+        [Segment(1, 22, [0])],
         [Segment(0, _LATE, [0] * 20)],
         [Segment(0, _LATE + 20, [0])],
         [Segment(0, _LATE + 21, [0] * len(_TREE), parents=_TREE), Segment(1, 0, [0] * 3)],
     ):
-        yield _paged(layout, pages, segments, put)
+        yield _paged(test, heads, pages, segments)
 
 
-def _paged(layout: PageLayout, pages: Array, segments: list[Segment], put: Put) -> PagedBatch:
-    batch = Batch.pack(segments)
-    tables = _TABLES[np.array([segment.sequence for segment in segments])]
-    metadata = AttentionMetadata.of(batch, tables[:, : pages_for(int(batch.slots.max()) + 1)])
-    return PagedBatch(batch, layout, pages, AttentionMetadata(*map(put, metadata)))
+def _paged(
+    test: Harness, heads: Heads, pages: Array, segments: list[Segment], num_pages: int = _TABLE_WIDTH
+) -> PagedBatch:
+    batch = Batch.pack(segments).shifted(_FIRST)
+    tables = _TABLES[np.array([segment.sequence for segment in segments]), :num_pages]
+    metadata = AttentionMetadata(*map(test.put, AttentionMetadata.of(batch, tables)))
+    return PagedBatch(batch, PageLayout.of(heads, test.cache_format, test.bits), pages, metadata)
 
 
-def _random_pages(layout: PageLayout, num_pages: int) -> np.ndarray:
+def _random_pages(test: Harness, heads: Heads) -> Array:
     """Return pages of floats near 1. The same bytes serve as the quants of a quantized cache."""
-    pages = random_weights(layout.format, num_pages, layout.page_nbytes // layout.format.block_nbytes)
+    layout = PageLayout.of(heads, test.cache_format, test.bits)
+    pages = random_weights(layout.format, _TABLES.size, layout.page_nbytes // layout.format.block_nbytes)
     views = PageViews.of(layout, pages)
     for scales in (views.key_scales, views.value_scales):
         if scales.size:
             scales[:] = (random_floats(*scales.shape[:-1], 1) / 64).astype(np.float16).view(np.uint8)
-    return pages
+    if heads.window:
+        pages[_TABLES[0, 0]] = 0xFF  # NaN, in a page that the windows have left
+    return test.put(pages)
 
 
-def _random_state(layout: RecurrentLayout, put: Put) -> Array:
-    return put(random_floats(6 * layout.page_nbytes // 4))
-
-
-def _recurrences(layout: RecurrentLayout, floats: Array, put: Put) -> Iterator[RecurrentState]:
+def _recurrent_states(test: Harness, layout: RecurrentLayout) -> Iterator[RecurrentState]:
     """Yield micro-batches that split a chain and a tree, then the replay that commits a path."""
+    floats = test.output(6 * layout.page_nbytes // 4)
     segments = Segment(0, 50, [0] * 7), Segment(1, 0, [0] * 2), Segment(2, 9, [0] * len(_TREE), parents=_TREE)
     batch = Batch.pack(segments)
     pages = [(0, 3), (4, 1), (2, 5)]
-    schedules = [layout.schedule(batch, pages, tokens) for tokens in (range(6), range(6, 12), range(12, 15))]
+    parts = range(6), range(6, 12), range(12, 15)  # The last has three runs, so padding adds an empty one.
+    schedules = [layout.schedule(batch, pages, tokens).padded() for tokens in parts]
     for schedule in (*schedules, layout.replay(9, [0, 2], pages[2])):
-        yield RecurrentState(floats, schedule, RecurrentTables(*map(put, schedule)))
+        yield RecurrentState(floats, schedule, RecurrentTables(*map(test.put, schedule)))
+
+
+def random_floats(*shape: int) -> np.ndarray:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def random_weights(format: Format, num_rows: int, width: int) -> np.ndarray:
+    """Return encoded rows in which every bit varies, and the largest weights are near 1."""
+    if format == BF16:
+        return (random_floats(num_rows, width).view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
+    if format in (F32, F16):
+        return random_floats(num_rows, width).astype(f"f{format.block_nbytes}").view(np.uint8)
+    rng = np.random.default_rng(width)
+    blocks = rng.integers(0, 256, (num_rows * width // format.block_size, format.block_nbytes), np.uint8)
+    if format == FP8:
+        blocks &= 0xBF  # This keeps them under 2, and so never NaN.
+        return blocks.reshape(num_rows, -1)
+    layout = LAYOUTS[format]
+    if layout.exponent_bias is not None:
+        set_bits(blocks, layout.factor, layout.exponent_bias - rng.integers(2, 5, len(blocks)))
+        return blocks.reshape(num_rows, -1)
+    num_scales = 2 ** max(bits.to + bits.width for bits in layout.scale(0)) if layout.scale else 1
+    largest = 2**layout.quant_width * min(num_scales, 64) * layout.multiplier
+    for factor in (layout.factor, layout.min_factor):
+        values = rng.uniform(1, 2, len(blocks)) / largest
+        set_bits(blocks, factor, values.astype(np.float16).view(np.uint16))
+    return blocks.reshape(num_rows, -1)
+
+
+def set_bits(blocks: np.ndarray, field: Iterable[Bits], values: np.ndarray) -> None:
+    """Write one of `values` into `field` of each block."""
+    for bits in field:
+        others = blocks[:, bits.offset] & (0xFF ^ bits.mask >> bits.to << bits.shift)
+        blocks[:, bits.offset] = others | (values & bits.mask) >> bits.to << bits.shift

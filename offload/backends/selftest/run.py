@@ -1,25 +1,69 @@
-"""Runs the self-test's cases on a backend and on the reference, and compares the results."""
+"""Chooses the self-test's cases, runs them on a backend and on the reference, and compares the results."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from offload.backends.reference.kernels import ReferenceKernels
-from offload.backends.selftest import cases
-from offload.backends.selftest.needs import KernelNeeds
-from offload.backends.selftest.operands import Put
+from offload.backends.selftest.cases import CASES, Case, Harness, Put
+from offload.layers.base import find, signature
+from offload.layers.model import ModelSpec
+from offload.layers.outline import outline
 from offload.ops.device import Array, Device, Gpu
 from offload.ops.kernels import Kernels
-from offload.quant.formats import F32
+from offload.ops.linear import WeightKind
+from offload.quant.formats import F32, Format
 from offload.sizes import MIB, round_up
 
-Case = Callable[[Kernels, Put], list[Array]]
+BoundCase = Callable[[Kernels, Put], list[Array]]  # returns the arrays to compare
 
 _ARENA_NBYTES = 48 * MIB
 _SCRATCH_NBYTES = 4 * MIB
 _EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-4, 3e-2  # These are relative. A wrong kernel is off by about 1.
+
+
+class KernelNeeds(NamedTuple):
+    """One operand of each sort. A case keeps what chooses its kernel, and scales down the rest."""
+
+    cache_format: Format
+    operands: Sequence[object]
+    bits: int | None = None  # set if the KV cache is compressed
+
+    @classmethod
+    def of(cls, spec: ModelSpec, cache_format: Format, bits: int | None = None) -> Self:
+        """Collect the operands of everything that the model launches."""
+        ops = outline(spec, [mixer.kv_layout(cache_format, bits, 0) for mixer in spec.mixers]).ops
+        parts = ops, spec.mixers  # A convolution is launched with its arrays alone.
+        types: dict[type[object], None] = dict.fromkeys(map(type, cls.all(cache_format).operands))
+        distinct = {signature(part, shapes=False): part for kind in types for part in find(kind, parts)}
+        return cls(cache_format, [*spec.kinds, *distinct.values()], bits)
+
+    @classmethod
+    def all(cls, cache_format: Format, bits: int | None = None) -> Self:
+        return cls(cache_format, [sample for case in CASES for sample in case.samples], bits)
+
+    @property
+    def kinds(self) -> list[WeightKind]:
+        return [operand for operand in self.operands if isinstance(operand, WeightKind)]
+
+    def cases(self, *, on_cpu: bool) -> Iterator[tuple[str, BoundCase]]:
+        """Yield each case with each operand of its type, after the name of the kernel that it tests."""
+        for case in CASES:
+            if case.cpu_only and not on_cpu:
+                continue
+            if not case.samples:
+                yield case.name, partial(self._run, case, ())
+            for operand in self.operands:
+                if type(operand) in map(type, case.samples):
+                    yield case.name.format(operand), partial(self._run, case, (operand,))
+
+    def _run(self, case: Case, operands: tuple[object, ...], kernels: Kernels, put: Put) -> list[Array]:
+        test = Harness(kernels, put, self.cache_format, self.bits)
+        case.run(test, *operands)
+        return test.results
 
 
 def failed_kernels(
@@ -31,28 +75,13 @@ def failed_kernels(
     self_test = SelfTest(cpu, gpu)
     kernels.use_scratch(self_test.scratch)
     failed = set()
-    for name, case in cases_for(needs, on_cpu=gpu is None):
+    for name, case in needs.cases(on_cpu=gpu is None):
         if name not in failed and (reason := _check(self_test, case, kernels, tolerance)):
             failed.add(name)
             yield name, reason
 
 
-def cases_for(needs: KernelNeeds, *, on_cpu: bool) -> Iterator[tuple[str, Case]]:
-    """Yield each case with the name of the kernel that it tests. Users see these names."""
-    cache = needs.cache_format, needs.bits
-    yield from ((f"{kind} product", partial(cases.matmul, kind)) for kind in needs.kinds)
-    yield from (("by-head product", partial(cases.matmul_per_head, spec)) for spec in needs.by_heads)
-    yield from (("norm", partial(cases.norms, spec)) for spec in needs.norms)
-    yield from (("activation", partial(cases.activations, spec)) for spec in needs.activations)
-    yield from (("experts", partial(cases.experts, spec)) for spec in needs.experts)
-    yield from (("attention", partial(cases.attention, spec, *cache)) for spec in needs.heads)
-    yield from (("indexer", partial(cases.indexer, spec, *cache)) for spec in needs.heads if spec.indexer)
-    yield from (("convolution", partial(cases.convolution, spec)) for spec in needs.convolutions)
-    yield from (("delta rule", partial(cases.delta_rule, spec)) for spec in needs.rules)
-    yield from (("routing", partial(cases.routing, spec)) for spec in needs.routings if on_cpu)
-
-
-def _check(self_test: "SelfTest", case: Case, kernels: Kernels, tolerance: float) -> str | None:
+def _check(self_test: "SelfTest", case: BoundCase, kernels: Kernels, tolerance: float) -> str | None:
     expected = case(ReferenceKernels(), np.copy)
     try:
         results = self_test.run(case, kernels)
@@ -60,7 +89,8 @@ def _check(self_test: "SelfTest", case: Case, kernels: Kernels, tolerance: float
         lines = str(error).strip().splitlines() or [""]  # A compiler quotes the source before its message.
         return f"{type(error).__name__}: {lines[0 if isinstance(error, RuntimeError) else -1]:.200}"
     errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(results, expected, strict=True)]
-    return None if np.max(errors) <= tolerance else f"its result is off by {np.max(errors):.2%}"
+    worst = np.max(errors, initial=0)  # Unlike `max`, this keeps a NaN.
+    return None if worst <= tolerance else f"its result is off by {worst:.2%}"
 
 
 class SelfTest:
@@ -76,7 +106,7 @@ class SelfTest:
         if gpu:
             gpu.attach(self._host_arena)
 
-    def run(self, case: Case, kernels: Kernels) -> list[np.ndarray]:
+    def run(self, case: BoundCase, kernels: Kernels) -> list[np.ndarray]:
         self._used = _SCRATCH_NBYTES
         return [self._get(result) for result in case(kernels, self._put)]
 

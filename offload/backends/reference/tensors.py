@@ -1,4 +1,4 @@
-"""Dequantizes weights by following the bit fields that `quant.blocks` describes."""
+"""Turns arrays and encoded weights into tensors, with the helpers that all the reference kernels share."""
 
 import functools
 
@@ -6,19 +6,48 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offload.backends.reference.pointwise import TORCH_DTYPES, tensor
 from offload.ops.device import Array
+from offload.ops.linear import NormWeights
 from offload.quant.blocks import LAYOUTS, Bits, Field
-from offload.quant.formats import FP8, Format
+from offload.quant.formats import BF16, F16, F32, FP8, Format
+from offload.sizes import ceil_div
+
+TORCH_DTYPES = {F32: torch.float32, F16: torch.float16, BF16: torch.bfloat16}
+
+_CHUNK_SIZE = 4 << 20  # numbers in one temporary
+
+
+def tensor(array: Array) -> Tensor:
+    return torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+
+
+def chunks(num_rows: int, width: int, start: int = 0) -> list[slice]:
+    """Cut the rows from `start` on into chunks whose temporaries have a bounded size."""
+    step = ceil_div(_CHUNK_SIZE, width)
+    return [slice(first, min(first + step, num_rows)) for first in range(start, num_rows, step)]
+
+
+def downcast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return (x.clamp(-65504, 65504) if dtype is torch.float16 else x).to(dtype)
+
+
+def normalized(x: Tensor, norm: NormWeights) -> Tensor:
+    if norm.spec.centred:
+        x = x - x.mean(-1, keepdim=True)
+    x = x * (x.square().mean(-1, keepdim=True) + norm.spec.eps).rsqrt()
+    if norm.weight is not None:
+        x = x * tensor(norm.weight)
+    return x if norm.bias is None else x + tensor(norm.bias)
 
 
 class Dequantizer:
-    """Dequantizes rows, and caches its lookup tables on each device. FP8's scales are left to the caller."""
+    """Dequantizes rows by the bit fields in `quant.blocks`. FP8's scales are left to the caller."""
 
     def __init__(self) -> None:
+        # Each table is uploaded once, since an upload waits for the GPU.
         self._fields = functools.cache(_field_table)
-        self._numbers = functools.cache(lambda values, device: torch.tensor(values).float().to(device))
-        self._entries = functools.cache(lambda grid, device: torch.from_numpy(grid.entries()).to(device))
+        self._codebooks = functools.cache(lambda values, device: torch.tensor(values).float().to(device))
+        self._grids = functools.cache(lambda grid, device: torch.from_numpy(grid.entries()).to(device))
 
     def __call__(self, data: Array, format: Format) -> Tensor:
         rows = tensor(data.copy() if isinstance(data, np.ndarray) else data)  # Rows in RAM may be unaligned.
@@ -45,13 +74,13 @@ class Dequantizer:
         layout = LAYOUTS[format]
         if layout.grid:
             quants = self._read_field(blocks, layout.quant, format.block_size // layout.grid.run_size)
-            levels: Tensor = self._entries(layout.grid, blocks.device)[quants.long()].flatten(1).float()
+            levels: Tensor = self._grids(layout.grid, blocks.device)[quants.long()].flatten(1).float()
             if layout.grid.signs is None:
                 return levels
             return levels.mul_(self._signs(blocks, layout.grid.signs, format.block_size // 8).flatten(1))
         quants = self._read_field(blocks, layout.quant, format.block_size)
         if layout.codebook:
-            quants = self._numbers(layout.codebook, blocks.device)[quants.long()]
+            quants = self._codebooks(layout.codebook, blocks.device)[quants.long()]
         return (quants ^ 128 if layout.signed_quants else quants).float().sub_(layout.zero)
 
     def _signs(self, blocks: Tensor, field: Field, count: int) -> Tensor:
@@ -65,19 +94,13 @@ class Dequantizer:
         stored = self._read_field(blocks, _constant_field(bits), 1)
         if bias is None:
             return stored.view(torch.float16).float()
-        powers: Tensor = self._numbers(_powers(bias), blocks.device)
-        return powers[stored.long()]
+        return (stored.double() - bias).exp2().float()  # In float64 even the subnormal powers are exact.
 
     def _read_field(self, blocks: Tensor, field: Field, count: int) -> Tensor:
         """Return a field's values as [blocks, count], in bytes if they fit and otherwise in 16 bits."""
         parts = self._fields(field, count, blocks.device)
         bits = ((blocks[:, offsets] >> shifts & masks) << tos for offsets, shifts, masks, tos in parts)
         return functools.reduce(torch.bitwise_or, bits)
-
-
-@functools.cache
-def _powers(bias: int) -> tuple[float, ...]:
-    return tuple(2.0 ** (exponent - bias) for exponent in range(256))
 
 
 @functools.cache
