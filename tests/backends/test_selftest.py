@@ -1,5 +1,7 @@
 """The self-test covers what models launch, and catches kernels that are wrong."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -90,3 +92,11 @@ class ReadsUnusedRows(ReferenceKernels):
 def test_a_wrong_kernel_is_named(faulty, name):
     failed = failures(faulty(), [Heads.sample(2, 1, 16)])
     assert list(failed) == [name] and "is off by" in failed[name]
+
+
+def test_torch_attention_reads_no_segments_since_a_replay_leaves_them_stale():
+    class WithoutSegments(ReferenceKernels):
+        def attend(self, qkv, weights, paged, *others):
+            super().attend(qkv, weights, paged._replace(batch=replace(paged.batch, segments=())), *others)
+
+    assert failures(WithoutSegments(), [Heads.sample(2, 1, 16)]) == {}
