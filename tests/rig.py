@@ -126,7 +126,7 @@ def sweep(runner, *segments):
     packed = []
     for sequence, token_ids, *parents in segments:
         num_past = runner.kv_manager[sequence].num_tokens
-        runner.copy_on_write(sequence)
+        runner.kv_manager.copy_on_write(sequence)
         runner.kv_manager.allocate(sequence, num_past + len(token_ids))
         packed.append(Segment(sequence, num_past, token_ids, range(len(token_ids)), *parents))
     logits = np.array(list(runner.run(Batch.pack(packed))))

@@ -158,7 +158,7 @@ def test_leaving_the_loop_cancels(llm, leave_at):
     assert llm.generate(PROMPTS[0], max_tokens=9, **SAMPLED).token_ids == expected
     assert (
         abandoned.num_tokens == num_tokens
-        and llm._runtime.engine._runner.kv_manager.used_capacity.num_pages == 0
+        and llm._runtime.engine._runner.kv_manager.usage.capacity.num_pages == 0
     )
 
 

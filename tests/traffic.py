@@ -46,6 +46,14 @@ def open_runtime(model, *, change=None, contexts=None, sequences=8, **keywords):
         yield runtime
 
 
+def set_prompt_cache(runtime, prompt_cache):
+    """Swap the prompt cache, and drop the prefixes in memory, as a restart would."""
+    engine = runtime.engine
+    engine._kv_manager.release_prefixes()
+    engine._prompt_cache = prompt_cache
+    engine._prefix_cache._disk_entries = prompt_cache.own_entries
+
+
 def submit(runtime, prompt, background=False, **options):
     extras = InternalParams(num_top_logprobs=0, background=background)
     (sequence,) = runtime.new_sequences(prompt, {**SAMPLED, **options}, extras)

@@ -1,22 +1,28 @@
-"""The engine loop: schedule a batch, run one sweep, and hand its logits to the sequences."""
+"""The engine's step: schedule a batch, extend it by speculation, run one sweep, and process its logits.
+
+The scheduler, the prefix cache and the output processor only decide. The engine has the runner and the prompt
+cache carry that out.
+"""
 
 import time
 from collections import Counter
 from collections.abc import Mapping
+from collections.abc import Sequence as SequenceOf
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from offload import system
-from offload.engine.output_processor import LogitRows, OutputProcessor
+from offload.engine.output_processor import LogitRows, OutputProcessor, TokenCounts
 from offload.engine.prefix_cache import PrefixCache
 from offload.engine.prompt_cache.cache import PromptCache
-from offload.engine.scheduler import Scheduler
+from offload.engine.scheduler import PrefixLoad, Scheduler, SchedulerConfig
 from offload.engine.sequence import Sequence
 from offload.engine.speculative.speculator import Speculator
 from offload.engine.speculative.tree import DraftTree
 from offload.errors import OffloadError, UsageError
 from offload.executor.runner import Runner
 from offload.executor.sweep import SweepCancelled
-from offload.memory.kv_manager import PagePool, pool_of
+from offload.memory.kv_manager import KVUsage, PagePool
 from offload.memory.placement import Placement
 from offload.ops.batch import Batch, Segment
 from offload.ops.device import Tier
@@ -33,21 +39,16 @@ class TierUsage(NamedTuple):
     cache_nbytes: int  # KV and recurrent state, of requests and of cached prefixes
 
 
-class EngineStatus(NamedTuple):
+@dataclass(kw_only=True)
+class EngineStatus(TokenCounts):
     num_running: int
     num_waiting: int
     max_running: int
     num_prefixes: int
     tiers: Mapping[Tier, TierUsage]
     failure: str | None  # the last sweep's error
-    # The rest are totals since the engine started.
     num_sweeps: int
-    computed_tokens: int  # prompt tokens that were prefilled
-    cached_tokens: int  # prompt tokens that the prefix cache supplied
-    generated_tokens: int
     nbytes_read: int
-    drafted_tokens: int
-    accepted_tokens: int
 
 
 class Engine:
@@ -61,27 +62,29 @@ class Engine:
         prompt_cache: PromptCache | None = None,
         speculator: Speculator | None = None,
     ) -> None:
+        plan = self._plan = runner.plan
+        self.max_running = plan.max_running
         self._runner = runner
         self._kv_manager = runner.kv_manager
+        self._experts = runner.experts
+        self._prompt_cache = prompt_cache
         self._speculator = speculator
         self._load_s = load_s
-        self._counts = Counter[str]()
-        self._prefix_cache = PrefixCache(runner, prompt_cache)
-        self._scheduler = Scheduler(runner, self._prefix_cache, speculator)
-        self._output_processor = OutputProcessor(runner, self._prefix_cache, vocab_size, self._counts)
+        self._counts = TokenCounts()
+        disk_entries = prompt_cache.own_entries if prompt_cache else tuple
+        self._prefix_cache = PrefixCache(self._kv_manager, runner, plan.context, disk_entries)
+        goal = plan.request.policy.goal
+        config = SchedulerConfig(plan.max_running, plan.tuning.sweep_tokens, plan.max_outputs, goal)
+        on_remove = speculator.release if speculator else None
+        self._scheduler = Scheduler(config, self._kv_manager, self._prefix_cache, runner, on_remove)
+        can_rewind = not plan.layout.counts_sequences
+        self._output_processor = OutputProcessor(vocab_size, self._counts, can_rewind=can_rewind)
         self._failure: str | None = None
-        self._memory_snapshot = (
-            runner.costs.placement,
-            self._kv_manager.num_used_pages,
-        )  # for `status` on other threads
+        self._memory_snapshot = runner.costs.placement, self._kv_manager.usage  # for other threads
 
     @property
     def idle(self) -> bool:
         return not (self._scheduler.waiting or self._scheduler.running)
-
-    @property
-    def max_running(self) -> int:
-        return self._runner.plan.max_running
 
     @property
     def transcripts(self) -> list[Transcript]:
@@ -95,20 +98,16 @@ class Engine:
             num_running=len(self._scheduler.running),
             num_waiting=len(self._scheduler.waiting),
             max_running=self.max_running,
-            num_prefixes=len(self._prefix_cache),
-            tiers=_tier_usage(self._runner.plan, *self._memory_snapshot),
+            num_prefixes=len(self._kv_manager.prefixes),
+            tiers=_tier_usage(self._plan, *self._memory_snapshot),
             failure=self._failure,
             num_sweeps=self._scheduler.num_sweeps,
-            computed_tokens=self._counts["computed"],
-            cached_tokens=self._counts["cached"],
-            generated_tokens=self._counts["generated"],
             nbytes_read=self._runner.nbytes_read,
-            drafted_tokens=self._counts["drafted"],
-            accepted_tokens=self._counts["accepted"],
+            **vars(self._counts),
         )
 
     def submit(self, sequence: Sequence) -> None:
-        assert sequence.max_total_tokens <= self._runner.plan.context
+        assert sequence.max_total_tokens <= self._plan.context
         self._scheduler.add(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
@@ -121,30 +120,40 @@ class Engine:
 
     def step(self) -> None:
         """Run one sweep, or wait briefly for weights, and put the events in the sequences' outboxes."""
-        scheduler = self._scheduler
         try:
-            scheduler.admit()
-            for sequence in scheduler.waiting[:]:
-                if not sequence.outbox:
-                    queued = Progress("queue", 0, len(sequence.prompt_ids), "waiting for other requests")
-                    sequence.outbox.append(queued)
-            if scheduler.running and self._prepare_sweep():
-                self._sweep()
+            self._admit()
+            segments = self._scheduler.schedule()
+            if segments and not self._start_new_sequences():
+                may_reserve = not self._scheduler.waiting  # Waiting requests get the room first.
+                trees = self._speculator.extend(segments, may_reserve) if self._speculator else {}
+                logits = self._execute(segments)
+                self._process_outputs(segments, logits, trees)
         except SweepCancelled:
             pass
         except Exception as error:
             self._failure = str(error) or type(error).__name__
-            self._prefix_cache.clear()  # A page that the prefixes share may be half written.
+            self._kv_manager.release_prefixes()  # A page that the prefixes share may be half written.
             # If nothing is running, the error came from starting a sequence, and would come again.
-            for sequence in scheduler.running[:] or scheduler.waiting[:]:
+            for sequence in self._scheduler.running[:] or self._scheduler.waiting[:]:
                 self._finish(sequence, error)
-        self._memory_snapshot = self._runner.costs.placement, self._kv_manager.num_used_pages
+        self._memory_snapshot = self._runner.costs.placement, self._kv_manager.usage
 
-    def _prepare_sweep(self) -> bool:
-        """Return whether to sweep now. If any sequence is new, only report its progress in this step."""
+    def _admit(self) -> None:
+        """Let sequences leave and join, and save and load the prefixes that this calls for."""
+        while load := self._scheduler.admit():
+            self._save_prefixes()  # The load may evict them.
+            self._load_prefix(load)
+        self._save_prefixes()
+        for sequence in self._scheduler.waiting[:]:
+            if not sequence.outbox:
+                queued = Progress("queue", 0, len(sequence.prompt_ids), "waiting for other requests")
+                sequence.outbox.append(queued)
+
+    def _start_new_sequences(self) -> bool:
+        """Return whether any sequence is new. If so, this step only loads weights and reports progress."""
         starting = [sequence for sequence in self._scheduler.running if sequence.started_at is None]
         if not starting:
-            return True
+            return False
         start = time.perf_counter()
         loading = self._runner.prepare(_LOAD_REPORT_INTERVAL_S)
         self._load_s += time.perf_counter() - start
@@ -155,26 +164,30 @@ class Engine:
                 sequence.started_at = time.perf_counter()
                 sequence.nbytes_read_before = self._runner.nbytes_read
                 sequence.cached_tokens = self._kv_manager[sequence].num_tokens
-                self._counts["cached"] += sequence.cached_tokens
+                self._counts.cached_tokens += sequence.cached_tokens
                 self._report_prefill(sequence)
-        return False
+        return True
 
-    def _sweep(self) -> None:
-        segments = self._scheduler.schedule()
-        trees = self._speculator.propose(segments) if self._speculator else {}
-        for sequence, tree in trees.items():
-            if len(tree.nodes) > 1:
-                segments[sequence] = tree.segment(segments[sequence])
+    def _execute(self, segments: Mapping[Sequence, Segment]) -> LogitRows:
         batch = Batch.pack(list(segments.values()))
         logits = self._runner.run(batch, lambda: all(sequence.cancelled for sequence in segments))
         self._scheduler.num_sweeps += 1
         self._failure = None
+        return logits
+
+    def _process_outputs(
+        self, segments: Mapping[Sequence, Segment], logits: LogitRows, trees: Mapping[Sequence, DraftTree]
+    ) -> None:
         start = 0
         for sequence, segment in segments.items():
             rows = logits[start : start + len(segment.outputs)]
             start += len(segment.outputs)
+            if sequence.first_token_at is None:
+                sequence.expert_lookups_before = self._experts.num_needed
+                sequence.expert_hits_before = self._experts.num_held
             try:
-                self._advance(sequence, segment, rows, trees.get(sequence))
+                path = self._output_processor.process(sequence, segment, rows, trees.get(sequence))
+                self._update(sequence, segment, path)
             except Exception as error:  # Its own logits or its `stop_when` failed, so the others go on.
                 self._finish(sequence, error)
             except BaseException:
@@ -183,15 +196,12 @@ class Engine:
         if self._speculator:
             self._speculator.learn(trees.values())
 
-    def _advance(
-        self, sequence: Sequence, segment: Segment, logits: LogitRows, tree: DraftTree | None
-    ) -> None:
-        if sequence.first_token_at is not None:
-            sequence.decode_sweeps += 1
-        if tree and segment.parents:
-            self._output_processor.verify_tree(sequence, segment, logits, tree)
-        else:
-            self._output_processor.process_chain(sequence, segment, logits, tree)
+    def _update(self, sequence: Sequence, segment: Segment, path: SequenceOf[int]) -> None:
+        """Commit a path through the segment, cache the snapshots that are due, and finish an ended reply."""
+        self._runner.commit(sequence, path)
+        if sequence.snapshot_lengths:
+            self._prefix_cache.insert_snapshots(sequence, segment)
+            self._save_prefixes()
         stop_checker = sequence.stop_checker
         if stop_checker.finish_reason:
             reply = Reply(
@@ -207,14 +217,32 @@ class Engine:
         elif sequence.first_token_at is None:
             self._report_prefill(sequence)
 
+    def _load_prefix(self, load: PrefixLoad) -> None:
+        assert self._prompt_cache
+        sequence, num_tokens = load
+        table = self._kv_manager.begin_load(sequence, num_tokens)
+        self._runner.prepare(timeout_s=0)  # This makes room in memory for the new pages.
+        token_ids = sequence.transcript.token_ids[: sequence.first_output]
+        with self._runner.working():
+            if self._prompt_cache.load(token_ids, table, self._runner.kv_cache):
+                self._kv_manager.finish_load(sequence, sequence.token_ids(0, num_tokens))
+
+    def _save_prefixes(self) -> None:
+        while self._prefix_cache.unsaved:
+            prefix = self._prefix_cache.unsaved.pop(0)
+            if self._prompt_cache and (table := self._kv_manager.prefixes.get(prefix)):
+                self._runner.copy_pages()
+                with self._runner.working():
+                    self._prompt_cache.save(prefix.transcript, table, self._runner.kv_cache)
+
     def _report_prefill(self, sequence: Sequence) -> None:
         done = self._kv_manager[sequence].num_tokens
         sequence.outbox.append(Progress("prefill", done, len(sequence.prompt_ids), "reading the prompt"))
 
     def _stats(self, sequence: Sequence) -> Stats:
         assert sequence.started_at is not None and sequence.first_token_at is not None
-        expert_lookups = self._runner.experts.num_needed - sequence.expert_lookups_before
-        expert_hits = self._runner.experts.num_held - sequence.expert_hits_before
+        expert_lookups = self._experts.num_needed - sequence.expert_lookups_before
+        expert_hits = self._experts.num_held - sequence.expert_hits_before
         return Stats(
             load_s=self._load_s,
             prefill_s=sequence.first_token_at - sequence.started_at,
@@ -230,13 +258,14 @@ class Engine:
     def _finish(self, sequence: Sequence, outcome: Finished | Exception) -> None:
         # Any other error means that the model or the machine failed, so the state cannot be trusted.
         self._scheduler.remove(sequence, cache_state=isinstance(outcome, Finished | UsageError))
+        self._save_prefixes()
         sequence.outbox.append(outcome)
 
 
-def _tier_usage(plan: Plan, placement: Placement, num_pages: Mapping[PagePool, int]) -> dict[Tier, TierUsage]:
+def _tier_usage(plan: Plan, placement: Placement, usage: KVUsage) -> dict[Tier, TierUsage]:
     budgets = {tier: budget.nbytes for tier, budget in plan.request.budgets.items()}
     weights = placement.weight_nbytes(plan.spec)
     cache = Counter[Tier]()
     for layout, home in zip(plan.layout.layers, placement.cache.homes, strict=True):
-        cache[home.tier] += num_pages[pool_of(layout)] * layout.page_nbytes
+        cache[home.tier] += usage.num_pages[PagePool.of(layout)] * layout.page_nbytes
     return {tier: TierUsage(budgets.get(tier), weights[tier], cache[tier]) for tier in plan.ledgers}

@@ -1,61 +1,65 @@
-"""Turns a sweep's logits into a sequence's tokens and logprobs, and commits the state behind them."""
+"""Turns a sweep's logits into a sequence's tokens and logprobs, and decides which state to commit."""
 
 import time
-from collections import Counter
 from collections.abc import Sequence as SequenceOf
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from offload.engine.prefix_cache import PrefixCache
 from offload.engine.scheduler import MAX_UNCOMMITTED_TOKENS
 from offload.engine.sequence import Sequence
 from offload.engine.speculative.tree import DraftTree
 from offload.errors import OffloadError
-from offload.executor.runner import Runner
 from offload.ops.batch import Segment
 from offload.outputs import Logprob, Logprobs, Progress
 
 LogitRows = SequenceOf[np.ndarray]
 
 
+@dataclass
+class TokenCounts:
+    """Totals since the engine started."""
+
+    computed_tokens: int = 0  # prompt tokens that were prefilled
+    cached_tokens: int = 0  # prompt tokens that the prefix cache supplied
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
 class OutputProcessor:
     """Windows and recurrent state cannot be rewound, so a short unsettled tail is left uncommitted."""
 
-    def __init__(
-        self, runner: Runner, prefix_cache: PrefixCache, vocab_size: int, counts: Counter[str]
-    ) -> None:
-        self._runner = runner
-        self._prefix_cache = prefix_cache
+    def __init__(self, vocab_size: int, counts: TokenCounts, *, can_rewind: bool) -> None:
         self._vocab_size = vocab_size  # This is the tokenizer's; ids beyond it only pad the head.
         self._counts = counts
-        self._can_rewind = not runner.plan.layout.counts_sequences
+        self._can_rewind = can_rewind
 
-    def process_chain(
+    def process(
         self, sequence: Sequence, segment: Segment, logits: LogitRows, tree: DraftTree | None
-    ) -> None:
-        """Process a segment without draft tokens. A `tree` is only told which token was sampled."""
-        stop = segment.num_past + len(segment.token_ids)
-        self._counts["computed"] += max(min(stop, len(sequence.prompt_ids)) - segment.num_past, 0)
+    ) -> SequenceOf[int]:
+        """Sample and report the sequence's next tokens. Return which of the segment's tokens to commit."""
+        if sequence.first_token_at is not None:
+            sequence.decode_sweeps += 1
+        if tree and segment.parents:
+            return self._verify_tree(sequence, segment, logits, tree)
+        count = len(segment.token_ids)
+        stop = segment.num_past + count
+        self._counts.computed_tokens += max(min(stop, len(sequence.prompt_ids)) - segment.num_past, 0)
         if sequence.first_token_at is None:
             self._report_prompt_logprobs(sequence, logits, stop)
-        reached_end = stop == sequence.num_tokens
-        if reached_end:
-            token_id = self._sample(sequence, logits[-1])
-            if tree:
-                tree.follow(0, token_id)
+        if stop < sequence.num_tokens:
+            return range(count)
+        token_id = self._sample(sequence, logits[-1])
+        if tree:
+            tree.follow(0, token_id)  # Even a bare root teaches the acceptance model.
+        commits = self._can_rewind or count > MAX_UNCOMMITTED_TOKENS or stop <= _num_final_tokens(sequence)
+        return range(count) if commits else ()
 
-        for length in sorted(sequence.snapshot_lengths):
-            if segment.num_past < length < stop:
-                self._prefix_cache.insert(sequence, length)
-        is_tail = reached_end and len(segment.token_ids) <= MAX_UNCOMMITTED_TOKENS
-        if self._can_rewind or not is_tail or stop <= _num_final_tokens(sequence):
-            self._runner.commit(sequence, range(len(segment.token_ids)))
-            if stop in sequence.snapshot_lengths:
-                self._prefix_cache.insert(sequence, stop)
-        sequence.snapshot_lengths = {length for length in sequence.snapshot_lengths if length > stop}
-
-    def verify_tree(self, sequence: Sequence, segment: Segment, logits: LogitRows, tree: DraftTree) -> None:
+    def _verify_tree(
+        self, sequence: Sequence, segment: Segment, logits: LogitRows, tree: DraftTree
+    ) -> list[int]:
         """Sample at the root, and accept draft tokens for as long as a child matches the sampled token."""
         root = segment.outputs[0]
         path = list(range(root + 1))
@@ -66,15 +70,15 @@ class OutputProcessor:
             if child is None or sequence.num_tokens <= num_before:  # The stop checker may have rolled back.
                 break
             sequence.accepted_tokens += 1
-            self._counts["accepted"] += 1
+            self._counts.accepted_tokens += 1
             if sequence.stop_checker.finish_reason:
                 break
             node = child
             path.append(root + node)
         sequence.drafted_tokens += len(tree.nodes) - 1
-        self._counts["drafted"] += len(tree.nodes) - 1
+        self._counts.drafted_tokens += len(tree.nodes) - 1
         stop = sequence.num_tokens - 1 if self._can_rewind else _num_final_tokens(sequence)
-        self._runner.commit(sequence, path[: max(stop - segment.num_past, 0)])
+        return path[: max(stop - segment.num_past, 0)]
 
     def _report_prompt_logprobs(self, sequence: Sequence, logits: LogitRows, stop: int) -> None:
         """Report the logprobs of the prompt tokens that these rows predict. The last row predicts `stop`."""
@@ -89,14 +93,12 @@ class OutputProcessor:
         logits = self._checked(logits)
         if sequence.first_token_at is None:
             sequence.first_token_at = time.perf_counter()
-            sequence.expert_lookups_before = self._runner.experts.num_needed
-            sequence.expert_hits_before = self._runner.experts.num_held
         stop_checker = sequence.stop_checker
         token_id = sequence.sampler(logits, stop_checker)
-        self._counts["generated"] += 1
+        self._counts.generated_tokens += 1
         num_top = sequence.extras.num_top_logprobs
         logprob = None if num_top is None else _logprob(logits, token_id, num_top)
-        events = stop_checker.add_token(token_id, logprob)
+        events = sequence.add_token(token_id, logprob)
         sequence.outbox += events
         if not stop_checker.finish_reason and all(isinstance(event, Logprobs) for event in events):
             done, total = len(stop_checker.token_ids), stop_checker.conditions.max_tokens

@@ -5,17 +5,23 @@ window only from a point whose window is still held, and a recurrent layer only 
 the last two therefore also cache snapshots: the state at points from which later prompts may branch.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from offload.engine.prompt_cache.cache import PromptCache
+import numpy as np
+from numpy.typing import NDArray
+
+from offload.engine.prompt_cache.format import CacheEntry
 from offload.engine.sequence import Sequence
-from offload.executor.runner import Runner
 from offload.memory.kv_layout import KVCapacity
-from offload.memory.kv_manager import BlockTable
+from offload.memory.kv_manager import RECURRENT, BlockTable, KVCacheManager
+from offload.ops.batch import Segment
 from offload.ops.pages import PAGE_TOKENS
+from offload.planner.cost import CostModel
 from offload.tokenizer.token_reuse import Transcript, common_prefix_len
+
+Key = TypeVar("Key")
 
 MIN_SHARED_TOKENS = 2 * PAGE_TOKENS  # A shorter match is worth neither an extra sweep nor reading a file.
 
@@ -43,23 +49,39 @@ class PrefixHit(NamedTuple):
     longest_match: int = 0  # with any prefix in memory, even one that cannot resume there
 
 
+class CostQueries(Protocol):
+    """What scheduling asks of the cost model. The runner answers, as it knows the present placement."""
+
+    @property
+    def costs(self) -> CostModel: ...
+
+    def round_up_capacity(self, needed: KVCapacity) -> KVCapacity: ...
+
+    def slowdown(self, smaller: KVCapacity, larger: KVCapacity) -> float: ...
+
+
 class PrefixCache:
-    def __init__(self, runner: Runner, prompt_cache: PromptCache | None) -> None:
-        self._runner = runner
-        self._kv_manager = runner.kv_manager
-        self._prompt_cache = prompt_cache
-        self._needs_snapshots = runner.plan.layout.counts_sequences
+    def __init__(
+        self,
+        kv_manager: KVCacheManager,
+        queries: CostQueries,
+        context: int,
+        disk_entries: Callable[[], Iterable[CacheEntry]] = tuple,
+    ) -> None:
+        self.unsaved: list[Prefix] = []  # for the engine to take, and write to the prompt cache
+        self._kv_manager = kv_manager
+        self._queries = queries
+        self._disk_entries = disk_entries
+        self._max_tokens = _MAX_TOKENS + _MAX_CONTEXTS * context
+        self._needs_snapshots = kv_manager.layout.counts_sequences
         self._policy = _EvictionPolicy()
         self._trimmed_capacity: KVCapacity | None = None  # `trim` has nothing to do until this changes.
-
-    def __len__(self) -> int:
-        return len(self._kv_manager.prefixes)
 
     @property
     def transcripts(self) -> list[Transcript]:
         """The transcripts in memory, best first, and then those on disk. Any thread may read this."""
-        on_disk = self._prompt_cache.transcripts if self._prompt_cache else ()
-        return [*(prefix.transcript for prefix in reversed(list(self._kv_manager.prefixes))), *on_disk]
+        in_memory = list(self._kv_manager.prefixes)[::-1]
+        return [cached.transcript for cached in (*in_memory, *self._disk_entries())]
 
     def lookup(self, sequence: Sequence, running: Iterable[Sequence]) -> PrefixHit:
         """Return the longest reusable prefix among cached prefixes, running sequences and the disk."""
@@ -74,9 +96,9 @@ class PrefixCache:
             shared = common_prefix_len(wanted, transcript.token_ids)
             longest_match = max(longest_match, shared)
             # A running sequence overwrites its recurrent state, so that cannot be shared.
-            if (prefix or "state" not in table.pages) and table.resumable_length(shared) > best.num_tokens:
+            if (prefix or RECURRENT not in table.pages) and table.resumable_length(shared) > best.num_tokens:
                 best = PrefixHit(table.resumable_length(shared), table, prefix)
-        on_disk = self._prompt_cache.longest_prefix(wanted) if self._prompt_cache else 0
+        on_disk = max((entry.num_reusable(wanted) for entry in self._disk_entries()), default=0)
         if on_disk > best.num_tokens + (MIN_SHARED_TOKENS if best.table else 0):
             best = PrefixHit(on_disk)
         return best._replace(longest_match=longest_match)
@@ -87,11 +109,8 @@ class PrefixCache:
             return False
         if hit.prefix:
             hit.prefix.num_hits += 1
-        elif hit.num_tokens and not hit.table and not self._load_from_disk(sequence, hit.num_tokens):
-            self._kv_manager.release(sequence)
-            return self.admit(sequence, self.lookup(sequence, ()), max_tokens)
         self._policy.on_admit(sequence, hit.num_tokens, self._kv_manager.prefixes)
-        self._kv_manager.sort_prefixes(_priority)
+        self._sort()
         self.request_snapshot(sequence, sequence.num_reusable)
         if hit.num_tokens + MIN_SHARED_TOKENS <= hit.longest_match < sequence.num_history_tokens:
             self.request_snapshot(sequence, hit.longest_match)  # Where two prompts diverge, more will.
@@ -100,62 +119,84 @@ class PrefixCache:
     def request_snapshot(self, sequence: Sequence, num_tokens: int) -> None:
         """Have prefill cache the state after `num_tokens`, if a later state cannot stand in for it."""
         table = self._kv_manager[sequence]
-        has_room = self._runner.plan.placer.max_capacity.num_sequences > 1 or "state" not in table.pages
+        has_room = self._kv_manager.max_capacity.num_sequences > 1 or RECURRENT not in table.pages
         if self._needs_snapshots and has_room and sequence.cache_prompt and num_tokens > table.num_tokens:
             sequence.snapshot_lengths.add(num_tokens)
 
     def insert(self, sequence: Sequence, num_tokens: int) -> None:
         """Cache the state after `num_tokens`, which must be a length that `cache_prefix` accepts."""
-        if not (num_tokens and sequence.cache_prompt and self._runner.kv_cache.intact):
+        if not (num_tokens and sequence.cache_prompt and self._kv_manager.is_intact):
             return
         new = self._policy.new_prefix(sequence, num_tokens)
         self._kv_manager.cache_prefix(new, sequence, num_tokens)
         for prefix in self._policy.on_insert(new, sequence, self._kv_manager.prefixes):
             self._kv_manager.release(prefix)
-        self._kv_manager.sort_prefixes(_priority)
+        self._sort()
         self._trimmed_capacity = None
-        if self._prompt_cache:
-            with self._runner.working():
-                self._prompt_cache.save(new.transcript, self._kv_manager.prefixes[new], self._runner.kv_cache)
+        self.unsaved.append(new)
+
+    def insert_snapshots(self, sequence: Sequence, segment: Segment) -> None:
+        """Cache the requested snapshots that a segment has reached. One at its end must be committed."""
+        stop = segment.num_past + len(segment.token_ids)
+        for length in sorted(sequence.snapshot_lengths):
+            if segment.num_past < length < stop or length == stop == self._kv_manager[sequence].num_tokens:
+                self.insert(sequence, length)
+            if length <= stop:
+                sequence.snapshot_lengths.remove(length)
 
     def trim(self) -> None:
         """Evict prefixes until they are within the limits. The best conversation stays, whatever it costs."""
         kv_manager = self._kv_manager
         if not kv_manager.prefixes:
             return
-        plan = self._runner.plan
-        capacity = plan.round_up_capacity(kv_manager.compacted_capacity())
+        round_up = self._queries.round_up_capacity
+        capacity = round_up(kv_manager.usage.compacted)
         if capacity == self._trimmed_capacity:
             return
         prefixes = list(kv_manager.prefixes)
         best = prefixes[-2:] if self._needs_snapshots else prefixes[-1:]
-        min_capacity = plan.round_up_capacity(kv_manager.compacted_capacity(only=best))
-        max_tokens = _MAX_TOKENS + _MAX_CONTEXTS * plan.context
+        min_capacity = round_up(kv_manager.capacity_with(best))
         num_tokens = sum(len(prefix.transcript.token_ids) for prefix in prefixes)
         for prefix in prefixes[: -len(best)]:
-            within_limits = len(kv_manager.prefixes) <= _MAX_PREFIXES and num_tokens <= max_tokens
-            if within_limits and self._runner.slowdown(min_capacity, capacity) <= _MAX_SLOWDOWN:
+            within_limits = len(kv_manager.prefixes) <= _MAX_PREFIXES and num_tokens <= self._max_tokens
+            if within_limits and self._queries.slowdown(min_capacity, capacity) <= _MAX_SLOWDOWN:
                 break
             kv_manager.release(prefix)
             num_tokens -= len(prefix.transcript.token_ids)
-            capacity = plan.round_up_capacity(kv_manager.compacted_capacity())
+            capacity = round_up(kv_manager.usage.compacted)
         self._trimmed_capacity = capacity
 
-    def clear(self) -> None:
-        for prefix in list(self._kv_manager.prefixes):
-            self._kv_manager.release(prefix)
+    def _sort(self) -> None:
+        """Put the prefixes in eviction order: the stale ones, and then those that expire first."""
+        tables = self._kv_manager.prefixes
+        ranked = sorted(tables, key=lambda prefix: (not prefix.is_stale, prefix.expires))
+        self._kv_manager.prefixes = {prefix: tables[prefix] for prefix in ranked}
 
-    def _load_from_disk(self, sequence: Sequence, num_tokens: int) -> bool:
-        assert self._prompt_cache
-        token_ids = sequence.transcript.token_ids[: sequence.first_output]
-        self._kv_manager.begin_load(sequence, num_tokens)
-        self._runner.prepare(timeout_s=0)  # This makes room in memory for the new pages.
-        table = self._kv_manager[sequence].fork(num_tokens)
-        with self._runner.working():
-            if not self._prompt_cache.load(token_ids, table, self._runner.kv_cache):
-                return False
-        self._kv_manager.finish_load(sequence, sequence.token_ids(0, num_tokens))
-        return True
+
+class Relatives(Generic[Key]):
+    """How older prefixes stand to a new one. RAM, the disk and a draft model's cache all evict by this.
+
+    Each of `others` is a key, its token ids, and how many of those it has the state for.
+    """
+
+    def __init__(
+        self,
+        token_ids: NDArray[np.int32],
+        new: BlockTable | CacheEntry,
+        others: Iterable[tuple[Key, NDArray[np.int32], int]],
+    ) -> None:
+        self.num_shared: dict[Key, int] = {}
+        self.superseded: list[Key] = []  # The new one can resume wherever they can.
+        self.ancestors: list[Key] = []  # earlier snapshots, which it cannot replace; the shortest first
+        self.branches: list[Key] = []  # These part from it, or go on beyond it.
+        for key, other_ids, num_tokens in sorted(others, key=lambda other: other[2]):
+            self.num_shared[key] = common_prefix_len(other_ids, token_ids)
+            if num_tokens > min(self.num_shared[key], new.num_tokens):
+                self.branches.append(key)
+            elif new.resumable_length(num_tokens):
+                self.superseded.append(key)
+            else:
+                self.ancestors.append(key)
 
 
 class _EvictionPolicy:
@@ -184,21 +225,15 @@ class _EvictionPolicy:
     def on_insert(self, new: Prefix, sequence: Sequence, tables: Mapping[Prefix, BlockTable]) -> list[Prefix]:
         """Rank a new prefix and the others of its conversation. Return those that it supersedes."""
         last_expiry = _last_expiry(tables)
-        superseded: list[Prefix] = []
-        ancestors: list[Prefix] = []  # earlier snapshots, from which the new prefix cannot resume
-        for old, old_table in tables.items():
-            if old is new:
-                continue
-            shared = common_prefix_len(old.transcript.token_ids, new.transcript.token_ids)
-            same_conversation = shared >= max(old.num_reusable, 1)
-            is_next_turn = same_conversation and new.num_prompt_tokens > old.num_prompt_tokens
-            if same_conversation:
+        others = [(old, old.transcript.token_ids, tables[old].num_tokens) for old in tables if old is not new]
+        relatives = Relatives(new.transcript.token_ids, tables[new], others)
+        for old, num_shared in relatives.num_shared.items():
+            if num_shared >= max(old.num_reusable, 1):  # It is of the same conversation.
+                is_next_turn = new.num_prompt_tokens > old.num_prompt_tokens
                 new.expires = max(new.expires, last_expiry + 2 if is_next_turn else old.expires)
-            if old_table.num_tokens <= min(shared, tables[new].num_tokens):
-                (superseded if tables[new].resumable_length(old_table.num_tokens) else ancestors).append(old)
-            elif is_next_turn:
-                old.is_stale = True
-        ancestors.sort(key=lambda old: -tables[old].num_tokens)
+                if is_next_turn and old in relatives.branches:
+                    old.is_stale = True
+        ancestors = relatives.ancestors[::-1]
         for age, old in enumerate(ancestors):
             old.is_stale = age > 0 and old.num_hits < 2
             if not old.is_stale:
@@ -206,11 +241,7 @@ class _EvictionPolicy:
                 old.expires = new.expires + (1 if age == 0 and sequence.stop_checker.reasoning else -1)
         if not sequence.extras.background:
             self._last_foreground = [new, *ancestors[:1]]
-        return superseded
-
-
-def _priority(prefix: Prefix) -> tuple[bool, int]:
-    return not prefix.is_stale, prefix.expires
+        return relatives.superseded
 
 
 def _value(sequence: Sequence, num_tokens: int) -> int:

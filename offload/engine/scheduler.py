@@ -1,11 +1,12 @@
-"""Decides which sequences run, and which of their tokens go into the next sweep."""
+"""Decides which sequences run, and which of their tokens go into the next sweep. It moves no bytes."""
 
+from collections.abc import Callable
 from operator import attrgetter
+from typing import NamedTuple
 
-from offload.engine.prefix_cache import MIN_SHARED_TOKENS, PrefixCache
+from offload.engine.prefix_cache import MIN_SHARED_TOKENS, CostQueries, PrefixCache
 from offload.engine.sequence import Sequence
-from offload.engine.speculative.speculator import Speculator
-from offload.executor.runner import Runner
+from offload.memory.kv_manager import RECURRENT, KVCacheManager
 from offload.ops.batch import Segment
 from offload.sizes import ceil_div
 from offload.tokenizer.token_reuse import common_prefix_len
@@ -18,44 +19,92 @@ _HEADROOM_TOKENS = 256  # Room for a reply is reserved in such steps, as most en
 _deadline = attrgetter("deadline")
 
 
+class SchedulerConfig(NamedTuple):
+    max_running: int
+    sweep_tokens: int  # the most in one sweep
+    max_outputs: int  # rows of logits in one sweep
+    goal: str  # "latency" or "throughput"
+
+
+class PrefixLoad(NamedTuple):
+    """The sequence starts from this many tokens of the prompt cache, which are still on disk."""
+
+    sequence: Sequence
+    num_tokens: int
+
+
 class Scheduler:
     """Runs the earliest deadline first. If the KV cache runs out, the latest is preempted."""
 
-    def __init__(self, runner: Runner, prefix_cache: PrefixCache, speculator: Speculator | None) -> None:
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        kv_manager: KVCacheManager,
+        prefix_cache: PrefixCache,
+        queries: CostQueries,
+        on_remove: Callable[[Sequence], None] | None = None,
+    ) -> None:
         self.waiting: list[Sequence] = []  # Any thread may append to this.
         self.running: list[Sequence] = []
         self.num_sweeps = 0
-        self._runner = runner
-        self._kv_manager = runner.kv_manager
+        self._config = config
+        self._kv_manager = kv_manager
         self._prefix_cache = prefix_cache
-        self._speculator = speculator
+        self._queries = queries
+        self._on_remove = on_remove
+        self._load: PrefixLoad | None = None
 
     def add(self, sequence: Sequence) -> None:
         sequence.deadline = self.num_sweeps + (_BACKGROUND_DELAY_SWEEPS if sequence.extras.background else 0)
         self.waiting.append(sequence)
 
-    def admit(self) -> None:
-        """Drop cancelled sequences, start those that fit, and allocate pages for every token known so far."""
+    def admit(self) -> PrefixLoad | None:
+        """Drop cancelled sequences, renew reservations, and start the waiting sequences that fit.
+
+        Stop at one whose prefix is on disk, and return that load. Admit again once it is done or has failed.
+        """
+        if self._load:
+            sequence = self._load.sequence
+            if sequence in self.running and not self._kv_manager[sequence].num_tokens:
+                self._preempt(sequence)  # The load failed or was interrupted, so it starts afresh.
+            self._load = None
         for sequence in (*self.waiting, *self.running):
             if sequence.cancelled:
                 self.remove(sequence, cache_state=True)
-        if not self._runner.kv_cache.intact:
-            self._prefix_cache.clear()
+        if not self._kv_manager.is_intact:
+            self._kv_manager.release_prefixes()
         for sequence in list(self.running):
             if sequence in self.running:  # An earlier one may have preempted it.
                 self._update_block_table(sequence)
         for sequence in sorted(self.waiting[:], key=_deadline):
-            if not self._try_start(sequence):
+            if not self._try_start(sequence) or self._load:
                 break
         self.running.sort(key=_deadline)
-        if self._speculator and self.running and not self.waiting:  # Waiting requests get the room first.
-            self._reserve_draft_tokens(self._speculator.max_nodes(len(self.running)))
+        return self._load
+
+    def schedule(self) -> dict[Sequence, Segment]:
+        """Allocate pages, and return the next sweep's segments: decode tokens first, then prefill chunks."""
+        self._allocate_pages()
+        decoding: list[Sequence] = []
+        prefilling: list[Sequence] = []
         for sequence in self.running:
-            self._runner.copy_on_write(sequence)
-        for sequence in self.running:
-            self._kv_manager.allocate(sequence, sequence.num_tokens)
-        self._prefix_cache.trim()
-        self._runner.compact()
+            (decoding if self._is_decoding(sequence) else prefilling).append(sequence)
+        if not _all_background(prefilling):  # Background prompts would only delay someone's first token.
+            prefilling = [sequence for sequence in prefilling if sequence.deadline <= self.num_sweeps]
+        chunk_tokens = self._chunk_tokens(decoding, prefilling) if prefilling else 0
+        segments: dict[Sequence, Segment] = {}
+        token_budget = self._config.sweep_tokens
+        output_budget = self._config.max_outputs
+        for index, sequence in enumerate((*decoding, *prefilling)):
+            if index == len(decoding):
+                # Prefill gets the rest of the chunk, and a few tokens even if decoding has taken it all.
+                decode_tokens = self._config.sweep_tokens - token_budget
+                token_budget = min(token_budget, max(chunk_tokens - decode_tokens, len(self.running)))
+            if token_budget and output_budget:
+                segment = segments[sequence] = self._next_segment(sequence, token_budget, output_budget)
+                token_budget -= len(segment.token_ids)
+                output_budget -= len(segment.outputs)
+        return segments
 
     def remove(self, sequence: Sequence, *, cache_state: bool) -> None:
         try:
@@ -67,35 +116,26 @@ class Scheduler:
                 if sequence in queue:
                     queue.remove(sequence)
             self._kv_manager.release(sequence)
-            if self._speculator:
-                self._speculator.release(sequence)
+            if self._on_remove:
+                self._on_remove(sequence)
 
-    def schedule(self) -> dict[Sequence, Segment]:
-        """Return the next sweep's segments: the decode tokens first, then prefill chunks."""
-        plan = self._runner.plan
-        decoding = [sequence for sequence in self.running if self._is_decoding(sequence)]
-        prefilling = [sequence for sequence in self.running if not self._is_decoding(sequence)]
-        if not _all_background(prefilling):  # Background prompts would only delay someone's first token.
-            prefilling = [sequence for sequence in prefilling if sequence.deadline <= self.num_sweeps]
-        chunk_tokens = self._chunk_tokens(decoding, prefilling) if prefilling else 0
-        segments: dict[Sequence, Segment] = {}
-        token_budget = plan.tuning.sweep_tokens
-        output_budget = plan.max_outputs
-        for index, sequence in enumerate((*decoding, *prefilling)):
-            if index == len(decoding):
-                # Prefill gets the rest of the chunk, and a few tokens even if decoding has taken it all.
-                decode_tokens = plan.tuning.sweep_tokens - token_budget
-                token_budget = min(token_budget, max(chunk_tokens - decode_tokens, len(self.running)))
-            if token_budget and output_budget:
-                segment = segments[sequence] = self._next_segment(sequence, token_budget, output_budget)
-                token_budget -= len(segment.token_ids)
-                output_budget -= len(segment.outputs)
-        return segments
+    def _allocate_pages(self) -> None:
+        """Allocate for every token known so far, and give up the memory that weights would use better."""
+        kv_manager = self._kv_manager
+        for sequence in self.running:
+            kv_manager.copy_on_write(sequence)
+        for sequence in self.running:
+            kv_manager.allocate(sequence, sequence.num_tokens)
+        self._prefix_cache.trim()
+        _, capacity, compacted = kv_manager.usage
+        round_up = self._queries.round_up_capacity
+        if kv_manager.is_intact and capacity != compacted and round_up(capacity) != round_up(compacted):
+            kv_manager.compact()
 
     def _chunk_tokens(self, decoding: list[Sequence], prefilling: list[Sequence]) -> int:
         """Return how many tokens a sweep that prefills should have, including its decode tokens."""
-        costs = self._runner.costs
-        if self.waiting and self._runner.plan.request.policy.goal == "throughput":
+        costs = self._queries.costs
+        if self.waiting and self._config.goal == "throughput":
             # More prompts will come. Spread them thin, so that every sweep has compute to hide its transfers.
             served = [*decoding, prefilling[0]]
             mean_past = sum(self._kv_manager[sequence].num_tokens for sequence in served) / len(served)
@@ -109,7 +149,7 @@ class Scheduler:
         table = self._kv_manager[sequence]
         start = table.num_tokens
         stop = min(sequence.num_tokens, sequence.first_output + max_outputs)
-        if "state" in table.pages:  # Recurrent state can be snapshotted only at the end of a segment.
+        if RECURRENT in table.pages:  # Recurrent state can be snapshotted only at the end of a segment.
             stop = min([stop, *(length for length in sequence.snapshot_lengths if length > start)])
         if sequence.num_tokens - start > MAX_UNCOMMITTED_TOKENS and start + 1 < sequence.num_settled < stop:
             stop = sequence.num_settled - 1  # The tail gets its own segment, which may stay uncommitted.
@@ -134,13 +174,6 @@ class Scheduler:
             while sequence in self.running and not self._kv_manager.reserve(sequence, wanted):
                 self._preempt(self.running[-1])
 
-    def _reserve_draft_tokens(self, num_nodes: int) -> None:
-        for sequence in self.running:
-            wanted = min(sequence.num_tokens + num_nodes, self._runner.plan.context)
-            needs_more = self._is_decoding(sequence) and wanted > self._kv_manager[sequence].reserved_tokens
-            if needs_more and not self._kv_manager.reserve(sequence, wanted):
-                return
-
     def _try_start(self, sequence: Sequence) -> bool:
         """Start a waiting sequence if possible. Return False if it blocks the rest of the queue."""
         if sequence.awaited_prefix:
@@ -149,20 +182,23 @@ class Scheduler:
                 return True
             sequence.awaited_prefix = None
         while True:
-            has_room = len(self.running) < self._runner.plan.max_running
+            has_room = len(self.running) < self._config.max_running
             if not has_room and sequence.extras.background:
                 return False
             hit = self._prefix_cache.lookup(sequence, self.running)
             if self._await_shared_prefix(sequence, hit.num_tokens):
                 return True
             if has_room and self._prefix_cache.admit(sequence, hit, _tokens_to_reserve(sequence)):
+                if hit.num_tokens and not hit.table:
+                    self._load = PrefixLoad(sequence, hit.num_tokens)
                 self.running.append(sequence)
                 self.waiting.remove(sequence)
                 return True
-            victims = [s for s in self.running if s.extras.background and s.deadline > sequence.deadline]
-            if sequence.extras.background or not victims:
+            victims = [other for other in self.running if other.extras.background]
+            victim = max(victims, key=_deadline, default=sequence)
+            if sequence.extras.background or victim.deadline <= sequence.deadline:
                 return False
-            self._preempt(max(victims, key=_deadline))
+            self._preempt(victim)
 
     def _await_shared_prefix(self, sequence: Sequence, num_cached: int) -> bool:
         """If a running sequence is about to prefill the start of this prompt, wait for it and return True."""

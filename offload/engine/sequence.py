@@ -6,7 +6,7 @@ from functools import cached_property
 
 from offload.engine.sampling.sampler import Sampler
 from offload.engine.sampling.stopping import StopChecker
-from offload.outputs import Event
+from offload.outputs import Event, Logprob, Logprobs, ReplyPart
 from offload.sampling_params import InternalParams
 from offload.tokenizer.token_reuse import Transcript
 
@@ -37,6 +37,10 @@ class Sequence:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
 
+    def __post_init__(self) -> None:
+        self.num_tokens = len(self.prompt.token_ids)  # of the prompt and the reply so far
+        self.max_total_tokens = self.num_tokens + self.stop_checker.conditions.max_tokens
+
     @cached_property
     def prompt_ids(self) -> list[int]:
         token_ids: list[int] = self.prompt.token_ids.tolist()
@@ -45,10 +49,6 @@ class Sequence:
     @property
     def transcript(self) -> Transcript:
         return self.prompt.with_reply(list(self.stop_checker.token_ids))  # Copy, as other threads call this.
-
-    @property
-    def num_tokens(self) -> int:
-        return len(self.prompt_ids) + len(self.stop_checker.token_ids)
 
     @property
     def num_settled(self) -> int:
@@ -60,14 +60,16 @@ class Sequence:
         return min(self.num_history_tokens, len(self.prompt_ids) - 1)
 
     @property
-    def max_total_tokens(self) -> int:
-        return len(self.prompt_ids) + self.stop_checker.conditions.max_tokens
-
-    @property
     def first_output(self) -> int:
         """The position of the first token whose logits are still needed."""
         needs_prompt_logprobs = self.extras.prompt_logprobs and self.first_token_at is None
         return self.num_prompt_logprobs if needs_prompt_logprobs else self.num_tokens - 1
+
+    def add_token(self, token_id: int, logprob: Logprob | None) -> list[ReplyPart | Logprobs]:
+        """Pass a token to the stop checker, which may roll the reply back. Return the released events."""
+        events = self.stop_checker.add_token(token_id, logprob)
+        self.num_tokens = len(self.prompt_ids) + len(self.stop_checker.token_ids)
+        return events
 
     def token_ids(self, start: int, stop: int) -> list[int]:
         num_prompt = len(self.prompt_ids)

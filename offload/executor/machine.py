@@ -65,7 +65,7 @@ class Machine:
             expert_staging=self._staging(parts, "expert indices"),
             weights=WeightStore(spec, tiers, devices, self.reader, self.reads),
             experts=ExpertCache(spec, tiers, self.reader, self.fetches, self.kernels[CPU], self.trace),
-            kv_cache=KVCache(plan.layout, manager, tiers, devices, index_staging, bounce=parts[CPU]["inner"]),
+            kv_cache=KVCache(manager, tiers, devices, index_staging, bounce=parts[CPU]["inner"]),
             embeddings=EmbeddingReader(self.reader, self.kernels[CPU], parts[CPU]["encoded rows"]),
             aux_states=AuxHiddenStates(spec, manager, devices[CPU].buffers["aux"], plan.tuning.sweep_tokens),
         )

@@ -60,10 +60,10 @@ class Runner:
         self._parts: Parts
         self._stores, self._parts = machine.open_stores(plan, host._parts if host else None)
         self.kv_cache = self._stores.kv_cache
-        self.kv_manager = self.kv_cache.tables
+        self.kv_manager = self.kv_cache.manager
         self.experts = self._stores.experts
         self.embeddings = self._stores.embeddings
-        self._cost_models: dict[int, CostModel] = {}
+        self._cost_models: dict[int, tuple[KVCapacity, CostModel]] = {}  # by the id of a plan
         self._placement: Placement | None = None
         self._layouts = {plan.spec: plan.layout.distinct}
         if head := plan.spec.draft_head:
@@ -92,23 +92,29 @@ class Runner:
 
     def draft(self, segment: Segment, num_done: int) -> Logits:
         """Return the draft head's logits for a tree, whose first `num_done` tokens it has already seen."""
-        assert self.plan.spec.draft_head
+        draft_head = self.plan.spec.draft_head
+        assert draft_head
         batch = Batch.pack([segment])
         self.kv_manager.begin_sweep(batch)
         while self.prepare(timeout_s=1):
             pass
-        return self._sweep(
-            self.plan.spec.draft_head.spec, batch, num_done, self._draft_compute, lambda: False
-        )
+        return self._sweep(draft_head.spec, batch, num_done, self._draft_compute, lambda: False)
 
     def commit(self, sequence: Hashable, path: Sequence[int]) -> None:
-        with self.working():
-            self._stores.aux_states.commit(sequence, path)
-            self.kv_cache.commit(sequence, path)
+        """Keep these tokens of the sequence's last segment: all of a chain, or a path from a tree's root."""
+        if not path:
+            return
+        table = self.kv_manager[sequence]
+        self._stores.aux_states.commit(sequence, path)
+        if table.tentative and table.tentative.parents is not None:
+            with self.working():
+                self.kv_cache.keep_path(table, path)
+        self.kv_manager.commit(sequence, path)
 
     def prepare(self, timeout_s: float) -> tuple[int, int] | None:
         """Give the weights what the KV cache leaves. While they load, return bytes read and in all."""
         weights = self._stores.weights
+        self.copy_pages()
         with self.working():
             self._arrange()
             deadline = time.monotonic() + timeout_s
@@ -117,22 +123,12 @@ class Runner:
             done, total = map(sum, zip(weights.progress, self.experts.progress, strict=True))
             return done, total
 
-    def copy_on_write(self, sequence: Hashable) -> None:
-        """Copy the sequence's last KV page if another sequence shares it."""
-        if self.kv_manager[sequence].shares_last_page:
+    def copy_pages(self) -> None:
+        """Make the copies that the KV manager has queued, for copy-on-write and compaction."""
+        if self.kv_manager.pending_copies:
             with self.working():
-                if moves := self.kv_manager.copy_on_write_moves(sequence):
-                    self._arrange()
-                self.kv_cache.copy_on_write(sequence, moves)
-
-    def compact(self) -> None:
-        """Close the holes in the KV cache, if they take room from the weights."""
-        tables = self.kv_manager
-        if self.kv_cache.intact and self.plan.round_up_capacity(
-            tables.compacted_capacity()
-        ) != self.plan.round_up_capacity(tables.used_capacity):
-            with self.working():
-                self.kv_cache.compact()
+                self._arrange()
+                self.kv_cache.copy_pages()
 
     def evict_draft(self) -> None:
         """Give a draft model's memory to the weights. Its runner must not be used again."""
@@ -161,19 +157,18 @@ class Runner:
 
     @property
     def costs(self) -> CostModel:
-        return self.costs_of(self.plan)
+        return self._costs_of(self.plan)
 
     @property
     def reproducible_costs(self) -> CostModel:
-        return self.costs_of(self.plan.reproducible)
+        return self._costs_of(self.plan.reproducible)
 
-    def costs_of(self, plan: Plan) -> CostModel:
-        """Return a plan's cost model, under its placement for the pages that are now in use."""
-        placement = plan.place(*map(min, self.kv_manager.used_capacity, plan.placer.max_capacity))
-        known = self._cost_models.get(id(plan))  # It keeps that plan alive, so the id is not reused.
-        if not known or known.placement is not placement:
-            known = self._cost_models[id(plan)] = CostModel(plan, self._hardware, placement)
-        return known
+    @property
+    def costs_without_draft(self) -> CostModel:
+        return self._costs_of(self.plan.reproducible.without_draft)
+
+    def round_up_capacity(self, needed: KVCapacity) -> KVCapacity:
+        return self.plan.round_up_capacity(needed)
 
     def slowdown(self, smaller: KVCapacity, larger: KVCapacity) -> float:
         """Return how many times slower decoding is with the larger KV cache, or infinity if it spills."""
@@ -188,6 +183,18 @@ class Runner:
     @property
     def _draft_compute(self) -> ComputePlacement:
         return ComputePlacement(self.plan.request.draft_head_tier, CPU)
+
+    def _costs_of(self, plan: Plan) -> CostModel:
+        """Return a plan's cost model, under its placement for the pages that are now in use."""
+        capacity = self.kv_manager.usage.capacity
+        last_capacity, costs = self._cost_models.get(id(plan), (None, None))
+        if costs and capacity == last_capacity:
+            return costs
+        placement = plan.place(*map(min, capacity, plan.placer.max_capacity))
+        if not costs or costs.placement is not placement:
+            costs = CostModel(plan, self._hardware, placement)  # It keeps the plan's id from being reused.
+        self._cost_models[id(plan)] = capacity, costs
+        return costs
 
     def _arrange(self) -> None:
         placement = self.costs.placement
@@ -272,10 +279,9 @@ class Runner:
         while self._programs and num_cached + len(ops) > max_cached_ops(self.plan.spec, self.plan.layout):
             num_cached -= self._programs.popitem(last=False)[1].num_emitted
         kernels = self._machine.kernels[CPU]
-        compiled = (
-            kernels.compile(ops) if isinstance(kernels, ProgramCompiler) and not self._machine.gpu else ops
-        )
-        return _CachedProgram(compiled, len(ops), sweep.tables, logits)
+        if isinstance(kernels, ProgramCompiler) and not self._machine.gpu:
+            return _CachedProgram(kernels.compile(ops), len(ops), sweep.tables, logits)
+        return _CachedProgram(ops, len(ops), sweep.tables, logits)
 
     def _emit(self, shape: SweepShape, sweep: RunningSweep, program: list[Op] | None) -> Logits:
         spec = shape.spec

@@ -87,7 +87,7 @@ class RunningSweep:
             self._contexts.pop().__exit__(type(error), error, error.__traceback__)
 
     def recent_ids(self, sequence: Hashable) -> Sequence[int]:
-        return self.stores.kv_cache.tables[sequence].recent_ids
+        return self.stores.kv_cache.manager[sequence].recent_ids
 
     def preceding_states(self, first: int, out: np.ndarray) -> None:
         self.stores.aux_states.preceding(self.batch, first, out)

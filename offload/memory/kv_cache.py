@@ -3,15 +3,15 @@
 import functools
 import graphlib
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from offload.errors import OffloadError
 from offload.layers.base import LayerLayout
 from offload.layers.builder import DeviceContext
 from offload.memory.arena import Buffer, Tiers
-from offload.memory.kv_layout import KVCapacity, KVLayout
-from offload.memory.kv_manager import BlockTable, KVCacheManager, PageMoves, PagePool, pool_of
+from offload.memory.kv_layout import KVCapacity
+from offload.memory.kv_manager import RECURRENT, BlockTable, KVCacheManager, PagePool
 from offload.memory.kv_sweep import KVLayerAccess, PagesOf
 from offload.memory.placement import KVPlacement, Location
 from offload.memory.staging import Staging
@@ -26,21 +26,19 @@ _MOVING = "move KV cache"  # in a trace
 class KVCache:
     """A sweep writes beside a sequence's committed state, and those writes count only once committed.
 
-    `tables` decides which pages hold what. This class moves their bytes, through `bounce` where it must.
+    `manager` decides which pages hold what. This class moves their bytes, through `bounce` where it must.
     """
 
     def __init__(
         self,
-        layout: KVLayout,
-        tables: KVCacheManager,
+        manager: KVCacheManager,
         tiers: Tiers,
         devices: Mapping[Tier, DeviceContext],
         staging: Mapping[Tier, Staging],
         bounce: Array,
     ) -> None:
-        self.tables = tables
-        self.intact = True  # False once moving pages was interrupted, which loses their state
-        self.layout = layout
+        self.manager = manager
+        self.layout = manager.layout
         self._tiers = tiers
         self._devices = devices
         self._staging = staging
@@ -53,70 +51,81 @@ class KVCache:
         """How many bytes `read` gives for a page, in each pool that has layers."""
         sizes = Counter[PagePool]()
         for layout in self.layout.layers:
-            sizes[pool_of(layout)] += sum(map(len, _state_bytes(layout)))
+            sizes[PagePool.of(layout)] += sum(map(len, _state_bytes(layout)))
         return dict(sizes)
 
     def arrange(self, placement: KVPlacement) -> None:
         """Move the committed pages to a new placement. Nothing else may be using that memory."""
-        if self.intact and (placement is self._placement or placement == self._placement):
+        manager = self.manager
+        if not manager.is_intact:
+            manager.release_prefixes()
+        elif placement is self._placement or placement == self._placement:
             return
-        if not self.intact:
-            for key in list(self.tables.prefixes):
-                self.tables.release(key)
-        tops = {layout: self.tables.committed_end(pool_of(layout)) for layout in self.layout.distinct}
-        if any(tops.values()):
-            if not self.intact:
+        ends = {layout: manager.committed_end(PagePool.of(layout)) for layout in self.layout.distinct}
+        if any(ends.values()):
+            if not manager.is_intact:
                 raise OffloadError("The KV cache was lost when moving it was interrupted. Ask again.")
-            self.intact = False
-            sizes = [tops[layout] * layout.page_nbytes for layout in self.layout.layers]
+            manager.is_intact = False
+            sizes = [ends[layout] * layout.page_nbytes for layout in self.layout.layers]
+            sizes = list(map(min, sizes, self._placement.sizes))  # A pending copy's target may be new.
             self._relocate(list(map(_Move, self._placement.homes, placement.homes, sizes)))
         self._layers = list(map(self._tiers.buffer, placement.homes, placement.sizes))
         self._placement = placement
-        self.intact = True
+        manager.is_intact = True
 
     def access(self, batch: Batch, offload_device: Tier, only: range | None, num_done: int) -> KVLayerAccess:
-        """After `tables.begin_sweep`, start bringing the layers, or `only` some, to their devices.
+        """After `manager.begin_sweep`, start bringing the layers, or `only` some, to their devices.
 
         An earlier pass has written the first `num_done` tokens, so their pages are read too.
         """
 
         def written(pool: PagePool, num_tokens: int | None = None) -> list[int]:
-            tables = (self.tables[segment.sequence] for segment in batch.segments)
+            tables = (self.manager[segment.sequence] for segment in batch.segments)
             return [page for table in tables for page in table.written_pages(pool, num_tokens)]
 
         def read(pool: PagePool) -> list[int]:
-            tables = (self.tables[segment.sequence] for segment in batch.segments)
+            tables = (self.manager[segment.sequence] for segment in batch.segments)
             pages = [page for table in tables for page in table.committed_pages(pool)]
             return pages + written(pool, num_done) if num_done else pages
 
         return self._access(offload_device, read, written, only)
 
-    def commit(self, sequence: Hashable, path: Sequence[int]) -> None:
-        """Keep these tokens of the sequence's last segment: a root, its child, and so on."""
-        table = self.tables[sequence]
-        assert table.tentative
-        if table.tentative.parents is None:
-            assert len(path) == len(table.tentative.token_ids)
-        elif path and (path[-1] >= len(path) or "state" in table.pages):
-            self._keep_path(table, path)
-        self.tables.commit(sequence, path)
+    def copy_pages(self) -> None:
+        """Make the copies that the manager has queued. The placement must have room for them."""
+        for pool, old, new in self.manager.take_copies():
+            layers = zip(self._locations(pool, old), self._locations(pool, new), strict=True)
+            for (layout, source), (_, target) in layers:
+                self._copy(source, target, layout.page_nbytes)
 
-    def copy_on_write(self, sequence: Hashable, moves: PageMoves) -> None:
-        """Carry out the manager's `copy_on_write_moves`."""
-        self._copy_pages(moves)
-        self.tables.copy_on_write(sequence)
+    def keep_path(self, table: BlockTable, path: Sequence[int]) -> None:
+        """Leave the state as if the draft tree had been just that path."""
+        if path[-1] == len(path) - 1 and RECURRENT not in table.pages:
+            return  # The path is the tree's first tokens, which are in place.
+        assert table.can_run_tree
 
-    def compact(self) -> None:
-        """Move the highest pages into the holes below them."""
-        moves = self.tables.compaction_moves()
-        committed = {}
-        for pool, targets in moves.items():
-            pages = (page for table in self.tables for page in table.committed_pages(pool))
-            committed[pool] = {page: targets[page] for page in pages if page in targets}
-        self._copy_pages(committed)
-        self.intact = False
-        self.tables.renumber(moves)
-        self.intact = True
+        def pages(pool: PagePool) -> Sequence[int]:
+            return table.state_pages if pool.is_recurrent else table.written_pages(pool)
+
+        @functools.cache
+        def replay_tables(device: Tier, layout: RecurrentLayout) -> tuple[RecurrentTables, RecurrentTables]:
+            tables = layout.replay(table.num_tokens, path, table.state_pages)
+            return tables, RecurrentTables(*self._staging[device].put(*tables))
+
+        past = table.num_tokens
+        moves = [(past + node, past + depth) for depth, node in enumerate(path) if node != depth]
+        access = self._access(Tier.CPU, pages, pages)
+        for layer, (layout, mixer) in enumerate(zip(self.layout.layers, self.layout.mixers, strict=True)):
+            device = self._devices[access.device(layer)]
+            data = access.data(layer)
+            with access.visit(layer):
+                if isinstance(layout, PageLayout):
+                    for move in moves:
+                        slots = (table.slot(PagePool.of(layout), index) for index in move)
+                        device.kernels.move_slot(layout, data.reshape(-1, *layout.shape), *slots)
+                else:
+                    state = RecurrentState(device.as_floats(data), *replay_tables(device.tier, layout))
+                    mixer.commit_path(device, state)
+        access.finish()
 
     def read(self, pool: PagePool, page: int) -> Iterator[memoryview]:
         """Yield a page's state in each layer of its pool, in pieces that last until the next one."""
@@ -154,15 +163,8 @@ class KVCache:
 
     def _locations(self, pool: PagePool, page: int) -> Iterator[tuple[LayerLayout, Location]]:
         for layout, (tier, offset) in zip(self.layout.layers, self._placement.homes, strict=True):
-            if pool_of(layout) == pool:
+            if PagePool.of(layout) == pool:
                 yield layout, Location(tier, offset + page * layout.page_nbytes)
-
-    def _copy_pages(self, moves: PageMoves) -> None:
-        for pool, targets in moves.items():
-            for old, new in targets.items():
-                layers = zip(self._locations(pool, old), self._locations(pool, new), strict=True)
-                for (layout, source), (_, target) in layers:
-                    self._copy(source, target, layout.page_nbytes)
 
     def _relocate(self, moves: "list[_Move]") -> None:
         """New homes may overlap old ones. Layers keep their order, so some new home is always free."""
@@ -190,34 +192,6 @@ class KVCache:
             tiers.transfer(bounce, origin, [slice(len(origin.data))], _MOVING)
             tiers.transfer(destination, bounce, [slice(len(origin.data))], _MOVING)
         tiers.finish(bounce)
-
-    def _keep_path(self, table: BlockTable, path: Sequence[int]) -> None:
-        """Leave the state as if the draft tree had been just that path."""
-        assert table.can_run_tree
-
-        def pages(pool: PagePool) -> Sequence[int]:
-            return table.state_pages if pool == "state" else table.written_pages(pool)
-
-        @functools.cache
-        def replay_tables(device: Tier, layout: RecurrentLayout) -> tuple[RecurrentTables, RecurrentTables]:
-            tables = layout.replay(table.num_tokens, path, table.state_pages)
-            return tables, RecurrentTables(*self._staging[device].put(*tables))
-
-        past = table.num_tokens
-        moves = [(past + node, past + depth) for depth, node in enumerate(path) if node != depth]
-        access = self._access(Tier.CPU, pages, pages)
-        for layer, (layout, mixer) in enumerate(zip(self.layout.layers, self.layout.mixers, strict=True)):
-            device = self._devices[access.device(layer)]
-            data = access.data(layer)
-            with access.visit(layer):
-                if isinstance(layout, PageLayout):
-                    for move in moves:
-                        slots = (table.slot(layout.window, index) for index in move)
-                        device.kernels.move_slot(layout, data.reshape(-1, *layout.shape), *slots)
-                else:
-                    state = RecurrentState(device.as_floats(data), *replay_tables(device.tier, layout))
-                    mixer.commit_path(device, state)
-        access.finish()
 
     def _access(
         self, offload_device: Tier, read: PagesOf, written: PagesOf, only: range | None = None

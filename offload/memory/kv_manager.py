@@ -1,27 +1,54 @@
 """Block tables, and the manager that assigns KV pages to sequences and cached prefixes.
 
-This is only bookkeeping: `KVCache` moves the bytes. A page is in use while any block table holds it. Free
-lists are derived from the tables rather than from reference counts, so an interrupt cannot leak a page.
+This is only bookkeeping: it queues page copies, and `KVCache` moves the bytes. A page is in use while any
+block table holds it. Free lists are derived from the tables rather than from reference counts, so an
+interrupt cannot leak a page.
 """
 
 import heapq
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
-
-import numpy as np
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from offload.layers.base import LayerLayout
 from offload.memory.kv_layout import KVCapacity, KVLayout, window_pages
-from offload.ops.batch import Batch, Indices, Segment
+from offload.ops.batch import Batch, Segment
 from offload.ops.pages import PAGE_TOKENS, pages_for
 from offload.ops.recurrent import RecurrentLayout
 from offload.sizes import ceil_div
 
-Window = int | None
-# Layers with the same window share a pool of page numbers, and so do the recurrent ones.
-PagePool = Window | Literal["state"]
-PageMoves = Mapping[PagePool, Mapping[int, int]]  # source page to destination page, in each pool
+
+class PagePool(NamedTuple):
+    """Attention layers with the same window share a pool of page numbers, and so do the recurrent layers."""
+
+    window: int | None = None
+    is_recurrent: bool = False
+
+    @classmethod
+    def of(cls, layout: LayerLayout) -> "PagePool":
+        return RECURRENT if isinstance(layout, RecurrentLayout) else cls(layout.window)
+
+    def first_visible_page(self, num_tokens: int) -> int:
+        """Return the first page that the token at position `num_tokens` attends to."""
+        return max(num_tokens + 1 - self.window, 0) // PAGE_TOKENS if self.window else 0
+
+
+FULL_ATTENTION = PagePool()
+RECURRENT = PagePool(is_recurrent=True)
+
+
+class PageCopy(NamedTuple):
+    pool: PagePool
+    source: int
+    target: int
+
+
+class KVUsage(NamedTuple):
+    num_pages: Mapping[PagePool, int]
+    capacity: KVCapacity  # the smallest that holds those pages where they now lie
+    compacted: KVCapacity  # the same, if there were no holes between them
 
 
 @dataclass(eq=False)
@@ -29,7 +56,7 @@ class BlockTable:
     """The pages that hold the state of one sequence or cached prefix.
 
     An attention pool lists pages by position; entries before `first_visible_page` have left the window and
-    are stale. The "state" pool lists the committed recurrent state, then the page for the next one.
+    are stale. The recurrent pool lists the committed recurrent state, then the page for the next one.
     """
 
     pages: dict[PagePool, list[int]]
@@ -42,37 +69,41 @@ class BlockTable:
 
     @property
     def state_pages(self) -> list[int]:
-        return self.pages["state"]
+        return self.pages[RECURRENT]
 
     @property
     def reserved_tokens(self) -> int:
         return self.reserved_pages * PAGE_TOKENS
 
     @property
+    def num_written_pages(self) -> int:
+        """How many pages its committed and tentative tokens span."""
+        return pages_for(self.num_tokens + (len(self.tentative.token_ids) if self.tentative else 0))
+
+    @property
     def can_run_tree(self) -> bool:
         """Whether it may run a draft tree, whose accepted path overwrites the recurrent state in place."""
-        return not (self.shares_state and "state" in self.pages)
+        return not (self.shares_state and RECURRENT in self.pages)
 
     def held_pages(self, pool: PagePool) -> list[int]:
-        first = 0 if pool == "state" else first_visible_page(pool, self.num_tokens)
-        return self.pages[pool][first:]
+        return self.pages[pool][pool.first_visible_page(self.num_tokens) :]
 
     def committed_pages(self, pool: PagePool) -> Sequence[int]:
-        if pool == "state":
+        if pool.is_recurrent:
             return self.state_pages[:1] if self.num_tokens else []
-        return self.pages[pool][first_visible_page(pool, self.num_tokens) : pages_for(self.num_tokens)]
+        return self.pages[pool][pool.first_visible_page(self.num_tokens) : pages_for(self.num_tokens)]
 
     def written_pages(self, pool: PagePool, num_tokens: int | None = None) -> Sequence[int]:
         """Return the pages that the tentative segment writes, or that its first `num_tokens` do."""
         assert self.tentative
-        if pool == "state":
+        if pool.is_recurrent:
             return self.state_pages[1:]
         stop = self.num_tokens + (num_tokens or len(self.tentative.token_ids))
         return self.pages[pool][self.num_tokens // PAGE_TOKENS : pages_for(stop)]
 
-    def slot(self, window: Window, index: int) -> int:
+    def slot(self, pool: PagePool, index: int) -> int:
         """Return the position of token `index` among the token slots of the whole pool."""
-        return self.pages[window][index // PAGE_TOKENS] * PAGE_TOKENS + index % PAGE_TOKENS
+        return self.pages[pool][index // PAGE_TOKENS] * PAGE_TOKENS + index % PAGE_TOKENS
 
     def resumable_length(self, num_tokens: int) -> int:
         """Return the longest length, up to `num_tokens`, from which a sequence can resume."""
@@ -81,7 +112,7 @@ class BlockTable:
     def fork(self, num_tokens: int) -> "BlockTable":
         """Return a new table that shares the pages of the first `num_tokens`."""
         pages = {
-            pool: own[: 1 if pool == "state" else pages_for(num_tokens)] for pool, own in self.pages.items()
+            pool: own[: 1 if pool.is_recurrent else pages_for(num_tokens)] for pool, own in self.pages.items()
         }
         ends_mid_page = num_tokens % PAGE_TOKENS > 0
         return BlockTable(
@@ -110,16 +141,19 @@ class KVCacheManager:
     """Sequences reserve room before they allocate it. Cached prefixes reserve none, and are evicted."""
 
     def __init__(self, layout: KVLayout, max_capacity: KVCapacity, sweep_tokens: int) -> None:
-        self._layout = layout
-        self._max_capacity = max_capacity
-        self._sweep_tokens = sweep_tokens
-        self._windows = [window for window in layout.windows if window]
-        self._pool_sizes: dict[PagePool, int] = {None: max_capacity.num_pages}
-        for layer in layout.distinct:
-            self._pool_sizes[pool_of(layer)] = layout.num_pages(layer, max_capacity, sweep_tokens)
-        self._tables: dict[Hashable, BlockTable] = {}  # by sequence
+        self.layout = layout
+        self.max_capacity = max_capacity
         self.prefixes: dict[Any, BlockTable] = {}  # in eviction order
-        self._free_lists: dict[PagePool, _FreeList] = {}  # Drop a pool's entry whenever its pages change.
+        # The tables already name the targets, so these must be made, in order, before any page is used.
+        self.pending_copies = deque[PageCopy]()
+        self.is_intact = True  # False once moving the cache was interrupted, which loses its contents
+        self._sweep_tokens = sweep_tokens
+        self._windowed = [PagePool(window) for window in layout.windows if window]
+        self._pool_sizes = {FULL_ATTENTION: max_capacity.num_pages}
+        for layer in layout.distinct:
+            self._pool_sizes[PagePool.of(layer)] = layout.num_pages(layer, max_capacity, sweep_tokens)
+        self._tables: dict[Hashable, BlockTable] = {}  # by sequence
+        self._free_lists: dict[PagePool, _FreeList] = {}
 
     def __getitem__(self, sequence: Hashable) -> BlockTable:
         return self._tables[sequence]
@@ -127,34 +161,32 @@ class KVCacheManager:
     def __iter__(self) -> Iterator[BlockTable]:
         return iter((*self._tables.values(), *self.prefixes.values()))
 
-    @property
-    def used_capacity(self) -> KVCapacity:
-        """The smallest capacity that holds every page in use where it now lies."""
-        return self._capacity_for({pool: self._free_list(pool).end for pool in self._pool_sizes})
+    @cached_property
+    def usage(self) -> KVUsage:
+        num_pages = {pool: self._free_list(pool).num_used for pool in self._pool_sizes}
+        ends = {pool: self._free_list(pool).end for pool in self._pool_sizes}
+        for pool, source, target in self.pending_copies:
+            ends[pool] = max(ends[pool], source + 1, target + 1)
+        return KVUsage(num_pages, self._capacity_for(ends), self._capacity_for(num_pages))
 
-    @property
-    def num_used_pages(self) -> dict[PagePool, int]:
-        return {pool: self._free_list(pool).num_used for pool in self._pool_sizes}
-
-    def compacted_capacity(self, only: Iterable[Hashable] | None = None) -> KVCapacity:
-        """Return the capacity needed after compaction, counting all cached prefixes or `only` some."""
-        if only is None:
-            return self._capacity_for(self.num_used_pages)
-        tables = [*self._tables.values(), *(self.prefixes[key] for key in only)]
+    def capacity_with(self, prefixes: Iterable[Hashable]) -> KVCapacity:
+        """Return the compacted capacity that the sequences need together with only these cached prefixes."""
+        tables = [*self._tables.values(), *(self.prefixes[key] for key in prefixes)]
         return self._capacity_for({pool: len(_pages_held_by(tables, pool)) for pool in self._pool_sizes})
 
     def committed_end(self, pool: PagePool) -> int:
         """Return one past the highest page that holds committed state."""
-        return max((max(table.committed_pages(pool), default=-1) for table in self), default=-1) + 1
+        sources = {copy.source for copy in self.pending_copies if copy.pool == pool}
+        return max(sources | self._committed_pages(pool), default=-1) + 1
 
     def admit(self, sequence: Hashable, max_tokens: int, start: BlockTable | None = None) -> bool:
         """Give a sequence a block table, empty or forked as `start`, if `max_tokens` can be reserved."""
         table = start or BlockTable({pool: [] for pool in self._pool_sizes})
+        self._invalidate()
         self._tables.pop(sequence, None)  # An interrupted start may have left a table.
-        if len(self._tables) == self._max_capacity.num_sequences or not self._reserve(table, max_tokens):
+        if len(self._tables) == self.max_capacity.num_sequences or not self._reserve(table, max_tokens):
             return False
         self._tables[sequence] = table
-        self._free_lists.clear()
         return True
 
     def reserve(self, sequence: Hashable, max_tokens: int) -> bool:
@@ -164,154 +196,146 @@ class KVCacheManager:
         """Allocate pages for `num_tokens` in total. Sliding-window layers get theirs in `begin_sweep`."""
         table = self._tables[sequence]
         assert num_tokens <= table.reserved_tokens and not table.shares_last_page
-        self._extend(table, None, pages_for(num_tokens))
-        if "state" in table.pages:
-            self._extend(table, "state", 2)
+        self._extend(table, FULL_ATTENTION, pages_for(num_tokens))
+        if RECURRENT in table.pages:
+            self._extend(table, RECURRENT, 2)
 
-    def begin_load(self, sequence: Hashable, num_tokens: int) -> None:
-        """Allocate pages for the state after `num_tokens`, which will be read from disk."""
+    def begin_load(self, sequence: Hashable, num_tokens: int) -> BlockTable:
+        """Allocate pages for the state after `num_tokens`, and return a table of them to fill from disk."""
         table = self._tables[sequence]
         self.allocate(sequence, num_tokens)
-        for window in self._windows:
-            first = first_visible_page(window, num_tokens)
-            self._extend(table, window, pages_for(num_tokens) - first)
-            table.pages[window][:0] = table.pages[window][:1] * first  # placeholders before the window
+        for pool in self._windowed:
+            first = pool.first_visible_page(num_tokens)
+            self._extend(table, pool, pages_for(num_tokens) - first)
+            table.pages[pool][:0] = table.pages[pool][:1] * first  # placeholders before the window
+        return table.fork(num_tokens)
 
     def finish_load(self, sequence: Hashable, token_ids: list[int]) -> None:
         """Record that the pages from `begin_load` now hold the state after these tokens."""
         table = self._tables[sequence]
-        table.recent_ids = token_ids[max(len(token_ids) - self._layout.num_recent, 0) :]
+        table.recent_ids = token_ids[max(len(token_ids) - self.layout.num_recent, 0) :]
         table.num_tokens = len(token_ids)
 
     def begin_sweep(self, batch: Batch) -> None:
         """Discard what the last sweep left uncommitted, and allocate this batch's sliding-window pages."""
-        counts = {segment.sequence: len(segment.token_ids) for segment in batch.segments}
-        for sequence, table in self._tables.items():
+        for table in self._tables.values():
             table.tentative = None
-            num_pages = pages_for(table.num_tokens + counts.get(sequence, 0))
-            for window in self._windows:
-                if len(table.pages[window]) > num_pages:
-                    self._free_lists.pop(window, None)
-                    del table.pages[window][num_pages:]
         for segment in batch.segments:
             table = self._tables[segment.sequence]
-            stop = segment.num_past + len(segment.token_ids)
-            assert segment.num_past == table.num_tokens and pages_for(stop) <= len(table.pages[None])
+            assert segment.num_past == table.num_tokens
             table.tentative = segment
-            for window in self._windows:
-                self._extend(table, window, pages_for(stop))
+            assert table.num_written_pages <= len(table.pages[FULL_ATTENTION])
+        for pool in self._windowed:
+            stops = {table: table.num_written_pages for table in self._tables.values()}
+            for table, stop in stops.items():
+                if len(table.pages[pool]) > stop:
+                    self._invalidate(pool)
+                    del table.pages[pool][stop:]
+            for table, stop in stops.items():
+                self._extend(table, pool, stop)
 
     def commit(self, sequence: Hashable, path: Sequence[int]) -> None:
         table = self._tables[sequence]
         segment, table.tentative = table.tentative, None
-        assert segment
-        if segment.parents is None and "state" in table.pages:
+        assert segment and (segment.parents is not None or len(path) == len(segment.token_ids))
+        if segment.parents is None and RECURRENT in table.pages:
             table.state_pages.reverse()  # A chain wrote its state to the second page.
             if table.shares_state:
-                self._free_lists.pop("state", None)
+                self._invalidate(RECURRENT)
                 del table.state_pages[1]
                 table.shares_state = False
-        if num_recent := self._layout.num_recent:
+        if num_recent := self.layout.num_recent:
             table.recent_ids = [*table.recent_ids, *(segment.token_ids[n] for n in path)][-num_recent:]
-        for window in self._windows:
-            if first_visible_page(window, table.num_tokens + len(path)) > first_visible_page(
-                window, table.num_tokens
-            ):
-                self._free_lists.pop(window, None)
-        table.num_tokens += len(path)
+        num_tokens = table.num_tokens + len(path)
+        for pool in self._windowed:
+            if pool.first_visible_page(num_tokens) > pool.first_visible_page(table.num_tokens):
+                self._invalidate(pool)
+        table.num_tokens = num_tokens
 
     def rewind(self, sequence: Hashable, num_tokens: int) -> bool:
         """Rewind to a resumable length. Return whether the reservation still fits, as less may be shared."""
         old = self._tables[sequence]
-        self._free_lists.clear()
+        self._invalidate()
         self._tables[sequence] = old.fork(num_tokens)
         return self.reserve(sequence, old.reserved_tokens)
 
     def cache_prefix(self, key: Hashable, sequence: Hashable, num_tokens: int) -> None:
         """Cache a resumable length under `key`. Without recurrent layers, tentative tokens may count too."""
+        self._invalidate()
         self._tables[sequence].shares_state = True
         self.prefixes[key] = self._tables[sequence].fork(num_tokens)
 
-    def sort_prefixes(self, priority: Callable[[Any], tuple[int, ...]]) -> None:
-        """Order the cached prefixes by the priority of their keys. The lowest is evicted first."""
-        self.prefixes = {key: self.prefixes[key] for key in sorted(self.prefixes, key=priority)}
-
     def release(self, key: Hashable) -> None:
         """Free the block table of a sequence or of a cached prefix."""
-        self._free_lists.clear()
+        self._invalidate()
         self._tables.pop(key, None)
         self.prefixes.pop(key, None)
+        if not any(table.num_tokens for table in self):
+            self.pending_copies.clear()  # Nothing needs them, and one of them may be failing.
 
-    def block_tables(self, batch: Batch, window: Window) -> Indices:
-        """Return the block tables for the attention kernels: a row for each segment, padded with zeros."""
-        lists = [self._tables[segment.sequence].pages[window] for segment in batch.segments]
-        rows = np.zeros((len(lists), max(map(len, lists))), np.int32)
-        for row, pages in zip(rows, lists, strict=True):
-            row[: len(pages)] = pages
-        return rows
-
-    def copy_on_write_moves(self, sequence: Hashable) -> PageMoves:
-        """Allocate a private last page where it is shared. Make these copies, then call `copy_on_write`."""
-        table = self._tables[sequence]
-        moves: dict[PagePool, dict[int, int]] = {}
-        last = table.num_tokens // PAGE_TOKENS
-        for window in (None, *self._windows):
-            pages = table.pages[window]
-            while (sharers := self._last_page_sharers(table, window)) and len(pages) == last + 1:
-                if self._free_list(window).num_used < self._pool_sizes[window]:
-                    self._extend(table, window, last + 2)
-                elif not self._evict(window, 1):
-                    self.release(next(key for key in sharers if key in self.prefixes))
-            if len(pages) > last + 1:
-                moves[window] = {pages[last]: pages[last + 1]}
-        return moves
+    def release_prefixes(self) -> None:
+        for key in list(self.prefixes):
+            self.release(key)
 
     def copy_on_write(self, sequence: Hashable) -> None:
+        """Give the sequence its own copy of its last page, wherever another table shares that."""
         table = self._tables[sequence]
-        self._free_lists.clear()
-        for window in (None, *self._windows):
-            del table.pages[window][table.num_tokens // PAGE_TOKENS : -1]
+        if not table.shares_last_page:
+            return
+        for pool in (FULL_ATTENTION, *self._windowed):
+            while sharers := self._last_page_sharers(table, pool):
+                if self._free_list(pool).num_used < self._pool_sizes[pool]:
+                    target = self._free_list(pool).take()
+                    self._invalidate(pool)
+                    self.pending_copies.append(PageCopy(pool, table.pages[pool][-1], target))
+                    table.pages[pool][-1] = target
+                elif not self._evict(pool, 1):
+                    self.release(next(key for key in sharers if key in self.prefixes))
         table.shares_last_page = False
 
-    def compaction_moves(self) -> PageMoves:
-        """Return moves from the highest pages into holes. Copy the committed ones, then call `renumber`."""
-        moves = {}
+    def compact(self) -> None:
+        """Move the highest pages into the holes below them."""
+        self.is_intact = False
         for pool in self._pool_sizes:
             pages = sorted(_pages_held_by(self, pool), reverse=True)
             holes = sorted(self._free_list(pool).holes)
-            moves[pool] = {page: hole for page, hole in zip(pages, holes, strict=False) if hole < page}
-        return moves
+            moves = {page: hole for page, hole in zip(pages, holes, strict=False) if hole < page}
+            self._invalidate(pool)
+            for page in self._committed_pages(pool).intersection(moves):
+                self.pending_copies.append(PageCopy(pool, page, moves[page]))
+            for table in self:
+                table.pages[pool] = [moves.get(page, page) for page in table.pages[pool]]
+        self.is_intact = True
 
-    def renumber(self, moves: PageMoves) -> None:
-        self._free_lists.clear()
-        renumbered = [
-            {pool: [moves[pool].get(page, page) for page in own] for pool, own in table.pages.items()}
-            for table in self
-        ]
-        for table, pages in zip(self, renumbered, strict=True):
-            table.pages = pages
+    def take_copies(self) -> Iterator[PageCopy]:
+        """Yield the pending copies. Each stays queued until the next is asked for, in case it fails."""
+        while self.pending_copies:
+            yield self.pending_copies[0]
+            self._invalidate()
+            self.pending_copies.popleft()
 
     def _reserve(self, table: BlockTable, max_tokens: int) -> bool:
         reservations = {other: other.reserved_pages for other in self._tables.values()}
         reservations[table] = pages_for(max_tokens)
         needed = sum(reservations.values())
-        if needed > self._max_capacity.num_pages:
+        if needed > self.max_capacity.num_pages:
             # A full page is never copied, so it counts once however many tables share it.
-            full = [page for t in reservations for page in t.pages[None][: t.num_tokens // PAGE_TOKENS]]
-            if needed - len(full) + len(set(full)) > self._max_capacity.num_pages:
+            full: list[int] = []
+            for other in reservations:
+                full += other.pages[FULL_ATTENTION][: other.num_tokens // PAGE_TOKENS]
+            if needed - len(full) + len(set(full)) > self.max_capacity.num_pages:
                 return False
         table.reserved_pages = reservations[table]
         return True
 
-    def _last_page_sharers(self, table: BlockTable, window: Window) -> list[Hashable]:
+    def _last_page_sharers(self, table: BlockTable, pool: PagePool) -> list[Hashable]:
         """Return the keys of the tables that have tokens, or may write some, in the rest of the last page."""
-        last = table.num_tokens // PAGE_TOKENS
         return [
             key
             for key, other in (*self._tables.items(), *self.prefixes.items())
             if other is not table
             and (key in self._tables or other.num_tokens > table.num_tokens)
-            and table.pages[window][last] in other.held_pages(window)
+            and table.pages[pool][-1] in other.held_pages(pool)
         ]
 
     def _extend(self, table: BlockTable, pool: PagePool, num_pages: int) -> None:
@@ -320,6 +344,7 @@ class KVCacheManager:
             while (shortfall := self._free_list(pool).num_used + count - self._pool_sizes[pool]) > 0:
                 evicted = self._evict(pool, shortfall)
                 assert evicted, "there is room for every reservation"
+            vars(self).pop("usage", None)  # The free list itself stays true.
             table.pages[pool] += (self._free_list(pool).take() for _ in range(count))
 
     def _evict(self, pool: PagePool, num_pages: int) -> bool:
@@ -333,7 +358,7 @@ class KVCacheManager:
                 victim = key
         if victim is None:
             return False
-        self._free_lists.clear()
+        self._invalidate()
         table = self.prefixes[victim]
         num_tokens = max(pages_for(table.num_tokens) - num_pages, 0) * PAGE_TOKENS
         if table.resumable_length(num_tokens):
@@ -347,33 +372,37 @@ class KVCacheManager:
             self._free_lists[pool] = _FreeList(_pages_held_by(self, pool))
         return self._free_lists[pool]
 
+    def _invalidate(self, pool: PagePool | None = None) -> None:
+        """Forget what was derived from the tables, before the pages of one pool or of all pools change."""
+        vars(self).pop("usage", None)
+        if pool:
+            self._free_lists.pop(pool, None)
+        else:
+            self._free_lists.clear()
+
+    def _committed_pages(self, pool: PagePool) -> set[int]:
+        return {page for table in self for page in table.committed_pages(pool)}
+
     def _capacity_for(self, counts: Mapping[PagePool, int]) -> KVCapacity:
-        num_sequences = max(ceil_div(counts.get("state", 0), 2), 1)
-        for window in self._windows:
-            per_sweep = window_pages(window, 0, self._sweep_tokens)
-            per_sequence = window_pages(window, 1, 0)
-            num_sequences = max(num_sequences, ceil_div(counts[window] - per_sweep, per_sequence))
-        return KVCapacity(max(counts[window] for window in (None, *self._windows)), num_sequences)
-
-
-def pool_of(layout: LayerLayout) -> PagePool:
-    return "state" if isinstance(layout, RecurrentLayout) else layout.window
-
-
-def first_visible_page(window: Window, num_tokens: int) -> int:
-    """Return the first page that the token at position `num_tokens` attends to."""
-    return max(num_tokens + 1 - window, 0) // PAGE_TOKENS if window else 0
+        num_pages = counts[FULL_ATTENTION]
+        num_sequences = max(ceil_div(counts.get(RECURRENT, 0), 2), 1)
+        for pool in self._windowed:
+            assert pool.window
+            per_sweep = window_pages(pool.window, 0, self._sweep_tokens)
+            per_sequence = window_pages(pool.window, 1, 0)
+            num_pages = max(num_pages, counts[pool])
+            num_sequences = max(num_sequences, ceil_div(counts[pool] - per_sweep, per_sequence))
+        return KVCapacity(num_pages, num_sequences)
 
 
 def resumable_length(pools: Iterable[PagePool], num_held: int, num_tokens: int) -> int:
     """Return the longest length, up to `num_tokens`, that can resume from the state after `num_held`."""
     if num_tokens >= num_held:
         return num_held
-    lost = (
-        pool == "state" or first_visible_page(pool, num_tokens) < first_visible_page(pool, num_held)
-        for pool in pools
-    )
-    return 0 if any(lost) else num_tokens
+    for pool in pools:
+        if pool.is_recurrent or pool.first_visible_page(num_tokens) < pool.first_visible_page(num_held):
+            return 0
+    return num_tokens
 
 
 def _pages_held_by(tables: Iterable[BlockTable], pool: PagePool) -> set[int]:

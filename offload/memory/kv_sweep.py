@@ -8,7 +8,7 @@ import numpy as np
 from offload.layers.base import LayerLayout
 from offload.memory.arena import Buffer, Tiers
 from offload.memory.kv_layout import KVLayout
-from offload.memory.kv_manager import KVCacheManager, PagePool, pool_of
+from offload.memory.kv_manager import KVCacheManager, PagePool
 from offload.memory.placement import KVPlacement
 from offload.memory.prefetch import Prefetcher, Transfer, destinations
 from offload.memory.staging import Staging
@@ -80,7 +80,7 @@ class KVLayerAccess:
 
 
 def _byte_spans(pages_of: PagesOf, layout: LayerLayout) -> list[slice]:
-    pages = sorted(set(pages_of(pool_of(layout))))
+    pages = sorted(set(pages_of(PagePool.of(layout))))
     return [
         slice(run.start * layout.page_nbytes, run.stop * layout.page_nbytes)
         for run in consecutive_ranges(pages)
@@ -146,7 +146,10 @@ class BatchTables:
         return self._in_ram[key]
 
     def _block_tables(self, window: int | None) -> np.ndarray:
-        tables = self._manager.block_tables(self.batch, window)
-        padded = np.zeros((len(tables), table_width(tables.shape[1])), np.int32)
-        padded[:, : tables.shape[1]] = tables
-        return padded
+        """Return a row of pages for each segment, padded with zeros."""
+        pool = PagePool(window)
+        lists = [self._manager[segment.sequence].pages[pool] for segment in self.batch.segments]
+        rows = np.zeros((len(lists), table_width(max(map(len, lists)))), np.int32)
+        for row, pages in zip(rows, lists, strict=True):
+            row[: len(pages)] = pages
+        return rows

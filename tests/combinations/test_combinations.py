@@ -20,9 +20,9 @@ import pytest
 from offload.engine.sampling.sampler import Sampler
 from offload.engine.speculative import speculator
 from offload.errors import OffloadError
+from offload.executor.sweep import RunningSweep
 from offload.loader import packing
 from offload.loader.calibration import Calibration
-from offload.memory.weights import WeightStore
 from offload.outputs import Finished, Logprobs, Text
 from tests.combinations.draws import CONTEXT, Setup, Weights, draw_options, draw_prompt
 from tests.rig import HARDWARE
@@ -48,8 +48,8 @@ class Example:
         self.weights = Weights.draw(self.rng)
         self.setups = [Setup.draw(self.rng, self.weights) for _ in range(self.rng.randint(1, 2))]
         self.requests = {}  # by sequence: its options and extras
-        self.logits = collections.defaultdict(list)  # by gate, for each token that was chosen
-        self.fuse = None  # a sequence, and the leases until it is cancelled
+        self.logits = collections.defaultdict(list)  # by stop checker, for each token that was chosen
+        self.fuse = None  # a sequence, and the operations until it is cancelled
 
     def check(self):
         self.model = self.weights.save(self.tiny_model, self.folder / "model")
@@ -65,21 +65,20 @@ class Example:
 
     @contextlib.contextmanager
     def patched(self, setup):
-        choose, sweep = Sampler.__call__, WeightStore.sweep
+        choose, execute = Sampler.__call__, RunningSweep.execute
 
         def noted(sampler, logits, stop_checker):
             self.logits[stop_checker].append(logits.copy())
             return choose(sampler, logits, stop_checker)
 
-        def burning(store, site):
-            for lease in sweep(store, site):
-                if self.fuse and not next(self.fuse[1], 0):
-                    self.fuse[0].cancelled = True
-                yield lease
+        def burning(sweep, op):
+            if self.fuse and not next(self.fuse[1], 0):
+                self.fuse[0].cancelled = True
+            execute(sweep, op)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Sampler, "__call__", noted)
-            patch.setattr(WeightStore, "sweep", burning)
+            patch.setattr(RunningSweep, "execute", burning)
             patch.setattr(speculator, "MAX_DRAFT_TOKENS", 3 if setup.gpu else 12)
             if setup.free_checking:
                 check_for_free(patch)
@@ -113,7 +112,7 @@ class Example:
             self.requests[sequences[-1]] = request
             runtime.engine.submit(sequences[-1])
             if number < count - 1 and rng.random() < 0.3:
-                self.fuse = rng.choice(sequences[-2:]), iter(range(rng.choice([0, 3, 20, 60]), 0, -1))
+                self.fuse = rng.choice(sequences[-2:]), iter(range(rng.choice([0, 10, 100, 600]), 0, -1))
             for _ in range(rng.choice([0, 1, 2, 10, 60])):
                 runtime.engine.step()
         finish(runtime, *(each for each in sequences if not each.cancelled))
@@ -174,8 +173,8 @@ def score_errors(sequence, plain):
 
 def assert_all_back(engine):
     """What the prefix cache holds is all that is held, and the rings hold only what was read ahead."""
-    engine._prefix_cache.clear()
-    assert not list(engine._kv_manager) and not any(engine._kv_manager.num_used_pages.values())
+    engine._kv_manager.release_prefixes()
+    assert not list(engine._kv_manager) and not any(engine._kv_manager.usage.num_pages.values())
     weights, experts = engine._runner._stores.weights, engine._runner.experts
     held = {buffer for ring in weights._rings.values() for *_, buffer in ring._spans if buffer.held}
     assert held == set(weights._read) and not experts._wanted

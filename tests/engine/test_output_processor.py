@@ -43,7 +43,7 @@ def generate(llm, script, prompt=(1, 2), **options):
     assert reply.token_ids == script[: reply.usage.completion_tokens]
     assert reply.usage.prompt_tokens == len(prompt)
     assert len(sweeps) == len(reply.token_ids) == reply.stats.decode_sweeps + 1
-    assert llm._runtime.engine._runner.kv_manager.used_capacity.num_pages == 0
+    assert llm._runtime.engine._runner.kv_manager.usage.capacity.num_pages == 0
     return reply, events
 
 

@@ -150,7 +150,7 @@ def test_prefixes_give_their_memory_back_to_weights(llama_folder):
         assert ask(runtime, tiny.random_ids(60, 2), max_tokens=1).token_ids == last.token_ids
         status = runtime.engine.status
         assert status.cached_tokens == 59 and status.tiers[Tier.DISK].weight_nbytes == before
-        assert runtime._engine._kv_manager.used_capacity.num_pages < 16
+        assert runtime._engine._kv_manager.usage.capacity.num_pages < 16
 
 
 def test_the_number_of_prefixes_is_bounded(llama_folder):
@@ -212,7 +212,7 @@ def test_prefixes_that_an_interrupt_corrupted_are_not_used(tiny_model):
     folder, model = tiny_model("llama")
     with open_runtime(folder) as runtime:
         ask(runtime, tiny.random_ids(50), max_tokens=2)
-        runtime.engine._runner.kv_cache.intact = False
+        runtime.engine._kv_manager.is_intact = False
         sequence = submit(runtime, tiny.random_ids(50), max_tokens=2)
         assert finish(runtime, sequence)[0].usage.cached_tokens == 0
     assert_exact(model, sequence)

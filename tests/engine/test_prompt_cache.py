@@ -28,11 +28,12 @@ from offload.engine.prompt_cache.files import PromptFiles
 from offload.engine.prompt_cache.format import CacheEntry
 from offload.errors import UsageError
 from offload.loader.identity import state_identity
+from offload.memory.kv_manager import FULL_ATTENTION, RECURRENT, PagePool
 from offload.runtime import Runtime
 from offload.tokenizer.token_reuse import Transcript
 from tests import tiny
 from tests.fixtures import make_prompt_cache
-from tests.traffic import ask, assert_exact, finish, logprobs, open_runtime, play, submit
+from tests.traffic import ask, assert_exact, finish, logprobs, open_runtime, play, set_prompt_cache, submit
 
 FIXTURES = make_prompt_cache.HERE
 PROMPT = tiny.random_ids(100)
@@ -65,7 +66,7 @@ def run(runtime, prompt, **options):
 
 def from_disk(runtime, prompt):
     """Run a prompt with no prefix in memory, as after a restart."""
-    runtime.engine._prefix_cache.clear()
+    runtime.engine._kv_manager.release_prefixes()
     return run(runtime, prompt)
 
 
@@ -92,10 +93,8 @@ def restart(loaded, tmp_path):
     """Clear the prefixes in memory and reopen the folder, which is quicker than reloading the model."""
 
     def restart(name="llama", root=tmp_path, cap=None):
-        prefixes = loaded(name).engine._prefix_cache
-        prefixes.clear()
-        old = prefixes._prompt_cache
-        prefixes._prompt_cache = PromptCache(PromptFiles(root), old._identity, old._vocab_size, cap)
+        old = loaded(name).engine._prompt_cache
+        set_prompt_cache(loaded(name), PromptCache(PromptFiles(root), old._identity, old._vocab_size, cap))
         return loaded(name)
 
     return restart
@@ -211,7 +210,7 @@ DAMAGE = {
     "an empty entry": lambda entry, blocks: os.truncate(entry, 0),
     "a huge entry": lambda entry, blocks: os.truncate(entry, 1 << 32),
     "a renamed entry": lambda entry, blocks: entry.rename(entry.with_stem("0" * 16)),
-    "other pools": lambda entry, blocks: rewrite_entry(entry, pools={None: 4096}),
+    "other pools": lambda entry, blocks: rewrite_entry(entry, pools={FULL_ATTENTION: 4096}),
     "unknown tokens": lambda entry, blocks: rewrite_entry(
         entry, transcript=Transcript.from_ids([*PROMPT, *[10**6] * 4])
     ),
@@ -234,13 +233,40 @@ def test_damage_is_a_miss_and_is_repaired(tiny_model, restart, tmp_path, warning
 @given(st.integers(0, 24), st.sampled_from([0, 1, 2, 7, 41, 2**31, 2**32 - 1]), st.integers(0, 40))
 def test_an_entry_with_a_right_checksum_and_wrong_numbers_is_refused_or_valid(word, value, cut):
     transcript = Transcript.from_ids(range(30)).with_reply([1] * 10)
-    data = bytearray(CacheEntry(bytes(16), transcript, 39, {None: 4096, 8: 4096, "state": 64}).encode())
+    pools = {FULL_ATTENTION: 4096, PagePool(8): 4096, RECURRENT: 64}
+    data = bytearray(CacheEntry(bytes(16), transcript, 39, pools).encode())
     struct.pack_into("<I", data, 4 * word, value)
     data = bytes(data[: None if cut > 8 else -cut])
     with contextlib.suppress(ValueError):
         entry = CacheEntry.decode(data, xxhash.xxh3_64_intdigest(data))
         assert entry.encode() == data and entry.num_reusable(transcript.token_ids) <= 40
         assert all(0 <= reply.start < reply.stop <= 40 for reply in entry.transcript.replies)
+
+
+def test_an_interrupted_load_leaves_no_half_read_prefix(tiny_model, restart, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    prompt = continued(run(restart("gemma4"), PROMPT))
+    runtime = restart("gemma4")
+    sequence = submit(runtime, prompt, max_tokens=4)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(files_module.BlockReader, "read", interrupt)
+        runtime.engine.step()
+    assert finish(runtime, sequence)[0].usage.cached_tokens == 103
+    assert_exact(tiny_model("gemma4")[1], sequence)
+
+
+def test_an_entry_that_a_save_evicts_just_before_its_load_is_a_miss(tiny_model, restart, tmp_path, warnings):
+    prompt = continued(run(restart(), PROMPT))
+    runtime = restart(cap=nbytes(tmp_path) + 8192)
+    other = submit(runtime, tiny.random_ids(100, 1), max_tokens=99)
+    while not other.stop_checker.token_ids:
+        runtime.engine.step()
+    runtime.engine.cancel(other)
+    sequence = run(runtime, prompt)
+    assert sequence.cached_tokens == 0 and not warnings()
+    assert_exact(tiny_model("llama")[1], sequence)
 
 
 def test_foreign_files_are_left_alone(restart, tmp_path, warnings):
@@ -374,13 +400,12 @@ def test_a_full_disk_or_a_kill_loses_only_the_last_turn(
 
 
 def test_two_processes_may_share_the_folder(tiny_model, restart, tmp_path, monkeypatch, warnings):
-    prefixes = restart().engine._prefix_cache
-    one = prefixes._prompt_cache
+    one = restart().engine._prompt_cache
     runtime = restart()
-    other = prefixes._prompt_cache
+    other = runtime.engine._prompt_cache
 
     def turn(folder, prompt):
-        prefixes._prompt_cache = folder
+        set_prompt_cache(runtime, folder)
         return from_disk(runtime, prompt)
 
     first = turn(one, PROMPT)

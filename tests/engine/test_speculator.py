@@ -31,7 +31,7 @@ class Oracle:
     def __init__(self, token_ids, wrong=()):
         self.token_ids, self.wrong = token_ids, wrong
 
-    def max_nodes(self, sequence):
+    def prepare(self, sequence):
         return 64
 
     def start_s(self, sequence, num_nodes=1):
@@ -54,7 +54,8 @@ class Oracle:
 def set_drafter(runtime, drafter):
     engine = runtime.engine
     new = speculator.Speculator(engine._runner, drafter) if drafter else None
-    engine._speculator = engine._scheduler._speculator = new
+    engine._speculator = new
+    engine._scheduler._on_remove = new and new.release
 
 
 def outcome(reply):
@@ -92,7 +93,7 @@ def test_a_reply_may_end_at_every_place_in_a_block(tiny_model, name):
                 set_drafter(runtime, None)
                 expected = ask(runtime, PROMPT, cache_prompt=False, **options | ending)
                 set_drafter(runtime, Oracle(whole.token_ids))
-                runtime.engine._prefix_cache.clear()
+                runtime.engine._kv_manager.release_prefixes()
                 sequence = submit(runtime, PROMPT, **options | ending)
                 assert outcome(finish(runtime, sequence)[0]) == outcome(expected)
                 assert (

@@ -49,7 +49,7 @@ def play(runner, num_steps=70):
             manager.allocate("b", 256)
         if index == 40:
             manager.release("b")
-            runner.compact()
+            manager.compact()
         if index == 50 and (count := manager["a"].resumable_length(60)):
             assert manager.rewind("a", count)
     rows += extend_tree(runner, "a", tokens(9))
@@ -61,7 +61,7 @@ def extend_tree(runner, sequence, token_ids, run=None):
     """Grow a tree by two tokens a pass, as drafters do."""
     run = run or (lambda segment, num_done: runner.run(Batch.pack([segment]), num_done=num_done))
     num_past = runner.kv_manager[sequence].num_tokens
-    runner.copy_on_write(sequence)
+    runner.kv_manager.copy_on_write(sequence)
     runner.kv_manager.allocate(sequence, num_past + len(token_ids))
     parents = [-1, 0, 0, 1, 2, 4, 3, 6, 6]
     rows = []

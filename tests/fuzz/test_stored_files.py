@@ -23,7 +23,7 @@ from tests.fuzz import models
 from tests.fuzz.harness import fuzz
 from tests.fuzz.mutations import SIZES, damaged, mutated
 from tests.pack.packs import MANIFEST, WEIGHTS
-from tests.traffic import ask, open_runtime
+from tests.traffic import ask, open_runtime, set_prompt_cache
 
 
 def changed_pack(rng, source):
@@ -93,11 +93,10 @@ def test_packs(tmp_path, source):
 @pytest.mark.parametrize("name", ["qwen3_5.gguf", pytest.param("gemma4.gguf", marks=pytest.mark.full)])
 def test_a_prompt_cache_changes_no_reply(tmp_path, name):
     with open_runtime(models.FIXTURES / name, prompt_cache=tmp_path / "unused") as runtime:
-        prefixes, token_ids = (
-            runtime.engine._prefix_cache,
-            runtime.input_processor.tokenizer.encode(PROMPT, max_tokens=99),
-        )
-        expected, old, hits = ask(runtime, token_ids, max_tokens=2).token_ids, prefixes._prompt_cache, []
+        token_ids = runtime.input_processor.tokenizer.encode(PROMPT, max_tokens=99)
+        expected = ask(runtime, token_ids, max_tokens=2).token_ids
+        old = runtime.engine._prompt_cache
+        hits = []
 
         def attempt(rng):
             shutil.rmtree(root := tmp_path / "prompts", ignore_errors=True)
@@ -107,8 +106,7 @@ def test_a_prompt_cache_changes_no_reply(tmp_path, name):
                 struct.pack_into("<I", data, at, rng.choice([0, 1 << 31, (1 << 32) - 1, *SIZES]))
                 path.unlink()
                 path.with_stem(xxhash.xxh3_64_hexdigest(data)).write_bytes(data)
-            prefixes.clear()
-            prefixes._prompt_cache = PromptCache(PromptFiles(root), old._identity, old._vocab_size, None)
+            set_prompt_cache(runtime, PromptCache(PromptFiles(root), old._identity, old._vocab_size, None))
             runtime.new_sequences(PROMPT + " And on.", {})  # which looks for replies to keep the ids of
             reply = ask(runtime, token_ids, max_tokens=2)
             assert reply.token_ids == expected

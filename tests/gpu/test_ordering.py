@@ -9,6 +9,7 @@ import torch
 
 import offload
 from offload.backends.reference.kernels import ReferenceKernels
+from offload.memory.kv_manager import FULL_ATTENTION
 from offload.memory.placement import Split
 from offload.ops.device import Tier
 from tests.gpu.script import play
@@ -58,9 +59,9 @@ def store_a_page(runner, simulator):
     assert runner.kv_manager.admit("p", 32)
     sweep(runner, ("p", [1]))
     with runner.working():
-        for part in runner.kv_cache.read(None, 0):
+        for part in runner.kv_cache.read(FULL_ATTENTION, 0):
             simulator.host_reads(np.asarray(part))
-        for part in runner.kv_cache.write(None, 0):
+        for part in runner.kv_cache.write(FULL_ATTENTION, 0):
             simulator.host_work([array_access(np.asarray(part), True)])
     runner.kv_manager.release("p")
 

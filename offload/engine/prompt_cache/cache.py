@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from offload.engine.prefix_cache import Relatives
 from offload.engine.prompt_cache.files import BUFFER_NBYTES, BlockReader, BlockWriter, PromptFiles
 from offload.engine.prompt_cache.format import MAX_INDEX_NBYTES, BlockRecord, CacheEntry, block_file_nbytes
 from offload.errors import cause_of
@@ -19,7 +20,7 @@ from offload.memory.kv_cache import KVCache
 from offload.memory.kv_manager import BlockTable, PagePool
 from offload.ops.pages import PAGE_TOKENS, pages_for
 from offload.sizes import GIB, ceil_div, format_size
-from offload.tokenizer.token_reuse import Transcript, common_prefix_len
+from offload.tokenizer.token_reuse import Transcript
 
 logger = logging.getLogger(__name__)
 
@@ -50,20 +51,18 @@ class PromptCache:
             except TimeoutError:  # The process that holds the lock will clean up.
                 self._refresh()
 
-    @property
-    def transcripts(self) -> tuple[Transcript, ...]:
-        return tuple(entry.transcript for entry in self._own_entries)
-
-    def longest_prefix(self, token_ids: NDArray[np.int32]) -> int:
-        """Return how many leading tokens of `token_ids` the cache can supply the state for."""
-        return max((entry.num_reusable(token_ids) for entry in self._own_entries), default=0)
+    def own_entries(self) -> list[CacheEntry]:
+        """Return this model's entries. Any thread may call this."""
+        return [entry for entry in self._entries if entry.identity == self._identity]
 
     def load(self, token_ids: NDArray[np.int32], table: BlockTable, kv_cache: KVCache) -> bool:
-        """Fill the committed pages of `table`, which has `longest_prefix(token_ids)` tokens.
+        """Fill the committed pages of `table`, with the state after its share of `token_ids`.
 
         On failure, discard the entry, so that it is not offered again, and return False.
         """
-        entry = max(self._own_entries, key=lambda entry: entry.num_reusable(token_ids))
+        entries = (entry for entry in self.own_entries() if entry.num_reusable(token_ids) == table.num_tokens)
+        if not (entry := next(entries, None)):
+            return False  # A save has evicted it since it was offered.
         block = None  # After an error, this is the block at fault.
         try:
             if entry.pools != kv_cache.pool_nbytes:
@@ -92,10 +91,6 @@ class PromptCache:
             finally:
                 self._files.retain(self._entries)
 
-    @property
-    def _own_entries(self) -> list[CacheEntry]:
-        return [entry for entry in self._entries if entry.identity == self._identity]
-
     def _add(self, whole: CacheEntry, table: BlockTable, kv_cache: KVCache) -> None:
         _, used_nbytes = _select(self._entries, math.inf)
         room_nbytes = min(self._max_nbytes, used_nbytes + max(self._files.free_nbytes - _MIN_FREE_NBYTES, 0))
@@ -110,21 +105,25 @@ class PromptCache:
         if not new:
             return
         token_ids = new.transcript.token_ids[: new.num_tokens]
-        for entry in self._own_entries:
-            if (
-                entry.num_reusable(token_ids) == new.num_tokens < entry.num_tokens
-            ):  # A longer entry covers it.
-                self._files.touch(entry, time.time_ns())
+        for entry in self.own_entries():
+            if entry.num_reusable(token_ids) == new.num_tokens < entry.num_tokens:
+                self._files.touch(entry, time.time_ns())  # This longer entry covers it.
                 return
-        superseded, useful, stale = _classify_related(new, self._own_entries)
+        older = [(entry, entry.transcript.token_ids, entry.num_tokens) for entry in self.own_entries()]
+        relatives = Relatives(token_ids, new, older)
+        ancestors = relatives.ancestors
+        # Other conversations may share the first snapshot, and a regenerated reply needs the last.
+        useful = ancestors[:1] + ancestors[1:][-1:]
+        stale = ancestors[1:-1]
+        stale += (entry for entry in relatives.branches if _is_dead_end(entry, relatives.num_shared[entry]))
         others = sorted(self._entries, key=stale.__contains__)
         # Superseded entries stay until the new one is complete, so that a kill loses one turn at most.
-        kept, _ = _select([new, *superseded, *reversed(useful), *others], room_nbytes)
+        kept, _ = _select([new, *relatives.superseded, *reversed(useful), *others], room_nbytes)
         if len(kept) <= len(self._entries):  # Something was evicted, so free its space before writing.
             self._entries = kept[1:]
             self._files.retain(kept)
         self._write(new, table, kv_cache)
-        self._entries = [entry for entry in kept if entry not in superseded]
+        self._entries = [entry for entry in kept if entry not in relatives.superseded]
         for entry in stale:
             self._files.touch(entry, 0)
         for entry in (*useful, new):
@@ -209,27 +208,6 @@ def _blocks_and_pages(entry: CacheEntry, table: BlockTable) -> Iterator[tuple[Bl
             yield block, pool, page
 
 
-def _classify_related(
-    new: CacheEntry, others: Iterable[CacheEntry]
-) -> tuple[list[CacheEntry], list[CacheEntry], list[CacheEntry]]:
-    """Sort the entries of the new entry's conversation into superseded, useful and stale ones.
-
-    Of the earlier snapshots, other conversations may share the first, and a regenerated reply needs the last.
-    """
-    superseded: list[CacheEntry] = []
-    ancestors: list[CacheEntry] = []
-    dead_ends: list[CacheEntry] = []  # replies that were regenerated, or sent back changed
-    for other in others:
-        shared = common_prefix_len(other.transcript.token_ids, new.transcript.token_ids[: new.num_tokens])
-        same_prompt = shared >= max(_num_prompt_tokens(other) - _MAX_SUFFIX_TOKENS, PAGE_TOKENS)
-        if shared >= other.num_tokens:
-            (superseded if new.resumable_length(other.num_tokens) else ancestors).append(other)
-        elif same_prompt and not other.resumable_length(1):
-            dead_ends.append(other)
-    ancestors.sort(key=lambda entry: entry.num_tokens)
-    return superseded, ancestors[:1] + ancestors[1:][-1:], ancestors[1:-1] + dead_ends
-
-
 def _select(ranked: Iterable[CacheEntry], room_nbytes: float) -> tuple[list[CacheEntry], int]:
     """Take each entry that still fits, and return them with their size on disk. Shared blocks count once."""
     selected: list[CacheEntry] = []
@@ -260,7 +238,10 @@ def _truncate_to_fit(entry: CacheEntry, room_nbytes: int) -> CacheEntry | None:
     return replace(entry, num_tokens=num_tokens) if num_tokens else None
 
 
-def _num_prompt_tokens(entry: CacheEntry) -> int:
-    replies = entry.transcript.replies
-    length = len(entry.transcript.token_ids)
-    return replies[-1].start if replies and replies[-1].stop == length else length
+def _is_dead_end(branch: CacheEntry, num_shared: int) -> bool:
+    """Return whether a branch is the snapshot after a reply that was regenerated, or sent back changed."""
+    replies = branch.transcript.replies
+    length = len(branch.transcript.token_ids)
+    prompt_tokens = replies[-1].start if replies and replies[-1].stop == length else length
+    same_prompt = num_shared >= max(prompt_tokens - _MAX_SUFFIX_TOKENS, PAGE_TOKENS)
+    return same_prompt and not branch.resumable_length(1)

@@ -15,7 +15,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from offload.memory.kv_manager import PagePool, first_visible_page, resumable_length
+from offload.memory.kv_manager import RECURRENT, PagePool, resumable_length
 from offload.ops.pages import PAGE_TOKENS, pages_for
 from offload.sizes import round_up
 from offload.system import IO_ALIGNMENT
@@ -30,8 +30,7 @@ _POOL = struct.Struct("<qQ")  # code, bytes in a block
 _REPLY = struct.Struct("<II")  # start, stop
 _MAX_POOLS = 8
 _RANGE_NBYTES = 128  # RAM for a Python `range` and its two integers
-_CODES: dict[PagePool, int] = {None: 0, "state": -1}  # A sliding window's code is its size.
-_POOLS = {code: pool for pool, code in _CODES.items()}
+_RECURRENT_CODE = -1  # An attention pool's code is its window, or 0 for none.
 
 SIGNATURE = _MAGIC + VERSION.to_bytes(4, "little")
 MAX_ENTRY_NBYTES = _HEADER.size + _MAX_POOLS * _POOL.size + MAX_INDEX_NBYTES
@@ -72,21 +71,21 @@ class CacheEntry:
         token_ids = np.frombuffer(data, "<i4", offset=ids_start).astype(np.int32)
         if (
             len(codes) < num_pools
-            or min(codes) < -1
+            or min(codes) < _RECURRENT_CODE
             or token_ids.min() < 0
             or (np.diff(reply_bounds, append=num_ids) < 0).any()
             or (reply_bounds[::2] == reply_bounds[1::2]).any()
         ):
             raise ValueError("its contents are not valid")
         replies = tuple(range(*pair) for pair in _REPLY.iter_unpack(data[replies_start:ids_start]))
-        pools = {_POOLS.get(code, code): nbytes for code, nbytes in codes.items()}
+        pools = {_decode_pool(code): nbytes for code, nbytes in codes.items()}
         return cls(identity, Transcript(token_ids, replies), num_tokens, pools)
 
     def encode(self) -> bytes:
         token_ids, replies = self.transcript.token_ids, self.transcript.replies
         counts = self.num_tokens, len(self.pools), len(replies), len(token_ids)
         parts = [_HEADER.pack(_MAGIC, VERSION, self.identity, *counts)]
-        parts += (_POOL.pack(_CODES.get(pool, pool), nbytes) for pool, nbytes in self.pools.items())
+        parts += (_POOL.pack(_encode_pool(pool), nbytes) for pool, nbytes in self.pools.items())
         parts += (_REPLY.pack(reply.start, reply.stop) for reply in replies)
         return b"".join((*parts, token_ids.astype("<i4").tobytes()))
 
@@ -121,9 +120,9 @@ class CacheEntry:
     def _hash_blocks(self, pool: PagePool) -> Iterator[int]:
         """Yield a hash of all ids up to each block's end. Prompts are untrusted, so xxhash would not do."""
         digest = hashlib.blake2b(SIGNATURE + self.identity, digest_size=8)
-        digest.update(_POOL.pack(_CODES.get(pool, pool), self.pools[pool]))
+        digest.update(_POOL.pack(_encode_pool(pool), self.pools[pool]))
         token_ids, num_pages = self.transcript.token_ids[: self.num_tokens], pages_for(self.num_tokens)
-        first = num_pages - 1 if pool == "state" else first_visible_page(pool, self.num_tokens)
+        first = num_pages - 1 if pool.is_recurrent else pool.first_visible_page(self.num_tokens)
         for page in range(num_pages):
             digest.update(token_ids[page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS].astype("<i4").tobytes())
             if page >= first:
@@ -137,6 +136,14 @@ def is_other_version(header: bytes) -> bool:
 def block_file_nbytes(nbytes: int) -> int:
     """Return the size of a block's file, which adds a checksum and padding for direct I/O."""
     return round_up(nbytes + 8, IO_ALIGNMENT)
+
+
+def _encode_pool(pool: PagePool) -> int:
+    return _RECURRENT_CODE if pool.is_recurrent else pool.window or 0
+
+
+def _decode_pool(code: int) -> PagePool:
+    return RECURRENT if code == _RECURRENT_CODE else PagePool(code or None)
 
 
 def _index_nbytes(num_ids: int, num_replies: int) -> int:

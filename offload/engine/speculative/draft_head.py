@@ -26,25 +26,28 @@ class HeadDrafter(Drafter):
     """Drafts autoregressively, with one pass of the draft head for each round of new nodes."""
 
     def __init__(self, runner: Runner, vocab_size: int) -> None:
-        assert runner.plan.spec.draft_head
-        self.usual_hit_rate = runner.plan.spec.draft_head.usual_hit_rate
-        self._runner, self._tables, self._vocab_size = runner, runner.kv_manager, vocab_size
+        plan = runner.plan
+        assert plan.spec.draft_head
+        self.usual_hit_rate = plan.spec.draft_head.usual_hit_rate
+        self._runner = runner
+        self._kv_manager = runner.kv_manager
+        self._vocab_size = vocab_size
+        sweep_tokens = plan.tuning.sweep_tokens
+        self._max_tree_tokens = min(plan.layout.max_tree_tokens(default=sweep_tokens), sweep_tokens)
         self._nodes: list[DraftNode] = []  # of the current tree, as far as it has been expanded
+        self._max_nodes = 0
 
-    def max_nodes(self, sequence: Sequence) -> int:
-        plan, table = self._runner.plan, self._tables[sequence]
+    def prepare(self, sequence: Sequence) -> int:
+        table = self._kv_manager[sequence]
         trunk_tokens = sequence.num_tokens - table.num_tokens
         if trunk_tokens > self._runner.max_draft_tokens:
             return 0
-        limit = min(
-            plan.layout.max_tree_tokens(default=trunk_tokens + MAX_DRAFT_TOKENS), plan.tuning.sweep_tokens
-        )
-        return 1 + min(table.reserved_tokens - sequence.num_tokens, limit - trunk_tokens)
+        reserved_nodes = table.reserved_tokens - sequence.num_tokens
+        self._max_nodes = 1 + min(reserved_nodes, self._max_tree_tokens - trunk_tokens, MAX_DRAFT_TOKENS)
+        return self._max_nodes
 
     def start_s(self, sequence: Sequence) -> float:
         return self.step_s(sequence, 1)
-
-    warm_start_s = start_s
 
     def step_s(self, sequence: Sequence, num_nodes: int) -> float:
         if num_nodes > self._runner.max_draft_tokens:
@@ -52,11 +55,11 @@ class HeadDrafter(Drafter):
         return self._runner.reproducible_costs.draft_head_s(num_nodes, sequence.num_tokens)
 
     def propose(self, sequence: Sequence, nodes: SequenceOf[DraftNode]) -> list[Proposal]:
-        num_past = self._tables[sequence].num_tokens
+        num_past = self._kv_manager[sequence].num_tokens
         trunk = Segment(sequence, num_past, sequence.token_ids(num_past, sequence.num_tokens))
         if not nodes[0].parent:
             # Take every page now, since the KV cache moves when it grows, and would lose the tree so far.
-            self._tables.allocate(sequence, sequence.num_tokens + self.max_nodes(sequence) - 1)
+            self._kv_manager.allocate(sequence, sequence.num_tokens + self._max_nodes - 1)
             self._nodes = []
         num_done = len(trunk.token_ids) - 1 + len(self._nodes) if self._nodes else 0
         self._nodes += nodes
@@ -68,25 +71,26 @@ class BlockDrafter(Drafter):
     """Drafts with DFlash, whose one pass at the root predicts a block of positions for the whole tree."""
 
     def __init__(self, runner: Runner, vocab_size: int) -> None:
-        draft_head = runner.plan.spec.draft_head
+        plan = runner.plan
+        draft_head = plan.spec.draft_head
         assert draft_head and isinstance(draft_head.spec.project_in, DFlashInput)
         block = draft_head.spec.project_in
         self.usual_hit_rate = draft_head.usual_hit_rate
-        self._runner, self._tables, self._vocab_size = runner, runner.kv_manager, vocab_size
+        self._runner = runner
+        self._kv_manager = runner.kv_manager
+        self._vocab_size = vocab_size
         self._mask_id = block.mask_id
-        self._max_tokens = min(block.block_tokens, runner.max_draft_tokens, runner.plan.tuning.sweep_tokens)
+        self._max_tokens = min(block.block_tokens, runner.max_draft_tokens, plan.tuning.sweep_tokens)
         self._last_head_block = draft_head.spec.head[-1]
         self._by_depth: list[Callable[[int], Proposal]] = []
 
-    def max_nodes(self, sequence: Sequence) -> int:
+    def prepare(self, sequence: Sequence) -> int:
         # It needs the aux hidden states of every token before the root, which only committed tokens have.
-        is_ready = self._tables[sequence].num_tokens == sequence.num_tokens - 1
+        is_ready = self._kv_manager[sequence].num_tokens == sequence.num_tokens - 1
         return 1 + MAX_DRAFT_TOKENS if is_ready and self._block_tokens(sequence) > 1 else 0
 
     def start_s(self, sequence: Sequence) -> float:
         return self._runner.reproducible_costs.draft_head_s(self._block_tokens(sequence), sequence.num_tokens)
-
-    warm_start_s = start_s
 
     def step_s(self, sequence: Sequence, num_nodes: int) -> float:
         return 0.0
@@ -95,7 +99,7 @@ class BlockDrafter(Drafter):
         if not nodes[0].parent:
             num_past = sequence.num_tokens - 1
             count = self._block_tokens(sequence)
-            self._tables.allocate(sequence, num_past + count)
+            self._kv_manager.allocate(sequence, num_past + count)
             token_ids = [nodes[0].token_id, *[self._mask_id] * (count - 1)]
             # The root's logits are not used, but a convolution in the last layer reaches back to its row.
             logits = self._runner.draft(Segment(sequence, num_past, token_ids, range(count)), 0)
@@ -105,7 +109,7 @@ class BlockDrafter(Drafter):
 
     def _block_tokens(self, sequence: Sequence) -> int:
         """Return the block size, which shrinks where the sequence's reserved pages end."""
-        return min(self._max_tokens, self._tables[sequence].reserved_tokens - sequence.num_tokens + 1)
+        return min(self._max_tokens, self._kv_manager[sequence].reserved_tokens - sequence.num_tokens + 1)
 
     def _lazy_proposal(self, logits: Logits, row: int) -> Callable[[int], Proposal]:
         """Return a function from the previous token to the row's proposal. Trees seldom reach late rows."""
@@ -120,9 +124,8 @@ class BlockDrafter(Drafter):
             proposal = Proposal.of(replace(logits, blocks=head_blocks)[row][: self._vocab_size])
             best = np.argsort(-proposal.logits)[: selector.num_candidates]
             successors = self._fetch_rows(selector.successors, proposal.token_ids[best].tolist())
-            return Proposal(proposal.token_ids[best], proposal.logits[best]), successors * selector_output[
-                row
-            ]
+            successors *= selector_output[row]
+            return Proposal(proposal.token_ids[best], proposal.logits[best]), successors
 
         def after(token_id: int) -> Proposal:
             proposal, successors = shortlist()

@@ -11,10 +11,11 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from offload.engine.prefix_cache import Relatives
 from offload.engine.sequence import Sequence
 from offload.engine.speculative.tree import NO_PROPOSAL, Drafter, DraftNode, Proposal
 from offload.executor.runner import Runner
-from offload.memory.kv_manager import BlockTable
+from offload.memory.kv_manager import RECURRENT, BlockTable
 from offload.ops.batch import Batch, Segment
 from offload.planner.draft import SAME_VOCAB_HIT_RATE
 from offload.planner.forecast import bucket_length
@@ -68,9 +69,8 @@ class SameVocabulary(TokenMapper):
 
     def text(self, sequence: Sequence) -> DraftText:
         token_ids = np.minimum(sequence.transcript.token_ids, self._max_id)
-        return DraftText(
-            token_ids, num_stable(sequence), min(sequence.num_history_tokens, len(sequence.prompt_ids))
-        )
+        num_history_tokens = min(sequence.num_history_tokens, len(sequence.prompt_ids))
+        return DraftText(token_ids, num_stable(sequence), num_history_tokens)
 
     def propose(self, sequence: Sequence, nodes: SequenceOf[DraftNode], forward: Forward) -> list[Proposal]:
         tail = sequence.token_ids(num_stable(sequence), sequence.num_tokens)
@@ -81,11 +81,13 @@ class SameVocabulary(TokenMapper):
 class ModelDrafter(Drafter):
     def __init__(self, runner: Runner, vocabulary: TokenMapper) -> None:
         self.usual_hit_rate = vocabulary.usual_hit_rate
-        self._plan, self._vocabulary = runner.plan, vocabulary
+        self._plan = runner.plan
+        self._kv_manager = runner.kv_manager
+        self._vocabulary = vocabulary
         self._cache = DraftCache(runner)
         self._cost = functools.lru_cache(maxsize=1024)(runner.costs.cost)
 
-    def max_nodes(self, sequence: Sequence) -> int:
+    def prepare(self, sequence: Sequence) -> int:
         text = self._vocabulary.text(sequence)
         if not text or not self._cache.sync(sequence, text):
             return 0
@@ -94,7 +96,7 @@ class ModelDrafter(Drafter):
 
     def start_s(self, sequence: Sequence) -> float:
         num_prefill, num_trunk = self._cache.num_pending(sequence)
-        num_past = self._cache.num_committed(sequence)
+        num_past = self._kv_manager[sequence].num_tokens
         chunk_tokens = self._plan.tuning.sweep_tokens
         num_chunks, remainder = divmod(num_prefill, chunk_tokens)
         prefill_s = num_chunks * self._pass_s(chunk_tokens, num_past + num_prefill // 2, num_outputs=0)
@@ -164,8 +166,9 @@ class DraftCache:
     """
 
     def __init__(self, runner: Runner) -> None:
-        plan = runner.plan
-        self._runner, self._tables = runner, runner.kv_manager
+        plan = self._plan = runner.plan
+        self._runner = runner
+        self._kv_manager = runner.kv_manager
         self.max_tree_tokens = min(
             plan.layout.max_tree_tokens(default=plan.context), plan.tuning.sweep_tokens, plan.context // 4
         )
@@ -181,26 +184,23 @@ class DraftCache:
         self._trie = None
         max_tokens = text.num_stable + self.max_tree_tokens
         if old_text := self._texts.get(sequence):
-            table = self._tables[sequence]
+            table = self._kv_manager[sequence]
             count = _num_reusable(table, old_text, text)
             if 0 < count < table.num_tokens:
-                self._tables.rewind(sequence, count)
-            if (table.num_tokens and not count) or not self._tables.reserve(sequence, max_tokens):
+                self._kv_manager.rewind(sequence, count)
+            if (table.num_tokens and not count) or not self._kv_manager.reserve(sequence, max_tokens):
                 self.release(sequence)
         if sequence not in self._texts:
             prefix = self._longest_prefix(text) if sequence.cache_prompt else None
-            if not self._tables.admit(sequence, max_tokens, prefix):
+            if not self._kv_manager.admit(sequence, max_tokens, prefix):
                 return False
         self._texts[sequence] = text
-        self._runner.copy_on_write(sequence)
+        self._kv_manager.copy_on_write(sequence)
         return True
-
-    def num_committed(self, sequence: Sequence) -> int:
-        return self._tables[sequence].num_tokens
 
     def num_pending(self, sequence: Sequence) -> tuple[int, int]:
         """Return how many tokens `start_tree` will prefill, and how many then form the tree's trunk."""
-        text, table = self._texts[sequence], self._tables[sequence]
+        text, table = self._texts[sequence], self._kv_manager[sequence]
         is_far_behind = len(text.token_ids) - table.num_tokens > self.max_tree_tokens // 4
         prefills = is_far_behind or not table.can_run_tree or self._snapshot_at(sequence) > table.num_tokens
         stop = text.num_stable if prefills else table.num_tokens
@@ -208,12 +208,12 @@ class DraftCache:
 
     def start_tree(self, sequence: Sequence) -> None:
         """Prefill the tokens that cannot go in a tree's trunk, and start an empty tree."""
-        text, table = self._texts[sequence], self._tables[sequence]
+        text, table = self._texts[sequence], self._kv_manager[sequence]
         snapshot = self._snapshot_at(sequence)
         end = table.num_tokens + self.num_pending(sequence)[0]
         while (start := table.num_tokens) < end and not sequence.cancelled:
-            stop = min(start + self._runner.plan.tuning.sweep_tokens, snapshot if snapshot > start else end)
-            self._tables.allocate(sequence, stop)
+            stop = min(start + self._plan.tuning.sweep_tokens, snapshot if snapshot > start else end)
+            self._kv_manager.allocate(sequence, stop)
             self._runner.run(Batch.pack([Segment(sequence, start, text.token_ids[start:stop].tolist())]))
             self._runner.commit(sequence, range(stop - start))
             if stop == snapshot:
@@ -225,12 +225,12 @@ class DraftCache:
         trie = self._trie
         assert trie
         text = self._texts[trie.sequence]
-        start = self.num_committed(trie.sequence)
+        start = self._kv_manager[trie.sequence].num_tokens
         trunk = text.token_ids[start : text.num_stable].tolist()
         nodes = [trie.add([*trunk, *path], self.max_tree_tokens) for path in paths]
         if not (outputs := [node for node in nodes if node is not None]):
             return [None] * len(paths)
-        self._tables.allocate(trie.sequence, start + len(trie.token_ids))
+        self._kv_manager.allocate(trie.sequence, start + len(trie.token_ids))
         segment = Segment(trie.sequence, start, trie.token_ids[:], outputs, trie.parents[:])
         rows = iter(self._runner.run(Batch.pack([segment]), num_done=trie.num_computed))
         trie.num_computed = len(trie.token_ids)
@@ -242,16 +242,13 @@ class DraftCache:
         if sequence in self._texts:
             self._cache_prefix(sequence)
             del self._texts[sequence]
-            self._tables.release(sequence)
+            self._kv_manager.release(sequence)
 
     def _commit_accepted(self, trie: _Trie, text: DraftText) -> None:
         """Commit the path through the last tree that `text` took, so that it is not computed again."""
-        table, old_text = self._tables[trie.sequence], self._texts[trie.sequence]
-        if (
-            table.tentative
-            and table.can_run_tree
-            and _num_reusable(table, old_text, text) == table.num_tokens
-        ):
+        table, old_text = self._kv_manager[trie.sequence], self._texts[trie.sequence]
+        is_continued = _num_reusable(table, old_text, text) == table.num_tokens
+        if table.tentative and table.can_run_tree and is_continued:
             stable = text.token_ids[table.num_tokens : text.num_stable][: trie.num_computed].tolist()
             path = [node for node in trie.find(stable) if node < trie.num_computed]
             self._texts[trie.sequence] = text
@@ -259,7 +256,7 @@ class DraftCache:
 
     def _fit_to_context(self, text: DraftText) -> DraftText:
         """Drop the start of an overlong text, except for its first token, which is the attention sink."""
-        context = self._runner.plan.context
+        context = self._plan.context
         max_stable = context - self.max_tree_tokens
         if (excess := text.num_stable - max_stable) <= 0:
             return text
@@ -275,32 +272,31 @@ class DraftCache:
     def _snapshot_at(self, sequence: Sequence) -> int:
         """Return the length at which to cache a prefix for layers that cannot roll back, or 0 for none."""
         text = self._texts[sequence]
-        is_needed = sequence.cache_prompt and self._runner.plan.layout.counts_sequences
+        is_needed = sequence.cache_prompt and self._plan.layout.counts_sequences
         return text.num_history_tokens if is_needed and text.num_history_tokens <= text.num_stable else 0
 
     def _longest_prefix(self, text: DraftText) -> BlockTable | None:
-        sources = list(self._tables.prefixes.items())
+        sources = list(self._kv_manager.prefixes.items())
         for sequence, other_text in self._texts.items():
-            if sequence.cache_prompt and "state" not in self._tables[sequence].pages:
-                sources.append((other_text, self._tables[sequence]))
+            if sequence.cache_prompt and RECURRENT not in self._kv_manager[sequence].pages:
+                sources.append((other_text, self._kv_manager[sequence]))
         counts = {table: _num_reusable(table, table_text, text) for table_text, table in sources}
         best = max(counts, key=counts.__getitem__, default=None)
         return best.fork(counts[best]) if best and counts[best] else None
 
     def _cache_prefix(self, sequence: Sequence) -> None:
         """Cache the sequence's committed tokens, and drop the prefixes that are redundant or too old."""
-        table = self._tables[sequence]
+        table = self._kv_manager[sequence]
         count = table.num_tokens
         if not sequence.cache_prompt or not count:
             return
-        text = DraftText(
-            self._texts[sequence].token_ids[:count].copy(), num_stable=count, num_history_tokens=0
-        )
-        for age, (old_text, old_table) in enumerate(reversed(list(self._tables.prefixes.items())), 1):
-            shared = min(common_prefix_len(old_text.token_ids, text.token_ids), old_table.num_tokens)
-            if table.resumable_length(shared) == old_table.num_tokens or age >= _MAX_PREFIXES:
-                self._tables.release(old_text)
-        self._tables.cache_prefix(text, sequence, count)
+        token_ids = self._texts[sequence].token_ids[:count].copy()
+        prefixes = self._kv_manager.prefixes
+        older = [(old, old.token_ids, prefixes[old].num_tokens) for old in prefixes]
+        too_old = list(prefixes)[: 1 - _MAX_PREFIXES]
+        for old in (*too_old, *Relatives(token_ids, table, older).superseded):
+            self._kv_manager.release(old)
+        self._kv_manager.cache_prefix(DraftText(token_ids, count, num_history_tokens=0), sequence, count)
 
 
 def num_stable(sequence: Sequence) -> int:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from offload.engine.sequence import Sequence
 from offload.engine.speculative.tree import Drafter, DraftTree
@@ -26,38 +26,45 @@ class Speculator:
     """Builds each sweep's draft trees from n-grams, together with a drafter if there is one."""
 
     def __init__(self, runner: Runner, drafter: Drafter | None) -> None:
-        self._runner, self._drafter = runner, drafter
-        self._tables = runner.kv_manager
+        self._runner = runner
+        self._drafter = drafter
+        self._kv_manager = runner.kv_manager
+        plan = runner.plan
+        self._context = plan.context
+        self._max_outputs = plan.max_outputs
+        self._sweep_tokens = plan.tuning.sweep_tokens
+        self._max_tree_tokens = plan.layout.max_tree_tokens(default=self._sweep_tokens)
+        self._has_draft_model = bool(plan.request.draft_nbytes)
         self._acceptance = AcceptanceModel(drafter.usual_hit_rate if drafter else 0)
         self._verify_s = functools.lru_cache(maxsize=16)(verify_times)
         self._retry_budget_s = 0.0
         self._num_slow_sweeps = 0
 
-    def max_nodes(self, num_sequences: int) -> int:
-        """Return how many draft tokens each sequence may have in a sweep of `num_sequences`."""
-        return min(self._runner.plan.max_outputs // num_sequences - 1, MAX_DRAFT_TOKENS)
-
-    def propose(self, segments: Mapping[Sequence, Segment]) -> dict[Sequence, DraftTree]:
-        """Return trees for the sequences that may gain from one. A tree may be just its root."""
+    def extend(self, segments: dict[Sequence, Segment], may_reserve: bool) -> dict[Sequence, DraftTree]:
+        """Attach draft trees to the segments that may gain, and return them. A tree may be just its root."""
+        num_tokens = 0
+        spare_tokens = self._sweep_tokens
         for sequence, trunk in segments.items():
             has_prompt_tokens = trunk.num_past + 1 < len(sequence.prompt_ids)
             if sequence.first_token_at is None or has_prompt_tokens or not trunk.outputs:
                 return {}  # Prefill leaves no time to spare, and cached prefixes may share its KV slots.
-        plan, num_sequences = self._runner.plan, len(segments)
-        num_past = bucket_length(sum(sequence.num_tokens for sequence in segments) // num_sequences)
-        spare_tokens = plan.tuning.sweep_tokens - sum(len(trunk.token_ids) for trunk in segments.values())
-        max_nodes = min(self.max_nodes(num_sequences), spare_tokens // num_sequences)
+            num_tokens += sequence.num_tokens
+            spare_tokens -= len(trunk.token_ids)
+        count = len(segments)
+        num_past = bucket_length(num_tokens // count)
+        max_nodes = min(self._max_outputs // count - 1, spare_tokens // count, MAX_DRAFT_TOKENS)
         trees = {}
         for sequence, trunk in segments.items():
-            if (room := min(max_nodes, self._room_for_nodes(sequence, trunk))) <= 0:
+            if (room := self._make_room(sequence, trunk, max_nodes, may_reserve)) <= 0:
                 continue
-            verify_s = self._verify_s(self._runner.reproducible_costs, num_sequences, num_past, max_nodes)
-            verify_s = verify_s[: room + 1]
-            if num_sequences == 1 and self._drafter and plan.request.draft_nbytes:
+            verify_s = self._verify_s(self._runner.reproducible_costs, count, num_past, max_nodes)[: room + 1]
+            if count == 1 and self._drafter and self._has_draft_model:
                 self._evict_if_slow(self._drafter, sequence, verify_s, num_past)
             if tree := self._build_tree(sequence, verify_s):
                 trees[sequence] = tree
-                self._tables.allocate(sequence, sequence.num_tokens + len(tree.nodes) - 1)
+                if len(tree.nodes) > 1:
+                    self._kv_manager.allocate(sequence, sequence.num_tokens + len(tree.nodes) - 1)
+                    segments[sequence] = tree.segment(trunk)
         return trees
 
     def learn(self, trees: Iterable[DraftTree]) -> None:
@@ -70,27 +77,28 @@ class Speculator:
             with self._dropping_drafter_on_error():
                 self._drafter.release(sequence)
 
-    def _room_for_nodes(self, sequence: Sequence, trunk: Segment) -> int:
-        table = self._tables[sequence]
+    def _make_room(self, sequence: Sequence, trunk: Segment, max_nodes: int, may_reserve: bool) -> int:
+        """Return how many draft tokens the sequence has room for, reserving more pages if that is allowed."""
+        table = self._kv_manager[sequence]
         if sequence.num_tokens + 1 >= sequence.max_total_tokens or not table.can_run_tree:
             return 0
-        max_tree_tokens = self._runner.plan.layout.max_tree_tokens(
-            default=len(trunk.token_ids) + MAX_DRAFT_TOKENS
-        )
-        return min(table.reserved_tokens - sequence.num_tokens, max_tree_tokens - len(trunk.token_ids))
+        wanted = min(sequence.num_tokens + max_nodes, self._context)
+        if may_reserve and wanted > table.reserved_tokens:
+            self._kv_manager.reserve(sequence, wanted)
+        reserved_nodes = table.reserved_tokens - sequence.num_tokens
+        return min(max_nodes, reserved_nodes, self._max_tree_tokens - len(trunk.token_ids))
 
     def _evict_if_slow(
         self, drafter: Drafter, sequence: Sequence, verify_s: list[float], num_past: float
     ) -> None:
         """Drop the draft model for good if it has long gained less than weights in its memory would."""
-        runner = self._runner
         warm_start_s, step_s = drafter.warm_start_s(sequence), drafter.step_s(sequence, 1)
-        (plain_s,) = self._verify_s(runner.costs_of(runner.plan.reproducible.without_draft), 1, num_past, 0)
+        (plain_s,) = self._verify_s(self._runner.costs_without_draft, 1, num_past, 0)
         speedup = best_chain(self._acceptance.hit_rate, verify_s, warm_start_s, step_s).tokens_per_s * plain_s
         self._num_slow_sweeps = self._num_slow_sweeps + 1 if speedup < _MIN_SPEEDUP else 0
         if self._num_slow_sweeps == _MAX_SLOW_SWEEPS:
             self._drafter = None
-            runner.evict_draft()
+            self._runner.evict_draft()
             logger.warning("The draft gains less than its memory costs, so that now holds weights instead.")
 
     def _build_tree(self, sequence: Sequence, verify_s: list[float]) -> DraftTree | None:
@@ -104,7 +112,7 @@ class Speculator:
 
     def _draft(self, drafter: Drafter, sequence: Sequence, verify_s: list[float]) -> DraftTree | None:
         """Build a tree with the drafter, unless that is unprofitable and no retry is due."""
-        if not (max_nodes := drafter.max_nodes(sequence)):
+        if not (max_nodes := drafter.prepare(sequence)):
             return None
         start_s, warm_start_s = drafter.start_s(sequence), drafter.warm_start_s(sequence)
         step_s = drafter.step_s(sequence, 1)

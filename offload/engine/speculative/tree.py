@@ -103,14 +103,15 @@ class Drafter(Protocol):
 
     usual_hit_rate: float  # how often its first choice is assumed to be accepted, until that is measured
 
-    def max_nodes(self, sequence: Sequence) -> int:
-        """Return how many nodes of the next tree it can expand, the root included. With 0 it is skipped."""
+    def prepare(self, sequence: Sequence) -> int:
+        """Get ready for a tree, and return how many nodes it can expand, with the root. 0 skips it."""
 
     def start_s(self, sequence: Sequence) -> float:
         """Predict the time to expand the root, including any tokens that it must catch up on."""
 
     def warm_start_s(self, sequence: Sequence) -> float:
         """Predict the time to expand the root, had it also drafted in the previous sweep."""
+        return self.start_s(sequence)
 
     def step_s(self, sequence: Sequence, num_nodes: int) -> float:
         """Predict the time to expand `num_nodes` other nodes at once. It is infinite if they are too many."""

@@ -5,11 +5,12 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from offload.engine.sequence import Sequence
-from offload.engine.speculative.ngram import NgramIndex, NgramMatch
 from offload.engine.speculative.tree import Candidate, Drafter, DraftNode, DraftTree, Proposal
 
 _MIN_PROB, _MAX_PROB = 0.005, 0.99
@@ -20,6 +21,15 @@ _HIT_RATE_DECAY = 0.98
 _HIT_RATE_PRIOR_TRIALS = 4.0
 _NGRAM_EVEN_LENGTH = 4  # A match of this length is assumed to continue half of the time.
 _NGRAM_WEIGHT_WITH_DRAFTER = 0.3  # The drafter has seen the same text, so a match adds little.
+_MAX_NGRAM_LENGTH = 16
+_NUM_NGRAM_LENGTHS = 3  # Only matches of the longest few lengths have a vote.
+_MAX_VOTES = 32  # for each length
+_MAX_NGRAM_CANDIDATES = 3
+
+
+class NgramMatch(NamedTuple):
+    length: int  # of the longest match that the token followed
+    vote_share: float  # Longer matches count for far more.
 
 
 class TreeBuilder:
@@ -31,7 +41,9 @@ class TreeBuilder:
     def __init__(
         self, sequence: Sequence, acceptance: "AcceptanceModel", verify_s: list[float], tokens_per_s: float
     ) -> None:
-        self._sequence, self._acceptance, self._tokens_per_s = sequence, acceptance, tokens_per_s
+        self._sequence = sequence
+        self._acceptance = acceptance
+        self._tokens_per_s = tokens_per_s
         self._costs = [tokens_per_s * (seconds - verify_s[0]) for seconds in verify_s]
         token_ids = sequence.transcript.token_ids
         self._root = DraftNode(int(token_ids[-1]))
@@ -154,6 +166,44 @@ class AcceptanceModel:
             top_id = max(candidates, key=lambda token_id: candidates[token_id].raw_prob, default=None)
             self._top_hits = _HIT_RATE_DECAY * self._top_hits + (1 if top_id == sampled_id else 0)
             self._top_trials = _HIT_RATE_DECAY * self._top_trials + 1
+
+
+class NgramIndex:
+    """N-gram drafting, or prompt lookup: proposes the tokens that followed the same text earlier on."""
+
+    def __init__(self, token_ids: NDArray[np.int32], root: DraftNode) -> None:
+        self._token_ids = token_ids
+        by_length = [self._occurrences(root.token_id)]  # where matches of 1, 2, ... tokens end
+        while len(ends := by_length[-1]) and len(by_length) < min(_MAX_NGRAM_LENGTH, len(token_ids)):
+            back = len(by_length)
+            by_length.append(ends[(ends >= back) & (token_ids[ends - back] == token_ids[-1 - back])])
+        self._matches: dict[DraftNode, dict[int, int]] = {root: {}}  # each match's length, by its end
+        for length, ends in list(enumerate(filter(len, by_length), 1))[-_NUM_NGRAM_LENGTHS:]:
+            self._matches[root] |= dict.fromkeys(ends[-_MAX_VOTES:].tolist(), length)
+
+    def lookup(self, node: DraftNode) -> dict[int, NgramMatch]:
+        """Return the tokens most likely to follow `node`, whose parent must have been looked up."""
+        if node not in self._matches:
+            assert node.parent
+            extended = {
+                end + 1: min(length + 1, _MAX_NGRAM_LENGTH)
+                for end, length in self._matches[node.parent].items()
+                if self._token_ids[end + 1] == node.token_id and end + 2 < len(self._token_ids)
+            }
+            if not extended:
+                extended = dict.fromkeys(self._occurrences(node.token_id)[-_MAX_VOTES:].tolist(), 1)
+            self._matches[node] = extended
+        votes, lengths = dict[int, float](), dict[int, int]()
+        for end, length in reversed(self._matches[node].items()):  # so that ties go to the latest
+            token_id = int(self._token_ids[end + 1])
+            votes[token_id] = votes.get(token_id, 0) + 4.0**length
+            lengths[token_id] = max(lengths.get(token_id, 0), length)
+        best = sorted(votes, key=votes.__getitem__, reverse=True)[:_MAX_NGRAM_CANDIDATES]
+        total = sum(votes.values())
+        return {token_id: NgramMatch(lengths[token_id], votes[token_id] / total) for token_id in best}
+
+    def _occurrences(self, token_id: int) -> NDArray[np.intp]:
+        return np.flatnonzero(self._token_ids[:-1] == token_id)  # Nothing follows the last token.
 
 
 def _rounded_log_odds(prob: float) -> int:
