@@ -96,7 +96,7 @@ def test_any_traffic_gives_exact_replies(tiny_model, tmp_path, monkeypatch, capl
     folder, model = tiny_model(name)
     witness = Witness(monkeypatch, save_draft(kind, model, tmp_path), model, every=7)
     with open_runtime(folder, draft=tmp_path, **room) as runtime:
-        sequences = play(runtime, 5, 8 * examples(1), temperature=4.0)
+        sequences = play(runtime, 7, 4 * examples(1), temperature=4.0)
         assert runtime.engine.status.accepted_tokens > 0
     for sequence in sequences:
         assert_exact(model, sequence)
