@@ -73,7 +73,7 @@ def logits_of(llm: LLM, token_ids: np.ndarray, first_scored: int = 0) -> Iterato
     for first in range(0, len(token_ids), runner.plan.max_outputs):
         part = token_ids[first : first + runner.plan.max_outputs].tolist()
         outputs = [index for index in range(len(part)) if first + index >= first_scored]
-        yield from runner.run(Batch.pack([Segment("text", first, part, outputs)]))
+        yield from runner.execute(Batch.pack([Segment("text", first, part, outputs)]))
         runner.commit("text", range(len(part)))
     runner.kv_manager.release("text")
 

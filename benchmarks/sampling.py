@@ -13,7 +13,7 @@ from offload.engine.sampling.penalties import Penalties
 from offload.engine.sampling.sampler import Sampler, make_sampler_chain
 from offload.engine.sampling.stopping import StopChecker, StopConditions
 from offload.parsers.parser import ReplyParser
-from offload.tokenizer.detokenizer import Detokenizer
+from offload.tokenizer.tokenizer import Detokenizer
 
 _VOCAB_SIZE = 248_000
 _USUAL = {"temperature": 0.7, "top_k": 40, "top_p": 0.95}

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from offload import system
-from offload.engine_args import DRAFTS as DRAFTS
 from offload.engine_args import ENGINE_OPTIONS, EngineArgs, PathArg
 from offload.errors import UsageError
 from offload.memory.disk import spill_room

@@ -56,10 +56,10 @@ def proposals(runner, token_ids, guesses=()):
     assert tables.admit("other", 9) and tables.admit("own", len(token_ids) + 9)
     tables.allocate("own", len(token_ids) + 9)
     tables.allocate("other", 9)
-    runner.run(Batch.pack([Segment("own", 0, chain)]))
+    runner.execute(Batch.pack([Segment("own", 0, chain)]))
     runner.commit("own", range(len(chain)))
     tree = Segment("own", len(chain), [a, 1, b, 2, c, 3], range(6), [-1, 0, 0, 1, 2, 4])
-    runner.run(Batch.pack([Segment("other", 0, [4, 5]), tree]))
+    runner.execute(Batch.pack([Segment("other", 0, [4, 5]), tree]))
     runner.commit("other", range(2))
     runner.commit("own", [0, 2, 4])
 

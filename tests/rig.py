@@ -129,7 +129,7 @@ def sweep(runner, *segments):
         runner.kv_manager.copy_on_write(sequence)
         runner.kv_manager.allocate(sequence, num_past + len(token_ids))
         packed.append(Segment(sequence, num_past, token_ids, range(len(token_ids)), *parents))
-    logits = np.array(list(runner.run(Batch.pack(packed))))
+    logits = np.array(list(runner.execute(Batch.pack(packed))))
     return np.split(logits, np.cumsum([len(segment.token_ids) for segment in packed])[:-1])
 
 

@@ -98,10 +98,10 @@ def test_prefill_reports_each_committed_chunk(llm):
 def test_overlapping_requests_share_sweeps_and_end_alone(llm, monkeypatch):
     limits = (20, 3, 11)
     sizes = []
-    run = Runner.run
+    run = Runner.execute
     alone = [llm.generate(prompt, max_tokens=n, **SAMPLED) for prompt, n in zip(PROMPTS, limits, strict=True)]
     monkeypatch.setattr(
-        Runner, "run", lambda self, batch, *rest: sizes.append(len(batch)) or run(self, batch, *rest)
+        Runner, "execute", lambda self, batch, *rest: sizes.append(len(batch)) or run(self, batch, *rest)
     )
     streams = [llm.stream(prompt, max_tokens=n, **SAMPLED) for prompt, n in zip(PROMPTS, limits, strict=True)]
     for stream in streams:
@@ -117,9 +117,11 @@ def test_more_replies_than_a_micro_batch_has_tokens_run_together(llama_folder, t
     policy = tmp_path / "policy.toml"
     policy.write_text("sweep.micro_batch_tokens = 4\nworkload.sequences = 12")
     sizes = []
-    run = Runner.run
+    run = Runner.execute
     monkeypatch.setattr(
-        Runner, "run", lambda self, batch, *rest: sizes.append(len(batch.outputs)) or run(self, batch, *rest)
+        Runner,
+        "execute",
+        lambda self, batch, *rest: sizes.append(len(batch.outputs)) or run(self, batch, *rest),
     )
     with LLM(llama_folder, policy=policy, draft="none") as llm:
         streams = [llm.stream([1, 2], max_tokens=30, ignore_eos=True) for _ in range(12)]

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,7 @@ class Checkpoint:
     """A model's settings, and where each of its tensors lies. No file is held open."""
 
     path: Path  # the folder, or the first .gguf file
+    _: KW_ONLY
     is_gguf: bool
     # config.json, or the GGUF metadata, whose arrays are lists of str or read-only numpy arrays.
     config: Mapping[str, Any] = field(repr=False)

@@ -170,7 +170,7 @@ class Engine:
 
     def _execute(self, segments: Mapping[Sequence, Segment]) -> LogitRows:
         batch = Batch.pack(list(segments.values()))
-        logits = self._runner.run(batch, lambda: all(sequence.cancelled for sequence in segments))
+        logits = self._runner.execute(batch, lambda: all(sequence.cancelled for sequence in segments))
         self._scheduler.num_sweeps += 1
         self._failure = None
         return logits

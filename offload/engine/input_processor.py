@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from offload.checkpoint.local import Checkpoint
+from offload.checkpoint.locate import Checkpoint
 from offload.engine.sampling.grammar import Grammar, GrammarCompiler
 from offload.engine.sampling.penalties import BAN_BIAS, Ids, Penalties
 from offload.engine.sampling.sampler import Sampler, make_sampler_chain, model_sampling_defaults

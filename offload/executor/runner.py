@@ -75,7 +75,7 @@ class Runner:
                 machine.gpu.queue.copy(self._parts[GPU]["vectors"], self._parts[CPU]["vectors"])
             self._arrange()
 
-    def run(
+    def execute(
         self, batch: Batch, is_cancelled: Callable[[], bool] = lambda: False, num_done: int = 0
     ) -> Logits:
         """Return the logits of each output. The sequences must have their pages, and nothing is committed.

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal
 
 from offload.checkpoint.locate import describe_checkpoint
 from offload.checkpoint.pack_format import Manifest
-from offload.checkpoint.raw_reader import FileStamp
+from offload.checkpoint.reader import FileStamp
 from offload.config import EngineConfig
 from offload.engine_args import DRAFTS
 from offload.errors import ModelError, UsageError
@@ -22,7 +22,7 @@ from offload.loader.packing import PackSize, as_packed, open_compressed
 from offload.models.dflash import is_dflash, with_dflash
 from offload.models.mtp import with_mtp
 from offload.ops.linear import WeightKind
-from offload.pack.contents import choose_formats
+from offload.pack.recipe import choose_formats
 
 if TYPE_CHECKING:
     from offload.tokenizer.tokenizer import Tokenizer

@@ -25,8 +25,7 @@ from offload import system
 from offload.backends.sources import source_digest
 from offload.checkpoint import pack_reader
 from offload.checkpoint.pack_format import MAX_CHUNK_NBYTES
-from offload.checkpoint.raw_reader import RawReader
-from offload.checkpoint.reader import NUM_DECOMPRESSORS
+from offload.checkpoint.reader import NUM_DECOMPRESSORS, RawReader
 from offload.limits import host_limits
 from offload.loader.devices import Devices
 from offload.memory.disk import DriveQueue
@@ -353,7 +352,7 @@ def _measure_zstd() -> float:
     frame = pack_reader.compress((floats.view(np.uint32) >> 16).astype(np.uint16).view(np.uint8), 2)
     # The buffers rotate so that, as in a sweep, none is still in the core's caches. They take less memory
     # than the reader's workspaces, which are not in use yet.
-    memory = np.frombuffer(system.map_memory(NUM_DECOMPRESSORS * 4 * MAX_CHUNK_NBYTES), np.uint8)
+    memory = pack_reader.allocate(NUM_DECOMPRESSORS * 4 * MAX_CHUNK_NBYTES)
     runs = []
     for buffers in memory.reshape(NUM_DECOMPRESSORS, 4, -1):
         stored = buffers[0, : len(frame)].data

@@ -23,7 +23,7 @@ from offload.trace import Trace
 if TYPE_CHECKING:
     from offload.backends.cpu.kernels import CpuKernels
     from offload.backends.reference.kernels import ReferenceKernels
-    from offload.backends.selftest.needs import KernelNeeds
+    from offload.backends.selftest.run import KernelNeeds
 
 logger = logging.getLogger(__name__)
 

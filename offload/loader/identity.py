@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from offload import system
-from offload.checkpoint.local import Checkpoint
+from offload.checkpoint.locate import Checkpoint
 from offload.config import EngineConfig
 from offload.errors import ModelError
 from offload.layers.base import LayerLayout

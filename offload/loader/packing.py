@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from offload import system
-from offload.checkpoint.local import Checkpoint
-from offload.checkpoint.locate import open_checkpoint
+from offload.checkpoint.locate import Checkpoint, open_checkpoint
 from offload.checkpoint.pack_format import Manifest
 from offload.config import EngineConfig
 from offload.errors import UsageError

@@ -216,7 +216,7 @@ def local_host(bundle: ModelBundle, devices: Devices, *, dry_run: bool) -> Host:
     """Describe this machine, after a self-test of the GPU kernels that the bundle needs."""
     config, gpu = devices.config, devices.gpu
     if gpu:
-        from offload.backends.selftest.needs import KernelNeeds
+        from offload.backends.selftest.run import KernelNeeds
 
         for spec in bundle.specs:
             gpu.check(KernelNeeds.of(spec, config.cache_format, bits=config.cache_bits), devices.cpu)

@@ -18,8 +18,7 @@ from offload.layers.moe import MoE
 from offload.models.mtp import with_mtp
 from offload.ops.linear import Vector
 from offload.ops.moe import ExpertTensor
-from offload.pack.recipe import LEVELS, choose_importance
-from offload.pack.recipe import choose_formats as choose_formats
+from offload.pack.recipe import LEVELS, choose_formats, choose_importance
 from offload.quant.formats import FP8, Format, TensorInfo
 from offload.sizes import GIB, round_up
 from offload.system import IO_ALIGNMENT

@@ -171,9 +171,9 @@ class CostModel:
         if has_units_away and not placement.weights.rings[GPU]:
             for_weights = [CPU]  # Only the units that a draft head keeps in RAM are off the GPU.
         elif has_units_away or placement.experts[GPU].count < len(spec.slots):
-            for_weights = [policy.weights_site] if policy.weights_site else [CPU, GPU]
+            for_weights = [policy.weights_device] if policy.weights_device else [CPU, GPU]
         if placement.cache.num_layers(GPU) < len(spec.mixers):
-            for_attention = [policy.attention_site] if policy.attention_site else [CPU, GPU]
+            for_attention = [policy.attention_device] if policy.attention_device else [CPU, GPU]
         return list(itertools.starmap(ComputePlacement, itertools.product(for_weights, for_attention)))
 
     def _cost(self, shape: BatchShape, compute: ComputePlacement) -> SweepCost:

@@ -76,7 +76,7 @@ def draft_plans(spec: ModelSpec, layout: KVLayout, target: PlanRequest) -> Itera
     A draft model is wholly resident, so that its KV cache never moves and a tree can grow in it.
     """
     gpu = target.budgets.get(Tier.GPU)
-    if gpu and target.policy.weights_site is not Tier.CPU:
+    if gpu and target.policy.weights_device is not Tier.CPU:
         plan = _resident(spec, layout, target, Tier.GPU, _CACHE_SHARE * gpu.nbytes)
         if plan.arena_nbytes(Tier.GPU) <= _GPU_SHARE * gpu.free_nbytes:
             yield plan
@@ -99,7 +99,7 @@ def _resident(spec: ModelSpec, layout: KVLayout, target: PlanRequest, tier: Tier
     count = counts[bisect.bisect(counts, allowed, key=lambda n: nbytes(context, n)) - 1]
 
     split = Split(1, 0) if tier is Tier.GPU else Split(0, 1)
-    policy = Policy(weights=split, kv_cache=split, weights_site=tier, attention_site=tier)
+    policy = Policy(weights=split, kv_cache=split, weights_device=tier, attention_device=tier)
     budgets = dict.fromkeys((Tier.CPU, tier), _UNBOUNDED)
     request = PlanRequest(spec, layout, target.exact, budgets, spill_nbytes=0, policy=policy, context=context)
     request = replace(request, min_running=count, wanted_outputs=_NUM_OUTPUTS)

@@ -104,7 +104,7 @@ class PlanRequest:
         """Where the draft head's units stay: on the GPU, if they leave room there for the model's."""
         gpu = self.budgets.get(Tier.GPU)
         fits = gpu and footprint(*self.spec.draft_units) <= _DRAFT_HEAD_GPU_SHARE * gpu.free_nbytes
-        return Tier.GPU if fits and self.policy.weights_site is not Tier.CPU else Tier.CPU
+        return Tier.GPU if fits and self.policy.weights_device is not Tier.CPU else Tier.CPU
 
     def workload(self, tuning: Tuning, context: int) -> Workload:
         """Return the policy's workload, with usual lengths where it gives none, cut to fit the context."""

@@ -127,7 +127,7 @@ class Placer:
     def _slot_range(self, tier: Tier, faster: Mapping[Tier, ExpertSlots]) -> tuple[int, int]:
         """Return the fewest and the most expert slots that a tier may have."""
         order, policy = self.request.spec.slots, self.request.policy
-        fewest = order.least if tier is Tier.CPU or policy.weights_site is not Tier.CPU else 0
+        fewest = order.least if tier is Tier.CPU or policy.weights_device is not Tier.CPU else 0
         if policy.weights:
             count = max(policy.weights.counts(len(order))[tier], fewest)
             return count, count
@@ -150,7 +150,7 @@ class Placer:
             wanted = round(len(sizes) * self.tuning.gpu_cache_share)
         # It is better to shrink a ring than to spill a KV cache that is smaller than one stage.
         is_small = stops[wanted] <= self.stage_nbytes
-        needs_ring = tier is Tier.CPU or policy.attention_site is not Tier.CPU
+        needs_ring = tier is Tier.CPU or policy.attention_device is not Tier.CPU
         short_tier = tier
         for depth, num_buffers in _SMALLER_RINGS if is_small else _FULL_RINGS + _SMALLER_RINGS:
             room = len(self.room_after_draft_head(tier)) - weights.min_nbytes(depth)
@@ -209,7 +209,7 @@ class _TierWeights:
         self._wanted = list(units) if required is None else required
         self._wanted_nbytes = sum(units[unit] for unit in self._wanted)
         self._depth = placer.tuning.read_ahead if tier is Tier.CPU else placer.tuning.upload_ahead
-        self._streams = tier is Tier.CPU or placer.request.policy.weights_site is not Tier.CPU
+        self._streams = tier is Tier.CPU or placer.request.policy.weights_device is not Tier.CPU
         self._always_needs_ring = feeds_gpu or len(self._wanted) < len(units)
         self._slots = placer.request.spec.slots
         min_slots, self._max_slots = slot_range

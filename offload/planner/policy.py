@@ -45,8 +45,8 @@ class Policy:
     weights: Split | None = None
     kv_cache: Split | None = None
     activations: Split | None = None
-    weights_site: Tier | None = None
-    attention_site: Tier | None = None
+    weights_device: Tier | None = None
+    attention_device: Tier | None = None
     micro_batch_tokens: int | None = None
     sweep_tokens: int | None = None
     read_ahead: int | None = None
@@ -69,8 +69,8 @@ class Policy:
             weights=_split(values, "weights", str(source)),
             kv_cache=_split(values, "kv_cache", str(source)),
             activations=_split(values, "activations", str(source)),
-            weights_site=devices.get(values.get("weights.compute", "auto")),
-            attention_site=devices.get(values.get("kv_cache.compute", "auto")),
+            weights_device=devices.get(values.get("weights.compute", "auto")),
+            attention_device=devices.get(values.get("kv_cache.compute", "auto")),
             micro_batch_tokens=values.get("sweep.micro_batch_tokens"),
             sweep_tokens=values.get("sweep.max_tokens"),
             read_ahead=values.get("sweep.read_ahead"),
@@ -128,7 +128,7 @@ class Policy:
         for name, split in zip(_SPLIT_NAMES, (self.weights, self.kv_cache, self.activations), strict=True):
             if split and split.gpu:
                 yield f"puts {split.gpu:.0%} of the {name.replace('kv_', 'KV ')} on the GPU"
-        if Tier.GPU in (self.weights_site, self.attention_site):
+        if Tier.GPU in (self.weights_device, self.attention_device):
             yield "computes on the GPU"
 
 

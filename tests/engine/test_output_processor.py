@@ -28,14 +28,14 @@ def generate(llm, script, prompt=(1, 2), **options):
     """Generate the scripted tokens, check what holds for every stream, and return the reply and events."""
     script = ids(llm, script) if isinstance(script, str) else script
     sweeps = []
-    run = Runner.run
+    run = Runner.execute
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             input_processor,
             "make_sampler_chain",
             lambda *_: lambda _, position: script[position - len(prompt)],
         )
-        patch.setattr(Runner, "run", lambda *arguments: sweeps.append(1) or run(*arguments))
+        patch.setattr(Runner, "execute", lambda *arguments: sweeps.append(1) or run(*arguments))
         *events, last = llm.stream(prompt, cache_prompt=False, **options)
     reply = last.reply
     texts = [event.text for event in events if isinstance(event, Text)]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from offload import LLM, Text, UsageError
-from offload.checkpoint.local import Checkpoint
+from offload.checkpoint.locate import Checkpoint
 from offload.engine.input_processor import InputProcessor
 from offload.engine.sampling.grammar import GrammarCompiler
 from tests import tiny
@@ -52,7 +52,8 @@ def test_a_model_may_suppress_tokens(tiny_model, llm, monkeypatch, is_gguf):
     (folder, model), runtime = tiny_model("llama"), llm._runtime
     ids = [llm.generate(PROMPT, max_tokens=1).token_ids[0], 2**31 - 1]
     in_gguf, in_json = {"tokenizer.ggml.suppress_tokens": np.array(ids, np.int32)}, {"suppress_tokens": ids}
-    checkpoint = Checkpoint(folder, is_gguf, *((in_gguf, {}) if is_gguf else ({}, in_json)), {})
+    config, generation = (in_gguf, {}) if is_gguf else ({}, in_json)
+    checkpoint = Checkpoint(folder, is_gguf=is_gguf, config=config, generation_config=generation, tensors={})
     input_processor = InputProcessor.of(
         checkpoint, runtime.input_processor.tokenizer, tiny.VOCAB_SIZE, with_grammars=False
     )

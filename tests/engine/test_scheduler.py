@@ -14,9 +14,9 @@ from tests.traffic import ask, assert_exact, finish, open_runtime, submit
 @pytest.fixture
 def batches(monkeypatch):
     seen = []
-    run = Runner.run
+    run = Runner.execute
     monkeypatch.setattr(
-        Runner, "run", lambda self, batch, *rest: seen.append(batch) or run(self, batch, *rest)
+        Runner, "execute", lambda self, batch, *rest: seen.append(batch) or run(self, batch, *rest)
     )
     return seen
 
@@ -104,7 +104,7 @@ def test_prompt_logprobs_cover_the_whole_prompt_even_if_it_is_cached(tiny_model,
 def test_the_status_tells_of_a_failure_until_a_sweep_works(llama_folder, monkeypatch):
     with open_runtime(llama_folder) as runtime:
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(Runner, "run", lambda *_: 1 / 0)
+            patch.setattr(Runner, "execute", lambda *_: 1 / 0)
             ask(runtime, [1, 2])
         assert runtime.engine.status.failure == "division by zero"
         ask(runtime, [1, 2], max_tokens=3)

@@ -14,7 +14,7 @@ from offload.engine.sampling.penalties import Penalties
 from offload.engine.sampling.sampler import Sampler, SamplerChain
 from offload.engine.sampling.stopping import StopChecker, StopConditions
 from offload.outputs import Logprob, Logprobs, Reasoning, Text, ToolCall
-from offload.tokenizer.detokenizer import Detokenizer
+from offload.tokenizer.tokenizer import Detokenizer
 from tests.sampling import examples
 
 WORDS = [b"", b"", b"a", b"b", b"c", b"A", b"ab", b"ba", b"cab", b"\xc3", b"\xa9", b"a\xc3", b"\x89b", b"."]

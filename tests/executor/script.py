@@ -59,7 +59,7 @@ def play(runner, num_steps=70):
 
 def extend_tree(runner, sequence, token_ids, run=None):
     """Grow a tree by two tokens a pass, as drafters do."""
-    run = run or (lambda segment, num_done: runner.run(Batch.pack([segment]), num_done=num_done))
+    run = run or (lambda segment, num_done: runner.execute(Batch.pack([segment]), num_done=num_done))
     num_past = runner.kv_manager[sequence].num_tokens
     runner.kv_manager.copy_on_write(sequence)
     runner.kv_manager.allocate(sequence, num_past + len(token_ids))

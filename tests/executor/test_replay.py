@@ -165,6 +165,6 @@ def test_a_long_sweep_can_be_cancelled_between_its_layers(llama_folder, builds, 
 
         answers = iter([False, True])
         with pytest.raises(SweepCancelled):
-            runner.run(Batch.pack([Segment("a", 0, [6], [0])]), lambda: next(answers))
+            runner.execute(Batch.pack([Segment("a", 0, [6], [0])]), lambda: next(answers))
         np.testing.assert_array_equal(rig.sweep(runner, ("a", [5]))[0], expected)
         assert len(builds) == 1

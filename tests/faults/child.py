@@ -44,7 +44,7 @@ if __name__ == "__main__":
         arrange(*fault.split())
     if sys.argv[1] == "doctor":  # without the minutes that every kernel takes
         from offload.backends.selftest import run
-        from offload.backends.selftest.needs import KernelNeeds
+        from offload.backends.selftest.run import KernelNeeds
         from offload.loader import calibration
 
         needs = KernelNeeds.all

@@ -33,7 +33,7 @@ def play(runner, simulator=None):
         pass
     answers = iter([False, False, False, True])
     with contextlib.suppress(SweepCancelled):
-        runner.run(Batch.pack([Segment("a", 33, tiny.random_ids(50, 3))]), lambda: next(answers))
+        runner.execute(Batch.pack([Segment("a", 33, tiny.random_ids(50, 3))]), lambda: next(answers))
     tables.allocate("b", 320)
     step(("a", [5]), ("b", [6]))
     tables.release("b")

@@ -20,14 +20,14 @@ from tests.traffic import assert_exact, finish, free_checking, open_runtime, sub
     st.fixed_dictionaries(
         {
             **dict.fromkeys(("weights", "kv_cache", "activations"), SPLITS),
-            **dict.fromkeys(("weights_site", "attention_site"), SITES),
+            **dict.fromkeys(("weights_device", "attention_device"), SITES),
             "micro_batch_tokens": st.sampled_from([16, 256]),
         }
     ),
 )
 def test_any_split_gives_llama_cpps_proposals(open_gpu, name, draft_head_tier, policy):
-    if draft_head_tier is Tier.GPU and policy["weights_site"] is Tier.CPU:
-        policy = policy | {"weights_site": None}  # no plan has both: the head's experts would have no slots
+    if draft_head_tier is Tier.GPU and policy["weights_device"] is Tier.CPU:
+        policy = policy | {"weights_device": None}  # no plan has both: the head's experts would have no slots
     with pytest.MonkeyPatch.context() as patch, open_gpu() as (gpu, _):
         patch.setattr(PlanRequest, "draft_head_tier", draft_head_tier)
         with heads.open_runner(heads.FIXTURES / f"{name}.gguf", gpu=gpu, outputs=80, **policy) as runner:

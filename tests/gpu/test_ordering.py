@@ -29,7 +29,12 @@ def cramped(gpu_pages, cpu_pages):
         gpu, cpu = (2 * plan.placer.stage_nbytes + n * page_nbytes(plan) for n in (gpu_pages, cpu_pages))
         return with_rooms(plan, gpu=gpu, cpu=cpu, disk=1 << 30)
 
-    return {"change": change, "micro_batch_tokens": 16, "weights_site": Tier.GPU, "attention_site": Tier.GPU}
+    return {
+        "change": change,
+        "micro_batch_tokens": 16,
+        "weights_device": Tier.GPU,
+        "attention_device": Tier.GPU,
+    }
 
 
 def interrupt_fetches(runner):
@@ -67,13 +72,13 @@ def store_a_page(runner, simulator):
 
 
 SCENARIOS = [
-    ("llama", {**SPREAD, "weights_site": Tier.GPU, "attention_site": Tier.GPU}),
-    ("llama", {**SPREAD, "weights_site": Tier.CPU, "attention_site": Tier.CPU}),
-    ("llama", {**SPREAD, "weights_site": Tier.GPU, "attention_site": Tier.CPU}),
+    ("llama", {**SPREAD, "weights_device": Tier.GPU, "attention_device": Tier.GPU}),
+    ("llama", {**SPREAD, "weights_device": Tier.CPU, "attention_device": Tier.CPU}),
+    ("llama", {**SPREAD, "weights_device": Tier.GPU, "attention_device": Tier.CPU}),
     ("llama", cramped(18, 18)),
     ("llama", cramped(18, 40)),
-    ("qwen3_5_moe", {**SPREAD, "weights_site": Tier.GPU, "attention_site": Tier.GPU}),
-    ("mixtral", {"weights": Split(0.25, 0.5), "weights_site": Tier.CPU}),
+    ("qwen3_5_moe", {**SPREAD, "weights_device": Tier.GPU, "attention_device": Tier.GPU}),
+    ("mixtral", {"weights": Split(0.25, 0.5), "weights_device": Tier.CPU}),
 ]
 
 
@@ -152,7 +157,7 @@ def test_a_tier_over_budget_is_caught(open_gpu, llama_folder, tier):
 
 @pytest.mark.parametrize(("kv_cache", "waits"), [(Split(1, 0), False), (Split(0, 1), True)])
 def test_the_host_never_waits_inside_a_resident_layer(open_gpu, llama_folder, kv_cache, waits):
-    options = {"kv_cache": kv_cache, "attention_site": Tier.CPU, "micro_batch_tokens": 16}
+    options = {"kv_cache": kv_cache, "attention_device": Tier.CPU, "micro_batch_tokens": 16}
     with open_gpu() as (gpu, simulator), open_runner(llama_folder, gpu=gpu, **options) as runner:
         simulator.resident = {unit.name for unit in runner.plan.spec.units[1:]}  # the first awaits its input
         assert runner.kv_manager.admit("a", 128)

@@ -58,8 +58,8 @@ def check(open_gpu, folder, **options):
             "weights": SPLITS,
             "kv_cache": SPLITS,
             "activations": SPLITS,
-            "weights_site": SITES,
-            "attention_site": SITES,
+            "weights_device": SITES,
+            "attention_device": SITES,
             "micro_batch_tokens": st.sampled_from([16, 40, 256]),
             "read_ahead": st.integers(1, 3),
             "upload_ahead": st.integers(1, 3),
@@ -129,7 +129,7 @@ def test_a_unit_on_the_gpu_keeps_no_copy_in_ram(open_gpu, llama_folder):
 def test_experts_run_where_the_compute_placement_says_and_busy_ones_move_to_the_gpu(
     open_gpu, tiny_model, site
 ):
-    options = {"weights": Split(0.5, 0.5), "weights_site": site}
+    options = {"weights": Split(0.5, 0.5), "weights_device": site}
     with open_gpu() as (gpu, _), open_runner(tiny_model("mixtral")[0], gpu=gpu, **options) as runner:
         store, unit, sites = runner.experts, runner.plan.spec.moe_layers[0], []
         assert runner.prepare(9) is None

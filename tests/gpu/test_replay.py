@@ -21,8 +21,8 @@ def test_weights_and_kv_cache_in_every_tier(open_gpu, tiny_model, name, weights_
     policy = {
         "weights": THIRDS,
         "kv_cache": THIRDS,
-        "weights_site": weights_device,
-        "attention_site": kv_device,
+        "weights_device": weights_device,
+        "attention_device": kv_device,
     }
 
     @contextlib.contextmanager

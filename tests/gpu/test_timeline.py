@@ -28,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("simulated")
 
 GPU, CPU = (360e9, 25.5e12), (51.2e9, 1.5e12)  # bytes and operations a second, of rtx-3060-12g
 HARDWARE = load_machine("rtx-3060-12g").hardware
-UPLOADED = {"weights_site": Tier.GPU}
+UPLOADED = {"weights_device": Tier.GPU}
 
 
 @pytest.fixture(scope="module")
@@ -127,10 +127,10 @@ def test_a_sweep_takes_little_more_than_its_longest_part(
             Batch.pack([Segment(n, past, [0] * tokens, [0]) for n in range(sequences)]),
             simulator.timeline,
         )
-        runner.run(batch)  # the next sweep starts as any later one would
+        runner.execute(batch)  # the next sweep starts as any later one would
         start, busy_before = timeline.host.now.time, timeline.busy_s.copy()
         simulator.uploaded.clear()
-        runner.run(batch)
+        runner.execute(batch)
         seconds, busy = timeline.host.now.time - start, timeline.busy_s - busy_before
 
     parts = {"disk": busy["disk"], "up": busy["up"], "compute": busy["cpu"] + busy["gpu"]}

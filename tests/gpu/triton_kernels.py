@@ -230,7 +230,7 @@ def test_families_match_transformers(open_triton, tiny_model, real, family):
     folder, model = tiny_model(family)
     token_ids, half = tiny.random_ids(45 if real else 12), Split(0.5, 0.5)
     with open_triton() as (gpu, _):
-        logits = run_logits(folder, token_ids, gpu=gpu, weights=half, kv_cache=half, weights_site=Tier.GPU)
+        logits = run_logits(folder, token_ids, gpu=gpu, weights=half, kv_cache=half, weights_device=Tier.GPU)
     assert_close(logits, tiny.reference_logits(model, token_ids))
 
 

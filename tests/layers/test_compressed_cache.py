@@ -103,7 +103,7 @@ def test_the_disk_changes_no_bit(llama_folder, bits):
     ],
 )
 def test_a_cache_in_all_three_tiers(open_gpu, tiny_model, name, bits, site):  # noqa: F811
-    folder, policy = tiny_model(name)[0], {"kv_cache": Split(1 / 3, 1 / 3), "attention_site": site}
+    folder, policy = tiny_model(name)[0], {"kv_cache": Split(1 / 3, 1 / 3), "attention_device": site}
     with open_runner(folder, kv_bits=bits) as runner:
         expected = play(runner)
     with open_gpu() as (gpu, simulator), open_runner(folder, gpu=gpu, kv_bits=bits, **policy) as runner:

@@ -67,7 +67,7 @@ def test_an_abandoned_sweep_does_not_disturb_the_next(llama_folder, resident_log
             pass
         answers = iter([False] * num_units + [True])
         with pytest.raises(SweepCancelled):
-            runner.run(Batch.pack([Segment("left", 0, [1, 2, 3])]), lambda: next(answers))
+            runner.execute(Batch.pack([Segment("left", 0, [1, 2, 3])]), lambda: next(answers))
         np.testing.assert_array_equal(logits_of(runner, IDS), resident_logits)
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from offload.outputs import FinishReason, Logprob, Logprobs, Reasoning, ReplyPart, Text, ToolCall
 from offload.parsers.parser import ReplyParser
-from offload.tokenizer.detokenizer import Detokenizer
+from offload.tokenizer.tokenizer import Detokenizer
 
 _MAX_RETRIES = 8  # at one position, since every rollback wastes sweeps
 

@@ -18,7 +18,7 @@ from offload.executor.runner import Runner
 from offload.layers.head import Selector
 from offload.layers.inputs import DFlashInput
 from offload.ops.batch import Segment
-from offload.planner.forecast import MAX_DRAFT_TOKENS
+from offload.planner.draft import MAX_DRAFT_TOKENS
 from offload.quant.formats import TensorInfo
 
 

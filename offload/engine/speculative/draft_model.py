@@ -17,8 +17,7 @@ from offload.engine.speculative.tree import NO_PROPOSAL, Drafter, DraftNode, Pro
 from offload.executor.runner import Runner
 from offload.memory.kv_manager import RECURRENT, BlockTable
 from offload.ops.batch import Batch, Segment
-from offload.planner.draft import SAME_VOCAB_HIT_RATE
-from offload.planner.forecast import bucket_length
+from offload.planner.draft import SAME_VOCAB_HIT_RATE, bucket_length
 from offload.planner.work import BatchShape
 from offload.tokenizer.token_reuse import common_prefix_len
 
@@ -214,7 +213,7 @@ class DraftCache:
         while (start := table.num_tokens) < end and not sequence.cancelled:
             stop = min(start + self._plan.tuning.sweep_tokens, snapshot if snapshot > start else end)
             self._kv_manager.allocate(sequence, stop)
-            self._runner.run(Batch.pack([Segment(sequence, start, text.token_ids[start:stop].tolist())]))
+            self._runner.execute(Batch.pack([Segment(sequence, start, text.token_ids[start:stop].tolist())]))
             self._runner.commit(sequence, range(stop - start))
             if stop == snapshot:
                 self._cache_prefix(sequence)
@@ -232,7 +231,7 @@ class DraftCache:
             return [None] * len(paths)
         self._kv_manager.allocate(trie.sequence, start + len(trie.token_ids))
         segment = Segment(trie.sequence, start, trie.token_ids[:], outputs, trie.parents[:])
-        rows = iter(self._runner.run(Batch.pack([segment]), num_done=trie.num_computed))
+        rows = iter(self._runner.execute(Batch.pack([segment]), num_done=trie.num_computed))
         trie.num_computed = len(trie.token_ids)
         return [None if node is None else next(rows) for node in nodes]
 

@@ -10,7 +10,7 @@ from offload.engine.speculative.tree import Drafter, DraftTree
 from offload.engine.speculative.tree_builder import AcceptanceModel, TreeBuilder
 from offload.executor.runner import Runner
 from offload.ops.batch import Segment
-from offload.planner.forecast import MAX_DRAFT_TOKENS, best_chain, bucket_length, verify_times
+from offload.planner.draft import MAX_DRAFT_TOKENS, best_chain, bucket_length, verify_times
 
 logger = logging.getLogger(__name__)
 

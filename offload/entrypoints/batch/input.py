@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
+from offload.entrypoints.batch.memory import MAX_REQUEST_NBYTES, WORKLIST_CACHE_NBYTES
 from offload.entrypoints.protocols.bodies import parsed_json
 from offload.entrypoints.protocols.intake import MAX_BODY_NBYTES, parsing_nbytes
 from offload.entrypoints.protocols.requests import ParsedRequest, chat_request, completion_request
@@ -24,10 +25,6 @@ Endpoint = Literal["chat", "completion", "text"]
 
 DEFAULT_ID_PREFIX = "line-"  # The line's number follows.
 MAX_ID_CHARS = 512
-MAX_REQUEST_NBYTES = 16 * MIB  # on the heap
-WORKLIST_CACHE_NBYTES = 2 * MIB
-# A job takes this out of `--ram`. The last request to be queued may take the queue past its own limit.
-RESERVED_NBYTES = MAX_REQUEST_NBYTES + WORKLIST_CACHE_NBYTES
 
 _ENDPOINTS: dict[str, Endpoint] = {"/v1/chat/completions": "chat", "/v1/completions": "completion"}
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

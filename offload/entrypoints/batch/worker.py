@@ -16,12 +16,11 @@ from offload.config import EngineConfig
 from offload.engine.input_processor import InputProcessor
 from offload.engine.prefix_cache import MIN_SHARED_TOKENS
 from offload.entrypoints.batch.input import (
-    MAX_REQUEST_NBYTES,
-    RESERVED_NBYTES,
     Line,
     PendingLines,
     RequestDefaults,
 )
+from offload.entrypoints.batch.memory import MAX_REQUEST_NBYTES, RESERVED_NBYTES
 from offload.entrypoints.batch.output import INVALID_REQUEST, LineError, LineResult
 from offload.entrypoints.protocols import intake
 from offload.entrypoints.protocols.errors import APIError, template_errors_as_usage

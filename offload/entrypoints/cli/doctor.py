@@ -40,8 +40,7 @@ def doctor(
 def _examine(config: "EngineConfig") -> dict[str, Any]:
     from offload import system
     from offload.backends.cpu import jit
-    from offload.backends.selftest.needs import KernelNeeds
-    from offload.backends.selftest.run import failed_kernels
+    from offload.backends.selftest.run import KernelNeeds, failed_kernels
     from offload.loader.calibration import Calibration
     from offload.loader.devices import Devices
     from offload.trace import Trace

@@ -186,14 +186,14 @@ def test_a_failing_machine_stops_the_job_and_blames_no_line(source, target, solo
                 raise OSError(errno.ENOSPC, "No space left")
             return super().write(data[:77])
 
-    def sweep(self, *arguments, run=Runner.run):
+    def sweep(self, *arguments, run=Runner.execute):
         if num_lines(target) > 2:
             raise OffloadError("The weights cannot be read.")
         return run(self, *arguments)
 
     write_lines(source, items := prompts(20))
     with monkeypatch.context() as patch, pytest.raises(OffloadError, match=r"cannot be (read|written)"):
-        patch.setattr(*{"read": (Runner, "run", sweep), "write": (output, "FileIO", FullDisk)}[fault])
+        patch.setattr(*{"read": (Runner, "execute", sweep), "write": (output, "FileIO", FullDisk)}[fault])
         run(source, target)
     assert 0 < run(source, target).num_resumed < 20 and texts(target) == solo_texts(solo, items)
 

@@ -25,9 +25,9 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 @pytest.fixture
 def batches(monkeypatch):
-    seen, sweep = [], Runner.run
+    seen, sweep = [], Runner.execute
     monkeypatch.setattr(
-        Runner, "run", lambda self, batch, *rest: seen.append(batch) or sweep(self, batch, *rest)
+        Runner, "execute", lambda self, batch, *rest: seen.append(batch) or sweep(self, batch, *rest)
     )
     return seen
 

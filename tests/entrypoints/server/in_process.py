@@ -94,7 +94,7 @@ class InProcessServer:
     def block_sweeps(self, after=0):
         """Let `after` sweeps pass, then block each until the returned event is set or it is cancelled."""
         released = threading.Event()
-        run = Runner.run
+        run = Runner.execute
         passes = iter(range(1, after + 1))
 
         def held(runner, batch, abandoned=lambda: False):
@@ -104,7 +104,7 @@ class InProcessServer:
                         raise SweepCancelled
             return run(runner, batch, abandoned)
 
-        self._patch.setattr(Runner, "run", held)
+        self._patch.setattr(Runner, "execute", held)
         return released
 
     def post(self, path, body, headers=None):

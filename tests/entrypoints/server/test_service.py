@@ -45,7 +45,7 @@ def test_a_failed_sweep_reaches_the_client_and_the_health_check(local, monkeypat
         raise OffloadError("Cannot read /home/some one/model.safetensors: Input/output error.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "run", broken)
+        patch.setattr(Runner, "execute", broken)
         status, headers, body = local.post(TEXT, SHORT)
         assert (status, headers["x-should-retry"]) == (500, "false")
         assert body["error"]["message"] == "Cannot read model.safetensors: Input/output error."

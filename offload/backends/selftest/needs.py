@@ -1,1 +1,0 @@
-from offload.backends.selftest.run import KernelNeeds as KernelNeeds

@@ -1,5 +1,0 @@
-"""Moved to `checkpoint.locate`."""
-
-from offload.checkpoint.locate import Checkpoint
-
-__all__ = ["Checkpoint"]

@@ -1,5 +1,0 @@
-"""Moved to `checkpoint.reader`."""
-
-from offload.checkpoint.reader import FileStamp, RawReader
-
-__all__ = ["FileStamp", "RawReader"]

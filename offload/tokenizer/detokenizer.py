@@ -1,5 +1,0 @@
-"""Moved to `tokenizer.tokenizer`."""
-
-from offload.tokenizer.tokenizer import Detokenizer
-
-__all__ = ["Detokenizer"]
