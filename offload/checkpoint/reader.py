@@ -164,12 +164,6 @@ class Reader:
         """The bytes read from the drive so far, before any decompression."""
         return self._raw.nbytes_read
 
-    @property
-    def stored_share(self) -> float | None:
-        """The weights' compressed size as a fraction of their plain size, or None without zstd."""
-        headers = [file.header for file in self._packed.values() if file.is_zstd]
-        return sum(len(h.stored) for h in headers) / sum(len(h.plain) for h in headers) if headers else None
-
     def file(self, path: Path) -> "ModelFile":
         return ModelFile(self, path)
 

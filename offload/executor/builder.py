@@ -144,7 +144,9 @@ class _LayerKV:
         assert isinstance(layout, PageLayout)
         metadata = self.tables.attention(self.device.tier, layout.window, causal=True)
         unmasked = None if causal else self.tables.attention(self.device.tier, layout.window, causal=False)
-        return PagedBatch(self.tables.batch, layout, self.data.reshape(-1, *layout.shape), metadata, unmasked)
+        return PagedBatch(
+            self.tables.kernel_batch, layout, self.data.reshape(-1, *layout.shape), metadata, unmasked
+        )
 
     def recurrent(self, tokens: range) -> RecurrentState:
         assert isinstance(self.layout, RecurrentLayout)

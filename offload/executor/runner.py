@@ -275,8 +275,9 @@ class Runner:
     def _build(self, shape: SweepShape, sweep: RunningSweep) -> _CachedProgram:
         ops: list[Op] = []
         logits = self._emit(shape, sweep, ops)
+        sweep.tables.forget_sequences()
         num_cached = sum(program.num_emitted for program in self._programs.values())
-        while self._programs and num_cached + len(ops) > max_cached_ops(self.plan.spec, self.plan.layout):
+        while self._programs and num_cached + len(ops) > max_cached_ops(self.plan.request):
             num_cached -= self._programs.popitem(last=False)[1].num_emitted
         kernels = self._machine.kernels[CPU]
         if isinstance(kernels, ProgramCompiler) and not self._machine.gpu:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -95,6 +96,7 @@ class BatchTables:
 
     def __init__(self, batch: Batch, manager: KVCacheManager, staging: Mapping[Tier, Staging]) -> None:
         self.batch = batch
+        self.kernel_batch = replace(batch, segments=())  # It has only the arrays that `refill` keeps current.
         self._manager = manager
         self._staging = staging
         self._in_ram: dict[Hashable, tuple[np.ndarray, ...]] = {}
@@ -128,6 +130,10 @@ class BatchTables:
                 assert array.shape == values.shape
                 array[:] = values
             self._staging[device].put(*arrays)
+
+    def forget_sequences(self) -> None:
+        """Let the requests go that these tables were made for, as a cached program outlives them."""
+        self.batch = self.kernel_batch
 
     def _on_device(self, device: Tier, key: Hashable) -> tuple[Array, ...]:
         if (device, key) not in self._on_devices:

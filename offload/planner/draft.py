@@ -14,10 +14,10 @@ from offload.ops.device import Tier
 from offload.ops.pages import PAGE_TOKENS, pages_for
 from offload.planner.cost import CostModel, Forecast
 from offload.planner.hardware import Hardware
-from offload.planner.ledger import Budget, PlanRequest, Tuning, programs_nbytes
+from offload.planner.ledger import MAX_PROGRAMS, Budget, PlanRequest, Tuning, op_nbytes
 from offload.planner.plan import Plan
 from offload.planner.policy import Policy
-from offload.planner.work import BatchShape
+from offload.planner.work import BatchShape, count_ops
 from offload.sizes import MIB
 
 MAX_DRAFT_TOKENS = 63  # draft tokens for one sequence in one sweep
@@ -66,7 +66,7 @@ class DraftForecast(NamedTuple):
 
 def draft_heap_nbytes(spec: ModelSpec, layout: KVLayout, *, has_gpu: bool) -> int:
     """Return the memory that a draft model adds to the process outside its arenas."""
-    nbytes = _HEAP_NBYTES + programs_nbytes(spec, layout, has_gpu=has_gpu)
+    nbytes = _HEAP_NBYTES + MAX_PROGRAMS * count_ops(spec, layout).num_ops * op_nbytes(has_gpu)
     return nbytes + _HEAP_NBYTES_PER_WORD * spec.vocab_size + _HEAP_NBYTES_PER_EXPERT * len(spec.slots)
 
 

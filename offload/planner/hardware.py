@@ -16,7 +16,7 @@ from offload.sizes import is_size, parse_size
 
 # The shares of a datasheet's peaks that real transfers and kernels are assumed to reach.
 _LINK_SHARE, _BANDWIDTH_SHARE, _ARITHMETIC_SHARE, _ATTENTION_SHARE = 0.8, 0.7, 0.5, 0.25
-_CPU_CALL_S, _GPU_CALL_S, _BUS_LATENCY_S = 10e-6, 30e-6, 50e-6  # including Python's overhead
+_CPU_CALL_S, _GPU_CALL_S, _BUS_LATENCY_S = 1e-6, 30e-6, 50e-6  # The GPU's include Python's overhead.
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _SIZE = Validator(

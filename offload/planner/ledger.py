@@ -35,7 +35,8 @@ _HEAP_NBYTES = 12 * MIB
 _HEAP_NBYTES_PER_WORD = 48
 _HEAP_NBYTES_PER_EXPERT = 1024  # the records of an expert cache's slot
 _HEAP_NBYTES_PER_PAIR = 96  # for a token and an expert that it chose, with the prefetch for the next layer
-_CACHED_PROGRAMS = 16
+# Cached programs get this share of RAM, but there is always room for the fewest and never for over the most.
+_PROGRAMS_SHARE, _MIN_PROGRAMS, MAX_PROGRAMS = 0.005, 2, 16
 _PAGE_TABLE_SHARE = 1 / 256  # the operating system's own bookkeeping, which a cgroup counts
 # Many sequences' prompts get this share of RAM, and so do their replies. A KV cache is over 256 times larger.
 _TOKENS_SHARE = 1 / 256
@@ -123,20 +124,24 @@ def outside_nbytes(request: PlanRequest, tuning: Tuning, tier: Tier, context: in
     heap = _HEAP_NBYTES + _HEAP_NBYTES_PER_WORD * spec.vocab_size + HEAP_NBYTES_PER_TOKEN * context
     heap += _HEAP_NBYTES_PER_EXPERT * len(spec.slots) + _HEAP_NBYTES_PER_PAIR * _num_pairs(request, tuning)
     heap += backlog_nbytes(request, tuning) - _FEW_REQUESTS_NBYTES + _tokens_nbytes(request, tuning)
-    heap += programs_nbytes(spec, request.layout, has_gpu=Tier.GPU in request.budgets)
+    heap += max_cached_ops(request) * op_nbytes(Tier.GPU in request.budgets)
     if spec.aux_units:  # Each sequence keeps its last token's hidden state.
         heap += 4 * spec.residual_size * request.max_running(tuning)
     return budget.process_nbytes + heap + math.ceil(budget.nbytes * _PAGE_TABLE_SHARE)
 
 
-def max_cached_ops(spec: ModelSpec, layout: KVLayout) -> int:
+def max_cached_ops(request: PlanRequest) -> int:
     """Return how many operations a runner's cached programs may have together."""
-    return _CACHED_PROGRAMS * count_ops(spec, layout).num_ops
+    num_ops = count_ops(request.spec, request.layout).num_ops
+    affordable = int(_PROGRAMS_SHARE * request.budgets[Tier.CPU].nbytes) // op_nbytes(
+        Tier.GPU in request.budgets
+    )
+    return min(max(affordable, _MIN_PROGRAMS * num_ops), MAX_PROGRAMS * num_ops)
 
 
-def programs_nbytes(spec: ModelSpec, layout: KVLayout, *, has_gpu: bool) -> int:
-    # A compiled operation is only its packed arguments, while a GPU's holds on to torch's views.
-    return max_cached_ops(spec, layout) * (2 * KIB if has_gpu else KIB)
+def op_nbytes(has_gpu: bool) -> int:
+    """A compiled operation is only its packed arguments, while a GPU's holds on to torch's views."""
+    return 2 * KIB if has_gpu else KIB
 
 
 def backlog_nbytes(request: PlanRequest, tuning: Tuning) -> int:

@@ -1,5 +1,8 @@
 """A replayed program gives the same bits as operations that run as they are emitted."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -168,3 +171,18 @@ def test_a_long_sweep_can_be_cancelled_between_its_layers(llama_folder, builds, 
             runner.execute(Batch.pack([Segment("a", 0, [6], [0])]), lambda: next(answers))
         np.testing.assert_array_equal(rig.sweep(runner, ("a", [5]))[0], expected)
         assert len(builds) == 1
+
+
+def test_a_cached_program_keeps_no_request_alive(llama_folder):
+    class Request:
+        pass
+
+    with rig.open_runner(llama_folder) as runner:
+        request = Request()
+        watched = weakref.ref(request)
+        assert runner.kv_manager.admit(request, 32)
+        rig.sweep(runner, (request, [5]))
+        runner.kv_manager.release(request)
+        del request
+        gc.collect()
+        assert runner._programs and watched() is None

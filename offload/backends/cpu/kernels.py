@@ -34,7 +34,6 @@ class CpuKernels:
 
     def __init__(self, num_threads: int, *, exact: bool) -> None:
         self.target = target()
-        self.workspace_nbytes = num_threads * WORKSPACE_NBYTES
         self._pool = ThreadPool(num_threads)
         self._matmuls = Matmuls(self._pool, exact=exact)
 
