@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 
 class Demand(NamedTuple):
-    """What one mixture needed in one sweep."""
+    """What one MoE layer needed in one sweep."""
 
-    mixture: str
+    layer: str
     decoding: bool
     needed: list[int]
     num_held: int  # by the cache alone
-    num_requested: int  # of the others, on a guess
+    num_requested: int  # the others that were being prefetched
     num_slots: int
 
 
 def read_demands(trace: Path) -> list[Demand]:
-    """In the order of time."""
+    """Return the demands of a trace, in the order of time."""
     events = json.loads(trace.read_text("utf-8"))["traceEvents"]
     sweeps, moe_layers = (
         sorted((event for event in events if event.get("cat") == category), key=lambda event: event["ts"])
@@ -35,13 +35,13 @@ def read_demands(trace: Path) -> list[Demand]:
 
 
 def lru_hits(demands: Iterable[Demand], *, by_layer: bool) -> int:
-    """While decoding, of one cache for all mixtures that has as many slots and is warmed by the prompt.
+    """Count the decode hits of one LRU cache for all layers, with as many slots, warmed by the prompt.
 
-    Plain LRU takes one expert at a time. `by_layer`, a miss cannot evict what the same layer needs.
+    Plain LRU takes one expert at a time. With `by_layer`, a miss cannot evict what the same layer needs.
     """
     cache, num_hits = OrderedDict[tuple[str, int], None](), 0
     for demand in demands:
-        experts = [(demand.mixture, index) for index in demand.needed]
+        experts = [(demand.layer, index) for index in demand.needed]
         for group in [experts] if by_layer else [[expert] for expert in experts]:
             num_hits += demand.decoding * sum(expert in cache for expert in group)
             for expert in group:

@@ -1,4 +1,4 @@
-"""Tiny random DFlash drafts, and the reference's guesses beside offload's."""
+"""Tiny random DFlash drafts, and the reference's proposals beside offload's."""
 
 import itertools
 import zlib
@@ -73,7 +73,7 @@ def save_draft(kind, target, folder):
 
 
 @torch.no_grad()
-def reference_guesses(draft, target, token_ids, count):
+def reference_proposals(draft, target, token_ids, count):
     """A path through a block of `count` tokens, and for each step the logit of every token."""
     states = target(torch.tensor([token_ids[:-1]]), output_hidden_states=True).hidden_states
     block = torch.tensor([[token_ids[-1], *[draft.mask_token_id] * (count - 1)]])
@@ -93,29 +93,34 @@ def reference_guesses(draft, target, token_ids, count):
 
 
 class Witness:
-    """Notes what every so many blocks say along the reference's path. An `oracle` may then guess instead."""
+    """Records every `every`-th block along the reference's path. If set, `oracle` proposes instead."""
 
     def __init__(self, monkeypatch, draft, target, every=1):
-        self.blocks, self.oracle, guess, numbers = [], None, BlockDrafter.propose, itertools.count()
+        self.blocks = []
+        self.oracle = None
+        propose = BlockDrafter.propose
+        numbers = itertools.count()
 
         def witnessed(drafter, sequence, nodes):
-            guesses = guess(drafter, sequence, nodes)
+            proposals = propose(drafter, sequence, nodes)
             if not nodes[0].parent and next(numbers) % every == 0:
                 token_ids, root = sequence.transcript.token_ids.tolist(), nodes[0]
                 count = min(BLOCK_TOKENS, drafter._runner.plan.context + 1 - len(token_ids))
-                path, expected = reference_guesses(draft, target, token_ids, count)
-                later = guess(drafter, sequence, [DraftNode(each, root, n) for n, each in enumerate(path, 1)])
-                self.blocks.append((len(token_ids), [*guesses, *later], expected))
-            return self.oracle.propose(sequence, nodes) if self.oracle else guesses
+                path, expected = reference_proposals(draft, target, token_ids, count)
+                later = propose(
+                    drafter, sequence, [DraftNode(each, root, n) for n, each in enumerate(path, 1)]
+                )
+                self.blocks.append((len(token_ids), [*proposals, *later], expected))
+            return self.oracle.propose(sequence, nodes) if self.oracle else proposals
 
         monkeypatch.setattr(BlockDrafter, "propose", witnessed)
 
     def checked(self, tolerance=5e-4):
         """How many tokens each block so far followed. They are then forgotten."""
         blocks, self.blocks = self.blocks, []
-        for _, (*guesses, beyond), expected in blocks:
+        for _, (*proposals, beyond), expected in blocks:
             assert not len(beyond.token_ids)
-            for (token_ids, logits), row in zip(guesses, expected, strict=True):
+            for (token_ids, logits), row in zip(proposals, expected, strict=True):
                 assert row[token_ids].max() > row.max() - tolerance
                 ours, theirs = (each - each.mean() for each in (logits, row[token_ids]))
                 np.testing.assert_allclose(ours, theirs, atol=tolerance)

@@ -47,10 +47,10 @@ def open_runner(model, **options):
         yield runner
 
 
-def proposals(runner, token_ids, guesses=()):
-    """The head's logits after those tokens, and then after each guess.
+def proposals(runner, token_ids, drafts=()):
+    """The head's logits after those tokens, and then after each draft token.
 
-    The tokens come as a chain and a path through a tree, behind another sequence. Each guess has a sibling.
+    The tokens come as a chain and a path through a tree, behind another sequence. Each draft has a sibling.
     """
     tables, (*chain, a, b, c, root) = runner.kv_manager, token_ids
     assert tables.admit("other", 9) and tables.admit("own", len(token_ids) + 9)
@@ -64,12 +64,12 @@ def proposals(runner, token_ids, guesses=()):
     runner.commit("own", [0, 2, 4])
 
     nodes, parents, rows, num_done = [root], [-1], [], 0
-    for guess in (*guesses, 0):
+    for draft in (*drafts, 0):
         segment = Segment("own", len(token_ids) - 1, nodes[:], range(len(nodes)), parents[:])
         rows.append(runner.draft(segment, num_done)[-1])
         num_done = len(nodes)
         parents += [num_done - 1] * 2
-        nodes += [6, guess]
+        nodes += [6, draft]
     tables.release("own")
     tables.release("other")
     return np.array(rows)

@@ -103,13 +103,13 @@ def open_runner(
         def closing(resource):
             return stack.enter_context(contextlib.closing(resource))
 
-        sites = {Tier.CPU: kernels or closing(CpuKernels(2, exact=exact))} | (
+        devices = {Tier.CPU: kernels or closing(CpuKernels(2, exact=exact))} | (
             {Tier.GPU: gpu[1]} if gpu else {}
         )
         wishes = Policy(**{"micro_batch_tokens": 128, "sweep_tokens": 512, **policy})
         layout, budgets = (
             KVLayout.of(spec, F32 if exact else F16, tree_tokens=128, bits=kv_bits),
-            dict.fromkeys(sites, Budget(4 * GIB, 0)),
+            dict.fromkeys(devices, Budget(4 * GIB, 0)),
         )
         plan = change(
             make_plan(PlanRequest(spec, layout, exact, budgets, GIB, wishes, 512, None, outputs), HARDWARE)
@@ -117,7 +117,7 @@ def open_runner(
         files = closing(Reader(spec.paths)), closing(SpillFile(Path(tempfile.gettempdir())))
         drives = (closing(loader.DriveQueue(name, Trace())) for name in ("read", "spill", "fetch"))
         yield Runner(
-            plan, HARDWARE, Machine(CpuDevice(Trace()), gpu and gpu[0], sites, *files, *drives, Trace())
+            plan, HARDWARE, Machine(CpuDevice(Trace()), gpu and gpu[0], devices, *files, *drives, Trace())
         )
 
 

@@ -1,4 +1,4 @@
-"""A block drafter's guesses, wherever it, the model and the cache are."""
+"""A block drafter's proposals, wherever it, the model and the cache are."""
 
 import pytest
 

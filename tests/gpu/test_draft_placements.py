@@ -14,20 +14,20 @@ from tests.traffic import assert_exact, finish, free_checking, open_runtime, sub
 @pytest.mark.full
 @pytest.mark.usefixtures("card", free_checking.__name__)
 @pytest.mark.parametrize(
-    ("name", "site"),
+    ("name", "device"),
     [("llama", Tier.GPU), ("llama", Tier.CPU), ("qwen3_5_moe", Tier.GPU), ("gemma4", Tier.GPU)],
 )
-def test_it_is_on_the_gpu_if_it_leaves_room(tiny_model, monkeypatch, caplog, name, site):
+def test_it_is_on_the_gpu_if_it_leaves_room(tiny_model, monkeypatch, caplog, name, device):
     folder, model = tiny_model(name)
-    guesses = record_proposals(monkeypatch)
+    proposals = record_proposals(monkeypatch)
     monkeypatch.setattr(Calibration, "hardware", lambda *_: HARDWARE)
-    if site is Tier.CPU:
+    if device is Tier.CPU:
         monkeypatch.setattr(draft, "_GPU_SHARE", 1e-6)
     with open_runtime(folder, draft=folder, percent=[50, 0, 70, 0, 100, 0]) as runtime:
-        assert (Tier.GPU in runtime.engine._runner.plan.request.draft_nbytes) == (site is Tier.GPU)
+        assert (Tier.GPU in runtime.engine._runner.plan.request.draft_nbytes) == (device is Tier.GPU)
         (reply,) = finish(
             runtime, sequence := submit(runtime, tiny.random_ids(40), max_tokens=5, temperature=0)
         )
     assert_exact(model, sequence)
-    assert_own_logits(model, guesses)
+    assert_own_logits(model, proposals)
     assert reply.stats.accepted_tokens >= 2 and "draft failed" not in caplog.text

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from offload.ops.device import Tier
 from offload.planner.ledger import PlanRequest
 from tests import heads, tiny
-from tests.gpu.test_placements import SETTINGS, SITES, SPLITS
+from tests.gpu.test_placements import DEVICES, SETTINGS, SPLITS
 from tests.heads import headed
 from tests.sampling import examples
 from tests.traffic import assert_exact, finish, free_checking, open_runtime, submit
@@ -20,7 +20,7 @@ from tests.traffic import assert_exact, finish, free_checking, open_runtime, sub
     st.fixed_dictionaries(
         {
             **dict.fromkeys(("weights", "kv_cache", "activations"), SPLITS),
-            **dict.fromkeys(("weights_device", "attention_device"), SITES),
+            **dict.fromkeys(("weights_device", "attention_device"), DEVICES),
             "micro_batch_tokens": st.sampled_from([16, 256]),
         }
     ),

@@ -38,7 +38,7 @@ def cramped(gpu_pages, cpu_pages):
 
 
 def interrupt_fetches(runner):
-    """The slots are laid out anew while a guess is being read and a busy expert uploaded."""
+    """The slots are laid out anew while a prefetched expert is being read and a busy expert uploaded."""
     store, (first, second) = runner.experts, runner.plan.spec.moe_layers
     assert runner.prepare(9) is None and runner.kv_manager.admit("c", 32)
     with runner.working():

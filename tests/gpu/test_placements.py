@@ -23,7 +23,7 @@ from tests.simulator.machine import CONTEXT_NBYTES
 from tests.tiny_cases import MODERN
 
 SPLITS = st.sampled_from([Split(g / 3, c / 3) for g in range(4) for c in range(4 - g)])
-SITES = st.sampled_from([Tier.CPU, Tier.GPU])
+DEVICES = st.sampled_from([Tier.CPU, Tier.GPU])
 SETTINGS = {"deadline": None, "suppress_health_check": list(HealthCheck), "phases": [Phase.generate]}
 
 
@@ -58,8 +58,8 @@ def check(open_gpu, folder, **options):
             "weights": SPLITS,
             "kv_cache": SPLITS,
             "activations": SPLITS,
-            "weights_device": SITES,
-            "attention_device": SITES,
+            "weights_device": DEVICES,
+            "attention_device": DEVICES,
             "micro_batch_tokens": st.sampled_from([16, 40, 256]),
             "read_ahead": st.integers(1, 3),
             "upload_ahead": st.integers(1, 3),
@@ -91,7 +91,7 @@ def test_so_does_any_budget_as_the_cache_displaces_weights_and_then_itself(
         )
 
     computes, rng = (
-        [ComputePlacement(*sites) for sites in itertools.product([Tier.CPU, Tier.GPU], repeat=2)],
+        [ComputePlacement(*devices) for devices in itertools.product([Tier.CPU, Tier.GPU], repeat=2)],
         random.Random(seed),
     )
     all_resident(folder := tiny_model(name)[0])
@@ -125,21 +125,21 @@ def test_a_unit_on_the_gpu_keeps_no_copy_in_ram(open_gpu, llama_folder):
         assert len(plan.ledgers[Tier.CPU]["shared"]) == plan.placer.stage_nbytes
 
 
-@pytest.mark.parametrize("site", [Tier.CPU, Tier.GPU])
+@pytest.mark.parametrize("device", [Tier.CPU, Tier.GPU])
 def test_experts_run_where_the_compute_placement_says_and_busy_ones_move_to_the_gpu(
-    open_gpu, tiny_model, site
+    open_gpu, tiny_model, device
 ):
-    options = {"weights": Split(0.5, 0.5), "weights_device": site}
+    options = {"weights": Split(0.5, 0.5), "weights_device": device}
     with open_gpu() as (gpu, _), open_runner(tiny_model("mixtral")[0], gpu=gpu, **options) as runner:
-        store, unit, sites = runner.experts, runner.plan.spec.moe_layers[0], []
+        store, unit, devices = runner.experts, runner.plan.spec.moe_layers[0], []
         assert runner.prepare(9) is None
         for _ in range(3):
             with runner.working():
-                store.begin_sweep(1, site)
+                store.begin_sweep(1, device)
                 store.request(unit, {5: 1, 0: 1})
-                sites.append([(tier, *ready) for tier, ready in store.arrivals()])
+                devices.append([(tier, *ready) for tier, ready in store.arrivals()])
     together = [(Tier.GPU, 5, 0)]
     assert (
-        sites[0] == (together if site is Tier.GPU else [(Tier.GPU, 0), (Tier.CPU, 5)])
-        and sites[-1] == together
+        devices[0] == (together if device is Tier.GPU else [(Tier.GPU, 0), (Tier.CPU, 5)])
+        and devices[-1] == together
     )

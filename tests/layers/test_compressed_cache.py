@@ -94,7 +94,7 @@ def test_the_disk_changes_no_bit(llama_folder, bits):
 
 
 @pytest.mark.parametrize(
-    ("name", "bits", "site"),
+    ("name", "bits", "device"),
     [
         ("llama", 8, Tier.GPU),
         ("llama", 4, Tier.CPU),
@@ -102,8 +102,8 @@ def test_the_disk_changes_no_bit(llama_folder, bits):
         pytest.param("qwen4_moe", 8, Tier.GPU, marks=pytest.mark.full),
     ],
 )
-def test_a_cache_in_all_three_tiers(open_gpu, tiny_model, name, bits, site):  # noqa: F811
-    folder, policy = tiny_model(name)[0], {"kv_cache": Split(1 / 3, 1 / 3), "attention_device": site}
+def test_a_cache_in_all_three_tiers(open_gpu, tiny_model, name, bits, device):  # noqa: F811
+    folder, policy = tiny_model(name)[0], {"kv_cache": Split(1 / 3, 1 / 3), "attention_device": device}
     with open_runner(folder, kv_bits=bits) as runner:
         expected = play(runner)
     with open_gpu() as (gpu, simulator), open_runner(folder, gpu=gpu, kv_bits=bits, **policy) as runner:

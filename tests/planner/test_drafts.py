@@ -40,7 +40,7 @@ def test_a_draft_takes_the_room_of_weights_and_gains_more(large):
     assert drafted["weight_bytes"]["cpu"] < plain["weight_bytes"]["cpu"] - 256 * MIB
     assert drafted["decode_tokens_per_s"] < plain["decode_tokens_per_s"] < draft["tokens_per_s"]
     assert 1 < draft["tokens_per_sweep"] < 1 / (1 - draft["assumed_hit_rate"])
-    assert re.search(r"Drafted .* tokens a sweep, assuming that \d+% of guesses", format_report(drafted))
+    assert re.search(r"Drafted .* tokens a sweep, assuming that \d+% of draft tokens", format_report(drafted))
 
 
 def test_a_sweep_holds_a_tree_and_reads_go_on_while_the_draft_runs(tmp_path, monkeypatch):

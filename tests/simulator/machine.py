@@ -229,7 +229,7 @@ def array_access(array, writes):
 
 
 class _Torch:
-    """torch as `device/cuda.py` sees it."""
+    """torch as `backends/cuda/device.py` sees it."""
 
     def __init__(self, simulator):
         class Stream:

@@ -183,7 +183,9 @@ def format_report(report: Mapping[str, Any]) -> str:
         gained = draft["tokens_per_sweep"]
         speed = _format_rate(draft["tokens_per_s"])
         gain = f"{speed} tokens/s predicted, at {gained:.1f} tokens a sweep" if gained > 1 else "no faster"
-        lines.append(f"Drafted   {gain}, assuming that {draft['assumed_hit_rate']:.0%} of guesses are right")
+        lines.append(
+            f"Drafted   {gain}, assuming that {draft['assumed_hit_rate']:.0%} of draft tokens are right"
+        )
     if zstd := report["zstd"]:
         disk, decompress = (zstd[f"{name}_bytes_per_s"] / 1e9 for name in ("disk", "decompress"))
         lines += [
