@@ -122,7 +122,7 @@ class WeightStore:
             return self.resident[unit]
         if (unit, offload_device) not in self._streamed:
             anywhere = Buffer(offload_device, self._rings[offload_device].memory)
-            self._streamed[unit, offload_device] = self._view(unit, anywhere, moves=True)
+            self._streamed[unit, offload_device] = self._view(unit, anywhere)
         return self._streamed[unit, offload_device]
 
     def needs_lease(self, unit: Unit, offload_device: Tier) -> bool:
@@ -154,7 +154,7 @@ class WeightStore:
 
     def _finish_loading(self, unit: Unit, home: Buffer) -> None:
         self._tiers.finish(home)
-        self.resident[unit] = self._view(unit, home, moves=False)
+        self.resident[unit] = self._view(unit, home)
 
     def _read_ahead(self) -> None:
         while self._unread and (buffer := self._rings[Tier.CPU].take(self._nbytes[self._unread[0]])):
@@ -197,11 +197,11 @@ class WeightStore:
         source.held = False
         self._read_ahead()
 
-    def _view(self, unit: Unit, buffer: Buffer, *, moves: bool) -> UnitWeights:
+    def _view(self, unit: Unit, buffer: Buffer) -> UnitWeights:
         vector = self._devices[buffer.tier].vector
         matrices = {}
         for linear, data in zip(unit.linears, _tensors(unit, buffer), strict=True):
-            address = np.zeros(1, np.int64) if moves and buffer.tier is Tier.CPU else None
+            address = np.array([data.ctypes.data]) if buffer.tier is Tier.CPU else None
             matrices[linear] = Matrix(linear, data, vector(linear.bias), vector(linear.scales), address)
         return UnitWeights(unit, buffer.tier, matrices)
 

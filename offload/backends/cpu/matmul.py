@@ -184,8 +184,10 @@ class Matmuls:
 
 def _base(matrix: Matrix) -> IntTable:
     """Return an array that holds the matrix's address."""
+    if matrix.address is not None:
+        return matrix.address
     assert matrix.data.nbytes >= matrix.spec.weight.nbytes
-    return np.array([matrix.data.ctypes.data]) if matrix.address is None else matrix.address
+    return np.array([matrix.data.ctypes.data])
 
 
 def _expert_operand(weights: ExpertWeights, linear: Linear, index: int) -> _Operand:
