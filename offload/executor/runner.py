@@ -13,9 +13,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from offload.executor.builder import SweepBuilder, SweepShape
-from offload.executor.logits import Logits
 from offload.executor.machine import Machine, Parts
-from offload.executor.sweep import RunningSweep, SweepCancelled
+from offload.executor.sweep import Logits, RunningSweep, SweepCancelled
 from offload.layers.builder import HiddenBuffer, HiddenState, Per
 from offload.layers.decoder import emit_draft_kv, emit_sweep
 from offload.layers.model import ModelSpec

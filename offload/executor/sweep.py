@@ -1,27 +1,58 @@
-"""One running sweep, which executes operations one at a time from Python."""
+"""One running sweep, which executes operations one at a time from Python, and the logits that it leaves."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import cast
+from typing import cast, overload
 
 import numpy as np
 
 from offload.layers.builder import DeviceContext
+from offload.layers.model import ModelSpec
 from offload.layers.moe import MoE
 from offload.memory.activations import AuxHiddenStates
-from offload.memory.arena import Tiers
+from offload.memory.arena import Staging, Tiers
 from offload.memory.embeddings import EmbeddingReader
 from offload.memory.experts import ExpertCache
 from offload.memory.kv_cache import KVCache
 from offload.memory.kv_sweep import BatchTables, KVLayerAccess
-from offload.memory.staging import Staging
 from offload.memory.weights import WeightStore
 from offload.ops.batch import MAX_CPU_TOKENS
 from offload.ops.device import Array, Tier
 from offload.ops.moe import MAX_EXPERT_GROUPS, ExpertBatch
 from offload.ops.program import Call, Copy, Launch, Op, Poll, RunExperts, Wait
+
+
+@dataclass(frozen=True, eq=False)
+class Logits(Sequence[np.ndarray]):
+    """A row for each output, put together only if it is asked for. They last until the next sweep."""
+
+    spec: ModelSpec
+    blocks: Sequence[np.ndarray]  # for each block of the LM head: [outputs, the block's tokens]
+
+    def __len__(self) -> int:
+        return len(self.blocks[0])
+
+    @overload
+    def __getitem__(self, rows: int) -> np.ndarray: ...
+
+    @overload
+    def __getitem__(self, rows: slice) -> "Logits": ...
+
+    def __getitem__(self, rows: int | slice) -> "np.ndarray | Logits":
+        blocks = [block[rows] for block in self.blocks]
+        if isinstance(rows, slice):
+            return Logits(self.spec, blocks)
+        logits = np.concatenate(blocks)
+        if self.spec.logit_gain != 1:
+            logits *= self.spec.logit_gain
+        if cap := self.spec.logit_cap:
+            logits /= cap
+            np.tanh(logits, out=logits)
+            logits *= cap
+        return logits
+
 
 Pairs = Mapping[int, list[int]]  # by expert: `token * top_k + choice`
 

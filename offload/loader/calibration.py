@@ -28,8 +28,8 @@ from offload.checkpoint.pack_format import MAX_CHUNK_NBYTES
 from offload.checkpoint.reader import NUM_DECOMPRESSORS, RawReader
 from offload.limits import host_limits
 from offload.loader.devices import Devices
+from offload.memory.arena import Uploads
 from offload.memory.disk import DriveQueue
-from offload.memory.staging import Uploads
 from offload.ops.attention import AttentionWeights, Heads
 from offload.ops.batch import Batch, Segment
 from offload.ops.device import Array, Device, FileSpan, Gpu, Tier

@@ -1,10 +1,15 @@
-"""The memory of the three tiers, and the ordering of the queues that share it."""
+"""The memory of the three tiers, the ordering of the queues that share it, and staging for small arrays."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from offload.memory.placement import Location
-from offload.ops.device import Array, Queue, QueueEvent, Tier
+from offload.ops.device import Array, Device, Queue, QueueEvent, Tier
+from offload.sizes import round_up
+
+_ALIGNMENT = 16  # Triton compiles a kernel anew for each alignment of its pointers.
 
 
 @dataclass(eq=False, slots=True)
@@ -103,3 +108,41 @@ class Tiers:
     def drain(self) -> None:
         for queue in dict.fromkeys(self.links.values()):
             queue.drain()
+
+
+class Staging:
+    """Gets small arrays, such as block tables, into a device's memory. The CPU's has nothing to do."""
+
+    def put(self, *arrays: np.ndarray) -> tuple[Array, ...]:
+        return arrays
+
+    def clear(self) -> None:
+        """Declare that the device has finished with everything that was put."""
+
+
+class Uploads(Staging):
+    """Packs arrays into pinned RAM, and sends them to the GPU in one copy.
+
+    After `clear`, arrays of the same shapes get the same addresses again.
+    """
+
+    def __init__(self, gpu: Device, in_ram: Array, on_gpu: Array) -> None:
+        self._queue = gpu.queue
+        self._in_ram = in_ram
+        self._on_gpu = on_gpu
+        self._used = 0
+        self._views = {"float32": gpu.floats, "int32": gpu.integers, "int64": gpu.longs}
+
+    def put(self, *arrays: np.ndarray) -> tuple[Array, ...]:
+        start = self._used
+        placed = []
+        for array in arrays:
+            span = slice(self._used, self._used + array.nbytes)
+            self._in_ram[span] = array.reshape(-1).view(np.uint8)
+            placed.append(self._views[array.dtype.name](self._on_gpu[span]).reshape(array.shape))
+            self._used = round_up(span.stop, _ALIGNMENT)
+        self._queue.copy(self._on_gpu[start : self._used], self._in_ram[start : self._used])
+        return tuple(placed)
+
+    def clear(self) -> None:
+        self._used = 0

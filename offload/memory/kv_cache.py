@@ -9,12 +9,11 @@ from typing import NamedTuple
 from offload.errors import OffloadError
 from offload.layers.base import LayerLayout
 from offload.layers.builder import DeviceContext
-from offload.memory.arena import Buffer, Tiers
+from offload.memory.arena import Buffer, Staging, Tiers
 from offload.memory.kv_layout import KVCapacity
 from offload.memory.kv_manager import RECURRENT, BlockTable, KVCacheManager, PagePool
 from offload.memory.kv_sweep import KVLayerAccess, PagesOf
 from offload.memory.placement import KVPlacement, Location
-from offload.memory.staging import Staging
 from offload.ops.batch import Batch
 from offload.ops.device import Array, Tier
 from offload.ops.pages import PageLayout

@@ -7,12 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from offload.layers.base import LayerLayout
-from offload.memory.arena import Buffer, Tiers
+from offload.memory.arena import Buffer, Staging, Tiers
 from offload.memory.kv_layout import KVLayout
 from offload.memory.kv_manager import KVCacheManager, PagePool
 from offload.memory.placement import KVPlacement
 from offload.memory.prefetch import Prefetcher, Transfer, destinations
-from offload.memory.staging import Staging
 from offload.ops.batch import Batch
 from offload.ops.device import Array, Tier
 from offload.ops.pages import AttentionMetadata, table_width

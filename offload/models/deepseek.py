@@ -7,11 +7,7 @@ from offload.layers.loading import Architecture, LayerShape
 from offload.layers.mla import MLAShape
 from offload.layers.moe import MoEShape
 from offload.models import names
-from offload.models.config import (
-    MAX_HEAD_DIM,
-    Config,
-    yarn_mscale,
-)
+from offload.models.config import MAX_HEAD_DIM, Config, yarn_mscale
 from offload.models.gguf import GGUFMetadata
 from offload.models.llama import llama_like
 

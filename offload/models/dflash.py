@@ -14,11 +14,7 @@ from offload.layers.mlp import MLPShape
 from offload.layers.model import DraftHead, ModelSpec
 from offload.layers.residual import DynamicConv, ResidualBlock
 from offload.models import names
-from offload.models.config import (
-    FULL,
-    SLIDING,
-    Config,
-)
+from offload.models.config import FULL, SLIDING, Config
 from offload.models.qwen import qwen3
 from offload.quant.formats import TensorInfo
 

@@ -10,12 +10,7 @@ from offload.layers.loading import Architecture, LayerShape, UnitShape
 from offload.layers.mlp import MLPShape
 from offload.layers.moe import MoEShape
 from offload.models import gguf, names
-from offload.models.config import (
-    FULL,
-    MAX_LAYERS,
-    SLIDING,
-    Config,
-)
+from offload.models.config import FULL, MAX_LAYERS, SLIDING, Config
 from offload.models.gguf import GGUFMetadata
 from offload.models.llama import llama_like
 

@@ -14,11 +14,7 @@ import numpy as np
 
 from offload.errors import ModelError
 from offload.layers.loading import Architecture, Names, alternates
-from offload.models.config import (
-    MAX_HEAD_DIM,
-    MAX_LAYERS,
-    Config,
-)
+from offload.models.config import MAX_HEAD_DIM, MAX_LAYERS, Config
 from offload.models.names import under
 from offload.quant.formats import TensorInfo
 

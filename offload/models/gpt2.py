@@ -5,10 +5,7 @@ from dataclasses import replace
 from offload.layers.attention import AttentionShape
 from offload.layers.loading import Architecture, LayerShape
 from offload.layers.mlp import MLPShape
-from offload.models.config import (
-    MAX_LAYERS,
-    Config,
-)
+from offload.models.config import MAX_LAYERS, Config
 from offload.models.gguf import GGUFMetadata
 
 _GPT2_NAMES = {

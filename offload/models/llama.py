@@ -6,9 +6,7 @@ from dataclasses import replace
 from offload.layers.loading import Architecture, LayerShape
 from offload.layers.moe import MoEShape
 from offload.models import names
-from offload.models.config import (
-    Config,
-)
+from offload.models.config import Config
 from offload.models.gguf import GGUFMetadata
 
 QKV = frozenset({"query", "key", "value"})

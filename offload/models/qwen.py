@@ -15,15 +15,7 @@ from offload.layers.loading import Architecture, LayerShape, UnitShape
 from offload.layers.moe import MoEShape
 from offload.layers.ngram_memory import NgramShape
 from offload.models import names
-from offload.models.config import (
-    FULL,
-    MAX_HEAD_DIM,
-    MAX_INDEXER_HEADS,
-    MAX_TAPS,
-    SLIDING,
-    Config,
-    supported,
-)
+from offload.models.config import FULL, MAX_HEAD_DIM, MAX_INDEXER_HEADS, MAX_TAPS, SLIDING, Config, supported
 from offload.models.gguf import GGUFMetadata
 from offload.models.llama import QKV, llama_like
 from offload.ops.linear import Activation

@@ -12,9 +12,8 @@ import pytest
 from offload.backends.cpu.pool import WORKSPACE_NBYTES
 from offload.config import EngineConfig
 from offload.engine.prompt_cache.cache import WORKING_NBYTES
-from offload.entrypoints.batch import worker
+from offload.entrypoints import reserves
 from offload.entrypoints.cli.plan_report import build_report, format_report
-from offload.entrypoints.server import memory
 from offload.errors import BudgetError
 from offload.loader.loader import load
 from offload.loader.planning import Planner, dry_run
@@ -90,7 +89,7 @@ def test_a_plan_reports_the_reserves_of_a_run(llama_folder, tmp_path, use):
         own = {"prompt_cache": WORKING_NBYTES}
         config = replace(config, prompt_folder=tmp_path)
     else:
-        own = {"requests": (memory if use == "serve" else worker).RESERVED_NBYTES}
+        own = {"requests": reserves.SERVER_NBYTES if use == "serve" else reserves.BATCH_NBYTES}
         config = replace(config, with_extras=True, reserved_nbytes=own["requests"])
     planner, bundle, plan, _, _ = run(llama_folder, config)
     assert reported["reserved_bytes"] == planner.reserves() == {"kernels": 2 * WORKSPACE_NBYTES, **own}

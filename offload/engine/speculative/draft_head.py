@@ -13,8 +13,8 @@ import numpy as np
 
 from offload.engine.sequence import Sequence
 from offload.engine.speculative.tree import NO_PROPOSAL, Drafter, DraftNode, DraftTree, Proposal
-from offload.executor.logits import Logits
 from offload.executor.runner import Runner
+from offload.executor.sweep import Logits
 from offload.layers.head import Selector
 from offload.layers.inputs import DFlashInput
 from offload.ops.batch import Segment

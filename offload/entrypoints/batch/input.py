@@ -12,10 +12,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-from offload.entrypoints.batch.memory import MAX_REQUEST_NBYTES, WORKLIST_CACHE_NBYTES
 from offload.entrypoints.protocols.bodies import parsed_json
 from offload.entrypoints.protocols.intake import MAX_BODY_NBYTES, parsing_nbytes
 from offload.entrypoints.protocols.requests import ParsedRequest, chat_request, completion_request
+from offload.entrypoints.reserves import MAX_REQUEST_NBYTES, WORKLIST_CACHE_NBYTES
 from offload.errors import OffloadError, UsageError
 from offload.inputs import Validator, detect_encoding, is_integer, one_of
 from offload.sampling_params import SamplingParams

@@ -15,18 +15,14 @@ from offload.checkpoint.locate import open_checkpoint
 from offload.config import EngineConfig
 from offload.engine.input_processor import InputProcessor
 from offload.engine.prefix_cache import MIN_SHARED_TOKENS
-from offload.entrypoints.batch.input import (
-    Line,
-    PendingLines,
-    RequestDefaults,
-)
-from offload.entrypoints.batch.memory import MAX_REQUEST_NBYTES, RESERVED_NBYTES
+from offload.entrypoints.batch.input import Line, PendingLines, RequestDefaults
 from offload.entrypoints.batch.output import INVALID_REQUEST, LineError, LineResult
 from offload.entrypoints.protocols import intake
 from offload.entrypoints.protocols.errors import APIError, template_errors_as_usage
 from offload.entrypoints.protocols.requests import ParsedRequest
 from offload.entrypoints.protocols.responses import ChoiceEvent, ResponseBuilder
 from offload.entrypoints.request_memory import MemoryShare, RequestMemory
+from offload.entrypoints.reserves import BATCH_NBYTES, MAX_REQUEST_NBYTES
 from offload.errors import OffloadError
 from offload.loader.identity import model_identity
 from offload.loader.loader import check_before_download
@@ -98,7 +94,7 @@ class BatchWorker:
             self._average = AverageLine.from_sample(pending.sample, job.defaults, input_processor, context)
             return self._average.fit_policy(policy, pending.num_lines)
 
-        config = replace(job.config, with_extras=True, reserved_nbytes=RESERVED_NBYTES)
+        config = replace(job.config, with_extras=True, reserved_nbytes=BATCH_NBYTES)
         self._job = job
         self._runtime = Runtime(job.model, config, tune)
         self.queue = RequestQueue[tuple[Line, ResponseBuilder]](self._runtime)

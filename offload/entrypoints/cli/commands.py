@@ -19,7 +19,6 @@ from offload.entrypoints.cli import options, signals
 from offload.entrypoints.cli.batch import batch
 from offload.entrypoints.cli.doctor import doctor
 from offload.entrypoints.cli.options import flag, option
-from offload.entrypoints.cli.plan import plan
 from offload.entrypoints.cli.streams import escape_controls, read_stdin
 from offload.errors import BudgetError, ModelError, OffloadError, UsageError
 from offload.inputs import Validator, one_of
@@ -137,9 +136,9 @@ def serve(
     signals.treat_as_success(signal.SIGTERM)
     # The web stack is imported before memory is measured for the plan.
     from offload.entrypoints.cli.terminal import Terminal
+    from offload.entrypoints.reserves import SERVER_NBYTES
     from offload.entrypoints.server.access import AccessControl
     from offload.entrypoints.server.app import Server
-    from offload.entrypoints.server.memory import RESERVED_NBYTES
     from offload.entrypoints.server.service import Service
     from offload.entrypoints.server.transport import is_loopback, listen, url_of
     from offload.runtime import Runtime
@@ -150,7 +149,7 @@ def serve(
         api_key = os.environ.get("OFFLOAD_API_KEY") or None
     access = AccessControl.checked(api_key, allow_origin or [], allow_host or [])
     access = replace(access, hosts=access.hosts | {host.lower()})
-    config = replace(run_flags.to_config(), with_extras=True, reserved_nbytes=RESERVED_NBYTES)
+    config = replace(run_flags.to_config(), with_extras=True, reserved_nbytes=SERVER_NBYTES)
 
     with ExitStack() as handlers, Terminal() as terminal, listen(host, port) as listener:
         if access.api_key is None and not is_loopback(listener):
@@ -168,6 +167,32 @@ def serve(
                 server.run([listener])
     if server.signal:
         signals.exit_now(server.signal)
+
+
+def plan(
+    *,
+    model: options.Model,
+    plan_flags: options.PlanFlags,
+    sequences: Annotated[int | None, option("Requests in flight. Default: the policy's.", "N")] = None,
+    prompt_tokens: Annotated[int | None, option("Of each request. Default: 512.", "N")] = None,
+    max_tokens: Annotated[int | None, option("Of each reply. Default: 128.", "N")] = None,
+    hardware: Annotated[
+        str | None, option("Plan for a described machine, such as rtx-3060-12g, not this one.", "NAME|FILE")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show what would go where, the peaks and the predicted speed. No weights are read or downloaded."""
+    from offload.entrypoints.cli.plan_report import build_report, format_report
+    from offload.entrypoints.cli.terminal import Terminal
+    from offload.loader.planning import dry_run
+
+    config = plan_flags.to_config()
+    config = replace(config, policy=config.policy.with_workload(sequences, prompt_tokens, max_tokens))
+    with Terminal() as terminal:
+        report = build_report(dry_run(model, config, hardware))
+        terminal.write(json.dumps(report) if as_json else format_report(report))
+        if sequences or prompt_tokens or max_tokens:
+            terminal.note("To run with this plan, put the same numbers in the [workload] of a --policy file.")
 
 
 def pack(

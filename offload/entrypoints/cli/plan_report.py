@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from offload.entrypoints.batch import memory as batch_memory
-from offload.entrypoints.server import memory as server_memory
+from offload.entrypoints.reserves import BATCH_NBYTES, SERVER_NBYTES
 from offload.errors import BudgetError
 from offload.loader.planning import PlannedModel, Planner
 from offload.memory.kv_layout import KVCapacity
@@ -83,8 +82,8 @@ def _uses(planner: Planner) -> dict[str, Any]:
     config = planner.config
     configs = {
         "prompt_cache": replace(config, prompt_folder=config.spill_folder),  # Only a run opens the folder.
-        "serve": replace(config, with_extras=True, reserved_nbytes=server_memory.RESERVED_NBYTES),
-        "batch": replace(config, with_extras=True, reserved_nbytes=batch_memory.RESERVED_NBYTES),
+        "serve": replace(config, with_extras=True, reserved_nbytes=SERVER_NBYTES),
+        "batch": replace(config, with_extras=True, reserved_nbytes=BATCH_NBYTES),
     }
     uses = {}
     for name, use_config in configs.items():

@@ -13,9 +13,9 @@ from starlette.types import ASGIApp
 
 from offload.entrypoints.protocols.errors import APIError
 from offload.entrypoints.protocols.requests import chat_request, completion_request
+from offload.entrypoints.reserves import CONNECTION_NBYTES
 from offload.entrypoints.server import routes
 from offload.entrypoints.server.access import AccessControl, AccessMiddleware
-from offload.entrypoints.server.memory import CONNECTION_NBYTES
 from offload.entrypoints.server.metrics import MetricsMiddleware, build_registry
 from offload.entrypoints.server.service import Service, log_and_convert
 from offload.entrypoints.server.transport import LISTEN_BACKLOG, STALL_S, Connection, error_response

@@ -20,7 +20,7 @@ from offload.entrypoints.protocols.intake import MAX_BODY_NBYTES, event_nbytes, 
 from offload.entrypoints.protocols.requests import ParsedRequest
 from offload.entrypoints.protocols.responses import ChoiceEvent
 from offload.entrypoints.request_memory import MemoryShare, RequestMemory
-from offload.entrypoints.server.memory import ALLOWANCE_NBYTES, HEADROOM_NBYTES
+from offload.entrypoints.reserves import ALLOWANCE_NBYTES, HEADROOM_NBYTES
 from offload.entrypoints.server.transport import CLIENT_CLOSED_REQUEST
 from offload.errors import OffloadError
 from offload.outputs import Event, Progress

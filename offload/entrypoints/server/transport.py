@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from offload.entrypoints.protocols.errors import APIError
-from offload.entrypoints.server.memory import CONNECTION_NBYTES, MAX_CONNECTIONS
+from offload.entrypoints.reserves import CONNECTION_NBYTES, MAX_CONNECTIONS
 from offload.errors import UsageError, cause_of
 
 LISTEN_BACKLOG = 1024

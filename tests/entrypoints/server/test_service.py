@@ -10,7 +10,8 @@ import pytest
 
 from offload.engine.engine import Engine
 from offload.engine.sampling.sampler import Sampler
-from offload.entrypoints.server import memory, routes, service, transport
+from offload.entrypoints import reserves
+from offload.entrypoints.server import routes, service, transport
 from offload.errors import OffloadError
 from offload.executor.runner import Runner
 from tests import sampling
@@ -96,7 +97,7 @@ def test_a_dead_engine_leaves_nobody_waiting(local, monkeypatch):
     ("owner", "name", "limit", "status"),
     [
         (routes, "MAX_REQUESTS", 2, 429),
-        (None, "nbytes", memory.HEADROOM_NBYTES + 40_000, 429),
+        (None, "nbytes", reserves.HEADROOM_NBYTES + 40_000, 429),
         (transport, "MAX_CONNECTIONS", 2, 503),
     ],
 )
