@@ -33,7 +33,7 @@ class PlanArgs(TypedDict, total=False):
             _SIZE, "SIZE", "Ceiling on the whole process, such as 8G. Default: what is free, less a margin."
         ),
     ]
-    vram: Annotated[str | None, Option(_SIZE, "SIZE", "The same for its memory on the GPU.")]
+    vram: Annotated[str | None, Option(_SIZE, "SIZE", "The most memory to use on the GPU.")]
     context: Annotated[
         int | None,
         Option(COUNT, "N", "Tokens in prompt and reply. Default: the model's limit, or what fits."),

@@ -14,8 +14,11 @@ from offload.sizes import GIB, MIB, format_size
 logger = logging.getLogger(__name__)
 
 # A default budget leaves this share of the free memory, within these bounds, to other programs.
-_RAM_MARGIN_SHARE, _MAX_RAM_MARGIN = 0.1, 2 * GIB
-_VRAM_MARGIN_SHARE, _MIN_VRAM_MARGIN, _MAX_VRAM_MARGIN = 0.05, 512 * MIB, GIB
+_RAM_MARGIN_SHARE = 0.1
+_MAX_RAM_MARGIN = 2 * GIB
+_VRAM_MARGIN_SHARE = 0.05
+_MIN_VRAM_MARGIN = 512 * MIB
+_MAX_VRAM_MARGIN = GIB
 
 
 @dataclass(frozen=True)

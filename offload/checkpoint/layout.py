@@ -1,4 +1,4 @@
-"""Which files make up a model. Their names decide, in a folder and in a hub repository alike."""
+"""Finds the files that make up a model. Their names decide, in a folder and in a hub repository alike."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence

@@ -39,7 +39,7 @@ CHUNK_DTYPE = np.dtype([("nbytes", "<u8"), ("stored_nbytes", "<u8"), ("width", "
 
 
 class DamagedPackError(ModelError):
-    """Its argument is only the cause, for a caller that makes the pack again by itself."""
+    """The message gives only the cause, because the caller may make the pack again by itself."""
 
     def __str__(self) -> str:
         return f"{self.args[0]} Delete the pack, then make or download it again."

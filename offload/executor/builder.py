@@ -38,7 +38,7 @@ class SweepShape:
 
 
 class SweepBuilder(ProgramBuilder):
-    """With a list for a `program`, it records into that. With None, each operation runs as it is emitted.
+    """Appends each operation to `program`, or if that is None, runs it at once.
 
     A recorded action must reach the stores through the sweep that it is given, since it outlives this one.
     """

@@ -46,15 +46,21 @@ logger = logging.getLogger(__name__)
 
 SAMPLE_NBYTES = 256 * MIB  # well over a processor's caches
 _MIN_SAMPLE_NBYTES, _MIN_GPU_SAMPLE_NBYTES = 10 * MIB, 56 * MIB  # Every plan has this much in reserve.
-_MIN_FILE_NBYTES, _OWN_FILE_NBYTES = 64 * MIB, 512 * MIB  # the smallest file worth timing, and one we write
+_MIN_FILE_NBYTES = 64 * MIB  # the smallest file worth timing
+_OWN_FILE_NBYTES = 512 * MIB  # the file that is written where there is none
 _DRIVE_NBYTES = 4096 * MIB  # the most of a file that is read
 _ASSUMED_DISK = Disk(1e9)  # for a drive with no file on it that is large enough to time
 
-_POINT_S, _DRIVE_S = 0.12, 0.6  # the time spent on one point of a curve, and on one pass over a drive
+_POINT_S = 0.12  # the time spent on one point of a curve
+_DRIVE_S = 0.6  # the time spent on one pass over a drive
 _MIN_RUNS = 3
 _FILL = 0x3C  # A run of this byte is an ordinary number in every format.
-_WIDTH, _KV_HEADS, _HEAD_DIM, _KEY_PAGES = 4096, 8, 128, 64
-_CPU_TOKEN_COUNTS, _GPU_TOKEN_COUNTS = (1, 4, 32, 128), (1, 4, 16, 64, 512)
+_WIDTH = 4096
+_KV_HEADS = 8
+_HEAD_DIM = 128
+_KEY_PAGES = 64
+_CPU_TOKEN_COUNTS = (1, 4, 32, 128)
+_GPU_TOKEN_COUNTS = (1, 4, 16, 64, 512)
 _CPU_RESULTS, _GPU_RESULTS = 1 << 18, 1 << 22  # the most outputs of one matmul
 _NUM_LAUNCHES = 100
 
@@ -68,7 +74,8 @@ class Calibration:
     """Measures within `room_nbytes` of RAM. A figure from a small sample is redone once a larger one fits."""
 
     def __init__(self, devices: Devices, room_nbytes: int, *, ignore_cache: bool = False) -> None:
-        self._devices, self._ignore_cache = devices, ignore_cache
+        self._devices = devices
+        self._ignore_cache = ignore_cache
         self._sample_nbytes = _sample_nbytes(room_nbytes, _MIN_SAMPLE_NBYTES)
         gpu_room_nbytes = devices.gpu.budget().free_nbytes if devices.gpu else 0
         self._gpu_sample_nbytes = _sample_nbytes(gpu_room_nbytes, _MIN_GPU_SAMPLE_NBYTES)
@@ -184,7 +191,9 @@ class DeviceProbe:
     """Times one device. Operands rotate through a large sample, so they miss the caches as a model's do."""
 
     def __init__(self, kernels: Kernels, cpu: Device, gpu: Gpu | None, nbytes: int) -> None:
-        self._kernels, self._cpu, self._gpu = kernels, cpu, gpu
+        self._kernels = kernels
+        self._cpu = cpu
+        self._gpu = gpu
         self._device = gpu or cpu
         self._token_counts = _GPU_TOKEN_COUNTS if gpu else _CPU_TOKEN_COUNTS
         self._num_results = _GPU_RESULTS if gpu else _CPU_RESULTS
@@ -192,8 +201,10 @@ class DeviceProbe:
         arena[:] = _FILL
         x_nbytes = 4 * _WIDTH * (self._token_counts[-1] + 8)
         x_stop, out_stop, stop = itertools.accumulate((x_nbytes, 4 * self._num_results, x_nbytes))
-        self._x, self._out = self._device.floats(arena[:x_stop]), self._device.floats(arena[x_stop:out_stop])
-        self._indices, self._sample = arena[stop : stop + MIB], arena[stop + MIB :]
+        self._x = self._device.floats(arena[:x_stop])
+        self._out = self._device.floats(arena[x_stop:out_stop])
+        self._indices = arena[stop : stop + MIB]
+        self._sample = arena[stop + MIB :]
         kernels.use_scratch(arena[out_stop:stop])
         if gpu:
             self._host = cpu.arena(min(len(self._sample), SAMPLE_NBYTES // 2))
@@ -292,7 +303,8 @@ class DriveProbe:
     """Times direct reads as a sweep makes them: many at once, into memory that has been used before."""
 
     def __init__(self, path: Path, kernels: Kernels, cpu: Device, nbytes: int) -> None:
-        self._path, self._kernels = path, kernels
+        self._path = path
+        self._kernels = kernels
         memory = cpu.arena(nbytes)
         memory[:] = _FILL
         self._piece = min(nbytes // 16, 32 * MIB) // system.IO_ALIGNMENT * system.IO_ALIGNMENT

@@ -29,7 +29,8 @@ logger = logging.getLogger(__name__)
 
 LIBRARY_VRAM_NBYTES = 512 * MIB  # an estimate of what CUDA holds, for when that cannot be measured
 _JIT_VRAM_NBYTES = 64 * MIB  # for the variants of kernels that are loaded when they are first used
-_MIN_RAM_NBYTES, _MIN_VRAM_NBYTES = 3 * GIB, 3 * GIB // 2
+_MIN_RAM_NBYTES = 3 * GIB
+_MIN_VRAM_NBYTES = 3 * GIB // 2
 
 # The size of each card's CUDA context, by UUID. It can be measured only as it is made, and then it stays.
 _context_nbytes: dict[str, int] = {}
@@ -39,7 +40,8 @@ class Devices:
     """The CPU, the GPU if one is in use, and the budgets of RAM and threads."""
 
     def __init__(self, config: EngineConfig, trace: Trace, resources: contextlib.ExitStack) -> None:
-        self.config, self._resources = config, resources
+        self.config = config
+        self._resources = resources
         limits = host_limits()
         self.num_threads = config.threads or limits.num_cores
         self.ram_nbytes = ram_budget(config.ram_nbytes, limits, system.resident_nbytes())

@@ -44,8 +44,10 @@ logger = logging.getLogger(__name__)
 _PYTHON_NBYTES = 132 * MIB  # with numba
 _GPU_LIBRARY_NBYTES = 1536 * MIB  # torch, CUDA and Triton
 _CACHED_KERNELS_NBYTES = 20 * MIB
-_TOKENIZER_NBYTES_PER_WORD, _BYTE_CODEC_NBYTES_PER_WORD = 900, 64
-_GRAMMAR_NBYTES, _GRAMMAR_NBYTES_PER_WORD = 7 * MIB, 90
+_TOKENIZER_NBYTES_PER_WORD = 900
+_BYTE_CODEC_NBYTES_PER_WORD = 64
+_GRAMMAR_NBYTES = 7 * MIB
+_GRAMMAR_NBYTES_PER_WORD = 90
 _CHUNK_TABLE_SHARE = 1 / 8192  # a pack's offsets and checksums, as a share of its weights
 
 # Reserves for what the process allocates only later. The first two are repeated here, and checked by a test,
@@ -53,11 +55,13 @@ _CHUNK_TABLE_SHARE = 1 / 8192  # a pack's offsets and checksums, as a share of i
 _PROMPT_CACHE_NBYTES = 12 * MIB  # its index and its buffer
 _THREAD_NBYTES = MIB // 2  # the workspace of each of the CPU's threads
 _GPU_JIT_NBYTES = 256 * MIB  # Variants of GPU kernels are compiled when they are first used.
-_CALIBRATION_SHARE, _CALIBRATION_HEAP_NBYTES = 0.9, 4 * MIB  # of what is free, and beside the samples
+_CALIBRATION_SHARE = 0.9  # the share of free RAM that its samples may take
+_CALIBRATION_HEAP_NBYTES = 4 * MIB
 
 # Compiling takes a fixed amount, and more for each weight format and for each of these kernels with its
 # companions: those of MoE layers, recurrent layers and sparse attention.
-_COMPILER_NBYTES, _VARIANT_NBYTES = 68 * MIB, 12 * MIB
+_COMPILER_NBYTES = 68 * MIB
+_VARIANT_NBYTES = 12 * MIB
 _LARGE_KERNELS = {"route", "delta_rule", "select_tokens"}
 
 _MIN_CONTEXT_SHARE = 0.75  # A draft head that nobody asked for must leave this share of the context.
@@ -69,8 +73,11 @@ _DRAFTER_TREE_TOKENS = 32
 
 
 # A machine from a hardware file is assumed to have this much taken by other programs, and free on disk.
-_SYSTEM_RAM_NBYTES, _DESKTOP_VRAM_NBYTES, _FREE_DISK_NBYTES = 3 * GIB, 400 * MIB, 200 * GIB
-_ASSUMED_ZSTD_BYTES_PER_S, _ASSUMED_CORES = 1.2e9, 6
+_SYSTEM_RAM_NBYTES = 3 * GIB
+_DESKTOP_VRAM_NBYTES = 400 * MIB
+_FREE_DISK_NBYTES = 200 * GIB
+_ASSUMED_ZSTD_BYTES_PER_S = 1.2e9
+_ASSUMED_CORES = 6
 
 # Outlines are cached by the identity of a layout, so each is made only once.
 _cached_layout = functools.lru_cache(maxsize=8)(KVLayout.of)

@@ -164,7 +164,7 @@ class ExpertCache:
         return dict(zip(num_tokens, wanted.values(), strict=True))
 
     def prefetch(self, unit: MoE, experts: Sequence[int]) -> None:
-        """After what was requested, fetch as many of a later layer's experts as there is room for."""
+        """Queue as many of a later layer's experts as there is room for, behind those already requested."""
         layer = self._layers[unit]
         ram = self._ram
         gpu = self._gpu

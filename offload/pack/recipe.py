@@ -1,4 +1,4 @@
-"""Which block format each matrix is quantized to. That goes by what the matrix does.
+"""Chooses the block format of each matrix, by what the matrix does.
 
 Whatever `_uses` does not name stays as it is: every vector, the position embedding, and the small matrices
 that choose or gate, which are routers, indexers, a shared expert's gate and the delta rule's rates.

@@ -64,7 +64,9 @@ class CostModel:
     """Predicts the cost of a sweep for one placement of the weights and the KV cache."""
 
     def __init__(self, plan: Plan, hardware: Hardware, placement: Placement) -> None:
-        self.placement, self._plan, self._hardware = placement, plan, hardware
+        self.placement = placement
+        self._plan = plan
+        self._hardware = hardware
         spec = plan.spec
         counts = count_ops(spec, plan.layout)
         self._ops = counts.units
@@ -76,7 +78,8 @@ class CostModel:
             for is_tail, units in ((False, spec.body), (True, spec.tail))
         }
         self._weight_nbytes = placement.weights.tensor_nbytes(spec.units)
-        self._body_experts, self._tail_experts = ExpertWork(spec.body), ExpertWork(spec.tail)
+        self._body_experts = ExpertWork(spec.body)
+        self._tail_experts = ExpertWork(spec.tail)
         self._expert_shares = placement.expert_shares(len(spec.slots))
         layers = []
         for mixer, layout, home in zip(spec.mixers, plan.layout.layers, placement.cache.homes, strict=True):

@@ -22,7 +22,8 @@ from offload.sizes import MIB
 
 MAX_DRAFT_TOKENS = 63  # draft tokens for one sequence in one sweep
 # How often a draft's top token is assumed to be accepted, until that has been measured.
-SAME_VOCAB_HIT_RATE, CROSS_VOCAB_HIT_RATE = 0.7, 0.5
+SAME_VOCAB_HIT_RATE = 0.7
+CROSS_VOCAB_HIT_RATE = 0.5
 
 _CACHE_SHARE = 0.03  # the share of its device's budget that the draft's KV cache may take
 _GPU_SHARE = 0.5  # the share of the GPU's room that the whole draft may take
@@ -31,11 +32,14 @@ _MAX_CONTEXT_FACTOR = 4  # A KV cache of more than this many times the model's c
 _MIN_SEQUENCES = 2  # one that runs, and a snapshot of its prompt
 _NUM_OUTPUTS = 16
 _UNBOUNDED = Budget(1 << 50, 0)
-_HEAP_NBYTES, _HEAP_NBYTES_PER_WORD, _HEAP_NBYTES_PER_EXPERT = 4 * MIB, 32, 1024
+_HEAP_NBYTES = 4 * MIB
+_HEAP_NBYTES_PER_WORD = 32
+_HEAP_NBYTES_PER_EXPERT = 1024
 
 _LONGEST_CHAIN = 20  # More draft tokens add next to nothing at the assumed acceptance rates.
 _SPECULATION_MARGIN = 1.15  # Speculation is costed this much higher, as a smaller gain could be an error.
-_TREE_S, _NODE_S = 200e-6, 50e-6  # Python's time to grow a tree and commit a path: fixed, and for each node
+_TREE_S = 200e-6  # Python's time to grow a tree and commit a path
+_NODE_S = 50e-6  # what each node adds to that
 
 
 class DraftPlan(NamedTuple):

@@ -15,8 +15,13 @@ from offload.quant.formats import FORMATS
 from offload.sizes import is_size, parse_size
 
 # The shares of a datasheet's peaks that real transfers and kernels are assumed to reach.
-_LINK_SHARE, _BANDWIDTH_SHARE, _ARITHMETIC_SHARE, _ATTENTION_SHARE = 0.8, 0.7, 0.5, 0.25
-_CPU_CALL_S, _GPU_CALL_S, _BUS_LATENCY_S = 1e-6, 30e-6, 50e-6  # The GPU's include Python's overhead.
+_LINK_SHARE = 0.8
+_BANDWIDTH_SHARE = 0.7
+_ARITHMETIC_SHARE = 0.5
+_ATTENTION_SHARE = 0.25
+_CPU_CALL_S = 1e-6
+_GPU_CALL_S = 30e-6  # This and the latency include Python's overhead.
+_BUS_LATENCY_S = 50e-6
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _SIZE = Validator(

@@ -36,7 +36,9 @@ _HEAP_NBYTES_PER_WORD = 48
 _HEAP_NBYTES_PER_EXPERT = 1024  # the records of an expert cache's slot
 _HEAP_NBYTES_PER_PAIR = 96  # for a token and an expert that it chose, with the prefetch for the next layer
 # Cached programs get this share of RAM, but there is always room for the fewest and never for over the most.
-_PROGRAMS_SHARE, _MIN_PROGRAMS, MAX_PROGRAMS = 0.005, 2, 16
+_PROGRAMS_SHARE = 0.005
+_MIN_PROGRAMS = 2
+MAX_PROGRAMS = 16
 _PAGE_TABLE_SHARE = 1 / 256  # the operating system's own bookkeeping, which a cgroup counts
 # Many sequences' prompts get this share of RAM, and so do their replies. A KV cache is over 256 times larger.
 _TOKENS_SHARE = 1 / 256

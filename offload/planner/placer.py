@@ -19,7 +19,8 @@ T = TypeVar("T")
 # After a unit that does not fit, the GPU tries this many in all. Trying more would reshuffle RAM's units.
 _MAX_LOOKAHEAD = 8
 # Pairs of (stages in the weights' ring, layers in the KV cache's ring), best first.
-_FULL_RINGS, _SMALLER_RINGS = ((2, 2),), ((0, 2), (0, 1))
+_FULL_RINGS = ((2, 2),)
+_SMALLER_RINGS = ((0, 2), (0, 1))
 
 
 class NoRoom(Exception):
@@ -203,7 +204,8 @@ class _TierWeights:
         feeds_gpu: bool,
         slot_range: tuple[int, int],
     ) -> None:
-        self._tier, self._units = tier, units
+        self._tier = tier
+        self._units = units
         self._ranking = _rank(placer.request.spec)
         self._is_fixed = required is not None
         self._wanted = list(units) if required is None else required

@@ -40,7 +40,8 @@ _MIN_GAIN = 0.002  # Less is not worth memory.
 _CLEAR_GAIN = 0.05  # This is worth making a reply wait for more others, or the host wait for each layer.
 _JOB_GAIN = 0.01  # Nobody waits for one reply of a batch job, but those in flight are lost if it is stopped.
 # Whatever the workload, long prompts come too: prefilling them 5% faster is worth 1% of its time.
-_LONG_PROMPT_TOKENS, _LONG_PROMPT_WEIGHT = 8192, 0.2
+_LONG_PROMPT_TOKENS = 8192
+_LONG_PROMPT_WEIGHT = 0.2
 
 
 def make_plan(request: PlanRequest, hardware: Hardware, draft: DraftPlan | None = None) -> Plan:

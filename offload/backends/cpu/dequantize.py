@@ -73,7 +73,9 @@ class QuantizedSpan:
     """Decodes one span of a block format, with the lanes of a vector running along the row."""
 
     def __init__(self, address: Value, format: Format) -> None:
-        self._address, self._format, self._layout = address, format, LAYOUTS[format]
+        self._address = address
+        self._format = format
+        self._layout = LAYOUTS[format]
 
     def quants(self) -> list[Value]:
         """Return the quants as unsigned bytes, in the order of the weights, in vectors of 32-bit words."""
@@ -215,7 +217,9 @@ class SpansByLane:
     """
 
     def __init__(self, addresses: Sequence[Value], format: Format) -> None:
-        self._addresses, self._format, self._layout = addresses, format, LAYOUTS[format]
+        self._addresses = addresses
+        self._format = format
+        self._layout = LAYOUTS[format]
         self._words: dict[int, Value] = {}  # by their offsets in a span
 
     def quants(self) -> Iterator[tuple[int, Value]]:

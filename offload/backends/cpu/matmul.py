@@ -78,7 +78,8 @@ _Operand = tuple[Linear, IntTable, int, Scales | None, Array | None]
 class Matmuls:
     def __init__(self, pool: ThreadPool, *, exact: bool) -> None:
         self.scratch: Array = np.empty(0, np.uint8)
-        self._pool, self._exact = pool, exact
+        self._pool = pool
+        self._exact = exact
         self._matmul = functools.cache(self._choose_matmul)
         self._rows_per_head = functools.lru_cache(maxsize=8)(_rows_per_head)
 

@@ -38,7 +38,8 @@ class Value:
     """A scalar or a vector. Addresses are 64-bit integers."""
 
     def __init__(self, builder: ir.IRBuilder, raw: ir.Value) -> None:
-        self.builder, self.raw = builder, raw
+        self.builder = builder
+        self.raw = raw
         self.lanes: int | None = getattr(raw.type, "count", None)
         self.element: Element = raw.type.element if self.lanes else raw.type
         self.is_float = not isinstance(self.element, ir.IntType)

@@ -26,7 +26,8 @@ _MAX_TOKEN_NBYTES = 1000  # llguidance panics on slightly longer tokens, so thos
 
 class Grammar:
     def __init__(self, matcher: "LLMatcher", end_ids: frozenset[int]) -> None:
-        self._matcher, self._end_ids = matcher, end_ids
+        self._matcher = matcher
+        self._end_ids = end_ids
         self._consumed: list[int] = []
 
     def allowed(self, reply_ids: Sequence[int]) -> NDArray[np.bool_]:

@@ -41,7 +41,8 @@ class CrossTokenizer(TokenMapper):
     rows_per_node = 2  # before and after the node's last draft token
 
     def __init__(self, target: ByteCodec, draft: ByteCodec) -> None:
-        self._target, self._draft = target, draft
+        self._target = target
+        self._draft = draft
         shared = target.control_ids.keys() & draft.control_ids.keys()
         self._controls_to_draft = {target.control_ids[name]: draft.control_ids[name] for name in shared}
         self._controls_to_target = {draft_id: i for i, draft_id in self._controls_to_draft.items()}

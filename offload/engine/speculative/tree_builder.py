@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from offload.engine.sequence import Sequence
 from offload.engine.speculative.tree import Candidate, Drafter, DraftNode, DraftTree, Proposal
 
-_MIN_PROB, _MAX_PROB = 0.005, 0.99
+_MIN_PROB = 0.005
+_MAX_PROB = 0.99
 _LOGIT_ERROR = 0.6  # about how far a drafter's logits are from the target model's
 _PRIOR_HITS = 2  # A raw probability weighs as much as the trials that would give this many hits.
 _BUCKET_DECAY = 0.99  # of a bucket's counts, with each trial

@@ -174,8 +174,8 @@ def plan(
     model: options.Model,
     plan_flags: options.PlanFlags,
     sequences: Annotated[int | None, option("Requests in flight. Default: the policy's.", "N")] = None,
-    prompt_tokens: Annotated[int | None, option("Of each request. Default: 512.", "N")] = None,
-    max_tokens: Annotated[int | None, option("Of each reply. Default: 128.", "N")] = None,
+    prompt_tokens: Annotated[int | None, option("Tokens in each prompt. Default: 512.", "N")] = None,
+    max_tokens: Annotated[int | None, option("Tokens in each reply. Default: 128.", "N")] = None,
     hardware: Annotated[
         str | None, option("Plan for a described machine, such as rtx-3060-12g, not this one.", "NAME|FILE")
     ] = None,
@@ -231,7 +231,7 @@ def pack(
 
 @cache.command("list")
 def list_(as_json: options.Json = False) -> None:
-    """Show each with its size. Downloads are in the Hugging Face cache, not here."""
+    """Show each stored item with its size. Downloads are in the Hugging Face cache, not here."""
     from offload import system
     from offload.entrypoints.cli.cache_items import cache_items
     from offload.entrypoints.cli.terminal import Terminal
@@ -257,7 +257,7 @@ def clear(
         typer.Argument(metavar="[NAME]...", help="packs, kernels, calibration or one pack. Default: all."),
     ] = None,
 ) -> None:
-    """Delete them. Each is made again when it is next needed."""
+    """Delete stored items. Each is made again when it is next needed."""
     from offload.entrypoints.cli.cache_items import KINDS, cache_items, delete
     from offload.entrypoints.cli.terminal import Terminal
 
