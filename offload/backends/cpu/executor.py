@@ -23,8 +23,11 @@ def compile_program(
     work = 0
     for op in program:
         if isinstance(op, Launch) or (isinstance(op, RunExperts) and op.resident):
-            with recording:
+            try:  # Ctrl-C could land as an `__exit__` begins, and the pool would then never run a kernel.
+                pool.recording = recording
                 launch(op)
+            finally:
+                pool.recording = None
         elif isinstance(op, Poll) and recording and work < _WORK_BETWEEN_POLLS:
             work += op.work
         else:

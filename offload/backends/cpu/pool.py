@@ -95,7 +95,7 @@ class ThreadPool:
 
 
 class Recording:
-    """Inside this context, the pool's launches are kept instead of run."""
+    """Keeps a pool's launches instead of running them, while it is that pool's `recording`."""
 
     def __init__(self, pool: ThreadPool) -> None:
         self._pool = pool
@@ -107,12 +107,6 @@ class Recording:
 
     def __len__(self) -> int:
         return len(self._launches)
-
-    def __enter__(self) -> None:
-        self._pool.recording = self
-
-    def __exit__(self, *_: object) -> None:
-        self._pool.recording = None
 
     def add(
         self, kernel: Kernel, num_tasks: int, grain: int, arguments: tuple[Any, ...], repeat: Control | None
