@@ -10,6 +10,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -349,3 +350,11 @@ def test_nothing_is_compiled_after_the_memory_is_planned(model, monkeypatch):
         warmed = set(used)
         llm.generate(PROMPTS[1], max_tokens=3)
     assert set(used) == warmed and all(len(kernel.signatures) == 1 for kernel in warmed)
+
+
+def test_closing_frees_the_description_of_the_model():
+    with LLM(Path(__file__).parent / "fixtures" / "qwen3.gguf", context=256) as llm:
+        llm.generate([1, 2, 3], max_tokens=3)
+        spec = weakref.ref(llm._runtime.engine._runner.plan.spec)
+    gc.collect()
+    assert spec() is None

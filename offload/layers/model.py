@@ -4,11 +4,11 @@ import bisect
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, TypeVar, cast
 
 from offload.layers.base import Mixer, Unit, find
 from offload.layers.head import HeadBlock, Projection, StreamMerge, head_blocks
@@ -21,6 +21,8 @@ from offload.ops.linear import Linear, Norm, Vector, WeightKind
 from offload.ops.moe import Experts
 from offload.quant.formats import TensorInfo
 from offload.sizes import round_up
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +82,10 @@ class ModelSpec:
         )
         scope.claims.refuse_the_rest(arch.family, arch.ignored)
         return spec
+
+    @cached_property
+    def cached_results(self) -> dict[Hashable, Any]:
+        return {}
 
     @property
     def residual_size(self) -> int:
@@ -229,6 +235,19 @@ class SlotOrder:
 
     def count_within(self, nbytes: int) -> int:
         return bisect.bisect(self._depths, nbytes) - 1
+
+
+def cached_per_model(function: F) -> F:
+    """Cache a function of a `ModelSpec` on that spec, so that closing a model frees the results."""
+
+    @wraps(function)
+    def cached(spec: ModelSpec, *arguments: Hashable) -> Any:
+        key = function, arguments
+        if key not in spec.cached_results:
+            spec.cached_results[key] = function(spec, *arguments)
+        return spec.cached_results[key]
+
+    return cast(F, cached)
 
 
 def load_project_out(scope: Scope) -> Projection | StreamMerge | None:

@@ -5,7 +5,6 @@ the GPU's self-test takes its cases from one. It needs only the model's headers.
 """
 
 import contextlib
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ import numpy as np
 from offload.layers.base import LayerLayout, Unit, UnitWeights, signature
 from offload.layers.builder import DeviceContext, Per, ProgramBuilder
 from offload.layers.decoder import emit_draft_kv, emit_sweep
-from offload.layers.model import ModelSpec
+from offload.layers.model import ModelSpec, cached_per_model
 from offload.layers.moe import MoE
 from offload.ops.attention import Rope
 from offload.ops.batch import Batch, Segment
@@ -73,7 +72,7 @@ def outline(
     return Outline(dict(builder.sizes), unit_ops, draft_kv_ops, builder.ops)
 
 
-@functools.lru_cache(maxsize=8)
+@cached_per_model
 def _samples(spec: ModelSpec) -> dict[Unit, Unit]:
     """Map each unit to the first of its kind. Those that the decoder emits more around stand alone."""
     special = {spec.body[-1], spec.layers[-1][-1], *spec.aux_units}

@@ -5,7 +5,6 @@ from headers, perhaps a described machine, and no kernels, so that the process i
 """
 
 import contextlib
-import functools
 import gc
 import logging
 import os
@@ -17,7 +16,7 @@ from offload import system
 from offload.checkpoint import reader
 from offload.config import EngineConfig
 from offload.errors import BudgetError
-from offload.layers.model import ModelSpec
+from offload.layers.model import ModelSpec, cached_per_model
 from offload.limits import HostLimits, host_limits, ram_budget, vram_budget
 from offload.loader.bundle import ModelBundle, OpenModel, check_draft, open_bundle
 from offload.loader.calibration import SAMPLE_NBYTES, Calibration, measured_decompression
@@ -80,7 +79,7 @@ _ASSUMED_ZSTD_BYTES_PER_S = 1.2e9
 _ASSUMED_CORES = 6
 
 # Outlines are cached by the identity of a layout, so each is made only once.
-_cached_layout = functools.lru_cache(maxsize=8)(KVLayout.of)
+_cached_layout = cached_per_model(KVLayout.of)
 
 
 class Host(NamedTuple):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from offload.layers.builder import Per
-from offload.layers.model import ModelSpec
+from offload.layers.model import ModelSpec, cached_per_model
 from offload.layers.outline import ScratchKey, outline
 from offload.memory.kv_layout import KVLayout
 from offload.memory.placement import Split, activation_slot_nbytes, footprint
@@ -135,9 +135,8 @@ def outside_nbytes(request: PlanRequest, tuning: Tuning, tier: Tier, context: in
 def max_cached_ops(request: PlanRequest) -> int:
     """Return how many operations a runner's cached programs may have together."""
     num_ops = count_ops(request.spec, request.layout).num_ops
-    affordable = int(_PROGRAMS_SHARE * request.budgets[Tier.CPU].nbytes) // op_nbytes(
-        Tier.GPU in request.budgets
-    )
+    nbytes = int(_PROGRAMS_SHARE * request.budgets[Tier.CPU].nbytes)
+    affordable = nbytes // op_nbytes(has_gpu=Tier.GPU in request.budgets)
     return min(max(affordable, _MIN_PROGRAMS * num_ops), MAX_PROGRAMS * num_ops)
 
 
@@ -238,7 +237,7 @@ def _scratch_floats(request: PlanRequest, tuning: Tuning, tier: Tier, context: i
     return dict(floats)
 
 
-@functools.lru_cache(maxsize=128)
+@cached_per_model
 def _scratch_per_token(
     spec: ModelSpec, layout: KVLayout, weights_device: Tier, kv_device: Tier, width: int
 ) -> dict[ScratchKey, int]:

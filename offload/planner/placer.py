@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from offload.layers.base import Unit
-from offload.layers.model import ModelSpec
+from offload.layers.model import ModelSpec, cached_per_model
 from offload.memory.kv_layout import KVCapacity
 from offload.memory.placement import ExpertSlots, KVPlacement, Location, Placement, WeightPlacement, footprint
 from offload.ops.device import Tier
@@ -263,7 +263,7 @@ class _Ranking(NamedTuple):
     max_stage_nbytes: int
 
 
-@functools.lru_cache(maxsize=2)  # a model and its draft
+@cached_per_model
 def _rank(spec: ModelSpec) -> _Ranking:
     draft_units = set(spec.draft_units)
     ranked = itertools.chain(*_bit_reversed(spec.stages))

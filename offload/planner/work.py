@@ -1,13 +1,12 @@
 """The arithmetic, the launches and the traffic in a sweep, by kind of work."""
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from offload.layers.base import LayerLayout, Unit, find
-from offload.layers.model import ModelSpec
+from offload.layers.model import ModelSpec, cached_per_model
 from offload.layers.moe import MoE
 from offload.layers.outline import outline
 from offload.memory.kv_layout import KVLayout
@@ -86,7 +85,7 @@ class SweepCounts(NamedTuple):
     matmul_kinds: set[MatmulKind]
 
 
-@functools.lru_cache(maxsize=8)
+@cached_per_model
 def count_ops(spec: ModelSpec, layout: KVLayout) -> SweepCounts:
     emitted = outline(spec, layout.layers, weights_device=Tier.GPU, kv_device=Tier.CPU)
     distinct = {id(ops): ops for ops in emitted.unit_ops.values()}
