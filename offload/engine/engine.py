@@ -111,7 +111,7 @@ class Engine:
         self._scheduler.add(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
-        """Cancel a sequence, but cache its state. A sweep that serves no other stops at its next unit."""
+        """Cancel a sequence, but cache its state. A sweep that serves no other stops within about a layer."""
         sequence.cancelled = True
 
     def cancel_all(self) -> None:

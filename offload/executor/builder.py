@@ -28,9 +28,9 @@ class SweepShape:
     """Everything but the placement and the tables' shapes that decides which operations a sweep has."""
 
     spec: ModelSpec  # the model, or its draft head
-    num_done: int
+    num_done: int  # the tokens of a draft tree that an earlier pass has computed
     num_tokens: int
-    outputs: bytes
+    outputs: tuple[int, ...]  # the tokens whose logits are wanted
     micro_batch_tokens: int
     weights_device: Tier  # multiplies the weights that are not resident on the GPU
     kv_device: Tier  # works on the KV cache that is not on the GPU

@@ -111,7 +111,7 @@ class Runner:
         self.kv_manager.commit(sequence, path)
 
     def prepare(self, timeout_s: float) -> tuple[int, int] | None:
-        """Give the weights what the KV cache leaves. While they load, return bytes read and in all."""
+        """Load the weights that fit beside the KV cache. Return the bytes loaded and due, or None if done."""
         weights = self._stores.weights
         self.copy_pages()
         with self.working():
@@ -234,16 +234,19 @@ class Runner:
                 spec=spec,
                 num_done=num_done + shift,
                 num_tokens=num_tokens,
-                outputs=batch.outputs[batch.outputs >= num_done + shift].tobytes(),
+                outputs=tuple(batch.outputs[batch.outputs >= num_done + shift].tolist()),
                 micro_batch_tokens=self.plan.micro_batch_tokens(compute),
                 weights_device=compute.weights,
                 kv_device=compute.attention,
-                holds_all_experts=stores.experts.holds_all(),
+                holds_all_experts=stores.experts.await_if_all_cached(),
             )
             tables = BatchTables(batch, self.kv_manager, stores.index_staging)
             sweep = RunningSweep(stores, tables, kv_access, is_cancelled)
             try:
-                logits = self._replay(shape, sweep) if self._recurs(shape) else self._emit(shape, sweep, None)
+                if self._should_replay(shape):
+                    logits = self._replay(shape, sweep)
+                else:
+                    logits = self._emit(shape, sweep, None)
             except BaseException as error:
                 sweep.unwind(error)
                 raise
@@ -254,8 +257,8 @@ class Runner:
             kv_access.finish()
         return logits
 
-    def _recurs(self, shape: SweepShape) -> bool:
-        num_outputs = len(shape.outputs) // 4
+    def _should_replay(self, shape: SweepShape) -> bool:
+        num_outputs = len(shape.outputs)
         is_decode = num_outputs and shape.num_tokens - num_outputs <= _MAX_DECODE_CATCH_UP
         return bool(self.replays and is_decode and shape.num_tokens <= shape.micro_batch_tokens)
 

@@ -123,8 +123,8 @@ class ExpertCache:
     def end_sweep(self) -> None:
         self._is_consistent = True
 
-    def holds_all(self) -> bool:
-        """Return whether this sweep can run every expert where it is cached, with nothing to fetch."""
+    def await_if_all_cached(self) -> bool:
+        """Return whether every expert has a slot where this sweep runs it. If so, wait for their reads."""
         held = self._gpu.holds | self._ram.holds if self._offload_device is CPU else self._gpu.holds
         if not held.all():
             return False

@@ -95,7 +95,7 @@ class BatchTables:
 
     def __init__(self, batch: Batch, manager: KVCacheManager, staging: Mapping[Tier, Staging]) -> None:
         self.batch = batch
-        self.kernel_batch = replace(batch, segments=())  # It has only the arrays that `refill` keeps current.
+        self.kernel_batch = replace(batch, segments=())  # A cached program must not keep sequences alive.
         self._manager = manager
         self._staging = staging
         self._in_ram: dict[Hashable, tuple[np.ndarray, ...]] = {}

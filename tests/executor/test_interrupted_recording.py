@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from offload import LLM
-from offload.backends.cpu.executor import compile_program
+from offload.backends.cpu.compiler import compile_program
 
 MODEL = Path(__file__).parents[1] / "fixtures" / "qwen3.gguf"
 OPTIONS = {"max_tokens": 3, "temperature": 0, "ignore_eos": True, "cache_prompt": False}

@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 
-from offload.backends.cpu import executor
+from offload.backends.cpu import compiler
 from offload.executor import runner as runner_module
 from offload.executor.runner import Runner
 from offload.executor.sweep import SweepCancelled
@@ -160,7 +160,7 @@ def test_a_long_sweep_can_be_cancelled_between_its_layers(llama_folder, builds, 
     with rig.open_runner(llama_folder) as runner:
         spec = runner.plan.spec
         monkeypatch.setattr(
-            executor, "_WORK_BETWEEN_POLLS", sum(u.num_active_weights for u in spec.layers[0])
+            compiler, "_WORK_BETWEEN_POLLS", sum(u.num_active_weights for u in spec.layers[0])
         )
         assert runner.kv_manager.admit("a", 32)
         (expected,) = rig.sweep(runner, ("a", [5]))

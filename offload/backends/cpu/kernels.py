@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from offload.backends.cpu import attention, dequantize, indexer, moe, pointwise, recurrent, write_kv
-from offload.backends.cpu.executor import compile_program
+from offload.backends.cpu.compiler import compile_program
 from offload.backends.cpu.groups import OFFSETS
 from offload.backends.cpu.kv_pages import Pages
 from offload.backends.cpu.matmul import MAX_GEMV_ROWS, GroupTable, Matmuls, split_by_size

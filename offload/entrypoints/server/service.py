@@ -78,7 +78,7 @@ class Service:
         self._has_work.set()
 
     def stop(self, reason: str = "The server is shutting down.") -> None:
-        """Fail every request, and accept no more. A running sweep stops at its next unit."""
+        """Fail every request, and accept no more. A running sweep stops within about a layer."""
         self._stop_reason = self._stop_reason or reason
         for request in self.queue:
             request.fail(APIError(503, self._stop_reason))
