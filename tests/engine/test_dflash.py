@@ -37,7 +37,8 @@ pytestmark = pytest.mark.usefixtures(free_checking.__name__)
 def test_proposals_are_the_references(tiny_model, tmp_path, monkeypatch, caplog, name, kind):
     """They are compared after a prompt, after accepted paths that pass decoys, and after a cached prefix."""
     folder, model = tiny_model(name)
-    witness, options = Witness(monkeypatch, save_draft(kind, model, tmp_path), model), {"logit_bias": LETTERS}
+    witness = Witness(monkeypatch, save_draft(kind, model, tmp_path), model)
+    options = {"logit_bias": LETTERS, "seed": 1}  # At some seeds, a wrong draft token is right by chance.
     with open_runtime(folder, draft=tmp_path) as runtime:
         set_drafter(runtime, None)
         expected = ask(runtime, PROMPT, max_tokens=24, cache_prompt=False, **options).token_ids

@@ -142,7 +142,7 @@ def test_sequences_are_not_drafted_for_while_its_cache_is_full(tiny_model, monke
     monkeypatch.setattr(draft_plan, "_MIN_CONTEXT", 512)
     monkeypatch.setattr(draft_plan, "_CACHE_SHARE", 0)
     with open_runtime(folder, draft=folder) as runtime:
-        sequences = [submit(runtime, tiny.random_ids(90, seed), max_tokens=40) for seed in range(4)]
+        sequences = [submit(runtime, tiny.random_ids(90, seed), max_tokens=40, seed=1) for seed in range(4)]
         sweeps = [reply.stats.decode_sweeps for reply in finish(runtime, *sequences)]
     assert max(sweeps[:2]) < min(sweeps[2:]) and max(sweeps) < 39
     assert_own_logits(model, proposals)
