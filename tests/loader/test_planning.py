@@ -6,6 +6,7 @@ import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -17,7 +18,7 @@ from offload.entrypoints.cli.plan_report import build_report, format_report
 from offload.errors import BudgetError
 from offload.loader.loader import load
 from offload.loader.planning import Planner, dry_run
-from offload.planner.work import count_ops
+from offload.planner import work
 from tests.blocks import save_draft
 
 WITH_MTP = Path(__file__).parents[1] / "fixtures/mtp/glm4_moe_lite.gguf"
@@ -106,7 +107,8 @@ def test_a_plan_says_which_uses_do_not_fit(llama_folder):
     assert re.search(r"serve takes [\d.]+ MiB more of the RAM, and does not fit", format_report(report))
 
 
-def test_a_plan_counts_a_models_operations_once(llama_folder):
-    count_ops.cache_clear()
+def test_a_plan_counts_a_models_operations_once(llama_folder, monkeypatch):
+    counts = mock.Mock(wraps=work.SweepCounts)
+    monkeypatch.setattr(work, "SweepCounts", counts)
     build_report(dry_run(llama_folder, config_of(), "laptop-16g"))
-    assert count_ops.cache_info().misses == 1
+    assert counts.call_count == 1
