@@ -109,8 +109,8 @@ class Matrix:
     data: Array  # bytes: [stored rows, bytes of a row]
     bias: Array | None
     scales: Array | None = None  # FP8's, flat; without any, all are 1
-    # A streamed matrix lies elsewhere in its ring in each sweep. Its owner then replaces `data`, and in RAM
-    # also writes the new address here, where a compiled program reads it.
+    # In RAM, this holds the address of `data`, and a compiled program reads it from here. A streamed matrix
+    # lies elsewhere in its ring in each sweep, so its owner updates both.
     address: NDArray[np.int64] | None = None
 
 

@@ -185,10 +185,8 @@ class Matmuls:
 
 def _base(matrix: Matrix) -> IntTable:
     """Return an array that holds the matrix's address."""
-    if matrix.address is not None:
-        return matrix.address
     assert matrix.data.nbytes >= matrix.spec.weight.nbytes
-    return np.array([matrix.data.ctypes.data])
+    return np.array([matrix.data.ctypes.data]) if matrix.address is None else matrix.address
 
 
 def _expert_operand(weights: ExpertWeights, linear: Linear, index: int) -> _Operand:
