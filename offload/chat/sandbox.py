@@ -142,7 +142,7 @@ class Meter:
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
-    """Its templates must come from `compile_metered`, and render only while `METER` is set."""
+    """Meters its templates. They must come from `compile_metered`, and render only while `METER` is set."""
 
     intercepted_binops = frozenset({"+", "-", "*", "/", "//", "%", "**"})
 

@@ -1,4 +1,4 @@
-"""The memory that the server and batch jobs take out of `--ram`. `offload plan` imports only this of them."""
+"""The memory that the server and batch jobs take out of `--ram`. A plan can import this without either."""
 
 from offload.sizes import KIB, MIB
 

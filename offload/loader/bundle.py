@@ -51,7 +51,7 @@ class OpenModel:
 
     @functools.cached_property
     def tokenizer(self) -> "Tokenizer":
-        from offload.tokenizer.loading import load_tokenizer
+        from offload.tokenizer.loading import load_tokenizer  # A dry run seldom needs the library.
 
         checkpoint = self.checkpoint
         return load_tokenizer(checkpoint.path, checkpoint.config if checkpoint.is_gguf else None)

@@ -198,7 +198,7 @@ class ExpertLoader:
         gpu.assign(key, slot)
 
     def stop(self) -> None:
-        """On return, no slot is being read or written, and each holds a whole expert or none."""
+        """Stop all transfers, so that each slot holds a whole expert or none."""
         self._drive.drain()
         self._tiers.drain()
         self._ram.forget(self.arriving)

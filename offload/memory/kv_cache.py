@@ -73,7 +73,7 @@ class KVCache:
         manager.is_intact = True
 
     def access(self, batch: Batch, offload_device: Tier, only: range | None, num_done: int) -> KVLayerAccess:
-        """After `manager.begin_sweep`, start bringing the layers, or `only` some, to their devices.
+        """Start bringing the layers, or `only` some, to their devices. Call `manager.begin_sweep` first.
 
         An earlier pass has written the first `num_done` tokens, so their pages are read too.
         """

@@ -211,7 +211,7 @@ def _starts(unit: Unit) -> Iterator[int]:
 
 
 def _tensors(unit: Unit, buffer: Buffer) -> Iterator[Array]:
-    """In RAM a tensor lies within whole blocks as it does in its file. On the GPU it is aligned."""
+    """Yield each matrix's bytes, which in RAM keep their offset in a disk block. The GPU's are aligned."""
     for linear, start in zip(unit.linears, _starts(unit), strict=False):
         tensor = linear.weight
         if buffer.tier is Tier.CPU:

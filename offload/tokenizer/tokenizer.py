@@ -142,7 +142,7 @@ class Tokenizer:
 
         Only the template can produce control tokens, BOS included.
         """
-        from offload.chat.render import render_chat
+        from offload.chat.render import render_chat  # raw prompts do not pay for importing Jinja
 
         if not self.chat_template:
             raise UsageError(

@@ -30,7 +30,7 @@ _NO_WINDOW = 1 << 30
 
 
 class CpuKernels:
-    """With `exact`, all arithmetic is float32. Otherwise activations are rounded to suit the weights."""
+    """Runs kernels on a thread pool. Unless `exact` is set, activations are rounded to suit the weights."""
 
     def __init__(self, num_threads: int, *, exact: bool) -> None:
         self.target = target()
