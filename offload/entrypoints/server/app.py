@@ -23,11 +23,12 @@ from offload.entrypoints.reserves import CONNECTION_NBYTES
 from offload.entrypoints.server import routes
 from offload.entrypoints.server.access import AccessControl, AccessMiddleware
 from offload.entrypoints.server.metrics import MetricsMiddleware, build_registry
+from offload.entrypoints.server.page_routes import PAGE_FILES, page_routes
 from offload.entrypoints.server.service import Service, log_and_convert
 from offload.entrypoints.server.transport import LISTEN_BACKLOG, STALL_S, Connection, ErrorResponse
 from offload.errors import OffloadError
 
-_PATHS_WITHOUT_KEY = {*routes.PAGE_FILES, "/health"}
+_PATHS_WITHOUT_KEY = {*PAGE_FILES, "/health"}
 _SHUTDOWN_GRACE_S = 2  # time for clients to read how their streams ended
 
 
@@ -88,6 +89,7 @@ def build_app(service: Service, access: AccessControl) -> ASGIApp:
     for path, endpoint in post_routes.items():
         api.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]  # It takes ASGI applications too.
     api.include_router(routes.info_routes(service))
+    api.include_router(page_routes())
 
     @api.get("/metrics")
     async def metrics() -> Response:

@@ -1,10 +1,9 @@
-"""The routes: completions, tokenizing, information about the server, and the built-in page."""
+"""The routes: completions, tokenizing, and information about the server."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
-from importlib import resources
 from typing import Any, Generic, TypeVar
 
 from fastapi import APIRouter, Request, Response
@@ -21,6 +20,7 @@ from offload.entrypoints.protocols.reasoning import with_reasoning
 from offload.entrypoints.protocols.requests import ParsedRequest
 from offload.entrypoints.request_memory import MemoryShare
 from offload.entrypoints.server.service import ActiveRequest, Service
+from offload.entrypoints.server.status import status_report
 from offload.entrypoints.server.transport import CLIENT_CLOSED_REQUEST, JsonResponse, encode_sse, write_body
 from offload.errors import PromptTooLongError
 from offload.planner.ledger import HEAP_NBYTES_PER_TOKEN
@@ -39,17 +39,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Without this, nginx holds the chunks back.
 ]
-PAGE_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/page.css": ("page.css", "text/css"),
-}
-_PAGE_HEADERS = {
-    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-    "img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
-    "x-content-type-options": "nosniff",
-    "cache-control": "no-cache",
-}
 
 
 class CompletionsRoute(Generic[R]):
@@ -235,10 +224,6 @@ def info_routes(service: Service) -> APIRouter:
     }
     for path, answer in fixed_answers.items():
         router.add_api_route(path, _fixed_endpoint(JsonResponse(answer)))
-    for path, (file_name, media_type) in PAGE_FILES.items():
-        content = (resources.files("offload.entrypoints.server") / "page" / file_name).read_bytes()
-        page = Response(content, media_type=media_type, headers=_PAGE_HEADERS)
-        router.add_api_route(path, _fixed_endpoint(page), methods=["GET", "HEAD"])
 
     @router.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -248,26 +233,7 @@ def info_routes(service: Service) -> APIRouter:
 
     @router.get("/status")
     async def status() -> Response:
-        state = service.runtime.engine.status
-        tiers = {
-            tier: {
-                "budget_bytes": use.budget_nbytes,
-                "weight_bytes": use.weight_nbytes,
-                "cache_bytes": use.cache_nbytes,
-            }
-            for tier, use in state.tiers.items()
-        }
-        report = {
-            "model": service.model_name,
-            "context": context,
-            "running": state.num_running,
-            "waiting": state.num_waiting,
-            "prefixes": state.num_prefixes,
-            "sweeps": state.num_sweeps,
-            "read_bytes": state.nbytes_read,
-            "tiers": tiers,
-        }
-        return JsonResponse(report)
+        return JsonResponse(status_report(service.runtime, service.model_name))
 
     return router
 
