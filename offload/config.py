@@ -34,6 +34,7 @@ class EngineConfig:
     prompt_folder: Path | None = None
     prompt_folder_nbytes: int | None = None
     trace: Path | None = None
+    chat_template: str | None = None  # the source of one that replaces the model's
     with_extras: bool = False  # whether requests may use logprobs and grammars, which take memory
     reserved_nbytes: int = 0  # RAM that a front end will hold
 
@@ -67,6 +68,7 @@ class EngineConfig:
             prompt_folder=_path(args["prompt_cache"]),
             prompt_folder_nbytes=_nbytes(args["prompt_cache_size"]),
             trace=_path(args["trace"]),
+            chat_template=_template_source(args["chat_template"]),
         )
 
     @property
@@ -91,6 +93,14 @@ def spill_location(offload_dir: Path | None) -> tuple[Path, int]:
 
 def _path(given: PathArg | None) -> Path | None:
     return system.expand_path(given) if given else None
+
+
+def _template_source(given: PathArg | None) -> str | None:
+    if given is None:
+        return None
+    from offload.chat.template_file import read_template_file  # It imports Jinja.
+
+    return read_template_file(system.expand_path(given))
 
 
 def _nbytes(size: str | None) -> int | None:

@@ -92,6 +92,9 @@ class EngineArgs(PlanArgs, total=False):
     trace: Annotated[
         PathArg | None, Option(_PATH, "FILE", "Write a Perfetto timeline of reads, copies and compute.")
     ]
+    chat_template: Annotated[
+        PathArg | None, Option(_PATH, "FILE", "A Jinja chat template, in place of the model's.")
+    ]
 
 
 ENGINE_OPTIONS = declared_options(EngineArgs)

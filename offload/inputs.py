@@ -3,9 +3,10 @@
 import json
 import numbers
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from offload.errors import UsageError
+from offload.errors import UsageError, cause_of
 
 
 class InvalidValueError(UsageError):
@@ -91,3 +92,16 @@ def decode_text(data: bytes, source: str) -> str:
     if "\0" in text:
         raise UsageError(f"{source} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, source: str, max_nbytes: int) -> str:
+    """Read a user's file, or pipe, of text. Errors call it `source`."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_nbytes + 1)
+    except (OSError, ValueError) as error:
+        cause = cause_of(error)
+        raise UsageError(f"{source} cannot be read: {cause}. Check the path.") from None
+    if len(data) > max_nbytes:
+        raise UsageError(f"{source} is over {max_nbytes:,} bytes. Check that it is the right file.")
+    return decode_text(data, source)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import TYPE_CHECKING, Annotated, Any, TypedDict, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, cast
 
 from offload.errors import UsageError
 from offload.inputs import COUNT, Option, Validator, count_up_to, declared_options, is_integer, is_number
@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from offload.parsers.dialect import Constraint
 
 Strings = str | Iterable[str]
+Think = bool | Literal["on", "off", "low", "medium", "high"]
 
+THINK_EFFORTS = ("low", "medium", "high")
+THINK_WORDS = ("on", "off", *THINK_EFFORTS)
 MAX_DRY_REPEAT = 64  # DRY counts a repeat of more tokens as this long, which bounds its work.
 GRAMMARS_NBYTES = 32 * MIB  # for the grammars of all requests together
 # These filters can come in any order, after `top_n_sigma` and `top_k`. This is the order in transformers.
@@ -46,6 +49,10 @@ _BIASES = Validator(
         isinstance(value, Mapping) and _IDS.allows(value) and all(map(_BIAS.allows, value.values()))
     ),
 )
+_THINK = Validator(
+    f"True, False or one of {', '.join(THINK_WORDS)}",
+    lambda value: isinstance(value, bool) or (isinstance(value, str) and value in THINK_WORDS),
+)
 _TOOLS = Validator("a list of tools", lambda value: isinstance(value, list | tuple))
 _MAPPING = Validator("a dict", lambda value: isinstance(value, Mapping))
 
@@ -55,6 +62,7 @@ class SamplingParams(TypedDict, total=False):
 
     max_tokens: Annotated[int | None, Option(COUNT, "N", "Longest reply. Default: the rest of the context.")]
     min_tokens: Annotated[int | None, Option(_WHOLE_NUMBER, default=0)]
+    think: Annotated[Think | None, Option(_THINK)]
     think_budget: Annotated[int | None, Option(_WHOLE_NUMBER)]
     stop: Annotated[
         Strings | None, Option(_STRINGS, "TEXT", r"End before this text. Repeatable; \n is a newline.", ())

@@ -69,7 +69,7 @@ class InputProcessor:
         return cls(
             tokenizer=tokenizer,
             sampling_defaults=model_sampling_defaults(
-                checkpoint.generation_config, checkpoint.config, tokenizer.chat_template
+                checkpoint.generation_config, checkpoint.config, tokenizer.own_template
             ),
             grammars=GrammarCompiler(tokenizer, end_ids) if with_grammars else None,
             dialect=dialect,
@@ -98,6 +98,7 @@ class InputProcessor:
         items: list[Any] = [] if isinstance(prompt, str) else as_list("The prompt", prompt)
         if items and isinstance(items[0], Mapping):
             chat = items
+            params = self._with_think_as_variables(params)
             tools = params.get("tools") or ()
             items, num_suffix = self.tokenizer.encode_chat(
                 items, max_tokens=context, tools=tools, variables=params.get("chat_template_kwargs") or {}
@@ -106,9 +107,9 @@ class InputProcessor:
             meaning = functools.partial(self.dialect.canonical_message, tools=tools)
         elif params.get("tools") or params.get("chat_template_kwargs"):
             raise UsageError("tools and chat_template_kwargs need a prompt that is a list of messages.")
-        elif params.get("think_budget") is not None:
+        elif names := [name for name in ("think", "think_budget") if params.get(name) is not None]:
             raise UsageError(
-                "think_budget needs a prompt that is a list of messages. Raw text has no reasoning."
+                f"{names[0]} needs a prompt that is a list of messages. Raw text has no reasoning."
             )
         elif isinstance(prompt, str):
             items = self.tokenizer.encode(prompt, max_tokens=context, add_bos=add_bos)
@@ -123,6 +124,16 @@ class InputProcessor:
         last = len(transcript.token_ids) - 1  # A prompt's last token always runs.
         anchors = tuple(min(each, last) for each in self._anchors(chat, params, transcript, num_history))
         return EncodedPrompt(transcript, dialect, num_history, anchors)
+
+    def _with_think_as_variables(self, params: SamplingParams) -> SamplingParams:
+        think = params.get("think")
+        template = self.tokenizer.chat_template
+        if think is None or not template:
+            return params
+        from offload.engine.reasoning import with_think  # A model with no template does not import Jinja.
+
+        variables = with_think(params.get("chat_template_kwargs") or {}, think, template, self.dialect)
+        return params | SamplingParams(chat_template_kwargs=variables)
 
     def _anchors(
         self, chat: list[Any], params: SamplingParams, transcript: Transcript, num_history: int

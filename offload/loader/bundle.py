@@ -53,6 +53,7 @@ class OpenModel:
         self.name = name
         self.dry_run = dry_run
         self._context = config.context
+        self._chat_template = config.chat_template
         if dry_run:
             described = describe_checkpoint(name, with_tokenizer=with_tokenizer)
             self.checkpoint, self.pack = as_packed(described, config.compression)
@@ -68,7 +69,8 @@ class OpenModel:
         from offload.tokenizer.loading import load_tokenizer  # A dry run seldom needs the library.
 
         checkpoint = self.checkpoint
-        return load_tokenizer(checkpoint.path, checkpoint.config if checkpoint.is_gguf else None)
+        metadata = checkpoint.config if checkpoint.is_gguf else None
+        return load_tokenizer(checkpoint.path, metadata, self._chat_template)
 
     def tokenizer_if_readable(self) -> "Tokenizer | None":
         with contextlib.suppress(ModelError):  # A dry run downloads no tokenizer files.

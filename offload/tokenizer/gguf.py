@@ -86,7 +86,7 @@ _FIELD_TYPES: dict[type, tuple[str, ...]] = {
 }
 
 
-def load_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
+def load_gguf(metadata: Mapping[str, Any], user_template: str | None = None) -> Tokenizer:
     fields = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
     _check_fields(fields)
     # ollama calls Gemma 4's BPE "llama", and tells it apart by its pre-tokenizer.
@@ -138,6 +138,7 @@ def load_gguf(metadata: Mapping[str, Any]) -> Tokenizer:
         end_ids=frozenset(end_ids),
         chat_template=metadata.get("tokenizer.chat_template", builtin_template(architecture)),
         tool_template=metadata.get("tokenizer.chat_template.tool_use"),
+        user_template=user_template,
         named_tokens={f"{name}_token": tokens[i] for name, i in ids.items()},
     )
 

@@ -43,12 +43,14 @@ _MODEL_TYPE_BPE = 2
 _NOT_SENTENCEPIECE = "tokenizer.model is not a whole SentencePiece model"
 
 
-def load_tokenizer(checkpoint_path: Path, gguf_metadata: Mapping[str, Any] | None) -> Tokenizer:
+def load_tokenizer(
+    checkpoint_path: Path, gguf_metadata: Mapping[str, Any] | None, user_template: str | None = None
+) -> Tokenizer:
     """Load the tokenizer in a GGUF file's metadata or, without metadata, in the checkpoint's folder."""
     try:
         if gguf_metadata is None:
-            return _load_folder(checkpoint_path)
-        return load_gguf(_with_ollamas_template(gguf_metadata))
+            return _load_folder(checkpoint_path, user_template)
+        return load_gguf(_with_ollamas_template(gguf_metadata), user_template)
     except BaseException as error:
         if not (isinstance(error, DamagedTokenizer) or is_library_error(error)):
             raise
@@ -76,7 +78,7 @@ def _with_ollamas_template(metadata: Mapping[str, Any]) -> Mapping[str, Any]:
     return {"tokenizer.chat_template": ollama_template(str(metadata[CHAT_FORMAT])), **metadata}
 
 
-def _load_folder(folder: Path) -> Tokenizer:
+def _load_folder(folder: Path, user_template: str | None) -> Tokenizer:
     config = _read_config(folder)
     bos_id = None
     own_template = None
@@ -120,6 +122,7 @@ def _load_folder(folder: Path) -> Tokenizer:
         end_ids=frozenset(correct_end_ids(end_ids, added)),
         chat_template=chat_template or own_template,
         tool_template=tool_template,
+        user_template=user_template,
         named_tokens=named,
     )
 

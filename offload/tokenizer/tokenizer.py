@@ -92,14 +92,20 @@ class Tokenizer:
         named_tokens: Mapping[str, str],
         tool_template: str | None = None,
         bos_in_chats: bool = False,
+        user_template: str | None = None,
     ) -> None:
         """Take ownership of `backend`.
 
         Raw prompts start with `bos_id`. With `bos_in_chats`, so does a chat whose template writes none.
         Templates read `named_tokens`. A `tool_template` replaces `chat_template` in chats that have tools.
+        A `user_template` replaces both.
         """
         if not isinstance(chat_template, str | None) or not isinstance(tool_template, str | None):
             raise DamagedTokenizer("the chat template is not text")
+        self.own_template = chat_template  # It tells which model this is.
+        if user_template:
+            chat_template = user_template
+            tool_template = None
         added = backend.get_added_tokens_decoder()
         self._added_ids: dict[str, int] = {token.content: i for i, token in added.items()}
         self._control_ids: dict[str, int] = {token.content: i for i, token in added.items() if token.special}

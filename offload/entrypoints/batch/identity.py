@@ -28,7 +28,9 @@ class JobIdentity(NamedTuple):
     @classmethod
     def of(cls, checkpoint: Checkpoint, config: EngineConfig) -> Self:
         sampled = model_identity(checkpoint, config.compression)
-        facts = _tokenizer_facts(checkpoint), _sampling_facts(checkpoint), config.cache_bits
+        facts: list[object] = [_tokenizer_facts(checkpoint), _sampling_facts(checkpoint), config.cache_bits]
+        if config.chat_template is not None:
+            facts.append(config.chat_template)
         return cls(
             model=_hash(sampled + weights_digest(checkpoint)),
             settings=_hash(json.dumps(facts, sort_keys=True, default=np.ndarray.tolist).encode()),

@@ -16,6 +16,7 @@ from offload.entrypoints.batch import table
 from offload.entrypoints.protocols.bodies import parsed_json
 from offload.entrypoints.protocols.intake import MAX_BODY_NBYTES, parsing_nbytes
 from offload.entrypoints.protocols.requests import ParsedRequest, chat_request, completion_request
+from offload.entrypoints.reply_defaults import ReplyDefaults
 from offload.entrypoints.reserves import MAX_REQUEST_NBYTES, WORKLIST_CACHE_NBYTES
 from offload.errors import OffloadError, UsageError
 from offload.inputs import Validator, detect_encoding, is_integer, one_of
@@ -177,6 +178,7 @@ class RequestDefaults:
     params: SamplingParams = field(default_factory=SamplingParams)  # for those that a line leaves out
     system: str | None = None  # for chats that have no system message
     raw: bool = False  # Lines of text are continued, not answered as chats.
+    reply: ReplyDefaults = field(default_factory=ReplyDefaults)
 
     def request(self, line: Line, end_ids: Iterable[int] = (), has_template: bool = True) -> ParsedRequest:
         """Parse the line. Without the model's `end_ids`, the result serves only to validate it."""
@@ -199,7 +201,7 @@ class RequestDefaults:
         # `verbatim` keeps a result from depending on the tokens that other lines generated.
         extras = replace(request.extras, background=True, verbatim=True)
         params = self.params | request.params
-        return replace(request, prompts=prompts, params=params, extras=extras, stream=False)
+        return self.reply.apply(replace(request, prompts=prompts, params=params, extras=extras, stream=False))
 
     def digest(self, line: Line) -> str:
         """Hash what the line asks, however its JSON is laid out. Outputs store this, so never change it."""
@@ -207,6 +209,7 @@ class RequestDefaults:
         given = {
             name: value for name, value in flags.items() if value not in (None, []) and value is not False
         }
+        given |= self.reply.identity()
         fields = line.custom_id, line.endpoint, json.loads(line.body), line.problem is None, given
         return hashlib.blake2b(json.dumps(fields, sort_keys=True).encode(), digest_size=8).hexdigest()
 

@@ -31,10 +31,14 @@ def run_job(
     with OutputFile(target) as output, Worklist() as worklist:
         summary = _fill_worklist(source, job.defaults, worklist)
         if not next(output.records(), None):  # This refuses another program's file before any download.
-            _check_flags_apply(job.defaults, summary.endpoints)  # A job that has begun must keep its flags.
+            _check_flags_apply(job, summary.endpoints)  # A job that has begun must keep its flags.
         with open_pool() as pool:
             identity = pool.identity()
             if is_older := began_in_version_1(output, identity):
+                if job.config.chat_template is not None:  # Version 1 recorded no template, and had no flag.
+                    raise UsageError(
+                        f"{target} was begun without --chat-template. Leave it out, or use another output."
+                    )
                 identity = identity.continued_from_version_1()
             records = JobRecords(output, worklist, job.defaults, identity)
             progress = JobProgress(summary.num_lines, records.resume())
@@ -72,12 +76,20 @@ class _InputSummary:
     raw_prompt_line: int | None = None  # the first whose `prompt` is a string, unless --raw asks for that
 
 
-def _check_flags_apply(defaults: RequestDefaults, endpoints: set[Endpoint]) -> None:
-    if defaults.system is not None and endpoints == {"completion"}:
-        raise UsageError(
-            '--system applies to chats, but every line has a raw "prompt". Give the lines "messages", '
-            "or leave it out."
-        )
+def _check_flags_apply(job: BatchJob, endpoints: set[Endpoint]) -> None:
+    defaults = job.defaults
+    for_chats = {
+        "--system": defaults.system,
+        "--think": defaults.reply.think,
+        "--think-budget": defaults.reply.think_budget,
+        "--chat-template": job.config.chat_template,
+    }
+    for flag, value in for_chats.items():
+        if value is not None and endpoints == {"completion"}:
+            raise UsageError(
+                f'{flag} applies to chats, but every line has a raw "prompt". Give the lines "messages", '
+                "or leave it out."
+            )
     if defaults.raw and endpoints == {"chat"}:
         raise UsageError('--raw applies to text, but every line has "messages". Leave it out.')
 

@@ -97,6 +97,7 @@ class LocalPool:
 class BatchWorker:
     def __init__(self, job: BatchJob, pending: PendingLines) -> None:
         def tune(policy: Policy, input_processor: InputProcessor, context: int) -> Policy:
+            job.defaults.reply.check(input_processor)  # Otherwise every line would get an error record.
             self._average = AverageLine.from_sample(pending.sample, job.defaults, input_processor, context)
             return self._average.fit_policy(policy, pending.num_lines)
 

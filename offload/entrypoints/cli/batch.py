@@ -44,6 +44,7 @@ def batch(
         bool, options.flag("--raw", "Continue text and CSV prompts, with no chat template.")
     ] = False,
     sampling_flags: options.SamplingFlags,
+    reply_flags: options.ReplyFlags,
     as_json: Annotated[bool, options.flag("--json", "Print the summary as one JSON object.")] = False,
 ) -> None:
     """Answer a file of requests, as many at a time as is quickest. Run it again to resume."""
@@ -52,10 +53,10 @@ def batch(
     from offload.entrypoints.batch.worker import BatchJob
     from offload.entrypoints.cli.terminal import Terminal
 
-    options.check_raw(raw, system)
+    options.check_raw(raw, system, reply_flags, run_flags)
     if ray is not None and (run_flags["trace"] or run_flags["device"].startswith("cuda:")):
         raise UsageError("--trace and --device cuda:N are for one engine. Leave them out with --ray.")
-    defaults = RequestDefaults(sampling_flags.to_params(), system, raw)
+    defaults = RequestDefaults(sampling_flags.to_params(), system, raw, reply_flags.to_defaults())
     config = run_flags.to_config("throughput")
     if config.draft not in DRAFTS:  # Ray's engines start in another folder.
         config = replace(config, draft=str(options.local_path(config.draft) or config.draft))

@@ -13,11 +13,12 @@ from offload.engine.sequence import Sequence
 from offload.entrypoints.cli import signals
 from offload.entrypoints.cli.streams import MAX_NBYTES, binary_stdin
 from offload.entrypoints.cli.terminal import Terminal
+from offload.entrypoints.reply_defaults import ReplyDefaults
 from offload.errors import UsageError
 from offload.inputs import decode_text
 from offload.outputs import Reasoning, Text
 from offload.runtime import Runtime
-from offload.sampling_params import SamplingParams
+from offload.sampling_params import InternalParams, SamplingParams
 from offload.sizes import format_size
 from offload.tokenizer.tokenizer import max_prompt_chars
 
@@ -37,7 +38,10 @@ Alt-Enter, or \\ before Enter, starts a new line. Ctrl-C ends a reply."""
 _COMMAND = re.compile(r"(?P<name>/[\w?-]+)([ \t].*)?")
 
 
-def run_chat(model: str, config: EngineConfig, params: SamplingParams, system: str | None) -> None:
+def run_chat(
+    model: str, config: EngineConfig, params: SamplingParams, defaults: ReplyDefaults, system: str | None
+) -> None:
+    config = defaults.with_room(config)
     # Load the editor before the runtime, so that the budget counts it.
     editor = _create_editor() if sys.stdin and sys.stdin.isatty() else None
 
@@ -45,9 +49,10 @@ def run_chat(model: str, config: EngineConfig, params: SamplingParams, system: s
         if not runtime.input_processor.tokenizer.has_chat_template:
             raise UsageError(
                 f"{model} has no chat template. Choose a model that is tuned for chat, "
-                "or let this one continue a text with offload generate."
+                "give this one a --chat-template, or let it continue a text with offload generate."
             )
-        conversation = _Conversation(runtime, params, terminal, system)
+        defaults.check(runtime.input_processor)
+        conversation = _Conversation(runtime, params | defaults.params, defaults.extras, terminal, system)
         terminal.note(f"Context: {runtime.context} tokens. /help lists the commands, and Ctrl-D leaves.")
         for text in _typed_messages(editor) if editor else _piped_messages(runtime.context, terminal):
             with signals.suppress_ctrl_c():  # Ctrl-C may also come just before or after the reply.
@@ -84,10 +89,16 @@ class _Conversation:
     """The chat history. A message joins it only with a reply, since many templates make roles alternate."""
 
     def __init__(
-        self, runtime: Runtime, params: SamplingParams, terminal: Terminal, system: str | None
+        self,
+        runtime: Runtime,
+        params: SamplingParams,
+        extras: InternalParams,
+        terminal: Terminal,
+        system: str | None,
     ) -> None:
         self._runtime = runtime
         self._params = params
+        self._extras = extras
         self._terminal = terminal
         self._system_messages = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[tuple[Message, Message]] = []
@@ -98,7 +109,7 @@ class _Conversation:
         message = {"role": "user", "content": text}
         messages = [*self._system_messages, *itertools.chain(*self._turns), message]
         try:
-            (sequence,) = self._runtime.new_sequences(messages, self._params)
+            (sequence,) = self._runtime.new_sequences(messages, self._params, self._extras)
         except UsageError as error:
             self._terminal.error(error)
             advice = " After /undo or /clear, /retry sends it." if self._turns else ""

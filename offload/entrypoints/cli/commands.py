@@ -60,23 +60,26 @@ def generate(
     system: options.System = None,
     raw: Annotated[bool, flag("--raw", "Continue the prompt as it is, with no chat template.")] = False,
     sampling_flags: options.SamplingFlags,
+    reply_flags: options.ReplyFlags,
     as_json: options.Json = False,
 ) -> None:
     """Write one reply to stdout as it is generated."""
     from offload.entrypoints.cli.terminal import Terminal
     from offload.runtime import Runtime
 
-    params = sampling_flags.to_params()
-    config = run_flags.to_config()
-    options.check_raw(raw, system)
+    options.check_raw(raw, system, reply_flags, run_flags)
+    defaults = reply_flags.to_defaults()
+    params = sampling_flags.to_params() | defaults.params
+    config = defaults.with_room(run_flags.to_config())
     params["cache_prompt"] = config.prompt_folder is not None  # Only a saved prefix can be used again.
     text = _join_prompt(read_stdin(), prompt, raw)
 
     with Terminal() as terminal, closing(Runtime(model, config)) as runtime:
+        defaults.check(runtime.input_processor)
         messages = [{"role": "system", "content": system}] if system is not None else []
         as_chat = system is not None or (runtime.input_processor.tokenizer.has_chat_template and not raw)
         messages.append({"role": "user", "content": text})
-        (sequence,) = runtime.new_sequences(messages if as_chat else text, params)
+        (sequence,) = runtime.new_sequences(messages if as_chat else text, params, defaults.extras)
         for event in runtime.events(sequence):
             if as_json and isinstance(event, Finished):
                 terminal.write(_reply_json(event.reply))
@@ -106,11 +109,12 @@ def chat(
     run_flags: options.RunFlags,
     system: options.System = None,
     sampling_flags: options.SamplingFlags,
+    reply_flags: options.ReplyFlags,
 ) -> None:
     """Hold a conversation in the terminal."""
     from offload.entrypoints.cli.chat import run_chat
 
-    run_chat(model, run_flags.to_config(), sampling_flags.to_params(), system)
+    run_chat(model, run_flags.to_config(), sampling_flags.to_params(), reply_flags.to_defaults(), system)
 
 
 def plan(

@@ -16,6 +16,7 @@ from offload.sampling_params import SAMPLING_OPTIONS, SamplingParams, Strings, v
 
 if TYPE_CHECKING:
     from offload.config import EngineConfig
+    from offload.entrypoints.reply_defaults import ReplyDefaults
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 _FLEXGEN_ALIASES = {"compress_weight": "compress", "compress_cache": "compress_kv"}  # Each means q4.
@@ -49,9 +50,13 @@ def flag_for(name: str) -> Any:
     return flag(_spelling(name), declared.help)
 
 
-def check_raw(raw: bool, system: str | None) -> None:
-    if raw and system is not None:
-        raise UsageError("--system needs the chat template, which --raw turns off. Leave one of them out.")
+def check_raw(raw: bool, system: str | None, reply_flags: "ReplyFlags", run_flags: "RunFlags") -> None:
+    flags = {"system": system} | reply_flags | run_flags
+    for name in ("system", "think", "think_budget", "chat_template"):
+        if raw and flags[name] is not None:
+            raise UsageError(
+                f"{_spelling(name)} needs the chat template, which --raw turns off. Leave one of them out."
+            )
 
 
 def local_path(model: str) -> Path | None:
@@ -140,6 +145,22 @@ class SamplingFlags(FlagGroup):
     def to_params(self) -> SamplingParams:
         stop = [re.sub(r"\\([nrt\\])", lambda match: _ESCAPES[match[1]], text) for text in self["stop"] or ()]
         return validate_params(cast(SamplingParams, self | {"stop": stop}))
+
+
+class ReplyFlags(FlagGroup):
+    parameters = {  # noqa: RUF012
+        name: _parameter(name, Annotated[flag_type, option(help, metavar)], None)
+        for name, flag_type, metavar, help in [
+            ("think", str | None, "HOW", "Reasoning: on, off, low, medium or high. Default: the model's."),
+            ("think_budget", int | None, "N", "End the reasoning after N tokens."),
+            ("schema", str | None, "FILE", "A JSON schema, which the answer must follow."),
+        ]
+    }
+
+    def to_defaults(self) -> "ReplyDefaults":
+        from offload.entrypoints.reply_defaults import ReplyDefaults
+
+        return ReplyDefaults.checked(self["think"], self["think_budget"], self["schema"])
 
 
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:

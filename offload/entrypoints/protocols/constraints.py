@@ -5,6 +5,7 @@ from typing import Any
 
 from offload.chat.messages import MAX_NESTING, normalize_tools
 from offload.entrypoints.protocols.bodies import AllowedToolChoice, ChatBody, GenerationBody, parsed_json
+from offload.errors import UsageError
 from offload.inputs import InvalidValueError, Validator, nests_within
 from offload.parsers.dialect import Constraint
 from offload.parsers.forms import Choice, Form, FreeText, Regex
@@ -30,6 +31,18 @@ def content_form(body: GenerationBody) -> Form | None:
         if other != form:
             raise InvalidValueError(f"{first} and {name} ask for different forms of reply. Send one.", name)
     return form
+
+
+def schema_in(name: str, given: object) -> Schema:
+    """Return a schema that is given by itself, or in either of OpenAI's wrappers. Errors call it `name`."""
+    if isinstance(given, dict) and given.get("type") == "json_schema":
+        given = given.get("json_schema", given)
+    schema = _unwrapped(name, given) if isinstance(given, dict) else None
+    if schema is None or (schema and not schema.keys() & _SCHEMA_KEYS):  # An example would allow any JSON.
+        raise UsageError(
+            f'{name} is not a JSON schema. One is like {{"type": "object", "properties": {{...}}}}.'
+        )
+    return schema
 
 
 def tools_and_constraint(body: ChatBody) -> tuple[Tools, Constraint | None]:

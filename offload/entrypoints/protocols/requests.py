@@ -35,6 +35,7 @@ class ParsedRequest:
     echo: bool = False
     prompt_only: bool = False  # `max_tokens` was 0, so the one token that is generated is not reported.
     function_calls: bool = False  # It offered `functions`, so a call is reported in OpenAI's older form.
+    states_form: bool = False  # It has a `response_format`, if only to ask for plain text.
     reasoning_field: str | None = None  # the field that turns reasoning on or off, if the request has one
     # Agents ask for reasoning whatever the model is, so one that cannot follow does the nearest that it can.
     reasoning_is_preference: ClassVar[bool] = False
@@ -114,6 +115,7 @@ def _request(
         stream=body.stream,
         include_usage=body.stream_options.include_usage,
         return_progress=body.return_progress,
+        states_form="response_format" in body.model_fields_set,
         **flags,
     )
 

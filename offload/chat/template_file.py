@@ -1,0 +1,39 @@
+"""Reads the chat template that a user gives in place of the model's."""
+
+import json
+from pathlib import Path
+
+from offload.chat.render import render_chat
+from offload.chat.template import MAX_TEMPLATE_CHARS
+from offload.errors import OffloadError, UsageError
+from offload.inputs import read_text
+
+_MAX_NBYTES = 16 * MAX_TEMPLATE_CHARS  # A tokenizer's config also lists its added tokens.
+_QUESTION = "Is this rendered?"
+
+
+def read_template_file(path: Path) -> str:
+    """Read Jinja, or the `chat_template` of a `.json` file. Refuse a template that shows no message."""
+    name = f"The chat template {path}"
+    source = read_text(path, name, _MAX_NBYTES)
+    if path.suffix.lower() == ".json":
+        source = _template_in_json(source, name)
+    tokens = {"bos_token": "", "eos_token": ""}
+    try:
+        prompt, _ = render_chat(source, [{"role": "user", "content": _QUESTION}], [], tokens, {})
+    except OffloadError as error:
+        raise UsageError(f"{path} is not a Jinja chat template that works. {error}") from error
+    if _QUESTION not in prompt:
+        raise UsageError(f"{name} leaves out the user's message. Give a Jinja template that reads messages.")
+    return source
+
+
+def _template_in_json(text: str, name: str) -> str:
+    try:
+        config = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{name} is not valid JSON: {error}. Correct it.") from None
+    match config:
+        case {"chat_template": str(source)}:
+            return source
+    raise UsageError(f"{name} is JSON with no string under chat_template. Give the Jinja file itself.")
