@@ -11,9 +11,7 @@ import platform
 import re
 import sys
 import tempfile
-import threading
 import time
-import weakref
 from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
@@ -21,6 +19,8 @@ from typing import IO
 
 import platformdirs
 import psutil
+
+from offload import win32
 
 # Direct reads need their file offset, length and address to be multiples of the drive's block size.
 IO_ALIGNMENT = 4096
@@ -33,10 +33,10 @@ CAN_FOLLOW_FREE_RAM = sys.platform == "linux"
 _SPARE_DESCRIPTORS = 64  # for libraries, caches and a server's sockets
 _MADV_WIPEONFORK = 18  # Linux's
 _MINCORE_NBYTES = 256 << 20  # It gives a byte for each page, so a large arena is counted in pieces.
-_F_NOCACHE, _F_FULLFSYNC = 48, 51  # fcntl commands of macOS
 _PLATFORM: str = sys.platform
-CUDA_LIBRARY = "nvcuda.dll" if _PLATFORM == "win32" else "libcuda.so.1"
-_SEEK_LOCKS: weakref.WeakKeyDictionary[io.FileIO, threading.Lock] = weakref.WeakKeyDictionary()
+IS_WINDOWS = _PLATFORM == "win32"
+CUDA_LIBRARY = "nvcuda.dll" if IS_WINDOWS else "libcuda.so.1"
+DELETED_PREFIX = ".offload-deleted-"  # of the name that a deleted file may have on Windows while it is open
 
 
 def expand_path(path: str | os.PathLike[str]) -> Path:
@@ -50,8 +50,8 @@ def cache_folder() -> Path:
 
 def open_direct(path: Path) -> io.FileIO:
     """Open a file so that reads bypass the page cache. Raise `OSError` where that is refused."""
-    if _PLATFORM == "win32":
-        return _open_direct_windows(path)
+    if IS_WINDOWS:
+        return win32.open_unbuffered(path)
     if _PLATFORM == "darwin":
         with contextlib.ExitStack() as on_error:
             file = on_error.enter_context(io.FileIO(path))
@@ -65,32 +65,24 @@ def open_direct(path: Path) -> io.FileIO:
 
 def set_direct(file: io.FileIO, direct: bool) -> None:
     """Make an open file bypass the page cache, or use it again. Raise `OSError` where that is refused."""
-    if _PLATFORM == "win32" or not (_PLATFORM == "darwin" or hasattr(os, "O_DIRECT")):
+    if IS_WINDOWS or not (_PLATFORM == "darwin" or hasattr(os, "O_DIRECT")):
         raise OSError("this system cannot change how an open file is cached")
     import fcntl
 
     if _PLATFORM == "darwin":
-        fcntl.fcntl(file, _F_NOCACHE, int(direct))
+        fcntl.fcntl(file, fcntl.F_NOCACHE, int(direct))  # type: ignore[attr-defined]
     else:
         flags = fcntl.fcntl(file, fcntl.F_GETFL) & ~os.O_DIRECT
         fcntl.fcntl(file, fcntl.F_SETFL, flags | os.O_DIRECT if direct else flags)
 
 
-def _open_direct_windows(path: Path) -> io.FileIO:
-    import msvcrt
-
-    create_file = ctypes.WinDLL("kernel32").CreateFileW  # type: ignore[attr-defined]
-    create_file.restype = ctypes.c_ssize_t
-    generic_read = ctypes.c_uint32(0x80000000)
-    share_read, open_existing, no_buffering = 1, 3, 0x20000000
-    handle = create_file(str(path), generic_read, share_read, None, open_existing, no_buffering, None)
-    if handle == -1:
-        raise OSError("unbuffered reads are not allowed")
-    return io.FileIO(msvcrt.open_osfhandle(handle, os.O_RDONLY))  # type: ignore[attr-defined]
-
-
 def open_random_access(path: Path) -> io.FileIO:
-    """Open a file for small reads at random places, which read-ahead would only slow."""
+    """Open a file for small reads at random places, which read-ahead would only slow.
+
+    Only `read_at` may read it. It can be renamed or deleted while it is open.
+    """
+    if IS_WINDOWS:
+        return win32.open_unbuffered(path)
     file = io.FileIO(path)
     _advise(file, [0], 0, "POSIX_FADV_RANDOM")
     return file
@@ -103,28 +95,27 @@ def unique_name() -> str:
 
 def open_temporary(folder: Path) -> io.FileIO:
     """Create a file that the system deletes when it is closed, or when the process ends in any way."""
-    if _PLATFORM != "win32":
-        return tempfile.TemporaryFile(buffering=0, prefix="offload-", dir=folder)
-    delete_on_close = os.O_TEMPORARY  # type: ignore[attr-defined]
-    return io.FileIO(
-        folder / unique_name(), "x+", opener=lambda name, flags: os.open(name, flags | delete_on_close, 0o600)
-    )
+    if IS_WINDOWS:
+        return win32.create_temporary(folder / unique_name())
+    return tempfile.TemporaryFile(buffering=0, prefix="offload-", dir=folder)
 
 
 def read_at(file: io.FileIO, offset: int, target: memoryview) -> int:
     """Read once, perhaps less than `target` holds, and return the count. Threads may share the file."""
-    if _PLATFORM != "win32" and hasattr(os, "preadv"):
-        return os.preadv(file.fileno(), [target], offset)
-    with _SEEK_LOCKS.setdefault(file, threading.Lock()):
-        file.seek(offset)
-        return file.readinto(target) or 0
+    if IS_WINDOWS:
+        return win32.read_at(file, offset, target)
+    return os.preadv(file.fileno(), [target], offset)
 
 
 def c_function(name: str) -> int:
-    """Return the address of a POSIX function of the C library, or 0 on Windows."""
-    if _PLATFORM == "win32":
-        return 0
-    return ctypes.cast(getattr(_libc(), name), ctypes.c_void_p).value or 0
+    """Return the address of a function of the C library, or of kernel32 on Windows."""
+    library = win32.kernel32() if IS_WINDOWS else _libc()
+    return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+
+
+def native_descriptor(file: io.FileIO) -> int:
+    """Return the number by which the system's own calls know a file, which on Windows is its handle."""
+    return win32.handle_of(file.fileno()) if IS_WINDOWS else file.fileno()
 
 
 def linux_call(number: int, *words: int) -> int:
@@ -141,11 +132,21 @@ def linux_call(number: int, *words: int) -> int:
 
 def write_at(file: io.FileIO, offset: int, source: memoryview) -> int:
     """Write once, perhaps less than `source` holds, and return the count. Threads may share the file."""
-    if _PLATFORM != "win32":
-        return os.pwrite(file.fileno(), source, offset)
-    with _SEEK_LOCKS.setdefault(file, threading.Lock()):
-        file.seek(offset)
-        return file.write(source)
+    if IS_WINDOWS:
+        return win32.write_at(file, offset, source)
+    return os.pwrite(file.fileno(), source, offset)
+
+
+def delete_file(path: Path) -> None:
+    """Delete a file and free its name at once, even if it is open through `open_random_access`."""
+    if IS_WINDOWS:  # Except on NTFS since Windows 10 1903, a deleted file keeps its name until it is closed.
+        path = path.rename(path.with_name(DELETED_PREFIX + os.urandom(8).hex()))
+    path.unlink()
+
+
+def change_time_ns(file: Path | int) -> int:
+    """Return when a file last changed in any way. Unlike the time of its last write, no copy keeps this."""
+    return win32.change_time_ns(file) if IS_WINDOWS else os.stat(file).st_ctime_ns  # noqa: PTH116
 
 
 def sync(file: IO[bytes]) -> None:
@@ -156,7 +157,7 @@ def sync(file: IO[bytes]) -> None:
         import fcntl
 
         with contextlib.suppress(OSError):  # not every file system supports it
-            fcntl.fcntl(file, _F_FULLFSYNC)
+            fcntl.fcntl(file, fcntl.F_FULLFSYNC)  # type: ignore[attr-defined]
 
 
 def sync_folder(folder: Path) -> None:
@@ -171,7 +172,7 @@ def sync_folder(folder: Path) -> None:
 
 def is_broken_pipe(error: OSError) -> bool:
     """Return whether a write failed because its reader has gone."""
-    return error.errno == errno.EPIPE or (_PLATFORM == "win32" and error.errno == errno.EINVAL)
+    return error.errno == errno.EPIPE or (IS_WINDOWS and error.errno == errno.EINVAL)
 
 
 def mount_of(path: Path) -> tuple[str, str]:
@@ -211,7 +212,7 @@ def _advise(file: io.FileIO, offsets: Iterable[int], nbytes: int, advice: str) -
 
 def map_memory(nbytes: int) -> mmap.mmap:
     """Map private memory, in huge pages if possible: direct reads into small pages run at half the speed."""
-    if _PLATFORM == "win32":
+    if IS_WINDOWS:
         return mmap.mmap(-1, nbytes)
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):
@@ -253,7 +254,7 @@ def map_shared(descriptor: int, offset: int, nbytes: int) -> mmap.mmap:
 
 def max_pinned_nbytes() -> int:
     """Return how much RAM may be pinned. Windows lends GPUs half, and other calls fail once that is gone."""
-    is_windows = _PLATFORM == "win32" or "microsoft" in platform.release().lower()
+    is_windows = IS_WINDOWS or "microsoft" in platform.release().lower()
     return int(psutil.virtual_memory().total * (0.4 if is_windows else 1))
 
 
@@ -292,7 +293,7 @@ def free_address_space() -> int | None:
 
 def room_for_files(count: int) -> int:
     """Return how many of `count` more files may be opened, raising the soft limit if that is in the way."""
-    if _PLATFORM == "win32":
+    if IS_WINDOWS:
         return count
     import resource
 
@@ -309,7 +310,7 @@ def room_for_files(count: int) -> int:
 
 
 def peak_resident_nbytes() -> int:
-    if _PLATFORM == "win32":
+    if IS_WINDOWS:
         return int(psutil.Process().memory_info().peak_wset)  # type: ignore[attr-defined]
     # Linux's getrusage would include the peak of the process that started this one.
     with contextlib.suppress(OSError):
@@ -323,7 +324,7 @@ def peak_resident_nbytes() -> int:
 
 def format_time(moment: datetime, format: str) -> str:
     """Format a time as glibc's `strftime` does, in which `%-d` is a day with no padding."""
-    if _PLATFORM == "win32":
+    if IS_WINDOWS:
         format = re.sub(r"%[%-]", lambda match: match[0].replace("-", "#"), format)
     return moment.strftime(format)
 

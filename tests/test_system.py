@@ -1,27 +1,20 @@
-"""The Windows and macOS code paths, run against fakes of those systems' calls."""
+"""What Linux can check of the code for other systems. `tests/windows` runs on Windows, or under Wine."""
 
 import ast
 import errno
 import mmap
 import os
-import re
 import runpy
 import signal
 import sys
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
-from offload import LLM, UsageError, system
+from offload import LLM, system
 from offload.entrypoints.cli import commands, signals
-from offload.loader import calibration
-from tests import tiny
 from tests.entrypoints.batch import jobs
-from tests.rig import run_logits, streaming
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux", reason="the other tests run the real code paths there"
@@ -29,7 +22,6 @@ pytestmark = pytest.mark.skipif(
 
 
 PACKAGE = Path(system.__file__).parent
-O_TEMPORARY = 1 << 30
 # What Windows or macOS lacks, or gives another meaning.
 UNPORTABLE_MODULES = {"fcntl", "grp", "msvcrt", "pty", "pwd", "resource", "select", "tempfile", "termios"}
 PORTABLE = {
@@ -81,6 +73,8 @@ def macos(monkeypatch):
     calls = []
     monkeypatch.setattr(system, "_PLATFORM", "darwin")
     monkeypatch.setattr("fcntl.fcntl", lambda _, *arguments: calls.append(arguments))
+    for name in ("F_NOCACHE", "F_FULLFSYNC"):
+        monkeypatch.setattr(f"fcntl.{name}", name, raising=False)
     for name in ("posix_fadvise", "O_DIRECT", "sched_getaffinity"):
         monkeypatch.delattr(os, name)
     monkeypatch.delattr(mmap, "MADV_HUGEPAGE")
@@ -88,82 +82,15 @@ def macos(monkeypatch):
     return calls
 
 
-@pytest.fixture
-def windows(monkeypatch):
-    """Fake Windows, where no folder can be opened, and no open file renamed or deleted."""
-    flags = []
-
-    def open_(name, flags, *arguments, open_=os.open, **options):
-        if (flags == os.O_RDONLY and Path(name).is_dir()) or Path(name).parent.name == "forbidden":
-            raise PermissionError(errno.EACCES, "Access is denied")
-        descriptor = open_(name, flags & ~O_TEMPORARY, *arguments, **options)
-        if flags & O_TEMPORARY:
-            unlink(name)
-        return descriptor
-
-    def unless_open(call):
-        def checked(*paths, **options):
-            held = {os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")}  # noqa: PTH208
-            is_lock = re.search(r"\b(file)?lock\b", Path(paths[0]).name)  # filelock has its own Windows code
-            if not is_lock and held.intersection(map(os.path.realpath, paths)):
-                raise PermissionError(errno.EACCES, "The file is being used by another process")
-            return call(*paths, **options)
-
-        return checked
-
-    unlink = os.unlink
-    for name in ("unlink", "replace", "rename"):
-        monkeypatch.setattr(os, name, unless_open(getattr(os, name)))
-    monkeypatch.setattr(os, "open", open_)
-    monkeypatch.setattr(os, "O_TEMPORARY", O_TEMPORARY, raising=False)
-    monkeypatch.setattr(system, "tempfile", None)
-    monkeypatch.setattr(system.psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=1, peak_wset=2))
-    monkeypatch.delattr(mmap, "MAP_PRIVATE")
-    without_proc(monkeypatch)
-
-    def create_file(name, access, share, security, disposition, attributes, template):
-        flags.append(attributes)
-        return os.open(name, os.O_RDONLY)
-
-    monkeypatch.setattr(system, "_PLATFORM", "win32")
-    monkeypatch.setattr("ctypes.WinDLL", lambda _: SimpleNamespace(CreateFileW=create_file), raising=False)
-    monkeypatch.setitem(sys.modules, "msvcrt", SimpleNamespace(open_osfhandle=lambda handle, _: handle))
-    for name in ("preadv", "pwrite", "posix_fadvise", "O_DIRECT", "sched_getaffinity"):
-        monkeypatch.delattr(os, name)
-    return flags
-
-
-def test_windows_streams_the_same_logits(llama_folder, request):
-    expected = run_logits(llama_folder, tiny.random_ids(20))
-    flags = request.getfixturevalue("windows")
-    np.testing.assert_array_equal(
-        run_logits(llama_folder, tiny.random_ids(20), change=streaming(range(7), 2)), expected
-    )
-    assert flags == [0x20000000]  # FILE_FLAG_NO_BUFFERING
-    assert system.usable_cores() >= 1
-
-
-def test_windows_threads_share_a_file_without_pread(windows, tmp_path):
-    (tmp_path / "file").write_bytes(np.arange(5000, dtype=np.int64).tobytes())
-
-    def read(index):
-        system.read_at(file, 8 * index, memoryview(target := bytearray(8)))
-        return int.from_bytes(target, "little")
-
-    with system.open_direct(tmp_path / "file") as file, ThreadPoolExecutor(8) as threads:
-        assert list(threads.map(read, range(5000))) == list(range(5000))
-
-
 def test_macos_turns_caching_off_and_syncs_past_the_drives_cache(macos, tmp_path):
     with (tmp_path / "file").open("wb") as file:
         file.write(b"abc")
         system.sync(file)
     with system.open_direct(tmp_path / "file") as file:
-        assert file.read() == b"abc" and macos == [(51,), (48, 1)]  # F_FULLFSYNC, F_NOCACHE
+        assert file.read() == b"abc" and macos == [("F_FULLFSYNC",), ("F_NOCACHE", 1)]
 
 
-@pytest.mark.parametrize("name", ["windows", "macos"])
-def test_everything_that_writes_to_disk(llama_folder, tmp_path, monkeypatch, request, caplog, name):
+def test_everything_that_writes_to_disk_on_macos(llama_folder, tmp_path, monkeypatch, request, caplog):
     """Exercise packs, the spill file, the prompt cache and a batch job's results."""
 
     def reply(**keywords):
@@ -171,7 +98,7 @@ def test_everything_that_writes_to_disk(llama_folder, tmp_path, monkeypatch, req
             return llm.generate("Hello. " * 20, max_tokens=4)
 
     expected, source = reply(), jobs.write_lines(tmp_path / "in", ["{", *jobs.prompts(2)])
-    request.getfixturevalue(name)
+    request.getfixturevalue("macos")
     monkeypatch.setattr("offload.loader.packing.packs_folder", lambda: tmp_path / "packs")
     keywords = {"compress": "zstd", "percent": (0, 0, 0, 0, 0, 100), "prompt_cache": tmp_path / "prompts"}
     first, second = reply(**keywords), reply(**keywords)
@@ -180,24 +107,6 @@ def test_everything_that_writes_to_disk(llama_folder, tmp_path, monkeypatch, req
     assert jobs.run(source, tmp_path / "out").num_failed == 1
     jobs.run(jobs.write_lines(source, jobs.prompts(2)), tmp_path / "out")  # which replaces the file
     assert jobs.texts(tmp_path / "out").keys() == {"p0", "p1"} and "annot" not in caplog.text
-
-
-def test_windows_refuses_a_folder_at_once(windows, llama_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "_mkstemp_inner", None)  # which would try other names for hours
-    with pytest.raises(UsageError, match="Access is denied"):
-        LLM(llama_folder, offload_dir=tmp_path / "forbidden")
-    monkeypatch.setenv("OFFLOAD_CACHE", str(tmp_path))
-    calibration.save_figures("key", 1, [2.0])
-    assert calibration.load_figures("key", 1) == [2.0]
-
-
-def test_windows_errors_time_formats_and_memory(request):
-    closed, moment = OSError(errno.EINVAL, "Invalid argument"), SimpleNamespace(strftime=str)
-    all_nbytes = system.psutil.virtual_memory().total
-    assert not system.is_broken_pipe(closed) and system.format_time(moment, "%-d") == "%-d"
-    request.getfixturevalue("windows")
-    assert system.is_broken_pipe(closed) and system.format_time(moment, "%-d %%-d %Y") == "%#d %%-d %Y"
-    assert system.peak_resident_nbytes() == 2 and system.max_pinned_nbytes() < all_nbytes / 2
 
 
 def test_windows_has_its_own_signals(monkeypatch):
@@ -217,7 +126,7 @@ def test_windows_expands_no_argument(monkeypatch, capsys):
 
 def test_no_other_module_makes_unportable_calls():
     found = []
-    for path in set(PACKAGE.rglob("*.py")) - {Path(system.__file__)}:
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "system.py", PACKAGE / "win32.py"}:
         for node in ast.walk(ast.parse(path.read_bytes())):
             match node:
                 case ast.Import(names) if UNPORTABLE_MODULES.intersection(alias.name for alias in names):

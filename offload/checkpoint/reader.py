@@ -126,7 +126,7 @@ class RawReader:
         self._count(nbytes)
 
     def descriptor(self, path: Path, offset: int, nbytes: int) -> int:
-        return BY_PYTHON if path in self._direct_refused else self._direct[path].fileno()
+        return BY_PYTHON if path in self._direct_refused else system.native_descriptor(self._direct[path])
 
     def check_unchanged(self, path: Path) -> None:
         self._check_unchanged(path, self._buffered[path])

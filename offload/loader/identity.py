@@ -138,21 +138,21 @@ def _map_files(
             raise ModelError(f"{path} cannot be read: {error.strerror}. Restore it.") from error
 
 
-def _record_key(status: os.stat_result, tensors: list[TensorInfo]) -> object:
-    stamp = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _record_key(file: io.FileIO, tensors: list[TensorInfo]) -> object:
+    status = os.fstat(file.fileno())
+    stamp = status.st_size, status.st_mtime_ns, system.change_time_ns(file.fileno())
     return "weights", str(tensors[0].path.absolute()), stamp, _digest(*map(_describe, tensors)).hex()
 
 
 def _unhashed_nbytes(file: io.FileIO, tensors: list[TensorInfo]) -> int:
     status = os.fstat(file.fileno())
-    return 0 if isinstance(load_record(_record_key(status, tensors)), int) else status.st_size
+    return 0 if isinstance(load_record(_record_key(file, tensors)), int) else status.st_size
 
 
 def _remembered_hash(file: io.FileIO, tensors: list[TensorInfo]) -> int:
     """Hash a file's tensors whole, or take the hash from the cache folder if the file has not changed."""
-    status = os.fstat(file.fileno())
-    is_settled = time.time() - status.st_ctime > _CLOCK_TICK_S
-    key = _record_key(status, tensors)
+    is_settled = time.time() - system.change_time_ns(file.fileno()) / 1e9 > _CLOCK_TICK_S
+    key = _record_key(file, tensors)
     if isinstance(known := load_record(key), int):
         return known
     total = _hash_whole(file, tensors)
@@ -186,8 +186,8 @@ def _hash_samples(file: io.FileIO, tensors: list[TensorInfo], count: int) -> int
     for tensor in tensors:
         digest = hashlib.blake2b(_describe(tensor).encode(), digest_size=16)
         for offset, nbytes in _samples(tensor, count):
-            file.seek(offset)
-            digest.update(file.read(nbytes))
+            sample = memoryview(bytearray(nbytes))
+            digest.update(sample[: system.read_at(file, offset, sample)])
             start = offset - offset % system.IO_ALIGNMENT
             system.drop_page_cache(file, start, _SAMPLE_NBYTES + system.IO_ALIGNMENT)
         total ^= int.from_bytes(digest.digest())

@@ -155,13 +155,14 @@ class PackFolder:
     def _delete_pack(self) -> None:
         """Delete the manifest last, since it is the proof that the other files are the pack's."""
         for path in self._own_paths():
-            path.unlink()
+            system.delete_file(path)
         system.sync_folder(self.folder)
         self._manifest.unlink(missing_ok=True)
         system.sync_folder(self.folder)
 
     def _paths(self) -> list[Path]:
-        return list(self.folder.iterdir()) if self.folder.is_dir() else []
+        paths = self.folder.iterdir() if self.folder.is_dir() else ()
+        return [path for path in paths if not path.name.startswith(system.DELETED_PREFIX)]
 
 
 def _checksum(path: Path) -> str | None:
@@ -226,7 +227,8 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     for path in sorted(weight_paths.union(settings_paths(checkpoint).values())):
         try:
             status = path.stat()
+            changed_ns = system.change_time_ns(path)
         except OSError as error:
             raise ModelError(f"{path} cannot be read: {error.strerror}. Restore it.") from error
-        digest.update(ascii((path.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+        digest.update(ascii((path.name, status.st_size, status.st_mtime_ns, changed_ns)).encode())
     return digest.hexdigest()

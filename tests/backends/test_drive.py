@@ -38,8 +38,8 @@ def way(request, monkeypatch):
         pytest.skip("this system has no io_uring")
     if request.param != "ring":
         monkeypatch.setattr(system, "linux_call", refuse)
-    if request.param == "python":  # as on Windows
-        monkeypatch.setattr(system, "c_function", lambda _: 0)
+    if request.param == "python":  # as where direct I/O is refused
+        monkeypatch.setattr(RawReader, "descriptor", lambda *_: BY_PYTHON)
     return request.param
 
 
@@ -64,7 +64,7 @@ def opened(tmp_path, way):
         contextlib.closing(RawReader([path])) as reader,
         contextlib.closing(drive.DriveQueue("test", Trace())) as queue,
     ):
-        if reader.descriptor(path, 0, 1) == BY_PYTHON:
+        if way != "python" and reader.descriptor(path, 0, 1) == BY_PYTHON:
             pytest.skip("this file system refuses direct reads")
         memory = CpuDevice(Trace()).arena(401 * BLOCK)
         memory[:] = 0  # or the threads would make every read
@@ -123,6 +123,7 @@ def test_python_makes_a_read_whose_system_call_fails(opened, python_offsets, mon
     assert 7 * BLOCK in python_offsets
 
 
+@pytest.mark.skipif(system.IS_WINDOWS, reason="Windows refuses the write")
 @pytest.mark.parametrize("harm", ["cut short", "changed"])
 def test_a_file_that_was_harmed_is_named(opened, harm):
     queue, file, memory = opened

@@ -98,9 +98,12 @@ def test_rows_are_whole_despite_short_reads_and_a_missing_one_is_an_error(path, 
     with contextlib.closing(Reader([path])) as reader:
         reader.read_rows(path, [9000, 3, 9000], [*map(memoryview, rows)])
         assert rows == [CONTENT[9000:9050], CONTENT[3:53], CONTENT[9000:9050]] and reader.nbytes_read == 150
-        os.truncate(path, 9020)
         with pytest.raises(OffloadError, match="weights"):
-            reader.read_rows(path, [3, 3, 9000], [*map(memoryview, rows)])
+            reader.read_rows(path, [3, 3, len(CONTENT) - 20], [*map(memoryview, rows)])
+        if not system.IS_WINDOWS:  # which refuses the write
+            os.truncate(path, 9020)
+            with pytest.raises(OffloadError, match="weights"):
+                reader.read_rows(path, [3, 3, 9000], [*map(memoryview, rows)])
 
 
 _MANY_SHARDS = """

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 
-from offload.backends.cpu import read_queue
+from offload.backends.cpu import pread, read_queue
 from offload.backends.cpu.uring import Ring
 from offload.ops import reads
 from offload.ops.device import Array, FileSpan, QueueEvent
@@ -101,8 +101,7 @@ class DriveQueue:
     def record(self) -> QueueEvent:
         copies, self._copies = self._copies, []
         after, self._after = self._after, []
-        has_pread = bool(self._block[read_queue.PREAD])
-        parts = self._divide(copies, is_plain=has_pread and not after and not self._trace.enabled)
+        parts = self._divide(copies, is_plain=not after and not self._trace.enabled)
         table = ReadTable(len(parts))
         spans = []
         for row, (descriptor, own_copies) in zip(table.rows, parts, strict=True):
@@ -193,8 +192,9 @@ class DriveQueue:
     def _serve(self) -> None:
         read = 0
         has_failed = False
-        while read := self._calls.serve(self._address, read, has_failed):
-            has_failed = not self._read_in_python(read)
+        with pread.thread_block() as thread:
+            while read := self._calls.serve(self._address, thread, read, has_failed):
+                has_failed = not self._read_in_python(read)
 
     def _read_in_python(self, read: int) -> bool:
         table, read_row = self._tables[read_queue.owner_of(read)]

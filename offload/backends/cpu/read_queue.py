@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offload import system
 from offload.backends.cpu import atomics, uring
-from offload.backends.cpu.atomics import call_c, word_pointer
+from offload.backends.cpu.atomics import word_pointer
 from offload.backends.cpu.jit import cached, native
+from offload.backends.cpu.pread import pread
 from offload.ops import reads
 from offload.ops.reads import ADDRESS, BY_PYTHON, DESCRIPTOR, NBYTES, NEXT, OFFSET, OWNER, STATE
 from offload.ops.recurrent import IntTable
@@ -34,10 +34,10 @@ _MAX_ADDRESS = (1 << 63) - 1
 ANY_READ = 0
 
 # The fields of a queue's block. `_NBYTES_IN_RING` and `_NUM_IN_RING` count until a result is collected.
-RING, NBYTES_READ, PREAD, _MUTEX, _CLOSED, _FIRST, _LAST = range(7)
-_NUM_IN_THREADS, _NUM_IN_RING, _NBYTES_IN_RING = range(7, 10)
+RING, NBYTES_READ, _MUTEX, _CLOSED, _FIRST, _LAST = range(6)
+_NUM_IN_THREADS, _NUM_IN_RING, _NBYTES_IN_RING = range(6, 9)
 # These are two condition variables. Each is a list of the locks on which threads sleep.
-_IDLE = 10  # The drive's threads wait here for work.
+_IDLE = 9  # The drive's threads wait here for work.
 _WAITING = _IDLE + _MAX_SLEEPERS  # Others wait here for those threads.
 _BLOCK_WORDS = _WAITING + _MAX_SLEEPERS
 
@@ -51,12 +51,11 @@ class QueueCalls(NamedTuple):
     withdraw: Callable[[int, int, int], bool]
     wait: Callable[[int, int, int, bool], bool]
     drain: Callable[[int], bool]
-    serve: Callable[[int, int, bool], int]
+    serve: Callable[[int, int, int, bool], int]
 
 
 def new_queue() -> IntTable:
     block = np.zeros(_BLOCK_WORDS, np.int64)
-    block[PREAD] = system.c_function("pread")
     queue_calls().open(block.ctypes.data)
     return block
 
@@ -84,7 +83,7 @@ def queue_calls() -> QueueCalls:
     calls.wait(queue, 0, 0, False)
     calls.drain(queue)
     calls.close(queue)
-    calls.serve(queue, 0, False)
+    calls.serve(queue, 0, 0, False)
     return calls
 
 
@@ -241,10 +240,10 @@ def _drain_queue(queue: int) -> bool:
     return bool(is_drained)
 
 
-def _serve_reads(queue: int, finished: int, has_failed: bool) -> int:
+def _serve_reads(queue: int, thread: int, finished: int, has_failed: bool) -> int:
     """Make reads until one needs Python, and return that, or 0 once the queue is closed.
 
-    `finished` is the read that the last call returned, if any.
+    `thread` comes from `pread.thread_block`. `finished` is the read that the last call returned, if any.
     """
     block = word_pointer(queue)
     lock(queue)
@@ -264,9 +263,9 @@ def _serve_reads(queue: int, finished: int, has_failed: bool) -> int:
         if block[_FIRST]:
             _notify(queue, _IDLE, 1)
         unlock(queue)
-        if row[DESCRIPTOR] == BY_PYTHON or not block[PREAD]:
+        if row[DESCRIPTOR] == BY_PYTHON:
             return int(read)
-        count = call_c(block[PREAD], row[DESCRIPTOR], row[ADDRESS], _whole_blocks(row[NBYTES]), row[OFFSET])
+        count = pread(thread, row[DESCRIPTOR], row[ADDRESS], _whole_blocks(row[NBYTES]), row[OFFSET])
         if count < row[NBYTES]:
             return int(read)
         lock(queue)
