@@ -9,7 +9,6 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -79,6 +78,8 @@ def stored_bytes(tensor):
 
 def assert_holds(checkpoint, expected):
     """Assert that the checkpoint lists exactly these tensors, and that their values lie where it says."""
+    import torch  # The other helpers also serve where there is none, as under Wine.
+
     assert checkpoint.tensors.keys() == expected.keys()
     for name, values in expected.items():
         values = torch.as_tensor(values).detach()
