@@ -20,7 +20,7 @@ from offload.engine.engine import Engine
 from offload.engine.input_processor import TOKEN_NBYTES, Prompt
 from offload.engine.sequence import Sequence
 from offload.errors import OffloadError, UsageError
-from offload.loader.loader import PolicyTuner, load
+from offload.loader.loader import LoadHistory, PolicyTuner, load
 from offload.outputs import Event, Finished, Logprobs, Progress
 from offload.sampling_params import InternalParams, SamplingParams, validate_params
 from offload.sizes import MIB, format_size
@@ -35,14 +35,19 @@ class Runtime:
     """A model's engine and input processor. Threads may share one."""
 
     def __init__(
-        self, model: str | os.PathLike[str], config: EngineConfig, tune: PolicyTuner | None = None
+        self,
+        model: str | os.PathLike[str],
+        config: EngineConfig,
+        tune: PolicyTuner | None = None,
+        history: LoadHistory | None = None,
     ) -> None:
-        loaded = load(model, config, tune)
+        loaded = load(model, config, tune, history)
         self._release_resources = weakref.finalize(self, loaded.resources.close)
         self._engine: Engine | None = loaded.engine
         self.input_processor = loaded.input_processor
         self.context = loaded.plan.context
         self.backlog_nbytes = loaded.plan.backlog_nbytes
+        self.spare_nbytes = loaded.spare_nbytes
         self._max_strings_nbytes = _STRINGS_NBYTES + loaded.spare_nbytes
         self.step_lock = threading.RLock()
         self._tokenizer_lock = threading.Lock()

@@ -10,10 +10,9 @@ import offload
 from offload.entrypoints.cli.commands import app
 from offload.entrypoints.server.access import AccessControl
 from offload.entrypoints.server.app import build_app
-from offload.entrypoints.server.service import Service
 from offload.outputs import Stats, Usage
 from offload.sampling_params import SamplingParams
-from tests.entrypoints.server.in_process import small_runtime
+from tests.entrypoints.server.in_process import service_of, small_runtime
 
 PINNED = Path(__file__).parent / "fixtures" / "surface.txt"
 
@@ -56,7 +55,7 @@ def routes(part):
 
 def surface(model):
     with small_runtime(model) as runtime:
-        service = Service(runtime, "tiny")
+        service = service_of(runtime, "tiny")
         served = list(routes(build_app(service, AccessControl.checked(None, [], []))))
         service.close()
     found = [*python_names(), *commands(typer.main.get_command(app)), *sorted(served)]

@@ -98,7 +98,7 @@ class InputProcessor:
         items: list[Any] = [] if isinstance(prompt, str) else as_list("The prompt", prompt)
         if items and isinstance(items[0], Mapping):
             chat = items
-            params = self._with_think_as_variables(params)
+            params = self.with_think_as_variables(params)
             tools = params.get("tools") or ()
             items, num_suffix = self.tokenizer.encode_chat(
                 items, max_tokens=context, tools=tools, variables=params.get("chat_template_kwargs") or {}
@@ -125,7 +125,7 @@ class InputProcessor:
         anchors = tuple(min(each, last) for each in self._anchors(chat, params, transcript, num_history))
         return EncodedPrompt(transcript, dialect, num_history, anchors)
 
-    def _with_think_as_variables(self, params: SamplingParams) -> SamplingParams:
+    def with_think_as_variables(self, params: SamplingParams) -> SamplingParams:
         think = params.get("think")
         template = self.tokenizer.chat_template
         if think is None or not template:

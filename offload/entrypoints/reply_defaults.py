@@ -53,6 +53,10 @@ class ReplyDefaults:
         return cast(SamplingParams, {name: value for name, value in params.items() if value is not None})
 
     @property
+    def turns_reasoning_on(self) -> bool:
+        return self.think not in (None, False, "off")
+
+    @property
     def extras(self) -> InternalParams:
         return InternalParams(constraint=None if self.schema is None else Constraint(self.schema))
 
@@ -81,6 +85,8 @@ class ReplyDefaults:
         params = self.params if request.is_chat else SamplingParams()
         if request.reasoning_field or states_reasoning(request.params.get("chat_template_kwargs") or {}):
             params.pop("think", None)
+        if request.states_budget:
+            params.pop("think_budget", None)
         extras = request.extras
         if self.schema is not None and not request.states_form:
             tools = (*(request.params.get("tools") or ()), *extras.unlisted_tools)

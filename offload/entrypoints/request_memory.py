@@ -12,10 +12,14 @@ class RequestMemory:
     def __init__(self, nbytes: int, context: int, headroom_nbytes: int = 0) -> None:
         self.nbytes = nbytes
         self.headroom_nbytes = headroom_nbytes  # New requests leave this much for the replies under way.
-        # The plan has room to tokenize a whole context. A request that is alone may keep its tokens there.
-        self.max_request_nbytes = nbytes + 3 * TOKEN_NBYTES * context
+        self.context = context
         self.held_nbytes = 0
         self.lock = threading.Lock()
+
+    @property
+    def max_request_nbytes(self) -> int:
+        # The plan has room to tokenize a whole context. A request that is alone may keep its tokens there.
+        return self.nbytes + 3 * TOKEN_NBYTES * self.context
 
 
 class MemoryShare:

@@ -2,14 +2,16 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from offload.checkpoint.locate import Checkpoint
+from offload import system
+from offload.checkpoint.locate import Checkpoint, open_checkpoint
 from offload.checkpoint.reader import Reader
 from offload.config import EngineConfig
 from offload.engine.engine import Engine
@@ -21,7 +23,7 @@ from offload.engine.speculative.draft_head import BlockDrafter, HeadDrafter
 from offload.engine.speculative.draft_model import ModelDrafter, SameVocabulary, TokenMapper
 from offload.engine.speculative.speculator import Speculator
 from offload.engine.speculative.tree import Drafter
-from offload.errors import OffloadError
+from offload.errors import BudgetError, ModelError, OffloadError, UsageError
 from offload.executor.machine import Machine
 from offload.executor.runner import Runner
 from offload.layers.model import ModelSpec
@@ -60,7 +62,30 @@ class LoadedModel(NamedTuple):
     resources: contextlib.ExitStack  # Closing it releases the devices, threads and files.
 
 
-def load(model: str | os.PathLike[str], config: EngineConfig, tune: PolicyTuner | None = None) -> LoadedModel:
+class LoadHistory:
+    """Lets a model that is loaded again get its first context and drafter.
+
+    Those are chosen with an allowance for compiling kernels, which a later load finds in memory already.
+    """
+
+    def __init__(self) -> None:
+        self._first_nbytes: int | None = None
+
+    def grown_nbytes(self) -> int:
+        """Return how much the process has grown since the first call."""
+        gc.collect()
+        system.trim_heap()
+        nbytes = system.resident_nbytes()
+        self._first_nbytes = self._first_nbytes or nbytes
+        return nbytes - self._first_nbytes
+
+
+def load(
+    model: str | os.PathLike[str],
+    config: EngineConfig,
+    tune: PolicyTuner | None = None,
+    history: LoadHistory | None = None,
+) -> LoadedModel:
     start = time.perf_counter()
     if files_nbytes := ram_disk_nbytes(config):
         message = "The prompt cache's folder is in RAM, so its %s (--prompt-cache-size) count against --ram."
@@ -75,7 +100,10 @@ def load(model: str | os.PathLike[str], config: EngineConfig, tune: PolicyTuner 
         reader = _open_reader(bundle, resources)
         devices = Devices(config, trace, resources)
         host = local_host(bundle, devices, dry_run=False)
-        planned = Planner(bundle, config, host, devices.cpu_kernels).plan()
+        cpu_kernels = devices.cpu_kernels
+        if history:
+            config = replace(config, grown_nbytes=history.grown_nbytes())
+        planned = Planner(bundle, config, host, cpu_kernels).plan()
 
         def prepare_found(found: ModelBundle) -> Host:
             nonlocal reader
@@ -143,6 +171,37 @@ def check_before_download(model: str | os.PathLike[str], config: EngineConfig) -
     check_draft(model, config)
     check_download(model, config)
     return files
+
+
+def prepare_several(models: Sequence[str], config: EngineConfig) -> list[EngineConfig]:
+    """Check, download and pack models that will be loaded in turn. Return a config for each.
+
+    Each model's context is lowered to its own limit. Every name is checked before any download begins.
+    """
+    for model in models:
+        with _naming_in_errors(model):
+            check_before_download(model, replace(config, context=None))
+    configs = []
+    for model in models:
+        with _naming_in_errors(model):
+            limit = open_checkpoint(model).spec().for_context(config.context).max_context
+            own_config = config
+            if config.context and config.context > limit:
+                logger.info("The context of %s is its own limit, %d tokens.", model, limit)
+                own_config = replace(config, context=limit)
+            open_bundle(OpenModel(model, own_config, dry_run=False), own_config)
+            configs.append(own_config)
+    return configs
+
+
+@contextlib.contextmanager
+def _naming_in_errors(model: str) -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, ModelError, BudgetError) as error:
+        if model in str(error):
+            raise
+        raise UsageError(f"{model} cannot be served. {error}") from error
 
 
 def _open_model(

@@ -162,7 +162,8 @@ class _LineRequest(QueuedRequest[tuple[Line, ResponseBuilder]]):
         with template_errors_as_usage():
             sequences = intake.create_sequences(runtime, request, share.reserve)
         prompt_ids = [sequence.prompt_ids for sequence in sequences]
-        builder = CompletionsBuilder(request, prompt_ids, runtime.input_processor.tokenizer, job.model_name)
+        builder = CompletionsBuilder(request, job.model_name)
+        builder.start(prompt_ids, runtime.input_processor.tokenizer)
         peak_nbytes = share.nbytes + len(sequences) * intake.max_logprobs_nbytes(request, runtime.context)
         super().__init__((line, builder), sequences, min(peak_nbytes, memory.max_request_nbytes))
 

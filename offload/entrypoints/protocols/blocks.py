@@ -2,7 +2,7 @@
 
 import base64
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -24,7 +24,6 @@ from offload.outputs import (
     ToolCallAbandoned,
     ToolCallDelta,
 )
-from offload.tokenizer.tokenizer import Tokenizer
 
 BlockKind = Literal["reasoning", "text", "call"]
 
@@ -44,10 +43,8 @@ class Block:
 class BlockBuilder(ResponseBuilder):
     """Keeps one block open at a time. A subclass words the events of each block's life."""
 
-    def __init__(
-        self, request: ParsedRequest, prompt_ids: Sequence[Sequence[int]], tokenizer: Tokenizer, model: str
-    ) -> None:
-        super().__init__(request, prompt_ids, tokenizer, model)
+    def __init__(self, request: ParsedRequest, model: str) -> None:
+        super().__init__(request, model)
         self._blocks: list[Block] = []
         self._broken_call = ""  # the name in a streamed call that was never completed
 

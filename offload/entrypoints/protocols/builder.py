@@ -20,18 +20,26 @@ Chunk = dict[str, Any]  # the data of a server-sent event. If it has a `type`, t
 
 
 class ResponseBuilder(ABC):
-    """Builds a stream with `first_chunks` and then `chunks`, or a whole reply with `full_response`."""
+    """Builds a stream with `first_chunks` and then `chunks`, or a whole reply with `full_response`.
+
+    Both need `start`. Until the model is loaded, a stream can have only `waiting_chunks` and `error_chunks`.
+    """
 
     stream_end = b""
 
-    def __init__(
-        self, request: ParsedRequest, prompt_ids: Sequence[Sequence[int]], tokenizer: Tokenizer, model: str
-    ) -> None:
+    def __init__(self, request: ParsedRequest, model: str) -> None:
         self._request = request
+        self._model = model
+        self._replies: list[Reply | None] = [None]
+
+    def start(self, prompt_ids: Sequence[Sequence[int]], tokenizer: Tokenizer) -> None:
         self._prompt_ids = prompt_ids
         self._tokenizer = tokenizer
-        self._model = model
-        self._replies: list[Reply | None] = [None] * len(prompt_ids)
+        self._replies = [None] * len(prompt_ids)
+
+    def waiting_chunks(self) -> list[Chunk]:
+        """Keep a stream alive before `start`."""
+        return [self.keep_alive_chunk()]
 
     @abstractmethod
     def first_chunks(self) -> list[Chunk]: ...

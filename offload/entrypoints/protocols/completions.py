@@ -33,22 +33,16 @@ from offload.outputs import (
 )
 from offload.tokenizer.tokenizer import Tokenizer
 
+_FIRST_DELTA = {"role": "assistant", "content": ""}
 _MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 class CompletionsBuilder(ResponseBuilder):
     stream_end = b"data: [DONE]\n\n"
 
-    def __init__(
-        self, request: ParsedRequest, prompt_ids: Sequence[Sequence[int]], tokenizer: Tokenizer, model: str
-    ) -> None:
-        super().__init__(request, prompt_ids, tokenizer, model)
-        self._choices: list[Choice] = [
-            ChatChoice(index, request, tokenizer)
-            if request.is_chat
-            else TextChoice(index, request, tokenizer, token_ids)
-            for index, token_ids in enumerate(prompt_ids)
-        ]
+    def __init__(self, request: ParsedRequest, model: str) -> None:
+        super().__init__(request, model)
+        self._has_waited = False
         self._prefill = PrefillReporter(every_step=request.return_progress)  # It follows the first choice.
         prefix, kind = ("chatcmpl-", "chat.completion") if request.is_chat else ("cmpl-", "text_completion")
         self._common_fields = {
@@ -58,8 +52,26 @@ class CompletionsBuilder(ResponseBuilder):
             "model": model,
         }
 
+    def start(self, prompt_ids: Sequence[Sequence[int]], tokenizer: Tokenizer) -> None:
+        super().start(prompt_ids, tokenizer)
+        self._choices: list[Choice] = [
+            ChatChoice(index, self._request, tokenizer)
+            if self._request.is_chat
+            else TextChoice(index, self._request, tokenizer, token_ids)
+            for index, token_ids in enumerate(prompt_ids)
+        ]
+
+    def waiting_chunks(self) -> list[Chunk]:
+        content: dict[str, Any] = {"text": ""}
+        if self._request.is_chat:
+            content = {"delta": {} if self._has_waited else _FIRST_DELTA}
+        self._has_waited = True
+        return [self._chunk({"index": 0, **content, "logprobs": None, "finish_reason": None})]
+
     def first_chunks(self) -> list[Chunk]:
-        return [self._chunk(choice.first_delta()) for choice in self._choices]
+        has_role = self._has_waited and self._request.is_chat  # OpenAI's client would join a second to it.
+        choices = self._choices[1:] if has_role else self._choices
+        return [self._chunk(choice.first_delta()) for choice in choices]
 
     def keep_alive_chunk(self) -> Chunk:
         choice = next(choice for choice in self._choices if not choice.reply)
@@ -163,7 +175,7 @@ class ChatChoice(Choice):
     _num_calls = 0
 
     def first_delta(self) -> dict[str, Any]:
-        return self._item(delta={"role": "assistant", "content": ""})
+        return self._item(delta=_FIRST_DELTA)
 
     def delta(self, part: ReplyPart | None = None) -> dict[str, Any]:
         match part:

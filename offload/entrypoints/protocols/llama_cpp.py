@@ -1,6 +1,7 @@
 """llama.cpp's own `/completion`, which continues a raw prompt."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,6 @@ from offload.entrypoints.protocols.errors import APIError
 from offload.entrypoints.protocols.requests import ParsedRequest, completion_request
 from offload.inputs import InvalidValueError
 from offload.outputs import Event, Finished, Logprob, Logprobs, Reply, Text
-from offload.tokenizer.tokenizer import Tokenizer
 
 # These fields are not implemented. Each does nothing while it is 0, -1, false or empty.
 _UNSUPPORTED = ("n_indent", "t_max_predict_ms", "post_sampling_probs", "response_fields", "echo")
@@ -56,12 +56,10 @@ def llama_cpp_request(data: object, end_ids: Iterable[int]) -> LlamaCppRequest:
 class LlamaCppBuilder(ResponseBuilder):
     _request: LlamaCppRequest
 
-    def __init__(
-        self, request: LlamaCppRequest, prompt_ids: Sequence[Sequence[int]], tokenizer: Tokenizer, model: str
-    ) -> None:
-        super().__init__(request, prompt_ids, tokenizer, model)
+    def __init__(self, request: LlamaCppRequest, model: str) -> None:
+        super().__init__(request, model)
         self._prefill = PrefillReporter(every_step=request.return_progress)  # It follows the first choice.
-        self._pending_logprobs: list[list[Logprob]] = [[] for _ in prompt_ids]
+        self._pending_logprobs = defaultdict[int, list[Logprob]](list)  # by choice
 
     def first_chunks(self) -> list[Chunk]:
         return [self.keep_alive_chunk()]

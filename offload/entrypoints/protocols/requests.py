@@ -8,7 +8,7 @@ from offload.engine.input_processor import Prompt
 from offload.entrypoints.protocols.bodies import ChatBody, CompletionBody, GenerationBody
 from offload.entrypoints.protocols.chats import without_billing_header
 from offload.entrypoints.protocols.constraints import content_form, tools_and_constraint
-from offload.entrypoints.protocols.samplers import filter_order, sampling_params
+from offload.entrypoints.protocols.samplers import BUDGET_FIELDS, filter_order, sampling_params
 from offload.errors import UsageError
 from offload.inputs import InvalidValueError, is_integer
 from offload.parsers.dialect import Constraint
@@ -36,6 +36,7 @@ class ParsedRequest:
     prompt_only: bool = False  # `max_tokens` was 0, so the one token that is generated is not reported.
     function_calls: bool = False  # It offered `functions`, so a call is reported in OpenAI's older form.
     states_form: bool = False  # It has a `response_format`, if only to ask for plain text.
+    states_budget: bool = False  # It has a budget for reasoning, if only to ask for no limit.
     reasoning_field: str | None = None  # the field that turns reasoning on or off, if the request has one
     # Agents ask for reasoning whatever the model is, so one that cannot follow does the nearest that it can.
     reasoning_is_preference: ClassVar[bool] = False
@@ -62,6 +63,7 @@ def chat_request(data: object, end_ids: Iterable[int]) -> ParsedRequest:
         extras,
         function_calls=bool(body.functions),
         reasoning_field=reasoning_field,
+        states_budget=not BUDGET_FIELDS.isdisjoint(body.model_extra or ()),
     )
 
 

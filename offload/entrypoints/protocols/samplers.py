@@ -27,6 +27,7 @@ _BUDGET_NAMES = (
     "thinking_budget_tokens",
     "thinking_token_budget",
 )
+BUDGET_FIELDS = frozenset({"think_budget", *_BUDGET_NAMES})
 _ALIASES = {
     "max_tokens": ("max_new_tokens", "n_predict", "num_predict"),
     "min_tokens": ("min_length",),
@@ -113,7 +114,7 @@ def sampling_params(
 def _refuse_unsupported(body: GenerationBody, fields: Mapping[str, Any]) -> None:
     names = [name for name, off in _UNSUPPORTED.items() if name in fields and fields[name] not in off]
     if not isinstance(body, ChatBody):  # A raw prompt's reply has no reasoning.
-        names += [name for name in ("think_budget", *_BUDGET_NAMES) if fields.get(name, -1) != -1]
+        names += [name for name in sorted(BUDGET_FIELDS) if fields.get(name, -1) != -1]
     if fields.get("best_of", 1) not in (1, body.n):
         names.append("best_of")
     target = fields.get("adaptive_target", 0)

@@ -1,6 +1,7 @@
 """Assembles the routes and their middleware, and runs them on uvicorn."""
 
 import asyncio
+import functools
 import socket
 from types import FrameType
 
@@ -11,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from offload.entrypoints.protocols.bodies import DetokenizeBody, TokenizeBody
 from offload.entrypoints.protocols.completions import CompletionsBuilder
 from offload.entrypoints.protocols.errors import APIError
 from offload.entrypoints.protocols.llama_cpp import LlamaCppBuilder, llama_cpp_request
@@ -24,8 +26,14 @@ from offload.entrypoints.server import routes
 from offload.entrypoints.server.access import AccessControl, AccessMiddleware
 from offload.entrypoints.server.metrics import MetricsMiddleware, build_registry
 from offload.entrypoints.server.page_routes import PAGE_FILES, page_routes
-from offload.entrypoints.server.service import Service, log_and_convert
-from offload.entrypoints.server.transport import LISTEN_BACKLOG, STALL_S, Connection, ErrorResponse
+from offload.entrypoints.server.service import Service
+from offload.entrypoints.server.transport import (
+    LISTEN_BACKLOG,
+    STALL_S,
+    Connection,
+    ErrorResponse,
+    log_and_convert,
+)
 from offload.errors import OffloadError
 
 _PATHS_WITHOUT_KEY = {*PAGE_FILES, "/health"}
@@ -60,7 +68,7 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._service.stop()
+        self._service.models.stop()
         # uvicorn's `timeout_graceful_shutdown` would log a traceback for each client that does not read.
         timer = asyncio.get_running_loop().call_later(_SHUTDOWN_GRACE_S, self._abort_connections)
         await super().shutdown(sockets)
@@ -75,16 +83,21 @@ def build_app(service: Service, access: AccessControl) -> ASGIApp:
     # FastAPI's documentation pages would load scripts from other sites.
     api = FastAPI(openapi_url=None, redirect_slashes=False)
     registry = build_registry(service)
+    thinks_unasked = service.models.offered[0].defaults.turns_reasoning_on
+    parse_message = functools.partial(messages_request, thinks_unasked=thinks_unasked)
+    tokenize = routes.TokenizerRoute(service, lambda body: TokenizeBody.parse(body).source, routes.tokenize)
     post_routes = {
         "/v1/chat/completions": routes.CompletionsRoute(service, chat_request, CompletionsBuilder),
         "/v1/completions": routes.CompletionsRoute(service, completion_request, CompletionsBuilder),
         "/v1/responses": routes.CompletionsRoute(service, responses_request, ResponsesBuilder),
-        "/v1/messages": routes.CompletionsRoute(service, messages_request, MessagesBuilder),
-        "/v1/messages/count_tokens": routes.TokenizerRoute(service, routes.count_tokens),
+        "/v1/messages": routes.CompletionsRoute(service, parse_message, MessagesBuilder),
+        "/v1/messages/count_tokens": routes.TokenizerRoute(
+            service, lambda body: messages_request(body, ()), routes.count_tokens
+        ),
         "/completion": routes.CompletionsRoute(service, llama_cpp_request, LlamaCppBuilder),
-        "/tokenize": routes.TokenizerRoute(service, routes.tokenize),
-        "/v1/internal/encode": routes.TokenizerRoute(service, routes.tokenize),
-        "/detokenize": routes.TokenizerRoute(service, routes.detokenize),
+        "/tokenize": tokenize,
+        "/v1/internal/encode": tokenize,
+        "/detokenize": routes.TokenizerRoute(service, DetokenizeBody.parse, routes.detokenize),
     }
     for path, endpoint in post_routes.items():
         api.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]  # It takes ASGI applications too.

@@ -30,27 +30,30 @@ class _EngineCollector(Collector):
         self._service = service
 
     def collect(self) -> Iterator[Metric]:
-        status = self._service.runtime.engine.status
+        models = self._service.models
+        status = models.engine_status
         for name, text, value in (
-            ("sequences_running", "Replies under way.", status.num_running),
-            ("sequences_waiting", "Replies that wait for room.", status.num_waiting),
-            ("prefixes", "Entries in the prefix cache.", status.num_prefixes),
+            ("sequences_running", "Replies under way.", status.num_running if status else 0),
+            ("sequences_waiting", "Replies that wait for room.", status.num_waiting if status else 0),
+            ("requests_waiting_for_model", "Requests whose model is not loaded yet.", models.num_waiting),
+            ("prefixes", "Entries in the prefix cache.", status.num_prefixes if status else 0),
             ("request_memory_bytes", "Set aside for open requests.", self._service.memory.held_nbytes),
         ):
             yield GaugeMetricFamily(f"offload_{name}", text, value)
-        for name, text, value in (
-            ("sweeps", "Passes over the weights.", status.num_sweeps),
-            ("prompt_tokens_computed", "Prompt tokens that were computed.", status.computed_tokens),
-            ("prompt_tokens_cached", "Prompt tokens that were found in the cache.", status.cached_tokens),
-            ("generated_tokens", "Tokens of replies.", status.generated_tokens),
-            ("drafted_tokens", "Draft tokens that were verified.", status.drafted_tokens),
-            ("accepted_tokens", "Draft tokens that the model chose too.", status.accepted_tokens),
-            ("read_bytes", "Read from disk.", status.nbytes_read),
+        counts = models.counts
+        for name, text, counter in (
+            ("sweeps", "Passes over the weights.", "num_sweeps"),
+            ("prompt_tokens_computed", "Prompt tokens that were computed.", "computed_tokens"),
+            ("prompt_tokens_cached", "Prompt tokens that were found in the cache.", "cached_tokens"),
+            ("generated_tokens", "Tokens of replies.", "generated_tokens"),
+            ("drafted_tokens", "Draft tokens that were verified.", "drafted_tokens"),
+            ("accepted_tokens", "Draft tokens that the model chose too.", "accepted_tokens"),
+            ("read_bytes", "Read from disk.", "nbytes_read"),
         ):
-            yield CounterMetricFamily(f"offload_{name}", text, value)
+            yield CounterMetricFamily(f"offload_{name}", text, counts[counter])
         for name, text in (("budget", "The ceiling."), ("weight", "Weights."), ("cache", "KV and state.")):
             family = GaugeMetricFamily(f"offload_{name}_bytes", text, labels=["tier"])
-            for tier, use in status.tiers.items():
+            for tier, use in status.tiers.items() if status else ():
                 if (nbytes := getattr(use, f"{name}_nbytes")) is not None:
                     family.add_metric([tier], nbytes)
             yield family

@@ -1,10 +1,11 @@
 """The routes: completions, tokenizing, and information about the server."""
 
 import asyncio
+import functools
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
@@ -12,19 +13,19 @@ from starlette.types import Receive, Scope, Send
 from offload.engine.input_processor import TOKEN_NBYTES
 from offload.engine.sequence import Sequence
 from offload.entrypoints.protocols.bodies import DetokenizeBody, TokenizeBody
-from offload.entrypoints.protocols.builder import ResponseBuilder
+from offload.entrypoints.protocols.builder import Chunk, ResponseBuilder
 from offload.entrypoints.protocols.errors import APIError
 from offload.entrypoints.protocols.intake import create_sequences
 from offload.entrypoints.protocols.messages.request import messages_request
 from offload.entrypoints.protocols.reasoning import with_reasoning
 from offload.entrypoints.protocols.requests import ParsedRequest
 from offload.entrypoints.request_memory import MemoryShare
-from offload.entrypoints.server.service import ActiveRequest, Service
+from offload.entrypoints.server.models import LoadedModel, ModelFacts, OfferedModel
+from offload.entrypoints.server.service import ActiveRequest, Exchange, Service, client_left
 from offload.entrypoints.server.status import status_report
-from offload.entrypoints.server.transport import CLIENT_CLOSED_REQUEST, JsonResponse, encode_sse, write_body
+from offload.entrypoints.server.transport import JsonResponse, encode_sse, log_and_convert, write_body
 from offload.errors import PromptTooLongError
 from offload.planner.ledger import HEAP_NBYTES_PER_TOKEN
-from offload.tokenizer.tokenizer import Tokenizer
 
 R = TypeVar("R", bound=ParsedRequest)
 
@@ -51,7 +52,7 @@ class CompletionsRoute(Generic[R]):
         self,
         service: Service,
         parse: Callable[[Any, Iterable[int]], R],
-        new_builder: Callable[[R, list[list[int]], Tokenizer, str], ResponseBuilder],
+        new_builder: Callable[[R, str], ResponseBuilder],
     ) -> None:
         self._service = service
         self._parse = parse
@@ -63,66 +64,96 @@ class CompletionsRoute(Generic[R]):
             raise APIError(429, f"The queue is full, with {MAX_REQUESTS} requests. Try again shortly.")
         service.num_requests += 1
         try:
-            async with service.parse_request(Request(scope, receive), self._prepare) as (prepared, share):
-                request, sequences, builder = prepared
-                await self._run(ActiveRequest(request, sequences, share), builder, scope, receive, send)
+            async with service.receive(Request(scope, receive)) as exchange:
+                await self._answer(exchange, scope, receive, send)
         finally:
             service.num_requests -= 1
 
-    def _prepare(self, body: Any, share: MemoryShare) -> tuple[R, list[Sequence], ResponseBuilder]:
-        service = self._service
-        request = self._parse(body, service.runtime.input_processor.end_ids)
-        sequences = create_sequences(service.runtime, request, share.reserve)
-        if request.is_chat:  # The memory for its translated messages is released on return.
-            request = replace(request, prompts=())
-        prompt_ids = [sequence.prompt_ids for sequence in sequences]
-        return (
-            request,
-            sequences,
-            self._new_builder(request, prompt_ids, service.tokenizer, service.model_name),
-        )
-
-    async def _run(
-        self, active: ActiveRequest, builder: ResponseBuilder, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        watcher = asyncio.create_task(_fail_on_disconnect(receive, active))
+    async def _answer(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
+        stream = _EventStream(send)
+        builder = None
         try:
-            self._service.submit(active)
+            if exchange.must_wait:
+                request = await exchange.check(lambda body: _without_messages(self._parse(body, ())))
+                builder = self._new_builder(request, exchange.offered.name)
+                while not await exchange.wait_for_model(KEEP_ALIVE_S):
+                    if request.stream:
+                        await stream.write(builder.waiting_chunks())
+            else:
+                await exchange.wait_for_model()
+            request, sequences = await exchange.translate(functools.partial(self._prepare, exchange))
+            builder = builder or self._new_builder(request, exchange.offered.name)
+            builder.start([sequence.prompt_ids for sequence in sequences], exchange.model.tokenizer)
+            active = ActiveRequest(request, sequences, exchange.share)
+            self._service.models.submit(exchange.model, active)
+        except Exception as error:
+            if not (builder and stream.has_begun):
+                raise
+            refusal = log_and_convert(error)
+            scope["state"]["outcome"] = f"ended with error {refusal.status}"  # Its text may quote the prompt.
+            await stream.write(builder.error_chunks(refusal))
+            await stream.end(builder)
+            return
+        exchange.disconnect.add_done_callback(lambda _: active.fail(client_left()))
+        try:
             if active.stream:
-                await _stream(active, builder, send)
+                await _stream(active, builder, stream)
             else:
                 await active.wait()
                 if active.error:
                     raise active.error
                 await JsonResponse(builder.full_response(active.events))(scope, receive, send)
         finally:
-            watcher.cancel()
-            self._service.queue.remove(active)
+            exchange.model.queue.remove(active)
             scope["state"]["outcome"] = _outcome(active, builder)
 
+    def _prepare(self, exchange: Exchange, body: Any) -> tuple[R, list[Sequence]]:
+        runtime = exchange.model.runtime
+        request = cast(R, exchange.model.defaults.apply(self._parse(body, runtime.input_processor.end_ids)))
+        return _without_messages(request), create_sequences(runtime, request, exchange.share.reserve)
 
-async def _fail_on_disconnect(receive: Receive, active: ActiveRequest) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    active.fail(APIError(CLIENT_CLOSED_REQUEST, "The client left."))
+
+def _without_messages(request: R) -> R:
+    """Drop a chat's translated messages, whose memory is reserved only while the request is parsed."""
+    return replace(request, prompts=()) if request.is_chat else request
 
 
-async def _stream(active: ActiveRequest, builder: ResponseBuilder, send: Send) -> None:
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    await write_body(send, encode_sse(builder.first_chunks()))
+class _EventStream:
+    """A response of server-sent events, whose headers go out with the first of them."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self.has_begun = False
+
+    async def write(self, chunks: Iterable[Chunk]) -> bool:
+        """Send the chunks, and return whether there were any."""
+        if not self.has_begun:
+            self.has_begun = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        if data := encode_sse(chunks):
+            await write_body(self._send, data)
+        return bool(data)
+
+    async def end(self, builder: ResponseBuilder) -> None:
+        await write_body(self._send, builder.stream_end, last=True)
+
+
+async def _stream(active: ActiveRequest, builder: ResponseBuilder, stream: _EventStream) -> None:
+    await stream.write(builder.first_chunks())
     loop = asyncio.get_running_loop()
     keep_alive_at = loop.time() + KEEP_ALIVE_S
     while not builder.finished:
         events = await active.next_events(keep_alive_at)
         if active.error and not events:
-            await write_body(send, encode_sse(builder.error_chunks(active.error)))
+            await stream.write(builder.error_chunks(active.error))
             break
-        data = encode_sse(builder.chunks(events))
-        if data or loop.time() >= keep_alive_at:
-            await write_body(send, data or encode_sse([builder.keep_alive_chunk()]))
+        has_written = await stream.write(builder.chunks(events))
+        if not has_written and loop.time() >= keep_alive_at:
+            has_written = await stream.write([builder.keep_alive_chunk()])
+        if has_written:
             keep_alive_at = loop.time() + KEEP_ALIVE_S
         active.mark_sent(events)
-    await write_body(send, builder.stream_end, last=True)
+    await stream.end(builder)
 
 
 def _outcome(active: ActiveRequest, builder: ResponseBuilder) -> str:
@@ -139,47 +170,59 @@ def _outcome(active: ActiveRequest, builder: ResponseBuilder) -> str:
 class TokenizerRoute:
     """An ASGI application, so that a request keeps its share of memory until the response is sent."""
 
-    def __init__(self, service: Service, handle: Callable[[Service, object, MemoryShare], Response]) -> None:
+    def __init__(
+        self,
+        service: Service,
+        check: Callable[[object], object],
+        handle: Callable[[LoadedModel, MemoryShare, object], Response],
+    ) -> None:
         self._service = service
+        self._check = check
         self._handle = handle
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._service.parse_request(Request(scope, receive), self._respond) as (response, _):
+        async with self._service.receive(Request(scope, receive)) as exchange:
+            if exchange.must_wait:
+                await exchange.check(self._check)
+            await exchange.wait_for_model()
+            response = await exchange.translate(
+                lambda body: self._handle(exchange.model, exchange.share, body)
+            )
             await response(scope, receive, send)
 
-    def _respond(self, body: Any, share: MemoryShare) -> Response:
-        return self._handle(self._service, body, share)
 
-
-def tokenize(service: Service, body: object, share: MemoryShare) -> JsonResponse:
+def tokenize(model: LoadedModel, share: MemoryShare, body: object) -> JsonResponse:
     """Accept and answer in the shapes of llama.cpp, vLLM and text-generation-webui at once."""
     request = TokenizeBody.parse(body)
     ids = _encode_past_context(
-        service,
+        model,
         share,
-        lambda limit: service.tokenizer.encode(request.source, max_tokens=limit, add_bos=request.add_bos),
+        lambda limit: model.tokenizer.encode(request.source, max_tokens=limit, add_bos=request.add_bos),
     )
-    context = service.runtime.context
+    context = model.runtime.context
     return JsonResponse({"tokens": ids, "count": len(ids), "length": len(ids), "max_model_len": context})
 
 
-def count_tokens(service: Service, body: object, share: MemoryShare) -> JsonResponse:
-    model = service.runtime.input_processor
-    request = with_reasoning(messages_request(body, model.end_ids), model)
+def count_tokens(model: LoadedModel, share: MemoryShare, body: object) -> JsonResponse:
+    processor = model.runtime.input_processor
+    parsed = messages_request(
+        body, processor.end_ids, thinks_unasked=model.offered.defaults.turns_reasoning_on
+    )
+    request = with_reasoning(model.defaults.apply(parsed), processor)
     messages: Any = request.prompts[0]
     tools = request.params.get("tools") or ()
-    variables = request.params.get("chat_template_kwargs")
+    variables = processor.with_think_as_variables(request.params).get("chat_template_kwargs")
 
     def encode(limit: int) -> list[int]:
-        return service.tokenizer.encode_chat(messages, max_tokens=limit, tools=tools, variables=variables)[0]
+        return model.tokenizer.encode_chat(messages, max_tokens=limit, tools=tools, variables=variables)[0]
 
-    return JsonResponse({"input_tokens": len(_encode_past_context(service, share, encode))})
+    return JsonResponse({"input_tokens": len(_encode_past_context(model, share, encode))})
 
 
 def _encode_past_context(
-    service: Service, share: MemoryShare, encode: Callable[[int], list[int]]
+    model: LoadedModel, share: MemoryShare, encode: Callable[[int], list[int]]
 ) -> list[int]:
-    limit = max(service.runtime.context, MIN_TOKEN_LIMIT)
+    limit = max(model.runtime.context, MIN_TOKEN_LIMIT)
     try:
         return encode(limit)
     except (
@@ -189,57 +232,80 @@ def _encode_past_context(
         return encode(limit + MAX_EXTRA_TOKENS)
 
 
-def detokenize(service: Service, body: object, share: MemoryShare) -> JsonResponse:
-    ids = service.runtime.input_processor.token_ids("tokens", DetokenizeBody.parse(body).tokens)
-    num_bytes = sum(len(service.tokenizer.token_to_piece(token_id)) for token_id in ids)
+def detokenize(model: LoadedModel, share: MemoryShare, body: object) -> JsonResponse:
+    ids = model.runtime.input_processor.token_ids("tokens", DetokenizeBody.parse(body).tokens)
+    num_bytes = sum(len(model.tokenizer.token_to_piece(token_id)) for token_id in ids)
     share.reserve(TOKEN_NBYTES * len(ids) + _NBYTES_PER_DECODED_BYTE * num_bytes)
-    text = service.tokenizer.decode(ids)
+    text = model.tokenizer.decode(ids)
     return JsonResponse({"prompt": text, "content": text})
 
 
 def info_routes(service: Service) -> APIRouter:
     router = APIRouter()
-    tokenizer = service.tokenizer
-    context = service.runtime.context
-    model: dict[str, Any] = {
-        "id": service.model_name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "offload",
-        "max_model_len": context,
-    }
-    named_tokens = {
-        name: tokenizer.named_tokens.get(name) for name in ("bos_token", "eos_token", "pad_token")
-    }
-    fixed_answers = {
-        "/v1/models": {"object": "list", "data": [model]},
-        "/v1/models/{any_name:path}": model,
-        "/v1/internal/model/info": {"model_name": service.model_name},
-        "/tokenizer_info": named_tokens | {"chat_template": tokenizer.chat_template},
-        "/props": {
-            "chat_template": tokenizer.chat_template or "",
-            "default_generation_settings": {"n_ctx": context},
-            "total_slots": service.runtime.engine.max_running,
-        },
-    }
-    for path, answer in fixed_answers.items():
-        router.add_api_route(path, _fixed_endpoint(JsonResponse(answer)))
+    models = service.models
+    started_at = int(time.time())
+
+    def describe(offered: OfferedModel) -> dict[str, Any]:
+        with models.snapshot() as now:
+            is_loaded = now.state == "ready" and now.name == offered.name
+        return {
+            "id": offered.name,
+            "object": "model",
+            "created": started_at,
+            "owned_by": "offload",
+            "max_model_len": offered.facts.context if offered.facts else None,
+            "loaded": is_loaded,
+        }
+
+    async def facts_for(http: Request) -> ModelFacts:
+        """Return the facts of the model in the query. It is loaded only if it has never been."""
+        async with service.receive(http) as exchange:
+            if not exchange.offered.facts:
+                await exchange.wait_for_model()
+            assert exchange.offered.facts
+            return exchange.offered.facts
+
+    @router.get("/v1/models")
+    async def list_models() -> Response:
+        return JsonResponse({"object": "list", "data": list(map(describe, models.offered))})
+
+    @router.get("/v1/models/{any_name:path}")
+    async def one_model(any_name: str) -> Response:
+        return JsonResponse(describe(models.find(any_name)))
+
+    @router.get("/v1/internal/model/info")
+    async def model_info() -> Response:
+        return JsonResponse({"model_name": models.find(None).name})
+
+    @router.get("/tokenizer_info")
+    async def tokenizer_info(http: Request) -> Response:
+        facts = await facts_for(http)
+        tokens = {name: facts.named_tokens.get(name) for name in ("bos_token", "eos_token", "pad_token")}
+        return JsonResponse(tokens | {"chat_template": facts.chat_template})
+
+    @router.get("/props")
+    async def props(http: Request) -> Response:
+        facts = await facts_for(http)
+        return JsonResponse(
+            {
+                "chat_template": facts.chat_template or "",
+                "default_generation_settings": {"n_ctx": facts.context},
+                "total_slots": facts.max_running,
+            }
+        )
 
     @router.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if error := service.health_error:
+        if error := models.health_error:
             raise APIError(503, error)
         return JsonResponse({"status": "ok"})
 
     @router.get("/status")
     async def status() -> Response:
-        return JsonResponse(status_report(service.runtime, service.model_name))
+        with models.snapshot() as now:
+            report: dict[str, Any] = {"model": now.name, "running": 0, "waiting": 0, "tiers": {}}
+            if now.runtime and now.name:
+                report = status_report(now.runtime, now.name)
+            return JsonResponse(report | {"state": now.state, "waiting_for_model": models.num_waiting})
 
     return router
-
-
-def _fixed_endpoint(response: Response) -> Callable[[], Awaitable[Response]]:
-    async def endpoint() -> Response:
-        return response
-
-    return endpoint

@@ -2,21 +2,19 @@
 
 import asyncio
 import contextlib
-import logging
-import threading
-import traceback
 from collections.abc import AsyncIterator, Callable
+from collections.abc import Sequence as SequenceOf
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive
 
-from offload import system
 from offload.engine.sequence import Sequence
 from offload.entrypoints.protocols.bodies import parsed_json
 from offload.entrypoints.protocols.builder import ChoiceEvent
-from offload.entrypoints.protocols.errors import APIError, template_errors_as_usage, without_folders
+from offload.entrypoints.protocols.errors import APIError, template_errors_as_usage
 from offload.entrypoints.protocols.intake import (
     MAX_BODY_NBYTES,
     event_nbytes,
@@ -27,13 +25,11 @@ from offload.entrypoints.protocols.requests import ParsedRequest
 from offload.entrypoints.request_memory import MemoryShare, RequestMemory
 from offload.entrypoints.reserves import ALLOWANCE_NBYTES, HEADROOM_NBYTES
 from offload.entrypoints.server.media import BodyWithoutMedia
-from offload.entrypoints.server.transport import CLIENT_CLOSED_REQUEST
-from offload.errors import OffloadError
+from offload.entrypoints.server.models import LoadedModel, ModelSwitcher, OfferedModel, Turn
+from offload.entrypoints.server.transport import CLIENT_CLOSED_REQUEST, log_and_convert
 from offload.outputs import Event, Progress
-from offload.runtime import QueuedRequest, RequestQueue, Runtime
+from offload.runtime import QueuedRequest
 from offload.sizes import MIB, format_size
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -42,78 +38,90 @@ MAX_RECEIVED_NBYTES = 256 * MIB  # of a body with its media, which is dropped as
 MAX_UNSENT_NBYTES = 4 * MIB  # of a stream's events that its client has not read
 # Each write takes the GIL and a core from the engine, so a fast model's tokens go out a few at a time.
 _WRITE_INTERVAL_S = 0.04
-_TRIM_AFTER_IDLE_S = 1.0
 
 
 class Service:
-    """What the routes share: the model, its threads, and the memory for requests."""
+    """What the routes share: the models, their threads, and the memory for requests."""
 
-    def __init__(self, runtime: Runtime, model_name: str) -> None:
-        self.runtime = runtime
-        self.model_name = model_name.encode(errors="replace").decode()
-        self.tokenizer = runtime.input_processor.tokenizer
-        self.queue = RequestQueue[None](runtime, many_clients=True)
-        self.memory = RequestMemory(ALLOWANCE_NBYTES, runtime.context, HEADROOM_NBYTES)
+    def __init__(self, offered: SequenceOf[OfferedModel], idle_unload_s: float | None = None) -> None:
+        self.memory = RequestMemory(ALLOWANCE_NBYTES, context=0, headroom_nbytes=HEADROOM_NBYTES)
+        self.models = ModelSwitcher(offered, self.memory, idle_unload_s)
         self.num_requests = 0  # completions that are being read, waiting or running
         # One thread has one malloc arena, and tokenizes one prompt at a time, as the plan expects.
         self._parser_thread = ThreadPoolExecutor(1, "parser")
-        self._stop_reason: str | None = None
-        self._has_work = threading.Event()
-        self._engine_thread = threading.Thread(target=self._run_engine, name="engine", daemon=True)
-        self._engine_thread.start()
-
-    @property
-    def health_error(self) -> str | None:
-        failure = self.runtime.engine.status.failure
-        return self._stop_reason or (failure and without_folders(failure))
 
     @contextlib.asynccontextmanager
-    async def parse_request(
-        self, http: Request, parse: Callable[[Any, MemoryShare], T]
-    ) -> AsyncIterator[tuple[T, MemoryShare]]:
-        """Run `parse` on the JSON body, off the event loop. Yield its result and the request's memory."""
+    async def receive(self, http: Request) -> AsyncIterator["Exchange"]:
+        """Read a request and choose its model. The block holds the request's memory and its turn."""
         with contextlib.closing(MemoryShare(self.memory)) as share:
-            body = await _receive_body(http, share)
-            parsing = self._parser_thread.submit(_parse_body, body, share, parse)
-            yield await asyncio.wrap_future(parsing), share
+            if http.method == "POST":
+                body = await self.in_parser_thread(_parse_json, await _receive_body(http, share), share)
+            else:
+                body = {"model": http.query_params.get("model")}
+            with contextlib.closing(Exchange(self, body, share, http.receive)) as exchange:
+                del body
+                yield exchange
 
-    def submit(self, request: "ActiveRequest") -> None:
-        if not self._stop_reason:
-            self.queue.add(request)
-        if self._stop_reason:  # Look again, because a concurrent `stop` may have missed the request.
-            raise APIError(503, self._stop_reason)
-        self._has_work.set()
-
-    def stop(self, reason: str = "The server is shutting down.") -> None:
-        """Fail every request, and accept no more. A running sweep stops within about a layer."""
-        self._stop_reason = self._stop_reason or reason
-        for request in self.queue:
-            request.fail(APIError(503, self._stop_reason))
-        self.queue.close()
-        self._has_work.set()
+    async def in_parser_thread(self, function: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.wrap_future(self._parser_thread.submit(function, *arguments))
 
     def close(self) -> None:
-        self.stop()
+        self.models.stop()
         self._parser_thread.shutdown(cancel_futures=True)
-        self._engine_thread.join()
+        self.models.close()
 
-    def _run_engine(self) -> None:
+
+class Exchange:
+    """A request from the arrival of its body to the end of its response."""
+
+    def __init__(self, service: Service, body: Any, share: MemoryShare, receive: Receive) -> None:
+        self._service = service
+        self._body = body
+        self.share = share
+        self.offered = service.models.find(body.get("model") if isinstance(body, dict) else None)
+        self.disconnect = asyncio.create_task(_wait_for_disconnect(receive))
+        self._turn: Turn | None = None
+
+    @property
+    def must_wait(self) -> bool:
+        return not self._service.models.is_available(self.offered)
+
+    async def check(self, parse: Callable[[Any], T]) -> T:
+        """Parse the body as far as is possible without the model, so that a bad request loads nothing."""
+        return await self._service.in_parser_thread(_translate, self._body, self.share, parse)
+
+    async def wait_for_model(self, timeout_s: float | None = None) -> bool:
+        """Wait for the request's turn, and return whether it has come. Raise if it never will."""
+        if not self._turn:
+            if self.disconnect.done():
+                raise client_left()
+            self._turn = self._service.models.take_turn(self.offered)
+            self._decided = asyncio.wrap_future(self._turn.decided)
+        if not self._turn.model:
+            awaited: list[asyncio.Future[Any]] = [self._decided, self.disconnect]
+            await asyncio.wait(awaited, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+        if self.disconnect.done():
+            raise client_left()
+        if self._decided.done() and (refusal := self._decided.result()):
+            raise refusal
+        return self._turn.model is not None
+
+    @property
+    def model(self) -> LoadedModel:
+        assert self._turn and self._turn.model
+        return self._turn.model
+
+    async def translate(self, translate: Callable[[Any], T]) -> T:
+        """Run `translate` on the body, off the event loop, and drop the body."""
         try:
-            while not self._stop_reason:
-                if self.runtime.engine.idle:
-                    self._wait_for_work()
-                else:
-                    self.queue.step()
-        except Exception as error:
-            self.stop(f"The engine has stopped, and the server must be restarted: {log_and_convert(error)}")
+            return await self.check(translate)
+        finally:
+            self._body = None
 
-    def _wait_for_work(self) -> None:
-        while not self._has_work.is_set() and self.runtime.preload():
-            pass
-        if not self._has_work.wait(_TRIM_AFTER_IDLE_S):
-            system.trim_heap()  # Each thread has a malloc arena, which would otherwise stay at its peak.
-            self._has_work.wait()
-        self._has_work.clear()
+    def close(self) -> None:
+        self.disconnect.cancel()
+        if self._turn:
+            self._service.models.end_turn(self._turn)
 
 
 class ActiveRequest(QueuedRequest[None]):
@@ -173,17 +181,12 @@ class ActiveRequest(QueuedRequest[None]):
             self._loop.call_soon_threadsafe(self._woken.set)
 
 
+def client_left() -> APIError:
+    return APIError(CLIENT_CLOSED_REQUEST, "The client left.")
+
+
 def _is_for_client(event: Event) -> bool:
     return not isinstance(event, Progress) or event.stage == "prefill"
-
-
-def log_and_convert(error: Exception) -> APIError:
-    """Return the error as the client will see it. If the server is at fault, log the details."""
-    api_error = APIError.from_exception(error)
-    if api_error is not error and api_error.status >= 500:
-        text = str(error) if isinstance(error, OffloadError) else "".join(traceback.format_exception(error))
-        logger.error("error: %s", text.rstrip())
-    return api_error
 
 
 async def _receive_body(http: Request, share: MemoryShare) -> bytearray:
@@ -201,7 +204,7 @@ async def _receive_body(http: Request, share: MemoryShare) -> bytearray:
     except TimeoutError:
         raise APIError(408, f"The request's body took over {BODY_TIMEOUT_S} s to arrive.") from None
     except ClientDisconnect:
-        raise APIError(CLIENT_CLOSED_REQUEST, "The client left.") from None
+        raise client_left() from None
     return body.data
 
 
@@ -213,14 +216,23 @@ def _check_body_size(num_received: int, num_kept: int) -> None:
         raise APIError(413, f"The request's text is over {format_size(MAX_BODY_NBYTES)}. Send less.")
 
 
-def _parse_body(body: bytearray, share: MemoryShare, parse: Callable[[Any, MemoryShare], T]) -> T:
-    share.reserve(parsing_nbytes(body))
-    fields = parsed_json(body, "The request's body")
-    share.release(2 * len(body))
-    body.clear()
-    copies_nbytes = translation_nbytes(fields)
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _parse_json(data: bytearray, share: MemoryShare) -> Any:
+    share.reserve(parsing_nbytes(data))
+    body = parsed_json(data, "The request's body")
+    share.release(2 * len(data))
+    data.clear()
+    return body
+
+
+def _translate(body: Any, share: MemoryShare, translate: Callable[[Any], T]) -> T:
+    copies_nbytes = translation_nbytes(body)
     share.reserve(copies_nbytes)
     with template_errors_as_usage():
-        parsed = parse(fields, share)
+        translated = translate(body)
     share.release(copies_nbytes)
-    return parsed
+    return translated

@@ -3,7 +3,9 @@
 import asyncio
 import ipaddress
 import json
+import logging
 import socket
+import traceback
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,7 +16,9 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from offload.entrypoints.protocols.errors import APIError
 from offload.entrypoints.reserves import CONNECTION_NBYTES, MAX_CONNECTIONS
-from offload.errors import UsageError, cause_of
+from offload.errors import OffloadError, UsageError, cause_of
+
+logger = logging.getLogger(__name__)
 
 LISTEN_BACKLOG = 1024
 # A connection that neither sends a request nor reads its response is closed after one or two of these.
@@ -119,6 +123,19 @@ class ErrorResponse(Response):
         else:
             body = error.body
         await JsonResponse(body, error.status, self._given_headers)(scope, receive, send)
+
+
+def log_and_convert(error: Exception) -> APIError:
+    """Return the error as the client will see it. If the server is at fault, log the details."""
+    api_error = APIError.from_exception(error)
+    if api_error is not error and api_error.status >= 500:
+        log_error(error)
+    return api_error
+
+
+def log_error(error: Exception, preface: str = "") -> None:
+    text = str(error) if isinstance(error, OffloadError) else "".join(traceback.format_exception(error))
+    logger.error("error: %s%s", preface, text.rstrip())
 
 
 def encode_sse(chunks: Iterable[Mapping[str, Any]]) -> bytes:

@@ -13,6 +13,7 @@ from offload.config import EngineConfig
 from offload.engine.sampling.sampler import Sampler
 from offload.entrypoints.server.access import AccessControl
 from offload.entrypoints.server.app import Server
+from offload.entrypoints.server.models import ModelSwitcher, OfferedModel
 from offload.entrypoints.server.service import Service
 from offload.entrypoints.server.transport import listen, url_of
 from offload.executor.runner import Runner
@@ -29,6 +30,15 @@ def small_runtime(folder):
     return contextlib.closing(
         Runtime(folder, replace(EngineConfig.from_keywords(dtype="float32", draft="none"), with_extras=True))
     )
+
+
+def service_of(runtime, name):
+    """Serve a runtime that outlives the service."""
+    offered = OfferedModel(name, lambda: contextlib.nullcontext(runtime))
+    service = Service([offered])
+    service.models.load_now(offered)
+    service.models.start()
+    return service
 
 
 def call(url, method, path, body=None, headers=None):
@@ -55,12 +65,13 @@ def _not_json(word):
 
 
 class InProcessServer:
-    def __init__(self, runtime, monkeypatch, access=None):
+    def __init__(self, runtime, monkeypatch, access=None, service=None):
+        self.runtime = runtime
         self.engine = runtime.engine
-        self._tokenizer = runtime.input_processor.tokenizer
+        self.tokenizer = runtime.input_processor.tokenizer
         self._patch = monkeypatch
-        self.service = Service(runtime, "reciter")
-        self.service.submit = self._submit
+        self.service = service or service_of(runtime, "reciter")
+        self.service.models.submit = self._submit
         self._server = Server(self.service, access or AccessControl())
         self._listener = listen("127.0.0.1", 0)
         self.url = url_of(self._listener)
@@ -90,14 +101,14 @@ class InProcessServer:
         )
 
     def script_reply(self, text):
-        token_ids = self._tokenizer.encode(text + "<|end|>", max_tokens=1000)
+        token_ids = self.tokenizer.encode(text + "<|end|>", max_tokens=1000)
         self._patch.setattr(
             Sampler, "__call__", lambda _, logits, stop_checker: token_ids[len(stop_checker.token_ids)]
         )
 
     def prefer_reply(self, text):
         """Make the model want this reply, and then to end. The sampler and its grammar still decide."""
-        token_ids = self._tokenizer.encode(text + "<|end|>", max_tokens=1000)
+        token_ids = self.tokenizer.encode(text + "<|end|>", max_tokens=1000)
 
         def sample(sampler, logits, stop_checker):
             logits = np.zeros_like(logits)
@@ -107,11 +118,11 @@ class InProcessServer:
         self._patch.setattr(Sampler, "__call__", sample)
 
     def last_prompt(self):
-        return b"".join(map(self._tokenizer.token_to_piece, self._last_prompt_ids)).decode()
+        return b"".join(map(self.tokenizer.token_to_piece, self._last_prompt_ids)).decode()
 
-    def _submit(self, request):
+    def _submit(self, model, request):
         self._last_prompt_ids = request.sequences[0].prompt_ids
-        Service.submit(self.service, request)
+        ModelSwitcher.submit(self.service.models, model, request)
 
     def block_sweeps(self, after=0):
         """Let `after` sweeps pass, then block each until the returned event is set or it is cancelled."""

@@ -51,7 +51,7 @@ def test_a_long_document_is_tokenized_with_memory_of_its_own(local):
     def tokenize(num_tokens):
         return local.post("/tokenize", {"content": "x" * num_tokens})
 
-    planned = max(local.service.runtime.context, MIN_TOKEN_LIMIT)
+    planned = max(local.runtime.context, MIN_TOKEN_LIMIT)
     most = planned + MAX_EXTRA_TOKENS
     assert tokenize(most)[2]["count"] == most and status_of(tokenize(most + 1)) == 400
     local.wait_until_idle()

@@ -186,7 +186,7 @@ def test_a_quick_reply_has_only_openais_fields_and_the_timings(local):
 
 @pytest.mark.parametrize("field", ["add_bos_token", "add_special_tokens"])
 def test_a_raw_prompt_can_do_without_its_bos(local, monkeypatch, field):
-    tokenizer = local.service.tokenizer
+    tokenizer = local.tokenizer
     encode = type(tokenizer).encode
 
     def with_bos(self, text, *, add_bos=True, **options):

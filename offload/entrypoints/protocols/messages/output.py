@@ -1,7 +1,7 @@
 """Words a reply as an Anthropic message, or as the events that build one."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from offload.entrypoints.protocols.blocks import Block, BlockBuilder, pack_reasoning
@@ -9,16 +9,13 @@ from offload.entrypoints.protocols.builder import Chunk, new_id
 from offload.entrypoints.protocols.errors import APIError
 from offload.entrypoints.protocols.messages.request import MessagesRequest
 from offload.outputs import Reply
-from offload.tokenizer.tokenizer import Tokenizer
 
 
 class MessagesBuilder(BlockBuilder):
     _request: MessagesRequest
 
-    def __init__(
-        self, request: MessagesRequest, prompt_ids: Sequence[Sequence[int]], tokenizer: Tokenizer, model: str
-    ) -> None:
-        super().__init__(request, prompt_ids, tokenizer, model)
+    def __init__(self, request: MessagesRequest, model: str) -> None:
+        super().__init__(request, model)
         self._id = new_id("msg_")
 
     def first_chunks(self) -> list[Chunk]:

@@ -21,6 +21,7 @@ from offload.entrypoints.protocols.requests import ParsedRequest, chat_request, 
 from offload.inputs import InvalidValueError
 
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_REASONING_FIELDS = {"enable_thinking", "think", "reasoning_effort", "chat_template_kwargs"}
 _FOREIGN_BLOCKS = ("redacted_thinking", "server_tool_use", "mcp_tool_use")
 
 
@@ -97,7 +98,10 @@ class MessagesRequest(ParsedRequest):
     shows_thinking: bool
 
 
-def messages_request(data: object, end_ids: Iterable[int]) -> MessagesRequest:
+def messages_request(
+    data: object, end_ids: Iterable[int], *, thinks_unasked: bool = False
+) -> MessagesRequest:
+    """With `thinks_unasked`, a request that says nothing about reasoning is left to the server's default."""
     body = MessagesBody.parse(data)
     fields = chat_fields(body.model_extra or {})
     if body.thread.get("type", "create") != "create":
@@ -108,7 +112,7 @@ def messages_request(data: object, end_ids: Iterable[int]) -> MessagesRequest:
     tools = ToolSet(body.tools)
     fields["messages"] = _messages(body, tools)
     _set_tool_fields(fields, body, tools)
-    _set_reasoning_fields(fields, body)
+    _set_reasoning_fields(fields, body, thinks_unasked)
     if body.stop_sequences:  # This name adds to any `stop`.
         set_chat_field(fields, "stopping_strings", body.stop_sequences, "stop_sequences")
     if form := body.output_config.format or body.output_format:
@@ -120,7 +124,7 @@ def messages_request(data: object, end_ids: Iterable[int]) -> MessagesRequest:
     )
 
 
-def _set_reasoning_fields(fields: dict[str, Any], body: MessagesBody) -> None:
+def _set_reasoning_fields(fields: dict[str, Any], body: MessagesBody, thinks_unasked: bool) -> None:
     thinking = body.thinking
     if thinking and thinking.type == "disabled":
         set_chat_field(fields, "enable_thinking", False, "thinking")
@@ -130,7 +134,7 @@ def _set_reasoning_fields(fields: dict[str, Any], body: MessagesBody) -> None:
         set_chat_field(fields, "enable_thinking", True, "thinking")
         if thinking.budget_tokens is not None:
             set_chat_field(fields, "think_budget", thinking.budget_tokens, "thinking.budget_tokens")
-    elif not fields.keys() & {"enable_thinking", "think", "reasoning_effort", "chat_template_kwargs"}:
+    elif not (thinks_unasked or fields.keys() & _REASONING_FIELDS):
         fields["enable_thinking"] = False  # Anthropic's models think only when they are asked to.
     if body.output_config.effort:
         set_chat_field(fields, "reasoning_effort", body.output_config.effort, "output_config.effort")

@@ -4,7 +4,7 @@ import itertools
 import json
 import time
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from offload.entrypoints.protocols.blocks import Block, BlockBuilder, pack_reasoning
@@ -13,7 +13,6 @@ from offload.entrypoints.protocols.errors import APIError
 from offload.entrypoints.protocols.responses.request import ResponsesRequest
 from offload.entrypoints.protocols.responses.tools import CustomInputDecoder, custom_input
 from offload.outputs import Reply
-from offload.tokenizer.tokenizer import Tokenizer
 
 _ID_PREFIXES = {
     "message": "msg_",
@@ -41,17 +40,21 @@ _SUMMARY = _PartKind("summary", {"type": "summary_text"}, "reasoning_summary_par
 class ResponsesBuilder(BlockBuilder):
     _request: ResponsesRequest
 
-    def __init__(
-        self, request: ResponsesRequest, prompt_ids: Sequence[Sequence[int]], tokenizer: Tokenizer, model: str
-    ) -> None:
-        super().__init__(request, prompt_ids, tokenizer, model)
+    def __init__(self, request: ResponsesRequest, model: str) -> None:
+        super().__init__(request, model)
         self._id = new_id("resp_")
         self._created_at = int(time.time())
+        self._has_begun = False
         self._sequence_numbers = itertools.count()
         self._custom_input = CustomInputDecoder()  # of the last block
 
+    def waiting_chunks(self) -> list[Chunk]:
+        return self.first_chunks()
+
     def first_chunks(self) -> list[Chunk]:
-        return [self._event("created", response=self._response(None)), self.keep_alive_chunk()]
+        created = [] if self._has_begun else [self._event("created", response=self._response(None))]
+        self._has_begun = True
+        return [*created, self.keep_alive_chunk()]
 
     def keep_alive_chunk(self) -> Chunk:
         # Codex times out a stream that has only comments.
