@@ -37,7 +37,7 @@ class EngineConfig:
     chat_template: str | None = None  # the source of one that replaces the model's
     with_extras: bool = False  # whether requests may use logprobs and grammars, which take memory
     reserved_nbytes: int = 0  # RAM that a front end will hold
-    grown_nbytes: int = 0  # what the process has gained since it first planned this model, such as kernels
+    grown_nbytes: int = 0  # how much of the allowance for compiling kernels earlier loads have used
 
     @classmethod
     def from_keywords(cls, *, goal: str = "latency", **keywords: Unpack[EngineArgs]) -> Self:

@@ -31,7 +31,7 @@ from offload.loader.bundle import ModelBundle, OpenModel, check_download, check_
 from offload.loader.devices import Devices
 from offload.loader.draft_search import Target, describe_suggestion, with_best_draft
 from offload.loader.identity import state_identity
-from offload.loader.planning import Host, PlannedModel, Planner, local_host, ram_disk_nbytes
+from offload.loader.planning import COMPILER_NBYTES, Host, PlannedModel, Planner, local_host, ram_disk_nbytes
 from offload.memory.disk import SpillFile
 from offload.memory.kv_layout import KVLayout
 from offload.memory.pressure import RamBesideArena, RamWatcher
@@ -63,21 +63,24 @@ class LoadedModel(NamedTuple):
 
 
 class LoadHistory:
-    """Lets a model that is loaded again get its first context and drafter.
+    """Keeps a process's earlier loads from costing a model its context or its drafter.
 
-    Those are chosen with an allowance for compiling kernels, which a later load finds in memory already.
+    Those are chosen with an allowance for compiling kernels, of which a later load finds some in memory.
     """
 
     def __init__(self) -> None:
-        self._first_nbytes: int | None = None
+        self._kernels_nbytes = 0  # what planning has added to the process
+        self._base_nbytes: dict[str, int] = {}  # the process as each model's first plan took it to be
 
-    def grown_nbytes(self) -> int:
-        """Return how much the process has grown since the first call."""
+    def plan(self, model: str | os.PathLike[str], planner: Planner) -> PlannedModel:
         gc.collect()
         system.trim_heap()
-        nbytes = system.resident_nbytes()
-        self._first_nbytes = self._first_nbytes or nbytes
-        return nbytes - self._first_nbytes
+        before = system.resident_nbytes()
+        shared_nbytes = min(self._kernels_nbytes, COMPILER_NBYTES)  # The model may need kernels of its own.
+        base = self._base_nbytes.setdefault(os.fspath(model), before - shared_nbytes)
+        planned = replace(planner, config=replace(planner.config, grown_nbytes=before - base)).plan()
+        self._kernels_nbytes += max(system.resident_nbytes() - before, 0)
+        return planned
 
 
 def load(
@@ -100,10 +103,8 @@ def load(
         reader = _open_reader(bundle, resources)
         devices = Devices(config, trace, resources)
         host = local_host(bundle, devices, dry_run=False)
-        cpu_kernels = devices.cpu_kernels
-        if history:
-            config = replace(config, grown_nbytes=history.grown_nbytes())
-        planned = Planner(bundle, config, host, cpu_kernels).plan()
+        planner = Planner(bundle, config, host, devices.cpu_kernels)
+        planned = history.plan(model, planner) if history else planner.plan()
 
         def prepare_found(found: ModelBundle) -> Host:
             nonlocal reader

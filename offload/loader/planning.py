@@ -64,7 +64,7 @@ _CALIBRATION_HEAP_NBYTES = 4 * MIB
 
 # Compiling takes a fixed amount, and more for each weight format and for each of these kernels with its
 # companions: those of MoE layers, recurrent layers and sparse attention.
-_COMPILER_NBYTES = 68 * MIB
+COMPILER_NBYTES = 68 * MIB
 _VARIANT_NBYTES = 12 * MIB
 _LARGE_KERNELS = {"route", "delta_rule", "selective_scan", "select_tokens", "select_entries", "attend_sparse"}
 
@@ -140,7 +140,8 @@ class Planner:
 
     def fit(self) -> FittedModel:
         """Choose the drafter. This allows for compiling, so that it does not depend on the kernel cache."""
-        return fit(self.bundle, self.config, self._budgets(self.compiling_nbytes()))
+        yet_to_compile_nbytes = max(self.compiling_nbytes() - self.config.grown_nbytes, 0)
+        return fit(self.bundle, self.config, self._budgets(yet_to_compile_nbytes))
 
     def reserves(self) -> dict[str, int]:
         """Return the RAM that the process will take later, apart from what the plan's own ledger counts."""
@@ -186,7 +187,7 @@ class Planner:
             variants |= _LARGE_KERNELS & count_ops(spec, _kv_layout(spec, bundle, self.config)).kernels
         if bundle.draft:
             variants.add("draft")  # Its activations and norms may differ from the model's.
-        return _COMPILER_NBYTES + _VARIANT_NBYTES * len(variants)
+        return COMPILER_NBYTES + _VARIANT_NBYTES * len(variants)
 
     def peak_nbytes(self, plan: Plan) -> dict[Tier, int]:
         """Bound each tier's use in a first run, which compiles, and calibrates before it has an arena."""

@@ -141,9 +141,10 @@ def offer(named: dict[str, str], config: "EngineConfig", defaults: "ReplyDefault
 
     is_alone = len(named) == 1
     configs = [config] if is_alone else prepare_several(list(named.values()), config)
+    history = LoadHistory()
     required = defaults if is_alone else None
     return [
-        OfferedModel(name, functools.partial(_open, model, own_config, LoadHistory(), required), defaults)
+        OfferedModel(name, functools.partial(_open, model, own_config, history, required), defaults)
         for (name, model), own_config in zip(named.items(), configs, strict=True)
     ]
 
