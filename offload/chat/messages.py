@@ -49,6 +49,13 @@ def normalize_messages(messages: object) -> list[Message]:
     return chat
 
 
+def with_opening(chat: list[Message], opening: Sequence[Mapping[str, str]]) -> list[Message]:
+    """Put a model's own messages before a chat. The chat's system message replaces the model's."""
+    if chat[0]["role"] == "system":
+        return [chat[0], *(dict(each) for each in opening if each["role"] != "system"), *chat[1:]]
+    return [*map(dict, opening), *chat]
+
+
 def unusual_keys(messages: Sequence[Mapping[str, Any]]) -> dict[str, int]:
     """Return the keys outside OpenAI's format that hold something for the model, each with a message's index.
 

@@ -1,8 +1,10 @@
 """Finding a model, and reading the headers of all its shards or parts.
 
-A MODEL argument is a path if that exists, and otherwise a hub id if it can be one.
+A MODEL argument is the first of these that it can be: a path that exists, a whole download in the Hugging
+Face cache, a model in another store, and a hub id to download.
 """
 
+import difflib
 import functools
 import gc
 import logging
@@ -15,8 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from offload import system
-from offload.checkpoint import layout
+from offload.checkpoint import layout, ollama_store, stores
 from offload.checkpoint.gguf import MAGIC, parse_gguf
+from offload.checkpoint.hub_urls import parse_hub_url
 from offload.checkpoint.pack_format import Manifest, parse_header
 from offload.checkpoint.parsing import ByteCursor, is_count, open_model_file, read_json, read_optional_json
 from offload.checkpoint.pytorch import parse_torch
@@ -62,13 +65,14 @@ class Checkpoint:
 
 
 def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
-    """Read the headers of a folder, a .gguf file, a hub id or `id:QUANT`, downloading it if needed."""
+    """Read the headers of a model that is given by its path or its name, downloading it if needed."""
     location = locate(model)
     if isinstance(location, Path):
         return open_path(location)
     from offload.checkpoint.hub import fetch
 
-    return open_path(fetch(*location))
+    with _mentioning_ollama(location[0]):
+        return open_path(fetch(*location))
 
 
 def describe_checkpoint(model: str | os.PathLike[str], *, with_tokenizer: bool = False) -> Checkpoint:
@@ -81,7 +85,8 @@ def describe_checkpoint(model: str | os.PathLike[str], *, with_tokenizer: bool =
         return open_path(location)
     from offload.checkpoint.hub import describe
 
-    return describe(*location, with_tokenizer=with_tokenizer)
+    with _mentioning_ollama(location[0]):
+        return describe(*location, with_tokenizer=with_tokenizer)
 
 
 def needs_download(model: str | os.PathLike[str]) -> bool:
@@ -110,18 +115,91 @@ def locate(model: str | os.PathLike[str]) -> Path | tuple[str, str | None]:
         raise ModelError(f"No model was given. {_FORMS}")
     # Links are not resolved, since in a hub snapshot only the link has the file's name and neighbours.
     path = system.expand_path(text)
-    hub_id = _HUB_ID.fullmatch(text) if isinstance(model, str) else None
     try:
         path.stat()
         return path
     except PermissionError as error:
-        if hub_id is None:
+        if not (isinstance(model, str) and _parse_hub_id(text)):
             raise ModelError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from error
     except (OSError, ValueError):
         pass
-    if hub_id is None or (hub_id["quant"] is None and text.lower().endswith(_FILE_SUFFIXES)):
-        raise ModelError(f"No such path exists: {text}. {_FORMS}")
-    return hub_id["repo"], hub_id["quant"]
+    if not isinstance(model, str):
+        raise _no_such_path(text)
+    parsed = _parse_hub_id(text)
+    if not (stored := stores.find_by_name(text, parsed and ":".join(filter(None, parsed)))):
+        return hub_id(text)
+    if parsed and not _is_ollamas_hub_name(text, stored):
+        from offload.checkpoint.hub import find_cached
+
+        if find_cached(*parsed):
+            return parsed
+    return stored.path
+
+
+def hub_id(text: str) -> tuple[str, str | None]:
+    """Return the repository and the QUANT that a name would download, whatever is on this machine."""
+    if not (parsed := _parse_hub_id(text)):
+        raise _no_such_path(text)
+    repo, quant = parsed
+    if "/" not in repo and quant:  # Every GGUF repository has an owner.
+        raise ModelError(f"{text} is not a path or a hub id. {_ollama_advice(text)}")
+    return parsed
+
+
+def hub_id_to_remove(text: str) -> tuple[str, str | None] | None:
+    """Return the repository and the QUANT that a name stands for in the Hugging Face cache, if any."""
+    stored = stores.find_by_name(text)
+    return None if stored and _is_ollamas_hub_name(text, stored) else _parse_hub_id(text)
+
+
+def _parse_hub_id(text: str) -> tuple[str, str | None] | None:
+    if pasted := parse_hub_url(text):
+        return pasted
+    match = _HUB_ID.fullmatch(text)
+    if match is None or (match["quant"] is None and text.lower().endswith(_FILE_SUFFIXES)):
+        return None
+    return match["repo"], match["quant"]
+
+
+def _is_ollamas_hub_name(text: str, stored: stores.StoredModel) -> bool:
+    """Return whether a name is ollama's own for what it pulled from the hub, as hf.co/owner/repo:Q8_0 is."""
+    return stored.name.count("/") == 2 and stored.name.casefold() in (
+        text.casefold(),
+        f"{text}:latest".casefold(),
+    )
+
+
+def _no_such_path(text: str) -> ModelError:
+    return ModelError(f"No such path exists: {text}. {_FORMS}")
+
+
+@contextmanager
+def _mentioning_ollama(repo: str) -> Iterator[None]:
+    """Add advice to the hub's error for a name without an owner, which is more likely to be ollama's."""
+    from offload.checkpoint.remote import HubError
+
+    try:
+        yield
+    except HubError as error:
+        if "/" in repo:
+            raise
+        raise HubError(f"{error} {_ollama_advice(repo)}") from error
+
+
+def _ollama_advice(text: str) -> str:
+    scan = stores.Scan()
+    names = [model.name for model in scan.models_outside_hub() if model.store == "ollama"]
+    wanted = ollama_store.short_name(text)
+    if wanted in names:
+        return f"ollama has {wanted}, and `ollama pull {wanted}` updates it."
+    advice = f"ollama has no {wanted} on this machine"
+    if similar := difflib.get_close_matches(wanted, dict.fromkeys(names)):
+        advice += f", but it has {', '.join(similar)}"
+    advice += f". Run `ollama pull {wanted}`, or give a GGUF repository such as Qwen/Qwen3-8B-GGUF:Q4_K_M."
+    for folder in ollama_store.store_folders():
+        if any(each.is_relative_to(folder) for each in scan.unreadable):
+            advice += f" {folder} cannot be read: if it is the service's, join the group ollama."
+    return advice
 
 
 def open_path(path: Path) -> Checkpoint:
@@ -140,6 +218,10 @@ def open_path(path: Path) -> Checkpoint:
 def _open_path(path: Path, open_weights: Opener) -> Checkpoint:
     if path.is_dir():
         return _open_folder(path, open_weights)
+    if ollama_store.is_manifest(path):
+        checkpoint = _open_parts(ollama_store.gguf_parts(path), open_weights)
+        modelfile = ollama_store.modelfile_metadata(path, checkpoint.config)
+        return replace(checkpoint, config={**checkpoint.config, **modelfile})
     if path.name == layout.MANIFEST or layout.is_pack_weights(path.name):
         return open_pack(path.parent)
     if path.name in layout.PACK_SETTINGS and (path.parent / layout.MANIFEST).exists():
@@ -282,7 +364,12 @@ def _note_copies(index: Path, name: str) -> None:
 
 
 def open_gguf(path: Path, open_file: Opener = open_model_file) -> Checkpoint:
-    parts = [path.with_name(name) for name in layout.gguf_parts(path.name)]
+    if manifest := ollama_store.manifest_of(path):  # A blob's name does not say which part it is.
+        return _open_parts(ollama_store.weight_files(manifest), open_file)
+    return _open_parts([path.with_name(name) for name in layout.gguf_parts(path.name)], open_file)
+
+
+def _open_parts(parts: list[Path], open_file: Opener) -> Checkpoint:
     config: dict[str, Any] = {}
     tensors: dict[str, TensorInfo] = {}
     for number, part in enumerate(parts):

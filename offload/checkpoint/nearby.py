@@ -1,10 +1,9 @@
-"""Lists the other models on this machine: those beside a model, and those in the hub's download cache.
+"""Lists the other models on this machine: those beside a model, and those in the stores.
 
-It uses no network, and passes over whatever it cannot read. Listing opens no file.
+It uses no network, and passes over whatever it cannot read. Listing reads no model's header.
 """
 
 import contextlib
-import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -12,21 +11,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from offload import system
-from offload.checkpoint import layout
+from offload.checkpoint import layout, ollama_store
 from offload.checkpoint.gguf import peek_gguf
 from offload.checkpoint.locate import is_head_file, locate, open_gguf
 from offload.checkpoint.parsing import is_count, open_model_file, read_json
+from offload.checkpoint.stores import REPO_PREFIX, Scan, StoredModel, models_among
 from offload.models.assistant import is_assistant, target_size
 from offload.models.heads import is_draft_head
 
-_MAX_ENTRIES = 2000  # of one folder. A larger one is no collection of models.
-_CACHE_PREFIX = "models--"
 _NOT_A_NAME = re.compile(r"a?[\d.]+[bm]|gguf|\d{5}|of|")  # sizes, and the numbers of parts
 
 
 class LocalModel(NamedTuple):
     path: Path  # a folder, or a GGUF file
     nbytes: int
+    title: str  # what `--draft` would take for it
 
 
 class Glance(NamedTuple):
@@ -39,21 +38,19 @@ class Glance(NamedTuple):
 
 def nearby_models(model: str | os.PathLike[str]) -> list[LocalModel]:
     """Return the models that may draft for `model`, and perhaps itself. The nearest come first."""
-    from offload.checkpoint.remote import cache_folder
-
     location = locate(model)
-    folders = list(_folders_near(location)) if isinstance(location, Path) else []
-    for repo in _visible(cache_folder(), limit=None):
-        if repo.name.startswith(_CACHE_PREFIX):
-            for snapshot in _visible(repo / "snapshots"):
-                folders += snapshot, *_visible(snapshot)
+    folders: list[Path] = []
+    if isinstance(location, Path) and not ollama_store.is_manifest(location):
+        folders += _folders_near(location)
+    beside = (each for folder in dict.fromkeys(folders) for each in _models_in(folder))
+    stored = (_as_draft(each) for each in Scan().all_models() if each.store != "pack" and each.files)
     found: dict[tuple[int, int], LocalModel] = {}  # by file, since snapshots and links share them
-    for folder in dict.fromkeys(folders):
-        for path, files in _models_in(folder):
-            with contextlib.suppress(OSError):  # Its download may be unfinished.
-                first, *others = map(Path.stat, files)
-                nbytes = sum(status.st_size for status in (first, *others))
-                found.setdefault((first.st_dev, first.st_ino), LocalModel(path, nbytes))
+    for path, files, title in (*beside, *stored):
+        with contextlib.suppress(OSError):  # Its download may be unfinished.
+            first, *others = map(Path.stat, files)
+            nbytes = sum(status.st_size for status in (first, *others))
+            if not any((path / name).exists() for name in (layout.ADAPTER_CONFIG, layout.EMBEDDER_MODULES)):
+                found.setdefault((first.st_dev, first.st_ino), LocalModel(path, nbytes, title))
     return list(found.values())
 
 
@@ -85,8 +82,8 @@ def title_of(path: Path) -> str:
     """Return what `--draft` would take for a model: a hub id if it is in the download cache, or its path."""
     for snapshot in (path, *path.parents):
         repo = snapshot.parent.parent.name
-        if snapshot.parent.name == "snapshots" and repo.startswith(_CACHE_PREFIX):
-            repo = repo.removeprefix(_CACHE_PREFIX).replace("--", "/")
+        if snapshot.parent.name == "snapshots" and repo.startswith(REPO_PREFIX):
+            repo = repo.removeprefix(REPO_PREFIX).replace("--", "/")
             if snapshot == path:
                 return repo
             if path.suffix.lower() == ".gguf":
@@ -101,8 +98,10 @@ def name_words(title: str) -> set[str]:
 
 
 def own_words(model: str | os.PathLike[str]) -> set[str]:
-    """Return the `name_words` of a model that is given as a path or a hub id."""
+    """Return the `name_words` of a model that is given by its path or its name."""
     location = locate(model)
+    if isinstance(location, Path) and ollama_store.is_manifest(location):
+        return name_words(ollama_store.name_of(location))
     return name_words(title_of(location) if isinstance(location, Path) else location[0])
 
 
@@ -117,7 +116,7 @@ def _folders_near(path: Path) -> Iterator[Path]:
     general_folders = system.expand_path("~"), Path(path.anchor)
     for folder in _folders_around(path):
         yield folder
-        for entry in _visible(folder):
+        for entry in Scan().visible(folder):
             if (folder not in general_folders and entry not in mounts) or words & name_words(entry.name):
                 yield entry
 
@@ -131,26 +130,15 @@ def _folders_around(path: Path) -> list[Path]:
     return [folder, folder.parent] if is_named_for_it or (folder / layout.CONFIG).exists() else [folder]
 
 
-def _models_in(folder: Path) -> Iterator[tuple[Path, list[Path]]]:
-    """Yield each model's path with its weight files."""
-    if not (names := set(_names_in(folder))):
-        return
-    for name in (*layout.gguf_drafts(names), *layout.gguf_models(names - {layout.PACK_METADATA})):
-        yield folder / name, [folder / part for part in layout.gguf_parts(name)]
-    is_model = layout.MANIFEST in names or (layout.CONFIG in names and layout.best_weights(names))
-    if is_model and names.isdisjoint((layout.ADAPTER_CONFIG, layout.EMBEDDER_MODULES)):
-        for suffix in (".safetensors", ".bin"):
-            if weights := sorted(name for name in names if name.endswith(suffix)):
-                yield folder, [folder / name for name in weights]
-                return
+def _models_in(folder: Path) -> Iterator[tuple[Path, list[Path], str]]:
+    """Yield each model's path with its weight files and its title."""
+    for name, files in models_among(Scan().names_in(folder)):
+        if files:
+            yield folder / name, [folder / file for file in files], title_of(folder / name)
 
 
-def _visible(folder: Path, limit: int | None = _MAX_ENTRIES) -> list[Path]:
-    return [folder / name for name in sorted(_names_in(folder, limit)) if not name.startswith(".")]
-
-
-def _names_in(folder: Path, limit: int | None = _MAX_ENTRIES) -> list[str]:
-    """Return nothing for a file, or for a folder that cannot be read."""
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        return [entry.name for entry in itertools.islice(entries, limit)]
-    return []
+def _as_draft(model: StoredModel) -> tuple[Path, list[Path], str]:
+    if model.store == "Hugging Face":
+        return model.path, model.files, title_of(model.path)
+    # A draft has no use for a Modelfile.
+    return model.files[0] if model.store == "ollama" else model.path, model.files, model.name

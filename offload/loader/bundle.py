@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Literal
 
 from offload.checkpoint import layout
 from offload.checkpoint.locate import describe_checkpoint, needs_download, undownloaded_draft
-from offload.checkpoint.nearby import name_in_folder, name_words, nearby_models, own_words, title_of
+from offload.checkpoint.nearby import name_in_folder, name_words, nearby_models, own_words
 from offload.checkpoint.pack_format import Manifest
 from offload.checkpoint.parsing import NoRangesError
 from offload.checkpoint.reader import FileStamp
@@ -218,10 +218,8 @@ def _with_prediction_head(bundle: ModelBundle, model: OpenModel, config: EngineC
 def _with_separate_head(bundle: ModelBundle, model: OpenModel, config: EngineConfig) -> ModelBundle:
     """Add the fitting prediction head whose file's name is most like the model's own."""
     words = own_words(model.name)
-    paths = (
-        each.path for each in nearby_models(model.name) if layout.may_be_draft(name_in_folder(each.path))
-    )
-    heads: list[tuple[str | Path, str]] = [(path, title_of(path)) for path in paths]
+    found = (each for each in nearby_models(model.name) if layout.may_be_draft(name_in_folder(each.path)))
+    heads: list[tuple[str | Path, str]] = [(each.path, each.title) for each in found]
     heads.sort(key=lambda head: -len(name_words(head[1]) & words))
     if coming := undownloaded_draft(model.name):
         heads.insert(0, (coming, coming))

@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from offload.checkpoint.locate import undownloaded_draft
-from offload.checkpoint.nearby import LocalModel, glance_at, name_words, nearby_models, own_words, title_of
+from offload.checkpoint.nearby import LocalModel, glance_at, name_words, nearby_models, own_words
 from offload.errors import OffloadError
 from offload.layers.model import ModelSpec
 from offload.loader.bundle import MAX_VOCAB_PADDING, ModelBundle, OpenModel, with_draft
@@ -165,8 +165,8 @@ class _Search:
                 elif not is_head and abs(vocab_size - spec.vocab_size) <= MAX_VOCAB_PADDING:
                     models.append(model)
         coming = None if self._has_files else undownloaded_draft(self._target.name)  # A run would fetch it.
-        yield [(coming, coming)] if coming else [(head.path, title_of(head.path)) for head in heads]
-        small = ((m.path, title_of(m.path)) for m in models if m.nbytes <= _MAX_DRAFT_SHARE * model_nbytes)
+        yield [(coming, coming)] if coming else [(head.path, head.title) for head in heads]
+        small = ((m.path, m.title) for m in models if m.nbytes <= _MAX_DRAFT_SHARE * model_nbytes)
         yield [(path, title) for path, title in small if not any(map(_OTHER_TASK.search, name_words(title)))]
 
     def _try(self, location: str | os.PathLike[str], title: str) -> _Candidate | None:

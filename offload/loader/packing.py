@@ -15,6 +15,7 @@ from offload.config import EngineConfig
 from offload.errors import UsageError
 from offload.limits import host_limits, ram_budget
 from offload.loader.settings import check_settings
+from offload.models.ollama import modelfile_keys
 from offload.pack import folders
 from offload.pack.contents import LOSSLESS, PackContents
 from offload.sizes import format_size
@@ -54,8 +55,10 @@ def open_compressed(model: str | os.PathLike[str], config: EngineConfig) -> Chec
     check_settings(contents.spec.for_context(config.context), config)
     folder = cached_folder(contents)
     _pack(contents, folder, config, reuse=True)
+    modelfile = modelfile_keys(checkpoint.config)
     del checkpoint, contents  # A GGUF file's metadata is large.
-    return open_checkpoint(folder)
+    packed = open_checkpoint(folder)
+    return replace(packed, config={**packed.config, **modelfile})
 
 
 def as_packed(checkpoint: Checkpoint, compression: str | None) -> tuple[Checkpoint, PackSize | None]:
@@ -82,6 +85,8 @@ def pack(model: str | os.PathLike[str], folder: Path, config: EngineConfig) -> t
             f"{config.compression} would change no tensor of {model}. "
             "Use it as it is, or pack the original weights."
         )
+    if modelfile_keys(contents.checkpoint.config):
+        logger.warning("The pack will not hold the system prompt or the parameters of ollama's Modelfile.")
     return contents, _pack(contents, folder, config, reuse=False)
 
 

@@ -18,6 +18,9 @@ from offload.errors import ModelError
 from offload.quant.formats import TensorInfo
 
 CHAT_FORMAT = "tokenizer.chat_format"
+# A model that is opened by its name in ollama gains these keys from its Modelfile.
+PARAMETERS = "ollama.parameters"  # sampling defaults, under offload's names
+OPENING_MESSAGES = "tokenizer.opening_messages"  # SYSTEM, and then each MESSAGE
 
 # llama.cpp keeps the vision and audio towers in another file, the mmproj.
 _TOWERS = re.compile(r"(v|a|mm|model\.(vision_tower|audio_tower))\.")
@@ -91,12 +94,18 @@ class _File:
             self.metadata[CHAT_FORMAT] = name
 
 
+def modelfile_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: metadata[key] for key in (PARAMETERS, OPENING_MESSAGES) if key in metadata}
+
+
 def translate(
     metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
 ) -> tuple[dict[str, Any], dict[str, TensorInfo]]:
     """Return a GGUF model's metadata and tensors as llama.cpp's converter would have written them."""
     text_tensors = {name: tensor for name, tensor in tensors.items() if not _TOWERS.match(name)}
     file = _File(dict(metadata), text_tensors)
+    for key in modelfile_keys(metadata):  # A file cannot state these.
+        del file.metadata[key]
     if rule := _RULES.get(file.architecture):
         rule(file)
     return file.metadata, file.tensors

@@ -21,7 +21,7 @@ import filelock
 import xxhash
 
 from offload import system
-from offload.checkpoint import layout
+from offload.checkpoint import layout, ollama_store
 from offload.checkpoint.gguf import without_tensors
 from offload.checkpoint.locate import Checkpoint
 from offload.checkpoint.parsing import open_model_file
@@ -189,6 +189,8 @@ def source_name(checkpoint: Checkpoint) -> str:
     """Return the source's name without the folders around it, since a pack may be published."""
     if checkpoint.manifest:
         return checkpoint.manifest.source
+    if manifest := ollama_store.manifest_of(checkpoint.path):
+        return ollama_store.name_of(manifest)
     for folder in checkpoint.path.parents:
         if folder.name == "snapshots" and folder.parent.name.startswith("models--"):
             repo = folder.parent.name.removeprefix("models--").replace("--", "/")

@@ -10,6 +10,7 @@ from tokenizers import models, normalizers, pre_tokenizers
 
 from offload.chat.builtin import builtin_template
 from offload.errors import ModelError
+from offload.models.ollama import OPENING_MESSAGES
 from offload.tokenizer import bpe
 from offload.tokenizer.bpe import DamagedTokenizer, TokenType, damaged_if
 from offload.tokenizer.tokenizer import Tokenizer, correct_end_ids
@@ -86,7 +87,8 @@ _FIELD_TYPES: dict[type, tuple[str, ...]] = {
 }
 
 
-def load_gguf(metadata: Mapping[str, Any], user_template: str | None = None) -> Tokenizer:
+def check_gguf(metadata: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Return the tokenizer's kind and its fields, or refuse one that is not supported. Nothing is built."""
     fields = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
     _check_fields(fields)
     # ollama calls Gemma 4's BPE "llama", and tells it apart by its pre-tokenizer.
@@ -96,6 +98,19 @@ def load_gguf(metadata: Mapping[str, Any], user_template: str | None = None) -> 
             f"The GGUF file's tokenizer is of the kind {kind!r}, which is not supported. "
             "Use a model with byte-level BPE ('gpt2'), SentencePiece ('llama') or Gemma's BPE ('gemma4')."
         )
+    if kind == "gpt2":
+        architecture = metadata.get("general.architecture")
+        fields["pre"] = _pre_tokenizer_name(fields.get("pre"), _require(fields, "tokens"), architecture)
+        if fields["pre"] not in _PRE_TOKENIZERS:
+            raise ModelError(
+                f"The GGUF file's pre-tokenizer {fields['pre']!r} is not supported. "
+                "Use the model's safetensors repository, whose tokenizer.json describes it in full."
+            )
+    return kind, fields
+
+
+def load_gguf(metadata: Mapping[str, Any], user_template: str | None = None) -> Tokenizer:
+    kind, fields = check_gguf(metadata)
     tokens = _require(fields, "tokens")
     types = fields["token_type"].tolist() if "token_type" in fields else [TokenType.NORMAL] * len(tokens)
     architecture = metadata.get("general.architecture")
@@ -126,7 +141,6 @@ def load_gguf(metadata: Mapping[str, Any], user_template: str | None = None) -> 
         backend = _gemma(fields, tokens, types)
         adds_bos = True  # early files wrongly say that it needs none
     else:
-        fields["pre"] = _pre_tokenizer_name(fields.get("pre"), tokens, architecture)
         adds_bos = fields.get("add_bos_token", fields["pre"] in _USUALLY_ADD_BOS)
         if (architecture, fields["pre"]) == ("smollm3", "smaug-bpe"):
             fields["pre"] = "llama-bpe"  # Unlike Smaug, it takes a word that is in the vocabulary whole.
@@ -139,6 +153,7 @@ def load_gguf(metadata: Mapping[str, Any], user_template: str | None = None) -> 
         chat_template=metadata.get("tokenizer.chat_template", builtin_template(architecture)),
         tool_template=metadata.get("tokenizer.chat_template.tool_use"),
         user_template=user_template,
+        opening_messages=metadata.get(OPENING_MESSAGES, ()),
         named_tokens={f"{name}_token": tokens[i] for name, i in ids.items()},
     )
 
@@ -190,11 +205,6 @@ def _pre_tokenizer_name(stated: str | None, tokens: list[str], architecture: obj
 
 def _byte_level(fields: Mapping[str, Any], tokens: list[str], types: list[int]) -> tokenizers.Tokenizer:
     name = fields["pre"]
-    if name not in _PRE_TOKENIZERS:
-        raise ModelError(
-            f"The GGUF file's pre-tokenizer {name!r} is not supported. "
-            "Use the model's safetensors repository, whose tokenizer.json describes it in full."
-        )
     pre_tokenizer = _PRE_TOKENIZERS[name]
     if fields.get("normalizer.nfc"):
         pre_tokenizer = replace(pre_tokenizer, nfc=True)

@@ -20,6 +20,7 @@ from offload.chat.messages import (
     normalize_variables,
     unusual_keys,
     valid_unicode,
+    with_opening,
 )
 from offload.errors import ModelError, PromptTooLongError, UsageError
 from offload.tokenizer import bpe
@@ -93,12 +94,13 @@ class Tokenizer:
         tool_template: str | None = None,
         bos_in_chats: bool = False,
         user_template: str | None = None,
+        opening_messages: Sequence[Mapping[str, str]] = (),
     ) -> None:
         """Take ownership of `backend`.
 
         Raw prompts start with `bos_id`. With `bos_in_chats`, so does a chat whose template writes none.
         Templates read `named_tokens`. A `tool_template` replaces `chat_template` in chats that have tools.
-        A `user_template` replaces both.
+        A `user_template` replaces both. `opening_messages` begin every chat.
         """
         if not isinstance(chat_template, str | None) or not isinstance(tool_template, str | None):
             raise DamagedTokenizer("the chat template is not text")
@@ -127,6 +129,7 @@ class Tokenizer:
         self.chat_template = chat_template
         self.tool_template = tool_template
         self.named_tokens = named_tokens
+        self._opening_messages = opening_messages
         self.vocab_size: int = max(_highest_id(backend), max(added, default=0)) + 1
         if self.vocab_size > MAX_VOCAB_SIZE:
             raise DamagedTokenizer(f"it has ids of {MAX_VOCAB_SIZE:,} or more")
@@ -164,8 +167,10 @@ class Tokenizer:
                 "This model has no chat template, so it cannot take messages. "
                 "Give it a raw prompt, or use its instruct version."
             )
+        given = normalize_messages(messages)
+        opened = with_opening(given, self._opening_messages)
         request = [
-            normalize_messages(messages),
+            opened,
             normalize_tools(tools),
             normalize_variables({} if variables is None else variables),
         ]
@@ -179,7 +184,7 @@ class Tokenizer:
             list(map(self._escape.message, chat)),
             self._escape.data(valid_tools),
             {**self.named_tokens, **self._escape.data(valid_variables)},
-            unusual_keys(messages),
+            {key: index + len(opened) - len(given) for key, index in unusual_keys(messages).items()},
         )
         precheck_length([text], self._encode, max_tokens)
         ids = self._encode(text)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from offload.engine.sampling.sampler import FILTERS
 from offload.inputs import is_integer
+from offload.models.ollama import PARAMETERS
 from offload.sampling_params import RULES
 
 logger = logging.getLogger(__name__)
@@ -115,9 +116,17 @@ def model_sampling_defaults(
     words = stated.get("bad_words_ids")
     if isinstance(words, list) and any(isinstance(word, list) and len(word) > 1 for word in words):
         logger.warning("The model's bad_words_ids are left out where they are longer than one token.")
-    if generation_config or defaults.keys() & _SAMPLING:
-        return defaults
-    return {**published_settings(config, template), **defaults}
+    if not (generation_config or defaults.keys() & _SAMPLING):
+        defaults = {**published_settings(config, template), **defaults}
+    return defaults | _modelfile_settings(config)
+
+
+def _modelfile_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    stated = config.get(PARAMETERS)
+    settings = dict(stated) if isinstance(stated, dict) else {}
+    if "stop" in settings and not isinstance(settings["stop"], list):
+        settings["stop"] = [settings["stop"]]
+    return _valid_settings({name: value for name, value in settings.items() if name in RULES})
 
 
 def published_settings(config: Mapping[str, Any], template: str | None) -> Mapping[str, float]:

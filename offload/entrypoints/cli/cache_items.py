@@ -11,12 +11,12 @@ import filelock
 from offload import system
 from offload.cache_records import records_folder
 from offload.checkpoint.pack_format import Manifest, packs_folder
+from offload.checkpoint.stores import PACK_NAME, file_nbytes
 from offload.errors import ModelError, OffloadError
 from offload.pack.folders import PackFolder
 
 KINDS = ("packs", "kernels", "calibration")
 
-_PACK = re.compile(r".+-\w+-[0-9a-f]{8}")
 _KEY = re.compile(r"[0-9a-f]{16}")
 _KERNEL = re.compile(r".+\.nb[ic](\.tmp\.\w+)?")  # numba's index and code
 
@@ -30,7 +30,7 @@ class CacheItem(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return sum(map(_size, self.files))
+        return sum(map(file_nbytes, self.files))
 
 
 def cache_items() -> list[CacheItem]:
@@ -75,7 +75,7 @@ def delete(item: CacheItem) -> bool:
 
 def _packs() -> Iterator[CacheItem]:
     for folder in _children(packs_folder()):
-        if _PACK.fullmatch(folder.name) and (destination := PackFolder(folder)).holds_pack:
+        if PACK_NAME.fullmatch(folder.name) and (destination := PackFolder(folder)).holds_pack:
             try:
                 manifest = Manifest.read(folder)
                 note = f"{manifest.compression} of {manifest.source}"
@@ -96,10 +96,3 @@ def _children(folder: Path) -> list[Path]:
 def _files(folder: Path) -> Iterator[Path]:
     for path in _children(folder):
         yield from _files(path) if path.is_dir() else [path]
-
-
-def _size(file: Path) -> int:
-    try:
-        return file.stat().st_size
-    except FileNotFoundError:  # A packing process has just moved it.
-        return 0

@@ -16,6 +16,7 @@ import typer
 from offload.entrypoints.cli import options
 from offload.entrypoints.cli.batch import batch
 from offload.entrypoints.cli.doctor import doctor
+from offload.entrypoints.cli.local_models import list_models, rm
 from offload.entrypoints.cli.options import flag, option
 from offload.entrypoints.cli.serve import serve
 from offload.entrypoints.cli.streams import escape_controls, read_stdin
@@ -37,6 +38,24 @@ cache = typer.Typer(
     rich_markup_mode=None,
     help="What offload has stored: packs, kernels and calibration.",
 )
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        import importlib.metadata
+
+        print(f"offload {importlib.metadata.version('offload')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _own_flags(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    pass
 
 
 def run() -> None:
@@ -237,4 +256,6 @@ def clear(
 
 for command in (generate, chat, serve, batch, plan, pack, doctor):
     app.command()(options.expand_groups(command))
+app.command("list")(list_models)
+app.command()(rm)
 app.add_typer(cache, name="cache")

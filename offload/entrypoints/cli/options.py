@@ -76,7 +76,8 @@ def model_name(model: str) -> str:
 Model = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", help="A Hugging Face id, id:QUANT for a GGUF repository, a folder or a .gguf file."
+        metavar="MODEL",
+        help="A Hugging Face id, id:QUANT for GGUF, a folder, a .gguf file, or a name from `offload list`.",
     ),
 ]
 Ram = Annotated[str | None, flag_for("ram")]
