@@ -21,6 +21,7 @@ from offload.tokenizer.loading import load_tokenizer
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTION = "Why is the sky blue?"
+AVX2_ENV = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi2"}
 # Real prose that every Python has: its language reference.
 TEXT = "\n".join(pydoc_data.topics.topics[name] for name in ("execmodel", "objects", "types", "specialnames"))
 

@@ -21,7 +21,6 @@ from offload.ops.pages import pages_for
 from offload.quant.formats import F16
 from offload.tokenizer.loading import load_tokenizer
 
-_SMALLER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _NUM_CHUNKS, _CHUNK_TOKENS = 8, 1024
 _MOST_KV_KL = 0.005  # with 8 bits
 # A sweep has room for the logits of as many tokens as the plan has sequences.
@@ -34,56 +33,43 @@ class _Score(NamedTuple):
     agreement: float  # on the most likely token
 
 
-def compression_360m(bench: Bench) -> Iterator[Row]:
-    """Size, KL and top token of every weight and KV setting, on rows that are no multiple of 256."""
-    return _compression(bench, _SMALLER)
-
-
 def compression_1_7b(bench: Bench) -> Iterator[Row]:
-    """The same on a larger dense model."""
+    """The size, KL and top token of every weight and KV setting, on the 1.7B."""
     return _compression(bench, MEDIUM)
 
 
 def compression_granite(bench: Bench) -> Iterator[Row]:
-    """The same on a mixture of experts."""
+    """The size, KL and top token of every weight and KV setting, on Granite 1B-A400M."""
     return _compression(bench, GRANITE)
 
 
 def _compression(bench: Bench, model: str) -> Iterator[Row]:
     """offload runs llama.cpp's file too, so that only the weights differ."""
-    name, checkpoint, judge = model.split("/")[1], open_checkpoint(model), _Judge(bench, model)
-    whole_nbytes = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    judge = _Judge(bench, model)
     path = bench.gguf(model)
     peer = judge.score(path, path.stat().st_size)
-    yield from _rows(f"{name}, llama.cpp's Q4_K_M", peer, whole_nbytes)
+    yield _row("llama.cpp's Q4_K_M", peer)
 
     for level in ("q4", "q6", "q8"):
         with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
             pack = Path(folder, level)
             run([sys.executable, "-m", "offload", "pack", model, "--compress", level, "-o", pack])
             score = judge.score(pack, sum(file.stat().st_size for file in pack.iterdir()))
-        yield from _rows(case := f"{name}, {level} weights", score, whole_nbytes)
+        yield _row(f"`{level}` weights", score)
         if level == "q4":
-            yield Row(f"{case}: size", "MB", score.nbytes / 1e6, "Q4_K_M", peer.nbytes / 1e6, (None, 1.02))
-            yield Row(f"{case}: KL", "nats", score.divergence, "Q4_K_M", peer.divergence, (None, 1))
+            yield Row("`q4` weights: KL", "of Q4_K_M's", score.divergence / peer.divergence, target=(None, 1))
+            yield Row("`q4` weights: size", "of Q4_K_M's", score.nbytes / peer.nbytes, target=(None, 1.02))
 
-    spec = checkpoint.spec()
-
-    def cache_nbytes(bits: int | None) -> int:
-        """Of one chunk."""
-        fill = KVCapacity(pages_for(_CHUNK_TOKENS))
-        return sum(KVLayout.of(spec, F16, bits=bits).sizes(fill, _CHUNK_TOKENS))
-
-    for bits in (8, 4):
-        score = judge.score(model, cache_nbytes(bits), compress_kv=f"q{bits}")
-        yield from _rows(case := f"{name}, q{bits} KV", score, cache_nbytes(None))
-        if bits == 8:
-            yield Row(f"{case}: KL", "nats", score.divergence, "limit", _MOST_KV_KL, (None, 1))
+    spec = open_checkpoint(model).spec()
+    chunk = KVCapacity(pages_for(_CHUNK_TOKENS))
+    for bits, most in ((8, _MOST_KV_KL), (4, None)):
+        nbytes = sum(KVLayout.of(spec, F16, bits=bits).sizes(chunk, _CHUNK_TOKENS))
+        yield _row(f"`q{bits}` KV cache", judge.score(model, nbytes, compress_kv=f"q{bits}"), most)
 
 
-def _rows(case: str, score: _Score, whole_nbytes: int) -> Iterator[Row]:
-    figures = f"{case} (KL {score.divergence:.3g}, same top token {score.agreement:.1%})"
-    yield Row(figures, "MB", score.nbytes / 1e6, "16 bits", whole_nbytes / 1e6)
+def _row(name: str, score: _Score, most: float | None = None) -> Row:
+    note = f"{score.nbytes / 1e6:,.0f} MB, same top token {score.agreement:.1%}"
+    return Row(name, "nats", score.divergence, target=(None, most), note=note)
 
 
 class _Judge:

@@ -32,7 +32,7 @@ def fidelity(bench: Bench) -> Iterator[Row]:
         chunks, peer = _peer_log_probabilities(bench, path, num_chunks)
         exact, fast = (_log_probabilities(path, dtype, chunks) for dtype in ("float32", "auto"))
         ours, theirs = (float((np.exp(exact) * (exact - other)).sum(-1).mean()) for other in (fast, peer))
-        name = f"{path.stem}, KL from float32 over {len(exact):,} tokens"
+        name = f"{path.stem}, {len(exact):,} tokens"
         yield Row(name, "nats", ours, "llama.cpp", theirs, (None, 1.2))
 
 

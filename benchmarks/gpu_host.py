@@ -1,6 +1,6 @@
 """The host's share of the GPU path, counted and timed over a stand-in driver. It needs no card.
 
-python -m benchmarks.gpu_host [CASE...] [--profile]
+python -m benchmarks.gpu_host [CASE...] [--profile] [--record]
 
 The last line is a JSON object with an entry for each case. The status is 1 if a target is missed.
 """
@@ -21,10 +21,13 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from benchmarks import random_gguf, shaped
+from benchmarks import random_gguf, results, shaped
 from benchmarks.gpu import executors
 from benchmarks.private_cache import private_cache
+from benchmarks.publish import grid, publish
+from benchmarks.rows import Row
 from offload import LLM
+from offload.limits import host_limits
 from offload.outputs import Finished, Progress, Reply, Text
 
 if TYPE_CHECKING:
@@ -43,7 +46,7 @@ _TARGETS = {
     "prefill_host_s": 0.1,
     "compilations": 0,
 }
-_COLUMNS = *_TARGETS, "uploads", "downloads", "tokens_per_step"
+_COLUMNS = *_TARGETS, "uploads", "downloads"
 
 Figures = dict[str, float]
 
@@ -54,7 +57,7 @@ class Case(NamedTuple):
     policy: str = ""  # the text of a policy file
 
 
-_CASES = {
+CASES = {
     "30B-A3B": Case(shaped.QWEN3_30B_A3B),
     "35B-A3B": Case(shaped.QWEN3_6_35B_A3B),
     "Qwen4-35B-A3B": Case(shaped.QWEN4_35B_A3B),
@@ -97,38 +100,38 @@ class Request(NamedTuple):
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_host", description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(_CASES)}; by default, all")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)}; by default, all")
     parser.add_argument("--profile", action="store_true", help="show where prefill and decoding spend time")
+    parser.add_argument("--record", action="store_true", help="write the results to the repository and docs")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(_CASES):
-        parser.error(f"there is no case {min(unknown)}; choose from {', '.join(_CASES)}")
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"there is no case {min(unknown)}; choose from {', '.join(CASES)}")
 
-    results: dict[str, Figures] = {}
+    origin = results.Origin.here(host_limits().num_cores, is_stand_in=True)
+    figures: dict[str, Figures] = {}
+    table: dict[str, list[results.Result]] = {}
     # The stand-in lasts as long as its process, and so do the kernels that Triton has loaded.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for name in arguments.cases or _CASES:
+        for name in arguments.cases or CASES:
             print(f"Running {name}. Kernels that Triton has not cached take minutes.", file=sys.stderr)
-            results[name] = pool.submit(_measure, _CASES[name], profile=arguments.profile).result()
-    all_met = _print_table(results)
-    print(json.dumps(results))
-    return 0 if all_met else 1
+            figures[name] = pool.submit(_measure, CASES[name], profile=arguments.profile).result()
+            rows = _rows(CASES[name], figures[name])
+            table[name] = [results.Result(name, row, origin) for row in rows]
+            if arguments.record and figures[name]["native_loop"]:
+                results.save(results.RECORDED, name, rows, origin, is_complete=True)
+                publish()
+    print(grid(table))
+    fallen_back = [name for name in figures if not figures[name]["native_loop"]]
+    for name in fallen_back:
+        print(f"{name} fell back to launching from Python.")
+    print(json.dumps(figures))
+    all_met = all(each.row.met for case in table.values() for each in case)
+    return 0 if all_met and not fallen_back else 1
 
 
-def _print_table(results: dict[str, Figures]) -> bool:
-    """Return whether every target is met."""
-    print(f"| Case | {' | '.join(_COLUMNS)} |\n|---|{'---|' * len(_COLUMNS)}")
-    print(f"| Target | {' | '.join(str(_TARGETS.get(column, '')) for column in _COLUMNS)} |")
-    all_met = True
-    for name, figures in results.items():
-        missed = [key for key, most in _TARGETS.items() if _CASES[name].has_targets and figures[key] > most]
-        cells = [f"{figures[key]:g}{': **missed**' if key in missed else ''}" for key in _COLUMNS]
-        print(f"| {name} | {' | '.join(cells)} |")
-        all_met &= not missed
-    for name, figures in results.items():
-        if not figures["native_loop"]:
-            print(f"{name} fell back to launching from Python.")
-            all_met = False
-    return all_met
+def _rows(case: Case, figures: Figures) -> list[Row]:
+    targets = _TARGETS if case.has_targets else {}
+    return [Row(key, "", figures[key], target=(None, targets.get(key))) for key in _COLUMNS]
 
 
 def _measure(case: Case, *, profile: bool) -> Figures:

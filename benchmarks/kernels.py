@@ -1,15 +1,20 @@
-"""The speed of the CPU's products in each format, beside llama.cpp's on the same bytes, and beside Q4_K."""
+"""The speed of the CPU's products in some formats, beside llama.cpp's on the same bytes, and beside Q4_K."""
 
 import contextlib
+import multiprocessing
+import os
 import statistics
 import time
 import timeit
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
-from benchmarks.bench import Bench
+from benchmarks.bench import AVX2_ENV, Bench
 from benchmarks.ggml import Ggml
 from benchmarks.rows import Row
 from offload.backends.cpu.kernels import CpuKernels
@@ -17,7 +22,7 @@ from offload.backends.selftest.cases import random_floats, random_weights
 from offload.ops.batch import MAX_CPU_TOKENS
 from offload.ops.linear import Linear, Matrix, WeightKind
 from offload.quant import formats
-from offload.quant.formats import FORMATS, Format
+from offload.quant.formats import Format
 from offload.quant.packings import JOIN_SCRATCH_NBYTES, Order, Packing, Slab
 from offload.sizes import MIB, ceil_div
 
@@ -25,10 +30,25 @@ _SIZE = 4096  # of a square matrix
 _DECODE_NBYTES = 256 * MIB  # more than a processor's cache holds, as a model is
 _PROMPT_MATRICES = 4
 _ROUNDS = {1: 7, 32: 21}  # by the number of tokens
-_HELD_TO_Q4_K = (
-    *(formats.Q1_0, formats.Q2_0, *formats.FP8_FORMATS, formats.NVFP4, formats.MXFP4),
-    *(formats.Q4_0_BF16, formats.INT4_G32, formats.INT4_G64, formats.INT4_G128),
+_MUST_KEEP_UP = (
+    formats.Q2_K,
+    formats.Q3_K,
+    formats.Q4_K,
+    formats.Q5_K,
+    formats.Q6_K,
+    formats.IQ4_NL,
+    formats.IQ4_XS,
 )
+_AS_8_BITS = formats.Q8_0, formats.IQ4_NL, formats.IQ4_XS  # AVX2 multiplies all of these as bytes.
+_HELD_TO_Q4_K: dict[str, Iterable[Format]] = {
+    "Q1_0": [formats.Q1_0],
+    "Q2_0": [formats.Q2_0],
+    "FP8": formats.FP8_FORMATS,
+    "NVFP4": [formats.NVFP4],
+    "MXFP4": [formats.MXFP4],
+    "4-bit integers": [formats.Q4_0_BF16, formats.INT4_G32, formats.INT4_G64, formats.INT4_G128],
+}
+_BYTE_ROUNDS = 15
 _JOINS = {
     "MXFP4": Packing(formats.MXFP4),
     "NVFP4": Packing(formats.NVFP4),
@@ -40,36 +60,56 @@ _SLAB_SHAPE = _SIZE, _SIZE // 4  # This has as many quants as the readers join a
 
 
 def kernels(bench: Bench) -> Iterator[Row]:
-    """Products in every format, for 1 token and for 32."""
-    num_threads = bench.peer.num_threads
-    yield from compare(
-        FORMATS.values(), Ggml(bench.peer.tool("llama-bench").parent, num_threads), num_threads
-    )
+    """GEMV in the K-quants and IQ4, beside llama.cpp's."""
+    folder = bench.peer.tool("llama-bench").parent
+    yield from _beside_ggml(folder, bench.peer.num_threads, _MUST_KEEP_UP, num_tokens=1, least_ratio=0.7)
 
 
 def format_bytes(bench: Bench) -> Iterator[Row]:
-    """The bytes that a token goes through in a second in the newer formats, and the speed of joining them."""
-    yield from against_q4_k(_HELD_TO_Q4_K, bench.peer.num_threads)
-    yield from joins()
+    """The bytes that GEMV goes through in a second in the newer formats, and the speed of joining them."""
+    yield from _against_q4_k(bench.peer.num_threads)
+    yield from _joins()
 
 
-def against_q4_k(measured: Iterable[Format], num_threads: int, num_rounds: int = 15) -> Iterator[Row]:
-    """Take each format in turn with Q4_K, and report the medians."""
+def kernels_avx2(bench: Bench) -> Iterator[Row]:
+    """8-bit GEMM beside llama.cpp's, and the newer formats' GEMV, all limited to AVX2."""
+    env = AVX2_ENV | bench.peer.avx2_env()
+    # numba and the dynamic linker read their settings when a process starts.
+    with (
+        mock.patch.dict(os.environ, env),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
+        rows = pool.submit(_avx2_rows, Path(env["LD_LIBRARY_PATH"]), bench.peer.num_threads).result()
+    yield from rows
+
+
+def _avx2_rows(folder: Path, num_threads: int) -> list[Row]:
+    return [
+        *_beside_ggml(folder, num_threads, _AS_8_BITS, num_tokens=32, least_ratio=2),
+        *_against_q4_k(num_threads),
+    ]
+
+
+def _against_q4_k(num_threads: int) -> Iterator[Row]:
+    """Time each format in turn with Q4_K, and report the slowest format of each group."""
     x = random_floats(1, _SIZE)
+    baseline = _decode_matrices(formats.Q4_K)
+
+    def share(format: Format) -> float:
+        sides = {format: _decode_matrices(format), formats.Q4_K: baseline}
+        rates: dict[Format, list[float]] = {each: [] for each in sides}
+        for _ in range(_BYTE_ROUNDS):
+            for each, matrices in sides.items():
+                seconds = timeit.timeit(_multiplier(ours, each, matrices, x), number=1)
+                rates[each].append(len(matrices) * matrices[0].nbytes / seconds)
+        return statistics.median(rates[format]) / statistics.median(rates[formats.Q4_K])
+
     with contextlib.closing(CpuKernels(num_threads, exact=False)) as ours:
-        baseline = _decode_matrices(formats.Q4_K)
-        for format in measured:
-            sides = {format: _decode_matrices(format), formats.Q4_K: baseline}
-            rates: dict[Format, list[float]] = {each: [] for each in sides}
-            for _ in range(num_rounds):
-                for each, matrices in sides.items():
-                    seconds = timeit.timeit(_multiplier(ours, each, matrices, x), number=1)
-                    rates[each].append(len(matrices) * matrices[0].nbytes / seconds / 1e9)
-            mine, other = map(statistics.median, rates.values())
-            yield Row(f"{format}, 1 token", "GB/s", mine, "Q4_K", other, (0.7, None))
+        for name, group in _HELD_TO_Q4_K.items():
+            yield Row(f"{name}, 1 token", "of Q4_K's bytes/s", min(map(share, group)), target=(0.7, None))
 
 
-def joins() -> Iterator[Row]:
+def _joins() -> Iterator[Row]:
     """Join slabs on one thread, from memory into memory, beside a plain copy of the quants."""
     height, width = _SLAB_SHAPE
     sources = np.ones((_DECODE_NBYTES // (height * width), height * width // 2 + MIB), np.uint8)
@@ -93,17 +133,18 @@ def joins() -> Iterator[Row]:
             yield Row(f"Joining {name}", "GB/s", gigabytes / join_s, "a copy", gigabytes / copy_s)
 
 
-def compare(measured: Iterable[Format], peer: Ggml, num_threads: int) -> Iterator[Row]:
+def _beside_ggml(
+    folder: Path, num_threads: int, measured: Iterable[Format], num_tokens: int, least_ratio: float
+) -> Iterator[Row]:
+    peer = Ggml(folder, num_threads)
     with contextlib.closing(CpuKernels(num_threads, exact=False)) as ours:
         for format in measured:
             matrices = _decode_matrices(format)
-            for num_tokens, used in ((1, matrices), (32, matrices[:_PROMPT_MATRICES])):
-                mine, theirs = _rates(ours, peer, format, used, num_tokens)
-                has_target = num_tokens == 1 and (format.name.endswith("_K") or format.name.startswith("IQ4"))
-                name = f"{format}, {num_tokens} token{'s' * (num_tokens > 1)}"
-                yield Row(
-                    name, "G products/s", mine, "llama.cpp", theirs, (0.7 if has_target else None, None)
-                )
+            if num_tokens > 1:
+                matrices = matrices[:_PROMPT_MATRICES]
+            mine, theirs = _rates(ours, peer, format, matrices, num_tokens)
+            name = f"{format}, {num_tokens} token{'s' if num_tokens > 1 else ''}"
+            yield Row(name, "G/s", mine, "llama.cpp", theirs, (least_ratio, None))
 
 
 def products_per_s(format: Format, num_threads: int) -> float:

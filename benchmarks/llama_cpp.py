@@ -7,6 +7,7 @@ import sys
 import tarfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.measure import run
 
@@ -16,6 +17,15 @@ _LEAVE_OUT = ["BUILD_SERVER", "BUILD_APP", "BUILD_TESTS", "USE_PREBUILT_UI", "OP
 _TOOLS = ["llama-bench", "llama-quantize", "llama-perplexity", "llama-gguf-split"]
 _TOOLS += ["llama-speculative-simple", "llama-batched-bench"]
 _AVX2 = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("AVX", "AVX2", "FMA", "F16C", "BMI2"))]
+
+
+class Timed(NamedTuple):
+    """A run of llama-bench. Each rate is at the best of its settings, or 0 if that phase was left out."""
+
+    prefill_rate: float
+    decode_rate: float
+    seconds: float  # of the whole command
+    peak_nbytes: int
 
 
 @dataclass(frozen=True)
@@ -55,18 +65,13 @@ class LlamaCpp:
         *arguments: object,
         cap_nbytes: int | None = None,
         env: dict[str, str] | None = None,
-    ) -> dict[str, float]:
-        """Tokens a second for "prefill" and "decode", each at the best of the settings in `arguments`.
-
-        "seconds" is how long the whole command took.
-        """
+    ) -> Timed:
         command = [self.tool("llama-bench"), "-m", model, "-t", self.num_threads, "-o", "json", *arguments]
         done = run(command, cap_nbytes=cap_nbytes, cold=model, env=env)
-        rates = {"seconds": done.seconds}
-        for result in json.loads(done.stdout):
-            phase = "prefill" if result["n_prompt"] else "decode"
-            rates[phase] = max(rates.get(phase, 0), result["avg_ts"])
-        return rates
+        tests = json.loads(done.stdout)
+        prefill_rate = max((test["avg_ts"] for test in tests if test["n_prompt"]), default=0)
+        decode_rate = max((test["avg_ts"] for test in tests if not test["n_prompt"]), default=0)
+        return Timed(prefill_rate, decode_rate, done.seconds, done.peak_nbytes)
 
     def batched(
         self, model: Path, count: int, prompt_tokens: int, num_steps: int, context: int, cap_nbytes: int

@@ -43,6 +43,8 @@ def run(
         tempfile.TemporaryFile() as stderr,
     ):
         joining = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', members] if members else []
+        # A child's peak starts at its parent's, so ours is reset to what is resident now.
+        Path("/proc/self/clear_refs").write_text("5")
         start = time.perf_counter()
         process = subprocess.Popen(
             list(map(str, [*joining, *command])),

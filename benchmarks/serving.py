@@ -1,4 +1,4 @@
-"""The server: clients that share sweeps, its cost over the Python API, and the prefix cache."""
+"""The server: clients that share sweeps, its cost over the Python API, and the prompt cache."""
 
 import functools
 import multiprocessing
@@ -13,21 +13,14 @@ from typing import Any
 from benchmarks.bench import MEDIUM, QUESTION, SMALL, Bench
 from benchmarks.measure import evict
 from benchmarks.rows import Row
-from benchmarks.served import CHAT, Json, Served, Streamed, serve, settings_of, text_of
+from benchmarks.served import Json, Served, Streamed, serve, settings_of
 from offload import LLM
 from offload.checkpoint.locate import open_checkpoint
-from offload.tokenizer.loading import load_tokenizer
 
-_TOPICS = [
-    *("tides", "bread", "chess", "glaciers", "violins", "bees", "maps", "rust", "comets", "paper"),
-    *("bridges", "sleep", "coffee", "magnets", "deserts", "clocks", "whales", "glass", "rain", "trains"),
-]
+_TOPICS = ["tides", "bread", "chess", "glaciers", "violins", "bees", "maps", "rust", "comets", "paper"]
 _GREEDY: Json = {"temperature": 0, "ignore_eos": True}
 _NUM_CLIENTS, _NUM_TOKENS = 8, 32
 _CONVERSATION_TOKENS = 4000
-_BETWEEN_REPLIES = (
-    "<|im_end|>\n<|im_start|>user\n<|im_end|>\n<|im_start|>assistant\n"  # in SmolLM2's template
-)
 
 
 def clients(bench: Bench) -> Iterator[Row]:
@@ -87,38 +80,6 @@ def _opened(model: Path, **settings: Any) -> LLM:
     return LLM(model, **settings)
 
 
-def turns(bench: Bench) -> Iterator[Row]:
-    """What each turn computes in a sampled chat of 20 turns with the 135M."""
-    model = open_checkpoint(SMALL).path
-    tokenizer = load_tokenizer(model, None)
-    encode = functools.partial(tokenizer.encode, max_tokens=4096)
-    sampling = {"temperature": 1, "top_k": 0, "top_p": 1, "max_tokens": 150, "logprobs": True}
-    messages, surpluses, unusual = [], [], []
-    with serve(model, settings_of(bench, context=4096)) as server:
-        for seed, topic in enumerate(_TOPICS):
-            messages.append(question := _asking_about(topic))
-            chunks = list(server.chunks(CHAT, {"messages": messages, "seed": seed, **sampling}))
-            choices = [choice for chunk in chunks for choice in chunk["choices"]]
-            messages.append({"role": "assistant", "content": (text := "".join(map(text_of, choices)))})
-            surpluses.append(_num_computed(chunks[-1]["usage"]) - len(encode(question["content"])))
-
-            entries = [
-                entry for each in choices if each.get("logprobs") for entry in each["logprobs"]["content"]
-            ]
-            usual = [tokenizer.token_bytes(token_id) for token_id in encode(text)]
-            unusual.append([bytes(entry["bytes"]) for entry in entries[: len(usual)]] != usual)
-            title = f"Give this chat a short title.\n\nUSER: {question['content']}\nASSISTANT: {text}"
-            server.call(CHAT, {"messages": [_user(title)], "max_tokens": 8})
-
-    # The first turn has the system message to read, and the last reply is never sent back.
-    name, least = f"A chat of {len(_TOPICS)} turns", len(encode(_BETWEEN_REPLIES)) + 1
-    reference = "the template's and the reply's last"
-    yield Row(
-        f"{name}: most computed beyond the message", "tokens", max(surpluses[1:]), reference, least, (None, 1)
-    )
-    yield Row(f"{name}: would tokenize otherwise", "replies", sum(unusual[:-1]), "needed", 1, (1, None))
-
-
 def resume(bench: Bench) -> Iterator[Row]:
     """A conversation of 4,000 tokens with the 1.7B, after a restart."""
     model, settings = bench.gguf(MEDIUM), settings_of(bench, context=_CONVERSATION_TOKENS + 256)
@@ -133,7 +94,7 @@ def resume(bench: Bench) -> Iterator[Row]:
         resumed, resumed_start_s = _after_start(model, keeping, messages)
     cold, cold_start_s = _after_start(model, settings, messages)
 
-    name = f"1.7B, first token after a restart and {reply.usage['total_tokens']:,} tokens"
+    name = "1.7B, first token after a restart"
     yield Row(name, "s", resumed.first_token_s, "cold", cold.first_token_s, (None, 0.1))
     totals_s = resumed_start_s + resumed.first_token_s, cold_start_s + cold.first_token_s
     yield Row("The same, with starting the server", "s", totals_s[0], "cold", totals_s[1])

@@ -9,9 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 from matplotlib.figure import Figure
-
-from benchmarks.plot import save
 
 _LANES = {"read": "Disk: reading", "compute": "CPU: the model", "draft": "CPU: the draft"}
 _COLOURS = "#d9822b", "#2f6fb3", "#3f9b57"
@@ -49,7 +48,9 @@ def main(trace: Path, first: int, stop: int, target: Path) -> None:
     axes.set_yticks(range(len(_LANES)), _LANES.values())
     axes.tick_params(left=False)
     axes.spines[["top", "left", "right"]].set_visible(False)
-    save(figure, target)
+    # Text stays text, and the same figure gives the same bytes.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "offload"}):
+        figure.savefig(target, metadata={"Date": None})
 
 
 def _start(event: Event) -> float:

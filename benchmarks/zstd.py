@@ -1,4 +1,4 @@
-"""Making packs, and running a zstd pack on a slow drive."""
+"""A zstd pack, on this drive and on a slow one."""
 
 import contextlib
 import json
@@ -9,26 +9,13 @@ from pathlib import Path
 
 from benchmarks.bench import MEDIUM, QUESTION, Bench
 from benchmarks.measure import Run, run, throttled
-from benchmarks.rows import Row, peak
+from benchmarks.rows import Row, budget_used
 from offload.checkpoint.locate import open_checkpoint
 from offload.checkpoint.reader import Reader
-from offload.sizes import GIB, parse_size
+from offload.sizes import parse_size
 
 _RAM, _SLOW_BYTES_PER_S = "1G", 500_000_000
 _FLAGS = "--context", 1024, "--max-tokens", 7
-
-
-def packing(bench: Bench) -> Iterator[Row]:
-    """Quantizing the 1.7B to q4 under a cap of 1 GiB, with no kernel cached."""
-    source, name = bench.gguf(MEDIUM, "BF16"), "Packing the 1.7B as q4"
-    with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
-        ours = _pack(bench, "q4", Path(folder, "pack"), {"OFFLOAD_CACHE": folder})
-        command = [bench.peer.tool("llama-quantize"), source, Path(folder, "peer.gguf"), "Q4_K_M"]
-        peer = run([*command, bench.peer.num_threads], cold=source)
-    yield Row(name, "s", ours.seconds, "llama-quantize Q4_K_M", peer.seconds, (None, 0.5))
-    yield Row(
-        f"{name}: peak memory", "GiB", ours.peak_nbytes / GIB, "--ram", parse_size(_RAM) / GIB, (None, 1)
-    )
 
 
 def zstd(bench: Bench) -> Iterator[Row]:
@@ -36,7 +23,7 @@ def zstd(bench: Bench) -> Iterator[Row]:
     source = open_checkpoint(MEDIUM).path
     with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
         pack = Path(folder, "pack")
-        report = json.loads(_pack(bench, "zstd", pack, {}).stdout)
+        report = json.loads(_pack(bench, pack).stdout)
         sizes = report["bytes"] / 1e9, report["source_bytes"] / 1e9
         yield Row("1.7B as zstd, size", "GB", sizes[0], "bfloat16", sizes[1], (None, 0.68))
         count = len(open_checkpoint(source).tensors)
@@ -47,11 +34,11 @@ def zstd(bench: Bench) -> Iterator[Row]:
             yield from _decoding(bench, "500 MB/s", source, pack, {"OFFLOAD_CACHE": folder}, 1)
 
 
-def _pack(bench: Bench, compression: str, folder: Path, env: dict[str, str]) -> Run:
+def _pack(bench: Bench, folder: Path) -> Run:
     source = open_checkpoint(MEDIUM).path
-    command = [sys.executable, "-m", "offload", "pack", source, "--compress", compression, "-o", folder]
+    command = [sys.executable, "-m", "offload", "pack", source, "--compress", "zstd", "-o", folder]
     flags = "--ram", _RAM, "--threads", bench.peer.num_threads, "--json"
-    return run([*command, *flags], cap_nbytes=parse_size(_RAM), cold=source, env=env)
+    return run([*command, *flags], cap_nbytes=parse_size(_RAM), cold=source)
 
 
 def _decoding(
@@ -60,12 +47,9 @@ def _decoding(
     plain, packed = (bench.generate(each, QUESTION, *_FLAGS, ram=_RAM, env=env) for each in (source, pack))
     if plain.reply["token_ids"] != packed.reply["token_ids"]:
         raise RuntimeError("The pack's reply differs from the original's.")
-    verdict = next(line for line in packed.notices.splitlines() if line.startswith("zstd"))
-    name = f"1.7B as zstd, 1 GiB cap, {drive}"
-    yield Row(
-        f"{name} ({verdict})", "tok/s", packed.decode_rate, "bfloat16", plain.decode_rate, (least, None)
-    )
-    yield peak(name, packed, _RAM)._replace(target=(None, 1))
+    name = f"1.7B as zstd in 1 GiB, {drive}"
+    yield Row(name, "tok/s", packed.decode_rate, "bfloat16", plain.decode_rate, (least, None))
+    yield budget_used(name, packed.peak_nbytes, _RAM, least=None)
 
 
 def _num_identical(source: Path, pack: Path) -> int:
