@@ -1,7 +1,7 @@
 """The engine's configuration, which is resolved from `EngineArgs` before anything is downloaded."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -11,6 +11,7 @@ from offload.errors import UsageError
 from offload.memory.disk import spill_room
 from offload.planner.policy import Policy
 from offload.quant.formats import BF16, F16, F32, Format
+from offload.sampling_params import GRAMMARS_NBYTES
 from offload.sizes import parse_size
 
 _CACHE_FORMATS = {"auto": F16, "float32": F32, "bfloat16": BF16, "float16": F16}
@@ -71,6 +72,9 @@ class EngineConfig:
             trace=_path(args["trace"]),
             chat_template=_template_source(args["chat_template"]),
         )
+
+    def with_grammars(self) -> Self:
+        return replace(self, with_extras=True, reserved_nbytes=self.reserved_nbytes + GRAMMARS_NBYTES)
 
     @property
     def cache_format(self) -> Format:

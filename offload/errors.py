@@ -1,5 +1,6 @@
 """Every error that offload raises on purpose. A message gives the cause, then the remedy."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,15 @@ class ModelError(OffloadError):
 
 class BudgetError(OffloadError):
     """The model cannot run within the memory allowed."""
+
+
+def unshared(error: Exception) -> Exception:
+    """Copy an error that a failed sweep may have given to other callers too, who may add to it."""
+    if not isinstance(error, OffloadError):
+        return error
+    own = copy.copy(error)
+    own.__cause__ = error.__cause__
+    return own.with_traceback(error.__traceback__)
 
 
 def cause_of(error: Exception) -> str:

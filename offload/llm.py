@@ -1,20 +1,22 @@
 """The public Python API."""
 
-import copy
+import functools
 import logging
-from collections.abc import Generator, Iterable, Mapping
-from contextlib import closing
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
+from contextlib import aclosing, closing
 from inspect import Parameter, Signature
 from typing import Self, Unpack
 
+from offload.api.async_driver import AsyncDriver
+from offload.api.options import CallOptions, Options, ReplyEvents
+from offload.api.shared_runtime import SharedRuntime
 from offload.config import EngineConfig
 from offload.engine.input_processor import Prompt, plain_sequence_nbytes
 from offload.engine.sequence import Sequence
 from offload.engine_args import ENGINE_OPTIONS, EngineArgs, PathArg
-from offload.errors import ModelError, OffloadError, UsageError
+from offload.errors import ModelError, UsageError, unshared
 from offload.outputs import Event, Finished, Reply
 from offload.runtime import QueuedRequest, RequestQueue, Runtime, options_nbytes
-from offload.sampling_params import InternalParams, SamplingParams, validate_params
 
 logger = logging.getLogger(__name__)
 
@@ -28,14 +30,15 @@ _SIGNATURE = Signature(
 class LLM:
     """A model, ready to generate within a memory budget.
 
-    Threads may share one. Requests that overlap share its sweeps, as far as the KV cache has room.
+    Threads and tasks may share one. Requests that overlap share its sweeps, as far as the KV cache has room.
     `model` is a Hugging Face id, `id:QUANT` for a GGUF repository, a folder or a `.gguf` file.
     The keywords are the command line's flags, and `EngineArgs` describes each.
     """
 
     def __init__(self, model: PathArg, **keywords: Unpack[EngineArgs]) -> None:
         _SIGNATURE.bind(self, model, **keywords)  # An unknown keyword raises the usual TypeError.
-        self._runtime = Runtime(model, EngineConfig.from_keywords(**keywords))
+        self._shared = SharedRuntime(model, EngineConfig.from_keywords(**keywords))
+        self._driver = AsyncDriver(self._shared)
         self._has_noted_raw_prompt = False
 
     __init__.__signature__ = _SIGNATURE  # type: ignore[attr-defined]
@@ -49,13 +52,18 @@ class LLM:
     @property
     def has_chat_template(self) -> bool:
         """Whether a prompt may be a list of messages."""
-        return self._runtime.input_processor.tokenizer.has_chat_template
+        return self._shared.has_chat_template
 
-    def generate(self, prompt: Prompt, **options: Unpack[SamplingParams]) -> Reply:
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         """Return the whole reply to a raw string, a list of token ids or a list of messages."""
-        return next(event.reply for event in self.stream(prompt, **options) if isinstance(event, Finished))
+        call = CallOptions(options)
+        with (
+            self._shared.use(needs_grammars=call.needs_grammars) as runtime,
+            closing(_events(runtime, self._new_sequence(call, prompt, runtime), call)) as events,
+        ):
+            return next(event.reply for event in events if isinstance(event, Finished))
 
-    def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[SamplingParams]) -> list[Reply]:
+    def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Reply]:
         """Return a reply to each prompt, in order. The policy decides how many share a sweep.
 
         An exception, even KeyboardInterrupt, carries them as `replies`, with None for each that is missing.
@@ -63,10 +71,11 @@ class LLM:
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise UsageError("generate_many takes a list of prompts. For one, use generate.")
         prompts = list(prompts)
-        params = validate_params(options)
+        call = CallOptions(options)
         replies: dict[int, Reply] = {}
         try:
-            self._answer_all(prompts, params, replies)
+            with self._shared.use(needs_grammars=call.needs_grammars) as runtime:
+                self._answer_all(runtime, prompts, call, replies)
         except BaseException as error:
             vars(error)["replies"] = [replies.get(index) for index in range(len(prompts))]
             if replies:
@@ -74,15 +83,29 @@ class LLM:
             raise
         return [replies[index] for index in range(len(prompts))]
 
-    def stream(self, prompt: Prompt, **options: Unpack[SamplingParams]) -> Generator[Event, None, None]:
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Event, None, None]:
         """Yield the reply as it is generated, then one `Finished`. Leaving the loop cancels it."""
-        (sequence,) = self._runtime.new_sequences(prompt, options)
-        self._note_raw_prompt(prompt, sequence)
-        return self._runtime.events(sequence)
+        call = CallOptions(options)
+        with self._shared.use(needs_grammars=call.needs_grammars) as runtime:
+            events = _events(runtime, self._new_sequence(call, prompt, runtime), call)
+            self._shared.add_stream(events)
+        return events
+
+    async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
+        """Do as `generate`, without blocking the event loop. Cancelling the task cancels the request."""
+        async with aclosing(self._async_events(prompt, options, stream=False)) as events:
+            finished = await anext(events)
+        assert isinstance(finished, Finished)
+        return finished.reply
+
+    def astream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Event, None]:
+        """Do as `stream`, for `async for`. Leaving the loop or cancelling the task cancels the request."""
+        return self._async_events(prompt, options, stream=True)
 
     def close(self) -> None:
         """Give back memory, threads and files. A request still under way raises `UsageError`."""
-        self._runtime.close()
+        self._shared.close()
+        self._driver.join()
 
     def __enter__(self) -> Self:
         return self
@@ -90,24 +113,42 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _answer_all(self, prompts: list[Prompt], params: SamplingParams, replies: dict[int, Reply]) -> None:
+    @property
+    def _runtime(self) -> Runtime:
+        return self._shared.runtime
+
+    def _async_events(self, prompt: Prompt, options: Options, *, stream: bool) -> AsyncGenerator[Event, None]:
+        call = CallOptions(options)
+        return self._driver.events(call, functools.partial(self._new_sequence, call, prompt), stream=stream)
+
+    def _answer_all(
+        self, runtime: Runtime, prompts: list[Prompt], call: CallOptions, replies: dict[int, Reply]
+    ) -> None:
         for index, prompt in enumerate(prompts):  # Validate them all first, so that a bad one wastes no work.
-            self._note_raw_prompt(prompt, self._background_sequence(index, prompt, params))
+            self._bulk_sequence(call, index, prompt, runtime)
         pending = enumerate(prompts)
-        with closing(RequestQueue[int](self._runtime)) as queue:
+        with closing(RequestQueue[int](runtime)) as queue:
             while len(replies) < len(prompts):
                 while queue.has_room and (item := next(pending, None)):
                     index, prompt = item
-                    sequence = self._background_sequence(index, prompt, params)
-                    nbytes = plain_sequence_nbytes(len(sequence.prompt_ids)) + options_nbytes(params)
+                    sequence = self._bulk_sequence(call, index, prompt, runtime)
+                    nbytes = plain_sequence_nbytes(len(sequence.prompt_ids)) + options_nbytes(call.params)
                     queue.add(QueuedRequest(index, [sequence], nbytes))
                 done = queue.step()
                 for request in done:
+                    reply_events = ReplyEvents(call, runtime)
                     for _, event in request.events:
-                        if isinstance(event, Finished):
-                            replies[request.tag] = event.reply
+                        if isinstance(finished := reply_events.public(event), Finished):
+                            replies[request.tag] = finished.reply
                 if error := next((request.error for request in done if request.error), None):
-                    raise _unshared(error)
+                    raise unshared(error)
+
+    def _new_sequence(
+        self, call: CallOptions, prompt: Prompt, runtime: Runtime, *, in_bulk: bool = False
+    ) -> Sequence:
+        sequence = call.new_sequence(runtime, prompt, in_bulk=in_bulk)
+        self._note_raw_prompt(prompt, sequence)
+        return sequence
 
     def _note_raw_prompt(self, prompt: Prompt, sequence: Sequence) -> None:
         """Say once that a string is no chat, unless its control tokens show that the caller knows."""
@@ -121,20 +162,15 @@ class LLM:
                 'To ask it something, pass [{"role": "user", "content": "..."}].'
             )
 
-    def _background_sequence(self, index: int, prompt: Prompt, params: SamplingParams) -> Sequence:
+    def _bulk_sequence(self, call: CallOptions, index: int, prompt: Prompt, runtime: Runtime) -> Sequence:
         try:
-            return self._runtime.new_sequences(
-                prompt, params, InternalParams(background=True, verbatim=True)
-            )[0]
+            return self._new_sequence(call, prompt, runtime, in_bulk=True)
         except (UsageError, ModelError) as error:
             error.args = (f"Prompt {index}: {error}",)
             raise
 
 
-def _unshared(error: Exception) -> Exception:
-    """Copy an error that a failed sweep may have given to other threads too, which have other replies."""
-    if not isinstance(error, OffloadError):
-        return error
-    own = copy.copy(error)
-    own.__cause__ = error.__cause__
-    return own.with_traceback(error.__traceback__)
+def _events(runtime: Runtime, sequence: Sequence, call: CallOptions) -> Generator[Event, None, None]:
+    reply_events = ReplyEvents(call, runtime)
+    with closing(runtime.events(sequence)) as events:
+        yield from filter(None, map(reply_events.public, events))

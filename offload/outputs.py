@@ -1,7 +1,7 @@
 """What a caller gets back: a reply, and the events of a stream."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length"]
 
@@ -51,6 +51,19 @@ class ToolCallAbandoned:
     name: str
 
 
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    token_id: int
+    bytes: bytes
+    logprob: float  # before any penalty, filter, grammar or temperature
+    top_logprobs: tuple["TokenLogprob", ...] = ()  # the likeliest tokens in its place, the best first
+
+    @property
+    def token(self) -> str:
+        """Its text. Part of a character shows as U+FFFD."""
+        return self.bytes.decode(errors="replace")
+
+
 @dataclass(frozen=True)
 class Reply:
     text: str  # without an end token, a stop string, reasoning or tool calls
@@ -60,6 +73,9 @@ class Reply:
     stats: Stats
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    # `LLM` sets these two on request.
+    parsed: Any = None  # the text as an instance of the `response_format` class, or else as JSON
+    logprobs: tuple[TokenLogprob, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,7 @@ class Runtime:
         self.input_processor = loaded.input_processor
         self.context = loaded.plan.context
         self.backlog_nbytes = loaded.plan.backlog_nbytes
-        self.spare_nbytes = loaded.spare_nbytes
-        self._max_strings_nbytes = _STRINGS_NBYTES + loaded.spare_nbytes
+        self._spare_nbytes = loaded.spare_nbytes
         self.step_lock = threading.RLock()
         self._tokenizer_lock = threading.Lock()
         self._process_id = os.getpid()
@@ -68,10 +67,11 @@ class Runtime:
     ) -> list[Sequence]:
         """Return `count` sequences for one prompt, ready to submit, with consecutive seeds."""
         params = validate_params(params)
-        if (nbytes := _strings_nbytes(params)) > self._max_strings_nbytes:
+        max_nbytes = _STRINGS_NBYTES + self._spare_nbytes
+        if (nbytes := _strings_nbytes(params)) > max_nbytes:
             raise UsageError(
                 f"The stop strings, banned strings and DRY's breakers would take {format_size(nbytes)}, and "
-                f"the budget has room for {format_size(self._max_strings_nbytes)}. Give fewer."
+                f"the budget has room for {format_size(max_nbytes)}. Give fewer."
             )
         extras = extras or InternalParams()
         engine = self.engine
@@ -93,6 +93,13 @@ class Runtime:
                     yield event
         if request.error:
             raise request.error
+
+    def take_spare(self, nbytes: int) -> bool:
+        """Claim that much of the budget that the plan has no use for. Return whether there was so much."""
+        if nbytes > self._spare_nbytes:
+            return False
+        self._spare_nbytes -= nbytes
+        return True
 
     def preload(self) -> bool:
         """Use a moment of idle time to load weights or experts. Return whether there may be more."""

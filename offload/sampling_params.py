@@ -21,6 +21,7 @@ Think = bool | Literal["on", "off", "low", "medium", "high"]
 
 THINK_EFFORTS = ("low", "medium", "high")
 THINK_WORDS = ("on", "off", *THINK_EFFORTS)
+MAX_TOP_LOGPROBS = 20
 MAX_DRY_REPEAT = 64  # DRY counts a repeat of more tokens as this long, which bounds its work.
 GRAMMARS_NBYTES = 32 * MIB  # for the grammars of all requests together
 # These filters can come in any order, after `top_n_sigma` and `top_k`. This is the order in transformers.
@@ -138,6 +139,15 @@ def validate_params(params: SamplingParams) -> SamplingParams:
             given[name] = [value] if isinstance(value, str) else as_list(name, value)
         RULES[name].check(name, given[name])
     return cast(SamplingParams, given)
+
+
+def num_top_logprobs(logprobs: bool | int, top_logprobs: int) -> int | None:
+    """Return how many alternatives a chat's two fields ask for, or None if they ask for no logprobs."""
+    if logprobs:  # Some clients give the number here.
+        return top_logprobs or (0 if logprobs is True else logprobs)
+    if top_logprobs:
+        raise UsageError("top_logprobs needs logprobs. Set that to true.")
+    return None
 
 
 def as_list(name: str, value: object) -> list[Any]:

@@ -22,6 +22,8 @@ _TEMPLATE = """\
 {% endfor %}
 {% if add_generation_prompt %}<|reply|>{% endif %}"""
 
+SWITCHED_TEMPLATE = _TEMPLATE + "{% if enable_thinking is false %}<think></think>{% endif %}"
+
 
 def save_reciter(folder, template=_TEMPLATE):
     """Its layer adds nothing, and its head turns each token of the script into the next."""

@@ -7,11 +7,11 @@ from pathlib import Path
 import typer
 
 import offload
+from offload.api.options import Options
 from offload.entrypoints.cli.commands import app
 from offload.entrypoints.server.access import AccessControl
 from offload.entrypoints.server.app import build_app
-from offload.outputs import Stats, Usage
-from offload.sampling_params import SamplingParams
+from offload.outputs import Stats, TokenLogprob, Usage
 from tests.entrypoints.server.in_process import service_of, small_runtime
 
 PINNED = Path(__file__).parent / "fixtures" / "surface.txt"
@@ -30,8 +30,10 @@ def python_names():
                 if not member.startswith("_"):
                     parameters = inspect.signature(value).parameters if callable(value) else ()
                     yield f"{name}.{member}", list(parameters)[1:]
-    yield from ((kind.__name__, list(kind.__annotations__)) for kind in (Usage, Stats))  # in a reply
-    yield "options", list(SamplingParams.__annotations__)
+    yield from (
+        (kind.__name__, list(kind.__annotations__)) for kind in (Usage, Stats, TokenLogprob)
+    )  # in a reply
+    yield "options", list(Options.__annotations__)
 
 
 def commands(command, name="offload"):

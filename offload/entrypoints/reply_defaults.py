@@ -14,7 +14,6 @@ from offload.parsers.dialect import Constraint
 from offload.parsers.forms import FreeText
 from offload.parsers.grammar import Schema
 from offload.sampling_params import (
-    GRAMMARS_NBYTES,
     RULES,
     THINK_WORDS,
     InternalParams,
@@ -62,9 +61,7 @@ class ReplyDefaults:
 
     def with_room(self, config: EngineConfig) -> EngineConfig:
         """Add the memory that the schema needs to a config that has none for grammars."""
-        if self.schema is None:
-            return config
-        return replace(config, with_extras=True, reserved_nbytes=config.reserved_nbytes + GRAMMARS_NBYTES)
+        return config if self.schema is None else config.with_grammars()
 
     def check(self, model: InputProcessor) -> None:
         """Raise `UsageError` if the model cannot follow these defaults."""

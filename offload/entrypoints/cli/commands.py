@@ -108,7 +108,8 @@ def generate(
 
 def _reply_json(reply: Reply) -> str:
     fields = asdict(reply)
-    del fields["tool_calls"]  # The command offers the model no tools.
+    for name in ("tool_calls", "parsed", "logprobs"):  # The command asks for none of these.
+        del fields[name]
     if not reply.reasoning:
         del fields["reasoning"]
     return json.dumps(fields)

@@ -10,9 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf, ValidationError, 
 from offload.chat.messages import MAX_NESTING
 from offload.errors import UsageError
 from offload.inputs import InvalidValueError, nests_within
+from offload.sampling_params import MAX_TOP_LOGPROBS
 
 MAX_N = 16
-MAX_TOP_LOGPROBS = 20
 MAX_GUIDED_CHOICES = 10_000
 
 # A large body must not take more memory than `parsing_nbytes` allows for. `InstanceOf` keeps pydantic from

@@ -12,7 +12,7 @@ from offload.entrypoints.protocols.samplers import BUDGET_FIELDS, filter_order, 
 from offload.errors import UsageError
 from offload.inputs import InvalidValueError, is_integer
 from offload.parsers.dialect import Constraint
-from offload.sampling_params import InternalParams, SamplingParams
+from offload.sampling_params import InternalParams, SamplingParams, num_top_logprobs
 
 MAX_CHOICES = 128  # `n` times the number of prompts
 
@@ -47,13 +47,11 @@ def chat_request(data: object, end_ids: Iterable[int]) -> ParsedRequest:
     tools, constraint = tools_and_constraint(body)
     params = sampling_params(body, body.model_extra or {}, end_ids)
     params |= SamplingParams(tools=tools, chat_template_kwargs=_template_variables(body))
-    num_top_logprobs = None
-    if body.logprobs:  # Some clients give the number here.
-        num_top_logprobs = body.top_logprobs or (0 if body.logprobs is True else body.logprobs)
-    elif body.top_logprobs:
-        raise UsageError("top_logprobs needs logprobs. Set that to true.")
     extras = InternalParams(
-        num_top_logprobs, constraint=constraint, background=not body.stream, stream_calls=body.stream
+        num_top_logprobs(body.logprobs, body.top_logprobs),
+        constraint=constraint,
+        background=not body.stream,
+        stream_calls=body.stream,
     )
     reasoning_field = next((name for name in _REASONING_FIELDS if getattr(body, name) is not None), None)
     return _request(
