@@ -181,6 +181,9 @@ class InputProcessor:
         """Build a sequence from parameters that have already been validated."""
         params: dict[str, Any] = {**DEFAULTS, **self.sampling_defaults, **given}
         params["tools"] = (*params["tools"], *extras.unlisted_tools)
+        params["stop"] = tuple(given.get("stop") or ())
+        if not (extras.constraint or params["ignore_eos"]):  # A Modelfile's stop strings act as end tokens.
+            params["stop"] += tuple(self.sampling_defaults.get("stop", ()))
         prompt_ids = prompt.transcript.token_ids.tolist()
         stop_ids = set(self.token_ids("stop_token_ids", params["stop_token_ids"]))
         # The dialect's own markers also occur in reasoning and in calls, which a stop string never cuts.

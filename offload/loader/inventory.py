@@ -54,7 +54,9 @@ def list_models(scan: Scan) -> list[ListedModel]:
             listed.append(ListedModel(name, model.nbytes, model.store, model.path, status, note))
     if passed != known:
         save_record(_RECORD_KEY, passed)
-    return sorted(listed, key=lambda model: (model.status != "ready", model.name.casefold()))
+    return sorted(
+        listed, key=lambda model: (model.status != "ready", model.store == "pack", model.name.casefold())
+    )
 
 
 def _check(model: StoredModel) -> tuple[Status, str]:

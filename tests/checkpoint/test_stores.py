@@ -130,7 +130,11 @@ def test_a_run_follows_the_modelfile_also_through_a_pack_and_changes_nothing(hom
     with LLM("a1", compress="zstd", draft="none") as llm:
         assert llm.generate("Hi", ignore_eos=True).usage.completion_tokens == 3
         assert llm.generate("Hi", ignore_eos=True, max_tokens=5).usage.completion_tokens == 5
+        whole = llm.generate("Hi", max_tokens=8, temperature=0).text
     assert stores.contents(ollama) == before
+    add_ollama(ollama, "b2/latest", params={"stop": [whole[-1]]})
+    with LLM("b2", draft="none") as llm:
+        assert llm.generate("Hi", max_tokens=8, temperature=0, stop=[]).text == whole.partition(whole[-1])[0]
     (pack,) = (home / "offload" / "packs").iterdir()
     assert open_checkpoint(pack.name).manifest.source == "a1:latest"
 

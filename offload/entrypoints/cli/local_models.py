@@ -20,7 +20,7 @@ _MAX_NAME_WIDTH = 64  # A longer name, such as a path, moves only the rest of it
 
 
 def list_models(as_json: options.Json = False) -> None:
-    """Show the models on this machine, also those of ollama, LM Studio and llama.cpp."""
+    """Show the models on this machine. Those of ollama, LM Studio and llama.cpp are included."""
     from offload.checkpoint.stores import Scan
     from offload.entrypoints.cli.terminal import Terminal
     from offload.loader import inventory
