@@ -23,7 +23,7 @@ from tests.reciter import save_reciter
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text("utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 COMMANDS = typer.main.get_command(app).commands
-MODEL = r"MODEL|\S+\.gguf|(HuggingFaceTB|openai-community|facebook)/\S+"
+MODEL = r"MODEL|qwen3:8b|\S+\.gguf|(HuggingFaceTB|openai-community|facebook)/\S+"
 
 
 def blocks(language):
