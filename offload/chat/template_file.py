@@ -9,7 +9,6 @@ from offload.errors import OffloadError, UsageError
 from offload.inputs import read_text
 
 _MAX_NBYTES = 16 * MAX_TEMPLATE_CHARS  # A tokenizer's config also lists its added tokens.
-_QUESTION = "Is this rendered?"
 
 
 def read_template_file(path: Path) -> str:
@@ -20,11 +19,10 @@ def read_template_file(path: Path) -> str:
         source = _template_in_json(source, name)
     tokens = {"bos_token": "", "eos_token": ""}
     try:
-        prompt, _ = render_chat(source, [{"role": "user", "content": _QUESTION}], [], tokens, {})
+        render_chat(source, [{"role": "user", "content": "Hi"}], [], tokens, {})
     except OffloadError as error:
-        raise UsageError(f"{path} is not a Jinja chat template that works. {error}") from error
-    if _QUESTION not in prompt:
-        raise UsageError(f"{name} leaves out the user's message. Give a Jinja template that reads messages.")
+        cause, _, _ = str(error).rpartition(". ")  # Its last sentence is advice on a model's own template.
+        raise UsageError(f"{path} cannot be used. {cause or error}. Give a Jinja chat template.") from error
     return source
 
 

@@ -50,6 +50,10 @@ def flag_for(name: str) -> Any:
     return flag(_spelling(name), declared.help)
 
 
+def unescape(text: str) -> str:
+    return re.sub(r"\\([nrt\\])", lambda match: _ESCAPES[match[1]], text)
+
+
 def check_raw(raw: bool, system: str | None, reply_flags: "ReplyFlags", run_flags: "RunFlags") -> None:
     flags = {"system": system} | reply_flags | run_flags
     for name in ("system", "think", "think_budget", "chat_template"):
@@ -144,7 +148,7 @@ class SamplingFlags(FlagGroup):
     parameters = _parameters(SamplingParams)
 
     def to_params(self) -> SamplingParams:
-        stop = [re.sub(r"\\([nrt\\])", lambda match: _ESCAPES[match[1]], text) for text in self["stop"] or ()]
+        stop = [unescape(text) for text in self["stop"] or ()]
         return validate_params(cast(SamplingParams, self | {"stop": stop}))
 
 

@@ -8,6 +8,7 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
+from offload.entrypoints.cli.markdown import MarkdownStream
 from offload.entrypoints.cli.streams import escape_controls
 from offload.errors import OffloadError
 from offload.outputs import Event, Finished, Progress, Reasoning, Reply, Text
@@ -32,6 +33,8 @@ class Terminal(logging.Handler):
         self._logged_at = time.monotonic()
         self._line_open = False  # stdout does not end with a newline
         self._reasoning_open = False  # nor does stderr
+        self.renders_markdown = False  # in replies, where stdout is a terminal that can
+        self._markdown: MarkdownStream | None = None
 
     def __enter__(self) -> Self:
         logging.getLogger("offload").addHandler(self)
@@ -47,11 +50,13 @@ class Terminal(logging.Handler):
         if event := getattr(record, "progress", None):
             self.progress(event)
         else:
+            if self._markdown:
+                self._markdown.hide()
             self._console.print(escape_controls(record.getMessage()))
 
     def note(self, text: str) -> None:
         self._end_line()
-        self._console.print(text, style="dim")
+        self._console.print(escape_controls(text), style="dim")
 
     def error(self, error: OffloadError) -> None:
         self._end_line()
@@ -63,10 +68,11 @@ class Terminal(logging.Handler):
                 self.progress(event)
             case Reasoning(text):
                 self._hide_bar()
+                self._close_markdown()
                 self._console.out(escape_controls(text), style="dim", end="")
                 self._reasoning_open = True
             case Text(text):
-                self.write(text)
+                self._write_answer(text)
             case Finished(reply):
                 self._write_summary(reply)
 
@@ -97,6 +103,22 @@ class Terminal(logging.Handler):
         sys.stdout.write(escape_controls(text) if sys.stdout.isatty() else text)
         sys.stdout.flush()
 
+    def _write_answer(self, text: str) -> None:
+        if self.renders_markdown and not self._markdown and sys.stdout.isatty():
+            console = Console()
+            if not (console.is_dumb_terminal or console.legacy_windows):
+                self._markdown = MarkdownStream(console)
+        if self._markdown:
+            self._end_stderr_output()
+            self._markdown.write(text)
+        else:
+            self.write(text)
+
+    def _close_markdown(self) -> None:
+        markdown, self._markdown = self._markdown, None
+        if markdown:
+            markdown.close()
+
     def _write_summary(self, reply: Reply) -> None:
         usage, stats = reply.usage, reply.stats
         speed = f" at {(usage.completion_tokens - 1) / stats.decode_s:.3g}/s" if stats.decode_s else ""
@@ -111,6 +133,7 @@ class Terminal(logging.Handler):
 
     def _end_line(self) -> None:
         self._end_stderr_output()
+        self._close_markdown()
         if self._line_open:
             self.write("\n")
 

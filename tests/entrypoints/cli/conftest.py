@@ -1,4 +1,5 @@
 import io
+import re
 import sys
 
 import pytest
@@ -17,7 +18,7 @@ def refused(monkeypatch, capsys):
         with pytest.raises(SystemExit) as exit_info:
             commands.run()
         stdout, stderr = capsys.readouterr()
-        assert (exit_info.value.code, stdout, stderr.lower().count("error:")) == (2, "", 1), stderr
+        assert (exit_info.value.code, stdout, len(re.findall(r"(?i)\berror:", stderr))) == (2, "", 1), stderr
         return stderr
 
     return call

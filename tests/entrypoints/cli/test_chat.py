@@ -136,7 +136,7 @@ def test_commands_and_a_full_context_with_a_line_for_each_turn(tmp_path):
         *("/undo", "/retry", "", "/help", "/nonsense"),
         *("/usr/bin is what?", "/retry", "b", "/undo", "?"),
         *(long, long, "/undo", "/retry", "?"),
-        *("/clear", "/set parameter temperature 0.2", "/?", "\\/no_think Hi", "/clear all", "?"),
+        *("/clear", "/show parameters", "/-", "\\/no_think Hi", "/clear all", "?"),
         *("/clear", "c", "/exit", "unread"),
     ]
     result = piped(save_reciter(tmp_path), "--system", "s", "--context", 300, lines=script)
@@ -145,7 +145,7 @@ def test_commands_and_a_full_context_with_a_line_for_each_turn(tmp_path):
     assert histories(result.stderr) == [answered(first), answered(first, long), answered("s\n\n/no_think Hi")]
     assert re.findall(SUMMARY, result.stderr.decode())[-1][0] == str(len("system: s" + "user: c") + 3)
     said = ["nothing to undo", "nothing to retry", "Alt-Enter", "no command /nonsense", "context holds 300"]
-    said += ["no command /set.", "no command /?.", "/clear takes nothing after it"]
+    said += ["no command /show.", "no command /-.", "/clear takes nothing after it"]
     assert [result.stderr.decode().count(each) for each in said] == [1] * 8
 
 

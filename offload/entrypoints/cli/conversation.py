@@ -1,0 +1,112 @@
+"""The history and options of `offload chat`, and the replies that it streams."""
+
+import signal
+from contextlib import AbstractContextManager, suppress
+from typing import Any, cast
+
+from offload.engine.sequence import Sequence
+from offload.entrypoints.cli import signals
+from offload.entrypoints.cli.saved_chat import Message, SavedChat
+from offload.entrypoints.cli.terminal import Terminal
+from offload.errors import PromptTooLongError, UsageError
+from offload.outputs import Reasoning, Text
+from offload.runtime import Runtime
+from offload.sampling_params import InternalParams, SamplingParams, validate_params
+
+_ANY_QUESTION = [{"role": "user", "content": "Hi"}]
+
+
+class Conversation:
+    """A message joins the history only with a reply, since many templates make roles alternate."""
+
+    def __init__(self, runtime: Runtime, terminal: Terminal, chat: SavedChat, extras: InternalParams) -> None:
+        self.chat = chat
+        self.context = runtime.context
+        self._runtime = runtime
+        self._terminal = terminal
+        self._extras = extras
+
+    def ask(self, text: str) -> bool:
+        """Send a message, and return whether it got a reply."""
+        chat = self.chat
+        chat.unanswered = text
+        try:
+            params = cast(SamplingParams, chat.options)
+            (sequence,) = self._runtime.new_sequences(chat.messages, params, self._extras)
+        except UsageError as error:
+            self._terminal.error(error)
+            advice = " After /undo or /clear, /retry sends it." if chat.turns else ""
+            self._terminal.note(f"The message was not sent.{advice}")
+            return False
+        if reply := self._stream_reply(sequence):
+            chat.turns.append(({"role": "user", "content": text}, reply))
+            chat.unanswered = None
+        return bool(reply)
+
+    def retry(self) -> None:
+        chat = self.chat
+        if chat.unanswered is not None:
+            self.ask(chat.unanswered)
+        elif chat.turns:
+            turn = chat.turns.pop()
+            if not self.ask(turn[0]["content"]):  # The old reply stays until there is a new one.
+                chat.turns.append(turn)
+                chat.unanswered = None
+        else:
+            self._terminal.note("There is nothing to retry.")
+
+    def undo(self) -> None:
+        if self.chat.turns:
+            message, _ = self.chat.turns.pop()
+            self._terminal.note(f"Forgot the exchange that began {message['content'][:40]!r}.")
+        else:
+            self._terminal.note("There is nothing to undo.")
+
+    def clear(self) -> None:
+        self.chat.turns.clear()
+        self._terminal.note("Started a new conversation.")
+
+    def set_option(self, name: str, value: Any) -> None:
+        """Set an option, or with None unset it. Raise `UsageError` if the model cannot follow it."""
+        options = validate_params(cast(SamplingParams, self.chat.options | {name: value}))
+        with suppress(PromptTooLongError):
+            self._runtime.new_sequences(_ANY_QUESTION, options)
+        self.chat.options.clear()
+        self.chat.options.update(options)
+
+    def _stream_reply(self, sequence: Sequence) -> Message | None:
+        """Show the reply as it comes. Return what was shown, or None if it never began or failed."""
+        content = reasoning = ""
+        with self._cancel_on_ctrl_c(sequence):
+            try:
+                for event in self._runtime.events(sequence):
+                    if isinstance(event, Reasoning):
+                        reasoning += event.text
+                    elif isinstance(event, Text):
+                        content += event.text
+                    self._terminal.show(event)
+            except _Stopped:
+                with self._runtime.step_lock:
+                    self._runtime.engine.step()  # Retire it now, so that the next prompt finds it cached.
+                if not content and not reasoning:
+                    self._terminal.note("Stopped before the reply began. /retry sends the message again.")
+                    return None
+                self._terminal.note("Stopped.")
+            except UsageError as error:
+                self._terminal.error(error)
+                return None
+        thought = {"reasoning_content": reasoning} if reasoning else {}
+        return {"role": "assistant", "content": content, **thought}
+
+    def _cancel_on_ctrl_c(self, sequence: Sequence) -> AbstractContextManager[None]:
+        """Cancel without a KeyboardInterrupt, which could land anywhere in an engine that has to go on."""
+
+        def stop(*_: object) -> None:
+            self._runtime.engine.cancel(sequence)
+            sequence.outbox.append(_Stopped())
+
+        return signals.handling([signal.SIGINT], stop)
+
+
+class _Stopped(Exception):
+    """The user pressed Ctrl-C during a reply."""
