@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import logging
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -174,7 +175,7 @@ class OpenGpu:
 
 def open_gpu(config: EngineConfig, ram_nbytes: int, trace: Trace) -> OpenGpu | None:
     had_context = False
-    if config.device != "cpu" and "torch" in sys.modules:
+    if config.device != "cpu" and sys.modules.get("torch"):
         from offload.backends.cuda.device import release_cached_memory
 
         had_context = release_cached_memory()
@@ -199,6 +200,11 @@ def falling_back_to_cpu(config: EngineConfig) -> Iterator[None]:
         logger.warning("%s Using the CPU alone.", str(error))
 
 
+def has_torch() -> bool:
+    """Return whether torch is installed, which only a GPU and the kernels' self-test need."""
+    return importlib.util.find_spec("torch") is not None
+
+
 def _cards() -> dict[str, Card]:
     return nvidia_cards() | amd_cards()
 
@@ -208,11 +214,13 @@ def _gpu_index(config: EngineConfig, cards: Mapping[str, Card], ram_nbytes: int)
     require_ram_for_gpu(ram_nbytes)
     if cards:
         _require_vram(max(card.free_nbytes for card in cards.values()))
+    card = next(iter(cards.values()), None)
+    found = f"Found {card.name}, but" if card else "No GPU was found, and"
+    if not has_torch():
+        raise UsageError(f"{found} torch is not installed. A GPU needs it: pip install torch.")
     from offload.backends.cuda import device
 
-    card = next(iter(cards.values()), None)
     if problem := device.why_unavailable(is_amd=bool(card and card.is_amd)):
-        found = f"Found {card.name}, but" if card else "No GPU was found, and"
         raise UsageError(f"{found} {problem}.")
     index = int(config.device.partition(":")[2] or (card.default_index if card else 0))
     if index >= device.num_gpus():

@@ -8,7 +8,6 @@ from typing import NamedTuple, Self
 import numpy as np
 
 import offload.backends.selftest.sparse_cases  # noqa: F401  It adds its cases to `CASES`.
-from offload.backends.reference.kernels import ReferenceKernels
 from offload.backends.selftest.cases import CASES, Case, Harness, Put
 from offload.backends.selftest.fused_cases import FUSED_CASES
 from offload.layers.base import find, signature
@@ -89,6 +88,8 @@ def failed_kernels(
 
 
 def _check(self_test: "SelfTest", case: BoundCase, kernels: Kernels, tolerance: float) -> str | None:
+    from offload.backends.reference.kernels import ReferenceKernels  # Nothing else here needs torch.
+
     expected = case(ReferenceKernels(), np.copy)
     try:
         results = self_test.run(case, kernels)

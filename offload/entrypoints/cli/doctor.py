@@ -43,13 +43,13 @@ def _examine(config: "EngineConfig") -> dict[str, Any]:
     from offload.backends.cpu import jit
     from offload.backends.selftest.run import KernelNeeds, failed_kernels
     from offload.loader.calibration import Calibration
-    from offload.loader.devices import Devices
+    from offload.loader.devices import Devices, has_torch
     from offload.trace import Trace
 
     with contextlib.ExitStack() as resources, jit.report_compilation():
         devices = Devices(config, Trace(), resources)
         needs = KernelNeeds.all(config.cache_format, config.cache_bits)
-        failed = dict(failed_kernels(devices.cpu_kernels, needs, devices.cpu, None))
+        failed = dict(failed_kernels(devices.cpu_kernels, needs, devices.cpu, None)) if has_torch() else None
         if gpu := devices.gpu:
             gpu.check(needs, devices.cpu)
             executor = _executor_report(gpu, devices)
@@ -94,7 +94,10 @@ def _executor_report(gpu: "OpenGpu", devices: "Devices") -> dict[str, Any]:
     }
 
 
-def _device_report(name: str, nbytes: int, rates: "DeviceRates", failed: Mapping[str, str]) -> dict[str, Any]:
+def _device_report(
+    name: str, nbytes: int, rates: "DeviceRates", failed: Mapping[str, str] | None
+) -> dict[str, Any]:
+    """`failed` is None if the kernels were not checked."""
     return {
         "name": name,
         "budget_bytes": nbytes,
@@ -125,12 +128,18 @@ def _text_report(report: Mapping[str, Any]) -> Iterator[str]:
             yield f"PCIe     {device['bus_bytes_per_s'] / 1e9:.1f} GB/s from pinned RAM"
         if "executor" in device:
             yield from _executor_lines(device["executor"])
-        faults = [f"{kernel} kernel failed ({how})" for kernel, how in device["failed_kernels"].items()]
-        yield f"Kernels  {'; '.join(faults) or 'all agree with the reference'}"
+        yield f"Kernels  {_kernels_verdict(device['failed_kernels'])}"
         yield "Billions of weights multiplied a second, by tokens at a time:"
         yield f"{'':9}" + "".join(f"{count:>9}" for count in next(iter(device["weights_per_s"].values())))
         for kind, rates in device["weights_per_s"].items():
             yield f"{kind:9}" + "".join(f"{rate / 1e9:9.2f}" for rate in rates.values())
+
+
+def _kernels_verdict(failed: Mapping[str, str] | None) -> str:
+    if failed is None:
+        return "not checked, since the reference needs torch: pip install torch"
+    faults = [f"{kernel} kernel failed ({how})" for kernel, how in failed.items()]
+    return "; ".join(faults) or "all agree with the reference"
 
 
 def _executor_lines(executor: Mapping[str, Any]) -> Iterator[str]:
