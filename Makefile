@@ -10,7 +10,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 RAM ?= 400M
 PROMPT ?= Why is the sky blue?
 
-.PHONY: run test test-triton test-old-triton test-wheel test-full lint bench gpu gpu-host test-cuda
+.PHONY: run test test-triton test-old-triton test-wheel test-arm test-full lint bench gpu gpu-host test-cuda
 
 # The default budget is too small for the default model, so part of it streams from disk.
 run: $(VENV)/.run
@@ -28,6 +28,11 @@ test-old-triton: $(VENV)/.old-triton
 
 test-wheel:
 	$(PYTHON) tests/installed.py wheel
+
+# The references run here, and the kernels under QEMU, where compiling them takes minutes.
+test-arm: $(VENV)/.dev
+	$(BIN)/python -m tests.arm.qemu
+	$(BIN)/python -m pytest --quiet tests/arm/emulated.py
 
 # The others take a sample of the formats, targets and families.
 test-full: test-wheel

@@ -216,7 +216,8 @@ def map_memory(nbytes: int) -> mmap.mmap:
         return mmap.mmap(-1, nbytes)
     memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
+        # With pages of 16 or 64 KiB, a huge one has 32 or 512 MiB, which is too coarse for a budget.
+        memory.madvise(mmap.MADV_HUGEPAGE if PAGE_NBYTES == 4096 else mmap.MADV_NOHUGEPAGE)
     if _PLATFORM == "linux":
         # A forked child would keep each page that we give back or overwrite, and has no use for any.
         with contextlib.suppress(OSError):
@@ -345,6 +346,32 @@ def others_busy_s() -> float:
 
 def usable_cores() -> int:
     """Count the physical cores that this process may use. Hyperthreads add nothing to the CPU kernels."""
+    # A kernel ends when its slowest thread does, so Apple's efficiency cores are left out.
+    if _PLATFORM == "darwin" and (num_fast := _sysctl("hw.perflevel0.physicalcpu")):
+        return num_fast
     logical = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
     return min(allowed, psutil.cpu_count(logical=False) or logical)
+
+
+def arm_features() -> set[str]:
+    """Return which of "dotprod" and "i8mm" this 64-bit ARM processor has."""
+    if _PLATFORM == "darwin":
+        found = _sysctl("hw.optional.arm.FEAT_DotProd"), _sysctl("hw.optional.arm.FEAT_I8MM")
+    elif _PLATFORM == "win32":
+        is_present = ctypes.WinDLL("kernel32").IsProcessorFeaturePresent  # type: ignore[attr-defined]
+        found = is_present(43), is_present(66)  # PF_ARM_V82_DP_ and _I8MM_INSTRUCTIONS_AVAILABLE
+    elif _PLATFORM == "linux":  # It lists only what every core has.
+        hwcap, hwcap2 = _libc().getauxval(16), _libc().getauxval(26)  # AT_HWCAP and AT_HWCAP2
+        found = hwcap & 1 << 20, hwcap2 & 1 << 13  # HWCAP_ASIMDDP and HWCAP2_I8MM
+    else:
+        return set()
+    return {name for name, is_found in zip(("dotprod", "i8mm"), found, strict=True) if is_found}
+
+
+def _sysctl(name: str) -> int:
+    """Return one of macOS's integer settings, or 0 if it has none of that name."""
+    value = ctypes.c_int(0)
+    nbytes = ctypes.c_size_t(ctypes.sizeof(value))
+    _libc().sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(nbytes), None, ctypes.c_size_t(0))
+    return value.value

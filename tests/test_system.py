@@ -72,6 +72,7 @@ def without_proc(monkeypatch):
 def macos(monkeypatch):
     calls = []
     monkeypatch.setattr(system, "_PLATFORM", "darwin")
+    monkeypatch.setattr(system, "_sysctl", lambda _: 0)
     monkeypatch.setattr("fcntl.fcntl", lambda _, *arguments: calls.append(arguments))
     for name in ("F_NOCACHE", "F_FULLFSYNC"):
         monkeypatch.setattr(f"fcntl.{name}", name, raising=False)

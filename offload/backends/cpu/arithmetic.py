@@ -38,17 +38,34 @@ class Tile(Protocol):
 
     def activations(self, word: Index, token: int) -> Value: ...
 
+    def nth_activations(self, first: Index, nth: int, token: int) -> Value:
+        """Return word `first + nth`, whose neighbours come next. On ARM, `first` is a multiple of four."""
+
     def add(self, cell: Cell, sums: Value) -> None:
         """Take the spans' sums. A row's result is the sum of those of its spans, from first to last."""
 
 
-def operands(tile: Tile, word: Index) -> Iterator[tuple[Cell, Value, Value]]:
-    """Yield each cell's weights and activations for one word of a tile, loading each only once."""
+class StoredTile(Tile, Protocol):
+    """GEMM's tile, in which every lane has the same activations."""
+
+    def four_words(self, first: Index, token: int) -> Value:
+        """Return consecutive words of a token's packed span, one in each lane."""
+
+
+def operands(tile: Tile, first: Index, nth: int) -> Iterator[tuple[Cell, Value, Value]]:
+    """Yield each cell's weights and activations for word `first + nth` of a tile, loading each only once."""
     num_tokens, num_vectors = (last + 1 for last in tile.cells[-1])
-    vectors = [tile.weights(word, vector) for vector in range(num_vectors)]
+    vectors = [tile.weights(first + nth, vector) for vector in range(num_vectors)]
     for token in range(num_tokens):
-        activations = tile.activations(word, token)
+        activations = tile.nth_activations(first, nth, token)
         yield from (((token, vector), weights, activations) for vector, weights in enumerate(vectors))
+
+
+def end_step(sums: Iterable[Variable]) -> None:
+    """Keep LLVM from mixing the steps of a tile, which on ARM it would do until their operands spill."""
+    if target().is_neon:
+        for total in sums:
+            total.value = total.value.materialized()
 
 
 def by_parity(activations: Value) -> Value:
@@ -95,6 +112,9 @@ class Arithmetic(ABC):
     @abstractmethod
     def pack(self, e: Emitter, floats: Value, packed: Value) -> None:
         """Convert a span of float32 activations to the form in which they are multiplied."""
+
+    def arrange(self, e: Emitter, packed: Value, num_tokens: Value) -> None:  # noqa: B027
+        """Rearrange the packed spans of consecutive tokens in place, if they are multiplied together."""
 
     @abstractmethod
     def word(self, patch: Patch, index: int) -> Value:
@@ -147,13 +167,14 @@ class Float32(Arithmetic):
                 tile.add(cell, total)
 
     def _sum_chains(self, e: Emitter, tile: Tile, chains: range) -> dict[tuple[int, Cell], Variable]:
-        unroll = 2
+        unroll = 4 if target().is_neon else 2
         sums = {key: Variable(e.zeros(F32, target().lanes)) for key in itertools.product(chains, tile.cells)}
         for step in tile.steps(_CHAIN_WORDS // unroll):
             for n, chain in itertools.product(range(unroll), chains):
-                for cell, weights, x in operands(tile, step * unroll + (chain * _CHAIN_WORDS + n)):
+                for cell, weights, x in operands(tile, step * unroll + chain * _CHAIN_WORDS, n):
                     total = sums[chain, cell]
                     total.value = self._step(weights.view(F32), x.view(F32), total.value)
+            end_step(sums.values())
         return sums
 
     def _step(self, weights: Value, x: Value, total: Value) -> Value:

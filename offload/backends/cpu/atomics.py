@@ -1,14 +1,12 @@
 """Atomic operations on int64, locks and calls of C, for compiled code. None of them takes the GIL."""
 
-import platform
-
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from offload.backends.cpu.vectors import I8, I32, I64, Emitter, Value, emitted
+from offload.backends.cpu.vectors import ARCHITECTURE, I8, I32, I64, IS_ARM, Emitter, Value, emitted
 
-CAN_PAUSE = platform.machine().lower() in ("x86_64", "amd64")
+CAN_PAUSE = IS_ARM or ARCHITECTURE == "x86_64"
 
 
 @emitted(types.CPointer(types.int64))
@@ -42,7 +40,9 @@ def compare_and_swap(e: Emitter, address: Value, old: Value, new: Value) -> Valu
 
 @emitted()
 def pause(e: Emitter) -> None:
-    if CAN_PAUSE:
+    if IS_ARM:  # Most cores take `yield` for no instruction, while `isb` waits about as long as `pause`.
+        _external(e, "llvm.aarch64.isb", ir.VoidType(), I32(15))
+    elif CAN_PAUSE:
         _external(e, "llvm.x86.sse2.pause", ir.VoidType())
 
 

@@ -287,6 +287,8 @@ class _StoredTile:
         num_tokens, num_vectors = arithmetic.tile_shape
         self.cells = list(itertools.product(range(num_tokens), range(num_vectors)))
         self._arithmetic = arithmetic
+        if target().is_neon:  # Offsets from the tile itself are small enough to fit in a load instruction.
+            workspace = (workspace + _TILE).opaque() - _TILE
         self._workspace = workspace
         self._packed = packed
         self._sums = sums
@@ -301,6 +303,15 @@ class _StoredTile:
     def activations(self, word: Index, token: int) -> Value:
         address = self._packed + word * 4 + token * self._arithmetic.packed_nbytes
         return address.load(I32).splat(target().lanes)
+
+    def nth_activations(self, first: Index, nth: int, token: int) -> Value:
+        if not target().is_neon:
+            return self.activations(first + nth, token)
+        # A multiplication there can take any lane of a register, so four words share one load.
+        return self.four_words(first + nth // 4 * 4, token).shuffle([nth % 4] * 4)
+
+    def four_words(self, first: Index, token: int) -> Value:
+        return (self._packed + first * 4 + token * self._arithmetic.packed_nbytes).load(I32, 4)
 
     def add(self, cell: Cell, sums: Value) -> None:
         address = self._sums + 4 * len(sums) * self.cells.index(cell)

@@ -231,11 +231,15 @@ class _RegisterTile:
             self._prefetch(len(self._words))
             decoded = self._arithmetic.word(self._patch, word)
             # Otherwise LLVM gathers the prefetches into one burst, which loses a tenth of the bandwidth.
-            self._words[word] = decoded if target().name == "portable" else decoded.materialized()
+            # With four lanes, a patch has too few lines for that to matter.
+            self._words[word] = decoded if target().lanes == 4 else decoded.materialized()
         return self._words[word]
 
     def activations(self, word: Index, token: int) -> Value:
         return (self._xs[token] + word * _word_nbytes()).load(I32, target().lanes)
+
+    def nth_activations(self, first: Index, nth: int, token: int) -> Value:
+        return self.activations(first + nth, token)
 
     def add(self, cell: Cell, sums: Value) -> None:
         self._sums[cell[0]].store(sums)

@@ -53,6 +53,7 @@ def pack_activations(arithmetic: Arithmetic) -> Body:
     """Pack row `x_rows[i] // top_k` of `x` for each row `i` of the groups. A task is a span of a group."""
     span_nbytes, packed_nbytes = 4 * arithmetic.span_size, arithmetic.packed_nbytes
     pack = emitted()(arithmetic.pack)
+    arrange = emitted()(arithmetic.arrange)
 
     def body(
         start: int, stop: int, workspace: int,
@@ -75,5 +76,8 @@ def pack_activations(arithmetic: Arithmetic) -> Body:
             num_padding = num_packed - (groups[group, STOP] - groups[group, FIRST])
             for span in range(low, high):
                 clear(packed + span * num_packed * packed_nbytes, num_padding * packed_nbytes)
+            for span in range(low, high):
+                first = first_packed * num_spans + span * num_packed
+                arrange(address_of(scratch) + first * packed_nbytes, num_packed)
 
     return body

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from offload.backends.cpu.arithmetic import Arithmetic, Cell, Tile, by_parity, operands
+from offload.backends.cpu.arithmetic import Arithmetic, Cell, Tile, by_parity, end_step, operands
 from offload.backends.cpu.dequantize import QUANTIZED_SPAN
 from offload.backends.cpu.memory import LINE_NBYTES
 from offload.backends.cpu.patches import BlockPatch, Patch, stored_order, word_order
@@ -100,8 +100,8 @@ class Int8(Arithmetic):
         sums = {cell: Variable(e.zeros(F32, lanes)) for cell in tile.cells}
         for group in tile.steps(self._num_groups):
             dots = {cell: self._begin_dot(e, tile, group, cell[0]) for cell in tile.cells}
-            for word in (group * steps + step for step in range(steps)):
-                for cell, weights, activations in operands(tile, word):
+            for step in range(steps):
+                for cell, weights, activations in operands(tile, group * steps, step):
                     dots[cell].add(weights, activations)
             for (token, vector), total in sums.items():
                 scales = tile.weights(group + self._COEFFICIENTS, vector).view(F32)
@@ -109,6 +109,7 @@ class Int8(Arithmetic):
                 total.value = (dots[token, vector].total().to(F32) * scales).fma(x_scales, total.value)
                 if layout.min_factor:
                     total.value = self._minimums(tile, group, (token, vector), total.value)
+            end_step(sums.values())
         for cell, total in sums.items():
             tile.add(cell, total.value)
 
@@ -227,8 +228,8 @@ class ScaledInt8(Int8):
             narrow = dict.fromkeys(wide, e.zeros(I16, 2 * lanes))
             if layout.zero:
                 narrow = {cell: tile.activations(group + self._OFFSETS, cell[0]).view(I16) for cell in wide}
-            for word in (x_group * 8 + step for step in range(first, first + self._steps)):
-                for cell, weights, activations in operands(tile, word):
+            for step in range(first, first + self._steps):
+                for cell, weights, activations in operands(tile, x_group * 8, step):
                     narrow[cell] = (narrow[cell] + madd_bytes(weights, activations)).materialized()
             for cell in wide:
                 wide[cell] += madd_int16(narrow[cell], tile.weights(group + self._COEFFICIENTS, cell[1]))

@@ -13,6 +13,7 @@ from offload.backends.cpu.gemv import MAX_GEMV_ROWS, fits_workspace, gemv
 from offload.backends.cpu.groups import FIRST, OFFSETS, STOP, pack_activations
 from offload.backends.cpu.int8 import Int8, ScaledInt8, SignedInt8
 from offload.backends.cpu.memory import or_empty
+from offload.backends.cpu.neon import NeonInt8, SdotInt8
 from offload.backends.cpu.patches import ScaleGrid
 from offload.backends.cpu.pool import GRAIN_NBYTES, Kernel, ThreadPool
 from offload.backends.cpu.target import target
@@ -196,7 +197,7 @@ class Matmuls:
         if self._exact or linear.transposed:
             return Float32(format)
         if format in LAYOUTS:
-            special = SignedInt8(format), ScaledInt8(format)
+            special = SdotInt8(format), NeonInt8(format), SignedInt8(format), ScaledInt8(format)
             return next((each for each in special if each.is_supported), Int8(format))
         return BFloat16(format) if BFloat16(format).is_supported else Float32(format)
 

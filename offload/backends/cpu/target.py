@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numba
 import numpy as np
 from llvmlite import ir
 from numba.core.registry import cpu_target
 
-from offload.backends.cpu.vectors import F16, F32, I8, I16, I32, Emitter, Value, Variable
+from offload import system
+from offload.backends.cpu.vectors import F16, F32, I8, I16, I32, IS_ARM, Emitter, Value, Variable
 from offload.quant import formats
 from offload.quant.formats import Format
 
@@ -28,6 +30,10 @@ class Target:
         """Whether this is x86 without VNNI, where dot products of bytes pass through 16 bits."""
         return self.name in ("avx2", "avx512")
 
+    @property
+    def is_neon(self) -> bool:
+        return self.name.startswith("neon")
+
     def dot(self, start: Value, quant_width: int) -> "ByteDot":
         """Begin a running dot product at `start`, for unsigned weights of `quant_width` bits."""
         if self.lacks_vnni:
@@ -38,6 +44,8 @@ class Target:
         """Replace each byte of a register with that entry of a table of 16."""
         indices = indices.view(I8)
         entries = indices.like(list(table) * (self.lanes // 4))
+        if self.is_neon:
+            return entries.call("llvm.aarch64.neon.tbl1.v16i8", indices).view(I32)
         if self.name != "portable":
             shuffle = "avx512.pshuf.b.512" if self.lanes == 16 else "avx2.pshuf.b"
             return entries.call(f"llvm.x86.{shuffle}", indices).view(I32)
@@ -50,6 +58,10 @@ class Target:
 
     def byte_field(self, words: Value, shift: int, width: int, to: int) -> Value:
         """Move `width` bits of every byte from bit `shift` to bit `to`, and clear the others."""
+        if self.is_neon:  # It shifts bytes, so the top field needs no mask.
+            codes = words.view(I8)
+            moved = codes >> shift - to if shift > to else codes << to - shift
+            return (moved & (1 << width) - 1 << to).view(I32)
         if shift == to or width > 2 or "gfni" not in self.features or self.name == "portable":
             moved = words >> shift - to if shift > to else words << to - shift
             return moved & 0x01010101 * ((1 << width) - 1 << to)
@@ -127,8 +139,14 @@ def fp8_as_bfloat16(word: Value, *, odd: bool) -> Value:
 def target() -> Target:
     """Return the target that numba compiles for, which NUMBA_CPU_NAME and NUMBA_CPU_FEATURES can select."""
     cpu_target.target_context.refresh()  # This makes numba's lazy imports before memory is measured.
-    _, _, flags = cpu_target.target_context.codegen().magic_tuple()
-    features = frozenset(flag[1:] for flag in flags.split(",") if flag.startswith("+"))
+    features = frozenset(flag[1:] for flag in _llvm_flags() if flag.startswith("+"))
+    if IS_ARM:
+        features |= {"neon"}
+        if numba.config.CPU_FEATURES is None:  # LLVM reports no feature on macOS, and few on Linux.
+            features |= system.arm_features()
+        if {"dotprod", "i8mm"} <= features:
+            return Target("neon-i8mm", 4, 32, features)
+        return Target("neon-dotprod" if "dotprod" in features else "neon", 4, 32, features)
     if {"avx512bw", "avx512vl"} <= features:
         return Target("avx512-vnni" if "avx512vnni" in features else "avx512", 16, 32, features)
     if {"avx2", "fma", "avxvnni"} <= features:
@@ -136,6 +154,20 @@ def target() -> Target:
     if {"avx2", "fma"} <= features:
         return Target("avx2", 8, 16, features)
     return Target("portable", 4, 16, features)
+
+
+def enable_feature(function: ir.Function, feature: str) -> None:
+    """Let a function use the instructions of one feature that LLVM may not have detected.
+
+    The kernel cache knows only LLVM's features, so the kernel's name must imply this one.
+    """
+    flags = ",".join([*_llvm_flags(), f"+{feature}"])
+    set.add(function.attributes, f'"target-features"="{flags}"')  # llvmlite's `add` refuses this attribute.
+
+
+def _llvm_flags() -> list[str]:
+    _, _, flags = cpu_target.target_context.codegen().magic_tuple()
+    return [flag for flag in flags.split(",") if flag]
 
 
 def vector_loops(e: Emitter, count: Value) -> Iterator[tuple[Value, int]]:

@@ -8,13 +8,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 I1, I8, I16, I32, I64 = (ir.IntType(width) for width in (1, 8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
+
+# This is the processor that Python was built for, which under emulation is not the machine's.
+ARCHITECTURE: str = binding.get_process_triple().split("-")[0]
+IS_ARM = ARCHITECTURE in ("aarch64", "arm64")
 
 ROUNDER = 1.5 * 2**23  # Adding this to a float32 leaves the nearest integer in its low bits.
 
@@ -139,7 +143,8 @@ class Value:
     def materialized(self) -> "Value":
         """Force the value into a register here, or LLVM would reorder a long sum until its terms spill."""
         kind = ir.FunctionType(self.raw.type, [self.raw.type])
-        return self.wrap(self.builder.asm(kind, "", "=v,0", [self.raw], side_effect=True))
+        constraint = "=w,0" if IS_ARM else "=v,0"
+        return self.wrap(self.builder.asm(kind, "", constraint, [self.raw], side_effect=True))
 
     def opaque(self) -> "Value":
         """Hide how an address was computed, or LLVM would keep every offset from it on the stack."""
