@@ -104,9 +104,9 @@ def remove(removal: Removal) -> None:
 
 
 def _files_of(repo: str, quant: str, names: set[str]) -> set[str]:
-    """Return the files of the GGUF model that `quant` selects."""
+    """Return the files of the GGUF model that `quant` names exactly. A near match may be another model."""
     firsts = {layout.gguf_parts(name)[0] for name in names}
-    models = layout.gguf_named(firsts, quant) or layout.gguf_mentioning(firsts, quant)
+    models = layout.gguf_named(firsts, quant)
     models = [name for name in models if not layout.may_be_draft(name)] or models
     if len(models) > 1:
         raise ModelError(

@@ -183,7 +183,7 @@ def test_rm_removes_a_pack(home, run):
 def test_rm_leaves_other_programs_models_and_paths_alone(home, run):
     add_ollama(home / ".ollama/models", "qwen3/8b")
     add_ollama(home / ".ollama/models", f"hf.co/{REPO}/Q8_0")
-    snapshot = add_download(home / "hub", REPO, {"x-Q8_0.gguf": LLAMA})
+    snapshot = add_download(home / "hub", REPO, {"x-Q8_0.gguf": LLAMA, "x-UD-Q4_0.gguf": QWEN})
     write(home / ".lmstudio/models/org/y/y-Q8_0.gguf", LLAMA)
     own = write(home / "mine.gguf", LLAMA)
     before = contents(home)
@@ -194,7 +194,7 @@ def test_rm_leaves_other_programs_models_and_paths_alone(home, run):
         (own, "is a path"),
         (snapshot, "is a path"),
         ("..", "is a path"),
-        (f"{REPO}:Q4_0", f"There is: {REPO}:Q8_0."),
+        (f"{REPO}:Q4_0", f"There is: {REPO}:Q8_0, {REPO}:UD-Q4_0."),
         ("", "No download or pack"),
     ]:
         status, _, stderr = run("rm", name, "--yes")
