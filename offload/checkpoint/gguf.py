@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from offload.checkpoint.parsing import MAX_DIMS, MAX_HEADER_NBYTES, ByteCursor, is_count
+from offload.checkpoint.parsing import MAX_DIMS, MAX_HEADER_NBYTES, ByteCursor, SharedArray, is_count
 from offload.errors import ModelError
 from offload.quant import formats
 from offload.quant.formats import Format, TensorInfo
@@ -70,6 +70,8 @@ _NUMBER_DTYPES = {
     12: "f8",
 }
 _DEFAULT_ALIGNMENT = 32
+_MIN_SHARED_ITEMS = 1 << 14  # Only the arrays of a vocabulary are this long.
+_COMPARED_NBYTES = 256
 _TENSOR_COUNT = slice(8, 16)  # where the header has it
 
 
@@ -157,20 +159,37 @@ def _read_count(cursor: ByteCursor, limit: int, what: str, num_earlier: int = 0)
 
 def _read_value(cursor: ByteCursor, key: str, num_earlier: int) -> Any:
     value_type = cursor.uint(4)
-    is_array = value_type == _ARRAY
-    count = 1
-    if is_array:
-        value_type = cursor.uint(4)
-        what = f"items in {key!r:.200} and the arrays before it"
-        count = _read_count(cursor, MAX_ARRAY_ITEMS, what, num_earlier)
+    if value_type != _ARRAY:
+        items = _read_items(cursor, key, value_type, 1)
+        return items[0] if value_type == _STRING else items.item()
+    value_type = cursor.uint(4)
+    what = f"items in {key!r:.200} and the arrays before it"
+    count = _read_count(cursor, MAX_ARRAY_ITEMS, what, num_earlier)
+    if cursor.shared_arrays is None or count < _MIN_SHARED_ITEMS:
+        return _read_items(cursor, key, value_type, count)
+
+    # An array that ends as a known one does, and at the same distance, is taken to be that one.
+    start = cursor.stream.tell()
+    if known := cursor.shared_arrays.get((key, value_type, count)):
+        cursor.stream.seek(start + known.nbytes - _COMPARED_NBYTES)
+        if cursor.stream.read(_COMPARED_NBYTES) == known.last_bytes:
+            return known.value
+        cursor.stream.seek(start)
+    items = _read_items(cursor, key, value_type, count)
+    stop = cursor.stream.tell()
+    cursor.stream.seek(stop - _COMPARED_NBYTES)
+    last_bytes = cursor.read(_COMPARED_NBYTES)
+    cursor.shared_arrays[key, value_type, count] = SharedArray(stop - start, last_bytes, items)
+    return items
+
+
+def _read_items(cursor: ByteCursor, key: str, value_type: int, count: int) -> Any:
     if value_type == _STRING:
-        strings = _read_strings(cursor, count)
-        return strings if is_array else strings[0]
+        return _read_strings(cursor, count)
     if value_type not in _NUMBER_DTYPES:  # this includes arrays of arrays, which llama.cpp refuses too
         raise cursor.damaged(f"{key!r:.200} holds values of the invalid type {value_type}")
     dtype = np.dtype("<" + _NUMBER_DTYPES[value_type])
-    numbers = np.frombuffer(cursor.read(count * dtype.itemsize), dtype)
-    return numbers if is_array else numbers.item()
+    return np.frombuffer(cursor.read(count * dtype.itemsize), dtype)
 
 
 def _read_strings(cursor: ByteCursor, count: int) -> list[str]:

@@ -2,13 +2,18 @@
 
 import functools
 import logging
+import re
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
+from offload import system
 from offload.cache_records import load_record, save_record
 from offload.checkpoint import layout
+from offload.checkpoint.download import HubFile, remove_outdated_partials
+from offload.checkpoint.hub_urls import DEFAULT_REVISION, split_revision
 from offload.checkpoint.locate import (
     Checkpoint,
     Opener,
@@ -21,8 +26,21 @@ from offload.checkpoint.locate import (
     read_weights,
 )
 from offload.checkpoint.pack_format import Manifest
-from offload.checkpoint.parsing import NoRangesError, read_json, read_optional_json
-from offload.checkpoint.remote import TIMEOUT_S, HubError, cache_folder, open_remote_files, translate_errors
+from offload.checkpoint.parsing import (
+    NoRangesError,
+    QuantNeededError,
+    SharedArrays,
+    read_json,
+    read_optional_json,
+)
+from offload.checkpoint.remote import (
+    HubError,
+    cache_folder,
+    open_remote_files,
+    repo_folder,
+    timeout_s,
+    translate_errors,
+)
 from offload.errors import ModelError, OffloadError
 from offload.models.heads import is_draft_head, with_draft_head
 from offload.models.registry import hf_architecture
@@ -31,6 +49,14 @@ from offload.sizes import disk_shortage, format_size
 logger = logging.getLogger(__name__)
 
 _MAX_DRAFTS_READ = 8
+_MAX_EARLIER_COMMITS = 32
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+class Pulled(NamedTuple):
+    path: Path
+    fetched_nbytes: int
+    earlier_path: Path | None  # where the model was before, if it was completely cached
 
 
 def fetch(repo: str, quant: str | None) -> Path:
@@ -38,30 +64,43 @@ def fetch(repo: str, quant: str | None) -> Path:
 
     A model that is completely cached is used as it is, without asking the hub for a newer revision.
     """
-    if cached := find_cached(repo, quant):
-        return cached
-    remote = _HubRepo(repo)
+    return find_cached(repo, quant) or _download(HubRepo(repo), quant)
+
+
+def pull(repo: str, quant: str | None) -> Pulled:
+    """Download a model as `fetch` does, or bring a cached one up to the hub's revision."""
+    cached = find_cached(repo, quant)
+    remote = HubRepo(repo, is_cached=cached is not None)
+    path = _download(remote, quant)
+    return Pulled(path, remote.fetched_nbytes, cached)
+
+
+def _download(remote: "HubRepo", quant: str | None) -> Path:
+    path = remote.snapshot
     if quant is not None:
         name = _select_gguf(remote, quant)
         parts = layout.gguf_parts(name)
         # The draft comes first, since a model whose own files are cached is taken to be complete.
         if draft := _own_draft(remote, name):
             remote.download_draft(layout.gguf_parts(draft), before=parts)
-        snapshot = remote.download_all(parts)
+        remote.download_all(parts)
         if name not in layout.gguf_named(remote.names, quant):
-            save_record(_choice_key(repo, snapshot, quant), name)
-        return snapshot / name
-    if layout.MANIFEST in remote.names:
-        return remote.download_all(list(Manifest.read(remote.download(layout.MANIFEST)).files))
-    snapshot, weights = _fetch_config(remote)
-    return remote.download_all([*_small_files(remote.names), *_weight_files(snapshot, weights)])
+            save_record(_choice_key(remote.repo, remote.snapshot, quant), name)
+        path /= name
+    elif layout.MANIFEST in remote.names:
+        remote.download_all(list(Manifest.read(remote.download(layout.MANIFEST)).files))
+    else:
+        snapshot, weights = _fetch_config(remote)
+        remote.download_all([*_small_files(remote.names), *_weight_files(snapshot, weights)])
+    remote.update_ref()
+    return path
 
 
 def describe(repo: str, quant: str | None, *, with_tokenizer: bool) -> Checkpoint:
     """Read a model's headers without downloading its weights. The tensors' paths need not exist."""
     if cached := find_cached(repo, quant):
         return open_path(cached)
-    remote = _HubRepo(repo)
+    remote = HubRepo(repo)
     if quant is not None:
         return _describe_gguf(remote, _select_gguf(remote, quant))
     if layout.MANIFEST in remote.names:
@@ -83,43 +122,73 @@ def coming_draft(repo: str, quant: str | None) -> str | None:
     """Return the `id:FILE` of the draft that `fetch` would download with this model."""
     if quant is None or find_cached(repo, quant):
         return None
-    remote = _HubRepo(repo)
+    remote = HubRepo(repo)
     draft = _own_draft(remote, _select_gguf(remote, quant))
     return draft and f"{repo}:{draft}"
 
 
-class _HubRepo:
-    """A repository on the hub. Its first download fixes the revision for the rest."""
+class HubRepo:
+    """A repository on the hub, at the commit that its revision had when it was listed."""
 
-    def __init__(self, repo: str) -> None:
+    def __init__(self, repo: str, *, is_cached: bool = False) -> None:
         from huggingface_hub import HfApi  # slow to import, and not needed for a cached model
 
         self.repo = repo
-        self._api = HfApi(library_name="offload")
-        self._revision = "main"  # fetching by this name is what makes the cache remember the commit
+        self.fetched_nbytes = 0
+        self._id, self._revision = split_revision(repo)
         # Until the hub has answered, the id could equally be a mistyped relative path.
-        with translate_errors(repo, preface=f"No such path exists: {repo}. "):
-            files = self._api.model_info(repo, timeout=TIMEOUT_S).siblings
-        self.names = {file.rfilename for file in files or ()}
+        preface = "" if is_cached else f"No such path exists: {repo}. "
+        with translate_errors(repo, preface, is_cached=is_cached):
+            revision = None if self._revision == DEFAULT_REVISION else self._revision
+            info = HfApi(library_name="offload").model_info(self._id, revision=revision, timeout=timeout_s())
+        self._commit = info.sha or ""
+        if not _COMMIT.fullmatch(self._commit):
+            raise HubError(f"The hub did not say which commit {repo} is at. Check any proxy or mirror.")
+        self.names = {file.rfilename for file in info.siblings or ()}
+        self.snapshot = repo_folder(self._id) / "snapshots" / self._commit
+        self._file = functools.cache(functools.partial(HubFile, self._id, self._commit))
 
     def download(self, name: str) -> Path:
         """Fetch one file unless it is cached, and return the snapshot's folder."""
         with translate_errors(self.repo):
-            path = Path(self._api.hf_hub_download(self.repo, name, revision=self._revision))
-        snapshot = path.parents[name.count("/")]
-        self._revision = snapshot.name
-        return snapshot
+            file = self._file(name)
+            self.fetched_nbytes += file.missing_nbytes()
+            file.fetch()
+        if not _read_ref(self.repo):
+            self.update_ref()
+        return self.snapshot
 
-    def download_all(self, names: Sequence[str]) -> Path:
-        """Check that the files exist and fit on the disk, fetch them in order, and return the snapshot."""
+    def update_ref(self) -> None:
+        """Point the revision at this snapshot. An update does so last, so the old copy runs until then."""
+        earlier = _read_ref(self.repo)
+        if earlier == self._commit:
+            return
+        if earlier:
+            save_record(_history_key(self.repo), _known_commits(self.repo)[:_MAX_EARLIER_COMMITS])
+        root = repo_folder(self._id)
+        ref, temporary = root / "refs" / self._revision, root / system.unique_name()
+        with translate_errors(self.repo):
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                temporary.write_text(self._commit, "ascii")
+                temporary.replace(ref)
+            finally:
+                temporary.unlink(missing_ok=True)
+
+    def download_all(self, names: Sequence[str]) -> None:
+        """Check that the files exist and fit on the disk, and fetch them in order."""
         nbytes, shortage = self._needs(names)
         if nbytes:
             if shortage:
                 raise ModelError(
                     f"{self.repo} needs {shortage}. Make room, or set HF_HUB_CACHE to a larger disk."
                 )
-            logger.warning("Downloading %s of %s to %s.", format_size(nbytes), self.repo, cache_folder())
-        return [self.download(name) for name in names][-1]
+            kept_nbytes = sum(self._file(name).kept_nbytes() for name in names)
+            resuming = f", resuming after {format_size(kept_nbytes)}" if kept_nbytes else ""
+            size = format_size(nbytes)
+            logger.warning("Downloading %s of %s to %s%s.", size, self.repo, cache_folder(), resuming)
+        for name in names:
+            self.download(name)
 
     def download_draft(self, names: Sequence[str], before: Sequence[str]) -> None:
         """Fetch the files of a draft, if those of its model, `before`, will still fit."""
@@ -129,12 +198,12 @@ class _HubRepo:
         except ModelError as error:
             _warn_of_lost_draft(self.repo, names[0], error)
 
-    def opener(self, root: Path, names: Sequence[str]) -> Opener:
+    def opener(self, root: Path, names: Sequence[str], shared: SharedArrays | None = None) -> Opener:
         """Return an `Opener` that finds these files under `root`. Their first bytes are prefetched."""
         self._require(names)
-        files = open_remote_files(self.repo, names, self._revision)
+        files = open_remote_files(self._id, names, self._commit)
         by_path = {root / name: file for name, file in zip(names, files, strict=True)}
-        return lambda path: nullcontext(by_path[path].cursor(path))
+        return lambda path: nullcontext(by_path[path].cursor(path, shared))
 
     def _require(self, names: Sequence[str]) -> None:
         for name in names:
@@ -144,23 +213,46 @@ class _HubRepo:
     def _needs(self, names: Sequence[str]) -> tuple[int, str | None]:
         """Return the bytes that are not cached, and what the disk lacks for them, if anything."""
         self._require(names)
+        files = list(map(self._file, names))
         with translate_errors(self.repo), ThreadPoolExecutor(8) as pool:
-            nbytes = sum(pool.map(self._missing_nbytes, names))
+            nbytes = sum(pool.map(HubFile.missing_nbytes, files))
+            # Bytes that can no longer be resumed may be taking the room that is needed.
+            if self._revision == DEFAULT_REVISION:  # An older revision cannot tell what is outdated.
+                remove_outdated_partials(self._id, files, self.names)
             return nbytes, disk_shortage(cache_folder(), nbytes)
-
-    def _missing_nbytes(self, name: str) -> int:
-        file = self._api.hf_hub_download(self.repo, name, revision=self._revision, dry_run=True)
-        return (file.file_size or 0) if file.will_download else 0
 
 
 def find_cached(repo: str, quant: str | None) -> Path | None:
-    """Return the model's path if it is completely cached.
+    """Return the model's path if it is completely cached, at the newest commit that has it."""
+    snapshots = repo_folder(split_revision(repo)[0]) / "snapshots"
+    found = (_find_in(snapshots / commit, repo, quant) for commit in _known_commits(repo))
+    return next(filter(None, found), None)
 
-    Checking names is enough, since files appear in a snapshot whole and optional ones are fetched first.
-    """
-    root = cache_folder() / f"models--{repo.replace('/', '--')}"
+
+def _read_ref(repo: str) -> str | None:
+    """Return the commit that the cache has for the repository's revision."""
+    repo_id, revision = split_revision(repo)
+    if _COMMIT.fullmatch(revision):
+        return revision
     try:
-        snapshot = root / "snapshots" / (root / "refs" / "main").read_text("ascii").strip()
+        return (repo_folder(repo_id) / "refs" / revision).read_text("ascii").strip()
+    except (OSError, ValueError):
+        return None
+
+
+def _known_commits(repo: str) -> list[str]:
+    """Return the revision's commit, and then its earlier ones, which may hold other quantizations."""
+    commit = _read_ref(repo)
+    return list(dict.fromkeys([commit, *(load_record(_history_key(repo)) or ())])) if commit else []
+
+
+def _history_key(repo: str) -> object:
+    return "earlier commits", str(cache_folder()), repo
+
+
+def _find_in(snapshot: Path, repo: str, quant: str | None) -> Path | None:
+    """Look at names alone, since files appear in a snapshot whole and optional ones are fetched first."""
+    try:
         names = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
     except (OSError, ValueError):
         return None
@@ -201,12 +293,12 @@ def _without_heads(names: Sequence[str], quant: str, open_named: Callable[[str],
     return [name for name in names if name.upper() == quant.upper() or not is_head_file(name, open_named)]
 
 
-def _describe_gguf(remote: _HubRepo, name: str) -> Checkpoint:
+def _describe_gguf(remote: HubRepo, name: str) -> Checkpoint:
     root = cache_folder() / remote.repo
     return open_gguf(root / name, remote.opener(root, layout.gguf_parts(name)))
 
 
-def _own_draft(remote: _HubRepo, model: str) -> str | None:
+def _own_draft(remote: HubRepo, model: str) -> str | None:
     """Return the repository's best draft head for one of its GGUF models, of those whose headers fit it."""
     spec = functools.cache(lambda: _describe_gguf(remote, model).spec())
     names = [] if layout.is_draft_file(model) else layout.drafts_for(model, remote.names)
@@ -233,19 +325,23 @@ def _warn_of_lost_draft(repo: str, name: str, error: ModelError) -> None:
     )
 
 
-def _quant_choices(remote: _HubRepo) -> str:
+def _quant_choices(remote: HubRepo) -> str:
     models = layout.gguf_models(remote.names)
     models = [name for name in models if not layout.may_be_draft(name)] or models
     return ", ".join(sorted(set(map(layout.quant_of, models))))
 
 
-def _fetch_config(remote: _HubRepo) -> tuple[Path, str]:
+def _fetch_config(remote: HubRepo) -> tuple[Path, str]:
     """Download the config and any shard index. Return the snapshot, and the name of its weights or index."""
     repo = remote.repo
     weights = layout.best_weights(remote.names)
     if weights is None or layout.CONFIG not in remote.names:
         if choices := _quant_choices(remote):
-            raise ModelError(f"{repo} holds GGUF files. Choose one as {repo}:QUANT, from: {choices}.")
+            raise QuantNeededError(
+                f"{repo} holds GGUF files, which `offload plan {repo}` compares. "
+                f"Choose one as {repo}:QUANT, from: {choices}.",
+                repo,
+            )
         if layout.ADAPTER_CONFIG in remote.names:
             raise adapter_error(repo)
         if layout.MISTRAL_CONFIG in remote.names:
@@ -261,7 +357,7 @@ def _fetch_config(remote: _HubRepo) -> tuple[Path, str]:
     return snapshot, weights
 
 
-def _select_gguf(remote: _HubRepo, quant: str) -> str:
+def _select_gguf(remote: HubRepo, quant: str) -> str:
     repo = remote.repo
     describe_named = functools.partial(_describe_gguf, remote)
     models = _without_heads(layout.gguf_named(remote.names, quant), quant, describe_named)

@@ -12,7 +12,7 @@ from offload.errors import ModelError
 DEFAULT_REVISION = "main"
 
 _HOST = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co(?:/|$)", re.IGNORECASE)
-_REPO = r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]+?)"
+_REPO = r"(?P<repo>(?:\w[\w.-]*/)?\w[\w.-]*?)"
 _REVISION = r"(?P<revision>\w[\w.+-]*(?:/\w[\w.+-]*)*)"
 _WITH_REVISION = re.compile(rf"{_REPO}@{_REVISION}(?::(?P<quant>\w[^\\:]*))?", re.ASCII)
 _FILE_PAGE = re.compile(

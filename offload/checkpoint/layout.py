@@ -93,7 +93,7 @@ def read_index(path: Path) -> dict[str, list[str]]:
         raise ModelError(f"{path} has no weight_map that names the shards. Download it again.")
     shards: dict[str, list[str]] = {}
     for tensor, shard in weight_map.items():
-        if not (isinstance(shard, str) and (shard in shards or _is_inside_folder(shard))):
+        if not (isinstance(shard, str) and (shard in shards or is_inside_folder(shard))):
             raise ModelError(
                 f"{path} puts tensor {tensor!r:.200} in {shard!r:.200}, which is not a file inside the "
                 "model's folder. Get the model from a source that you trust."
@@ -102,7 +102,7 @@ def read_index(path: Path) -> dict[str, list[str]]:
     return shards
 
 
-def _is_inside_folder(name: str) -> bool:
+def is_inside_folder(name: str) -> bool:
     """Judge a path by its text, on every system's rules, since a hub snapshot's links do lead outside."""
     is_portable = name.isprintable() and "\\" not in name and ":" not in name
     return is_portable and all(part.strip(". ") for part in name.split("/"))
@@ -155,11 +155,11 @@ def may_be_draft(name: str) -> bool:
 def drafts_for(model: str, names: Iterable[str]) -> list[str]:
     """Return what may be drafts in a GGUF model's folder or above, the nearest to its quantization first."""
     folder = model.rpartition("/")[0] + "/"
-    wanted_bits = max(_bits(model), _MIN_DRAFT_BITS)
+    wanted_bits = max(nominal_bits(model), _MIN_DRAFT_BITS)
 
     def rank(name: str) -> tuple[object, ...]:
         is_dflash = "dflash" in name.lower()  # An MTP head is preferred.
-        bits = _bits(name)
+        bits = nominal_bits(name)
         return is_dflash, bits < _MIN_DRAFT_BITS, abs(bits - wanted_bits), quant_of(name) != quant_of(model)
 
     def is_near(name: str) -> bool:
@@ -170,7 +170,7 @@ def drafts_for(model: str, names: Iterable[str]) -> list[str]:
     return sorted(filter(is_near, drafts), key=rank)
 
 
-def _bits(name: str) -> int:
+def nominal_bits(name: str) -> int:
     """Return about how many bits a weight has in a GGUF file, going by its name."""
     quants = _QUANT.findall(name.upper())
     return int(re.findall(r"\d+", quants[-1])[0]) if quants else 16

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, TypeGuard
+from typing import Any, BinaryIO, NamedTuple, TypeGuard
 
 from offload.errors import ModelError, cause_of
 from offload.inputs import nests_within
@@ -28,8 +28,27 @@ class NoRangesError(ModelError):
     """A mirror of the hub cannot send a file's header by itself, though it can send the whole file."""
 
 
+class QuantNeededError(ModelError):
+    """A repository of GGUF files was given without a QUANT."""
+
+    def __init__(self, message: str, repo: str = "") -> None:
+        super().__init__(message)
+        self.repo = repo
+
+
 class JsonLimitError(ValueError):
     """The JSON may be valid, but it is too large or too deep to use."""
+
+
+class SharedArray(NamedTuple):
+    """A long array of one GGUF header, which the headers of the model's other quantizations repeat."""
+
+    nbytes: int
+    last_bytes: bytes
+    value: Any
+
+
+SharedArrays = dict[tuple[str, int, int], SharedArray]  # by key, type of item and count
 
 
 @dataclass(frozen=True)
@@ -40,6 +59,7 @@ class ByteCursor:
     file_nbytes: int
     path: Path
     remedy: str = "Download it again."  # if it is damaged
+    shared_arrays: SharedArrays | None = None  # only for comparing files, and never for running one
 
     def damaged(self, cause: str) -> ModelError:
         return ModelError(f"{self.path} is damaged: {cause}. {self.remedy}")

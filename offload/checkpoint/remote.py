@@ -1,4 +1,4 @@
-"""Reading the headers of files on the Hugging Face hub by range requests, and wording the hub's errors."""
+"""Requests to the Hugging Face hub: reading files' headers by ranges, and wording the hub's errors."""
 
 import io
 import os
@@ -11,12 +11,12 @@ from typing import Any
 from huggingface_hub import constants
 
 from offload import system
-from offload.checkpoint.parsing import MAX_HEADER_NBYTES, ByteCursor, NoRangesError
+from offload.checkpoint.hub_urls import split_revision
+from offload.checkpoint.parsing import MAX_HEADER_NBYTES, ByteCursor, NoRangesError, SharedArrays
 from offload.errors import ModelError
 from offload.sizes import KIB, MIB
 
-TIMEOUT_S = 30
-
+_TIMEOUT_S = 30
 _MAX_RETRIES = 3
 _FIRST_WAIT_S = 1.0  # It doubles with each retry.
 _FIRST_WINDOW_NBYTES = 128 * KIB  # enough for the header of most shards
@@ -31,6 +31,19 @@ class HubError(ModelError):
 
 def cache_folder() -> Path:
     return system.expand_path(constants.HF_HUB_CACHE)
+
+
+def repo_folder(repo_id: str) -> Path:
+    return cache_folder() / f"models--{repo_id.replace('/', '--')}"
+
+
+def timeout_s() -> float:
+    return max(_TIMEOUT_S, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+
+
+def retry_waits() -> Iterator[float]:
+    """Yield the seconds to wait before each repetition of a request that failed."""
+    return (_FIRST_WAIT_S * 2**attempt for attempt in range(_MAX_RETRIES))
 
 
 def open_remote_files(repo: str, names: Sequence[str], revision: str) -> list["RemoteFile"]:
@@ -57,9 +70,9 @@ class RemoteFile(io.RawIOBase):
             if len(self._window) < header_nbytes <= _MAX_WINDOW_NBYTES:
                 self._window += self._fetch(len(self._window), header_nbytes - len(self._window))[0]
 
-    def cursor(self, path: Path) -> ByteCursor:
+    def cursor(self, path: Path, shared_arrays: SharedArrays | None = None) -> ByteCursor:
         remedy = f"{self._repo} itself has it so. Use another copy of the model."
-        return ByteCursor(io.BufferedReader(self), self.nbytes, path, remedy)
+        return ByteCursor(io.BufferedReader(self), self.nbytes, path, remedy, shared_arrays)
 
     def readable(self) -> bool:
         return True
@@ -89,7 +102,7 @@ class RemoteFile(io.RawIOBase):
         """Return up to `nbytes` from `start`, and the size of the whole file."""
         if not self._serves_ranges and start > MAX_HEADER_NBYTES:
             raise self._no_ranges_error("sends only whole files")
-        with translate_errors(self._repo), _request_range(self._url, start, nbytes) as response:
+        with translate_errors(self._repo), request(self._url, range(start, start + nbytes)) as response:
             if response.status_code == 416:  # the file is empty
                 return b"", 0
             # A mirror may ignore the range and send the whole file, which is then read only as far as needed.
@@ -116,15 +129,25 @@ class RemoteFile(io.RawIOBase):
 
 
 @contextmanager
-def _request_range(url: str, start: int, nbytes: int) -> Iterator[Any]:
-    """Yield the response. A model takes hundreds of requests, so one that fails in passing is repeated."""
+def request(url: str, byte_range: range | None) -> Iterator[Any]:
+    """Yield the response. A model takes hundreds of requests, so one that fails in passing is repeated.
+
+    The client follows redirects, and sends the token to no other host.
+    """
     from huggingface_hub import hf_raise_for_status
     from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
 
-    wanted = {"Range": f"bytes={start}-{start + nbytes - 1}", "Accept-Encoding": "identity"}
+    wanted = {"Accept-Encoding": "identity"}
+    if byte_range is not None:
+        wanted["Range"] = f"bytes={byte_range.start}-{byte_range.stop - 1}"
     headers = build_hf_headers(library_name="offload", headers=wanted)
     with http_stream_backoff(
-        "GET", url, headers=headers, timeout=TIMEOUT_S, max_retries=_MAX_RETRIES, base_wait_time=_FIRST_WAIT_S
+        "GET",
+        url,
+        headers=headers,
+        timeout=timeout_s(),
+        max_retries=_MAX_RETRIES,
+        base_wait_time=_FIRST_WAIT_S,
     ) as response:
         if response.is_error and response.status_code != 416:
             response.read()
@@ -133,20 +156,26 @@ def _request_range(url: str, start: int, nbytes: int) -> Iterator[Any]:
 
 
 @contextmanager
-def translate_errors(repo: str, preface: str = "") -> Iterator[None]:
+def translate_errors(repo: str, preface: str = "", *, is_cached: bool = False) -> Iterator[None]:
     try:
         yield
+    except ModelError:
+        raise
     except Exception as error:  # the client's HTTP library, and so its errors, vary with its version
-        raise HubError(preface + _error_message(repo, error)) from error
+        raise HubError(preface + _error_message(repo, error, is_cached)) from error
 
 
-def _error_message(repo: str, error: BaseException) -> str:
+def _error_message(repo: str, error: BaseException, is_cached: bool) -> str:
     from huggingface_hub import errors
 
+    repo, revision = split_revision(repo)
+    state = "is in the cache, but" if is_cached else "is not completely in the cache, and"
     if isinstance(error, errors.LocalEntryNotFoundError):  # the client's wrapper for any failed request
         error = error.__cause__ or error
     if isinstance(error, errors.GatedRepoError):
         return f"{repo} is a gated model. Accept its terms at {constants.ENDPOINT}/{repo}, then {_LOG_IN}."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{repo} has no branch, tag or commit named {revision}. Check the address."
     if isinstance(error, errors.HfHubHTTPError):
         status = error.response.status_code
         if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
@@ -161,7 +190,7 @@ def _error_message(repo: str, error: BaseException) -> str:
             return f"Access to {repo} is forbidden (403). Check any proxy or mirror, and {_LOG_IN}."
         return f"The hub answered {status} when asked for {repo}. Try again later."
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return f"{repo} is not completely in the cache, and HF_HUB_OFFLINE is set. Unset it to download."
+        return f"{repo} {state} HF_HUB_OFFLINE is set. Unset it to download."
     if isinstance(error, errors.HFValidationError):
         return f"{repo} is not a valid hub id either. Check the spelling."
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
@@ -170,6 +199,6 @@ def _error_message(repo: str, error: BaseException) -> str:
             "Put that right, or set HF_HUB_CACHE to another folder."
         )
     return (
-        f"{repo} is not completely in the cache, and cannot be fetched from {constants.ENDPOINT} "
-        f"({str(error) or type(error).__name__}). Check the network and try again: finished files are kept."
+        f"{repo} {state} cannot be fetched from {constants.ENDPOINT} "
+        f"({str(error) or type(error).__name__}). Check the network and try again: a download resumes."
     )

@@ -1,9 +1,6 @@
-import hashlib
 import json
 import shutil
 import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +13,7 @@ from offload.checkpoint.locate import describe_checkpoint, open_checkpoint, undo
 from offload.checkpoint.nearby import glance_at, nearby_models, title_of
 from offload.errors import ModelError
 from offload.quant.formats import BF16
+from tests.checkpoint.mock_hub import DRAFT_REPO, REPO, Handler, MockHub  # noqa: F401
 from tests.checkpoint.samples import (
     CONFIG,
     assert_holds,
@@ -25,7 +23,6 @@ from tests.checkpoint.samples import (
     write_header_and_tensors,
 )
 
-REPO, DRAFT_REPO = "owner/model", "owner/draft"
 GGUF_DRAFTS = Path(__file__).parents[1] / "fixtures" / "drafts"
 WEIGHTS = matrices(2)
 NEEDED = {
@@ -43,83 +40,19 @@ UNNEEDED = (
 )
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub = self.server
-        hub.requests.append(self.path)
-        repo = DRAFT_REPO if DRAFT_REPO in self.path else REPO
-        files = hub.draft_files if repo == DRAFT_REPO else hub.files
-        is_listing = self.path == f"/api/models/{repo}"
-        revision, _, name = self.path.removeprefix(f"/{repo}/resolve/").partition("/")
-        commit = hub.commit if revision == "main" else revision
-        if failure := hub.failures.get("listing" if is_listing else name):
-            status, code = failure
-            self.reply(status, b"", {"X-Error-Code": code})
-        elif hub.passing_failures and self.headers["Range"]:
-            self.reply(hub.passing_failures.pop(), b"", {})
-        elif is_listing:
-            listing = {"id": repo, "sha": hub.commit, "siblings": [{"rfilename": n} for n in files]}
-            self.reply(200, json.dumps(listing).encode(), {})
-        elif name in files and hub.serves_ranges and (wanted := self.headers["Range"]):
-            data, (start, last) = files[name], map(int, wanted.removeprefix("bytes=").split("-"))
-            part = data[start : last + 1]
-            hub.ranged_nbytes += len(part)
-            self.reply(206, part, {"Content-Range": f"bytes {start}-{start + len(part) - 1}/{len(data)}"})
-        elif name in files:
-            if self.command == "GET":
-                hub.downloads.append(name)
-                hub.commit = hub.next_commit
-            etag = hashlib.sha256(name.encode() + files[name]).hexdigest()
-            self.reply(200, files[name], {"X-Repo-Commit": commit, "ETag": etag})
-        else:
-            self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, headers):
-        self.send_response(status)
-        if self.server.states_sizes or self.command == "HEAD":
-            self.send_header("Content-Length", len(body))
-        for key, value in headers.items():
-            self.send_header(key, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.server.sent_nbytes += len(body)
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-class MockHub(ThreadingHTTPServer):
-    request_queue_size = 32
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.files = NEEDED | dict.fromkeys(UNNEEDED, b"unneeded")
-        self.draft_files = {}  # those of DRAFT_REPO
-        self.failures = {}  # a file's name, or "listing", to a status and an error code
-        self.commit = self.next_commit = "a" * 40
-        self.requests, self.downloads = [], []
-        self.passing_failures = []  # the statuses of the next range requests
-        self.serves_ranges = self.states_sizes = True
-        self.ranged_nbytes = self.sent_nbytes = 0
-
-
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     def connect_to_mock_only(address, *args, connect=socket.create_connection, **kwargs):
-        if address != server.server_address:
+        if address not in (server.server_address, server.cdn.server_address):
             pytest.fail(f"the client tried to reach {address}")
         return connect(address, *args, **kwargs)
 
     close_session()  # a pooled connection would get past the check
     monkeypatch.setattr(socket, "create_connection", connect_to_mock_only)
-    with MockHub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.002,)).start()
+    with MockHub(NEEDED | {name: name.encode() for name in UNNEEDED}) as server:
         monkeypatch.chdir(tmp_path)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        endpoint = f"http://127.0.0.1:{server.server_port}"
+        endpoint = server.url
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -128,7 +61,6 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -136,7 +68,10 @@ def gguf_hub(hub, tmp_path):
     whole = write_gguf(tmp_path / "whole.gguf", WEIGHTS).read_bytes()
     write_gguf(tmp_path / "m-Q8_0.gguf", WEIGHTS, split_max_tensors=1)
     names = ("m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "m-UD-Q4_K_M.gguf", "m.bf16.gguf", "mmproj-m-F16.gguf")
-    hub.files = {"config.json": b"{}", **dict.fromkeys(names, whole)}
+    hub.files = {
+        "config.json": b"{}",
+        **{name: whole + name.encode() for name in names},
+    }  # Equal files would share a blob.
     hub.files |= {f"Q8_0/{part.name}": part.read_bytes() for part in tmp_path.glob("m-Q8_0-*")}
     return hub
 

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it sends POSIX 
 PHASES = {
     "starting": "typer",
     "importing": "numpy",
-    "downloading": "huggingface_hub.file_download:http_get 2",
+    "downloading": "offload.checkpoint.download:HubFile._store 2",
     "packing": "offload.pack.pipeline:WeightsFile.finish",
     # Both are callbacks from LLVM, in which Python drops an exception.
     "compiling": "numba.core.codegen:CPUCodeLibrary._object_compiled_hook",
