@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from offload.checkpoint import layout
-from offload.checkpoint.locate import describe_checkpoint, needs_download, undownloaded_draft
+from offload.checkpoint.locate import Checkpoint, describe_checkpoint, needs_download, undownloaded_draft
 from offload.checkpoint.nearby import name_in_folder, name_words, nearby_models, own_words
 from offload.checkpoint.pack_format import Manifest
 from offload.checkpoint.parsing import NoRangesError
@@ -49,13 +49,14 @@ class OpenModel:
         *,
         dry_run: bool,
         with_tokenizer: bool = False,
+        described: Checkpoint | None = None,  # for a dry run, the headers if they are read already
     ) -> None:
         self.name = name
         self.dry_run = dry_run
         self._context = config.context
         self._chat_template = config.chat_template
         if dry_run:
-            described = describe_checkpoint(name, with_tokenizer=with_tokenizer)
+            described = described or describe_checkpoint(name, with_tokenizer=with_tokenizer)
             self.checkpoint, self.pack = as_packed(described, config.compression)
         else:
             self.checkpoint, self.pack = as_packed(open_compressed(name, config), None)

@@ -10,7 +10,7 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,7 +24,7 @@ from offload.ops.device import Tier
 from offload.ops.linear import WeightKind, num_weights
 from offload.planner.cost import CostModel, forecast
 from offload.planner.draft import SAME_VOCAB_HIT_RATE, best_chain, forecast_draft, verify_times
-from offload.planner.hardware import Curve, DeviceRates
+from offload.planner.hardware import with_estimated_kinds
 from offload.planner.search import untuned_plan
 from offload.quant.formats import Q8_0
 
@@ -101,7 +101,8 @@ def _may_gain(planned: "PlannedModel") -> bool:
     free_nbytes = plan.request.budgets[Tier.CPU].free_nbytes - planned.planner.compiling_nbytes()
     if plan.request.policy.goal == "throughput" or free_nbytes < _SEARCH_NBYTES_PER_WORD * vocab_size:
         return False  # Many sequences in a sweep already use the time that a tree would.
-    (curve,) = _with_kinds(hardware.gpu or hardware.cpu, [WeightKind(Q8_0)]).matmuls.values()
+    estimated = with_estimated_kinds(hardware, [WeightKind(Q8_0)])
+    (curve,) = (estimated.gpu or estimated.cpu).matmuls.values()
     step_s = (_MIN_DRAFT_WEIGHTS + _MIN_DRAFT_WIDTH * vocab_size) * curve.at(1)
     costs = CostModel(plan, hardware, plan.place(0))
     verify_s = verify_times(costs, 1, plan.workload.prompt_tokens, _GATE_TOKENS - 1)
@@ -198,8 +199,7 @@ class _Search:
 
     def _tokens_per_s(self, fitted: "FittedModel") -> float:
         kinds, measured = fitted.bundle.weight_kinds, self._hardware
-        gpu = _with_kinds(measured.gpu, kinds) if measured.gpu else None
-        hardware = replace(measured, cpu=_with_kinds(measured.cpu, kinds), gpu=gpu)
+        hardware = with_estimated_kinds(measured, kinds)
         plan = untuned_plan(fitted.request)
         plain = forecast(plan, hardware, plan.workload)
         drafted = forecast_draft(plan, hardware, plain, fitted.draft)
@@ -229,18 +229,3 @@ def _passing_over(location: str | os.PathLike[str]) -> Iterator[None]:
 
 def _num_layer_weights(spec: ModelSpec) -> int:
     return sum(unit.num_active_weights for layer in spec.layers for unit in layer)
-
-
-def _with_kinds(rates: DeviceRates, kinds: Iterable[WeightKind]) -> DeviceRates:
-    """Estimate each missing format from the nearest in size, since measuring it means compiling kernels."""
-
-    def size(kind: WeightKind) -> float:
-        return kind.format.block_nbytes / kind.format.block_size
-
-    def estimate(kind: WeightKind) -> Curve:
-        nearest = min(rates.matmuls, key=lambda known: abs(size(known) - size(kind)))
-        counts, seconds = rates.matmuls[nearest]
-        extra_s = min(seconds) * (size(kind) / size(nearest) - 1)  # One token's time is that of reading.
-        return Curve(counts, tuple(each + extra_s for each in seconds))
-
-    return replace(rates, matmuls={kind: rates.matmuls.get(kind) or estimate(kind) for kind in kinds})

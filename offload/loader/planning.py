@@ -34,7 +34,7 @@ from offload.planner.ledger import Budget, PlanRequest
 from offload.planner.plan import Plan, peak_nbytes
 from offload.planner.search import fitting_context, make_plan
 from offload.planner.work import count_ops
-from offload.sizes import GIB, MIB
+from offload.sizes import GIB, MIB, format_size
 from offload.trace import Trace
 
 if TYPE_CHECKING:
@@ -226,8 +226,7 @@ def dry_run(
     """Plan a model from its headers, for the machine in a hardware file or else for this one."""
     host = None
     if hardware_file is not None:
-        config = replace(config, spill_nbytes=_FREE_DISK_NBYTES)
-        host = _described_host(hardware_file, config)
+        config, host = described_machine(hardware_file, config)
     check_draft(model, config)
     opened = OpenModel(model, config, dry_run=True)
     bundle = open_bundle(opened, config)[0]
@@ -270,8 +269,23 @@ def local_host(bundle: ModelBundle, devices: Devices, *, dry_run: bool) -> Host:
     return Host(devices.ram_nbytes, gpu_budget, rates, measured_decompression, is_measured=True)
 
 
-def _described_host(hardware_file: str | os.PathLike[str], config: EngineConfig) -> Host:
+def described_machine(
+    hardware_file: str | os.PathLike[str], config: EngineConfig
+) -> tuple[EngineConfig, Host]:
+    """Return the config and the host for a hardware file. A budget beyond its memory adds memory to it."""
+    config = replace(config, spill_nbytes=_FREE_DISK_NBYTES)
     hardware, total_ram, total_vram = load_machine(hardware_file)
+    added = []
+    if config.ram_nbytes and config.ram_nbytes > total_ram:
+        added.append(f"{format_size(config.ram_nbytes)} of RAM")
+        total_ram = config.ram_nbytes + _SYSTEM_RAM_NBYTES
+    if config.vram_nbytes and not hardware.gpu:
+        logger.warning("%s has no GPU, so --vram does nothing. Give --hardware one that has.", hardware_file)
+    elif config.vram_nbytes and config.vram_nbytes > total_vram:
+        added.append(f"{format_size(config.vram_nbytes)} of VRAM")
+        total_vram = config.vram_nbytes
+    if added:
+        hardware = replace(hardware, name=f"{hardware.name}, but with {' and '.join(added)}")
     free_ram = max(total_ram - _SYSTEM_RAM_NBYTES, total_ram // 2)
     ram_nbytes = ram_budget(config.ram_nbytes, HostLimits(total_ram, free_ram, num_cores=0), process_nbytes=0)
     gpu_budget = None
@@ -287,7 +301,7 @@ def _described_host(hardware_file: str | os.PathLike[str], config: EngineConfig)
     def decompression(stored_share: float) -> Decompression:
         return Decompression(stored_share, _ASSUMED_ZSTD_BYTES_PER_S, hardware.num_cores)
 
-    return Host(ram_nbytes, gpu_budget, lambda *_: hardware, decompression, is_measured=False)
+    return config, Host(ram_nbytes, gpu_budget, lambda *_: hardware, decompression, is_measured=False)
 
 
 def fit(bundle: ModelBundle, config: EngineConfig, budgets: Mapping[Tier, Budget]) -> FittedModel:

@@ -3,7 +3,7 @@
 import bisect
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -104,6 +104,25 @@ class Hardware:
     decompression: Decompression | None = None
     is_native: bool = True  # whether the native loop drives the GPU in decode sweeps, and not Python
     driver: DriverRates = field(default_factory=DriverRates)
+
+
+def with_estimated_kinds(hardware: Hardware, kinds: Sequence[WeightKind]) -> Hardware:
+    """Estimate each missing format from the nearest in size, since measuring it means compiling kernels."""
+    gpu = _with_kinds(hardware.gpu, kinds) if hardware.gpu else None
+    return replace(hardware, cpu=_with_kinds(hardware.cpu, kinds), gpu=gpu)
+
+
+def _with_kinds(rates: DeviceRates, kinds: Sequence[WeightKind]) -> DeviceRates:
+    def size(kind: WeightKind) -> float:
+        return kind.format.block_nbytes / kind.format.block_size
+
+    def estimate(kind: WeightKind) -> Curve:
+        nearest = min(rates.matmuls, key=lambda known: abs(size(known) - size(kind)))
+        counts, seconds = rates.matmuls[nearest]
+        extra_s = min(seconds) * (size(kind) / size(nearest) - 1)  # One token's time is that of reading.
+        return Curve(counts, tuple(each + extra_s for each in seconds))
+
+    return replace(rates, matmuls={kind: rates.matmuls.get(kind) or estimate(kind) for kind in kinds})
 
 
 class MachineDescription(NamedTuple):

@@ -18,6 +18,7 @@ from offload.entrypoints.cli.batch import batch
 from offload.entrypoints.cli.doctor import doctor
 from offload.entrypoints.cli.local_models import list_models, rm
 from offload.entrypoints.cli.options import flag, option
+from offload.entrypoints.cli.pull import pull
 from offload.entrypoints.cli.serve import serve
 from offload.entrypoints.cli.streams import escape_controls, read_stdin
 from offload.errors import BudgetError, ModelError, OffloadError, UsageError
@@ -149,7 +150,11 @@ def plan(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show what would go where, the peaks and the predicted speed. No weights are read or downloaded."""
+    """Show what would go where, the peaks and the predicted speed. No weights are read or downloaded.
+
+    Given a GGUF repository with no quantization, compare them all and recommend one.
+    """
+    from offload.checkpoint.parsing import QuantNeededError
     from offload.entrypoints.cli.plan_report import build_report, format_report
     from offload.entrypoints.cli.terminal import Terminal
     from offload.loader.planning import dry_run
@@ -157,8 +162,16 @@ def plan(
     config = plan_flags.to_config()
     config = replace(config, policy=config.policy.with_workload(sequences, prompt_tokens, max_tokens))
     with Terminal() as terminal:
-        report = build_report(dry_run(model, config, hardware))
-        terminal.write(json.dumps(report) if as_json else format_report(report))
+        try:
+            report = build_report(dry_run(model, config, hardware))
+            text = format_report(report)
+        except QuantNeededError as error:
+            from offload.entrypoints.cli.quant_report import build_comparison, format_comparison
+            from offload.loader.quant_choice import compare_quantizations
+
+            report = build_comparison(compare_quantizations(error.repo, config, hardware))
+            text = format_comparison(report)
+        terminal.write(json.dumps(report) if as_json else text)
         if sequences or prompt_tokens or max_tokens:
             terminal.note("To run with this plan, put the same numbers in the [workload] of a --policy file.")
 
@@ -255,7 +268,7 @@ def clear(
     raise typer.Exit(exit_status)
 
 
-for command in (generate, chat, serve, batch, plan, pack, doctor):
+for command in (generate, chat, serve, batch, plan, pull, pack, doctor):
     app.command()(options.expand_groups(command))
 app.command("list")(list_models)
 app.command()(rm)

@@ -26,7 +26,9 @@ from offload.planner.plan import draft_nbytes
 from offload.planner.search import fitting_context
 from offload.sizes import format_size
 
-_TIER_NAMES = {"gpu": "GPU", "cpu": "RAM", "disk": "Disk"}
+TIER_NAMES = {"gpu": "GPU", "cpu": "RAM", "disk": "Disk"}
+GPU_CAUTION = "Caution   these speeds are predictions that no run on a card has confirmed"
+
 _SHADES = {"gpu": "█", "cpu": "▒", "disk": "·"}
 _PARTS = {"weight_bytes": "Weights", "kv_cache_bytes": "KV cache", "activation_bytes": "Activations"}
 _BOTTLENECK_NAMES = {"gpu": "the GPU", "cpu": "the CPU", "disk": "the disk", "bus": "the bus to the GPU"}
@@ -167,13 +169,13 @@ def format_report(report: Mapping[str, Any]) -> str:
     def sizes(nbytes: Mapping[str, int]) -> list[str]:
         return [format_size(nbytes[tier]) if nbytes.get(tier) else "-" for tier in tiers]
 
-    legend = "  ".join(f"{_SHADES[tier]} {_TIER_NAMES[tier]}" for tier in tiers)
+    legend = "  ".join(f"{_SHADES[tier]} {TIER_NAMES[tier]}" for tier in tiers)
     lines = [
         f"Machine   {hardware['name']} ({hardware['source']} figures)",
         f"Workload  {count} sequence{'s' if count > 1 else ''} of {workload['prompt_tokens']} + "
         f"{workload['max_tokens']} tokens, in a context of {report['context']}",
         "",
-        row("", [_TIER_NAMES[tier] for tier in tiers], legend),
+        row("", [TIER_NAMES[tier] for tier in tiers], legend),
         *(row(title, sizes(report[key]), _bar(report[key])) for key, title in _PARTS.items()),
         *([row("Draft", sizes(draft["bytes"]), draft["name"])] if draft else []),
         row("Peak", sizes(report["peak_bytes"]), "with the context full"),
@@ -182,7 +184,7 @@ def format_report(report: Mapping[str, Any]) -> str:
     ]
     for name in ("prefill", "decode"):
         phase = report[name]
-        speed = _format_rate(report[f"{name}_tokens_per_s"])
+        speed = format_rate(report[f"{name}_tokens_per_s"])
         bottleneck = _BOTTLENECK_NAMES[phase["bottleneck"]]
         lines.append(f"{name.capitalize():10}{speed} tokens/s predicted, limited by {bottleneck}")
         if has_gpu and report["weight_bytes"]["cpu"] + report["weight_bytes"]["disk"]:
@@ -190,11 +192,11 @@ def format_report(report: Mapping[str, Any]) -> str:
         if has_gpu and report["kv_cache_bytes"]["cpu"] + report["kv_cache_bytes"]["disk"]:
             lines.append(f"{'':10}KV cache outside the GPU {_KV_VERBS[phase['kv_cache_compute']]}")
     if count > 1:
-        speed = _format_rate(report["sustained_tokens_per_s"])
+        speed = format_rate(report["sustained_tokens_per_s"])
         lines.append(f"Batch     {speed} tokens/s generated, predicted for a long job, prompts included")
     if draft:
         gained = draft["tokens_per_sweep"]
-        speed = _format_rate(draft["tokens_per_s"])
+        speed = format_rate(draft["tokens_per_s"])
         gain = f"{speed} tokens/s predicted, at {gained:.1f} tokens a sweep" if gained > 1 else "no faster"
         lines.append(
             f"Drafted   {gain}, assuming that {draft['assumed_hit_rate']:.0%} of draft tokens are right"
@@ -204,7 +206,7 @@ def format_report(report: Mapping[str, Any]) -> str:
     if hardware["gpu_executor"] == "python":
         lines.append(f"{'':10}Python launches each of the GPU's kernels, as the native loop is not in use")
     if report["unconfirmed_on_gpu"]:
-        lines.append("Caution   these speeds are predictions that no run on a card has confirmed")
+        lines.append(GPU_CAUTION)
     if zstd := report["zstd"]:
         disk, decompress = (zstd[f"{name}_bytes_per_s"] / 1e9 for name in ("disk", "decompress"))
         lines += [
@@ -243,7 +245,7 @@ def _use_lines(report: Mapping[str, Any]) -> Iterator[str]:
         title = ""
 
 
-def _format_rate(rate: float) -> str:
+def format_rate(rate: float) -> str:
     return f"{rate:.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
