@@ -130,10 +130,11 @@ class ModelSwitcher:
         message = f"There is no model {name!r:.200}. This server has: {names}."
         raise APIError(404, message, "model_not_found", "model")
 
-    def is_available(self, offered: OfferedModel) -> bool:
-        """Return whether a turn with this model would be granted at once."""
+    def take_free_turn(self, offered: OfferedModel) -> Turn | None:
+        """Take a turn only if it is granted at once."""
         with self._lock:
-            return self._state == "ready" and self._current is offered and not self._waiting
+            is_free = self._loaded and self._current is offered and not self._waiting
+            return self.take_turn(offered) if is_free else None
 
     def take_turn(self, offered: OfferedModel) -> Turn:
         turn = Turn(offered)

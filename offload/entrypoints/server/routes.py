@@ -73,14 +73,12 @@ class CompletionsRoute(Generic[R]):
         stream = _EventStream(send)
         builder = None
         try:
-            if exchange.must_wait:
+            if not exchange.take_free_turn():
                 request = await exchange.check(lambda body: _without_messages(self._parse(body, ())))
                 builder = self._new_builder(request, exchange.offered.name)
                 while not await exchange.wait_for_model(KEEP_ALIVE_S):
                     if request.stream:
                         await stream.write(builder.waiting_chunks())
-            else:
-                await exchange.wait_for_model()
             request, sequences = await exchange.translate(functools.partial(self._prepare, exchange))
             builder = builder or self._new_builder(request, exchange.offered.name)
             builder.start([sequence.prompt_ids for sequence in sequences], exchange.model.tokenizer)
@@ -182,9 +180,9 @@ class TokenizerRoute:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._service.receive(Request(scope, receive)) as exchange:
-            if exchange.must_wait:
+            if not exchange.take_free_turn():
                 await exchange.check(self._check)
-            await exchange.wait_for_model()
+                await exchange.wait_for_model()
             response = await exchange.translate(
                 lambda body: self._handle(exchange.model, exchange.share, body)
             )

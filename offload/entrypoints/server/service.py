@@ -82,24 +82,24 @@ class Exchange:
         self.disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         self._turn: Turn | None = None
 
-    @property
-    def must_wait(self) -> bool:
-        return not self._service.models.is_available(self.offered)
+    def take_free_turn(self) -> bool:
+        """Take the request's turn if it need not wait for it, and return whether it has."""
+        self._turn = self._service.models.take_free_turn(self.offered)
+        return self._turn is not None
 
     async def check(self, parse: Callable[[Any], T]) -> T:
         """Parse the body as far as is possible without the model, so that a bad request loads nothing."""
         return await self._service.in_parser_thread(_translate, self._body, self.share, parse)
 
     async def wait_for_model(self, timeout_s: float | None = None) -> bool:
-        """Wait for the request's turn, and return whether it has come. Raise if it never will."""
+        """Wait for a turn that was not free, and return whether it has come. Raise if it never will."""
         if not self._turn:
             if self.disconnect.done():
                 raise client_left()
             self._turn = self._service.models.take_turn(self.offered)
             self._decided = asyncio.wrap_future(self._turn.decided)
-        if not self._turn.model:
-            awaited: list[asyncio.Future[Any]] = [self._decided, self.disconnect]
-            await asyncio.wait(awaited, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+        awaited: list[asyncio.Future[Any]] = [self._decided, self.disconnect]
+        await asyncio.wait(awaited, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
         if self.disconnect.done():
             raise client_left()
         if self._decided.done() and (refusal := self._decided.result()):
