@@ -32,6 +32,7 @@ CAN_FOLLOW_FREE_RAM = sys.platform == "linux"
 
 _SPARE_DESCRIPTORS = 64  # for libraries, caches and a server's sockets
 _MADV_WIPEONFORK = 18  # Linux's
+_M_ARENA_MAX = -8
 _MINCORE_NBYTES = 256 << 20  # It gives a byte for each page, so a large arena is counted in pieces.
 _PLATFORM: str = sys.platform
 IS_WINDOWS = _PLATFORM == "win32"
@@ -264,6 +265,13 @@ def trim_heap() -> None:
     if _PLATFORM == "linux":
         with contextlib.suppress(AttributeError, OSError):
             _libc().malloc_trim(0)
+
+
+def use_one_heap() -> None:
+    """Have new threads allocate from glibc's main arena, the only one that `trim_heap` can wholly trim."""
+    if _PLATFORM == "linux":
+        with contextlib.suppress(AttributeError, OSError):
+            _libc().mallopt(_M_ARENA_MAX, 1)
 
 
 def resident_nbytes() -> int:

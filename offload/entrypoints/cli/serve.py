@@ -64,6 +64,7 @@ def serve(
     """Serve OpenAI's and Anthropic's APIs, and a chat page."""
     signals.treat_as_success(signal.SIGTERM)
     # The web stack is imported before memory is measured for the plan.
+    from offload import system
     from offload.entrypoints.cli.terminal import Terminal
     from offload.entrypoints.reserves import SERVER_NBYTES
     from offload.entrypoints.server.access import AccessControl
@@ -83,6 +84,8 @@ def serve(
     config = replace(run_flags.to_config(), with_extras=True, reserved_nbytes=SERVER_NBYTES)
     if config.chat_template is not None and len(models) > 1:
         raise UsageError("--chat-template would replace the template of every model. Serve that model alone.")
+    if len(models) > 1 or idle_unload_s is not None:
+        system.use_one_heap()  # What one thread frees is then of use to the thread that loads the next model.
 
     with ExitStack() as handlers, Terminal() as terminal, listen(host, port) as listener:
         if access.api_key is None and not is_loopback(listener):
