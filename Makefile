@@ -11,6 +11,7 @@ RAM ?= 400M
 PROMPT ?= Why is the sky blue?
 
 .PHONY: run test test-triton test-old-triton test-wheel test-arm test-full lint bench gpu gpu-host test-cuda
+.PHONY: test-windows test-windows-smoke
 
 # The default budget is too small for the default model, so part of it streams from disk.
 run: $(VENV)/.run
@@ -28,6 +29,16 @@ test-old-triton: $(VENV)/.old-triton
 
 test-wheel:
 	$(PYTHON) tests/installed.py wheel
+
+# These set up Wine and Python for Windows, with no torch. On Windows itself: pytest @tests/windows/suite.txt
+test-windows:
+	$(PYTHON) -m tests.windows.headers
+	$(PYTHON) -m tests.windows.wine -m pytest --quiet @tests/windows/suite.txt
+
+test-windows-smoke:
+	$(PYTHON) -m tests.windows.headers
+	$(PYTHON) -m tests.windows.wine -m pytest --quiet tests/windows/test_win32.py tests/windows/test_nvcuda.py \
+		tests/windows/test_jobs.py::test_the_command_generates_from_disk
 
 # The references run here, and the kernels under QEMU, where compiling them takes minutes.
 test-arm: $(VENV)/.dev

@@ -71,7 +71,8 @@ def guard_standard_streams() -> None:
     os.close(descriptor)
     # A reply is any Unicode, whatever the locale says.
     sys.stdout = _text_stream(_UnbufferedWriter(sys.stdout, 1, _on_stdout_error), "utf-8", "replace")
-    encoding = getattr(sys.stderr, "encoding", "utf-8")
+    # Windows would give a pipe or a file a legacy code page, and `2>&1` would mix two encodings.
+    encoding = "utf-8" if system.IS_WINDOWS else getattr(sys.stderr, "encoding", "utf-8")
     sys.stderr = _text_stream(_UnbufferedWriter(sys.stderr, 2), encoding, "backslashreplace")
 
 
