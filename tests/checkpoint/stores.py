@@ -23,7 +23,7 @@ def use_home(home, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(ollama_store, "SERVICE_FOLDERS", [str(home / "service")])
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(home / "hub"))
-    monkeypatch.setattr(hub._HubRepo, "__init__", _ask_the_hub)
+    monkeypatch.setattr(hub.HubRepo, "__init__", _ask_the_hub)
     monkeypatch.chdir(home)
     return home
 

@@ -191,7 +191,7 @@ def test_a_name_that_ollama_lacks_gets_advice(home, ollama, monkeypatch):
     def no_such_repo(*_, **__):
         raise HubError("No model.")
 
-    monkeypatch.setattr(hub._HubRepo, "__init__", no_such_repo)
+    monkeypatch.setattr(hub.HubRepo, "__init__", no_such_repo)
     with pytest.raises(ModelError, match=r"No model\. ollama has no qwen3:latest .* it has qwen3:4b"):
         describe_checkpoint("qwen3")
 
