@@ -151,6 +151,8 @@ class HubFile:
         etag, nbytes = self.etag, self._metadata.size
         self._blob.with_name(etag + _LABEL_SUFFIX).write_text(self.name, "utf-8")
         self._partial.touch()
+        if (kept_nbytes := self.kept_nbytes()) > GIB:
+            logger.info("Reading the %s that are kept, for the checksum.", format_size(kept_nbytes))
         with self._partial.open("r+b") as file:
             checksum = self._checksum_of(file)
             style = {"unit": "B", "unit_scale": True, "unit_divisor": 1024, "delay": 1, "disable": None}

@@ -62,7 +62,10 @@ class Comparison(NamedTuple):
 
 
 def compare_quantizations(
-    repo: str, config: EngineConfig, hardware_file: str | os.PathLike[str] | None
+    repo: str,
+    config: EngineConfig,
+    hardware_file: str | os.PathLike[str] | None,
+    on_progress: Callable[[int, int], None],  # with how many are planned, and how many there are
 ) -> Comparison:
     """Plan each quantization from its header. If none can run, raise the error of the smallest."""
     host = None
@@ -87,6 +90,7 @@ def compare_quantizations(
                 except BudgetError as error:
                     candidate = replace(candidate, error=error)
             candidates.append(candidate)
+            on_progress(len(candidates), len(opened))
     if hardware is None:
         assert candidates[0].error
         raise candidates[0].error

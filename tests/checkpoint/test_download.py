@@ -4,7 +4,9 @@ import errno
 import hashlib
 import os
 import random
+import re
 import shutil
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +16,7 @@ from offload.checkpoint.hub import fetch, find_cached, pull
 from offload.checkpoint.hub_urls import parse_hub_url
 from offload.checkpoint.locate import open_checkpoint
 from offload.checkpoint.remote import cache_folder
+from offload.entrypoints.cli import commands
 from offload.errors import ModelError
 from offload.sizes import MIB
 from tests.checkpoint.samples import assert_holds, refusal
@@ -63,6 +66,20 @@ def test_a_later_run_resumes_and_needs_room_only_for_the_rest(large, monkeypatch
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=(64 + 4) * MIB))
     assert_fetches(large, DATA, 4 * MIB)
     assert "Downloading 4.0 MiB" in caplog.text and "resuming after 2.0 MiB" in caplog.text
+
+
+def test_a_part_is_listed_and_removed_by_its_models_name(large, monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["offload", *arguments])
+        with pytest.raises(SystemExit, match="0"):
+            commands.run()
+        return capsys.readouterr().out
+
+    other = fetch(REPO, "Q8_0")
+    interrupt(large)
+    assert re.search(f"{REPO}:Q4_0 .*unfinished", run("list"))
+    run("rm", f"hf.co/{REPO}:Q4_0", "--yes")
+    assert not partials() and other.exists()
 
 
 def test_a_very_large_file_comes_in_ranges(large, monkeypatch):

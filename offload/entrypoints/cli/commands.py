@@ -169,7 +169,10 @@ def plan(
             from offload.entrypoints.cli.quant_report import build_comparison, format_comparison
             from offload.loader.quant_choice import compare_quantizations
 
-            report = build_comparison(compare_quantizations(error.repo, config, hardware))
+            def show_progress(done: int, total: int) -> None:
+                terminal.show_bar("planning", done, total, f"{done} of {total} quantizations")
+
+            report = build_comparison(compare_quantizations(error.repo, config, hardware, show_progress))
             text = format_comparison(report)
         terminal.write(json.dumps(report) if as_json else text)
         if sequences or prompt_tokens or max_tokens:
