@@ -86,14 +86,15 @@ def test_threads_share_a_file(path):
 
 
 def test_an_interrupted_read_ends_before_its_memory_is_freed(path, monkeypatch):
-    def interrupt(*arguments, start=win32.kernel32().ReadFile):
+    def interrupt(*arguments):
         is_pending.append(not start(*arguments))
         raise KeyboardInterrupt
 
-    def wait(*arguments, wait=win32.kernel32().GetOverlappedResult):
-        waits.append(wait(*arguments))
+    def wait(*arguments):
+        waits.append(get_result(*arguments))
 
     is_pending, waits = [], []
+    start, get_result = win32.kernel32().ReadFile, win32.kernel32().GetOverlappedResult
     monkeypatch.setattr(win32.kernel32(), "ReadFile", interrupt)
     monkeypatch.setattr(win32.kernel32(), "GetOverlappedResult", wait)
     with system.open_direct(path) as file, pytest.raises(KeyboardInterrupt):
