@@ -23,7 +23,7 @@ _HELP = """\
 /undo             Forget the last message and its reply
 /clear            Start a new conversation
 /system TEXT      Set the system message. "" removes it.
-/set NAME VALUE   Set an option, such as temperature 0.2, or markdown off. The value default unsets it.
+/set NAME VALUE   Set an option: temperature 0.2, seed default, markdown off
 /think HOW        Reasoning: on, off, low, medium, high or default
 /save FILE        Save the conversation. /save! also replaces another file.
 /load FILE        Go on with a saved conversation, in place of this one
