@@ -1,6 +1,6 @@
 """A request's sampling parameters, declared once for Python, the command line and HTTP.
 
-docs/sampling.md says what each one does. `--help` imports this module, so it must stay light.
+docs/replies.md says what each one does. `--help` imports this module, so it must stay light.
 """
 
 import math

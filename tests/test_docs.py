@@ -61,6 +61,7 @@ def test_a_pages_commands_run_in_turn(page, tmp_path, monkeypatch):
     for name in ("notes.txt", "prompts.txt"):
         (tmp_path / name).write_text("Hello\n")
     (tmp_path / "requests.jsonl").write_text(json.dumps({"prompt": "Hello"}))
+    (tmp_path / "schema.json").write_text(json.dumps({"enum": ["yes", "no"]}))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(system, "resident_nbytes", lambda: 150 * MIB)

@@ -133,6 +133,7 @@ def _layer(scope: Scope) -> tuple[Unit, ...]:
             f"{shape.num_heads} attention heads cannot share {shape.num_kv_heads} KV heads evenly."
         )
     norm = scope.norm("query_norm", shape.head_dim)
+    # As in llama.cpp, the window ends where the model's does. transformers shows it up to two older tokens.
     heads = Heads(
         num_heads=shape.num_heads,
         num_kv_heads=shape.num_kv_heads,

@@ -86,6 +86,7 @@ def with_dflash(spec: ModelSpec, values: Mapping[str, Any], tensors: Mapping[str
         final_norm=model.norm("final_norm", size),
         head=(*spec.head, _selector(model, config)) if is_v2 else spec.head,
         embedding_norm=None,
+        # Gemma's embeddings are scaled as in the `dflash` package's MLX version. Its PyTorch one omits that.
         embedding_gain=spec.embedding_gain * config.number("input_embedding_scale", 1.0),
         logit_gain=config.number("output_multiplier", 1.0),
         logit_cap=config.number(cap) if config.values.get(cap) else None,

@@ -80,7 +80,8 @@ _NAMES = {
     "head": "lm_head",
     **names.in_layer(**_MIXER_NAMES, **_FFN_NAMES),
 }
-# The prediction head is two layers: attention, and then an MoE.
+# The prediction head is two layers: attention, and then an MoE. It ends in an RMSNorm, as in vLLM.
+# llama.cpp has a LayerNorm there, so the tests compare with transformers' blocks instead.
 _MTP_NAMES = {
     **names.under("layers.0.", {"fusion": "eh_proj", "embedding_norm": "enorm", "state_norm": "hnorm"}),
     **names.under("layers.1.", {**_FFN_NAMES, "final_norm": "final_layernorm"}),

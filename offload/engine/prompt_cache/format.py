@@ -1,4 +1,4 @@
-"""The prompt cache's stored format, which docs/prompt-cache.md specifies.
+"""The prompt cache's stored format, which docs/caching.md specifies.
 
 An entry holds a prefix's token ids. Those determine the keys of its blocks, which hold the state.
 """

@@ -22,7 +22,7 @@ _MARGIN_TOKENS = 2  # A boundary needs this many tokens after it, or later text 
 _SEARCH_TOKENS = 8  # how far to look for a boundary, and on each side of one
 _NUM_TOP_TOKENS = 512  # of the draft's, remembered after each path
 _NUM_CANDIDATES = 16  # of those, translated back
-_RECENT_TOKENS = 256
+_RECENT_TOKENS = 256  # A target token that is several of the draft's is drafted only if it is this recent.
 _PSEUDO_COUNT = 0.5  # for a plain translation, against the counts of recent tokens
 _MISALIGNED_WEIGHT = 0.02  # for a text that the target's tokenizer would have split elsewhere
 
