@@ -1,4 +1,4 @@
-"""The stored format of a pack, which docs/compression.md specifies.
+"""The stored format of a pack, which docs/memory.md specifies.
 
 The manifest lists the pack's files, and every checksum is covered by one in it. A weight file is safetensors
 whose data is cut into chunks, each with a checksum. Decompressed, the chunks make a *plain* file in which

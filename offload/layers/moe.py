@@ -2,6 +2,10 @@
 
 Its router and its shared expert are one unit, while each routed expert is cached and moved by itself. The
 whole sweep is routed before any expert runs, so that each expert is fetched and run once.
+
+When a GPU decodes, one copy brings down the scores and the experts' input, and the host waits only for that.
+One small upload then tells the GPU its experts, while the CPU runs the others. The CPU's sum is uploaded
+without a wait, and one kernel adds both sums and the shared expert to the residual.
 """
 
 from collections import defaultdict

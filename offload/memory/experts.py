@@ -1,4 +1,9 @@
-"""Decides which experts are cached in RAM and on the GPU, and the order in which the others are fetched."""
+"""Decides which experts are cached in RAM and on the GPU, and the order in which the others are fetched.
+
+In each layer, wrong prefetches that have not begun are dropped, the missing experts are requested, and the
+next layer's likely experts are queued behind them. The experts that are in memory run first, and the others
+follow as they arrive. Counts of uses are kept by expert and not by slot, so they outlast an eviction.
+"""
 
 import contextlib
 import itertools

@@ -3,6 +3,9 @@
 One thread runs the CPU's kernels, issues the GPU's work and waits for it. The GPU works while that thread is
 issuing, but only up to the next wait, so the CPU's kernels and the waits add to the GPU's time. The one
 exception is an MoE layer, in which both devices run their experts at once.
+
+Launches, copies and waits are counted in the operations that the layers emit. For a decoded token, the
+launches and waits equal those that `make gpu-host` counts, or are within 4% for Qwen4.
 """
 
 import functools
@@ -25,7 +28,9 @@ from offload.sizes import ceil_div
 
 GPU, CPU, DISK = Tier
 
-# Python's time is counted in launches from Python, so that it follows the speed of the host.
+# Python's time is counted in launches from Python, so that it follows the speed of the host. A sweep's
+# is the limit of 1,000 Python calls, at the 48 that a launch took. An MoE layer's is an estimate of 0.3 ms,
+# and in prefill the 0.7 ms that it took over a driver that does nothing. The others are assumed.
 _SWEEP_LAUNCHES = 20  # scheduling a sweep, filling its tables and handing out its tokens
 _DECODE_MOE_LAUNCHES = 7  # uploading the experts of one layer
 _PREFILL_MOE_LAUNCHES = 16
@@ -36,7 +41,7 @@ _COMMIT_LAUNCHES = 3  # advancing a recurrent layer along a tree's accepted path
 _EVENTS_PER_UPLOAD = 4  # records and waits that order a unit's upload with its kernels
 _GPU_EXPERT_LAUNCHES = 2  # gate and up with the activation, and down
 _CPU_EXPERT_LAUNCHES = 14  # Finding the chosen experts and running them takes as long as this many launches.
-_SAMPLING_S_PER_WORD = 4e-9
+_SAMPLING_S_PER_WORD = 4e-9  # measured by the `sampling` benchmark, with no filter
 
 
 class Executor(NamedTuple):

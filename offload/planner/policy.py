@@ -36,7 +36,7 @@ RULES = {
 
 @dataclass(frozen=True)
 class Policy:
-    """docs/policies.md describes each field under its key in a policy file."""
+    """docs/planning.md describes each field under its key in a policy file."""
 
     goal: str = "latency"
     num_sequences: int | None = None

@@ -27,7 +27,9 @@ from offload.quant.packings import Order
 MAX_DECODE_CATCH_UP = 16  # A sweep with more tokens than this whose logits are not wanted is prefill.
 # Any other kernel is one launch.
 _GPU_LAUNCHES = {"attend": 3, "select_tokens": 3, "select_entries": 2, "attend_sparse": 2}
-_JOIN_CORE_S_PER_BYTE = {Order.ROWS: 0.17e-9, Order.GPTQ: 0.27e-9, Order.AWQ: 0.41e-9}  # measured on one CPU
+# A 4-bit matrix in safetensors is joined each time that it is read. These times were measured through the
+# drive's queue on one machine, and are not calibrated.
+_JOIN_CORE_S_PER_BYTE = {Order.ROWS: 0.17e-9, Order.GPTQ: 0.27e-9, Order.AWQ: 0.41e-9}
 
 
 class BatchShape(NamedTuple):

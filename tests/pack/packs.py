@@ -1,4 +1,4 @@
-"""Helpers that make packs, and read them as docs/compression.md specifies, without offload's reader."""
+"""Helpers that make packs, and read them as docs/memory.md specifies, without offload's reader."""
 
 import json
 

@@ -144,8 +144,6 @@ def test_a_machines_name_may_be_pasted_from_a_web_page(written):
 
 
 def test_the_manual_lists_exactly_the_keys():
-    listed = re.findall(
-        r"`([a-z_.]+)`",
-        "".join(re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs/policies.md").read_text("utf-8"))),
-    )
-    assert set(listed) - {"latency", "throughput"} == {"version", *policy.RULES, *hardware.RULES}
+    sections = (ROOT / "docs/planning.md").read_text("utf-8").split("### Policy files")[1].split("\n## ")[0]
+    listed = re.findall(r"`([a-z_.]+)`", "".join(re.findall(r"(?m)^\| (`.*?) \|", sections)))
+    assert set(listed) == {"version", *policy.RULES, *hardware.RULES}
