@@ -31,7 +31,7 @@ def serve(
     models: Annotated[
         list[str],
         typer.Argument(
-            metavar="MODEL...",
+            metavar="MODEL",
             help="Each as for generate. With several, the one that a request names is loaded.",
         ),
     ],

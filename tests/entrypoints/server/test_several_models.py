@@ -145,6 +145,16 @@ def test_defaults_for_reasoning_yield_to_requests_and_to_models(runtime, monkeyp
             assert counted.input_tokens == reply.usage.input_tokens + reply.usage.cache_read_input_tokens
 
 
+def test_a_default_schema_yields_to_a_request(reciter, runtime, monkeypatch):
+    def content(**fields):
+        body = {"messages": HELLO, "temperature": 0, "max_tokens": 30} | fields
+        return local.post(CHAT, body)[2]["choices"][0]["message"]["content"]
+
+    defaults = ReplyDefaults(schema={"const": 7})
+    with serving({"a": str(reciter)}, runtime, monkeypatch, defaults=defaults) as local:
+        assert (content().strip(), content(response_format={"type": "text"})) == ("7", ANSWER)
+
+
 def test_one_model_must_follow_the_defaults(tmp_path):
     (offered,) = offer({"a": str(save_reciter(tmp_path, None))}, config_of(), ReplyDefaults(think="on"))
     with pytest.raises(UsageError, match="no chat template"), offered.open():
