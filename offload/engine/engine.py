@@ -30,6 +30,7 @@ from offload.ops.batch import Batch, Segment
 from offload.ops.device import Tier
 from offload.outputs import Finished, Progress, Reply, Stats, Usage
 from offload.planner.plan import Plan
+from offload.planner.work import ONE_TOKEN
 from offload.tokenizer.token_reuse import Transcript
 
 logger = logging.getLogger(__name__)
@@ -86,7 +87,7 @@ class Engine:
         self._failure: str | None = None
         self._ram_limit = plan.arena_nbytes(Tier.CPU)
         self._is_short_of_ram = False
-        self._memory_snapshot = runner.costs.placement, self._kv_manager.usage  # for other threads
+        self._memory_snapshot = runner.costs, self._kv_manager.usage  # for other threads
 
     @property
     def idle(self) -> bool:
@@ -100,17 +101,25 @@ class Engine:
 
     @property
     def status(self) -> EngineStatus:
+        costs, usage = self._memory_snapshot
         return EngineStatus(
             num_running=len(self._scheduler.running),
             num_waiting=len(self._scheduler.waiting),
             max_running=self.max_running,
             num_prefixes=len(self._kv_manager.prefixes),
-            tiers=_tier_usage(self._plan, *self._memory_snapshot),
+            tiers=_tier_usage(self._plan, costs.placement, usage),
             failure=self._failure,
             num_sweeps=self._scheduler.num_sweeps,
             nbytes_read=self._runner.nbytes_read,
             **vars(self._counts),
         )
+
+    @property
+    def decode_bottleneck(self) -> str:
+        """The resource that is predicted to limit the longest reply under way, or else a new one."""
+        costs, _ = self._memory_snapshot
+        num_past = max((sequence.num_tokens for sequence in self._scheduler.running[:]), default=0)
+        return costs.rounded_cost(ONE_TOKEN._replace(num_past=num_past)).bottleneck
 
     def submit(self, sequence: Sequence) -> None:
         assert sequence.max_total_tokens <= self._plan.context
@@ -143,7 +152,7 @@ class Engine:
             # If nothing is running, the error came from starting a sequence, and would come again.
             for sequence in self._scheduler.running[:] or self._scheduler.waiting[:]:
                 self._finish(sequence, error)
-        self._memory_snapshot = self._runner.costs.placement, self._kv_manager.usage
+        self._memory_snapshot = self._runner.costs, self._kv_manager.usage
 
     def preload(self) -> bool:
         """Load a little of what has room in memory, and return whether there was any."""
@@ -161,7 +170,7 @@ class Engine:
         if not self._scheduler.running:
             self._scheduler.schedule()  # With nothing to run, this only compacts the KV cache.
         self._runner.arrange()
-        self._memory_snapshot = self._runner.costs.placement, self._kv_manager.usage
+        self._memory_snapshot = self._runner.costs, self._kv_manager.usage
 
     def _adopt_ram_limit(self) -> None:
         self._runner.adopt_ram_limit()

@@ -102,7 +102,7 @@ def build_app(service: Service, access: AccessControl) -> ASGIApp:
     for path, endpoint in post_routes.items():
         api.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]  # It takes ASGI applications too.
     api.include_router(routes.info_routes(service))
-    api.include_router(page_routes())
+    api.include_router(page_routes(service))
 
     @api.get("/metrics")
     async def metrics() -> Response:

@@ -9,12 +9,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from offload.entrypoints.server.page_routes import PAGE_FILES
 from offload.entrypoints.server.service import Service
 from offload.entrypoints.server.transport import CLIENT_CLOSED_REQUEST
 
 logger = logging.getLogger(__name__)
 
-_POLLED_ROUTES = ("/health", "/metrics", "/status")  # These are logged only when they fail.
+# These are logged only when they fail.
+_POLLED_ROUTES = ("/health", "/metrics", "/status", "/v1/models", "/markdown", *PAGE_FILES)
 _BUCKETS_S = (0.01, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
 
 
