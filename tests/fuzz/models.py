@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from offload.checkpoint.gguf import GGML_TYPES
+from offload.checkpoint.gguf import GGML_TYPES, parse_gguf
 from offload.checkpoint.locate import open_checkpoint
+from offload.checkpoint.parsing import open_model_file
 from offload.config import EngineConfig
 from offload.engine.input_processor import InputProcessor
 from offload.entrypoints.cli.plan_report import build_report, format_report
@@ -72,12 +73,13 @@ def framed(data):
 
 def gguf_parts(path):
     """Its metadata, its table of tensors, and its data."""
-    checkpoint = open_checkpoint(path)
-    start = min(tensor.offset for tensor in checkpoint.tensors.values())
-    metadata = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in checkpoint.config.items()}
+    with open_model_file(path) as cursor:
+        config, tensors = parse_gguf(cursor)
+    start = min(tensor.offset for tensor in tensors.values())
+    metadata = {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in config.items()}
     table = {
         name: {"shape": list(each.shape), "type": _TYPE_NUMBERS[each.format], "offset": each.offset - start}
-        for name, each in checkpoint.tensors.items()
+        for name, each in tensors.items()
     }
     return metadata, table, path.read_bytes()[start:]
 
