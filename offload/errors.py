@@ -1,7 +1,9 @@
 """Every error that offload raises on purpose. A message gives the cause, then the remedy."""
 
+import contextlib
 import copy
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 
@@ -44,3 +46,14 @@ def unshared(error: Exception) -> Exception:
 def cause_of(error: Exception) -> str:
     """Return an error's message without the number and path that an `OSError` adds."""
     return getattr(error, "strerror", None) or str(error)
+
+
+@contextlib.contextmanager
+def without_warnings(logger_name: str) -> Iterator[None]:
+    logger = logging.getLogger(logger_name)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -42,7 +42,9 @@ DELETED_PREFIX = ".offload-deleted-"  # of the name that a deleted file may have
 
 def expand_path(path: str | os.PathLike[str]) -> Path:
     """Make a path absolute and expand `~`. Links, and the `~name` of an unknown user, stay as they are."""
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (pathlib's would raise)
+    with contextlib.suppress(ValueError):  # No user has a name with a null or a surrogate.
+        path = os.path.expanduser(path)  # noqa: PTH111 (pathlib's would raise)
+    return Path(path).absolute()
 
 
 def cache_folder() -> Path:

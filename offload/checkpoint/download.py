@@ -18,14 +18,14 @@ from typing import Any, BinaryIO
 
 from offload import system
 from offload.checkpoint import layout, remote
-from offload.checkpoint.remote import HubError, cache_folder, repo_folder
+from offload.checkpoint.remote import HubError, cache_folder, locks_folder, repo_folder
+from offload.checkpoint.stores import LABEL_SUFFIX
 from offload.sizes import GIB, MIB, format_size
 
 logger = logging.getLogger(__name__)
 
 _RANGE_NBYTES = GIB  # The hub's CDN refuses to send a very large file in one response.
 _LOCK_PATIENCE_S = 0.2
-_LABEL_SUFFIX = ".name.incomplete"  # of the file that says which of the repository's files a part is
 _ETAG = re.compile(r"\w[\w=+-]{0,127}", re.ASCII)  # It becomes a file's name.
 _RANGE_START = re.compile(r"bytes (\d{1,20})-")
 
@@ -76,11 +76,17 @@ class HubFile:
         from huggingface_hub import get_hf_file_metadata
 
         metadata = get_hf_file_metadata(
-            self._url, library_name="offload", timeout=remote.timeout_s(), retry_on_errors=True
+            self._url, library_name="offload", timeout=remote.metadata_timeout_s(), retry_on_errors=True
         )
         if not _ETAG.fullmatch(metadata.etag or ""):
             raise HubError(
                 f"The hub gave no usable ETag for {self.name} of {self._repo_id}. Check any proxy or mirror."
+            )
+        # huggingface_hub links a file into the snapshot of the commit that the hub states for it.
+        if metadata.commit_hash != self._commit:
+            raise HubError(
+                f"The hub did not confirm that its {self.name} is from commit {self._commit:.8} of "
+                f"{self._repo_id}. Check any proxy or mirror."
             )
         return metadata
 
@@ -149,7 +155,7 @@ class HubFile:
         from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
         etag, nbytes = self.etag, self._metadata.size
-        self._blob.with_name(etag + _LABEL_SUFFIX).write_text(self.name, "utf-8")
+        self._blob.with_name(etag + LABEL_SUFFIX).write_text(self.name, "utf-8")
         self._partial.touch()
         if (kept_nbytes := self.kept_nbytes()) > GIB:
             logger.info("Reading the %s that are kept, for the checksum.", format_size(kept_nbytes))
@@ -232,8 +238,8 @@ class HubFile:
 def remove_outdated_partials(repo_id: str, wanted: Iterable[HubFile], names: Collection[str]) -> None:
     """Remove the parts of other versions of the wanted files, and of files that are not among `names`."""
     etags = {file.name: file.etag for file in wanted if not file.path.exists()}
-    for label in (repo_folder(repo_id) / "blobs").glob(f"*{_LABEL_SUFFIX}"):
-        etag = label.name.removesuffix(_LABEL_SUFFIX)
+    for label in (repo_folder(repo_id) / "blobs").glob(f"*{LABEL_SUFFIX}"):
+        etag = label.name.removesuffix(LABEL_SUFFIX)
         # The lock's timeout is an OSError too, and means that another process is writing the part.
         with contextlib.suppress(OSError):
             name = label.read_text("utf-8", "replace")
@@ -256,6 +262,6 @@ def _lock(repo_id: str, etag: str, timeout_s: float | None) -> contextlib.Abstra
     """Return the lock that huggingface_hub takes for the same blob."""
     from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
-    folder = cache_folder() / ".locks" / repo_folder(repo_id).name
+    folder = locks_folder(repo_folder(repo_id))
     folder.mkdir(parents=True, exist_ok=True)
     return WeakFileLock(folder / f"{etag}.lock", timeout=timeout_s)

@@ -71,7 +71,7 @@ def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
         return open_path(location)
     from offload.checkpoint.hub import fetch
 
-    with _mentioning_ollama(location[0]):
+    with mentioning_ollama(location[0]):
         return open_path(fetch(*location))
 
 
@@ -85,7 +85,7 @@ def describe_checkpoint(model: str | os.PathLike[str], *, with_tokenizer: bool =
         return open_path(location)
     from offload.checkpoint.hub import describe
 
-    with _mentioning_ollama(location[0]):
+    with mentioning_ollama(location[0]):
         return describe(*location, with_tokenizer=with_tokenizer)
 
 
@@ -138,6 +138,8 @@ def locate(model: str | os.PathLike[str]) -> Path | tuple[str, str | None]:
 
 def hub_id(text: str) -> tuple[str, str | None]:
     """Return the repository and the QUANT that a name would download, whatever is on this machine."""
+    if ollama_store.is_library_address(text):
+        raise ModelError(f"{text} is in ollama's library, and not on Hugging Face. {_ollama_advice(text)}")
     if not (parsed := _parse_hub_id(text)):
         raise _no_such_path(text)
     repo, quant = parsed
@@ -174,7 +176,7 @@ def _no_such_path(text: str) -> ModelError:
 
 
 @contextmanager
-def _mentioning_ollama(repo: str) -> Iterator[None]:
+def mentioning_ollama(repo: str) -> Iterator[None]:
     """Add advice to the hub's error for a name without an owner, which is more likely to be ollama's."""
     from offload.checkpoint.remote import HubError
 

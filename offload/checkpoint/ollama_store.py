@@ -33,7 +33,9 @@ MANIFEST_TREES = ("manifests-v2", "manifests")  # ollama prefers the first
 
 _BLOB = re.compile(r"sha256-[0-9a-fA-F]{64}")
 _LAYER_PREFIX = "application/vnd.ollama.image."
-_IMPLIED_PREFIX = re.compile(r"^(https?://)?((registry\.ollama\.ai|ollama\.com)/)?(library/)?", re.IGNORECASE)
+_HOSTS = r"(registry\.ollama\.ai|ollama\.com)/"
+_LIBRARY_ADDRESS = re.compile(rf"(https?://)?{_HOSTS}\w", re.IGNORECASE)
+_IMPLIED_PREFIX = re.compile(rf"^(https?://)?({_HOSTS})?(library/)?", re.IGNORECASE)
 _PLAIN_TEMPLATE = re.compile(rb"\s*\{\{\s*\.Prompt\s*\}\}\s*")  # Models with a built-in format have this one.
 _SAMPLING_NAMES = {
     "repeat_penalty": "repetition_penalty",
@@ -56,6 +58,11 @@ def short_name(name: str) -> str:
     """Return a name as `ollama list` shows it: with its tag, and without the default host or namespace."""
     name = _IMPLIED_PREFIX.sub("", name)
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
+def is_library_address(name: str) -> bool:
+    """Return whether a name is the address of a model on ollama's site or in its registry."""
+    return _LIBRARY_ADDRESS.match(name) is not None
 
 
 def is_manifest(path: Path) -> bool:
@@ -107,21 +114,22 @@ def modelfile_metadata(manifest: Path, metadata: Mapping[str, Any]) -> dict[str,
     layers = _read_layers(manifest)
     stated: dict[str, Any] = {}
     messages: list[dict[str, str]] = []
-    for blob in layers["params"]:
+    for blob in dict.fromkeys(layers["params"]):
         if not isinstance(values := _read_json(blob, manifest), dict):
             raise _damaged(manifest, "its parameters are not a JSON object")
         stated |= values
+    # ollama merges layers of parameters, and takes the last layer of each other kind.
     for blob in layers["system"][-1:]:
         if text := _read_layer(blob, manifest).decode("utf-8", "replace"):
             messages.append({"role": "system", "content": text})
-    for blob in layers["messages"]:
+    for blob in layers["messages"][-1:]:
         messages += _parse_messages(_read_json(blob, manifest), manifest)
 
     notices = []
     unused = sorted(stated.keys() - _SAMPLING_NAMES.keys() - _RUNNER_PARAMETERS)
     if unused:
         notices.append(f"These parameters of its Modelfile are not used: {', '.join(unused):.200}.")
-    templates = (_read_layer(blob, manifest) for blob in layers["template"] + layers["prompt"])
+    templates = (_read_layer(blob, manifest) for blob in layers["template"][-1:] + layers["prompt"][-1:])
     if not all(map(_PLAIN_TEMPLATE.fullmatch, templates)):
         if metadata.keys() & {"tokenizer.chat_template", CHAT_FORMAT}:
             notices.append("The model's own chat template takes the place of ollama's TEMPLATE.")

@@ -37,8 +37,17 @@ def repo_folder(repo_id: str) -> Path:
     return cache_folder() / f"models--{repo_id.replace('/', '--')}"
 
 
+def locks_folder(repo: Path) -> Path:
+    """Return where huggingface_hub keeps the lock of each blob in a repository's folder."""
+    return repo.parent / ".locks" / repo.name
+
+
 def timeout_s() -> float:
     return max(_TIMEOUT_S, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+
+
+def metadata_timeout_s() -> float:
+    return max(_TIMEOUT_S, constants.HF_HUB_ETAG_TIMEOUT)
 
 
 def retry_waits() -> Iterator[float]:
@@ -188,6 +197,11 @@ def _error_message(repo: str, error: BaseException, is_cached: bool) -> str:
             )
         if status == 403:
             return f"Access to {repo} is forbidden (403). Check any proxy or mirror, and {_LOG_IN}."
+        if status == 429:
+            return (
+                f"The hub is limiting your requests (429), so {repo} cannot be fetched. Try again in five "
+                "minutes: a download resumes. HF_TOKEN or `hf auth login` raises the limit."
+            )
         return f"The hub answered {status} when asked for {repo}. Try again later."
     if isinstance(error, errors.OfflineModeIsEnabled):
         return f"{repo} {state} HF_HUB_OFFLINE is set. Unset it to download."

@@ -1,6 +1,5 @@
 """Removes downloads from the Hugging Face cache. Whatever a link there leads to outside the cache stays."""
 
-import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,9 +9,9 @@ import filelock
 from huggingface_hub import DeleteCacheStrategy
 
 from offload.checkpoint import layout
-from offload.checkpoint.remote import cache_folder
-from offload.checkpoint.stores import REPO_PREFIX, Scan, etag_of, file_nbytes, snapshot_of
-from offload.errors import ModelError, OffloadError, UsageError, cause_of
+from offload.checkpoint.remote import cache_folder, locks_folder, repo_folder
+from offload.checkpoint.stores import Scan, etag_of, file_nbytes, snapshot_of
+from offload.errors import ModelError, OffloadError, UsageError, cause_of, without_warnings
 
 
 class Removal(NamedTuple):
@@ -33,7 +32,7 @@ def plan_removal(repo: str, quant: str | None) -> Removal | None:
     """
     scan = Scan()
     repo_id, _, revision = repo.partition("@")
-    wanted = REPO_PREFIX + repo_id.replace("/", "--")
+    wanted = repo_folder(repo_id).name
     names = [name for name in scan.names_in(cache_folder(), limit=None) if name.lower() == wanted.lower()]
     if not names:
         return None
@@ -61,6 +60,8 @@ def plan_removal(repo: str, quant: str | None) -> Removal | None:
     doomed = _files_of(repo, quant, present) if quant else set(chosen.values())
     if not doomed:
         return None
+    if revision and revision != snapshot.name:
+        _refuse_shared_commit(repo_id, revision, folder)
     removed = {entry for entry, name in chosen.items() if name in doomed}
     kept = [name for entry, name in entries.items() if entry not in removed]
     kept += (name or "" for name in parts.values() if name not in doomed)
@@ -76,7 +77,6 @@ def plan_removal(repo: str, quant: str | None) -> Removal | None:
 def remove(removal: Removal) -> None:
     """Delete the files, unless another process is downloading one of them."""
     folder = removal.folder
-    locks = cache_folder() / ".locks" / folder.name
     etags = set(map(etag_of, removal.blobs))
     nothing: frozenset[Path] = frozenset()
     # The library also frees a blob in the store that repositories share, once none of them needs it.
@@ -90,10 +90,12 @@ def remove(removal: Removal) -> None:
         cache_dir=cache_folder(),
     )
     try:
-        with contextlib.ExitStack() as held:
-            for lock in locks.glob("*.lock"):
-                if removal.is_whole_repo or lock.stem in etags:
-                    held.enter_context(filelock.FileLock(lock, blocking=False))
+        for lock in locks_folder(folder).glob("*.lock"):
+            if removal.is_whole_repo or lock.stem in etags:
+                # None is kept, since a repository may have more blobs than a process may have open files.
+                with filelock.FileLock(lock, blocking=False):
+                    pass
+        with without_warnings("huggingface_hub"):  # It logs a traceback for what it may not delete.
             strategy.execute()
     except filelock.Timeout:
         raise OffloadError(f"Another process is downloading into {folder}. Stop it, and try again.") from None
@@ -101,6 +103,17 @@ def remove(removal: Removal) -> None:
         raise OffloadError(f"{error.filename} cannot be deleted: {cause_of(error)}.") from error
     if left := next(filter(os.path.lexists, [folder] if removal.is_whole_repo else removal.blobs), None):
         raise OffloadError(f"{left} cannot be deleted. Check its permissions, and that nothing has it open.")
+
+
+def _refuse_shared_commit(repo_id: str, revision: str, folder: Path) -> None:
+    """Raise if another branch or tag is at the same commit, since it would lose its files too."""
+    snapshot = snapshot_of(folder, revision)
+    for other in Scan().files_under(folder / "refs"):
+        if other != revision and snapshot_of(folder, other) == snapshot:
+            raise UsageError(
+                f"{repo_id}@{revision} has the same files as its revision {other}, so they stay. "
+                f"To remove both, give {repo_id}@{snapshot.name}."
+            )
 
 
 def _files_of(repo: str, quant: str, names: set[str]) -> set[str]:

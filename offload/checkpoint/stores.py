@@ -16,13 +16,14 @@ import platformdirs
 from offload import system
 from offload.checkpoint import layout, ollama_store
 from offload.checkpoint.hub_urls import DEFAULT_REVISION
-from offload.checkpoint.pack_format import packs_folder
+from offload.checkpoint.pack_format import Manifest, packs_folder
 from offload.checkpoint.parsing import read_file, read_json
 from offload.errors import ModelError
 
 Store = Literal["Hugging Face", "pack", "ollama", "LM Studio", "llama.cpp"]
 
 REPO_PREFIX = "models--"
+LABEL_SUFFIX = ".name.incomplete"  # of the file that says which file of the repository a part will be
 PACK_NAME = re.compile(r"[\w.-]+-\w+-[0-9a-f]{8}")
 
 _MAX_ENTRIES = 2000  # of one folder. A larger one is no collection of models.
@@ -30,7 +31,6 @@ _MAX_DEPTH = 3  # of a file in its repository
 # These are the names under which LM Studio, llama.cpp and the Hugging Face cache download a file.
 _UNFINISHED = re.compile(r"(?P<folder>.*/)?(?:downloading_)?(?P<name>.+)\.(?:part|downloadInProgress)")
 _UNFINISHED_BLOB = (".incomplete", ".downloadInProgress")
-_NAME_SUFFIX = ".name.incomplete"  # of the file that says which file of the repository a part will be
 _OLLAMA_HUB_HOST = re.compile(r"^(hf|huggingface)\.co/", re.IGNORECASE)
 _FLAT_MANIFEST = re.compile(r"manifest=([^=]+)=([^=]+)=.*\.json")
 _FLAT_FILE = re.compile(r"([^_]+)_(.+?-gguf)_.*", re.IGNORECASE)
@@ -46,7 +46,17 @@ class StoredModel(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return bool(self.files) and all(map(os.path.isfile, self.files))
+        """Return whether every file is there, including those that only an index or a manifest names."""
+        if not (self.files and all(map(os.path.isfile, self.files))):
+            return False
+        names = set(Scan().names_in(self.path, limit=None))
+        with contextlib.suppress(ModelError):  # Opening the model will report that.
+            if layout.MANIFEST in names:
+                return names.issuperset(Manifest.read(self.path).files)
+            if (weights := layout.best_weights(names)) and weights.endswith(layout.INDEX_SUFFIX):
+                shards = layout.read_index(self.path / weights)
+                return all(os.path.lexists(self.path / shard) for shard in shards)
+        return self.store != "pack" or layout.MANIFEST in names
 
     @property
     def nbytes(self) -> int:
@@ -99,7 +109,7 @@ class Scan:
         blobs = self.visible(repo_folder / "blobs", limit=None)
         names = {}
         for blob in blobs:
-            if blob.name.endswith(_NAME_SUFFIX):
+            if blob.name.endswith(LABEL_SUFFIX):
                 with contextlib.suppress(ModelError):
                     names[etag_of(blob)] = read_file(blob).decode("utf-8", "replace")
         return {blob: names.get(etag_of(blob)) for blob in blobs if blob.name.endswith(_UNFINISHED_BLOB)}
@@ -181,7 +191,7 @@ def find_by_name(name: str, hub_name: str | None = None) -> StoredModel | None:
     ollama_name = ollama_store.short_name(name).casefold()
     found = [each for each in models if each.store == "ollama" and each.name.casefold() == ollama_name]
     found += (each for each in models if each.store == "pack" and each.name == name)
-    found += (each for each in models if each.is_whole and each.answers_to(hub_name or name))
+    found += (each for each in models if each.answers_to(hub_name or name) and each.is_whole)
     return max(found, key=lambda each: each.is_whole, default=None)
 
 

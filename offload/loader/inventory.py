@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import importlib.metadata
-import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +13,7 @@ from offload.checkpoint import layout
 from offload.checkpoint.locate import Checkpoint, locate, open_path
 from offload.checkpoint.pack_format import Manifest
 from offload.checkpoint.stores import Scan, Store, StoredModel
-from offload.errors import ModelError, OffloadError
+from offload.errors import ModelError, OffloadError, without_warnings
 from offload.models.heads import is_draft_head
 from offload.tokenizer.bpe import DamagedTokenizer
 from offload.tokenizer.gguf import check_gguf
@@ -39,7 +38,7 @@ def list_models(scan: Scan) -> list[ListedModel]:
     known = load_record(_RECORD_KEY) or []
     passed = []
     listed = []
-    with _without_notices():
+    with without_warnings("offload"):  # What opening a model says is for those who run it.
         for model in scan.all_models():
             stamp = _stamp(model)
             status, note = _READY if stamp in known else _check(model)
@@ -79,19 +78,9 @@ def _check(model: StoredModel) -> tuple[Status, str]:
 
 
 def _is_unfinished(model: StoredModel) -> bool:
-    if model.store == "ollama":  # With no files, its manifest is damaged or it runs in ollama's cloud.
-        return bool(model.files) and not model.is_whole
-    if not model.is_whole or (model.store == "pack" and not os.path.lexists(model.path / layout.MANIFEST)):
-        return True
-    names = set(Scan().names_in(model.path))
-    with contextlib.suppress(ModelError):  # Opening the model will report that.
-        if layout.MANIFEST in names:
-            return not names.issuperset(Manifest.read(model.path).files)
-        if (weights := layout.best_weights(names)) and weights.endswith(layout.INDEX_SUFFIX):
-            return not all(
-                os.path.lexists(model.path / shard) for shard in layout.read_index(model.path / weights)
-            )
-    return False
+    if model.store == "ollama" and not model.files:  # Its manifest is damaged, or it runs in ollama's cloud.
+        return False
+    return not model.is_whole
 
 
 def _how_to_finish(model: StoredModel) -> str:
@@ -147,15 +136,3 @@ def _stamp(model: StoredModel) -> str:
             status = path.stat()
             facts.append((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
-
-
-@contextlib.contextmanager
-def _without_notices() -> Iterator[None]:
-    """What opening a model says is for those who run it."""
-    logger = logging.getLogger("offload")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

@@ -57,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, name, data, commit):
         hub = self.server.hub
-        headers = {"X-Repo-Commit": commit}
+        headers = {"X-Repo-Commit": hub.stated_commit or commit}
         if self.command == "HEAD":
             self.reply(200, data, headers | {"ETag": hub.etags.get(name) or etag_of(name, data)})
         elif hub.serves_ranges and (wanted := self.headers["Range"]):
@@ -114,6 +114,7 @@ class MockHub(Server):
         self.failures = {}  # a file's name, or "listing", to a status and an error code
         self.passing_failures = []  # the statuses of the next range requests
         self.etags = {}  # by name, in place of the true ones
+        self.stated_commit = None  # for every file, in place of the true one
         self.serves_ranges = self.states_sizes = True
         self.redirects = False  # to the CDN
         self.expired_signatures = set()

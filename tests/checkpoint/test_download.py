@@ -10,7 +10,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, hf_hub_download, scan_cache_dir
+from huggingface_hub import constants, get_session, hf_hub_download, scan_cache_dir
 
 from offload.checkpoint.hub import fetch, find_cached, pull
 from offload.checkpoint.hub_urls import parse_hub_url
@@ -131,6 +131,27 @@ def test_names_from_the_hub_stay_inside_the_cache(large):
     assert "no usable ETag" in refusal(f"{REPO}:Q4_0")
     large.files = {"../../m-Q4_0.gguf": b"data"}
     assert "cannot be saved safely" in refusal(f"{REPO}:Q4_0")
+
+
+def test_a_file_from_another_commit_is_refused_before_its_bytes(large):
+    large.stated_commit = "b" * 40
+    assert "did not confirm" in refusal(f"{REPO}:Q4_0")
+    assert large.downloads == []
+
+
+def test_a_rate_limit_says_how_to_raise_it(large):
+    large.failures["listing"] = 429, ""
+    assert re.search("limiting your requests.*HF_TOKEN", refusal(f"{REPO}:Q4_0"))
+
+
+def test_each_kind_of_request_has_the_timeout_of_its_variable(large, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 500)
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 400)
+    sent = []
+    monkeypatch.setitem(get_session().event_hooks, "request", [sent.append])
+    fetch(REPO, "Q8_0")
+    timeouts = {(request.method, request.extensions["timeout"]["read"]) for request in sent}
+    assert timeouts == {("HEAD", 500), ("GET", 400)}
 
 
 def test_a_disk_that_fills_keeps_the_progress(large, monkeypatch):

@@ -238,6 +238,36 @@ def test_a_path_wins_and_then_the_hub_cache_except_for_ollamas_own_name(home, ol
         locate(Path("a1:latest"))
 
 
+def test_a_copy_that_lacks_a_shard_does_not_hide_the_hubs_model(home):
+    folder = home / ".lmstudio/models/org/xy"
+    write(folder / "config.json", {})
+    write(
+        folder / "model.safetensors.index.json", {"weight_map": {"a": "a.safetensors", "b": "b.safetensors"}}
+    )
+    write(folder / "a.safetensors", b"a")
+    assert locate("org/xy") == ("org/xy", None)
+    write(folder / "b.safetensors", b"b")
+    assert locate("org/xy") == folder
+
+
+def test_only_the_last_layer_of_messages_counts(ollama):
+    first, last = ([{"role": "user", "content": text}] for text in ("first", "last"))
+    add_ollama(ollama, "a1/latest", messages=(first, first, last))
+    assert open_checkpoint("a1").config["tokenizer.opening_messages"] == last
+
+
+@pytest.mark.parametrize("name", ["https://ollama.com/library/qwen3:8b", "ollama.com/qwen3:8b"])
+def test_an_address_in_ollamas_library_gets_advice(home, name):
+    with pytest.raises(ModelError, match="Run `ollama pull qwen3:8b`"):
+        locate(name)
+
+
+@pytest.mark.parametrize("name", ["~a\0", "~\ud800"])
+def test_a_name_that_no_user_could_have_is_no_path(home, name):
+    with pytest.raises(ModelError, match="No such path"):
+        locate(name)
+
+
 def test_drafts_are_looked_for_in_every_store(home, ollama):
     add_ollama(ollama, "a1/8b", QWEN)
     add_ollama(ollama, "a1/1b", LLAMA)

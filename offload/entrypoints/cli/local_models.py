@@ -81,6 +81,7 @@ def rm(
         if not delete(pack):
             raise OffloadError(f"Another process is making {pack.name}. Stop it, and try again.")
     elif (hub_id := hub_id_to_remove(model)) and (plan := removal.plan_removal(*hub_id)):
+        _refuse_part_for_whole(model, *hub_id)
         nbytes = plan.nbytes
         what = f"all of {hub_id[0]}" if plan.is_whole_repo else model
         _confirm(f"Remove {what} ({format_size(nbytes)}) from {plan.folder.parent}?", yes)
@@ -89,6 +90,15 @@ def rm(
         raise _nothing_to_remove(model)
     with Terminal() as terminal:
         terminal.note(f"removed {format_size(nbytes)}")
+
+
+def _refuse_part_for_whole(name: str, repo: str, quant: str | None) -> None:
+    """Raise if a name looks like one tag, revision or file, but stands for the whole repository."""
+    if quant is None and "@" not in repo and not name.strip().rstrip("/").endswith(repo):
+        raise UsageError(
+            f"{name} does not single out one model, so nothing is removed. "
+            f"Give a name from `offload list`, or {repo} for all its files and revisions."
+        )
 
 
 def _confirm(question: str, yes: bool) -> None:

@@ -1,5 +1,7 @@
 """The `offload pull` command."""
 
+import shlex
+
 from offload.entrypoints.cli import options
 from offload.errors import ModelError, UsageError
 from offload.sizes import format_size
@@ -8,7 +10,7 @@ from offload.sizes import format_size
 def pull(model: options.Model) -> None:
     """Download a model from Hugging Face, or resume or update the download."""
     from offload.checkpoint import hub
-    from offload.checkpoint.locate import hub_id
+    from offload.checkpoint.locate import hub_id, mentioning_ollama, open_path
     from offload.entrypoints.cli.terminal import Terminal
 
     if options.local_path(model):
@@ -19,7 +21,12 @@ def pull(model: options.Model) -> None:
     name = repo if quant is None else f"{repo}:{quant}"
     with Terminal() as terminal:
         _check_supported(name)
-        path, nbytes, earlier_path = hub.pull(repo, quant)
+        with mentioning_ollama(repo):
+            path, nbytes, earlier_path = hub.pull(repo, quant)
+        try:
+            open_path(path)  # A file that was cached already may have been damaged since.
+        except ModelError as error:
+            raise ModelError(f"{error} Before another pull, run `offload rm {shlex.quote(name)}`.") from error
         if earlier_path is None:
             terminal.note(f"{name} is ready.")
         elif nbytes:

@@ -1,5 +1,6 @@
 """Reports a comparison of a repository's quantizations as a JSON object, and formats that object as text."""
 
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -84,7 +85,7 @@ def format_comparison(report: Mapping[str, Any]) -> str:
     lines += (f"Refused   {entry['quant']}: {entry['error']}" for entry in entries if entry["error"])
     lines += [
         f"Choice    {recommended['quant']}, {recommended['reason']}",
-        f"Next      offload chat {recommended['model']}",
+        f"Next      offload chat {shlex.quote(recommended['model'])}",
     ]
     return "\n".join(lines)
 

@@ -3,6 +3,7 @@
 import importlib.metadata
 import io
 import json
+import logging
 import shutil
 import subprocess
 import sys
@@ -149,6 +150,48 @@ def test_rm_of_a_revision_keeps_the_others(home, run):
     assert run("rm", f"{REPO}@v1", "-y")[0] == 0
     assert [path.read_bytes() for path in (main.parents[1] / "blobs").iterdir()] == [LLAMA]
     assert (main / "x-Q4_0.gguf").read_bytes() == LLAMA
+
+
+def test_rm_of_a_tag_keeps_a_commit_that_main_is_at(home, run):
+    snapshot = add_download(home / "hub", REPO, {"x-Q4_0.gguf": LLAMA})
+    add_download(home / "hub", REPO, {}, ref="v1")
+    for name in (f"{REPO}@v1", f"{REPO}@v1:Q4_0"):
+        status, _, stderr = run("rm", name, "-y")
+        assert status == 2 and "revision main" in stderr and (snapshot / "x-Q4_0.gguf").exists()
+    assert run("rm", f"{REPO}@{snapshot.name}", "-y")[0] == 0 and not snapshot.exists()
+
+
+@pytest.mark.parametrize("name", ["hf.co/{}:latest", "{}@main", "hf.co/{}/blob/main/README.md"])
+def test_rm_takes_no_tag_or_file_for_the_whole_repository(home, run, name):
+    add_download(home / "hub", REPO, {"x-Q4_0.gguf": LLAMA, "x-Q8_0.gguf": QWEN})
+    status, _, stderr = run("rm", name.format(REPO), "-y")
+    assert status == 2 and "does not single out" in stderr and len(listed(run)) == 2
+
+
+def test_rm_of_more_blobs_than_files_may_be_open(home, run):
+    resource = pytest.importorskip("resource")
+    folder = add_download(home / "hub", REPO, {"x-Q4_0.gguf": LLAMA}).parents[1]
+    for number in range(300):
+        write(home / "hub" / ".locks" / folder.name / f"{number}.lock", b"")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        status = run("rm", REPO, "-y")[0]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert status == 0 and not folder.exists()
+
+
+def test_rm_without_permission_logs_no_traceback(home, run, monkeypatch, caplog):
+    def refuse(path):
+        raise PermissionError
+
+    add_download(home / "hub", REPO, {"x-Q4_0.gguf": LLAMA})
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", refuse)
+        patch.setattr(logging.getLogger("huggingface_hub"), "handlers", [caplog.handler])
+        status, _, stderr = run("rm", REPO, "-y")
+    assert status == 1 and "Check its permissions" in stderr and not caplog.records
 
 
 def test_rm_follows_no_link_out_of_the_cache(home, run):

@@ -92,6 +92,11 @@ def test_the_table_follows_the_budgets(plan):
     assert text.endswith(f"offload chat {REPO}:Q4_K_M\n")
 
 
+def test_the_next_command_quotes_a_files_name(hub, plan, files):  # noqa: F811
+    hub.files = {"m $(date).gguf": files["m-Q4_K_M.gguf"]}
+    assert plan(REPO, *PC).endswith(f"offload chat '{REPO}:m $(date).gguf'\n")
+
+
 def test_the_vocabulary_is_read_once(hub, files):  # noqa: F811
     hub.files = {f"m{number}-Q4_K_M.gguf": files["m-Q4_K_M.gguf"] for number in range(25)}
     found = read_quantizations(REPO)

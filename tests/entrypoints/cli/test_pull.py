@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from offload.checkpoint.hub import fetch
 from offload.sizes import MIB
 from tests.checkpoint.mock_hub import REPO, MockHub
 from tests.checkpoint.test_hub import GGUF_DRAFTS, hub  # noqa: F401
@@ -116,6 +117,13 @@ def test_what_cannot_be_pulled_is_refused_before_its_weights(hub, refused, tmp_p
     hub.files = {NAME: padded_model(0).replace(b"qwen2", b"other")}
     assert f"`offload plan {REPO}` compares" in refused("pull", REPO)
     assert "other" in refused("pull", MODEL) and hub.downloads == []
+
+
+def test_a_damaged_download_is_not_called_up_to_date(hub, refused):  # noqa: F811
+    hub.files = {NAME: padded_model(0)}
+    fetch(REPO, "Q8_0").write_bytes(padded_model(0)[:-99])
+    message = refused("pull", MODEL)
+    assert "truncated" in message and f"`offload rm {MODEL}`" in message
 
 
 def test_a_draft_head_can_be_pulled(hub, capsys):  # noqa: F811
