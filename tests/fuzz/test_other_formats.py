@@ -148,7 +148,7 @@ def reshaped(rng, header):
     sizes = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "F16": 2, "BF16": 2, "I32": 4, "F32": 4, "I64": 8}
     dtype = rng.choice([header[name]["dtype"], rng.choice(list(sizes))])
     count = (stop - start) // sizes[dtype]
-    height = math.gcd(count, rng.choice([1, 2, 8, 64, count]))
+    height = math.gcd(count, rng.choice([1, 2, 8, 64, count or 1]))
     shape = rng.choice([[count], [height, count // height], [1, height, count // height], []])
     return {name: header[name] | {"dtype": dtype, "shape": shape}}
 
