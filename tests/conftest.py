@@ -1,11 +1,15 @@
 import gc
 import os
+import traceback
 from pathlib import Path
 
 import hypothesis
 import pytest
 
 from tests import sampling
+
+_ERROR_PRIVILEGE_NOT_HELD = 1314
+_PACKAGE = Path(__file__).parents[1] / "offload"
 
 # Compiled kernels are kept between runs, but out of the developer's own cache.
 os.environ.setdefault("OFFLOAD_CACHE", str(Path(__file__).parents[1] / ".pytest_cache" / "offload"))
@@ -36,6 +40,22 @@ def pytest_configure(config):
     if not config.getoption("--cuda"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the same results on a machine that has a card
         os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On Windows, skip a test once it turns out to need symbolic links, which most users may not make."""
+    try:
+        return (yield)
+    except OSError as error:
+        files = (Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__))
+        is_products = any(file.is_relative_to(_PACKAGE) for file in files)
+        if getattr(error, "winerror", None) == _ERROR_PRIVILEGE_NOT_HELD and not is_products:
+            pytest.skip("it makes symbolic links")
+        raise
+
+
+pytest_runtest_setup = pytest_runtest_call
 
 
 @pytest.fixture(scope="module", autouse=True)

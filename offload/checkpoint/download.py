@@ -12,6 +12,7 @@ import logging
 import os
 import re
 import time
+import warnings
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -129,6 +130,8 @@ class HubFile:
         from huggingface_hub.file_download import are_symlinks_supported
 
         # Where there are no symlinks, huggingface_hub would copy a blob into the snapshot, and keep both.
+        # Its warning of that, which tells most Windows users to run as administrator, does not apply here.
+        warnings.filterwarnings("ignore", ".*cache-system uses symlinks", module="huggingface_hub")
         target = self._blob if are_symlinks_supported(cache_folder()) else self.path
         for folder in (self._blob.parent, self.path.parent):
             folder.mkdir(parents=True, exist_ok=True)

@@ -78,14 +78,19 @@ def stored_bytes(tensor):
 
 def assert_holds(checkpoint, expected):
     """Assert that the checkpoint lists exactly these tensors, and that their values lie where it says."""
-    import torch  # The other helpers also serve where there is none, as under Wine.
-
     assert checkpoint.tensors.keys() == expected.keys()
     for name, values in expected.items():
-        values = torch.as_tensor(values).detach()
         tensor = checkpoint.tensors[name]
         assert (tensor.name, tensor.shape) == (name, values.shape)
-        assert stored_bytes(tensor) == bytes(values.flatten().view(torch.uint8).tolist())
+        assert stored_bytes(tensor) == _bytes_of(values)
+
+
+def _bytes_of(values):
+    if isinstance(values, np.ndarray):
+        return values.tobytes()
+    import torch  # Only tests that have torch give its tensors. Under Wine there is none.
+
+    return bytes(values.detach().flatten().view(torch.uint8).tolist())
 
 
 def refusal(model):

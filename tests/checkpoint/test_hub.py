@@ -208,7 +208,7 @@ def test_partial_download_resumes(hub, name):
     rest = hub.downloads[hub.downloads.index(name) :]
     for lost in rest:  # as if the download had been interrupted at this file
         (snapshot / lost).resolve().unlink()
-        (snapshot / lost).unlink()
+        (snapshot / lost).unlink(missing_ok=True)  # Without symlinks, that was the file itself.
     hub.downloads.clear()
     assert_holds(open_checkpoint(REPO), WEIGHTS)
     assert hub.downloads == rest

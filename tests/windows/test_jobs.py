@@ -5,11 +5,13 @@ import shutil
 import subprocess
 import sys
 import urllib.request
+from pathlib import Path
 
 import pytest
 
 from offload import LLM, system
 from offload.checkpoint.reader import RawReader
+from tests.checkpoint.mock_hub import REPO, MockHub
 from tests.entrypoints.batch import jobs
 from tests.entrypoints.server.processes import ServerProcess, wait_until
 
@@ -42,11 +44,11 @@ def copy_of(name, folder):
     return shutil.copy(jobs.FIXTURES / f"{name}.gguf", folder / "modèle 1.gguf")
 
 
-def offload(*arguments, stdin=b""):
+def offload(*arguments, stdin=b"", env=None):
     command = [sys.executable, "-m", "offload", *map(str, arguments)]
-    result = subprocess.run(command, input=stdin, capture_output=True, timeout=900)
+    result = subprocess.run(command, input=stdin, env=env, capture_output=True, timeout=900)
     assert result.returncode == 0 and b"Traceback" not in result.stderr, result.stderr
-    assert b"plain reads" not in result.stderr
+    assert b"plain reads" not in result.stderr and b"Warning" not in result.stderr, result.stderr
     return result.stdout.decode()
 
 
@@ -106,6 +108,18 @@ def test_a_pack_in_use_is_made_again(model):
         assert llm.generate(PROMPT, **OPTIONS).token_ids == TOKEN_IDS["qwen3"]
         assert reply_of(pack).token_ids == TOKEN_IDS["qwen3_moe"]
     assert {path.name for path in pack.iterdir()} == names
+
+
+def test_a_download_is_listed_and_removed_while_in_use(model):
+    name = f"{REPO}:Q8_0"
+    with MockHub({"m-Q8_0.gguf": model.read_bytes()}) as hub:
+        env = hub.environment(model.parent / "hub")
+        path = Path(offload("pull", name, env=env).strip())
+        assert name in [each["name"] for each in json.loads(offload("list", "--json", env=env))["models"]]
+        with LLM(path, **KEYWORDS, percent=WEIGHTS_ON_DISK) as llm:
+            offload("rm", name, "--yes", env=env)
+            assert llm.generate(PROMPT, **OPTIONS).token_ids == TOKEN_IDS["qwen3"]
+    assert not list(model.parent.glob("hub/models--*"))
 
 
 def test_a_killed_batch_job_resumes(model):

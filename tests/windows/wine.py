@@ -10,15 +10,17 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 from tests import foreign
 
 FOLDER = foreign.ROOT / ".venv-windows"
 PYTHON = FOLDER / "python"
+PACKAGES = PYTHON / "Lib/site-packages"
 COMPILER = "x86_64-w64-mingw32-gcc"
 # pip picks dependencies for the system that it runs on, so it would miss colorama.
-TEST_PACKAGES = ["colorama", "hypothesis", "openai", "pytest", "safetensors"]
+TEST_PACKAGES = ["anthropic", "colorama", "hypothesis", "openai", "pytest", "safetensors"]
 
 VARIABLES = {
     "WINEPREFIX": str(FOLDER / "wine"),
@@ -58,7 +60,7 @@ def set_up():
     print(f"Setting up Wine and Python for Windows in {FOLDER}.", file=sys.stderr)
     if not (PYTHON / "python.exe").exists():
         foreign.install_python(FOLDER, "win-64")
-    foreign.install_wheels(PYTHON / "Lib/site-packages", ["win_amd64"], packages)
+    foreign.install_wheels(PACKAGES, ["win_amd64"], packages)
     if run_in_wine("winecfg", "-v", "win10"):  # Wine 8 would claim to be Windows 7.
         sys.exit("Wine does not start.")
     stamp.write_text(foreign.fingerprint(packages), "ascii")
@@ -72,9 +74,18 @@ def build_library(name, folder):
         subprocess.run([COMPILER, "-O2", "-Wall", "-shared", "-o", library, source], check=True)
 
 
+def describe_checkout():
+    """Write the metadata that installing the package would, for `offload --version`."""
+    version = tomllib.loads((foreign.ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
+    (folder := PACKAGES / "offload.dist-info").mkdir(exist_ok=True)
+    (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: offload\nVersion: {version}\n", "ascii")
+
+
 def main(arguments):
     require_tools()
     set_up()
+    describe_checkout()
+    shutil.copy(Path(__file__).with_name("sitecustomize.py"), PACKAGES)
     build_library("bcryptprimitives", PYTHON)
     build_library("nvcuda", FOLDER / "nvcuda")
     sys.exit(run_in_wine(PYTHON / "python.exe", *arguments))
