@@ -25,6 +25,7 @@ MAX_CPU_S = 0.5
 PEAK_NBYTES = 12 * MIB  # of parsing any text within those limits, with its tree and its JSON
 
 _TOKENS_PER_CELL = 3
+_STEPS_PER_TOKEN = 4  # The search for a closing bracket remembers its steps. So many take a token's memory.
 
 
 class _Budget:
@@ -33,10 +34,11 @@ class _Budget:
         self._counts: dict[int, int] = {}  # The blocks have a list of tokens, and so has each block's text.
         self._num_tokens = 0
 
-    def check(self, tokens: list[Token], depth: int, num_coming: int = 0) -> None:
-        self._num_tokens += len(tokens) - self._counts.get(id(tokens), 0)
-        self._counts[id(tokens)] = len(tokens)
-        if self._num_tokens + num_coming > MAX_TOKENS:
+    def check(self, tokens: list[Token], depth: int, num_others: int = 0) -> None:
+        count = len(tokens) + 1  # A list's last token is added after its last check.
+        self._num_tokens += count - self._counts.get(id(tokens), 0)
+        self._counts[id(tokens)] = count
+        if self._num_tokens + num_others > MAX_TOKENS:
             raise _too_much(f"has over {MAX_TOKENS} parts")
         _check_depth(depth)
         if time.thread_time() > self._deadline:
@@ -54,7 +56,8 @@ def _guard_text(state: StateInline, _silent: bool) -> bool:
     # Each character of a run of `*`, `_` or `~` becomes a token, all in one step.
     marker = state.src[state.pos]
     run = state.src[state.pos : state.pos + MAX_TOKENS + 1] if marker in "*_~" else ""
-    state.env["budget"].check(state.tokens, state.level, len(run) - len(run.lstrip(marker)))
+    run_length = len(run) - len(run.lstrip(marker))
+    state.env["budget"].check(state.tokens, state.level, run_length + len(state.cache) // _STEPS_PER_TOKEN)
     return False
 
 

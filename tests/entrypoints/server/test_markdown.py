@@ -23,6 +23,7 @@ COSTLY = {
     "code spans": "`a` " * 5900,
     "links": "[a](b) " * 2900,
     "images": "![" + "![a](b)" * 18_000 + "](c)",
+    "open bracket": "[" + "!" * (LENGTH - 1),
     "escapes": "\\*" * (LENGTH // 2),
     "wide url": "[a](" + "😀" * 30_000 + ")",
 }

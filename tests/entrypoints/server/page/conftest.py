@@ -4,7 +4,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.entrypoints.server.page.user import BOTH_WIDTHS, OTHER_MACHINE, SCREENS, Site, User
+from tests.entrypoints.server.page.user import OTHER_MACHINE, SCREENS, Site, User
 
 BROWSERS = "chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome"
 FLAGS = "gpu", "quic", "background-networking", "component-update", "sync"
@@ -16,7 +16,7 @@ def pytest_generate_tests(metafunc):
     """Every test runs at both widths. Those that it does not name in `at` are left to `--full`."""
     if "user" in metafunc.fixturenames:
         usual = getattr(metafunc.function, "usual_widths", ["desktop"])
-        widths = [pytest.param(each, marks=() if each in usual else pytest.mark.full) for each in BOTH_WIDTHS]
+        widths = [pytest.param(each, marks=() if each in usual else pytest.mark.full) for each in SCREENS]
         metafunc.parametrize("user", widths, indirect=True)
 
 

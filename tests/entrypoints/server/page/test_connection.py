@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from offload.sizes import MIB, parse_size
-from tests.entrypoints.server.page.user import BOTH_WIDTHS, at
+from tests.entrypoints.server.page.user import at
 from tests.entrypoints.server.processes import SMOL, ServerProcess
 
 
@@ -19,7 +19,7 @@ def tier(budget, weights, cache):
     }
 
 
-@at(*BOTH_WIDTHS)
+@at("phone")
 def test_the_tiers_have_one_scale_and_name_their_total(user, site):
     with user.panel("Settings") as details:
         expect(details.locator("#tiers .cpu .share")).to_contain_text("100%")

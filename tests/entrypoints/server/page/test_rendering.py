@@ -32,7 +32,9 @@ GROW = """async ([text, step]) => {
 def edit_reply(user, text):
     """Give the page a longer reply than the test's model can write."""
     user.press("Edit the reply")
-    user.page.get_by_role("textbox", name="Edited text").fill(text)
+    # Playwright's `fill` lays the field out again for each line.
+    put = "(field, text) => { field.value = text; field.dispatchEvent(new Event('input')); }"
+    user.page.get_by_role("textbox", name="Edited text").evaluate(put, text)
     user.press("Save")
 
 
@@ -82,6 +84,7 @@ def test_a_text_that_grows_ends_as_the_whole_text_does(user):
     assert grown == whole and "<table>" in whole
 
 
+@at()
 def test_a_long_reply_is_not_parsed_again_as_it_grows(user):
     sent = []
     user.page.on("request", lambda each: each.url.endswith("markdown") and sent.append(each.post_data))
@@ -100,6 +103,10 @@ def test_a_huge_reply_is_parsed_in_steps_and_what_the_server_refuses_stays_text(
     expect(user.replies.locator("strong")).to_have_text("End")
     assert user.replies.locator("pre").text_content() == code.rstrip()
     assert user.replies.locator("em").count() == 1000
+    user.press("Copy the code")
+    expect(user.page.locator("#announcer")).to_have_text("Copied")
+    assert user.paste() == code.rstrip()
+    user.box.clear()
 
     with user.page.expect_response(lambda response: response.status == 413):
         edit_reply(user, deep := "> " * 200 + "deep")

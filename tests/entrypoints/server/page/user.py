@@ -16,7 +16,6 @@ SCREENS = {
     "desktop": {"viewport": {"width": 1360, "height": 800}},
     "phone": {"viewport": {"width": 375, "height": 667}, "is_mobile": True, "has_touch": True},
 }
-BOTH_WIDTHS = tuple(SCREENS)
 OTHER_MACHINE = "mybox.test"  # The browser resolves it to the test's server, but does not trust it as local.
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b> &amp;"
 
