@@ -2,6 +2,7 @@
 
 import signal
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from typing import Any, cast
 
 from offload.engine.sequence import Sequence
@@ -26,32 +27,22 @@ class Conversation:
         self._terminal = terminal
         self._extras = extras
 
-    def ask(self, text: str) -> bool:
-        """Send a message, and return whether it got a reply."""
+    def ask(self, text: str) -> None:
         chat = self.chat
         chat.unanswered = text
-        try:
-            params = cast(SamplingParams, chat.options)
-            (sequence,) = self._runtime.new_sequences(chat.messages, params, self._extras)
-        except UsageError as error:
-            self._terminal.error(error)
-            advice = " After /undo or /clear, /retry sends it." if chat.turns else ""
-            self._terminal.note(f"The message was not sent.{advice}")
-            return False
-        if reply := self._stream_reply(sequence):
+        if reply := self._reply_to(chat.messages):
             chat.turns.append(({"role": "user", "content": text}, reply))
             chat.unanswered = None
-        return bool(reply)
 
     def retry(self) -> None:
         chat = self.chat
         if chat.unanswered is not None:
             self.ask(chat.unanswered)
         elif chat.turns:
-            turn = chat.turns.pop()
-            if not self.ask(turn[0]["content"]):  # The old reply stays until there is a new one.
-                chat.turns.append(turn)
-                chat.unanswered = None
+            *earlier, (question, _) = chat.turns
+            messages = replace(chat, turns=earlier, unanswered=question["content"]).messages
+            if reply := self._reply_to(messages):  # The old reply stays until there is a new one.
+                chat.turns[-1] = question, reply
         else:
             self._terminal.note("There is nothing to retry.")
 
@@ -73,6 +64,19 @@ class Conversation:
             self._runtime.new_sequences(_ANY_QUESTION, options)
         self.chat.options.clear()
         self.chat.options.update(options)
+
+    def _reply_to(self, messages: list[Message]) -> Message | None:
+        try:
+            params = cast(SamplingParams, self.chat.options)
+            (sequence,) = self._runtime.new_sequences(messages, params, self._extras)
+        except UsageError as error:
+            self._terminal.error(error)
+            advice = (
+                " After /undo or /clear, /retry sends it." if self.chat.turns and self.chat.unanswered else ""
+            )
+            self._terminal.note(f"The message was not sent.{advice}")
+            return None
+        return self._stream_reply(sequence)
 
     def _stream_reply(self, sequence: Sequence) -> Message | None:
         """Show the reply as it comes. Return what was shown, or None if it never began or failed."""

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import itertools
 import json
 import logging
 import sys
@@ -9,6 +10,7 @@ import sys
 import pytest
 
 from offload.entrypoints.cli import commands
+from offload.runtime import Runtime
 from tests.entrypoints.cli.test_chat import REPLY, histories
 from tests.reciter import ANSWER, REASONING, SWITCHED_TEMPLATE, save_reciter
 
@@ -154,6 +156,20 @@ def test_a_chat_changes_its_settings_and_a_mistake_changes_nothing(run, model):
         "message: Be brief.",
     ):
         assert err.count(said) == 1, said
+
+
+def test_ctrl_c_while_a_retry_is_tokenized_keeps_the_old_reply(run, model, monkeypatch):
+    new_sequences = Runtime.new_sequences
+    counter = itertools.count()
+
+    def interrupted_once(*arguments):
+        if next(counter) == 1:
+            raise KeyboardInterrupt
+        return new_sequences(*arguments)
+
+    monkeypatch.setattr(Runtime, "new_sequences", interrupted_once)
+    _, err = run("chat", model, lines=["a", "/retry", "?"])
+    assert histories(err.encode()) == [[{"role": "user", "content": "a"}, REPLY]]
 
 
 def test_a_chat_is_saved_and_loaded_and_no_other_file_is_lost(run, model, tmp_path):
