@@ -9,7 +9,7 @@ from typing import Self, Unpack
 
 from offload.api.async_driver import AsyncDriver
 from offload.api.options import CallOptions, Options, ReplyEvents
-from offload.api.shared_runtime import SharedRuntime
+from offload.api.runtime import ApiRuntime
 from offload.config import EngineConfig
 from offload.engine.input_processor import Prompt, plain_sequence_nbytes
 from offload.engine.sequence import Sequence
@@ -37,8 +37,8 @@ class LLM:
 
     def __init__(self, model: PathArg, **keywords: Unpack[EngineArgs]) -> None:
         _SIGNATURE.bind(self, model, **keywords)  # An unknown keyword raises the usual TypeError.
-        self._shared = SharedRuntime(model, EngineConfig.from_keywords(**keywords))
-        self._driver = AsyncDriver(self._shared)
+        self._runtime = ApiRuntime(model, EngineConfig.from_keywords(**keywords))
+        self._driver = AsyncDriver(self._runtime)
         self._has_noted_raw_prompt = False
 
     __init__.__signature__ = _SIGNATURE  # type: ignore[attr-defined]
@@ -52,15 +52,11 @@ class LLM:
     @property
     def has_chat_template(self) -> bool:
         """Whether a prompt may be a list of messages."""
-        return self._shared.has_chat_template
+        return self._runtime.input_processor.tokenizer.has_chat_template
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         """Return the whole reply to a raw string, a list of token ids or a list of messages."""
-        call = CallOptions(options)
-        with (
-            self._shared.use(needs_grammars=call.needs_grammars) as runtime,
-            closing(_events(runtime, self._new_sequence(call, prompt, runtime), call)) as events,
-        ):
+        with closing(self.stream(prompt, **options)) as events:
             return next(event.reply for event in events if isinstance(event, Finished))
 
     def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Reply]:
@@ -74,8 +70,7 @@ class LLM:
         call = CallOptions(options)
         replies: dict[int, Reply] = {}
         try:
-            with self._shared.use(needs_grammars=call.needs_grammars) as runtime:
-                self._answer_all(runtime, prompts, call, replies)
+            self._answer_all(prompts, call, replies)
         except BaseException as error:
             vars(error)["replies"] = [replies.get(index) for index in range(len(prompts))]
             if replies:
@@ -86,10 +81,7 @@ class LLM:
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Event, None, None]:
         """Yield the reply as it is generated, then one `Finished`. Leaving the loop cancels it."""
         call = CallOptions(options)
-        with self._shared.use(needs_grammars=call.needs_grammars) as runtime:
-            events = _events(runtime, self._new_sequence(call, prompt, runtime), call)
-            self._shared.add_stream(events)
-        return events
+        return _events(self._runtime, self._new_sequence(call, prompt), call)
 
     async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         """Do as `generate`, without blocking the event loop. Cancelling the task cancels the request."""
@@ -104,7 +96,7 @@ class LLM:
 
     def close(self) -> None:
         """Give back memory, threads and files. A request still under way raises `UsageError`."""
-        self._shared.close()
+        self._runtime.close()
         self._driver.join()
 
     def __enter__(self) -> Self:
@@ -113,40 +105,32 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @property
-    def _runtime(self) -> Runtime:
-        return self._shared.runtime
-
     def _async_events(self, prompt: Prompt, options: Options, *, stream: bool) -> AsyncGenerator[Event, None]:
         call = CallOptions(options)
         return self._driver.events(call, functools.partial(self._new_sequence, call, prompt), stream=stream)
 
-    def _answer_all(
-        self, runtime: Runtime, prompts: list[Prompt], call: CallOptions, replies: dict[int, Reply]
-    ) -> None:
+    def _answer_all(self, prompts: list[Prompt], call: CallOptions, replies: dict[int, Reply]) -> None:
         for index, prompt in enumerate(prompts):  # Validate them all first, so that a bad one wastes no work.
-            self._bulk_sequence(call, index, prompt, runtime)
+            self._bulk_sequence(call, index, prompt)
         pending = enumerate(prompts)
-        with closing(RequestQueue[int](runtime)) as queue:
+        with closing(RequestQueue[int](self._runtime)) as queue:
             while len(replies) < len(prompts):
                 while queue.has_room and (item := next(pending, None)):
                     index, prompt = item
-                    sequence = self._bulk_sequence(call, index, prompt, runtime)
+                    sequence = self._bulk_sequence(call, index, prompt)
                     nbytes = plain_sequence_nbytes(len(sequence.prompt_ids)) + options_nbytes(call.params)
                     queue.add(QueuedRequest(index, [sequence], nbytes))
                 done = queue.step()
                 for request in done:
-                    reply_events = ReplyEvents(call, runtime)
+                    reply_events = ReplyEvents(call, self._runtime)
                     for _, event in request.events:
                         if isinstance(finished := reply_events.public(event), Finished):
                             replies[request.tag] = finished.reply
                 if error := next((request.error for request in done if request.error), None):
                     raise unshared(error)
 
-    def _new_sequence(
-        self, call: CallOptions, prompt: Prompt, runtime: Runtime, *, in_bulk: bool = False
-    ) -> Sequence:
-        sequence = call.new_sequence(runtime, prompt, in_bulk=in_bulk)
+    def _new_sequence(self, call: CallOptions, prompt: Prompt, *, in_bulk: bool = False) -> Sequence:
+        sequence = call.new_sequence(self._runtime, prompt, in_bulk=in_bulk)
         self._note_raw_prompt(prompt, sequence)
         return sequence
 
@@ -162,9 +146,9 @@ class LLM:
                 'To ask it something, pass [{"role": "user", "content": "..."}].'
             )
 
-    def _bulk_sequence(self, call: CallOptions, index: int, prompt: Prompt, runtime: Runtime) -> Sequence:
+    def _bulk_sequence(self, call: CallOptions, index: int, prompt: Prompt) -> Sequence:
         try:
-            return self._new_sequence(call, prompt, runtime, in_bulk=True)
+            return self._new_sequence(call, prompt, in_bulk=True)
         except (UsageError, ModelError) as error:
             error.args = (f"Prompt {index}: {error}",)
             raise

@@ -20,7 +20,7 @@ from offload.engine.engine import Engine
 from offload.engine.input_processor import TOKEN_NBYTES, Prompt
 from offload.engine.sequence import Sequence
 from offload.errors import OffloadError, UsageError
-from offload.loader.loader import LoadHistory, PolicyTuner, load
+from offload.loader.loader import BuiltEngine, LoadHistory, PolicyTuner, load
 from offload.outputs import Event, Finished, Logprobs, Progress
 from offload.sampling_params import InternalParams, SamplingParams, validate_params
 from offload.sizes import MIB, format_size
@@ -43,16 +43,12 @@ class Runtime:
     ) -> None:
         loaded = load(model, config, tune, history)
         self._release_resources = weakref.finalize(self, loaded.resources.close)
-        self._engine: Engine | None = loaded.engine
+        self._engine: Engine | None = None
         self.input_processor = loaded.input_processor
-        self.context = loaded.plan.context
-        self.backlog_nbytes = loaded.plan.backlog_nbytes
-        self._spare_nbytes = loaded.spare_nbytes
         self.step_lock = threading.RLock()
         self._tokenizer_lock = threading.Lock()
         self._process_id = os.getpid()
-        if loaded.ram_watcher:
-            loaded.ram_watcher.start(functools.partial(Runtime._follow_free_ram, weakref.ref(self)))
+        self._adopt(loaded.built)
 
     @property
     def engine(self) -> Engine:
@@ -81,6 +77,9 @@ class Runtime:
             seeded = (_offset_seed(params, index) for index in range(count))
             return [self.input_processor.new_sequence(encoded, self.context, own, extras) for own in seeded]
 
+    def submit(self, sequence: Sequence) -> None:
+        self.engine.submit(sequence)
+
     def events(self, sequence: Sequence) -> Generator[Event, None, None]:
         """Submit a sequence and yield its events. Closing the generator cancels the sequence."""
         request = QueuedRequest(None, [sequence], stream=True)
@@ -93,13 +92,6 @@ class Runtime:
                     yield event
         if request.error:
             raise request.error
-
-    def take_spare(self, nbytes: int) -> bool:
-        """Claim that much of the budget that the plan has no use for. Return whether there was so much."""
-        if nbytes > self._spare_nbytes:
-            return False
-        self._spare_nbytes -= nbytes
-        return True
 
     def preload(self) -> bool:
         """Use a moment of idle time to load weights or experts. Return whether there may be more."""
@@ -117,9 +109,20 @@ class Runtime:
                 if engine and not is_forked:
                     engine.step()  # This removes the cancelled sequences and caches their state.
             finally:
+                self._engine = None  # Another may have been built while this waited for the lock.
                 del engine  # The GPU can free the arenas only once nothing refers to them.
                 gc.collect()  # Draft trees leave cycles that do.
                 self._release_resources()
+
+    def _adopt(self, built: BuiltEngine) -> None:
+        plan = built.blueprint.plan
+        self._engine = built.engine
+        self.context = plan.context
+        self.max_running = plan.max_running
+        self.backlog_nbytes = plan.backlog_nbytes
+        self._spare_nbytes = built.spare_nbytes
+        if built.ram_watcher:
+            built.ram_watcher.start(functools.partial(Runtime._follow_free_ram, weakref.ref(self)))
 
     @staticmethod
     def _follow_free_ram(reference: "weakref.ref[Runtime]") -> None:
@@ -178,14 +181,14 @@ class RequestQueue(Generic[T]):
         """Whether to add a request. One sequence is kept waiting, so the scheduler knows that more come."""
         count = sum(request.num_unfinished for request in self)
         nbytes = sum(request.nbytes for request in self)
-        return count <= self._runtime.engine.max_running and nbytes < self._runtime.backlog_nbytes
+        return count <= self._runtime.max_running and nbytes < self._runtime.backlog_nbytes
 
     def add(self, request: QueuedRequest[T]) -> None:
         self._requests[request] = None
         client = self._client or object()
         for sequence in request.sequences:
             sequence.client = client
-            self._runtime.engine.submit(sequence)
+            self._runtime.submit(sequence)
 
     def remove(self, request: QueuedRequest[T]) -> None:
         """Forget the request, and cancel what is left of it."""

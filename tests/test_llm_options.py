@@ -2,18 +2,24 @@
 
 import asyncio
 import json
+import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import pydantic
 import pytest
 import torch
 
-from offload import LLM, Finished, Text, UsageError
+from offload import LLM, BudgetError, Finished, OffloadError, Text, UsageError
+from offload.api import runtime
+from offload.api.options import CallOptions
+from offload.api.runtime import ApiRuntime
 from offload.engine.engine import Engine
-from offload.runtime import Runtime
+from offload.entrypoints.protocols.requests import chat_request
+from offload.ops.device import Tier
 from tests import tiny
 from tests.reciter import ANSWER, REASONING, SWITCHED_TEMPLATE, save_reciter
 
@@ -46,7 +52,9 @@ def reciter(tmp_path):
 
 @pytest.fixture
 def without_spare(monkeypatch):
-    monkeypatch.setattr(Runtime, "take_spare", lambda *_: False)
+    monkeypatch.setattr(
+        ApiRuntime, "has_room_for_grammars", property(lambda self: bool(self.input_processor.grammars))
+    )
 
 
 def test_logprobs_are_those_of_transformers(llm, tiny_model):
@@ -107,6 +115,24 @@ def test_tool_choice_forces_a_call(reciter):
     assert reciter.generate(HELLO, tools=TOOLS, tool_choice="none").text == ANSWER
 
 
+def test_a_strict_tool_is_enforced_as_in_the_server(reciter):
+    def tools(strict):
+        return [TOOLS[0], {"type": "function", "function": TOOLS[1]["function"] | {"strict": strict}}]
+
+    def sequence(strict):
+        return CallOptions({"tools": tools(strict)}).new_sequence(reciter._runtime, HELLO)
+
+    assert sequence(False).sampler.grammar is None and not reciter._runtime.input_processor.grammars
+    served = chat_request({"messages": HELLO, "tools": tools(True)}, ())
+    source = sequence(True).sampler.grammar.source
+    assert (
+        source
+        == reciter._runtime.new_sequences(HELLO, served.params, served.extras)[0].sampler.grammar.source
+    )
+    with pytest.raises(UsageError, match="strict must be"):
+        asyncio.run(reciter.agenerate(HELLO, tools=tools("yes")))
+
+
 def test_bad_options_are_refused_by_name(reciter):
     for prompt, options, message in [
         (HELLO, {"think": "max"}, "think must be"),
@@ -126,21 +152,58 @@ def test_bad_options_are_refused_by_name(reciter):
             asyncio.run(reciter.agenerate(prompt, **options))
 
 
-def test_a_full_budget_is_planned_again_for_the_first_grammar(tmp_path, without_spare):
-    async def mixed(llm):
-        forms = None, Verdict, None, Verdict
+def test_making_room_for_the_first_grammar_loses_nothing(tmp_path, without_spare):
+    (model := tmp_path / "model").mkdir()
+    with LLM(save_reciter(model), ram="8G", trace=tmp_path / "trace.json") as llm:
+        first = llm._runtime.engine._plan
+        unread = llm.stream(HELLO)
+        begun = llm.stream(HELLO)
+        next(begun)
+        llm.generate(HELLO)
+        llm._runtime._blueprint.trace._file.flush()
+        traced = (tmp_path / "trace.json").read_text()
+        shutil.rmtree(model)
+        assert isinstance(llm.generate(HELLO, response_format=Verdict).parsed, Verdict)
+        assert [list(stream)[-1].reply.text for stream in (begun, unread)] == [ANSWER] * 2
+        second = llm._runtime.engine._plan
+    free, less = (plan.request.budgets[Tier.CPU].free_nbytes for plan in (first, second))
+    assert (free - less, second.context) == (llm._runtime._grammars_nbytes, first.context)
+    assert traced and (tmp_path / "trace.json").read_text().startswith(traced)
+
+
+def test_threads_and_tasks_go_on_while_room_is_made(tmp_path, without_spare):
+    forms = [None, None, Verdict, None, Verdict, None]
+
+    async def tasks():
         return await asyncio.gather(*(llm.agenerate(HELLO, response_format=form) for form in forms))
 
+    def one_by_one():
+        return [llm.generate(HELLO, response_format=form) for form in forms]
+
+    with LLM(save_reciter(tmp_path), ram="8G") as llm, ThreadPoolExecutor() as pool:
+        jobs = [pool.submit(job) for job in [one_by_one, lambda: asyncio.run(tasks())] * 2]
+        for job in jobs:
+            for form, reply in zip(forms, job.result(60), strict=True):
+                assert isinstance(reply.parsed, form) if form else reply.text == ANSWER
+
+
+def test_an_llm_that_cannot_make_room_goes_on_without(tmp_path, without_spare, monkeypatch):
+    rebuild = runtime.rebuild
+
+    def interrupted(blueprint):
+        monkeypatch.setattr(runtime, "rebuild", rebuild)
+        rebuild(blueprint)
+        raise KeyboardInterrupt
+
     with LLM(save_reciter(tmp_path), ram="8G") as llm:
-        first = llm._runtime
-        stream = llm.stream(HELLO)
-        with pytest.raises(UsageError, match="a stream is open"):
+        monkeypatch.setattr(runtime, "rebuild", interrupted)
+        with pytest.raises(KeyboardInterrupt):
             llm.generate(HELLO, response_format=Verdict)
-        assert list(stream)[-1].reply.text == ANSWER
-        replies = asyncio.run(mixed(llm))
-        assert [type(reply.parsed) for reply in replies] == [type(None), Verdict] * 2
-        assert replies[0].text == replies[2].text == ANSWER
-        assert llm._runtime is not first
+        engine = llm._runtime.engine
+        llm._runtime._grammars_nbytes = 8 << 30
+        with pytest.raises(BudgetError, match="strict tools take 8"):
+            llm.generate(HELLO, response_format=Verdict)
+        assert llm.generate(HELLO).text == ANSWER and llm._runtime.engine is engine
 
 
 @pytest.mark.full
@@ -149,11 +212,12 @@ def test_the_budget_holds_through_that_second_plan():
     code = f"""if True:
         import offload
         with offload.LLM({SMOL!r}, ram="420M", context=2048) as llm:
-            first = llm._runtime
+            first = llm._runtime.engine._plan
             llm.generate({HELLO}, max_tokens=4)
             form = {{"type": "json_schema", "schema": {schema}}}
             reply = llm.generate({HELLO}, response_format=form)
-            print(llm._runtime is not first, ",".join(reply.parsed), reply.stats.peak_ram_bytes)"""
+            is_new = llm._runtime.engine._plan is not first
+            print(is_new, ",".join(reply.parsed), reply.stats.peak_ram_bytes)"""
     is_reloaded, keys, peak = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert (is_reloaded, keys) == ("True", "colour,is_ripe")
     assert int(peak) <= 420 * 2**20
@@ -222,6 +286,34 @@ def test_an_async_request_ends_with_its_task(llm, how):
         assert (
             asyncio.run(llm.agenerate(PROMPTS[1], max_tokens=2, ignore_eos=True)).usage.completion_tokens == 2
         )
+
+
+def test_no_task_waits_for_ever_when_a_callback_exits(llm):
+    async def main():
+        with pytest.raises(OffloadError, match="interrupted by SystemExit"):
+            await asyncio.wait_for(llm.agenerate(PROMPTS[0], stop_when=sys.exit, **LONG), 60)
+        return await llm.agenerate(PROMPTS[1], max_tokens=2, ignore_eos=True)
+
+    assert asyncio.run(main()).usage.completion_tokens == 2
+
+
+def test_a_request_ends_with_its_event_loop(llm):
+    began = threading.Event()
+    loop_closed = threading.Event()
+
+    def hold(_):
+        began.set()
+        loop_closed.wait(60)
+
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(llm.agenerate(PROMPTS[0], stop_when=hold, **LONG))
+    loop.run_until_complete(asyncio.to_thread(began.wait))
+    loop.close()
+    loop_closed.set()
+    llm._driver.join()
+    assert llm._runtime.engine.status.generated_tokens == 1
+    with pytest.raises(RuntimeError, match="loop is closed"):  # The garbage collector would only warn.
+        task.get_coro().throw(asyncio.CancelledError())
 
 
 def test_one_tasks_error_spares_the_others(llm):

@@ -1,31 +1,35 @@
 """Serves asyncio's requests from one thread, so that they share sweeps and no event loop waits for one."""
 
 import asyncio
-import contextlib
 import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 
 from offload.api.options import CallOptions, ReplyEvents
-from offload.api.shared_runtime import SharedRuntime
+from offload.api.runtime import ApiRuntime
 from offload.engine.input_processor import plain_sequence_nbytes
 from offload.engine.sequence import Sequence
-from offload.errors import unshared
+from offload.errors import OffloadError, unshared
 from offload.outputs import Event, Finished, Progress
-from offload.runtime import QueuedRequest, RequestQueue, Runtime, options_nbytes
+from offload.runtime import QueuedRequest, RequestQueue, options_nbytes
 
 
 class _Call:
     """One task's request. The driver's thread sends it events, which the task reads."""
 
-    def __init__(self, options: CallOptions, make: Callable[[Runtime], Sequence], *, stream: bool) -> None:
+    def __init__(self, options: CallOptions, make: Callable[[], Sequence], *, stream: bool) -> None:
         self.options = options
+        self.needs_grammars = options.needs_grammars  # This raises in the task if a tool is invalid.
         self.make = make
         self.stream = stream
         self.inbox = asyncio.Queue[Event | Exception]()
         self.sequence: Sequence | None = None
-        self.is_cancelled = False
+        self._is_cancelled = False
         self._loop = asyncio.get_running_loop()
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self._is_cancelled or self._loop.is_closed()
 
     def send(self, item: Event | Exception) -> None:
         try:
@@ -33,8 +37,15 @@ class _Call:
         except RuntimeError:  # The loop is closed.
             self.cancel()
 
+    def fail(self, error: BaseException) -> None:
+        self.send(
+            unshared(error)
+            if isinstance(error, Exception)
+            else OffloadError(f"The reply was interrupted by {error!r}.")
+        )
+
     def cancel(self) -> None:
-        self.is_cancelled = True
+        self._is_cancelled = True
         if self.sequence:
             self.sequence.cancelled = True  # This also stops a sweep that serves no other.
 
@@ -47,14 +58,14 @@ class _Call:
 class AsyncDriver:
     """Its thread runs only while there are requests, and tokenizes each when the engine has room for it."""
 
-    def __init__(self, shared: SharedRuntime) -> None:
-        self._shared = shared
+    def __init__(self, runtime: ApiRuntime) -> None:
+        self._runtime = runtime
         self._pending: deque[_Call] = deque()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
 
     async def events(
-        self, options: CallOptions, make: Callable[[Runtime], Sequence], *, stream: bool
+        self, options: CallOptions, make: Callable[[], Sequence], *, stream: bool
     ) -> AsyncGenerator[Event, None]:
         """Yield the events of the sequence that `make` returns. Without `stream`, that is only `Finished`."""
         call = _Call(options, make, stream=stream)
@@ -82,55 +93,44 @@ class AsyncDriver:
                 self._thread.start()
 
     def _run(self) -> None:
-        while first := self._first_pending():
+        queue = RequestQueue[tuple[_Call, ReplyEvents]](self._runtime, many_clients=True)
+        while self._has_work(queue):
             try:
-                with self._shared.use(needs_grammars=first.options.needs_grammars) as runtime:
-                    self._serve(runtime)
-            except Exception as error:
-                if self._pending and self._pending[0] is first:
-                    self._pending.popleft().send(unshared(error))
-
-    def _first_pending(self) -> _Call | None:
-        with self._lock:
-            while self._pending and self._pending[0].is_cancelled:
-                self._pending.popleft()
-            if self._pending:
-                return self._pending[0]
-            self._thread = None
-            return None
-
-    def _serve(self, runtime: Runtime) -> None:
-        """Step the engine until no request is left, or the next one needs another runtime."""
-        with contextlib.closing(RequestQueue[tuple[_Call, ReplyEvents]](runtime, many_clients=True)) as queue:
-            try:
-                while self._admit(runtime, queue):
-                    done = queue.step()
-                    for request in (*done, *queue):
-                        _forward(request)
-            except Exception as error:
+                self._admit(queue)
+                done = queue.step()
+                for request in (*done, *queue):
+                    _forward(request)
+            except BaseException as error:  # If this thread ended, every task would wait for ever.
                 for request in queue:
-                    request.tag[0].send(unshared(error))
-                raise
+                    request.tag[0].fail(error)
+                queue.close()
 
-    def _admit(self, runtime: Runtime, queue: RequestQueue[tuple[_Call, ReplyEvents]]) -> bool:
-        """Drop the cancelled requests and add those that there is room for. Return whether any is open."""
+    def _has_work(self, queue: RequestQueue[tuple[_Call, ReplyEvents]]) -> bool:
+        with self._lock:
+            if self._pending or any(queue):
+                return True
+            self._thread = None
+            return False
+
+    def _admit(self, queue: RequestQueue[tuple[_Call, ReplyEvents]]) -> None:
+        """Drop the cancelled requests, and add those that there is room for."""
         for request in queue:
             if request.tag[0].is_cancelled:
                 queue.remove(request)
         while self._pending and queue.has_room:
-            if self._pending[0].options.needs_grammars and not self._shared.add_grammars():
-                break
-            call = self._pending.popleft()
+            call = self._pending[0]
+            if call.needs_grammars and any(queue) and not self._runtime.has_room_for_grammars:
+                break  # Making room would finish the open requests without sending their events.
+            self._pending.popleft()
             if call.is_cancelled:
                 continue
             try:
-                call.sequence = sequence = call.make(runtime)
+                call.sequence = sequence = call.make()
                 nbytes = plain_sequence_nbytes(len(sequence.prompt_ids)) + options_nbytes(call.options.params)
-                tag = call, ReplyEvents(call.options, runtime)
+                tag = call, ReplyEvents(call.options, self._runtime)
                 queue.add(QueuedRequest(tag, [sequence], nbytes, stream=call.stream))
-            except Exception as error:
-                call.send(error)
-        return any(queue)
+            except BaseException as error:
+                call.fail(error)
 
 
 def _forward(request: QueuedRequest[tuple[_Call, ReplyEvents]]) -> None:
@@ -139,7 +139,7 @@ def _forward(request: QueuedRequest[tuple[_Call, ReplyEvents]]) -> None:
         while request.events:
             if event := reply_events.public(request.events.popleft()[1]):
                 call.send(event)
-    except Exception as error:  # A pydantic class runs the caller's own validators.
-        call.send(error)
+    except BaseException as error:  # A pydantic class runs the caller's own validators.
+        call.fail(error)
     if request.error:
-        call.send(unshared(request.error))
+        call.fail(request.error)

@@ -1,11 +1,14 @@
 """The options of a call in Python. Those that the server has too are read by the server's code."""
 
+import functools
 import json
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Annotated, Any, cast
 
+from offload.api.runtime import ApiRuntime
+from offload.chat.messages import is_strict, normalize_tools
 from offload.engine.input_processor import Prompt
 from offload.engine.sequence import Sequence
 from offload.errors import UsageError
@@ -71,20 +74,23 @@ class CallOptions:
             _ALL_RULES[name].check(name, value)
         self.params = validate_params(cast(SamplingParams, given))
         self._format = own.get("response_format")
-        if self._format == {"type": "text"}:
+        if self._format in ({}, {"type": "text"}):
             self._format = None
         self._tool_choice = own.get("tool_choice", "auto")
         self._num_top_logprobs = num_top_logprobs(own.get("logprobs", False), own.get("top_logprobs", 0))
 
-    @property
+    @functools.cached_property
     def needs_grammars(self) -> bool:
-        if self._format is not None:
+        if self._format is not None or self._tool_choice not in ("auto", "none"):
             return True
-        return self._tool_choice != "auto" and (self._tool_choice != "none" or bool(self.params.get("tools")))
+        tools = normalize_tools(self.params.get("tools") or ())
+        return bool(tools) if self._tool_choice == "none" else any(map(is_strict, tools))
 
-    def new_sequence(self, runtime: Runtime, prompt: Prompt, *, in_bulk: bool = False) -> Sequence:
+    def new_sequence(self, runtime: ApiRuntime, prompt: Prompt, *, in_bulk: bool = False) -> Sequence:
+        if self.needs_grammars:
+            runtime.enable_grammars()
         extras = InternalParams(
-            self._num_top_logprobs, constraint=self._constraint(), background=in_bulk, verbatim=in_bulk
+            self._num_top_logprobs, constraint=self._constraint, background=in_bulk, verbatim=in_bulk
         )
         return runtime.new_sequences(prompt, self.params, extras)[0]
 
@@ -93,6 +99,7 @@ class CallOptions:
             reply = replace(reply, logprobs=tuple(_spelled(tokenizer, *logprob) for logprob in logprobs))
         return replace(reply, parsed=self._parsed(reply))
 
+    @functools.cached_property
     def _constraint(self) -> Constraint | None:
         if not self.needs_grammars:
             return None

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from offload.errors import UsageError
+from offload.inputs import Validator
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
@@ -85,6 +86,13 @@ def normalize_tools(tools: object) -> list[dict[str, Any]]:
         if count > 1:
             raise UsageError(f"{count} tools are named {name!r:.80}. Give each its own name.")
     return checked
+
+
+def is_strict(tool: Mapping[str, Any]) -> bool:
+    """Return whether a normalized tool's arguments must follow its schema."""
+    strict = tool["function"].get("strict", tool.get("strict"))
+    Validator("true or false", lambda value: value is None or isinstance(value, bool)).check("strict", strict)
+    return bool(strict)
 
 
 def normalize_variables(variables: object) -> dict[str, Any]:

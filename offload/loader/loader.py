@@ -38,9 +38,12 @@ from offload.memory.pressure import RamBesideArena, RamWatcher
 from offload.ops.device import Tier
 from offload.ops.kernels import Kernels
 from offload.planner.cost import describe_zstd_speedup, zstd_speedup
-from offload.planner.ledger import outside_nbytes
+from offload.planner.draft import DraftPlan
+from offload.planner.hardware import Hardware
+from offload.planner.ledger import Budget, outside_nbytes
 from offload.planner.plan import Plan, draft_nbytes
 from offload.planner.policy import Policy
+from offload.planner.search import make_plan
 from offload.sizes import format_size
 from offload.tokenizer.vocabulary import ByteCodec
 from offload.trace import Trace
@@ -53,12 +56,44 @@ _DRAFT_LOAD_INTERVAL_S = 0.05
 PolicyTuner = Callable[[Policy, InputProcessor, int], Policy]
 
 
-class LoadedModel(NamedTuple):
-    engine: Engine
-    input_processor: InputProcessor
+class Blueprint(NamedTuple):
+    """A planned model and its open files, from which an engine is built."""
+
+    config: EngineConfig
+    bundle: ModelBundle
     plan: Plan
+    draft: DraftPlan | None
+    hardware: Hardware
+    vocab_size: int  # the tokenizer's
+    token_mapper: TokenMapper | None
+    prompt_cache: PromptCache | None
+    reader: Reader
+    trace: Trace
+    engine_resources: contextlib.ExitStack  # the devices, threads and spill file of the last engine
+
+    def leaving(self, nbytes: int) -> "Blueprint":
+        """Plan for the same context with that much less RAM, or raise `BudgetError`."""
+        request = self.plan.request
+        ram = request.budgets[Tier.CPU]
+        estimate = ram.without_noise().process_nbytes
+        budgets = {
+            **request.budgets,
+            Tier.CPU: Budget(ram.nbytes, ram.process_nbytes + nbytes, estimate + nbytes),
+        }
+        request = replace(request, budgets=budgets, context=self.plan.context)
+        return self._replace(plan=make_plan(request, self.hardware, self.draft))
+
+
+class BuiltEngine(NamedTuple):
+    engine: Engine
+    blueprint: Blueprint
     spare_nbytes: int  # the part of the budget of RAM that the plan has no use for
     ram_watcher: RamWatcher | None  # for the caller to start, if the budget follows the free memory
+
+
+class LoadedModel(NamedTuple):
+    built: BuiltEngine
+    input_processor: InputProcessor
     resources: contextlib.ExitStack  # Closing it releases the devices, threads and files.
 
 
@@ -99,16 +134,18 @@ def load(
         context = config.context or bundle.spec.max_context
         config = replace(config, policy=tune(config.policy, input_processor, context))
     with contextlib.ExitStack() as resources:
-        trace = resources.enter_context(contextlib.closing(Trace(config.trace)))
-        reader = _open_reader(bundle, resources)
-        devices = Devices(config, trace, resources)
+        files = resources.enter_context(contextlib.ExitStack())
+        engine_resources = resources.enter_context(contextlib.ExitStack())
+        trace = files.enter_context(contextlib.closing(Trace(config.trace)))
+        reader = _open_reader(bundle, files)
+        devices = Devices(config, trace, engine_resources)
         host = local_host(bundle, devices, dry_run=False)
         planner = Planner(bundle, config, host, devices.cpu_kernels)
         planned = history.plan(model, planner) if history else planner.plan()
 
         def prepare_found(found: ModelBundle) -> Host:
             nonlocal reader
-            reader = _open_reader(found, resources)  # It has the model's files too.
+            reader = _open_reader(found, files)  # It has the model's files too.
             return local_host(found, devices, dry_run=False)
 
         tokenizer = input_processor.tokenizer
@@ -117,53 +154,82 @@ def load(
         prompt_cache = open_prompt_cache(planned.plan.spec) if open_prompt_cache else None
         _log_plan(planned, config, devices.gpu.device.name if devices.gpu else None)
 
-        spill_file = resources.enter_context(contextlib.closing(SpillFile(config.spill_folder)))
-        native = None
-        if devices.gpu and Tier.GPU in planned.plan.ledgers:
-            resources.callback(devices.gpu.executor.close)
-            native = devices.gpu.executor.native_loop(devices.cpu_kernels)
+        blueprint = Blueprint(
+            config=config,
+            bundle=planned.bundle,
+            plan=planned.plan,
+            draft=planned.draft,
+            hardware=planned.hardware,
+            vocab_size=tokenizer.vocab_size,
+            token_mapper=token_mapper,
+            prompt_cache=prompt_cache,
+            reader=reader,
+            trace=trace,
+            engine_resources=engine_resources,
+        )
+        return LoadedModel(_build(blueprint, devices, start), input_processor, resources.pop_all())
 
-        def machine(plan: Plan, prefix: str = "") -> Machine:
-            queues = (devices.cpu.open_drive(prefix + name) for name in ("read", "spill", "fetch"))
-            reads, spills, fetches = (resources.enter_context(contextlib.closing(queue)) for queue in queues)
-            kernels: dict[Tier, Kernels] = {Tier.CPU: devices.cpu_kernels}
-            on_cpu = Machine(devices.cpu, None, kernels, reader, spill_file, reads, spills, fetches, trace)
-            if not devices.gpu or Tier.GPU not in plan.ledgers:
-                return on_cpu
-            kernels = kernels | {Tier.GPU: devices.gpu.kernels}
-            return replace(on_cpu, gpu=devices.gpu.device, kernels=kernels, native=native)
 
-        _, bundle, plan, draft, hardware, _ = planned
-        outside = outside_nbytes(plan.request, plan.tuning, Tier.CPU, plan.context)
-        beside = None
-        if devices.ram_margin:  # Files in RAM never count as resident, so they are like another program's.
-            beside = RamBesideArena(process_nbytes=outside - files_nbytes, margin_nbytes=devices.ram_margin)
-        runner = Runner(plan, hardware, machine(plan), beside_arena=beside)
-        vocab_size = tokenizer.vocab_size
-        drafter: Drafter | None = None
-        if draft:
-            token_mapper = token_mapper or SameVocabulary(
-                min(vocab_size, plan.spec.vocab_size), draft.plan.spec.vocab_size
-            )
-            try:
-                draft_runner = Runner(draft.plan, hardware, machine(draft.plan, "draft "), host=runner)
-                _load_draft(draft_runner, runner)
-                drafter = ModelDrafter(draft_runner, token_mapper)
-            except OffloadError as error:
-                if not bundle.is_found:
-                    raise
-                logger.warning("The draft cannot be loaded, so n-grams draft alone. %s", str(error))
-        elif bundle.method == "dflash":
-            drafter = BlockDrafter(runner, vocab_size)
-        elif plan.spec.draft_head:
-            drafter = HeadDrafter(runner, vocab_size)
-        speculator = None if bundle.method == "none" else Speculator(runner, drafter)
-        load_s = time.perf_counter() - start
-        engine = Engine(runner, vocab_size, load_s, prompt_cache, speculator)
-        spare = devices.ram_nbytes - outside - plan.arena_nbytes(Tier.CPU)
-        if runner.ram_watcher:
-            resources.callback(runner.ram_watcher.close)
-        return LoadedModel(engine, input_processor, plan, spare, runner.ram_watcher, resources.pop_all())
+def rebuild(blueprint: Blueprint) -> BuiltEngine:
+    """Build an engine in place of the model's last one, to which nothing may refer any more."""
+    start = time.perf_counter()
+    gc.collect()
+    blueprint.engine_resources.close()
+    system.trim_heap()
+    devices = Devices(blueprint.config, blueprint.trace, blueprint.engine_resources)
+    local_host(blueprint.bundle, devices, dry_run=False)  # This loads the GPU's kernels.
+    return _build(blueprint, devices, start)
+
+
+def _build(blueprint: Blueprint, devices: Devices, start: float) -> BuiltEngine:
+    config, bundle, plan, draft, hardware, vocab_size, _, _, reader, trace, resources = blueprint
+    spill_file = resources.enter_context(contextlib.closing(SpillFile(config.spill_folder)))
+    native = None
+    if devices.gpu and Tier.GPU in plan.ledgers:
+        resources.callback(devices.gpu.executor.close)
+        native = devices.gpu.executor.native_loop(devices.cpu_kernels)
+
+    def machine(plan: Plan, prefix: str = "") -> Machine:
+        queues = (devices.cpu.open_drive(prefix + name) for name in ("read", "spill", "fetch"))
+        reads, spills, fetches = (resources.enter_context(contextlib.closing(queue)) for queue in queues)
+        kernels: dict[Tier, Kernels] = {Tier.CPU: devices.cpu_kernels}
+        on_cpu = Machine(devices.cpu, None, kernels, reader, spill_file, reads, spills, fetches, trace)
+        if not devices.gpu or Tier.GPU not in plan.ledgers:
+            return on_cpu
+        kernels = kernels | {Tier.GPU: devices.gpu.kernels}
+        return replace(on_cpu, gpu=devices.gpu.device, kernels=kernels, native=native)
+
+    outside = outside_nbytes(plan.request, plan.tuning, Tier.CPU, plan.context)
+    beside = None
+    if devices.ram_margin:  # Files in RAM never count as resident, so they are like another program's.
+        beside = RamBesideArena(
+            process_nbytes=outside - ram_disk_nbytes(config), margin_nbytes=devices.ram_margin
+        )
+    runner = Runner(plan, hardware, machine(plan), beside_arena=beside)
+    drafter: Drafter | None = None
+    if draft:
+        token_mapper = blueprint.token_mapper or SameVocabulary(
+            min(vocab_size, plan.spec.vocab_size), draft.plan.spec.vocab_size
+        )
+        try:
+            draft_runner = Runner(draft.plan, hardware, machine(draft.plan, "draft "), host=runner)
+            _load_draft(draft_runner, runner)
+            drafter = ModelDrafter(draft_runner, token_mapper)
+        except OffloadError as error:
+            if not bundle.is_found:
+                raise
+            logger.warning("The draft cannot be loaded, so n-grams draft alone. %s", str(error))
+    elif bundle.method == "dflash":
+        drafter = BlockDrafter(runner, vocab_size)
+    elif plan.spec.draft_head:
+        drafter = HeadDrafter(runner, vocab_size)
+    speculator = None if bundle.method == "none" else Speculator(runner, drafter)
+    load_s = time.perf_counter() - start
+    engine = Engine(runner, vocab_size, load_s, blueprint.prompt_cache, speculator)
+    spare = devices.ram_nbytes - outside - plan.arena_nbytes(Tier.CPU)
+    if runner.ram_watcher:
+        resources.callback(runner.ram_watcher.close)
+    return BuiltEngine(engine, blueprint, spare, runner.ram_watcher)
 
 
 def check_before_download(model: str | os.PathLike[str], config: EngineConfig) -> PromptFiles | None:

@@ -1,7 +1,8 @@
-"""A server that unloads an idle model gives the card back."""
+"""A server that unloads an idle model gives the card back, and so does an engine that is replaced."""
 
 import torch
 
+from offload import LLM
 from offload.config import EngineConfig
 from offload.entrypoints.cli.serve import offer
 from offload.entrypoints.reply_defaults import ReplyDefaults
@@ -49,3 +50,18 @@ def test_vram_and_pinned_memory_come_back_each_time(llama_folder, card, monkeypa
     finally:
         service.close()
     assert replies[0] == replies[1] and replies[0][1] > 0
+
+
+def test_an_engine_that_makes_room_for_grammars_takes_the_place_of_the_first(llama_folder, card, monkeypatch):
+    monkeypatch.setattr(Calibration, "hardware", lambda *_: HARDWARE)
+    keywords = {"dtype": "float32", "percent": [50, 50, 100, 0, 100, 0], "context": 128, "ram": "8G"}
+    with LLM(llama_folder, **keywords) as llm:
+
+        def reply_and_vram():
+            reply = llm.generate(tiny.random_ids(20), max_tokens=2, temperature=0)
+            return reply.token_ids, torch.cuda.memory_reserved() // (64 * MIB), card and len(card.pinned)
+
+        before = reply_and_vram()
+        llm._runtime._make_room()
+        assert reply_and_vram() == before
+    assert not card or (not card.pinned and card.reserved_nbytes == 0)

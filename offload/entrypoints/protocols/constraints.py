@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from offload.chat.messages import MAX_NESTING, normalize_tools
+from offload.chat.messages import MAX_NESTING, is_strict, normalize_tools
 from offload.entrypoints.protocols.bodies import AllowedToolChoice, ChatBody, GenerationBody, parsed_json
 from offload.errors import UsageError
-from offload.inputs import InvalidValueError, Validator, nests_within
+from offload.inputs import InvalidValueError, nests_within
 from offload.parsers.dialect import Constraint
 from offload.parsers.forms import Choice, Form, FreeText, Regex
 from offload.parsers.gbnf import Gbnf
@@ -15,7 +15,6 @@ from offload.parsers.grammar import Schema, Tools
 _ANY_OBJECT = {"type": "object"}
 _WRAPPER_KEYS = {"name", "description", "strict", "schema"}
 _SCHEMA_KEYS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
-_FLAG = Validator("true or false", lambda value: value is None or isinstance(value, bool))
 
 
 def content_form(body: GenerationBody) -> Form | None:
@@ -55,7 +54,7 @@ def tools_and_constraint(body: ChatBody) -> tuple[Tools, Constraint | None]:
     if choice == "none" and tools:  # They stay in the prompt, which would otherwise miss the prefix cache.
         return tools, Constraint(FreeText() if form is None else form)
     names = tuple(tool["function"]["name"] for tool in tools)
-    loose = frozenset(name for name, tool in zip(names, tools, strict=True) if not _is_strict(tool))
+    loose = frozenset(name for name, tool in zip(names, tools, strict=True) if not is_strict(tool))
     parallel = body.parallel_tool_calls and not body.functions
     if isinstance(body.tool_choice, AllowedToolChoice):  # The prompt lists them all, so it stays cached.
         names = _allowed_names(body.tool_choice, names)
@@ -99,12 +98,6 @@ def _allowed_names(choice: AllowedToolChoice, offered: Collection[str]) -> tuple
         )
         raise InvalidValueError(message, "tool_choice")
     return names
-
-
-def _is_strict(tool: Mapping[str, Any]) -> bool:
-    strict = tool["function"].get("strict", tool.get("strict"))
-    _FLAG.check("strict", strict)
-    return bool(strict)
 
 
 def _stated_forms(body: GenerationBody) -> Iterator[tuple[str, Form]]:
