@@ -31,7 +31,7 @@ class APIError(OffloadError):
         self.param = param
 
     @staticmethod
-    def from_exception(error: Exception) -> "APIError":
+    def from_exception(error: BaseException) -> "APIError":
         if isinstance(error, APIError):
             return error
         if isinstance(error, InvalidValueError):

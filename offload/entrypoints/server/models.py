@@ -220,10 +220,13 @@ class ModelSwitcher:
 
     def _grant_turns(self) -> None:
         if self._loaded and self._waiting and self._waiting[0].offered is self._current:
-            for turn in self._remove_turns_for(self._current):
-                turn.model = self._loaded
-                self._num_granted += 1
-                turn.decided.set_result(None)
+            self._grant_turns_for(self._loaded)
+
+    def _grant_turns_for(self, model: LoadedModel) -> None:
+        for turn in self._remove_turns_for(model.offered):
+            turn.model = model
+            self._num_granted += 1
+            turn.decided.set_result(None)
 
     def _remove_turns_for(self, offered: OfferedModel) -> list[Turn]:
         turns = [turn for turn in self._waiting if turn.offered is offered]
@@ -238,7 +241,7 @@ class ModelSwitcher:
                     self._unload_if_due()
                     self._load_if_asked()
                     self._wait_for_work()
-        except Exception as error:
+        except BaseException as error:  # A panic in a Rust library is not an `Exception`.
             self.stop(f"The engine has stopped, and the server must be restarted: {log_and_convert(error)}")
 
     def _step(self) -> bool:
@@ -305,7 +308,7 @@ class ModelSwitcher:
         try:
             self._make_ready(LoadedModel(offered))
             return
-        except Exception as error:
+        except BaseException as error:
             preface = f"{offered.name} cannot be loaded. "
             log_error(error, preface)
             message = preface + without_folders(str(APIError.from_exception(error)))
@@ -323,7 +326,7 @@ class ModelSwitcher:
             self._state = "ready"
             self._used_at = time.monotonic()
             self._memory.context = model.runtime.context
-            self._grant_turns()
+            self._grant_turns_for(model)  # Even if the one that asked has left, the load is not wasted.
 
 
 def _defaults_to_follow(offered: OfferedModel, processor: InputProcessor) -> ReplyDefaults:

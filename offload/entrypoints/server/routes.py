@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from typing import Any, Generic, TypeVar, cast
 
@@ -73,14 +73,16 @@ class CompletionsRoute(Generic[R]):
         stream = _EventStream(send)
         builder = None
         try:
-            if not exchange.take_free_turn():
+            if exchange.take_free_turn():
+                request, sequences = await self._prepare(exchange)
+                builder = self._new_builder(request, exchange.offered.name)
+            else:
                 request = await exchange.check(lambda body: _without_messages(self._parse(body, ())))
                 builder = self._new_builder(request, exchange.offered.name)
+                keep_alive = functools.partial(_keep_alive, request, builder, stream)
                 while not await exchange.wait_for_model(KEEP_ALIVE_S):
-                    if request.stream:
-                        await stream.write(builder.waiting_chunks())
-            request, sequences = await exchange.translate(functools.partial(self._prepare, exchange))
-            builder = builder or self._new_builder(request, exchange.offered.name)
+                    await keep_alive()
+                request, sequences = await self._prepare_when_there_is_room(exchange, keep_alive)
             builder.start([sequence.prompt_ids for sequence in sequences], exchange.model.tokenizer)
             active = ActiveRequest(request, sequences, exchange.share)
             self._service.models.submit(exchange.model, active)
@@ -92,6 +94,7 @@ class CompletionsRoute(Generic[R]):
             await stream.write(builder.error_chunks(refusal))
             await stream.end(builder)
             return
+        self._service.num_submitted += 1
         exchange.disconnect.add_done_callback(lambda _: active.fail(client_left()))
         try:
             if active.stream:
@@ -102,13 +105,38 @@ class CompletionsRoute(Generic[R]):
                     raise active.error
                 await JsonResponse(builder.full_response(active.events))(scope, receive, send)
         finally:
+            self._service.num_ended += 1
             exchange.model.queue.remove(active)
             scope["state"]["outcome"] = _outcome(active, builder)
 
-    def _prepare(self, exchange: Exchange, body: Any) -> tuple[R, list[Sequence]]:
-        runtime = exchange.model.runtime
-        request = cast(R, exchange.model.defaults.apply(self._parse(body, runtime.input_processor.end_ids)))
-        return _without_messages(request), create_sequences(runtime, request, exchange.share.reserve)
+    async def _prepare(self, exchange: Exchange) -> tuple[R, list[Sequence]]:
+        model = exchange.model
+
+        def translate(body: Any) -> tuple[R, list[Sequence]]:
+            request = cast(R, model.defaults.apply(self._parse(body, model.runtime.input_processor.end_ids)))
+            sequences = create_sequences(model.runtime, request, exchange.share.reserve)
+            return _without_messages(request), sequences
+
+        return await exchange.translate(translate)
+
+    async def _prepare_when_there_is_room(
+        self, exchange: Exchange, keep_alive: Callable[[], Awaitable[None]]
+    ) -> tuple[R, list[Sequence]]:
+        """Wait for the memory of replies under way, where `_prepare` would raise a 429.
+
+        The requests that waited for a load all need theirs at once, and no client retries a stream's error.
+        """
+        service = self._service
+        while True:
+            num_ended = service.num_ended
+            try:
+                return await self._prepare(exchange)
+            except APIError as error:
+                if error.status != 429 or service.num_submitted == num_ended:
+                    raise
+            while service.num_ended == num_ended:
+                await keep_alive()
+                await exchange.pause(KEEP_ALIVE_S)
 
 
 def _without_messages(request: R) -> R:
@@ -134,6 +162,11 @@ class _EventStream:
 
     async def end(self, builder: ResponseBuilder) -> None:
         await write_body(self._send, builder.stream_end, last=True)
+
+
+async def _keep_alive(request: ParsedRequest, builder: ResponseBuilder, stream: _EventStream) -> None:
+    if request.stream:
+        await stream.write(builder.waiting_chunks())
 
 
 async def _stream(active: ActiveRequest, builder: ResponseBuilder, stream: _EventStream) -> None:
@@ -223,9 +256,8 @@ def _encode_past_context(
     limit = max(model.runtime.context, MIN_TOKEN_LIMIT)
     try:
         return encode(limit)
-    except (
-        PromptTooLongError
-    ):  # The text is longer than the plan has room for, so the request pays for the rest.
+    except PromptTooLongError:
+        # The text is longer than the plan has room for, so the request pays for the rest.
         share.reserve(MAX_EXTRA_TOKENS * HEAP_NBYTES_PER_TOKEN)
         return encode(limit + MAX_EXTRA_TOKENS)
 

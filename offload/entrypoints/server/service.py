@@ -47,6 +47,8 @@ class Service:
         self.memory = RequestMemory(ALLOWANCE_NBYTES, context=0, headroom_nbytes=HEADROOM_NBYTES)
         self.models = ModelSwitcher(offered, self.memory, idle_unload_s)
         self.num_requests = 0  # completions that are being read, waiting or running
+        self.num_submitted = 0  # completions that have ever reached an engine
+        self.num_ended = 0  # of those
         # One thread has one malloc arena, and tokenizes one prompt at a time, as the plan expects.
         self._parser_thread = ThreadPoolExecutor(1, "parser")
 
@@ -81,6 +83,7 @@ class Exchange:
         self.offered = service.models.find(body.get("model") if isinstance(body, dict) else None)
         self.disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         self._turn: Turn | None = None
+        self._decided: asyncio.Future[APIError | None] | None = None  # if the turn was not free
 
     def take_free_turn(self) -> bool:
         """Take the request's turn if it need not wait for it, and return whether it has."""
@@ -93,7 +96,7 @@ class Exchange:
 
     async def wait_for_model(self, timeout_s: float | None = None) -> bool:
         """Wait for a turn that was not free, and return whether it has come. Raise if it never will."""
-        if not self._turn:
+        if not self._decided:
             if self.disconnect.done():
                 raise client_left()
             self._turn = self._service.models.take_turn(self.offered)
@@ -104,7 +107,13 @@ class Exchange:
             raise client_left()
         if self._decided.done() and (refusal := self._decided.result()):
             raise refusal
-        return self._turn.model is not None
+        return self._decided.done()
+
+    async def pause(self, seconds: float) -> None:
+        """Sleep, but raise as soon as the client leaves."""
+        await asyncio.wait([self.disconnect], timeout=seconds)
+        if self.disconnect.done():
+            raise client_left()
 
     @property
     def model(self) -> LoadedModel:
@@ -112,11 +121,10 @@ class Exchange:
         return self._turn.model
 
     async def translate(self, translate: Callable[[Any], T]) -> T:
-        """Run `translate` on the body, off the event loop, and drop the body."""
-        try:
-            return await self.check(translate)
-        finally:
-            self._body = None
+        """Run `translate` on the body, off the event loop, and drop the body if that succeeds."""
+        translated = await self.check(translate)
+        self._body = None
+        return translated
 
     def close(self) -> None:
         self.disconnect.cancel()
@@ -230,9 +238,14 @@ def _parse_json(data: bytearray, share: MemoryShare) -> Any:
 
 
 def _translate(body: Any, share: MemoryShare, translate: Callable[[Any], T]) -> T:
+    body_nbytes = share.nbytes
     copies_nbytes = translation_nbytes(body)
     share.reserve(copies_nbytes)
-    with template_errors_as_usage():
-        translated = translate(body)
+    try:
+        with template_errors_as_usage():
+            translated = translate(body)
+    except APIError:
+        share.release(share.nbytes - body_nbytes)  # The request may be tried again.
+        raise
     share.release(copies_nbytes)
     return translated

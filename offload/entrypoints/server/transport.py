@@ -125,7 +125,7 @@ class ErrorResponse(Response):
         await JsonResponse(body, error.status, self._given_headers)(scope, receive, send)
 
 
-def log_and_convert(error: Exception) -> APIError:
+def log_and_convert(error: BaseException) -> APIError:
     """Return the error as the client will see it. If the server is at fault, log the details."""
     api_error = APIError.from_exception(error)
     if api_error is not error and api_error.status >= 500:
@@ -133,7 +133,7 @@ def log_and_convert(error: Exception) -> APIError:
     return api_error
 
 
-def log_error(error: Exception, preface: str = "") -> None:
+def log_error(error: BaseException, preface: str = "") -> None:
     text = str(error) if isinstance(error, OffloadError) else "".join(traceback.format_exception(error))
     logger.error("error: %s%s", preface, text.rstrip())
 

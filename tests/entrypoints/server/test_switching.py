@@ -8,11 +8,12 @@ import anthropic
 import openai
 import pytest
 
+from offload.entrypoints.reserves import HEADROOM_NBYTES
 from offload.entrypoints.server import routes
 from offload.entrypoints.server.models import OfferedModel
 from offload.entrypoints.server.service import Service
 from offload.errors import BudgetError
-from tests.entrypoints.server.in_process import CHAT, HELLO, TEXT, InProcessServer
+from tests.entrypoints.server.in_process import CHAT, HELLO, TEXT, InProcessServer, parse_sse
 from tests.entrypoints.server.processes import wait_until
 from tests.reciter import ANSWER
 
@@ -32,7 +33,7 @@ POLLED = (
 class SwitchingServer(InProcessServer):
     def __init__(self, runtime, monkeypatch, names, idle_unload_s):
         self.loads = []
-        self.broken = set()
+        self.broken = {}  # the error of each
         self.may_load = threading.Event()
         self.may_load.set()
         self.runtime = runtime
@@ -47,7 +48,7 @@ class SwitchingServer(InProcessServer):
         self.loads.append(name)
         assert self.may_load.wait(60)
         if name in self.broken:
-            raise BudgetError("/home/someone/model does not fit.")
+            raise self.broken[name]
         return contextlib.nullcontext(self.runtime)
 
     @property
@@ -216,7 +217,7 @@ def test_what_only_the_model_can_refuse_ends_a_stream_that_has_begun(slow, path,
 
 def test_a_failed_load_fails_only_its_own_requests(serve, caplog):
     local = serve()
-    local.broken.add("b")
+    local.broken["b"] = BudgetError("/home/someone/model does not fit.")
     local.may_load.clear()
     with ThreadPoolExecutor(3) as pool:
         replies = []
@@ -234,6 +235,59 @@ def test_a_failed_load_fails_only_its_own_requests(serve, caplog):
     assert local.get("/health")[0] == 200
     local.broken.clear()
     assert local.post(TEXT, SHORT | {"model": "b"})[0] == 200
+
+
+class PanicException(BaseException):
+    """What pyo3 raises."""
+
+
+def test_a_panic_in_a_load_fails_only_that_load(serve):
+    local = serve()
+    local.broken["b"] = PanicException("index out of bounds")
+    error = local.post(TEXT, SHORT | {"model": "b"})[2]["error"]
+    assert error["message"] == "b cannot be loaded. PanicException: index out of bounds"
+    assert local.post(TEXT, SHORT | {"model": "a"})[0] == 200
+
+
+def test_a_load_serves_its_model_even_if_the_client_that_asked_has_left(slow):
+    with ThreadPoolExecutor(2) as pool:
+        replies = []
+        for count, name in enumerate("cb", start=1):
+            replies.append(pool.submit(slow.post, TEXT, SHORT | {"model": name}))
+            slow.wait_for_waiting(count)
+        slow.may_load.set()
+        assert [reply.result()[2]["model"] for reply in replies] == list("cb")
+    assert slow.loads == list("abc")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_requests_that_waited_for_a_load_then_wait_for_memory(slow, stream):
+    slow.service.memory.nbytes = HEADROOM_NBYTES + 70_000  # It has room for the tokens of one.
+    body = {"model": "b", "prompt": "x" * 500, "max_tokens": 2, "stream": stream}
+    released = slow.block_sweeps()
+    with ThreadPoolExecutor(3) as pool:
+        replies = [pool.submit(slow.post, TEXT, body) for _ in range(3)]
+        slow.wait_for_waiting(3)
+        slow.may_load.set()
+        wait_until(lambda: slow.engine.status.num_running)
+        assert slow.post(TEXT, body)[0] == 429  # A new request can still be told to come back.
+        released.set()
+        contents = [reply.result()[2] for reply in replies]
+    endings = [parse_sse(content)[-1] if stream else content for content in contents]
+    assert [ending.get("error") or ending["choices"][0]["finish_reason"] for ending in endings] == [
+        "length"
+    ] * 3
+
+
+def test_a_request_does_not_wait_for_memory_that_nothing_will_free(slow):
+    slow.service.memory.nbytes = HEADROOM_NBYTES + 40_000
+    with ThreadPoolExecutor(2) as pool:
+        large = pool.submit(slow.post, TEXT, {"model": "b", "prompt": "x" * 500})
+        slow.wait_for_waiting(1)
+        other = pool.submit(slow.post, TEXT, SHORT | {"model": "c"})
+        slow.wait_for_waiting(2)
+        slow.may_load.set()
+        assert (large.result()[0], other.result()[0]) == (429, 200)
 
 
 def test_polls_neither_keep_a_model_nor_load_one(serve):
