@@ -200,6 +200,12 @@ def falling_back_to_cpu(config: EngineConfig) -> Iterator[None]:
         logger.warning("%s Using the CPU alone.", str(error))
 
 
+def release_gpu_workspaces() -> None:
+    """Give back the VRAM that torch keeps for cuBLAS, if a GPU has been used."""
+    if device := sys.modules.get("offload.backends.cuda.device"):
+        device.release_workspaces()
+
+
 def has_torch() -> bool:
     """Return whether torch is installed, which only a GPU and the kernels' self-test need."""
     return importlib.util.find_spec("torch") is not None

@@ -3,6 +3,7 @@
 import torch
 
 from offload import LLM
+from offload.backends.cuda import device
 from offload.config import EngineConfig
 from offload.entrypoints.cli.serve import offer
 from offload.entrypoints.reply_defaults import ReplyDefaults
@@ -17,6 +18,9 @@ from tests.rig import HARDWARE
 
 def test_vram_and_pinned_memory_come_back_each_time(llama_folder, card, monkeypatch):
     monkeypatch.setattr(Calibration, "hardware", lambda *_: HARDWARE)
+    cleared = []
+    if card:
+        monkeypatch.setattr(device.torch._C, "_cuda_clearCublasWorkspaces", lambda: cleared.append(True))
     reserved_before = torch.cuda.memory_reserved()
     config = EngineConfig.from_keywords(dtype="float32", percent=[50, 50, 100, 0, 100, 0], context=128)
     (offered,) = offer({"a": str(llama_folder)}, config, ReplyDefaults())
@@ -36,7 +40,7 @@ def test_vram_and_pinned_memory_come_back_each_time(llama_folder, card, monkeypa
 
     replies = []
     try:
-        for _ in range(2):
+        for num_loads in 1, 2:
             turn = models.take_turn(offered)
             assert turn.decided.result(300) is None
             replies.append(reply(turn.model.runtime))
@@ -44,7 +48,7 @@ def test_vram_and_pinned_memory_come_back_each_time(llama_folder, card, monkeypa
             models.end_turn(turn)
             wait_until(is_unloaded)
             if card:
-                assert not card.pinned and card.reserved_nbytes == 0
+                assert not card.pinned and card.reserved_nbytes == 0 and len(cleared) == num_loads
             else:
                 assert torch.cuda.memory_reserved() - reserved_before < 64 * MIB
     finally:

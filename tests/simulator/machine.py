@@ -342,6 +342,7 @@ class _Torch:
             return 0
 
         self.version, self.device = SimpleNamespace(cuda="12.8", hip=None), lambda *_: DEVICE
+        self._C = SimpleNamespace(_cuda_clearCublasWorkspaces=lambda: None)
         self.cuda = SimpleNamespace(
             Stream=Stream,
             Event=Event,

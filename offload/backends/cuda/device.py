@@ -58,6 +58,17 @@ def release_cached_memory() -> bool:
     return bool(torch.cuda.is_initialized())
 
 
+def release_workspaces() -> None:
+    """Free cuBLAS's workspaces. torch keeps one for every stream, and each `CudaDevice` takes new streams.
+
+    Another library's CUDA graphs may point into them, so this is only for a process of our own.
+    """
+    if torch.cuda.is_initialized():
+        with contextlib.suppress(RuntimeError):  # A failed GPU has nothing to give back.
+            torch._C._cuda_clearCublasWorkspaces()
+            torch.cuda.empty_cache()
+
+
 class CudaDevice:
     def __init__(self, index: int, trace: Trace) -> None:
         self.device = torch.device("cuda", index)

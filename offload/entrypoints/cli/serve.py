@@ -1,12 +1,11 @@
 """`offload serve`."""
 
-import functools
 import os
 import re
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -147,18 +146,39 @@ def offer(named: dict[str, str], config: "EngineConfig", defaults: "ReplyDefault
     history = LoadHistory()
     required = defaults if is_alone else None
     return [
-        OfferedModel(name, functools.partial(_open, model, own_config, history, required), defaults)
+        OfferedModel(name, _Opener(model, own_config, history, required, may_download=is_alone), defaults)
         for (name, model), own_config in zip(named.items(), configs, strict=True)
     ]
 
 
-@contextmanager
-def _open(
-    model: str, config: "EngineConfig", history: "LoadHistory", required: "ReplyDefaults | None"
-) -> Iterator["Runtime"]:
-    from offload.runtime import Runtime
+@dataclass
+class _Opener:
+    model: str
+    config: "EngineConfig"
+    history: "LoadHistory"
+    required: "ReplyDefaults | None"  # A model that cannot follow these is refused.
+    may_download: bool  # only at the start
 
-    with closing(Runtime(model, config, history=history)) as runtime:
-        if required:
-            required.check(runtime.input_processor)
-        yield runtime
+    @contextmanager
+    def __call__(self) -> Iterator["Runtime"]:
+        from offload.loader.devices import release_gpu_workspaces
+        from offload.runtime import Runtime
+
+        if not self.may_download:
+            self._require_files()
+        self.may_download = False
+        with ExitStack() as resources:
+            resources.callback(release_gpu_workspaces)
+            runtime = resources.enter_context(closing(Runtime(self.model, self.config, history=self.history)))
+            if self.required:
+                self.required.check(runtime.input_processor)
+            yield runtime
+
+    def _require_files(self) -> None:
+        """A download would hold up every model, and a relative path that is gone would read as a hub id."""
+        from offload.checkpoint.locate import needs_download
+        from offload.engine_args import DRAFTS
+
+        names = [self.model] if self.config.draft in DRAFTS else [self.model, self.config.draft]
+        for name in filter(needs_download, names):
+            raise ModelError(f"{name} is no longer on this machine. Put it back, or pull it again.")

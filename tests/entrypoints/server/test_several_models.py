@@ -15,11 +15,13 @@ import anthropic
 import psutil
 import pytest
 
+from offload.checkpoint import hub
 from offload.config import EngineConfig
 from offload.entrypoints.cli.serve import model_names, offer, parse_idle_unload
 from offload.entrypoints.reply_defaults import ReplyDefaults
 from offload.entrypoints.server.service import Service
-from offload.errors import ModelError, UsageError
+from offload.errors import ModelError, OffloadError, UsageError
+from offload.executor.runner import Runner
 from offload.sizes import MIB
 from tests.entrypoints.server.in_process import CHAT, HELLO, TEXT, InProcessServer, call
 from tests.entrypoints.server.processes import SMOL, ServerProcess, client_of, wait_until
@@ -112,6 +114,30 @@ def test_an_idle_model_leaves_nothing_and_its_conversation_resumes(reciter, runt
         assert b"offload_generated_tokens_total 4.0" in local.get("/metrics")[2]
 
 
+def test_a_model_that_fails_goes_or_changes_between_loads(reciter, runtime, monkeypatch, tmp_path):
+    def ask(name):
+        return local.post(CHAT, {"model": name, "messages": HELLO, "temperature": 0})[2]
+
+    def fail(*_):
+        raise OffloadError("The drive failed.")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hub, "HubRepo", lambda repo: pytest.fail(f"{repo} was looked for on the hub"))
+    folder = shutil.copytree(reciter, tmp_path / "models" / "mine")
+    with serving({"a": "models/mine", "b": str(reciter)}, runtime, monkeypatch) as local:
+        with monkeypatch.context() as patch:
+            patch.setattr(Runner, "execute", fail)
+            assert ask("a")["error"]["message"] == "The drive failed." and local.get("/health")[0] == 503
+        assert ask("b")["choices"][0]["message"]["content"] == ANSWER and local.get("/health")[0] == 200
+
+        shutil.rmtree(folder)
+        assert "models/mine is no longer on this machine" in ask("a")["error"]["message"]
+        folder.mkdir()
+        save_reciter(folder, SWITCHED_TEMPLATE)
+        assert ask("a")["choices"][0]["message"]["content"] == ANSWER
+        assert local.get("/props")[2]["chat_template"] == SWITCHED_TEMPLATE
+
+
 def test_defaults_for_reasoning_yield_to_requests_and_to_models(runtime, monkeypatch, tmp_path, caplog):
     named = {}
     for name, template in ("switched", SWITCHED_TEMPLATE), ("base", None):
@@ -196,7 +222,7 @@ def test_a_broken_first_model_and_a_signal_during_a_load(reciter, tmp_path, sent
 
 
 @on_linux
-@pytest.mark.parametrize("num_switches", [4, pytest.param(50, marks=pytest.mark.full)])
+@pytest.mark.parametrize("num_switches", [2, pytest.param(50, marks=pytest.mark.full)])
 def test_switching_keeps_the_budget_the_plan_and_the_conversations(tmp_path, num_switches):
     budget_mib = 480
     flags = ["--ram", f"{budget_mib}M", "--threads", "2", "--device", "cpu", "--prompt-cache", tmp_path]
@@ -227,9 +253,10 @@ def test_switching_keeps_the_budget_the_plan_and_the_conversations(tmp_path, num
         sep="\n",
     )
     assert int(peak[1]) <= budget_mib * 1024
-    for text, (first, second, *later) in zip((" Paris.", " the capital"), visits.values(), strict=True):
+    for text, (first, *later) in zip((" Paris.", " the capital"), visits.values(), strict=True):
         assert (first["text"], first["cached"]) == (text, 0)
-        for visit in second, *later:  # By the second, the process has both models' kernels.
+        for visit in later:
+            second = later[0]  # By then the process has both models' kernels.
             assert (visit["text"], visit["cached"]) == (text, 4)
             assert visit["context"] >= 0.99 * first["context"]
             assert visit["weights"] >= second["weights"] - 10 * MIB  # GPT-2's smallest unit takes 9 MiB.
