@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 import shutil
+import weakref
 
 import numpy as np
 import pytest
@@ -204,6 +205,23 @@ def test_a_wait_in_python_has_a_deadline_that_is_not_waited_out_twice(open_gpu, 
             monkeypatch.setattr(driver, "WAIT_DEADLINE_S", deadline)
             with pytest.raises(OffloadError, match="no answer within"):
                 _POLLING(event)
+
+
+def test_an_arena_that_a_hung_gpu_leaves_pinned_stays_mapped(open_gpu, monkeypatch):
+    def hang(_):
+        raise driver.gpu_failure("no answer")
+
+    monkeypatch.setattr(cuda, "_arenas_left_pinned", [])
+    with open_gpu() as ((device, _), _):
+        arena = np.zeros(4096, np.uint8)
+        device.attach(arena)
+        device.uploads.pin(arena)
+        with monkeypatch.context() as patch, pytest.raises(OffloadError, match="no answer"):
+            patch.setattr(cuda._CudaEvent, "synchronize", hang)
+            device.attach(np.empty(0, np.uint8))
+    kept = weakref.ref(arena)
+    del arena, device
+    assert kept() is not None
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_5_moe", "deepseek_v3"])

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from offload import system
 from offload.backends.cuda import driver
 from offload.backends.cuda.cards import pci_address
-from offload.errors import BudgetError, UsageError
+from offload.errors import BudgetError, OffloadError, UsageError
 from offload.ops.device import Array, QueueEvent
 from offload.sizes import GIB, MIB, format_size, round_up
 from offload.trace import Trace
@@ -30,6 +30,10 @@ _PIN_NBYTES = 64 * MIB
 _SPIN_S = 1e-3
 _NAP_S = 1e-4
 _AMD_WITHOUT_MATRIX_CORES = "gfx900", "gfx906", "gfx10"
+
+# A hung GPU's arenas cannot be unpinned, so they stay mapped. The driver knows pinned memory by its address,
+# and would copy from the old pages in place of a later arena's at the same address.
+_arenas_left_pinned: list[Array] = []
 
 
 def why_unavailable(*, is_amd: bool) -> str | None:
@@ -128,8 +132,12 @@ class CudaDevice:
 
     def attach(self, host_arena: Array) -> None:
         with self._selected():
-            for queue in (self.queue, self.uploads, self.downloads):
-                queue.drain()
+            try:
+                for queue in (self.queue, self.uploads, self.downloads):
+                    queue.drain()
+            except OffloadError:
+                self._pinner.keep_mapped()
+                raise
             self._pinner.set_arena(host_arena)
 
     @contextlib.contextmanager
@@ -186,6 +194,10 @@ class _Pinner:
             torch.cuda.cudart().cudaHostUnregister(self.address + self._pinned.pop())
         self._arena = arena
         self.address = arena.ctypes.data
+
+    def keep_mapped(self) -> None:
+        if self._pinned:
+            _arenas_left_pinned.append(self._arena)
 
     def pieces(self, address: int, nbytes: int) -> Iterator[tuple[int, int]]:
         """Pin a span and yield its part in each piece, since the driver refuses a copy across two pieces."""
