@@ -1,7 +1,9 @@
 """Splits a reply into blocks of reasoning, text and tool calls, as Responses and Messages report it."""
 
 import base64
+import itertools
 from abc import abstractmethod
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -66,12 +68,12 @@ class BlockBuilder(ResponseBuilder):
 
     def chunks(self, events: Iterable[ChoiceEvent]) -> Iterator[Chunk]:
         for _, event in events:
-            if not self._broken_call or isinstance(event, Finished):
+            if not (self._broken_call or self._request.prompt_only) or isinstance(event, Finished):
                 yield from self._chunks_of(event)
 
     def full_response(self, events: Iterable[ChoiceEvent]) -> dict[str, Any]:
         (finished,) = (event for _, event in events if isinstance(event, Finished))
-        reply = finished.reply
+        reply = self._finish(0, finished)
         parts: list[Event] = [Reasoning(reply.reasoning)] if reply.reasoning else []
         if reply.text:
             parts.append(Text(reply.text))
@@ -82,6 +84,15 @@ class BlockBuilder(ResponseBuilder):
     @property
     def _open_block(self) -> Block | None:
         return self._blocks[-1] if self._blocks and self._blocks[-1].status == "in_progress" else None
+
+    def _num_reasoning_tokens(self, reply: Reply) -> int:
+        """Count the tokens up to the end of the reasoning, which starts a reply."""
+        if not reply.reasoning:
+            return 0
+        pieces = list(map(self._tokenizer.token_to_piece, reply.token_ids))
+        reasoning = reply.reasoning.encode()
+        end = max(b"".join(pieces).find(reasoning), 0) + len(reasoning)
+        return min(bisect_left(list(itertools.accumulate(map(len, pieces))), end) + 1, len(pieces))
 
     def _chunks_of(self, event: Event) -> Iterator[Chunk]:
         match event:

@@ -80,9 +80,16 @@ class ResponseBuilder(ABC):
         reply = event.reply
         if self._request.prompt_only:
             usage = replace(reply.usage, completion_tokens=0)
-            reply = replace(reply, text="", token_ids=[], finish_reason="length", usage=usage)
+            reply = replace(reply, text="", reasoning="", tool_calls=(), token_ids=[])
+            reply = replace(reply, finish_reason="length", usage=usage)
         self._replies[index] = reply
         return reply
+
+    def _has_filled_context(self, reply: Reply) -> bool:
+        """Return whether the reply was cut off before it reached the request's own limit."""
+        if reply.finish_reason != "length" or self._request.prompt_only:
+            return False
+        return reply.usage.completion_tokens != self._request.params.get("max_tokens")
 
     def _stop_string(self, reply: Reply) -> str | None:
         """Return the request's stop string that the reply's last token completed, if any."""
@@ -105,15 +112,17 @@ def timings_of(replies: Sequence[Reply], usage: Usage) -> dict[str, Any]:
     num_computed = usage.prompt_tokens - usage.cached_tokens
     prefill_s = max(reply.stats.prefill_s for reply in replies)
     decode_s = max(reply.stats.decode_s for reply in replies)
+    num_decoded = usage.completion_tokens - len(replies)  # A reply's first token comes with its prefill.
     return {
         "cache_n": usage.cached_tokens,
         "prompt_n": num_computed,
         "prompt_ms": 1000 * prefill_s,
+        "prompt_per_token_ms": 1000 * prefill_s / num_computed if num_computed else 0.0,
         "prompt_per_second": num_computed / prefill_s if prefill_s else 0.0,
         "predicted_n": usage.completion_tokens,
         "predicted_ms": 1000 * decode_s,
-        # A reply's first token comes with its prefill.
-        "predicted_per_second": (usage.completion_tokens - len(replies)) / decode_s if decode_s else 0.0,
+        "predicted_per_token_ms": 1000 * decode_s / num_decoded if num_decoded > 0 else 0.0,
+        "predicted_per_second": num_decoded / decode_s if decode_s else 0.0,
     }
 
 

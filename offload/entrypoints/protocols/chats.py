@@ -86,6 +86,15 @@ def hosted_tool_error(kind: object) -> InvalidValueError:
     )
 
 
+def check_callers(allowed_callers: list[Any], name: str) -> None:
+    if "direct" not in allowed_callers:
+        raise InvalidValueError(
+            f"The tool {name!r:.80} may be called only from code, but this server runs none. "
+            "Add direct to its allowed_callers.",
+            "tools",
+        )
+
+
 def without_billing_header(messages: list[Message]) -> list[Message]:
     """Remove the line that would make each of Claude Code's requests miss the prefix cache."""
     first, *rest = messages

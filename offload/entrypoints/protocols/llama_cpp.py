@@ -22,7 +22,15 @@ from offload.inputs import InvalidValueError
 from offload.outputs import Event, Finished, Logprob, Logprobs, Reply, Text
 
 # These fields are not implemented. Each does nothing while it is 0, -1, false or empty.
-_UNSUPPORTED = ("n_indent", "t_max_predict_ms", "post_sampling_probs", "response_fields", "echo")
+_UNSUPPORTED = (
+    "n_indent",
+    "t_max_predict_ms",
+    "post_sampling_probs",
+    "preserved_tokens",
+    "response_fields",
+    "echo",
+)
+_RANDOM_SEED = 0xFFFFFFFF  # llama.cpp's -1, as its replies spell it
 
 
 class LlamaCppBody(RequestBody):
@@ -50,7 +58,10 @@ def llama_cpp_request(data: object, end_ids: Iterable[int]) -> LlamaCppRequest:
         raise InvalidValueError("n and n_cmpl differ, but they are one option. Send one.", "n_cmpl")
     if fields.get("n_predict") == 0:
         fields["max_tokens"] = fields.pop("n_predict")
-    return LlamaCppRequest(**vars(completion_request(fields, end_ids)), return_tokens=body.return_tokens)
+    if fields.get("seed") == _RANDOM_SEED:
+        del fields["seed"]
+    request = completion_request(fields, end_ids)
+    return LlamaCppRequest(**vars(request), return_tokens=body.return_tokens or request.stream)
 
 
 class LlamaCppBuilder(ResponseBuilder):
@@ -117,7 +128,7 @@ class LlamaCppBuilder(ResponseBuilder):
             "tokens": reply.token_ids if self._request.return_tokens else [],
             "stop_type": "limit" if reply.finish_reason == "length" else stop_type,
             "stopping_word": stop_string or "",
-            "truncated": False,
+            "truncated": self._has_filled_context(reply),
             "tokens_evaluated": reply.usage.prompt_tokens,
             "tokens_predicted": reply.usage.completion_tokens,
             "tokens_cached": reply.usage.cached_tokens,

@@ -42,10 +42,14 @@ _ALIASES = {
 }
 _UNSET = {"seed": -1, "max_tokens": -1, "think_budget": -1, "dry_allowed_length": 0, "dry_base": 0}
 _MINUS_ONE_IS_ZERO = ("top_k", "top_n_sigma", "repetition_range", "dry_range")
+_PENALTIES_OFF = {  # by the names of llama.cpp's samplers
+    "penalties": {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
+    "dry": {"dry_multiplier": 0},
+}
 # In llama.cpp, a range of 0 turns these options off.
 _OFF_WITHOUT_RANGE = {
-    "repeat_last_n": {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
-    "dry_penalty_last_n": {"dry_multiplier": 0},
+    "repeat_last_n": _PENALTIES_OFF["penalties"],
+    "dry_penalty_last_n": _PENALTIES_OFF["dry"],
 }
 
 # These fields are not implemented. Each maps to the values at which it does nothing.
@@ -77,9 +81,11 @@ _STEPS_OFF = {
 }
 _LEADING_FILTERS = ("top_n_sigma", "top_k")  # No temperature changes these, so they go before it.
 # These are the names in text-generation-webui's and llama.cpp's orders of samplers, and KoboldCpp's numbers.
+# Case, hyphens and underscores do not count in a name.
 _ORDER_NAMES: dict[str | int, str] = {
-    **{name: name for name in _STEPS_OFF},
-    **{"typ_p": "typical_p", "xtc": "xtc_probability"},
+    **{name.replace("_", ""): name for name in _STEPS_OFF},
+    **{"typp": "typical_p", "typ": "typical_p", "xtc": "xtc_probability"},
+    **{"nucleus": "top_p", "temp": "temperature"},
     **{0: "top_k", 2: "top_p", 4: "typical_p", 5: "temperature"},
 }
 _ORDER = Validator(
@@ -167,19 +173,21 @@ def _stated_order(fields: Mapping[str, Any]) -> tuple[str, list[str]]:
         raise InvalidValueError(f"{names[0]} and {names[1]} both order the samplers. Send one.", names[1])
     order = fields[names[0]]
     _ORDER.check(names[0], order)
-    return names[0], list(dict.fromkeys(_ORDER_NAMES[step] for step in order if step in _ORDER_NAMES))
+    steps = map(_step_name, order)
+    return names[0], list(dict.fromkeys(_ORDER_NAMES[step] for step in steps if step in _ORDER_NAMES))
+
+
+def _step_name(step: str | int) -> str | int:
+    return step.lower().replace("_", "").replace("-", "") if isinstance(step, str) else step
 
 
 def _in_order(fields: Mapping[str, Any], params: SamplingParams) -> SamplingParams:
     """Place the temperature where the request's order has it, and refuse an order that cannot be followed."""
     field, steps = _stated_order(fields)
+    if field == "samplers" and fields[field]:
+        params = _without_unlisted(params, steps, fields[field])
     if not steps or params.get("temperature") == 0:
         return params
-    if field == "samplers":  # llama.cpp runs only those that are listed.
-        params = params | cast(
-            SamplingParams,
-            {name: off for name, off in _STEPS_OFF.items() if name in params and name not in steps},
-        )
     steps = [
         name
         for name in steps
@@ -199,6 +207,16 @@ def _in_order(fields: Mapping[str, Any], params: SamplingParams) -> SamplingPara
             field,
         )
     return params
+
+
+def _without_unlisted(params: SamplingParams, steps: list[str], order: list[str | int]) -> SamplingParams:
+    """Turn off what llama.cpp's `samplers` leaves out. Greedy sampling stays greedy."""
+    off = {}
+    if params.get("temperature") != 0:
+        off = {name: value for name, value in _STEPS_OFF.items() if name not in steps}
+    for penalty in _PENALTIES_OFF.keys() - map(_step_name, order):
+        off |= _PENALTIES_OFF[penalty]
+    return params | cast(SamplingParams, {name: value for name, value in off.items() if name in params})
 
 
 def _strings(name: str, values: Iterable[Any]) -> list[str]:

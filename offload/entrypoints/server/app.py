@@ -86,6 +86,7 @@ def build_app(service: Service, access: AccessControl) -> ASGIApp:
     thinks_unasked = service.models.offered[0].defaults.turns_reasoning_on
     parse_message = functools.partial(messages_request, thinks_unasked=thinks_unasked)
     tokenize = routes.TokenizerRoute(service, lambda body: TokenizeBody.parse(body).source, routes.tokenize)
+    llama_cpp = routes.CompletionsRoute(service, llama_cpp_request, LlamaCppBuilder)
     post_routes = {
         "/v1/chat/completions": routes.CompletionsRoute(service, chat_request, CompletionsBuilder),
         "/v1/completions": routes.CompletionsRoute(service, completion_request, CompletionsBuilder),
@@ -94,7 +95,8 @@ def build_app(service: Service, access: AccessControl) -> ASGIApp:
         "/v1/messages/count_tokens": routes.TokenizerRoute(
             service, lambda body: messages_request(body, ()), routes.count_tokens
         ),
-        "/completion": routes.CompletionsRoute(service, llama_cpp_request, LlamaCppBuilder),
+        "/completion": llama_cpp,
+        "/completions": llama_cpp,
         "/tokenize": tokenize,
         "/v1/internal/encode": tokenize,
         "/detokenize": routes.TokenizerRoute(service, DetokenizeBody.parse, routes.detokenize),

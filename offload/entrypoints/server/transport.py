@@ -118,7 +118,7 @@ class ErrorResponse(Response):
         error = self._error
         if scope["path"].startswith("/v1/messages"):
             body = error.anthropic_body
-        elif scope["path"] == "/completion":
+        elif scope["path"] in ("/completion", "/completions"):
             body = error.llama_cpp_body
         else:
             body = error.body

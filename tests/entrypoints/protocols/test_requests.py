@@ -109,6 +109,14 @@ def test_an_order_of_samplers_is_followed_or_refused():
 def test_llama_cpps_order_turns_off_what_it_does_not_list():
     params = text(samplers=["min_p"], temperature=2, top_p=0.9, min_p=0.1).params
     assert params == {"temperature": 1, "top_p": 1, "min_p": 0.1}
+    penalties = {"temperature": 0, "repetition_penalty": 1.5, "dry_multiplier": 0.5}
+    assert text(samplers=["dry"], **penalties).params == penalties | {"repetition_penalty": 1}
+    assert text(samplers=["penalties", "top_k"], **penalties).params == penalties | {"dry_multiplier": 0}
+
+
+def test_llama_cpps_other_names_for_its_samplers():
+    settings = {"temperature": 2, "top_k": 5, "top_p": 0.9, "typical_p": 0.9, "min_p": 0.1}
+    assert text(samplers=["Top-K", "temp", "typ", "nucleus", "minp"], **settings).params == settings
 
 
 @pytest.mark.parametrize(

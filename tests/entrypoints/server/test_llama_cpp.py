@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from offload.entrypoints.protocols.llama_cpp import llama_cpp_request
 from tests.entrypoints.protocols.test_requests import NEUTRAL
 
 PATH = "/completion"
@@ -57,7 +58,7 @@ def test_silly_taverns_request_whole_and_streamed(local):
 def test_how_a_reply_ends(local, n_predict, text, stop_type):
     local.script_reply("ab")
     reply = local.post(PATH, {"prompt": [1, 2], "n_predict": n_predict, "return_tokens": True})[2]
-    assert (reply["content"], reply["stop_type"]) == (text, stop_type)
+    assert (reply["content"], reply["stop_type"], reply["truncated"]) == (text, stop_type, False)
     assert (
         local.post("/detokenize", {"tokens": reply["tokens"]})[2]["content"].removesuffix("<|end|>") == text
     )
@@ -74,7 +75,28 @@ def test_several_replies_are_a_list_and_prefill_is_reported(local):
     assert next(chunk["prompt_progress"] for chunk in chunks if "prompt_progress" in chunk)["total"] == 3
 
 
+def test_a_reply_that_fills_the_context_is_truncated(local):
+    local.script_reply("a" * 20)
+    reply = local.post("/completions", {"prompt": "x" * 1020})[2]
+    assert (reply["stop_type"], reply["truncated"]) == ("limit", True)
+
+
+def test_a_stream_has_its_tokens_and_all_the_timings(local):
+    local.script_reply("abc")
+    chunks = streamed(local, {"prompt": "x"})
+    tokens = [token for chunk in chunks for token in chunk["tokens"]]
+    assert local.post("/detokenize", {"tokens": tokens[:3]})[2]["content"] == "abc"
+    timings = chunks[-1]["timings"]
+    for phase in "prompt", "predicted":
+        assert timings[f"{phase}_per_token_ms"] * timings[f"{phase}_per_second"] == pytest.approx(1000)
+
+
+def test_llama_cpps_default_seed_is_random():
+    assert "seed" not in llama_cpp_request({"prompt": "x", "seed": 4294967295}, ()).params
+
+
 def test_errors(local):
+    assert local.post("/completions", {"prompt": "x", "preserved_tokens": ["a"]})[2]["error"]["code"] == 400
     error = local.post(PATH, {"prompt": "x" * 1024})[2]["error"]
     assert (error["code"], error["type"]) == (400, "exceed_context_size_error")
     assert local.post(PATH, {"prompt": "x", "n_indent": 4})[2]["error"]["message"].startswith(

@@ -162,6 +162,51 @@ def test_the_model_reads_the_text_in_any_block(local):
     assert "So far" in local.last_prompt() and "\n\n".join("ABCDEFGH") in local.last_prompt()
 
 
+@whole_and_streamed
+@pytest.mark.parametrize("reply", ["Yes.", "<think>Hm"])
+def test_a_limit_of_zero_only_warms_the_cache(local, stream, reply, request):
+    local.script_reply(reply)
+    agent = MessagesAgent(local, stream=stream, system=request.node.callspec.id)
+    agent.history += HELLO
+    warming = agent.respond(max_tokens=0)
+    assert (warming.content, warming.stop_reason, warming.usage.output_tokens) == ([], "max_tokens", 0)
+    agent.history.pop()
+    turn = agent.step()
+    assert turn.num_cached == turn.num_prompt - 1
+
+
+def test_thinking_is_counted(local):
+    local.script_reply("<think>Hm</think>Yes.")
+    assert local.post(PATH, {"messages": HELLO})[2]["usage"]["output_tokens_details"] == {
+        "thinking_tokens": 3
+    }
+
+
+def test_a_result_can_fail_by_its_status(local):
+    result = {"type": "tool_result", "tool_use_id": "1", "content": "No sky", "status": "failed"}
+    assert local.post(PATH, {"messages": [*HELLO, {"role": "user", "content": [result]}]})[0] == 200
+    assert "The tool failed.\n\nNo sky" in local.last_prompt()
+
+
+def test_a_system_message_can_expire_or_set_the_effort(local):
+    def reminder(text):
+        return {"role": "system", "content": text, "clear_at": "next_user_message"}
+
+    effort = {"role": "system", "output_config": {"effort": "low"}}
+    messages = [
+        *HELLO,
+        reminder("Old"),
+        {"role": "assistant", "content": "A"},
+        effort,
+        *HELLO,
+        reminder("New"),
+    ]
+    body = {"messages": messages, "output_config": {"effort": "high"}, "max_tokens": 1}
+    assert local.post(PATH, body)[0] == 200
+    assert "New" in local.last_prompt() and "Old" not in local.last_prompt()
+    assert messages_request(body, ()).params["chat_template_kwargs"]["reasoning_effort"] == "low"
+
+
 def test_a_chats_fields_are_honoured(local):
     local.prefer_reply(f"{CALL}\n{CALL}")
     assert len(MessagesAgent(local).say("Hi", extra_body={"parallel_tool_calls": False}).calls) == 1
@@ -193,6 +238,9 @@ def test_tokens_are_counted_as_a_request_would_and_past_the_context(local):
         ({"tools": [{"name": "f"}]}, r"tools\[0\].input_schema is missing"),
         ({"messages": [{"role": "tool", "content": "x"}]}, r"messages\[0\].role must be"),
         ({"thinking": {"type": "enabled", "budget_tokens": -1}}, "thinking must be"),
+        ({"tools": [WEATHER | {"allowed_callers": ["code_execution_20250825"]}]}, "only from code"),
+        ({"container": "container_1"}, "container is not supported"),
+        ({"extra_body": {"resumption": {"type": "enabled"}}}, "resumption is not supported"),
         ({"extra_body": {"n": 2}}, "n is not supported"),
         ({"extra_body": {"thread": {"type": "continue", "previous_message_id": "1"}}}, "stores no messages"),
         ({"extra_body": {"compaction": {"type": "summarize"}}}, "compaction is not supported"),

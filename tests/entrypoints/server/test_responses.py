@@ -4,9 +4,14 @@ import json
 
 import openai
 import pytest
+from openai.types.responses import ResponseErrorEvent, ResponseFailedEvent
 from pydantic import BaseModel
 
+from offload.entrypoints.protocols.errors import APIError
+from offload.entrypoints.protocols.responses.output import ResponsesBuilder
+from offload.entrypoints.protocols.responses.request import responses_request
 from offload.entrypoints.protocols.responses.tools import CustomInputDecoder, custom_input
+from offload.entrypoints.reply_defaults import ReplyDefaults
 from tests.entrypoints.server.agents import CALL, SCHEMA, ResponsesAgent, call_of, named_events
 
 PATH = "/v1/responses"
@@ -153,6 +158,52 @@ def test_a_final_reply_is_not_continued_and_any_effort_is_taken(local):
         assert "B<|end|>" in local.last_prompt()
 
 
+@pytest.mark.parametrize(("system", "start"), [("Be kind.", "Be kind.\n\nKeep your"), ("", "Keep your")])
+def test_verbosity_becomes_an_instruction(local, system, start):
+    local.script_reply("Yes.")
+    asked(local, system=system).respond(text={"verbosity": "low"})
+    assert local.last_prompt().startswith(f"system: {start} answers brief.")
+    asked(local, system=system).respond(text={"verbosity": "medium"})
+    assert "answers" not in local.last_prompt()
+
+
+def test_reasoning_can_be_kept_to_the_current_turn(local):
+    agent = asked(local)
+    local.script_reply("<think>Old.</think>Yes.")
+    agent.respond()
+    local.script_reply(f"<think>New.</think>{CALL}")
+    agent.say("And?")
+    agent.answer_calls("Wet", reasoning={"context": "current_turn"})
+    assert "New." in local.last_prompt() and "Old." not in local.last_prompt()
+
+
+def test_a_response_repeats_the_tool_that_was_forced(local):
+    local.prefer_reply(CALL)
+    choice = {"type": "function", "name": "weather"}
+    assert asked(local).respond(tool_choice=choice).tool_choice.to_dict() == choice
+
+
+def test_asking_for_plain_text_overrules_the_servers_schema():
+    def constraint(**fields):
+        request = responses_request({"input": "Hi", **fields}, ())
+        return ReplyDefaults(schema=SCHEMA).apply(request).extras.constraint
+
+    assert constraint().content == SCHEMA and constraint(text={"format": {"type": "text"}}) is None
+
+
+@pytest.mark.parametrize(
+    ("error", "code"),
+    [
+        (APIError(500, "No.", "model_load_failed"), "server_error"),
+        (APIError(429, "No."), "rate_limit_exceeded"),
+    ],
+)
+def test_a_failed_response_has_one_of_openais_codes(error, code):
+    event, failed = ResponsesBuilder(responses_request({"input": "Hi"}, ()), "any").error_chunks(error)
+    assert ResponseErrorEvent.model_validate(event, strict=True).code == (error.code or code)
+    assert ResponseFailedEvent.model_validate(failed, strict=True).response.error.code == code
+
+
 def test_structured_output(local):
     class Flag(BaseModel):
         on: bool
@@ -183,6 +234,8 @@ def test_structured_output(local):
             "reasoning_effort",
             "contradicts reasoning.effort",
         ),
+        ({"reasoning": {"mode": "pro"}}, "reasoning", "reasoning.mode"),
+        ({"tools": [WEATHER | {"allowed_callers": ["programmatic"]}]}, "tools", "only from code"),
         ({"top_logprobs": 2}, "top_logprobs", "not supported"),
         ({"max_output_tokens": 0}, "max_output_tokens", "1 or more"),
     ],

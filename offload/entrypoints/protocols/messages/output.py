@@ -74,8 +74,7 @@ class MessagesBuilder(BlockBuilder):
         if not reply:
             reason = None
         elif reply.finish_reason == "length":
-            is_at_limit = reply.usage.completion_tokens == self._request.params.get("max_tokens")
-            reason = "max_tokens" if is_at_limit else "model_context_window_exceeded"
+            reason = "model_context_window_exceeded" if self._has_filled_context(reply) else "max_tokens"
         elif reply.tool_calls:
             reason = "tool_use"
         else:
@@ -83,7 +82,7 @@ class MessagesBuilder(BlockBuilder):
             reason = "stop_sequence" if stop_string else "end_turn"
         return {"stop_reason": reason, "stop_sequence": stop_string}
 
-    def _usage(self, reply: Reply | None) -> dict[str, int]:
+    def _usage(self, reply: Reply | None) -> dict[str, Any]:
         """Unlike OpenAI's, Anthropic's `input_tokens` leaves out the cached ones."""
         num_cached = reply.usage.cached_tokens if reply else 0
         return {
@@ -91,6 +90,7 @@ class MessagesBuilder(BlockBuilder):
             "cache_creation_input_tokens": 0,
             "cache_read_input_tokens": num_cached,
             "output_tokens": reply.usage.completion_tokens if reply else 0,
+            "output_tokens_details": {"thinking_tokens": self._num_reasoning_tokens(reply) if reply else 0},
         }
 
 

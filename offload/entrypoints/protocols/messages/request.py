@@ -1,7 +1,7 @@
 """Translates a Messages request into a chat."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pydantic import Field
@@ -18,7 +18,7 @@ from offload.entrypoints.protocols.chats import (
 )
 from offload.entrypoints.protocols.messages.tools import ToolSet
 from offload.entrypoints.protocols.requests import ParsedRequest, chat_request, with_unlisted_tools
-from offload.inputs import InvalidValueError
+from offload.inputs import InvalidValueError, is_integer
 
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _REASONING_FIELDS = {"enable_thinking", "think", "reasoning_effort", "chat_template_kwargs"}
@@ -39,6 +39,10 @@ class _Format(RequestBody):
 class _OutputConfig(RequestBody):
     effort: str | None = None
     format: _Format | None = None
+
+
+class _TurnConfig(RequestBody):
+    effort: str | None = None
 
 
 class _ToolChoice(RequestBody):
@@ -67,11 +71,18 @@ class MessagesBody(RequestBody):
     )
     mcp_servers: Array = Field([])
     thread: Object = Field({})
+    resumption: Object = Field({})
 
 
 class _Message(RequestBody):
     role: Literal["user", "assistant", "system"] = Field(description="user, assistant or system")
     content: Parts
+
+
+class _SystemMessage(RequestBody):
+    content: Parts = ""  # It may only set the effort.
+    clear_at: Literal["next_user_message", "never"] = Field("never", description="next_user_message or never")
+    output_config: _TurnConfig = Field(_TurnConfig(), description="an object whose effort is a string")
 
 
 class _ThinkingBlock(RequestBody):
@@ -89,6 +100,7 @@ class _ToolResult(RequestBody):
     tool_use_id: String
     content: Parts = ""
     is_error: Flag = False
+    status: Literal["completed", "failed"] = Field("completed", description="completed or failed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,27 +116,48 @@ def messages_request(
     """With `thinks_unasked`, a request that says nothing about reasoning is left to the server's default."""
     body = MessagesBody.parse(data)
     fields = chat_fields(body.model_extra or {})
-    if body.thread.get("type", "create") != "create":
-        message = "thread is not supported: this server stores no messages. Send the whole conversation."
-        raise InvalidValueError(message, "thread")
-    if "compaction" in fields:
-        raise InvalidValueError("compaction is not supported. Ask for a summary in a message.", "compaction")
+    _refuse_unsupported(body, fields)
+    prompt_only = is_integer(fields.get("max_tokens")) and fields["max_tokens"] == 0  # It warms the cache.
+    if prompt_only:
+        fields["max_tokens"] = 1
     tools = ToolSet(body.tools)
-    fields["messages"] = _messages(body, tools)
+    system_messages = {
+        index: _SystemMessage.parse(message, f"messages[{index}]")
+        for index, message in enumerate(body.messages)
+        if message.get("role") == "system"
+    }
+    fields["messages"] = _messages(body, system_messages, tools)
     _set_tool_fields(fields, body, tools)
-    _set_reasoning_fields(fields, body, thinks_unasked)
+    efforts = [body.output_config.effort, *(each.output_config.effort for each in system_messages.values())]
+    _set_reasoning_fields(fields, body, next(filter(None, reversed(efforts)), None), thinks_unasked)
     if body.stop_sequences:  # This name adds to any `stop`.
         set_chat_field(fields, "stopping_strings", body.stop_sequences, "stop_sequences")
     if form := body.output_config.format or body.output_format:
         response_format = {"type": "json_schema", "schema": form.schema_}
         set_chat_field(fields, "response_format", response_format, "output_config.format")
+    chat = with_unlisted_tools(chat_request(fields, end_ids), tools.unlisted)
     return MessagesRequest(
-        **vars(with_unlisted_tools(chat_request(fields, end_ids), tools.unlisted)),
+        **vars(replace(chat, prompt_only=prompt_only)),
         shows_thinking=not body.thinking or body.thinking.display != "omitted",
     )
 
 
-def _set_reasoning_fields(fields: dict[str, Any], body: MessagesBody, thinks_unasked: bool) -> None:
+def _refuse_unsupported(body: MessagesBody, fields: dict[str, Any]) -> None:
+    stateless = "is not supported: this server stores no messages. Send the whole conversation."
+    if body.thread.get("type", "create") != "create":
+        raise InvalidValueError(f"thread {stateless}", "thread")
+    if body.resumption.get("type", "disabled") != "disabled":
+        raise InvalidValueError(f"resumption {stateless}", "resumption")
+    if "compaction" in fields:
+        raise InvalidValueError("compaction is not supported. Ask for a summary in a message.", "compaction")
+    if fields.get("container"):
+        message = "container is not supported: this server runs no code and no skills. Leave it out."
+        raise InvalidValueError(message, "container")
+
+
+def _set_reasoning_fields(
+    fields: dict[str, Any], body: MessagesBody, effort: str | None, thinks_unasked: bool
+) -> None:
     thinking = body.thinking
     if thinking and thinking.type == "disabled":
         set_chat_field(fields, "enable_thinking", False, "thinking")
@@ -136,8 +169,8 @@ def _set_reasoning_fields(fields: dict[str, Any], body: MessagesBody, thinks_una
             set_chat_field(fields, "think_budget", thinking.budget_tokens, "thinking.budget_tokens")
     elif not (thinks_unasked or fields.keys() & _REASONING_FIELDS):
         fields["enable_thinking"] = False  # Anthropic's models think only when they are asked to.
-    if body.output_config.effort:
-        set_chat_field(fields, "reasoning_effort", body.output_config.effort, "output_config.effort")
+    if effort:
+        set_chat_field(fields, "reasoning_effort", effort, "output_config.effort")
 
 
 def _set_tool_fields(fields: dict[str, Any], body: MessagesBody, tools: ToolSet) -> None:
@@ -150,19 +183,34 @@ def _set_tool_fields(fields: dict[str, Any], body: MessagesBody, tools: ToolSet)
         set_chat_field(fields, "parallel_tool_calls", False, "tool_choice.disable_parallel_tool_use")
 
 
-def _messages(body: MessagesBody, tools: ToolSet) -> list[dict[str, Any]]:
+def _messages(
+    body: MessagesBody, system_messages: dict[int, _SystemMessage], tools: ToolSet
+) -> list[dict[str, Any]]:
     history = ChatHistory()
     if body.system:
         history.add("system", _parts(body.system, tools))
+    last_user_index = max(
+        (i for i, each in enumerate(body.messages) if each.get("role") == "user"), default=0
+    )
     for index, given in enumerate(body.messages):
         where = f"messages[{index}]"
+        if system := system_messages.get(index):
+            blocks = _blocks(system.content) if system.content else []
+            if system.clear_at == "next_user_message" and index < last_user_index:
+                blocks = [block for block in blocks if block.get("type") != "text"]
+            if blocks:
+                _add_input(history, tools, "system", blocks, where)
+            continue
         message = _Message.parse(given, where)
-        blocks = [text_part(message.content)] if isinstance(message.content, str) else message.content
         if message.role == "assistant":
-            _add_reply(history, blocks, where)
+            _add_reply(history, _blocks(message.content), where)
         else:
-            _add_input(history, tools, message.role, blocks, where)
+            _add_input(history, tools, message.role, _blocks(message.content), where)
     return history.messages
+
+
+def _blocks(content: str | list[Part]) -> list[Part]:
+    return [text_part(content)] if isinstance(content, str) else content
 
 
 def _add_reply(history: ChatHistory, blocks: list[Part], where: str) -> None:
@@ -190,7 +238,7 @@ def _add_input(history: ChatHistory, tools: ToolSet, role: str, blocks: list[Par
             continue
         result = _ToolResult.parse(block, f"{where}.content[{index}]")
         parts = _parts(result.content, tools)
-        if result.is_error:  # Chat templates have no such flag.
+        if result.is_error or result.status == "failed":  # Chat templates have no such flag.
             parts.insert(0, text_part("The tool failed."))
         history.add("tool", parts, tool_call_id=result.tool_use_id)
     if others or not blocks:

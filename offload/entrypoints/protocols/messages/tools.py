@@ -8,7 +8,14 @@ from pydantic import Field
 
 from offload.chat.messages import join_paragraphs
 from offload.entrypoints.protocols.bodies import Array, Flag, Object, RequestBody, String
-from offload.entrypoints.protocols.chats import Part, function_tool, hosted_tool_error, text_part, tool_notice
+from offload.entrypoints.protocols.chats import (
+    Part,
+    check_callers,
+    function_tool,
+    hosted_tool_error,
+    text_part,
+    tool_notice,
+)
 
 _HOSTED_SEARCH = "tool_search"
 # Agents list these hosted tools unasked. A model that is not shown them loses nothing else.
@@ -22,8 +29,10 @@ class _Tool(RequestBody):
     input_examples: Array = Field([])
     strict: Flag = False
     defer_loading: Flag = False
+    allowed_callers: Array = Field(["direct"])
 
     def as_function(self) -> dict[str, Any]:
+        check_callers(self.allowed_callers, self.name)
         examples = (f"Example: {json.dumps(example, ensure_ascii=False)}" for example in self.input_examples)
         description = join_paragraphs(self.description, *examples)
         return function_tool(self.name, description, self.input_schema, strict=self.strict)

@@ -3,13 +3,12 @@
 import itertools
 import json
 import time
-from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from offload.entrypoints.protocols.blocks import Block, BlockBuilder, pack_reasoning
 from offload.entrypoints.protocols.builder import Chunk, new_id
-from offload.entrypoints.protocols.errors import APIError
+from offload.entrypoints.protocols.errors import CONTEXT_EXCEEDED, APIError
 from offload.entrypoints.protocols.responses.request import ResponsesRequest
 from offload.entrypoints.protocols.responses.tools import CustomInputDecoder, custom_input
 from offload.outputs import Reply
@@ -62,8 +61,9 @@ class ResponsesBuilder(BlockBuilder):
 
     def error_chunks(self, error: APIError) -> list[Chunk]:
         details = error.body["error"]
-        details["code"] = error.code or ("server_error" if error.status >= 500 else "invalid_prompt")
-        response = self._response(None) | {"status": "failed", "error": details}
+        code = _failure_code(error)
+        response = self._response(None) | {"status": "failed", "error": details | {"code": code}}
+        details["code"] = error.code or code
         # OpenAI's Python client raises on the first event, and Codex reads the second.
         event = self._event("error", **details | {"type": "error", "error": details})
         return [event, self._event("failed", response=response)]
@@ -138,15 +138,6 @@ class ResponsesBuilder(BlockBuilder):
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
 
-    def _num_reasoning_tokens(self, reply: Reply) -> int:
-        """Count the tokens up to the end of the reasoning, which starts a reply."""
-        if not reply.reasoning:
-            return 0
-        pieces = list(map(self._tokenizer.token_to_piece, reply.token_ids))
-        reasoning = reply.reasoning.encode()
-        end = max(b"".join(pieces).find(reasoning), 0) + len(reasoning)
-        return min(bisect_left(list(itertools.accumulate(map(len, pieces))), end) + 1, len(pieces))
-
     def _item(self, block: Block) -> dict[str, Any]:
         item: dict[str, Any] = {
             "type": self._item_type(block),
@@ -199,3 +190,12 @@ class ResponsesBuilder(BlockBuilder):
 
     def _event(self, event: str, /, **fields: Any) -> Chunk:
         return {"type": f"response.{event}", "sequence_number": next(self._sequence_numbers), **fields}
+
+
+def _failure_code(error: APIError) -> str:
+    """Return one of the few codes that a failed response may have."""
+    if error.code == CONTEXT_EXCEEDED:  # OpenAI's client does not list it, but Codex looks for it.
+        return CONTEXT_EXCEEDED
+    if error.status == 429:
+        return "rate_limit_exceeded"
+    return "server_error" if error.status >= 500 else "invalid_prompt"

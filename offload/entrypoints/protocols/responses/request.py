@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from offload.chat.messages import join_paragraphs
+from offload.chat.messages import REASONING, join_paragraphs
 from offload.entrypoints.protocols.blocks import unpack_reasoning
 from offload.entrypoints.protocols.bodies import Array, Object, Parts, RequestBody, String
 from offload.entrypoints.protocols.chats import (
@@ -27,12 +27,16 @@ _STATEFUL_FIELDS = ("previous_response_id", "conversation", "prompt", "backgroun
 _TEXT_TYPES = ("input_text", "output_text", "text")
 # These record what another server did on its side. The model's own words about it follow them.
 _HOSTED_ITEMS = ("web_search_call", "image_generation_call", "file_search_call", "code_interpreter_call")
+_VERBOSITY_NOTES = {"low": "Keep your answers brief.", "medium": "", "high": "Give detailed answers."}
 
 
 class _Reasoning(RequestBody):
     effort: str | None = None
     summary: str | None = None
     generate_summary: str | None = None  # the older name
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
+    mode: str = "standard"
+    experimental: Object = Field({})
 
 
 class _Format(RequestBody):
@@ -42,6 +46,7 @@ class _Format(RequestBody):
 
 class _Text(RequestBody):
     format: _Format = _Format.model_validate({})
+    verbosity: Literal["low", "medium", "high"] = "medium"
 
 
 class _CacheOptions(RequestBody):
@@ -64,8 +69,16 @@ class ResponsesBody(RequestBody):
     tool_choice: Literal["none", "auto", "required"] | Object = Field(
         "auto", description="none, auto, required or an object that names a tool"
     )
-    reasoning: _Reasoning = Field(_Reasoning(), description="an object whose effort and summary are strings")
-    text: _Text = Field(_Text(), description="an object whose format is text, json_object or json_schema")
+    reasoning: _Reasoning = Field(
+        _Reasoning.model_validate({}),
+        description="an object whose effort and summary are strings, and whose context is auto, "
+        "current_turn or all_turns",
+    )
+    text: _Text = Field(
+        _Text(),
+        description="an object whose format is text, json_object or json_schema, "
+        "and whose verbosity is low, medium or high",
+    )
     include: Array = Field([])
     prompt_cache_options: _CacheOptions = Field(
         _CacheOptions(), description="an object without prewarm, which is not supported"
@@ -132,6 +145,9 @@ def responses_request(data: object, end_ids: Iterable[int]) -> ResponsesRequest:
         raise InvalidValueError("Logprobs are not supported here. Use /v1/chat/completions.", "include")
     if "messages" in fields:
         raise InvalidValueError("A request for a response has no field messages. Send input.", "messages")
+    if body.reasoning.mode != "standard" or body.reasoning.experimental:
+        message = "reasoning.mode and reasoning.experimental are not supported. Set reasoning.effort."
+        raise InvalidValueError(message, "reasoning")
     tools = ToolSet()
     tools.add(body.tools, "tools")
     fields["messages"] = _messages(body, tools)
@@ -142,7 +158,7 @@ def responses_request(data: object, end_ids: Iterable[int]) -> ResponsesRequest:
         set_chat_field(fields, "reasoning_effort", body.reasoning.effort, "reasoning.effort")
     if body.reasoning.effort == "none":  # The budget stops a model that its template cannot.
         fields.setdefault("think_budget", 0)
-    if body.text.format.type != "text":
+    if "format" in body.text.model_fields_set:  # Asking for plain text overrules the server's schema.
         set_chat_field(fields, "response_format", _response_format(body.text.format), "text.format")
     chat = _chat_with_tools(body, tools, fields, end_ids)
     settings = {
@@ -150,9 +166,7 @@ def responses_request(data: object, end_ids: Iterable[int]) -> ResponsesRequest:
         "parallel_tool_calls": fields.get("parallel_tool_calls", True),
         "temperature": chat.params.get("temperature"),
         "top_p": chat.params.get("top_p"),
-        "tool_choice": body.tool_choice
-        if isinstance(body.tool_choice, str)
-        else body.tool_choice.get("mode") or "required",
+        "tool_choice": _repeated_choice(body.tool_choice),
     }
     return ResponsesRequest(
         **vars(chat),
@@ -161,6 +175,14 @@ def responses_request(data: object, end_ids: Iterable[int]) -> ResponsesRequest:
         reasons_in_summary=(body.reasoning.summary or body.reasoning.generate_summary or "none") != "none",
         packs_reasoning="reasoning.encrypted_content" in body.include,
     )
+
+
+def _repeated_choice(choice: str | dict[str, Any]) -> str | dict[str, Any]:
+    """Return a valid `tool_choice` as a response repeats it. A list of tools is left out, like `tools`."""
+    if isinstance(choice, str):
+        return choice
+    parsed = _ToolChoice.parse(choice, "tool_choice")
+    return parsed.mode if parsed.type == "allowed_tools" else {"type": parsed.type, "name": parsed.name}
 
 
 def _response_format(form: _Format) -> dict[str, Any]:
@@ -204,7 +226,24 @@ def _messages(body: ResponsesBody, tools: ToolSet) -> list[dict[str, Any]]:
         _add_item(history, tools, item, f"input[{index}]")
     if not history.messages:
         raise InvalidValueError("input is missing. It must be a string or a list of items.", "input")
+    if body.reasoning.context == "current_turn":
+        _drop_past_reasoning(history.messages)
+    if note := _VERBOSITY_NOTES[body.text.verbosity]:
+        _add_instruction(history.messages, note)
     return history.messages
+
+
+def _drop_past_reasoning(messages: list[dict[str, Any]]) -> None:
+    turn_start = max((index for index, each in enumerate(messages) if each["role"] == "user"), default=0)
+    for message in messages[:turn_start]:
+        message.pop(REASONING, None)
+
+
+def _add_instruction(messages: list[dict[str, Any]], text: str) -> None:
+    if messages[0]["role"] in ("system", "developer"):
+        messages[0]["content"].append(text_part(f"\n\n{text}"))
+    else:
+        messages.insert(0, {"role": "system", "content": [text_part(text)]})
 
 
 def _add_item(history: ChatHistory, tools: ToolSet, item: dict[str, Any], where: str) -> None:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from offload.chat.messages import join_paragraphs
 from offload.entrypoints.protocols.bodies import Array, Flag, Object, RequestBody, String
-from offload.entrypoints.protocols.chats import function_tool, hosted_tool_error
+from offload.entrypoints.protocols.chats import check_callers, function_tool, hosted_tool_error
 from offload.inputs import InvalidValueError
 
 CUSTOM_INPUT = "input"  # the one argument of a custom tool
@@ -38,6 +38,7 @@ class _Tool(RequestBody):
     description: String = ""
     parameters: Object | None = Field(None, description="a JSON schema")
     strict: Flag = False
+    allowed_callers: Array = Field(["direct"])
     format: _Format = Field(_Format(), description="text, or a grammar whose syntax is lark or regex")
     tools: Array = Field([])  # of a namespace
     execution: String = "server"  # of a tool search
@@ -63,6 +64,7 @@ class ToolSet:
         functions = []
         for client_name, tool in self._read(tools, where):
             name = function_name(client_name.name, client_name.namespace)
+            check_callers(tool.allowed_callers, name)
             functions.append(function_tool(name, tool.description, tool.parameters, strict=tool.strict))
             if name not in self._names:
                 self._names[name] = client_name
