@@ -2,13 +2,12 @@
 
     python -m tests.arm.cross dotprod,i8mm Q4_K:1 Q4_K:8    # the features, then each FORMAT:TOKENS
 
-It prints JSON, with the counts for the block that multiplies most in each kernel. The triple is that of
-Linux, unless TRIPLE names another. As on macOS, LLVM is told of no feature.
+It prints JSON, with the counts for the block that multiplies most in each kernel.
+As on macOS, LLVM itself detects no feature.
 """
 
 import collections
 import json
-import os
 import re
 import sys
 
@@ -22,7 +21,7 @@ def pretend_to_be_arm(features):
     """This must come before numba is imported."""
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
-    binding.get_process_triple = lambda: os.environ.get("TRIPLE", "aarch64-unknown-linux-gnu")
+    binding.get_process_triple = lambda: "aarch64-unknown-linux-gnu"
     binding.get_host_cpu_name = lambda: "generic"
     binding.get_host_cpu_features = binding.FeatureMap
     from offload import system
@@ -53,7 +52,7 @@ def assembly(format_name, num_tokens):
 
 def busiest_block(text):
     """Return the instructions of the straight run of code that has the most multiplications."""
-    runs = re.split(r"\n\.?LBB|\n\t(?:b\.\w+|cbn?z|tbn?z)\t.*", text)
+    runs = re.split(r"\n\.LBB|\n\t(?:b\.\w+|cbn?z|tbn?z)\t.*", text)
     blocks = [re.findall(r"^\t([a-z].*)", block, re.MULTILINE) for block in runs]
     return max(blocks, key=lambda lines: sum(line.startswith(MULTIPLICATIONS) for line in lines))
 

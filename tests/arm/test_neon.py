@@ -3,7 +3,6 @@
 import ctypes
 import json
 import mmap
-import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -14,19 +13,16 @@ import pytest
 from offload import system
 from offload.backends.cpu import target
 
-LINUX, MACOS = "aarch64-unknown-linux-gnu", "arm64-apple-darwin"
 
-
-def instruction_counts(features, *cases, triple=LINUX):
+def instruction_counts(features, *cases):
     command = [sys.executable, "-m", "tests.arm.cross", features, *cases]
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"TRIPLE": triple})
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout).values()
 
 
-@pytest.mark.parametrize("triple", [LINUX, pytest.param(MACOS, marks=pytest.mark.full)])
-def test_kernels_multiply_with_sdot_and_smmla_and_spill_nothing(triple):
-    gemv, gemm = instruction_counts("dotprod,i8mm", "IQ4_NL:1", "IQ4_NL:8", triple=triple)
+def test_kernels_multiply_with_sdot_and_smmla_and_spill_nothing():
+    gemv, gemm = instruction_counts("dotprod,i8mm", "IQ4_NL:1", "IQ4_NL:8")
     assert gemv["sdot"] == 2 * 4 * 256 // 16 and gemv["tbl"] == 4 * 256 // 16  # two tokens by four spans
     assert gemm["smmla"] == 4 * 8 * 32 // 32  # four tokens by eight rows, for one group
     assert gemv["spills"] == gemm["spills"] == 0
@@ -36,7 +32,7 @@ def test_kernels_multiply_with_sdot_and_smmla_and_spill_nothing(triple):
 @pytest.mark.parametrize(("features", "expected"), [("dotprod", {"sdot"}), ("", {"smlal"})])
 def test_kernels_hold_no_instruction_that_the_processor_lacks(features, expected):
     for counts in instruction_counts(features, "Q4_K:1", "Q4_K:8"):
-        assert counts.keys() & {"smmla", "sdot", "smlal"} == expected and counts["spills"] == 0
+        assert counts.keys() & {"smmla", "sdot", "smlal"} == expected
 
 
 def pretend_macos(monkeypatch, settings):

@@ -29,12 +29,26 @@ FAST_PATHS = f"not ({REPEATS} or exact- or transposed or (test_attention.py and 
         ("avx512", "skylake-avx512", AVX512, "integer_sums"),  # nothing else differs from AVX-512 VNNI
         pytest.param("portable", "generic", "", FAST_PATHS, marks=pytest.mark.full),
         ("portable", "generic", "", "every_kind_of_edge and fast and Q4_K"),
+        ("neon-dotprod", "generic", "+dotprod", "integer_sums"),
+        ("neon", "generic", "+neon", "integer_sums"),
     ],
-    ids=["avx2", "avx2-sample", "avx2-vnni", "avx512", "avx512-sample", "portable", "portable-sample"],
+    ids=[
+        "avx2",
+        "avx2-sample",
+        "avx2-vnni",
+        "avx512",
+        "avx512-sample",
+        "portable",
+        "portable-sample",
+        "neon-dotprod",
+        "neon",
+    ],
 )
 def test_other_targets(name, cpu, features, selection, request):
     if not {feature[1:] for feature in features.split(",") if feature} <= target().features:
         pytest.skip(f"this processor cannot run {name}")
+    if name == "portable" and target().is_neon:
+        pytest.skip("every ARM processor has NEON")
     if name == target().name:
         pytest.skip("the other tests run on it")
     files = [Path(__file__).with_name(f"test_{subject}.py") for subject in SUBJECTS]
