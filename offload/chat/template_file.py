@@ -1,6 +1,7 @@
 """Reads the chat template that a user gives in place of the model's."""
 
 import json
+import re
 from pathlib import Path
 
 from offload.chat.render import render_chat
@@ -33,5 +34,7 @@ def _template_in_json(text: str, name: str) -> str:
         raise UsageError(f"{name} is not valid JSON: {error}. Correct it.") from None
     match config:
         case {"chat_template": str(source)}:
+            if re.search("[\ud800-\udfff]", source):
+                raise UsageError(f"{name} holds a lone surrogate, which is not text. Correct it.")
             return source
     raise UsageError(f"{name} is JSON with no string under chat_template. Give the Jinja file itself.")

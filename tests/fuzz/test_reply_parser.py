@@ -4,14 +4,16 @@ import json
 
 import pytest
 
-from offload.outputs import ToolCall
+from offload.outputs import ToolCall, ToolCallDelta
 from offload.parsers.dialect import Dialect
 from tests.fuzz.harness import fuzz
 from tests.fuzz.mutations import damaged, mutated
 from tests.replies import FAMILIES, rendered_reply, summary, template, tokenizer, tool
+from tests.text.written_templates import WRITTEN
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid .*(escape|literal)")  # in Python's literals
 
+NAMES = list(dict.fromkeys([*FAMILIES, *WRITTEN]))
 SCHEMAS = {
     "s": {"type": "string"},
     "n": {"anyOf": [{"type": ["number", "array"]}, {"$ref": "#"}, {"enum": [1]}]},
@@ -31,13 +33,13 @@ def call_of(name):
     return rendered_reply(name, TOOLS, "hmm", "", [("f", {"s": "a\n", "n": 4321})])[1]
 
 
-def parse(name, text, step, tools=TOOLS):
-    parser = Dialect.detect(tokenizer(name)).parser([], tools)
+def parse(name, text, step, tools=TOOLS, **options):
+    parser = Dialect.detect(tokenizer(name)).parser([], tools, **options)
     parts = [part for at in range(0, len(text), step) for part in parser.feed(text[at : at + step])]
     return parts + parser.finish()
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", NAMES)
 def test_calls_can_be_sent_on(name):
     call = call_of(name)
 
@@ -49,12 +51,18 @@ def test_calls_can_be_sent_on(name):
         assert summary(parts) == summary(parse(name, text, len(text) + 1, tools))
         for part in (part for part in parts if isinstance(part, ToolCall)):
             assert json.dumps(dict(json.loads(part.arguments)), ensure_ascii=False, allow_nan=False).encode()
+        streamed = ""
+        for part in parse(name, text, 5, tools, stream_calls=True):
+            if isinstance(part, ToolCallDelta):
+                streamed = part.arguments if part.is_first else streamed + part.arguments
+            elif isinstance(part, ToolCall):
+                assert part.arguments == streamed
 
     fuzz(attempt, 12)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_model_that_is_stuck_in_a_loop_takes_linear_time(name):
     call = call_of(name)
 
