@@ -13,6 +13,8 @@ from offload.checkpoint.remote import cache_folder, locks_folder, repo_folder
 from offload.checkpoint.stores import Scan, etag_of, file_nbytes, snapshot_of
 from offload.errors import ModelError, OffloadError, UsageError, cause_of, without_warnings
 
+_REMEDY = "Check its permissions, and that nothing has it open."
+
 
 class Removal(NamedTuple):
     folder: Path  # the repository's
@@ -100,9 +102,9 @@ def remove(removal: Removal) -> None:
     except filelock.Timeout:
         raise OffloadError(f"Another process is downloading into {folder}. Stop it, and try again.") from None
     except OSError as error:
-        raise OffloadError(f"{error.filename} cannot be deleted: {cause_of(error)}.") from error
+        raise OffloadError(f"{error.filename} cannot be deleted: {cause_of(error)}. {_REMEDY}") from error
     if left := next(filter(os.path.lexists, [folder] if removal.is_whole_repo else removal.blobs), None):
-        raise OffloadError(f"{left} cannot be deleted. Check its permissions, and that nothing has it open.")
+        raise OffloadError(f"{left} cannot be deleted. {_REMEDY}")
 
 
 def _refuse_shared_commit(repo_id: str, revision: str, folder: Path) -> None:

@@ -17,6 +17,7 @@ from tests.entrypoints.server.processes import ServerProcess, wait_until
 
 pytestmark = [] if system.IS_WINDOWS else [pytest.mark.full]
 
+COMMAND = sys.executable, "-m", "offload"
 PROMPT = "Où est la gare ? " * 6
 TOKEN_IDS = {
     "qwen3": [100, 183, 169, 182, 205, 134, 196, 56],
@@ -45,7 +46,7 @@ def copy_of(name, folder):
 
 
 def offload(*arguments, stdin=b"", env=None):
-    command = [sys.executable, "-m", "offload", *map(str, arguments)]
+    command = [*COMMAND, *map(str, arguments)]
     result = subprocess.run(command, input=stdin, env=env, capture_output=True, timeout=900)
     assert result.returncode == 0 and b"Traceback" not in result.stderr, result.stderr
     assert b"plain reads" not in result.stderr and b"Warning" not in result.stderr, result.stderr
@@ -117,8 +118,11 @@ def test_a_download_is_listed_and_removed_while_in_use(model):
         path = Path(offload("pull", name, env=env).strip())
         assert name in [each["name"] for each in json.loads(offload("list", "--json", env=env))["models"]]
         with LLM(path, **KEYWORDS, percent=WEIGHTS_ON_DISK) as llm:
-            offload("rm", name, "--yes", env=env)
+            removal = subprocess.run([*COMMAND, "rm", name, "--yes"], env=env, capture_output=True)
             assert llm.generate(PROMPT, **OPTIONS).token_ids == TOKEN_IDS["qwen3"]
+        if removal.returncode:  # Wine, like FAT, keeps a deleted file in its folder until it is closed.
+            assert b"nothing has it open" in removal.stderr and not path.exists()
+            offload("rm", REPO, "--yes", env=env)
     assert not list(model.parent.glob("hub/models--*"))
 
 

@@ -1,7 +1,6 @@
 """The files of `/save` and `/load`, whose format is in docs/command-line.md."""
 
 import json
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,13 +54,15 @@ def save_chat(chat: SavedChat, model: str, path: Path) -> None:
     try:
         if path.exists() and not path.is_file():
             raise UsageError(f"{path} is a folder or a device. Give a file's name.")
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".offload-") as folder:
-            temporary = Path(folder) / "chat"
-            temporary.touch(0o600)
+        temporary = path.with_name(f".{system.unique_name()}")
+        temporary.touch(0o600, exist_ok=False)
+        try:
             with temporary.open("wb") as file:
                 file.write(data)
                 system.sync(file)
             temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
     except UsageError:
         raise
     except (OSError, ValueError) as error:
