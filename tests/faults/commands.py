@@ -45,13 +45,14 @@ class Place:
         if command == "doctor":  # which would replace the figures of other tests
             self.forget("calibration")
         arguments = [self.model if each == "MODEL" else each for each in ARGUMENTS[command].split()]
+        paths = str(CHILD.parents[2]), self.env.get("PYTHONPATH")
         with (
             (self.folder / "in.txt").open() as messages,
             subprocess.Popen(
                 [sys.executable, CHILD, fault, command, *arguments, *flags],
                 **{"stdin": messages, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams},
                 cwd=self.folder,
-                env=self.env | {"PYTHONPATH": str(CHILD.parents[2])},
+                env=self.env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
                 encoding="utf-8",
                 start_new_session=True,
                 preexec_fn=lambda: (restore_default_signals(), before()),
