@@ -88,7 +88,9 @@ def new_chat(runtime, tmp_path, monkeypatch):
 
     def new():
         terminal = mock.Mock(Terminal)
-        conversation = Conversation(runtime, terminal, SavedChat(None, [], None, {}), InternalParams())
+        conversation = Conversation(
+            runtime, terminal, SavedChat(None, [], None, {}), InternalParams(), is_typed=False
+        )
         return conversation, ChatCommands(conversation, terminal, "model"), terminal
 
     return new

@@ -42,7 +42,7 @@ def run_chat(
         defaults.check(runtime.input_processor)
         terminal.renders_markdown = defaults.schema is None
         chat = SavedChat(system, turns=[], unanswered=None, options=options)
-        conversation = Conversation(runtime, terminal, chat, defaults.extras)
+        conversation = Conversation(runtime, terminal, chat, defaults.extras, is_typed=editor is not None)
         commands = ChatCommands(conversation, terminal, model_name(model))
         terminal.note(f"Context: {runtime.context} tokens. /help lists the commands, and Ctrl-D leaves.")
         with suppress(Leave):

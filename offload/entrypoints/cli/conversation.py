@@ -9,7 +9,7 @@ from offload.engine.sequence import Sequence
 from offload.entrypoints.cli import signals
 from offload.entrypoints.cli.saved_chat import Message, SavedChat
 from offload.entrypoints.cli.terminal import Terminal
-from offload.errors import PromptTooLongError, UsageError
+from offload.errors import OffloadError, PromptTooLongError, UsageError
 from offload.outputs import Reasoning, Text
 from offload.runtime import Runtime
 from offload.sampling_params import InternalParams, SamplingParams, validate_params
@@ -20,12 +20,15 @@ _ANY_QUESTION = [{"role": "user", "content": "Hi"}]
 class Conversation:
     """A message joins the history only with a reply, since many templates make roles alternate."""
 
-    def __init__(self, runtime: Runtime, terminal: Terminal, chat: SavedChat, extras: InternalParams) -> None:
+    def __init__(
+        self, runtime: Runtime, terminal: Terminal, chat: SavedChat, extras: InternalParams, *, is_typed: bool
+    ) -> None:
         self.chat = chat
         self.context = runtime.context
         self._runtime = runtime
         self._terminal = terminal
         self._extras = extras
+        self._is_typed = is_typed
 
     def ask(self, text: str) -> None:
         chat = self.chat
@@ -98,6 +101,12 @@ class Conversation:
                 self._terminal.note("Stopped.")
             except UsageError as error:
                 self._terminal.error(error)
+                return None
+            except OffloadError as error:
+                if not self._is_typed:  # A script learns of the failure from the exit status.
+                    raise
+                self._terminal.error(error)
+                self._terminal.note("The reply failed. /retry tries again, and /save keeps the conversation.")
                 return None
         thought = {"reasoning_content": reasoning} if reasoning else {}
         return {"role": "assistant", "content": content, **thought}

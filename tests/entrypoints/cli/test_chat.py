@@ -111,6 +111,20 @@ def test_editing_and_what_a_terminal_is_sent(tmp_path):
 
 
 @on_a_terminal
+def test_a_failed_sweep_leaves_the_conversation_to_be_saved(tmp_path):
+    (model := tmp_path / "model").mkdir()
+    with chatting(save_reciter(model), "--percent", 0, 0, 0, 100, 0, 100) as screen:
+        screen.type("first\r")
+        screen.until(SUMMARY)
+        os.truncate(model / "model.safetensors", 100)
+        screen.type("second\r")
+        screen.until("error: .*The reply failed")
+        screen.type(f"/save {tmp_path / 'kept.json'}\r")
+    saved = json.loads((tmp_path / "kept.json").read_text("utf-8"))
+    assert saved["messages"] == [*answered("first"), {"role": "user", "content": "second"}]
+
+
+@on_a_terminal
 def test_ctrl_c_ends_a_reply_or_its_prefill_and_the_chat_goes_on_within_the_budget():
     with chatting(SMOL, "--ram", "420M", "--context", 4096, "--max-tokens", 32, "--ignore-eos") as screen:
         screen.type("\x1b[200~" + "1 " * 1800 + "\x1b[201~\r")
