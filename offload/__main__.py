@@ -1,4 +1,4 @@
-"""TODO."""
+"""Runs the command line as `python -m offload`."""
 
 from offload.entrypoints.cli.main import main
 

@@ -192,6 +192,7 @@ class Scheduler:
         costs = self._queries.costs
         if self.waiting and self._config.goal == "throughput":
             # More prompts will come. Spread them thin, so that every sweep has compute to hide its transfers.
+            # Spreading the last ones too would lengthen the job's end, where few replies share each sweep.
             served = [*decoding, prefilling[0]]
             mean_past = sum(self._kv_manager[sequence].num_tokens for sequence in served) / len(served)
             return costs.min_chunk_tokens(len(served), mean_past)

@@ -2,6 +2,8 @@
 
 All heads share one vector for each token or entry, which is both key and value. Its last channels are
 rotated, so those of the result are rotated back by the position of the query.
+
+The window also holds what unfinished entries are pooled from, so prefixes and rollbacks need no other state.
 """
 
 from dataclasses import dataclass

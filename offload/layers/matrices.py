@@ -1,6 +1,10 @@
 """Finding a matrix in a checkpoint, with the scales and zero points that a quantized one keeps beside it.
 
 The names, types and shapes of the tensors tell the format, so a checkpoint may mix formats freely.
+
+FP8's scales, and NVFP4's one for each matrix, are few enough to stay resident. The 4-bit formats' block
+scales are up to an eighth of the weights, so they are joined with the quants as both are read. No matmul
+then reads a second stream, or knows that AWQ and GPTQ store their matrices transposed.
 """
 
 import math

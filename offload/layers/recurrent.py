@@ -1,4 +1,8 @@
-"""What the recurrent layers share: a short convolution over time, and a rule that advances their state."""
+"""What the recurrent layers share: a short convolution over time, and a rule that advances their state.
+
+A state cannot be cut back, and a copy for each node of a draft tree would be too large. `ops.recurrent`
+describes the second page that a sequence has instead.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,8 @@
-"""DeepSeek's sparse attention (DSA) over MLA, and the lightning indexer, which DeepSeek V4 has too."""
+"""DeepSeek's sparse attention (DSA) over MLA, and the lightning indexer, which DeepSeek V4 has too.
+
+A token reads a few scattered vectors. The usual pages would spread each over hundreds of cache lines, so
+these layers have pages of rows. The indexer lists positions, not addresses, so later layers can share a list.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace

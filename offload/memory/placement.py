@@ -63,7 +63,10 @@ class WeightPlacement:
 
 @dataclass(frozen=True)
 class KVPlacement:
-    """Each layer's pages lie together, so that a layer is moved, read or uploaded in one piece."""
+    """Each layer's pages lie together, so that a layer is moved, read or uploaded in one piece.
+
+    Attention then also sees one tier at a time. The price is that the cache moves as it grows.
+    """
 
     capacity: KVCapacity
     sizes: tuple[int, ...]  # by layer, in bytes

@@ -131,7 +131,10 @@ class Plan:
         return limit if compute.weights is Tier.GPU else min(limit, MAX_CPU_TOKENS)
 
     def round_up_capacity(self, needed: KVCapacity) -> KVCapacity:
-        """Return the capacity to lay out for `needed`. Growing moves the KV cache, so it grows in steps."""
+        """Return the capacity to lay out for `needed`. Growing moves the KV cache, so it grows in steps.
+
+        A step adds up to an eighth, or more with a GPU. Room that no weights need is laid out all at once.
+        """
         num_pages, num_sequences = needed
         assert num_pages <= self.max_pages and num_sequences <= self.placer.max_capacity.num_sequences
         if self._min_step_pages > _STEP_PAGES[0]:  # Then an idle model keeps a step too, and its programs.

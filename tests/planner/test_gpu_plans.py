@@ -74,7 +74,7 @@ def test_the_one_measured_speed_follows_from_that_versions_counts(hollow, tmp_pa
     num_views = 3500  # of torch's tensors, each with the Python around it taken to cost as much as a launch
     then = Phase(
         cpu_s=today.cpu_s,
-        gpu_s=3e-3,  # an estimate from the times in docs/gpu.md; it hides behind the launching
+        gpu_s=3e-3,  # an estimate from the times in docs/platforms.md; it hides behind the launching
         num_launches=721,
         num_copies=166 + 104,
         num_waits=146,

@@ -1,7 +1,11 @@
 """Drafters that run on the target model's own runner and KV pages.
 
 They are MTP heads, Gemma 4's assistant, self-drafting and DFlash. Their KV writes are tentative, and the
-sweep that verifies the tree overwrites them.
+sweep that verifies the tree overwrites them. Commits, prefixes and tiers thus need nothing more for them.
+
+Position i of an MTP head holds token i and the final hidden state of token i - 1, so that pages can be
+shared. After a cached prefix or a rollback that state is unknown, and one position is made from zeros.
+An evicted head keeps its layers of the KV cache, which the prompt cache then stores as zeros.
 """
 
 import functools
