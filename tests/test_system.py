@@ -51,7 +51,7 @@ PORTABLE = {
             "truncate",
             "urandom",
         ),
-        *("utime", "fsync", "set_blocking"),  # the last is tried, and may fail
+        *("utime", "fsync", "walk", "link", "set_blocking"),  # The last two are tried, and may fail.
     },
     "signal": {"SIGINT", "SIGTERM", "SIG_IGN", "default_int_handler", "getsignal", "signal"},
     "mmap": set(),
