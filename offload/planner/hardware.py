@@ -20,7 +20,8 @@ _BANDWIDTH_SHARE = 0.7
 _ARITHMETIC_SHARE = 0.5
 _ATTENTION_SHARE = 0.25
 _CPU_CALL_S = 1e-6
-_GPU_CALL_S = 45e-6  # This and the latency are from Python.
+# This and the latency are from Python. A dense 32B's 841 launches took 24 to 57 ms over a stand-in driver.
+_GPU_CALL_S = 45e-6
 _BUS_LATENCY_S = 50e-6
 _GPU_KERNEL_S = 3e-6
 _ASSUMED_CORES = 6  # of a machine from a hardware file

@@ -371,7 +371,10 @@ def _rank(spec: ModelSpec, draft_units: tuple[Unit, ...]) -> _Ranking:
 def _rank_hybrid(
     spec: ModelSpec, draft_units: tuple[Unit, ...], layout: KVLayout, draft_head_tier: Tier
 ) -> _Ranking:
-    """Rank the attention layers first, and the KV cache's layers in the order of their weights."""
+    """Rank the attention layers first, and the KV cache's layers in the order of their weights.
+
+    The hidden state then changes device only between layers, so the host seldom waits for the GPU.
+    """
     usual = _rank(spec, draft_units)
     layouts = zip(layout.mixers, layout.layers, strict=True)
     attending = {mixer for mixer, layer in layouts if isinstance(layer, PageLayout)}

@@ -60,7 +60,7 @@ def planned(model, machine="rtx-3060-12g", **keywords):
 
 
 def test_the_one_measured_speed_follows_from_that_versions_counts(hollow, tmp_path):
-    """An H200 decoded the 30B-A3B at 3.9 tokens/s with `--vram 8G`. docs/planning.md has the caveats.
+    """An H200 decoded the 30B-A3B at 3.9 tokens/s with `--vram 8G`. docs/benchmarks.md has the caveats.
 
     The counts are of commit 6512f1d over a driver that does nothing, with missing experts on the CPU, which
     is what that version's planner chooses for such a machine.
