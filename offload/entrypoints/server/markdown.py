@@ -3,12 +3,14 @@
 The tree is data, not HTML. A node is a string, or an object with `tag` and `children`.
 """
 
+import re
 import time
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock
+from markdown_it.rules_block import StateBlock, table
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
@@ -24,6 +26,8 @@ MAX_DEPTH = 40  # The parser silently drops what lies deeper than its own limit 
 MAX_CPU_S = 0.5
 PEAK_NBYTES = 12 * MIB  # of parsing any text within those limits, with its tree and its JSON
 
+_ROW_START = re.compile(r"^[^\S\x1c-\x1f\x85]*\|")  # To the parser, those controls are not spaces.
+_CELL_BORDER = re.compile(r"(?<!\\)\|")
 _TOKENS_PER_CELL = 3
 _STEPS_PER_TOKEN = 4  # The search for a closing bracket remembers its steps. So many take a token's memory.
 
@@ -61,10 +65,33 @@ def _guard_text(state: StateInline, _silent: bool) -> bool:
     return False
 
 
+def _table_with_whole_rows(state: StateBlock, line: int, end: int, silent: bool) -> bool:
+    """Parse a table, but let a row's last cell take the cells beyond the header's, which GFM drops.
+
+    Models often leave a `|` in code or in a formula unescaped.
+    """
+    start = len(state.tokens)
+    if not table(state, line, end, silent):
+        return False
+    cells = [token for token in state.tokens[start:] if token.type == "inline"]
+    rows = (row for _, row in groupby(cells, key=lambda cell: cell.map))
+    next(rows, None)  # The header sets the number of cells, and a line of dashes follows it.
+    for row_line, (*others, last) in enumerate(rows, line + 2):
+        text = state.src[state.bMarks[row_line] : state.eMarks[row_line]]
+        parts = _CELL_BORDER.split(_ROW_START.sub("", text))
+        if not parts[-1].strip():
+            parts.pop()
+        last.content = "|".join(parts[len(others) :]).replace("\\|", "|").strip()
+    return True
+
+
 def _new_parser() -> MarkdownIt:
     # This preset has tables and strikethrough, and leaves HTML as text. Without references, a block does
     # not depend on later ones, and a list of sources such as `[1]: https://...` stays in sight.
     parser = MarkdownIt("js-default").disable("reference")
+    # A URL is shown as it was written. Decoded punycode can pass for another host, or hold half a character.
+    parser.normalizeLinkText = lambda link: link  # type: ignore[method-assign]
+    parser.block.ruler.at("table", _table_with_whole_rows, {"alt": ["paragraph"]})
     parser.block.ruler.before("table", "guard", _guard_line, {"alt": ["paragraph", "blockquote", "list"]})
     parser.inline.ruler.before("text", "guard", _guard_text)
     return parser
@@ -104,18 +131,19 @@ def _tree(tokens: Sequence[Token], depth: int) -> list[Any]:
 
 def _node(token: Token, depth: int) -> Node:
     attributes = token.attrs
+    title = {"title": attributes["title"]} if "title" in attributes else {}
     match token.type:
         case "fence" | "code_block":
-            language = "".join(token.info.split(maxsplit=1)[:1])
-            return {"tag": "pre", "language": language, "children": [token.content.removesuffix("\n")]}
+            return {"tag": "pre", "label": token.info.strip(), "children": [token.content.removesuffix("\n")]}
         case "code_inline":
             return {"tag": "code", "children": [token.content]}
         case "image":
-            return {"tag": "img", "url": attributes["src"], "children": _tree(token.children or (), depth)}
+            children = _tree(token.children or (), depth)
+            return {"tag": "img", "url": attributes["src"], **title, "children": children}
         case "link_open":
-            return {"tag": "a", "url": attributes["href"], "children": []}
-        case "ordered_list_open":
-            return {"tag": "ol", "start": attributes.get("start", 1), "children": []}
+            return {"tag": "a", "url": attributes["href"], **title, "children": []}
+        case "list_item_open" if token.info:
+            return {"tag": "li", "number": int(token.info), "children": []}
         case "th_open" | "td_open" if style := attributes.get("style"):
             return {"tag": token.tag, "align": str(style).removeprefix("text-align:"), "children": []}
     return {"tag": token.tag, "children": []}

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from offload.entrypoints.protocols.bodies import RequestBody
 from offload.entrypoints.server import markdown
-from offload.entrypoints.server.service import Service, client_left
+from offload.entrypoints.server.service import Service
 from offload.entrypoints.server.transport import JsonResponse
 
 _FOLDER = resources.files("offload.entrypoints.server") / "page"
@@ -26,6 +26,7 @@ _HEADERS = {
     "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'",
     "x-content-type-options": "nosniff",
+    "x-dns-prefetch-control": "off",  # A browser may otherwise look up the host of each link in a reply.
     "cache-control": "no-cache",
 }
 # Parsing holds the GIL, which the engine needs too. While replies are under way it gets this share of the
@@ -50,10 +51,8 @@ class MarkdownRoute:
         async with self._service.receive(Request(scope, receive)) as exchange:
             text = (await exchange.translate(MarkdownBody.parse)).text
             async with self._one_at_a_time:
-                if self._service.num_requests and not exchange.disconnect.done():
-                    await asyncio.sleep(self._paid_off_at - time.monotonic())
-                if exchange.disconnect.done():
-                    raise client_left()
+                rest_s = self._paid_off_at - time.monotonic() if self._service.num_requests else 0
+                await exchange.pause(rest_s)
                 exchange.share.reserve(markdown.PEAK_NBYTES)
                 response = await self._service.in_parser_thread(self._respond, text)
                 exchange.share.release(markdown.PEAK_NBYTES - len(response.body))

@@ -7,6 +7,7 @@ import pytest
 
 from offload.entrypoints.protocols.errors import APIError
 from offload.entrypoints.server import markdown, page_routes
+from offload.entrypoints.server.service import Exchange
 from offload.entrypoints.server.transport import JsonResponse
 from tests.entrypoints.server.in_process import CHAT, HELLO
 from tests.entrypoints.server.processes import wait_until
@@ -40,9 +41,27 @@ def test_blocks_come_with_their_lines_and_html_stays_text(local):
         node("h1", "T", line=0),
         node("ul", *items, line=2),
         node("p", "[1]: http://a.b", line=5),
-        node("pre", "<", language="py", line=7),
+        node("pre", "<", label="py x", line=7),
     ]
     assert [local.post("/markdown", body)[0] for body in ({}, {"text": 1}, "[")] == [400] * 3
+
+
+def test_a_url_is_shown_as_it_was_written(local):
+    url = "http://xn--ib9b/%41"
+    (block,) = local.post("/markdown", {"text": f"<{url}>"})[2]["blocks"]
+    assert block["children"] == [node("a", url, url=url)]
+
+
+@pytest.mark.parametrize("margin", ["", "> ", "  "])
+def test_a_row_with_too_many_cells_keeps_them_in_its_last(margin):
+    lines = ["| Type | Example |", "|-|-|", r"| a\|b | `int | None` |", "x | P(A|B) | y\\|", "| short |"]
+    (block,) = markdown.parse_blocks("".join(f"{margin}{line}\n" for line in lines))
+    table = block["children"][0] if margin == "> " else block
+    assert table["children"][1]["children"] == [
+        node("tr", node("td", "a|b"), node("td", node("code", "int | None"))),
+        node("tr", node("td", "x"), node("td", "P(A|B) | y|")),
+        node("tr", node("td", "short"), node("td")),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -90,14 +109,14 @@ def test_parsing_rests_only_while_a_reply_is_under_way(local, monkeypatch):
     monkeypatch.setattr(page_routes, "time", clock)
     rests = []
 
-    async def rest(seconds):
+    async def rest(_, seconds):
         rests.append(seconds)
 
-    monkeypatch.setattr(page_routes, "asyncio", SimpleNamespace(sleep=rest))
-    assert local.post("/markdown", {"text": "a"})[0] == 200 and not rests
+    monkeypatch.setattr(Exchange, "pause", rest)
+    assert local.post("/markdown", {"text": "a"})[0] == 200 and rests == [0]
     released = local.block_sweeps()
     with local.send_unread(CHAT, {"messages": HELLO}):
         wait_until(lambda: local.service.num_requests)
         assert local.post("/markdown", {"text": "a"})[0] == 200
         released.set()
-    assert rests == [15]  # A second of parsing costs 20, of which 5 had been saved up.
+    assert rests == [0, 15]  # A second of parsing costs 20, of which 5 had been saved up.

@@ -3,6 +3,7 @@
 
 import { ApiError, fetchJson } from "./api.js";
 import { $, element, fromTemplate, setText } from "./dom.js";
+import { joined } from "./format.js";
 import { server } from "./server.js";
 import { copy } from "./share.js";
 
@@ -121,30 +122,38 @@ function build(node) {
   if (typeof node === "string") return new Text(node);
   const { tag } = node;
   const children = node.children.map(build);
-  if (tag === "pre") return codeBlock(node.language, children);
-  if (tag === "a") return link(node.url, children);
-  if (tag === "img") return link(node.url, ["Image: ", ...(children.length ? children : [node.url])]);
+  if (tag === "pre") return codeBlock(node.label, children);
+  if (tag === "a") return link(node, "", children);
+  if (tag === "img") return link(node, "Image: ", children);
   if (tag === "table")
     return element("div", { className: "table", tabIndex: 0 }, element("table", {}, ...children));
   // The page's own headings are the first two levels.
   if (/^h[1-6]$/.test(tag)) return element(`h${Math.min(Number(tag[1]) + 2, 6)}`, { dir: "auto" }, ...children);
   const made = element(PLAIN_TAGS.has(tag) ? tag : "span", {}, ...children);
   if (DIRECTED_TAGS.has(tag)) made.dir = "auto";
-  if (tag === "ol") made.start = node.start ?? 1;
+  if ("number" in node) made.value = node.number; // A list may count down, or skip.
+  if (tag === "ol") {
+    const numDigits = Math.max(...node.children.map(({ number }) => String(number).length));
+    made.style.setProperty("--digits", Math.max(numDigits, 2));
+  }
   if (ALIGNMENTS.has(node.align)) made.className = node.align;
   return made;
 }
 
-function codeBlock(language, children) {
+function codeBlock(label, children) {
   const block = fromTemplate("code");
-  $("span", block).textContent = language;
+  $("span", block).textContent = label;
   $("code", block).append(...children);
   return block;
 }
 
-function link(url, children) {
-  if (!LINK_PATTERN.test(url)) return element("span", {}, ...children, url && ` (${url})`);
-  return element("a", { href: url, title: url, target: "_blank", rel: "noopener noreferrer" }, ...children);
+function link({ url, title }, prefix, children) {
+  const destination = joined(url, title);
+  if (!LINK_PATTERN.test(url)) {
+    return element("span", {}, prefix, ...children, destination && ` (${destination})`);
+  }
+  const properties = { href: url, title: destination, target: "_blank", rel: "noopener noreferrer" };
+  return element("a", properties, prefix, ...(children.length ? children : [url]));
 }
 
 /** Make the children from `start` on equal to `wanted`. Nodes that stay keep their selection, focus and scroll. */

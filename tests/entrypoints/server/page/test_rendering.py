@@ -8,6 +8,11 @@ from playwright.sync_api import expect
 from tests.entrypoints.server.page.user import MARKUP, OTHER_MACHINE, at
 
 CODE = 'def f(x):\n\treturn "<b>" + x  # ' + "long " * 40
+# The icon that confirms a copy may be gone before a busy machine looks.
+RECORD_ICONS = """(use) => {
+  const seen = (window.icons = []);
+  new MutationObserver(() => seen.push(use.getAttribute("href"))).observe(use, { attributes: true });
+}"""
 # It shows a text a few characters at a time, and then in one piece. Timers do not wait meanwhile.
 GROW = """async ([text, step]) => {
   const { MarkdownView } = await import("./markdown.js");
@@ -45,15 +50,16 @@ def test_code_has_its_own_font_and_can_be_copied_even_over_plain_http(user, site
     assert user.page.evaluate("isSecureContext") == (host != OTHER_MACHINE)
     site.say(reply := f"Here:\n\n```python\n{CODE}\n```\n\n| a | b |\n|---|--:|\n| 1 | 2 |\n\n3. x\n4. `y`")
     user.send("Code, please")
-    expect(user.replies.locator("ol[start='3'] li")).to_have_text(["x", "y"])
+    expect(user.replies.locator("ol li[value]")).to_have_text(["x", "y"])
     expect(user.replies.locator("td").last).to_have_css("text-align", "right")
     assert "```" not in user.replies.inner_text()
     assert "monospace" in user.replies.locator("pre code").evaluate("(e) => getComputedStyle(e).fontFamily")
     assert user.page.evaluate("scroller.scrollWidth <= scroller.clientWidth")
 
     for button, text in (("Copy the code", CODE), ("Copy the reply", reply)):
+        user.button(button).locator("use").evaluate(RECORD_ICONS)
         user.press(button)
-        expect(user.button(button).locator("use")).to_have_attribute("href", "#icon-done")
+        user.wait_for("icons.includes('#icon-done')")
         assert user.paste() == text
 
 
@@ -72,6 +78,25 @@ def test_a_reply_cannot_become_markup_run_a_script_or_load_an_image(user, site):
     links = user.replies.locator("a").evaluate_all("(all) => all.map((a) => [a.href, a.rel])")
     assert links == [[url, "noopener noreferrer"] for url in (image, "https://example.com/%22onclick=x")]
     assert user.replies.locator("img, script, b, [onclick]").count() == 0 and image not in urls
+    assert site.server.get("/")[1]["x-dns-prefetch-control"] == "off"
+
+
+@at()
+def test_numbers_and_links_are_shown_as_they_were_written(user, site):
+    site.say('3. c\n2. b\n1. a\n\n[](http://a.b/ "Tip") ![](c.png)\n\n123456789.')
+    user.send("Hi")
+    items = user.replies.locator("li")
+    expect(items).to_have_count(4)
+    assert items.evaluate_all("(all) => all.map((item) => item.value)") == [3, 2, 1, 123456789]
+    expect(user.replies.locator(".markdown > p")).to_have_text("http://a.b/ Image: (c.png)")
+    expect(user.replies.locator("a")).to_have_attribute("title", "http://a.b/ · Tip")
+    # A number hangs to the left of its item, where the edge of the conversation would cut it off.
+    number_fits = """(item) => {
+      const context = new OffscreenCanvas(1, 1).getContext("2d");
+      context.font = getComputedStyle(item).font;
+      return context.measureText(`${item.value}.`).width <= item.offsetLeft - item.parentNode.offsetLeft;
+    }"""
+    assert items.last.evaluate(number_fits)
 
 
 @at()
