@@ -11,10 +11,16 @@ export function size(nbytes) {
   return `${value.toFixed(power && value < 100 ? 1 : 0)} ${["B", "KiB", "MiB", "GiB"][power]}`;
 }
 
-/** Only nothing is 0%, and only everything is 100%. */
-export function percent(part, whole) {
-  if (!part) return "0%";
-  const rounded = Math.round((100 * part) / whole);
-  if (rounded === 0) return "<1%";
-  return rounded === 100 && part < whole ? ">99%" : `${rounded}%`;
+export const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
+
+/** Return each part's share, rounded so that they add up. Only nothing is 0%, and only everything is 100%. */
+export function percents(parts) {
+  const whole = sum(parts);
+  const upTo = (index) => Math.round((100 * sum(parts.slice(0, index))) / whole);
+  return parts.map((part, index) => {
+    if (!part) return "0%";
+    const rounded = upTo(index + 1) - upTo(index);
+    if (rounded === 0) return "<1%";
+    return rounded === 100 && part < whole ? ">99%" : `${rounded}%`;
+  });
 }

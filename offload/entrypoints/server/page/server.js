@@ -18,9 +18,11 @@ export const server = {
 
 let numAsked = 0;
 let lastAnswered = 0;
+let askedAt = 0;
 
 export async function refresh() {
   const number = ++numAsked;
+  askedAt = performance.now();
   const answer = await ask();
   if (number < lastAnswered) return;
   lastAnswered = number;
@@ -42,8 +44,9 @@ async function ask() {
 }
 
 export async function poll() {
-  if (!document.hidden) await refresh();
-  setTimeout(poll, server.link === "locked" ? LOCKED_POLL_MS : POLL_MS);
+  const isDue = server.link !== "locked" || performance.now() - askedAt >= LOCKED_POLL_MS;
+  if (isDue && !document.hidden) await refresh();
+  setTimeout(poll, POLL_MS);
 }
 
 document.addEventListener("visibilitychange", () => {

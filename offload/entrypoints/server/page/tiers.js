@@ -1,9 +1,10 @@
 // The picture of where the loaded model is, and of what limits its speed.
 
 import { $, element, fromTemplate, setShare, setText } from "./dom.js";
-import { count, counted, joined, percent, size } from "./format.js";
+import { count, counted, joined, percents, size, sum } from "./format.js";
+import { current } from "./library.js";
 import { addView } from "./render.js";
-import { shortName } from "./request.js";
+import { modelOf, shortName } from "./request.js";
 import { server } from "./server.js";
 
 const TIER_NAMES = { gpu: "GPU", cpu: "RAM", disk: "Disk" };
@@ -16,8 +17,11 @@ let readRates = [];
 addView(() => {
   const { status } = server;
   const isLoaded = status?.state === "ready";
-  $("#placement").hidden = $("#glance").hidden = !isLoaded;
-  setText($("#limit"), isLoaded ? describeLimit(status) : describeAbsence(status));
+  const isOtherModel = isLoaded && status.model !== modelOf(current);
+  $("#placement").hidden = !isLoaded;
+  $("#glance").hidden = !isLoaded || isOtherModel; // It stands under the name of the chat's model.
+  const preface = isOtherModel ? `This shows ${shortName(status.model)}, which is loaded now. ` : "";
+  setText($("#limit"), isLoaded ? preface + describeLimit(status) : describeAbsence(status));
   if (!isLoaded) lastReading = null;
   if (isLoaded && status !== shownStatus) {
     drawTiers(status);
@@ -28,6 +32,7 @@ addView(() => {
 });
 
 function describeAbsence(status) {
+  if (server.link === "locked") return "Enter the API key to see this.";
   if (!status) return "This is known only while the server answers.";
   if (status.state === "loading") return `${status.model} is being loaded.`;
   return "No model is in memory. The next message loads one.";
@@ -46,15 +51,15 @@ function describeLimit({ limit, tiers }) {
 
 function drawTiers({ model, tiers }) {
   const present = Object.keys(TIER_NAMES).filter((name) => name in tiers);
-  const total = present.reduce((sum, name) => sum + tiers[name].weight_bytes, 0);
+  const weights = present.map((name) => tiers[name].weight_bytes);
+  const total = sum(weights);
+  const shares = Object.fromEntries(percents(weights).map((share, index) => [present[index], share]));
   const scale = Math.max(total, ...present.map((name) => tiers[name].weight_bytes + tiers[name].cache_bytes));
-  $("#tiers").replaceChildren(...present.map((name) => tierRow(name, tiers[name], total, scale)));
+  $("#tiers").replaceChildren(...present.map((name) => tierRow(name, tiers[name], shares[name], scale)));
   setText($("#scale"), `Shares are of the ${size(total)} of weights in ${shortName(model)}.`);
 
   const used = present.filter((name) => tiers[name].weight_bytes);
-  const labels = used.map((name) =>
-    ofTier("span", name, `${TIER_NAMES[name]} ${percent(tiers[name].weight_bytes, total)}`),
-  );
+  const labels = used.map((name) => ofTier("span", name, `${TIER_NAMES[name]} ${shares[name]}`));
   $("#glance .legend").replaceChildren(...labels);
   const parts = used.map((name) => ofTier("i", name));
   used.forEach((name, index) => setShare(parts[index], tiers[name].weight_bytes, total));
@@ -63,11 +68,11 @@ function drawTiers({ model, tiers }) {
 
 const ofTier = (tag, name, ...children) => element(tag, { className: name }, ...children);
 
-function tierRow(name, { budget_bytes, weight_bytes, cache_bytes }, total, scale) {
+function tierRow(name, { budget_bytes, weight_bytes, cache_bytes }, share, scale) {
   const row = fromTemplate("tier");
   row.className = name;
   $("h3", row).textContent = TIER_NAMES[name];
-  $(".share", row).textContent = joined(percent(weight_bytes, total), weight_bytes && size(weight_bytes));
+  $(".share", row).textContent = joined(share, weight_bytes && size(weight_bytes));
   setShare($(".weights", row), weight_bytes, scale);
   setShare($(".cache", row), cache_bytes, scale);
   $(".cache-size", row).textContent = cache_bytes ? `KV cache ${size(cache_bytes)}` : "";

@@ -37,6 +37,7 @@ def test_a_double_click_on_send_sends_once_and_a_stopped_reply_continues(user, s
     expect(user.page.locator(".figures")).to_have_text(re.compile(r"\d tokens at .* prompt of \d+"))
 
 
+@at()
 def test_the_keyboard_is_enough_and_a_screen_reader_hears_the_reply(user, site):
     going_on = site.say_and_pause("Yes.", 0)
     user.box.fill("One")
@@ -62,7 +63,7 @@ def test_the_keyboard_is_enough_and_a_screen_reader_hears_the_reply(user, site):
 def test_prefill_and_cached_tokens_are_shown(user, site):
     figures = user.page.locator(".figures").last
     site.say("A")
-    user.send("a" * 100)
+    user.send(("p" if user.is_on_phone else "d") * 100)  # Both widths share the model's prefix cache.
     going_on = site.server.block_sweeps()
     user.begin("b" * 100)
     expect(figures).to_have_text(re.compile(r"Reading the prompt: 1\d\d of 2\d\d tokens · 1\d\d cached"))
@@ -133,6 +134,7 @@ def test_retrying_and_editing_keep_the_earlier_versions(user, site):
     assert user.send("Three")["messages"][2:4] == [asked("Two"), answered("B")]
 
 
+@at()
 def test_deleting_turns_and_editing_a_reply_can_be_undone(user, site):
     site.say("A")
     for prompt in ("One", "Two", "Three"):
@@ -195,7 +197,7 @@ def test_a_full_context_has_a_way_on(user, site):
     assert user.send("All")["messages"][0] == asked("a" * 450)
 
 
-@at("phone")
+@at()
 def test_typing_does_not_push_a_streaming_reply_out_of_sight(user, site):
     going_on = site.say_and_pause("".join(f"{line}\n\n" for line in range(10, 70)), 120)
     user.begin("Count")
@@ -224,6 +226,7 @@ def test_a_reader_who_scrolls_up_is_left_there(user, site):
     expect(user.replies.get_by_text("69")).to_be_in_viewport()
 
 
+@at()
 def test_the_system_prompt_and_temperature_belong_to_their_chat(user, site):
     site.say("A")
     with user.panel("Settings") as settings:
@@ -260,6 +263,8 @@ def test_the_picker_loads_a_model_and_thinking_follows_what_it_can_do(user, site
 
     picker.select_option("thinker")
     expect(user.state).to_have_text("Not loaded")
+    expect(user.page.locator("#glance")).to_be_hidden()
+    expect(user.page.locator("#limit")).to_contain_text("This shows reciter, which is loaded now.")
     thinking.select_option("Off")
     body = user.send("Hi")
     assert (body["model"], body["enable_thinking"]) == ("thinker", False)
@@ -288,3 +293,5 @@ def test_a_model_without_a_template_continues_text_and_one_that_fails_says_why(u
     expect(user.replies).to_have_text("upon")
     user.wait_for_reply()
     assert user.send(" a")["prompt"] == "Once upon a"
+    user.send("a" * 900)  # Less is left of the context than a continuation may take.
+    expect(user.replies.last).to_have_text("upon")

@@ -43,6 +43,10 @@ def test_the_tiers_have_one_scale_and_name_their_total(user, site):
         )
     assert shares == pytest.approx([91 / 400, 20 / 400, 164 / 400, 145 / 400], abs=0.005)
 
+    status["tiers"] = {"cpu": tier(500, 5, 0), "disk": tier(None, 3, 0)}
+    user.poll_now()
+    expect(user.page.locator("#glance .legend span")).to_have_text(["RAM 63%", "Disk 37%"])
+
 
 @pytest.mark.full
 def test_a_real_model_that_does_not_fit_is_shown_on_the_disk(user, site):
@@ -128,3 +132,18 @@ def test_a_key_is_asked_for_without_taking_the_focus_and_a_wrong_one_is_refused(
     site.say("*A*")
     user.press("Send")
     expect(user.replies.locator("em")).to_have_text("A")
+
+
+@at()
+def test_no_long_wait_of_the_locked_page_delays_polling_once_it_is_unlocked(user, site):
+    site.start(api_key="sesame")
+    user.page.add_init_script(
+        "const wait = setTimeout; window.setTimeout = (act, ms) => ms <= 1000 && wait(act, ms);"
+    )
+    user.page.reload()
+    expect(user.page.locator("#limit")).to_have_text("Enter the API key to see this.")
+    user.page.get_by_label("API key").fill("sesame")
+    user.press("Unlock")
+    expect(user.state).to_have_text("Loaded")
+    site.stop()
+    expect(user.state).to_have_text("Offline")
