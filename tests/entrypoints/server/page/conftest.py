@@ -20,7 +20,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("user", widths, indirect=True)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     path = next(filter(None, map(shutil.which, BROWSERS)), None)
     if path is None:

@@ -33,6 +33,7 @@ def test_chats_and_unsent_text_survive_a_reload_new_chat_and_going_back(user, si
     expect(user.box).to_have_value("unsent")
 
 
+@at()
 def test_a_deleted_chat_comes_back_with_its_unsent_text(user, site):
     site.say("Pears")
     user.send("One")
@@ -77,6 +78,7 @@ def test_a_reply_goes_on_while_another_chat_is_open(user, site):
     expect(user.replies).to_have_text(["Half and more"])
 
 
+@at()
 def test_two_tabs_follow_each_other_and_a_collision_keeps_both_versions(user, site):
     site.say("A")
     user.send("One")
@@ -102,6 +104,7 @@ def test_two_tabs_follow_each_other_and_a_collision_keeps_both_versions(user, si
     user.expect_chats(["One (copy)", "One"])
 
 
+@at()
 def test_full_storage_is_reported_and_deleting_a_chat_makes_room(user, site):
     site.say("A")
     user.send("Old " * 100)
@@ -135,6 +138,7 @@ def test_the_page_chats_with_storage_switched_off(user, site):
     expect(user.notices).to_contain_text("not saved")
 
 
+@at()
 def test_damaged_chats_are_reported_and_kept(user, site):
     site.say("A")
     user.send("Whole")
