@@ -39,6 +39,8 @@ PORTABLE = {
         ),
         *(
             "environ",
+            "link",
+            "walk",
             "fsdecode",
             "fsencode",
             "fspath",

@@ -16,7 +16,7 @@ from offload.engine.sampling.grammar import GrammarCompiler
 from offload.engine.sequence import Sequence
 from offload.engine_args import PathArg
 from offload.errors import BudgetError
-from offload.loader.loader import BuiltEngine, rebuild
+from offload.loader.loader import Blueprint, BuiltEngine, rebuild
 from offload.runtime import Runtime
 from offload.sampling_params import GRAMMARS_NBYTES, InternalParams, SamplingParams
 from offload.sizes import MIB, format_size
@@ -28,15 +28,18 @@ _INDEX_NBYTES_PER_WORD = 128  # a bound on llguidance's index of the vocabulary
 
 
 class ApiRuntime(Runtime):
+    _blueprint: Blueprint | None  # It holds the model's description, so closing drops it.
+
     def __init__(self, model: PathArg, config: EngineConfig) -> None:
         super().__init__(model, config)
         self._intake_lock = threading.RLock()  # It keeps new requests out while the engine is replaced.
+        self._has_budget = config.ram_nbytes is not None
         vocab_size = self.input_processor.tokenizer.vocab_size
         self._grammars_nbytes = GRAMMARS_NBYTES + _LIBRARIES_NBYTES + _INDEX_NBYTES_PER_WORD * vocab_size
 
     @property
     def has_room_for_grammars(self) -> bool:
-        if self.input_processor.grammars or self._blueprint.config.ram_nbytes is None:
+        if self.input_processor.grammars or not self._has_budget:
             return True  # With no budget, the weights give way by themselves.
         return self._spare_nbytes >= self._grammars_nbytes
 
@@ -63,6 +66,12 @@ class ApiRuntime(Runtime):
         with self._intake():
             super().submit(sequence)
 
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._blueprint = None
+
     def _intake(self) -> "threading.RLock":
         if os.getpid() != self._process_id:
             _ = self.engine  # It refuses a forked child, in which the lock might never be free.
@@ -73,8 +82,11 @@ class ApiRuntime(Runtime):
         self._blueprint = built.blueprint
 
     def _make_room(self) -> None:
+        blueprint = self._blueprint
+        _ = self.engine  # It refuses a closed runtime, which has no blueprint.
+        assert blueprint
         try:
-            smaller = self._blueprint.leaving(self._grammars_nbytes)
+            smaller = blueprint.leaving(self._grammars_nbytes)
         except BudgetError as error:
             need = f"response_format, tool_choice and strict tools take {format_size(self._grammars_nbytes)}."
             error.args = (f"{need} {error}",)
@@ -89,5 +101,5 @@ class ApiRuntime(Runtime):
             try:
                 self._adopt(rebuild(smaller))
             except BaseException:
-                self._adopt(rebuild(self._blueprint))
+                self._adopt(rebuild(blueprint))
                 raise
