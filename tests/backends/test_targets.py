@@ -17,16 +17,16 @@ REPEATS = (
     "in_any_expert_batch or per_head or chosen or selection or bad_scores or (test_attention.py and BF16)"
 )
 FAST_PATHS = f"not ({REPEATS} or exact- or transposed or (test_attention.py and F32))"
+DENSE_MODELS = f"{FAST_PATHS} and (test_matmul.py or (test_attention.py and not compress))"
 
 
 @pytest.mark.parametrize(
     ("name", "cpu", "features", "selection"),
     [
         pytest.param("avx2", "haswell", AVX2, f"not ({REPEATS})", marks=pytest.mark.full),
-        ("avx2", "haswell", AVX2, FAST_PATHS),
+        ("avx2", "haswell", AVX2, DENSE_MODELS),
         ("avx2-vnni", "haswell", AVX2 + ",+avxvnni", "integer_sums"),  # nothing else differs from AVX2
         pytest.param("avx512", "skylake-avx512", AVX512, FAST_PATHS, marks=pytest.mark.full),
-        ("avx512", "skylake-avx512", AVX512, "integer_sums"),  # nothing else differs from AVX-512 VNNI
         pytest.param("portable", "generic", "", FAST_PATHS, marks=pytest.mark.full),
         ("portable", "generic", "", "every_kind_of_edge and fast and Q4_K"),
         ("neon-dotprod", "generic", "+dotprod", "integer_sums"),
@@ -37,7 +37,6 @@ FAST_PATHS = f"not ({REPEATS} or exact- or transposed or (test_attention.py and 
         "avx2-sample",
         "avx2-vnni",
         "avx512",
-        "avx512-sample",
         "portable",
         "portable-sample",
         "neon-dotprod",
