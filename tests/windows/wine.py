@@ -6,8 +6,10 @@
 It needs only the standard library and pip.
 """
 
+import contextlib
 import os
 import shutil
+import stat
 import subprocess
 import sys
 import tomllib
@@ -49,7 +51,14 @@ def require_tools():
 def run_in_wine(*command):
     # Settings of Python and of the hub name folders of this system.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "HF_"))}
-    return subprocess.run(["wine", *command], env=inherited | VARIABLES).returncode
+    with contextlib.ExitStack() as relays:
+        # Python does not start under Wine 8 if its output is a file, so `cat` stands between them.
+        pipes = {
+            name: relays.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=stream)).stdin
+            for name, stream in {"stdout": sys.stdout, "stderr": sys.stderr}.items()
+            if stat.S_ISREG(os.fstat(stream.fileno()).st_mode)
+        }
+        return subprocess.run(["wine", *command], env=inherited | VARIABLES, **pipes).returncode
 
 
 def set_up():
