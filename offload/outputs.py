@@ -60,7 +60,7 @@ class TokenLogprob:
 
     @property
     def token(self) -> str:
-        """Its text. Part of a character shows as U+FFFD."""
+        """This is the token's text. Part of a character shows as U+FFFD."""
         return self.bytes.decode(errors="replace")
 
 

@@ -56,7 +56,7 @@ class _Call:
 
 
 class AsyncDriver:
-    """Its thread runs only while there are requests, and tokenizes each when the engine has room for it."""
+    """Runs a thread while there are requests, and tokenizes each once the engine has room for it."""
 
     def __init__(self, runtime: ApiRuntime) -> None:
         self._runtime = runtime
