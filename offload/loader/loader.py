@@ -182,7 +182,15 @@ def rebuild(blueprint: Blueprint) -> BuiltEngine:
 
 
 def _build(blueprint: Blueprint, devices: Devices, start: float) -> BuiltEngine:
-    config, bundle, plan, draft, hardware, vocab_size, _, _, reader, trace, resources = blueprint
+    config = blueprint.config
+    bundle = blueprint.bundle
+    plan = blueprint.plan
+    draft = blueprint.draft
+    hardware = blueprint.hardware
+    vocab_size = blueprint.vocab_size
+    reader = blueprint.reader
+    trace = blueprint.trace
+    resources = blueprint.engine_resources
     spill_file = resources.enter_context(contextlib.closing(SpillFile(config.spill_folder)))
     native = None
     if devices.gpu and Tier.GPU in plan.ledgers:
